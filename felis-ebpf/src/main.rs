@@ -1,0 +1,154 @@
+//! The XDP program: counts each VIP's traffic, and drops it while the VIP is withdrawn.
+#![no_std]
+#![no_main]
+#![allow(unsafe_code, reason = "packets and map values are raw pointers, which the verifier checks")]
+#![allow(non_upper_case_globals, reason = "the kernel names a map after its static")]
+#![allow(clippy::inline_always, reason = "a BPF call spills registers and hides packet bounds from the verifier")]
+
+use aya_ebpf::{
+    bindings::{
+        BPF_F_MMAPABLE, BPF_F_NO_PREALLOC,
+        xdp_action::{XDP_DROP, XDP_PASS},
+    },
+    btf_maps::{Array, ArrayOfMaps, HashMap, PerCpuArray},
+    helpers::generated::bpf_xdp_get_buff_len,
+    macros::{btf_map, xdp},
+    programs::XdpContext,
+};
+use aya_log_ebpf::{
+    debug,
+    macro_support::{Level, level_enabled},
+};
+use felis_ebpf::{
+    maps::{Counters, Vip, drop_flag},
+    packet::{self, Frame, IpPacket, Packet},
+    table::{Entries, Entry, Ipv4, Ipv6, Root},
+};
+
+/// The daemon sets the real number of entries when it loads the program.
+const SIZED_AT_LOAD: usize = 1;
+/// A mappable array starts on a page, so that entries do not straddle cache lines.
+const ALIGNED: usize = BPF_F_MMAPABLE as usize;
+
+#[btf_map]
+static felis_root: Array<Root, 1> = Array::new();
+#[btf_map]
+static felis_ipv4: Array<Entry<Ipv4>, SIZED_AT_LOAD, ALIGNED> = Array::new();
+#[btf_map]
+static felis_ipv6: Array<Entry<Ipv6>, SIZED_AT_LOAD, ALIGNED> = Array::new();
+#[btf_map]
+static felis_drops: Array<u64, SIZED_AT_LOAD> = Array::new();
+#[btf_map]
+static felis_counters: PerCpuArray<Counters, SIZED_AT_LOAD> = PerCpuArray::new();
+#[btf_map]
+static felis_vips: HashMap<u32, Vip, SIZED_AT_LOAD, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+/// A write to a map of maps returns only when every running program has finished. The daemon stores the token in the
+/// barrier to learn that no packet still reads the old bank.
+#[btf_map]
+static felis_barrier: ArrayOfMaps<Array<u32, 1>, 1> = ArrayOfMaps::new();
+#[btf_map]
+static felis_token: Array<u32, 1> = Array::new();
+
+#[xdp(frags)]
+pub fn felis_filter(context: XdpContext) -> u32 {
+    filter::<true>(&context).unwrap_or(XDP_PASS)
+}
+
+/// For kernels before 5.18, where a frame is always one buffer.
+#[xdp]
+pub fn felis_linear(context: XdpContext) -> u32 {
+    filter::<false>(&context).unwrap_or(XDP_PASS)
+}
+
+/// `None` is a frame that is no VIP's.
+#[inline(always)]
+fn filter<const FRAGS: bool>(context: &XdpContext) -> Option<u32> {
+    let frame = Buffer { start: context.data(), end: context.data_end() };
+    let bank = felis_root.get(0)?.bank();
+    match packet::parse(&frame)? {
+        Packet::Ipv4(packet) => {
+            let slot = bank.ipv4.lookup(&Table(&felis_ipv4), packet.destination())?;
+            decide::<FRAGS>(context, &frame, &packet, slot)
+        }
+        Packet::Ipv6(packet) => {
+            let slot = bank.ipv6.lookup(&Table(&felis_ipv6), packet.destination())?;
+            decide::<FRAGS>(context, &frame, &packet, slot)
+        }
+    }
+}
+
+#[inline(always)]
+fn decide<const FRAGS: bool>(context: &XdpContext, frame: &Buffer, packet: &impl IpPacket, slot: u32) -> Option<u32> {
+    let (word, bit) = drop_flag(slot);
+    let dropped = felis_drops.get(word)? & bit != 0 && !packet.is_spared(frame);
+    let length = if FRAGS && frame.may_continue(packet) {
+        // SAFETY: the helper only reads the context that the kernel gave us.
+        unsafe { bpf_xdp_get_buff_len(context.ctx) }
+    } else {
+        frame.length() as u64
+    };
+    // SAFETY: the value is this CPU's own, and a CPU runs one XDP program at a time.
+    let counters = unsafe { &mut *felis_counters.get_ptr_mut(slot)? };
+    if dropped {
+        counters.dropped_packets += 1;
+        counters.dropped_bytes += length;
+        // Powers of two only, or a flood of packets would be a flood of lines. The level is fixed at load time, so
+        // the verifier deletes all this when it is off.
+        let count = counters.dropped_packets;
+        if level_enabled(Level::Debug) && count & (count - 1) == 0 {
+            debug!(context, "dropped packet {} of slot {} on this CPU", count, slot);
+        }
+        Some(XDP_DROP)
+    } else {
+        counters.passed_packets += 1;
+        counters.passed_bytes += length;
+        Some(XDP_PASS)
+    }
+}
+
+/// A frame's first buffer.
+struct Buffer {
+    start: usize,
+    end: usize,
+}
+
+impl Buffer {
+    #[inline(always)]
+    fn length(&self) -> usize {
+        self.end - self.start
+    }
+
+    /// Whether to ask the kernel for the whole length. The small packets that make a flood are spared the call.
+    #[inline(always)]
+    fn may_continue(&self, packet: &impl IpPacket) -> bool {
+        self.length() < packet.claimed_length() || self.length() > 1024
+    }
+}
+
+impl Frame for Buffer {
+    #[inline(always)]
+    fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
+        let at = self.start + offset;
+        // SAFETY: the bytes lie inside the buffer, which outlives the program's run.
+        (at + N <= self.end).then(|| unsafe { &*(at as *const [u8; N]) })
+    }
+}
+
+struct Table<'a, A>(&'a Array<Entry<A>, SIZED_AT_LOAD, ALIGNED>);
+
+impl<A> Entries<A> for Table<'_, A> {
+    #[inline(always)]
+    fn at(&self, position: u32) -> Option<&Entry<A>> {
+        self.0.get(position)
+    }
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses a program that can reach an endless loop.
+    loop {}
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

@@ -1,0 +1,157 @@
+//! Reads as little of a frame as it takes to find its destination.
+
+use crate::table::{Ipv4, Ipv6};
+
+/// The bytes of a frame: a packet buffer in the kernel, a slice on the host.
+pub trait Frame {
+    /// `N` bytes from `offset`, unless the frame ends first.
+    fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]>;
+}
+
+impl Frame for [u8] {
+    fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
+        self.get(offset..)?.first_chunk()
+    }
+}
+
+const ETHERNET_LENGTH: usize = 14;
+const VLAN_LENGTH: usize = 4;
+const MAX_VLAN_TAGS: usize = 2;
+const IPV4_LENGTH: usize = 20;
+const IPV6_LENGTH: usize = 40;
+const MAX_EXTENSION_HEADERS: usize = 3;
+
+// In the order of the wire, so that no packet pays for a byte swap.
+const ETHER_IPV4: u16 = 0x0800_u16.to_be();
+const ETHER_IPV6: u16 = 0x86dd_u16.to_be();
+const ETHER_802_1Q: u16 = 0x8100_u16.to_be();
+const ETHER_802_1AD: u16 = 0x88a8_u16.to_be();
+
+const HOP_BY_HOP: u8 = 0;
+const ICMP: u8 = 1;
+const FRAGMENT: u8 = 44;
+const ICMPV6: u8 = 58;
+const DESTINATION_OPTIONS: u8 = 60;
+
+const ECHO_REPLY: u8 = 0;
+const ECHO_REPLY_V6: u8 = 129;
+/// Router solicitation to redirect (RFC 4861, section 4).
+const NEIGHBOR_DISCOVERY: core::ops::RangeInclusive<u8> = 133..=137;
+
+/// An IP packet whose fixed header is whole.
+pub enum Packet<'a> {
+    Ipv4(Ipv4Packet<'a>),
+    Ipv6(Ipv6Packet<'a>),
+}
+
+/// Finds the IP header. Truncated and foreign frames have none.
+#[inline(always)]
+pub fn parse(frame: &(impl Frame + ?Sized)) -> Option<Packet<'_>> {
+    let mut offset = ETHERNET_LENGTH;
+    for _ in 0..=MAX_VLAN_TAGS {
+        match u16::from_ne_bytes(*frame.bytes(offset - 2)?) {
+            ETHER_IPV4 => {
+                let header = frame.bytes(offset)?;
+                return matches!(header[0], 0x45..=0x4f).then_some(Packet::Ipv4(Ipv4Packet { header, offset }));
+            }
+            ETHER_IPV6 => {
+                let header = frame.bytes(offset)?;
+                return (header[0] >> 4 == 6).then_some(Packet::Ipv6(Ipv6Packet { header, offset }));
+            }
+            ETHER_802_1Q | ETHER_802_1AD => offset += VLAN_LENGTH,
+            _ => return None,
+        }
+    }
+    None
+}
+
+/// What the filter asks of either family.
+pub trait IpPacket {
+    type Address;
+
+    fn destination(&self) -> Self::Address;
+
+    /// The frame's length according to the IP header.
+    fn claimed_length(&self) -> usize;
+
+    /// Whether the host needs this packet even at a withdrawn address: neighbor discovery, or an echo reply. One that
+    /// is cut short before it can tell is spared too.
+    fn is_spared(&self, frame: &(impl Frame + ?Sized)) -> bool;
+}
+
+#[inline(always)]
+fn field<const AT: usize, const N: usize, const LENGTH: usize>(header: &[u8; LENGTH]) -> [u8; N] {
+    const { assert!(AT + N <= LENGTH) };
+    header[AT..].first_chunk().copied().unwrap_or([0; N])
+}
+
+pub struct Ipv4Packet<'a> {
+    header: &'a [u8; IPV4_LENGTH],
+    offset: usize,
+}
+
+impl IpPacket for Ipv4Packet<'_> {
+    type Address = Ipv4;
+
+    #[inline(always)]
+    fn destination(&self) -> Ipv4 {
+        Ipv4(u32::from_be_bytes(field::<16, _, _>(self.header)).into())
+    }
+
+    #[inline(always)]
+    fn claimed_length(&self) -> usize {
+        self.offset + usize::from(u16::from_be_bytes(field::<2, _, _>(self.header)))
+    }
+
+    #[inline(always)]
+    fn is_spared(&self, frame: &(impl Frame + ?Sized)) -> bool {
+        if self.header[9] != ICMP {
+            return false;
+        }
+        // Only the first fragment has an ICMP header.
+        let fragment_offset = u16::from_be_bytes(field::<6, _, _>(self.header)) & 0x1fff;
+        let icmp = self.offset + usize::from(self.header[0] & 0x0f) * 4;
+        fragment_offset == 0 && frame.bytes::<2>(icmp).is_none_or(|[kind, _]| *kind == ECHO_REPLY)
+    }
+}
+
+pub struct Ipv6Packet<'a> {
+    header: &'a [u8; IPV6_LENGTH],
+    offset: usize,
+}
+
+impl IpPacket for Ipv6Packet<'_> {
+    type Address = Ipv6;
+
+    #[inline(always)]
+    fn destination(&self) -> Ipv6 {
+        Ipv6 {
+            high: u64::from_be_bytes(field::<24, _, _>(self.header)),
+            low: u64::from_be_bytes(field::<32, _, _>(self.header)),
+        }
+    }
+
+    #[inline(always)]
+    fn claimed_length(&self) -> usize {
+        self.offset + IPV6_LENGTH + usize::from(u16::from_be_bytes(field::<4, _, _>(self.header)))
+    }
+
+    #[inline(always)]
+    fn is_spared(&self, frame: &(impl Frame + ?Sized)) -> bool {
+        let (mut next, mut offset) = (self.header[6], self.offset + IPV6_LENGTH);
+        for _ in 0..=MAX_EXTENSION_HEADERS {
+            if !matches!(next, ICMPV6 | HOP_BY_HOP | DESTINATION_OPTIONS | FRAGMENT) {
+                return false;
+            }
+            let Some(start) = frame.bytes::<4>(offset) else { return true };
+            offset += match next {
+                ICMPV6 => return start[0] == ECHO_REPLY_V6 || NEIGHBOR_DISCOVERY.contains(&start[0]),
+                FRAGMENT if u16::from_be_bytes(field::<2, _, _>(start)) >> 3 != 0 => return false,
+                FRAGMENT => 8,
+                _ => (usize::from(start[1]) + 1) * 8,
+            };
+            next = start[0];
+        }
+        false
+    }
+}

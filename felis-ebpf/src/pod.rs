@@ -1,0 +1,17 @@
+//! Lets aya copy the map types to and from the kernel.
+#![allow(unsafe_code, reason = "`Pod` is an unsafe trait")]
+
+use crate::{
+    maps::{Counters, Vip},
+    table::{Entry, Ipv4, Ipv6, Root},
+};
+
+macro_rules! pod {
+    ($($name:ty),*) => {$(
+        // SAFETY: the type is `repr(C)` and spells out its padding. The daemon reads back only `Counters`, for
+        // which every bit pattern is valid.
+        unsafe impl aya::Pod for $name {}
+    )*};
+}
+
+pod!(Counters, Vip, Root, Entry<Ipv4>, Entry<Ipv6>);

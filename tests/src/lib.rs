@@ -1,0 +1,3 @@
+pub fn which(_: &str) -> Option<()> {
+    None
+}

@@ -1,0 +1,90 @@
+//! Installs what a task needs, and says so.
+
+use std::process::Command;
+
+use anyhow::{Result, bail};
+
+use crate::shell::{Run, as_root, cargo, tools};
+
+/// A Debian package, and a program or file by which to tell that it is there.
+#[derive(Clone, Copy)]
+pub struct Package(pub &'static str, pub &'static str);
+
+/// What every lab needs.
+pub const LAB: &[Package] = &[
+    Package("iproute2", "ip"),
+    Package("util-linux", "nsenter"),
+    Package("bird2", "bird"),
+    Package("bpftool", "bpftool"),
+    Package("curl", "curl"),
+];
+
+/// The routers, servers and tools that the tests hold felis against.
+pub const TESTS: &[Package] = &[
+    Package("frr", "/usr/lib/frr/bgpd"),
+    Package("gobgpd", "gobgpd"),
+    Package("nginx-light", "nginx"),
+    Package("dnsmasq-base", "dnsmasq"),
+    Package("etcd-server", "etcd"),
+    Package("tinyproxy-bin", "tinyproxy"),
+    Package("openssl", "openssl"),
+    Package("nftables", "nft"),
+    Package("iputils-ping", "ping"),
+    Package("prometheus", "promtool"),
+    Package("chromium", "chromium"),
+    Package("chromium-driver", "chromedriver"),
+    Package("tmux", "tmux"),
+    Package("python3-jsonschema", "/usr/lib/python3/dist-packages/jsonschema"),
+    Package("python3-yaml", "/usr/lib/python3/dist-packages/yaml"),
+];
+
+/// Installing a router would start it on this machine. A policy that forbids this is laid over the real one, in a
+/// mount namespace that ends with the installation, and the new units are then disabled.
+const INSTALL_QUIETLY: &str = r#"
+set -e
+units() { ls /etc/systemd/system/multi-user.target.wants 2>/dev/null || true; }
+before=$(units)
+policy=$(mktemp)
+printf '#!/bin/sh\nexit 101\n' > "$policy"
+chmod 755 "$policy"
+if [ -e /usr/sbin/policy-rc.d ]; then
+    mount --bind "$policy" /usr/sbin/policy-rc.d
+    trap 'rm -f "$policy"' EXIT
+else
+    cp "$policy" /usr/sbin/policy-rc.d
+    trap 'rm -f "$policy" /usr/sbin/policy-rc.d' EXIT
+    trap 'exit 1' INT TERM
+fi
+apt-get update -qq || echo "some package lists are out of reach; trying with the others" >&2
+DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" > /dev/null
+for unit in $(units); do
+    echo "$before" | grep -qxF "$unit" || rm -f "/etc/systemd/system/multi-user.target.wants/$unit"
+done
+"#;
+
+/// Installs the packages that are missing, without starting or enabling their services.
+pub fn packages(wanted: &[Package]) -> Result<()> {
+    let missing: Vec<_> = wanted.iter().filter(|package| felis_lab::which(package.1).is_none()).map(|p| p.0).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    if felis_lab::which("apt-get").is_none() {
+        bail!("install your distribution's counterparts of these Debian packages: {}", missing.join(" "));
+    }
+    eprintln!("Installing {} (their services stay off)", missing.join(", "));
+    as_root("unshare").args(["--mount", "sh", "-c", INSTALL_QUIETLY, "install"]).args(missing).run()
+}
+
+/// Installs a tool from crates.io, unless it is there. `configure` may add to `cargo install`.
+pub fn cargo_tool(name: &str, version: &str, configure: impl FnOnce(&mut Command) -> Result<()>) -> Result<()> {
+    let listed = std::fs::read_to_string(tools().join(".crates.toml")).unwrap_or_default();
+    if listed.contains(&format!("\"{name} {version} ")) {
+        return Ok(());
+    }
+    eprintln!("Installing {name} {version} into {}", tools().display());
+    let mut command = cargo();
+    // These tools run for seconds; an optimised build would take minutes longer.
+    command.args(["install", "--quiet", "--debug", name, "--version", version, "--root"]).arg(tools());
+    configure(command.env("CARGO_PROFILE_DEV_DEBUG", "false"))?;
+    command.run()
+}

@@ -1,0 +1,87 @@
+//! Running other programs.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+
+/// The workspace's root.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the workspace")
+}
+
+/// Where cargo puts what it builds.
+pub fn target() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+/// Where tools that the project installs for itself live, across checkouts.
+pub fn tools() -> PathBuf {
+    let home = || PathBuf::from(env::var_os("HOME").unwrap_or_default()).join(".cache");
+    env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("felis/tools")
+}
+
+/// Cargo, in the workspace's root, with the project's own tools on the path.
+pub fn cargo() -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    let path = env::var("PATH").unwrap_or_default();
+    command.current_dir(root()).env("PATH", format!("{}/bin:{path}", tools().display()));
+    // Build scripts watch these, so what `cargo run` set for xtask would cause needless rebuilds.
+    for (name, _) in env::vars_os() {
+        if name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// `program` as root, through sudo if need be.
+pub fn as_root(program: impl AsRef<Path>) -> Command {
+    if is_root() {
+        return Command::new(program.as_ref());
+    }
+    let mut command = Command::new("sudo");
+    command.arg(program.as_ref());
+    command
+}
+
+/// Builds the daemon as it ships, and returns its path.
+pub fn build_release() -> Result<PathBuf> {
+    cargo().args(["build", "--release", "--locked", "--package", "felis-userspace"]).run()?;
+    Ok(target().join("release/felis"))
+}
+
+pub trait Run {
+    /// Runs to a successful end.
+    fn run(&mut self) -> Result<()>;
+
+    /// Runs to a successful end, and returns the standard output.
+    fn read(&mut self) -> Result<String>;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Result<()> {
+        let status = self.status().with_context(|| format!("cannot start {}", self.get_program().display()))?;
+        ensure!(status.success(), "{} failed ({status})", describe(self));
+        Ok(())
+    }
+
+    fn read(&mut self) -> Result<String> {
+        let output = self.stderr(Stdio::inherit()).output();
+        let output = output.with_context(|| format!("cannot start {}", self.get_program().display()))?;
+        ensure!(output.status.success(), "{} failed ({})", describe(self), output.status);
+        Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    }
+}
+
+fn describe(command: &Command) -> String {
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    format!("`{}`", words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" "))
+}
