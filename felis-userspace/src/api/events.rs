@@ -1,0 +1,37 @@
+//! The recent past: a bounded history of transitions, reloads and drains.
+
+use std::collections::VecDeque;
+
+use tokio::sync::watch;
+
+use super::view::Event;
+use crate::config::Name;
+
+#[derive(Default)]
+pub struct Events(watch::Sender<VecDeque<Event>>);
+
+impl Events {
+    const KEPT: usize = 1000;
+
+    pub fn record(&self, kind: &str, subject: Option<Name>, message: String) {
+        let mut event =
+            Event { id: 0, at: crate::clock::wall(std::time::Instant::now()), kind: kind.into(), subject, message };
+        self.0.send_modify(|history| {
+            event.id = history.back().map_or(1, |last| last.id + 1);
+            if history.len() == Self::KEPT {
+                history.pop_front();
+            }
+            history.push_back(event);
+        });
+    }
+
+    /// The events that are still kept and came after the one with this ID.
+    pub fn after(&self, id: u64) -> Vec<Event> {
+        let history = self.0.borrow();
+        history.range(history.partition_point(|event| event.id <= id)..).cloned().collect()
+    }
+
+    pub fn changes(&self) -> watch::Receiver<VecDeque<Event>> {
+        self.0.subscribe()
+    }
+}

@@ -1,0 +1,261 @@
+//! `/metrics`. Every series is made afresh from a snapshot, so a VIP that is gone leaves none behind.
+
+use std::sync::Arc;
+
+use prometheus::{
+    HistogramOpts, HistogramVec, TextEncoder,
+    core::Collector,
+    process_collector::ProcessCollector,
+    proto::{self, LabelPair, Metric, MetricFamily, MetricType},
+};
+
+use super::{Board, view};
+use crate::{
+    bfd,
+    bgp::SessionState,
+    engine::{Facts, Health, Latency, Outcome, Run, State, VipStatus},
+    mailbox::lock,
+    xdp::Reading,
+};
+
+pub fn check_durations() -> HistogramVec {
+    let options = HistogramOpts::new("felis_check_duration_seconds", "How long probes took, by type of check.");
+    HistogramVec::new(options.buckets(Latency::BOUNDS.into()), &["type"]).expect("the name and the buckets are valid")
+}
+
+pub fn render(board: &Board) -> String {
+    let (mut page, vips) = (Page(String::new()), board.vips());
+    page.gauge("build_info", "The version that runs.", |add| {
+        add(&[("version", crate::VERSION), ("commit", crate::COMMIT)], 1.0)
+    });
+    page.vips(&vips, board);
+    if let Some(reading) = board.traffic() {
+        page.traffic(&vips, &reading);
+    }
+    page.checks(&vips);
+    page.check_details(&vips);
+    page.sessions(board);
+    page.config(&vips, board);
+    for family in board.check_durations.collect().into_iter().chain(ProcessCollector::for_self().collect()) {
+        page.write(family);
+    }
+    page.0
+}
+
+type Labels<'a> = &'a [(&'a str, &'a str)];
+
+fn number(flag: bool) -> f64 {
+    flag.into()
+}
+
+fn labelled(labels: Labels) -> Metric {
+    let pairs = labels.iter().map(|(name, value)| {
+        let mut pair = LabelPair::default();
+        pair.set_name((*name).to_owned());
+        pair.set_value((*value).to_owned());
+        pair
+    });
+    Metric::from_label(pairs.collect())
+}
+
+fn runs(vips: &[Arc<VipStatus>]) -> impl Iterator<Item = ([(&str, &str); 2], &Run)> {
+    vips.iter()
+        .flat_map(|vip| vip.runs.iter().map(|run| ([("vip", &*vip.definition.name), ("check", &*run.check.name)], run)))
+}
+
+struct Page(String);
+
+impl Page {
+    fn vips(&mut self, vips: &[Arc<VipStatus>], board: &Board) {
+        self.gauge("vips", "The number of VIPs in each state.", |add| {
+            for state in State::ALL {
+                add(&[("state", state.as_str())], vips.iter().filter(|vip| vip.state == state).count() as f64);
+            }
+        });
+        let mut each = |name, help, value: &dyn Fn(&VipStatus) -> Option<f64>| {
+            self.gauge(name, help, |add| {
+                vips.iter()
+                    .for_each(|vip| value(vip).into_iter().for_each(|v| add(&[("vip", &vip.definition.name)], v)));
+            });
+        };
+        each("vip_state", "0 withdrawn, 1 announced, 2 pessimized.", &|vip| Some((vip.state as u8).into()));
+        each("vip_drained", "Whether a maintenance lock holds the VIP.", &|vip| Some(number(vip.drain.is_some())));
+        each("vip_local_address_assigned", "Whether this host has the VIP's addresses.", &|vip| {
+            let guard = vip.latest().checks.first().and_then(|check| check.guard.as_ref());
+            let interface = guard.and_then(|guard| guard.interface.as_ref());
+            let has = |prefix: &ipnet::IpNet| board.network.read(|network| network.require(*prefix, interface).is_ok());
+            Some(number(vip.latest().prefixes.iter().all(has)))
+        });
+        self.counter("vip_transitions_total", "Changes of state, by the state entered.", |add| {
+            for vip in vips {
+                for (state, count) in State::ALL.into_iter().zip(vip.transitions) {
+                    add(&[("vip", &vip.definition.name), ("to", state.as_str())], count as f64);
+                }
+            }
+        });
+    }
+
+    fn traffic(&mut self, vips: &[Arc<VipStatus>], reading: &Reading) {
+        let mut each = |name, help, pick: fn(&crate::xdp::Counters) -> [u64; 2]| {
+            self.counter(name, help, |add| {
+                for (vip, prefix) in
+                    vips.iter().flat_map(|vip| vip.latest().prefixes.iter().map(move |prefix| (vip, prefix)))
+                {
+                    let Some(counters) = reading.of(prefix) else { continue };
+                    let prefix = prefix.to_string();
+                    for (action, count) in ["pass", "drop"].into_iter().zip(pick(&counters)) {
+                        add(&[("vip", &vip.definition.name), ("prefix", &prefix), ("action", action)], count as f64);
+                    }
+                }
+            });
+        };
+        each("vip_packets_total", "Packets that reached the filter.", |c| [c.passed_packets, c.dropped_packets]);
+        each("vip_bytes_total", "Bytes of the frames that reached the filter.", |c| [c.passed_bytes, c.dropped_bytes]);
+    }
+
+    fn checks(&mut self, vips: &[Arc<VipStatus>]) {
+        self.counter("check_total", "Probes, by result; unmade is one that felis could not make.", |add| {
+            for ([vip, check], run) in runs(vips) {
+                for (result, count) in Outcome::RESULTS.into_iter().zip(run.totals) {
+                    add(&[vip, check, ("result", result)], count as f64);
+                }
+            }
+        });
+        self.gauge("check_healthy", "Whether the check is healthy.", |add| {
+            runs(vips).for_each(|(labels, run)| add(&labels, number(run.tally.health == Health::Healthy)));
+        });
+    }
+
+    fn check_details(&mut self, vips: &[Arc<VipStatus>]) {
+        let mut each = |name, help, value: fn(&Facts) -> Option<f64>| {
+            self.gauge(name, help, |add| {
+                for (labels, run) in runs(vips).filter(|(_, run)| run.check.detailed_metrics) {
+                    run.last
+                        .as_ref()
+                        .and_then(|(_, last)| value(&last.facts))
+                        .into_iter()
+                        .for_each(|v| add(&labels, v));
+                }
+            });
+        };
+        each("check_status_code", "The last HTTP status or gRPC code.", |facts| facts.status_code.map(f64::from));
+        each("check_certificate_expiry_timestamp_seconds", "When the server's certificate expires.", |facts| {
+            facts.certificate_expiry.map(|expiry| expiry as f64)
+        });
+        each("check_round_trip_seconds", "The last ping's mean round trip.", |facts| {
+            Some(facts.round_trip?.as_secs_f64())
+        });
+        each("check_loss_ratio", "The last ping's share of lost requests.", |facts| facts.loss_ratio);
+
+        let histograms = runs(vips).filter_map(|(labels, run)| {
+            let (latency, mut histogram, mut metric) =
+                (run.latency.as_ref()?, proto::Histogram::default(), labelled(&labels));
+            let buckets = Latency::BOUNDS.into_iter().zip(latency.buckets).map(|(bound, count)| {
+                let mut bucket = proto::Bucket::default();
+                bucket.set_upper_bound(bound);
+                bucket.set_cumulative_count(count);
+                bucket
+            });
+            histogram.set_bucket(buckets.collect());
+            histogram.set_sample_count(latency.count);
+            histogram.set_sample_sum(latency.seconds);
+            metric.set_histogram(histogram);
+            Some(metric)
+        });
+        self.family(
+            "check_latency_seconds",
+            "How long this check's probes took.",
+            MetricType::HISTOGRAM,
+            histograms.collect(),
+        );
+    }
+
+    fn sessions(&mut self, board: &Board) {
+        let each = |value: fn(&super::NeighborFeed) -> Option<f64>| {
+            move |add: &mut dyn FnMut(Labels, f64)| {
+                for feed in &board.neighbors {
+                    value(feed).into_iter().for_each(|value| add(&[("neighbor", &feed.neighbor.name)], value));
+                }
+            }
+        };
+        let is_up = each(|feed| Some(number(feed.bgp.borrow().state == SessionState::Established)));
+        self.gauge("bgp_session_up", "Whether the session is established.", is_up);
+        let flaps = each(|feed| Some(feed.bgp.borrow().flaps as f64));
+        self.counter("bgp_session_flaps_total", "How often an established session has ended.", flaps);
+        let routes = each(|feed| Some(feed.bgp.borrow().routes as f64));
+        self.gauge("bgp_routes_advertised", "The routes that the neighbor has been sent.", routes);
+        let bfd_is_up = each(|feed| Some(number(feed.bfd.as_ref()?.borrow().state == bfd::State::Up)));
+        self.gauge("bfd_session_up", "Whether the BFD session is up.", bfd_is_up);
+        self.gauge("xdp_attached", "Whether the filter is on the interface.", |add| {
+            for interface in lock(&board.interfaces).iter() {
+                add(&[("interface", &interface.name), ("mode", &interface.mode)], number(interface.attached));
+            }
+        });
+    }
+
+    fn config(&mut self, vips: &[Arc<VipStatus>], board: &Board) {
+        let (config, reloads) = (lock(&board.config).clone(), *lock(&board.reloads));
+        self.counter("config_reload_total", "Reloads, by outcome.", |add| {
+            view::Outcome::ALL
+                .into_iter()
+                .zip(reloads)
+                .for_each(|(outcome, n)| add(&[("result", outcome.as_str())], n as f64));
+        });
+        let succeeded = config.last_reload.is_none_or(|reload| reload.outcome.is_success());
+        let pending = vips.iter().filter(|vip| vip.shadow.is_some()).count();
+        for (name, help, value) in [
+            ("config_last_reload_success", "Whether the last reload, if any, succeeded.", number(succeeded)),
+            (
+                "config_generation",
+                "1 at start-up, and one more for each reload that changed something.",
+                config.generation as f64,
+            ),
+            ("config_file_changed", "Whether the file differs in meaning from what runs.", number(config.file_changed)),
+            ("config_pending_vips", "VIPs whose new checks still run in shadow.", pending as f64),
+        ] {
+            self.gauge(name, help, |add| add(&[], value));
+        }
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, samples: impl FnOnce(&mut dyn FnMut(Labels, f64))) {
+        let metrics = collect(samples, |metric, value| {
+            let mut gauge = proto::Gauge::default();
+            gauge.set_value(value);
+            metric.set_gauge(gauge);
+        });
+        self.family(name, help, MetricType::GAUGE, metrics);
+    }
+
+    fn counter(&mut self, name: &str, help: &str, samples: impl FnOnce(&mut dyn FnMut(Labels, f64))) {
+        let metrics = collect(samples, |metric, value| {
+            let mut counter = proto::Counter::default();
+            counter.set_value(value);
+            metric.set_counter(counter);
+        });
+        self.family(name, help, MetricType::COUNTER, metrics);
+    }
+
+    fn family(&mut self, name: &str, help: &str, kind: MetricType, metrics: Vec<Metric>) {
+        let mut family = MetricFamily::default();
+        family.set_name(format!("felis_{name}"));
+        family.set_help(help.to_owned());
+        family.set_field_type(kind);
+        family.set_metric(metrics);
+        self.write(family);
+    }
+
+    fn write(&mut self, family: MetricFamily) {
+        // It refuses only a family with no series, and there is nothing to say of one.
+        TextEncoder.encode_utf8(&[family], &mut self.0).ok();
+    }
+}
+
+fn collect(samples: impl FnOnce(&mut dyn FnMut(Labels, f64)), set: fn(&mut Metric, f64)) -> Vec<Metric> {
+    let mut metrics = Vec::new();
+    samples(&mut |labels, value| {
+        let mut metric = labelled(labels);
+        set(&mut metric, value);
+        metrics.push(metric);
+    });
+    metrics
+}

@@ -1,0 +1,64 @@
+//! BFD's sockets (RFC 5881, sections 4 and 5; RFC 5883, section 5).
+
+use std::{
+    io::{self, IoSliceMut},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    os::fd::AsRawFd,
+};
+
+use anyhow::{Result, anyhow};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt};
+use socket2::{Domain, Socket, Type};
+
+use crate::host;
+
+/// Binds a port on every address of the family of `like`.
+pub fn listen(like: IpAddr, port: u16) -> Result<UdpSocket> {
+    let any: IpAddr = if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let address = SocketAddr::new(any, port);
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+    if address.is_ipv4() {
+        setsockopt(&socket, sockopt::Ipv4RecvTtl, &true)?;
+    } else {
+        socket.set_only_v6(true)?;
+        setsockopt(&socket, sockopt::Ipv6RecvHopLimit, &true)?;
+    }
+    // No SO_REUSEADDR: two daemons on one port would each get some of the other's packets.
+    socket.bind(&address.into()).map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => anyhow!(
+            "cannot listen for BFD on {address}: another program, such as this host's routing daemon, holds the port. \
+             Switch BFD off there or in bgp.neighbors[].bfd, or set another bfd.port at both ends"
+        ),
+        _ => anyhow!("cannot listen for BFD on {address}: {error}"),
+    })?;
+    Ok(socket.into())
+}
+
+/// A session's own socket, on a port from 49152 up that it keeps.
+pub fn sender(mut source: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = Socket::new(Domain::for_address(source), Type::DGRAM.nonblocking(), None)?;
+    host::set_ttl(&socket, source.ip(), u8::MAX)?;
+    host::mark_as_network_control(&socket, source.ip())?;
+    source.set_port(fastrand::u16(49152..));
+    socket.bind(&source.into())?;
+    Ok(socket.into())
+}
+
+pub struct Datagram {
+    pub from: SocketAddr,
+    pub ttl: u8,
+    pub length: usize,
+}
+
+pub fn receive(socket: &impl AsRawFd, buffer: &mut [u8]) -> io::Result<Datagram> {
+    let (mut buffers, mut control) = ([IoSliceMut::new(buffer)], nix::cmsg_space!(libc::c_int));
+    let message = recvmsg::<SockaddrStorage>(socket.as_raw_fd(), &mut buffers, Some(&mut control), MsgFlags::empty())?;
+    let ttl = message.cmsgs()?.find_map(|message| match message {
+        ControlMessageOwned::Ipv4Ttl(ttl) | ControlMessageOwned::Ipv6HopLimit(ttl) => u8::try_from(ttl).ok(),
+        _ => None,
+    });
+    let from = message.address.and_then(|from| {
+        from.as_sockaddr_in().map(|from| SocketAddr::from(*from)).or(from.as_sockaddr_in6().map(|from| (*from).into()))
+    });
+    Ok(Datagram { from: from.ok_or(io::ErrorKind::InvalidData)?, ttl: ttl.unwrap_or(0), length: message.bytes })
+}

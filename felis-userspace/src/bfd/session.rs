@@ -1,0 +1,181 @@
+//! One session in asynchronous mode, without I/O. Sections are those of RFC 5880.
+
+use std::time::{Duration, Instant};
+
+use super::packet::{Diagnostic, Packet, State};
+use crate::config::Bfd;
+
+/// A change that the session's users must hear of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Up,
+    /// The path has failed.
+    Failed(&'static str),
+    /// The router has switched BFD off, which says nothing of the path (RFC 5882, section 3.2).
+    Disabled,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub state: State,
+    pub transmit_interval: Duration,
+    pub detection_time: Option<Duration>,
+    pub last_failure: Option<&'static str>,
+}
+
+pub struct Session {
+    config: Bfd,
+    discriminator: u32,
+    state: State,
+    diagnostic: Diagnostic,
+    /// The last packet, and when it came, until the detection time passes.
+    remote: Option<(Packet, Instant)>,
+    polling: bool,
+    owes_final: bool,
+    /// `None` if a packet is due at once.
+    sent_at: Option<Instant>,
+    /// What share of the interval to wait before the next packet.
+    jitter: f64,
+    random: fastrand::Rng,
+    last_failure: Option<&'static str>,
+}
+
+impl Session {
+    /// A session that is not up sends no faster than this (section 6.8.3).
+    const SLOW: Duration = Duration::from_secs(1);
+
+    pub fn new(config: Bfd, discriminator: std::num::NonZeroU32) -> Self {
+        Self {
+            config,
+            discriminator: discriminator.get(),
+            state: State::Down,
+            diagnostic: Diagnostic::NONE,
+            remote: None,
+            polling: false,
+            owes_final: false,
+            sent_at: None,
+            jitter: 1.0,
+            random: fastrand::Rng::with_seed(discriminator.get().into()),
+            last_failure: None,
+        }
+    }
+
+    /// Section 6.8.6.
+    pub fn receive(&mut self, packet: &Packet, now: Instant) -> Option<Change> {
+        if ![0, self.discriminator].contains(&packet.your_discriminator) || self.state == State::AdminDown {
+            return None;
+        }
+        self.remote = Some((*packet, now));
+        self.polling &= !packet.is_final;
+        self.owes_final |= packet.poll;
+        match (self.state, packet.state) {
+            (State::Init | State::Up, State::AdminDown) => {
+                self.enter(State::Down, Diagnostic::NEIGHBOR_SIGNALED_DOWN).then_some(Change::Disabled)
+            }
+            (State::Up, State::Down) => self.fail(Diagnostic::NEIGHBOR_SIGNALED_DOWN, "the router says it is down"),
+            (State::Down, State::Down) => {
+                self.enter(State::Init, self.diagnostic);
+                None
+            }
+            (State::Down, State::Init) | (State::Init, State::Init | State::Up) => {
+                self.enter(State::Up, Diagnostic::NONE);
+                Some(Change::Up)
+            }
+            _ => None,
+        }
+    }
+
+    /// Returns whether the session was up.
+    fn enter(&mut self, state: State, diagnostic: Diagnostic) -> bool {
+        let was_up = self.state == State::Up;
+        // The neighbor hears of a new state at once.
+        (self.state, self.diagnostic, self.sent_at) = (state, diagnostic, None);
+        // Coming up changes our interval, and a change takes a poll sequence (section 6.8.3).
+        self.polling = state == State::Up && self.config.transmit < Self::SLOW;
+        was_up
+    }
+
+    fn fail(&mut self, diagnostic: Diagnostic, reason: &'static str) -> Option<Change> {
+        self.enter(State::Down, diagnostic).then(|| {
+            self.last_failure = Some(reason);
+            Change::Failed(reason)
+        })
+    }
+
+    /// Tells the router that BFD ends on purpose (section 6.8.16).
+    pub fn stop(&mut self) {
+        self.enter(State::AdminDown, Diagnostic::ADMINISTRATIVELY_DOWN);
+    }
+
+    fn desired_transmit(&self) -> Duration {
+        if self.state == State::Up { self.config.transmit } else { self.config.transmit.max(Self::SLOW) }
+    }
+
+    /// The slower side decides (section 6.8.7).
+    fn transmit_interval(&self) -> Duration {
+        self.desired_transmit().max(self.remote.map_or(Duration::ZERO, |(remote, _)| remote.required_receive))
+    }
+
+    /// Section 6.8.4.
+    fn detection_time(&self) -> Option<Duration> {
+        self.remote.map(|(remote, _)| self.config.receive.max(remote.desired_transmit) * remote.multiplier.into())
+    }
+
+    fn expires_at(&self) -> Option<Instant> {
+        Some(self.remote?.1 + self.detection_time()?)
+    }
+
+    /// `None` while the neighbor has asked for no periodic packets (section 6.8.7).
+    fn periodic_at(&self) -> Option<Instant> {
+        let is_quiet = self.remote.is_some_and(|(remote, _)| {
+            let on_demand = remote.demand && remote.state == State::Up && self.state == State::Up && !self.polling;
+            on_demand || remote.required_receive.is_zero()
+        });
+        self.sent_at.filter(|_| !is_quiet).map(|at| at + self.transmit_interval().mul_f64(self.jitter))
+    }
+
+    /// When `handle_timeout` or `poll_transmit` next has something to do, once `poll_transmit` has run dry.
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.periodic_at().into_iter().chain(self.expires_at()).min()
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) -> Option<Change> {
+        self.expires_at().filter(|at| now >= *at)?;
+        self.remote = None;
+        let is_talking = matches!(self.state, State::Init | State::Up);
+        is_talking.then(|| self.fail(Diagnostic::DETECTION_TIME_EXPIRED, "no packet within the detection time"))?
+    }
+
+    pub fn poll_transmit(&mut self, now: Instant) -> Option<Packet> {
+        // A final goes out at once, apart from the periodic packets, and is never also a poll (section 6.8.7).
+        let is_final = std::mem::take(&mut self.owes_final);
+        if !is_final {
+            if self.sent_at.is_some() && self.periodic_at().is_none_or(|at| now < at) {
+                return None;
+            }
+            let most = if self.config.multiplier == 1 { 0.9 } else { 1.0 };
+            (self.sent_at, self.jitter) = (Some(now), 0.75 + self.random.f64() * (most - 0.75));
+        }
+        Some(Packet {
+            diagnostic: self.diagnostic,
+            state: self.state,
+            poll: self.polling && !is_final,
+            is_final,
+            demand: false,
+            multiplier: self.config.multiplier,
+            my_discriminator: self.discriminator,
+            your_discriminator: self.remote.map_or(0, |(remote, _)| remote.my_discriminator),
+            desired_transmit: self.desired_transmit(),
+            required_receive: self.config.receive,
+        })
+    }
+
+    pub fn status(&self) -> Status {
+        Status {
+            state: self.state,
+            transmit_interval: self.transmit_interval(),
+            detection_time: self.detection_time(),
+            last_failure: self.last_failure,
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! The state machine of one TCP connection, from our OPEN on (RFC 4271, section 8).
+
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    time::{Duration, Instant},
+};
+
+use ipnet::IpNet;
+
+use super::{
+    Code, Failure, Family, Negotiated, Notification, PerFamily, Rib, SessionState,
+    packet::{self, Message, Open},
+    rib::Advertised,
+    update::{Dialect, NextHop},
+};
+use crate::config::Neighbor;
+
+/// This host's addresses, as far as they bear on a connection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Addresses {
+    /// The connection's own.
+    pub local: IpAddr,
+    pub ipv4: Option<Ipv4Addr>,
+    /// Whether the file gave `ipv4`, which then wins over an IPv6 next hop.
+    pub ipv4_is_configured: bool,
+    pub ipv6: Option<Ipv6Addr>,
+}
+
+/// What the session must hear of.
+pub enum Progress {
+    /// The neighbor's OPEN is acceptable.
+    Opened(Open),
+    Established,
+}
+
+enum Phase {
+    OpenSent,
+    OpenConfirm(Open),
+    Established(Open, Box<Advertised>),
+}
+
+pub struct Connection {
+    ours: Open,
+    phase: Phase,
+    addresses: Addresses,
+    /// The start of a message.
+    inbox: Vec<u8>,
+    outbox: Vec<u8>,
+    /// Zero if there are no timers.
+    hold: Duration,
+    keepalive: Duration,
+    heard_at: Instant,
+    keepalive_at: Instant,
+    /// Since when the outbox has not moved.
+    stalled_since: Option<Instant>,
+}
+
+impl Connection {
+    /// How long to wait for the OPEN. The four minutes of section 8.2.2 would be a long outage for one lost message.
+    const OPEN_WAIT: Duration = Duration::from_secs(30);
+
+    pub fn new(ours: Open, keepalive: Duration, addresses: Addresses, now: Instant) -> Self {
+        let mut outbox = Vec::new();
+        ours.encode(&mut outbox);
+        let (phase, inbox, hold) = (Phase::OpenSent, Vec::new(), Self::OPEN_WAIT);
+        Self {
+            ours,
+            phase,
+            addresses,
+            inbox,
+            outbox,
+            hold,
+            keepalive,
+            heard_at: now,
+            keepalive_at: now,
+            stalled_since: None,
+        }
+    }
+
+    pub fn state(&self) -> SessionState {
+        match self.phase {
+            Phase::OpenSent => SessionState::OpenSent,
+            Phase::OpenConfirm(_) => SessionState::OpenConfirm,
+            Phase::Established(..) => SessionState::Established,
+        }
+    }
+
+    /// Takes bytes from the neighbor, split anywhere.
+    pub fn receive(
+        &mut self,
+        bytes: &[u8],
+        neighbor: &Neighbor,
+        rib: &Rib,
+        now: Instant,
+    ) -> (Vec<Progress>, Option<Failure>) {
+        let mut inbox = std::mem::take(&mut self.inbox);
+        inbox.extend_from_slice(bytes);
+        let (mut rest, mut progress) = (&inbox[..], Vec::new());
+        let failure = loop {
+            match packet::decode(&mut rest).map_err(Failure::Sent) {
+                Ok(None) => break None,
+                Ok(Some(message)) => match self.handle(message, neighbor, rib, now) {
+                    Ok(step) => progress.extend(step),
+                    Err(failure) => break Some(failure),
+                },
+                Err(failure) => break Some(failure),
+            }
+        };
+        self.inbox = rest.to_vec();
+        (progress, failure)
+    }
+
+    fn handle(
+        &mut self,
+        message: Message,
+        neighbor: &Neighbor,
+        rib: &Rib,
+        now: Instant,
+    ) -> Result<Option<Progress>, Failure> {
+        self.heard_at = now;
+        let unexpected = |code: Code| Err(Failure::Sent(code.into()));
+        match (&mut self.phase, message) {
+            (_, Message::Notification(notification)) => Err(Failure::Received(notification)),
+            (Phase::OpenSent, Message::Open(theirs)) => self.accept(theirs, neighbor, now).map(Some),
+            (Phase::OpenSent, _) => unexpected(Code::UNEXPECTED_IN_OPEN_SENT),
+            (&mut Phase::OpenConfirm(theirs), Message::Keepalive) => {
+                let four_byte_asn = theirs.capabilities.four_byte_asn && self.ours.capabilities.four_byte_asn;
+                let dialect = Dialect { asn: self.ours.asn, is_internal: theirs.asn == self.ours.asn, four_byte_asn };
+                let advertised = Advertised::new(neighbor.name.clone(), dialect, self.families(&theirs));
+                self.phase = Phase::Established(theirs, advertised.into());
+                self.set_addresses(self.addresses, rib);
+                Ok(Some(Progress::Established))
+            }
+            (Phase::OpenConfirm(_), _) => unexpected(Code::UNEXPECTED_IN_OPEN_CONFIRM),
+            (Phase::Established(..), Message::Open(_)) => unexpected(Code::UNEXPECTED_IN_ESTABLISHED),
+            (Phase::Established(_, advertised), Message::RouteRefresh(Some(family))) => {
+                advertised.ask_again(family);
+                Ok(None)
+            }
+            (Phase::Established(..), _) => Ok(None),
+        }
+    }
+
+    fn accept(&mut self, theirs: Open, neighbor: &Neighbor, now: Instant) -> Result<Progress, Failure> {
+        if theirs.asn != neighbor.asn {
+            return Err(Failure::WrongAsn(theirs.asn));
+        } else if theirs.id == self.ours.id && theirs.asn == self.ours.asn {
+            // RFC 6286, section 2.2.
+            return Err(Failure::Sent(Code::BAD_IDENTIFIER.into()));
+        }
+        // The smaller hold time wins (section 4.2), and shortens the keepalive time with it.
+        self.hold = Duration::from_secs(theirs.hold_seconds.min(self.ours.hold_seconds).into());
+        if theirs.hold_seconds < self.ours.hold_seconds {
+            self.keepalive = self.keepalive.min(self.hold / 3);
+        }
+        self.phase = Phase::OpenConfirm(theirs);
+        packet::encode_keepalive(&mut self.outbox);
+        self.keepalive_at = now + self.keepalive;
+        Ok(Progress::Opened(theirs))
+    }
+
+    /// A speaker that names no family speaks IPv4.
+    fn families(&self, theirs: &Open) -> PerFamily<bool> {
+        let offers = |open: &Open, family| open.capabilities.families.map_or(family == Family::Ipv4, |all| all[family]);
+        PerFamily::from_fn(|family| offers(&self.ours, family) && offers(theirs, family))
+    }
+
+    /// Each family's next hop, or why its routes cannot be sent.
+    fn next_hops(&self, theirs: &Open) -> PerFamily<Result<NextHop, &'static str>> {
+        let Addresses { local, ipv4, ipv4_is_configured, ipv6 } = self.addresses;
+        let link_local =
+            if let IpAddr::V6(own) = local { Some(own).filter(Ipv6Addr::is_unicast_link_local) } else { None };
+        let ipv6 = ipv6.or(link_local).map(|global| NextHop::Ipv6 { global, link_local });
+        let extended =
+            ipv6.filter(|_| self.ours.capabilities.extended_next_hop && theirs.capabilities.extended_next_hop);
+        let ipv4 = ipv4.map(NextHop::Ipv4);
+        let (families, ipv4) = (self.families(theirs), if ipv4_is_configured { ipv4 } else { extended.or(ipv4) });
+        PerFamily::from_fn(|family| match family {
+            Family::Ipv4 if !families[family] => Err("the session does not carry IPv4"),
+            Family::Ipv6 if !families[family] => Err("the session does not carry IPv6"),
+            Family::Ipv4 => ipv4.ok_or("no IPv4 next hop: set router.local_address, or enable RFC 8950 on the router"),
+            Family::Ipv6 => ipv6.ok_or("no IPv6 next hop: set router.local_address_ipv6"),
+        })
+    }
+
+    pub fn set_addresses(&mut self, addresses: Addresses, rib: &Rib) {
+        self.addresses = addresses;
+        let Phase::Established(theirs, _) = &self.phase else { return };
+        let next_hops = self.next_hops(theirs);
+        if let Phase::Established(_, advertised) = &mut self.phase {
+            advertised.set_next_hops(PerFamily::from_fn(|family| next_hops[family].ok()), rib);
+        }
+    }
+
+    pub fn reconsider(&mut self, prefix: IpNet, rib: &Rib) {
+        if let Phase::Established(_, advertised) = &mut self.phase {
+            advertised.reconsider(prefix, rib);
+        }
+    }
+
+    /// The bytes to write next. UPDATEs are made only when the last have been taken, from what is wanted by then.
+    pub fn transmit(&mut self, rib: &Rib, now: Instant) -> &[u8] {
+        if let (true, Phase::Established(_, advertised)) = (self.outbox.is_empty(), &mut self.phase) {
+            advertised.write(rib, &mut self.outbox);
+        }
+        self.stalled_since = (!self.outbox.is_empty()).then(|| self.stalled_since.unwrap_or(now));
+        &self.outbox
+    }
+
+    pub fn written(&mut self, count: usize) {
+        self.outbox = self.outbox.split_off(count.min(self.outbox.len()));
+        self.stalled_since = self.stalled_since.filter(|_| count == 0);
+    }
+
+    /// Anything already waiting serves as well, so a stalled connection piles nothing up.
+    pub fn send_keepalive(&mut self) {
+        if self.outbox.is_empty() {
+            packet::encode_keepalive(&mut self.outbox);
+        }
+    }
+
+    /// How long the neighbor may refuse to read. It must exceed the hold time (RFC 9687, section 4.4); the sooner
+    /// after that the better, since a withdrawal may be waiting.
+    pub fn send_hold(&self) -> Duration {
+        if self.hold.is_zero() { Duration::from_mins(8) } else { 2 * self.hold }
+    }
+
+    /// The hold, send hold and keepalive deadlines.
+    fn timers(&self) -> [Option<Instant>; 3] {
+        let timed = !self.hold.is_zero();
+        [
+            timed.then(|| self.heard_at + self.hold),
+            self.stalled_since.map(|since| since + self.send_hold()),
+            (timed && !matches!(self.phase, Phase::OpenSent)).then_some(self.keepalive_at),
+        ]
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.timers().into_iter().flatten().min()
+    }
+
+    /// `jitter` shortens the next keepalive time (section 10).
+    pub fn handle_timeout(&mut self, now: Instant, jitter: f64) -> Result<(), Failure> {
+        match self.timers().map(|timer| timer.is_some_and(|at| now >= at)) {
+            [true, ..] => return Err(Failure::Sent(Code::HOLD_TIMER_EXPIRED.into())),
+            [_, true, _] => return Err(Failure::Sent(Code::SEND_HOLD_TIMER_EXPIRED.into())),
+            [.., true] => {
+                self.send_keepalive();
+                // Never more than one a second (section 4.4).
+                self.keepalive_at = now + self.keepalive.mul_f64(jitter).max(Duration::from_secs(1));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The last bytes to write: what was under way, then the notification.
+    pub fn farewell(mut self, notification: Option<&Notification>) -> Vec<u8> {
+        let Some(notification) = notification else { return Vec::new() };
+        packet::encode_notification(notification, &mut self.outbox);
+        self.outbox
+    }
+
+    /// What was agreed, and how many routes the neighbor has been sent.
+    pub fn established(&self) -> Option<(Negotiated, usize)> {
+        let Phase::Established(theirs, advertised) = &self.phase else { return None };
+        let both = |has: fn(&packet::Capabilities) -> bool| has(&self.ours.capabilities) && has(&theirs.capabilities);
+        let next_hops = self.next_hops(theirs);
+        let negotiated = Negotiated {
+            router_id: theirs.id,
+            local_address: self.addresses.local,
+            hold: self.hold,
+            keepalive: if self.hold.is_zero() { Duration::ZERO } else { self.keepalive },
+            families: self.families(theirs),
+            obstacles: PerFamily::from_fn(|family| next_hops[family].err()),
+            capabilities: [
+                ("four-byte-asn", both(|has| has.four_byte_asn)),
+                ("route-refresh", both(|has| has.route_refresh)),
+                ("extended-next-hop", both(|has| has.extended_next_hop)),
+                ("graceful-restart", both(|has| has.graceful_restart)),
+            ],
+        };
+        Some((negotiated, advertised.count()))
+    }
+}

@@ -1,0 +1,141 @@
+//! NOTIFICATION messages, and their meaning in words.
+
+use std::fmt;
+
+use crate::text::one_line;
+
+/// An error code and subcode (RFC 4271, section 4.5).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Code(pub u8, pub u8);
+
+impl Code {
+    pub const NOT_SYNCHRONIZED: Self = Self(1, 1);
+    pub const BAD_LENGTH: Self = Self(1, 2);
+    pub const BAD_TYPE: Self = Self(1, 3);
+    pub const MALFORMED_OPEN: Self = Self(2, 0);
+    pub const UNSUPPORTED_VERSION: Self = Self(2, 1);
+    pub const BAD_PEER_AS: Self = Self(2, 2);
+    pub const BAD_IDENTIFIER: Self = Self(2, 3);
+    pub const UNSUPPORTED_PARAMETER: Self = Self(2, 4);
+    pub const UNACCEPTABLE_HOLD_TIME: Self = Self(2, 6);
+    pub const MALFORMED_ATTRIBUTES: Self = Self(3, 1);
+    pub const HOLD_TIMER_EXPIRED: Self = Self(4, 0);
+    // RFC 6608.
+    pub const UNEXPECTED_IN_OPEN_SENT: Self = Self(5, 1);
+    pub const UNEXPECTED_IN_OPEN_CONFIRM: Self = Self(5, 2);
+    pub const UNEXPECTED_IN_ESTABLISHED: Self = Self(5, 3);
+    // RFC 4486 and RFC 9384.
+    pub const SHUTDOWN: Self = Self(6, 2);
+    pub const RESET: Self = Self(6, 4);
+    pub const CONFIGURATION_CHANGE: Self = Self(6, 6);
+    pub const COLLISION: Self = Self(6, 7);
+    pub const BFD_DOWN: Self = Self(6, 10);
+    // RFC 9687.
+    pub const SEND_HOLD_TIMER_EXPIRED: Self = Self(8, 0);
+
+    /// Each code's name, then its subcodes' from 1 on.
+    const NAMES: [&[&str]; 8] = [
+        &["Message Header Error", "Connection Not Synchronized", "Bad Message Length", "Bad Message Type"],
+        &[
+            "OPEN Message Error",
+            "Unsupported Version Number",
+            "Bad Peer AS",
+            "Bad BGP Identifier",
+            "Unsupported Optional Parameter",
+            "Authentication Failure",
+            "Unacceptable Hold Time",
+            "Unsupported Capability",
+            "",
+            "",
+            "",
+            "Role Mismatch",
+        ],
+        &[
+            "UPDATE Message Error",
+            "Malformed Attribute List",
+            "Unrecognized Well-known Attribute",
+            "Missing Well-known Attribute",
+            "Attribute Flags Error",
+            "Attribute Length Error",
+            "Invalid ORIGIN Attribute",
+            "AS Routing Loop",
+            "Invalid NEXT_HOP Attribute",
+            "Optional Attribute Error",
+            "Invalid Network Field",
+            "Malformed AS_PATH",
+        ],
+        &["Hold Timer Expired"],
+        &[
+            "Finite State Machine Error",
+            "Unexpected Message in OpenSent",
+            "Unexpected Message in OpenConfirm",
+            "Unexpected Message in Established",
+        ],
+        &[
+            "Cease",
+            "Maximum Number of Prefixes Reached",
+            "Administrative Shutdown",
+            "Peer De-configured",
+            "Administrative Reset",
+            "Connection Rejected",
+            "Other Configuration Change",
+            "Connection Collision Resolution",
+            "Out of Resources",
+            "Hard Reset",
+            "BFD Down",
+        ],
+        &["ROUTE-REFRESH Message Error", "Invalid Message Length"],
+        &["Send Hold Timer Expired"],
+    ];
+
+    pub fn with(self, data: impl Into<Vec<u8>>) -> Notification {
+        Notification { code: self, data: data.into() }
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(code, subcode) = *self;
+        let names = usize::from(code).checked_sub(1).and_then(|code| Self::NAMES.get(code)).copied();
+        let names = names.unwrap_or(&["Unknown Error"]);
+        f.write_str(names[0])?;
+        if let Some(name) = names.get(usize::from(subcode)).filter(|name| subcode != 0 && !name.is_empty()) {
+            write!(f, ": {name}")?;
+        }
+        write!(f, " ({code}/{subcode})")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Notification {
+    pub code: Code,
+    pub data: Vec<u8>,
+}
+
+impl From<Code> for Notification {
+    fn from(code: Code) -> Self {
+        code.with([])
+    }
+}
+
+impl Notification {
+    /// A shutdown with a message for the router's operator (RFC 9003, section 2).
+    pub fn shutdown(message: &str) -> Self {
+        // Routers that know only RFC 8203 take no more.
+        let message = &message.as_bytes()[..message.floor_char_boundary(128)];
+        Code::SHUTDOWN.with([&[message.len().to_le_bytes()[0]], message].concat())
+    }
+
+    fn message(&self) -> Option<String> {
+        let (length, text) = self.data.split_first().filter(|_| matches!(self.code, Code::SHUTDOWN | Code::RESET))?;
+        let text = text.get(..usize::from(*length)).filter(|text| !text.is_empty())?;
+        Some(one_line(&String::from_utf8_lossy(text)))
+    }
+}
+
+impl fmt::Display for Notification {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.code.fmt(f)?;
+        self.message().map_or(Ok(()), |message| write!(f, ": \"{message}\""))
+    }
+}

@@ -1,0 +1,273 @@
+//! One neighbor, without I/O: when to dial, which of two connections to keep, and what to say of it all.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use ipnet::IpNet;
+
+use super::{
+    Addresses, Code, Failure, NeighborStatus, Notification, PerFamily, Rib, SessionState,
+    connection::{Connection, Progress},
+    failure::hint,
+    packet::{Capabilities, Open},
+};
+use crate::config::{Bgp, Neighbor, Router};
+
+/// Who opened a connection. There can be one of each until one wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Outgoing,
+    Incoming,
+}
+
+impl Side {
+    pub const BOTH: [Self; 2] = [Self::Outgoing, Self::Incoming];
+
+    fn other(self) -> Self {
+        Self::BOTH[1 - self as usize]
+    }
+}
+
+/// What the session wants of its driver.
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    /// Answer with `connected` or `dial_failed`.
+    Dial,
+    /// Write these bytes if that can be done soon, and close.
+    Close(Side, Vec<u8>),
+    Up {
+        side: Side,
+        send_hold: Duration,
+    },
+    Down(Failure),
+    /// An attempt has failed, and not in the way that the last one did.
+    Failed(Failure),
+}
+
+pub struct Session {
+    neighbor: Neighbor,
+    ours: Open,
+    keepalive: Duration,
+    connections: [Option<Connection>; 2],
+    dialing: bool,
+    stopped: bool,
+    retry_at: Instant,
+    /// In a row: attempts that found nobody, and attempts that were turned away.
+    misses: u32,
+    refusals: u32,
+    /// The neighbor has refused an OPEN with capabilities (RFC 5492, section 3).
+    dislikes_capabilities: bool,
+    random: fastrand::Rng,
+    actions: VecDeque<Action>,
+    up: bool,
+    since: Instant,
+    flaps: u64,
+    last_failure: Option<Failure>,
+}
+
+impl Session {
+    /// A session that has lasted this long has its refusals forgiven.
+    const STABLE: Duration = Duration::from_secs(30);
+
+    pub fn new(router: &Router, bgp: &Bgp, neighbor: Neighbor, seed: u64, now: Instant) -> Self {
+        let capabilities = Capabilities {
+            families: Some(PerFamily::from_fn(|_| true)),
+            four_byte_asn: true,
+            route_refresh: true,
+            extended_next_hop: neighbor.address.ip.is_ipv6(),
+            graceful_restart: bgp.graceful_restart,
+        };
+        Self {
+            neighbor,
+            ours: Open { asn: router.asn, hold_seconds: bgp.hold_seconds, id: router.id, capabilities },
+            keepalive: bgp.keepalive,
+            connections: [None, None],
+            dialing: false,
+            stopped: false,
+            retry_at: now,
+            misses: 0,
+            refusals: 0,
+            dislikes_capabilities: false,
+            random: fastrand::Rng::with_seed(seed),
+            actions: VecDeque::new(),
+            up: false,
+            since: now,
+            flaps: 0,
+            last_failure: None,
+        }
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    /// Offers a new connection. If it is refused the driver closes it; if not, it replaces any on that side.
+    pub fn connected(&mut self, side: Side, addresses: Addresses, now: Instant) -> bool {
+        self.dialing &= side != Side::Outgoing;
+        if self.up || self.stopped {
+            // The established one stays (RFC 4271, section 6.8). If the router has rebooted, this finds out at once.
+            self.connections.iter_mut().flatten().for_each(Connection::send_keepalive);
+            return false;
+        }
+        let mut ours = self.ours;
+        if std::mem::take(&mut self.dislikes_capabilities) {
+            ours.capabilities = Capabilities::default();
+        }
+        self.connections[side as usize] = Some(Connection::new(ours, self.keepalive, addresses, now));
+        true
+    }
+
+    pub fn dial_failed(&mut self, failure: Failure, now: Instant) {
+        self.dialing = false;
+        self.note(failure, false, now);
+    }
+
+    pub fn receive(&mut self, side: Side, bytes: &[u8], rib: &Rib, now: Instant) {
+        let Some(connection) = &mut self.connections[side as usize] else { return };
+        let (progress, failure) = connection.receive(bytes, &self.neighbor, rib, now);
+        let send_hold = connection.send_hold();
+        for step in progress {
+            match step {
+                Progress::Opened(theirs) => self.resolve_collision(side, &theirs),
+                Progress::Established if self.connections[side as usize].is_some() => {
+                    self.discard(side.other(), Some(&Code::COLLISION.into()));
+                    (self.up, self.since, self.misses) = (true, now, 0);
+                    self.actions.push_back(Action::Up { side, send_hold });
+                }
+                Progress::Established => {}
+            }
+        }
+        failure.into_iter().for_each(|failure| self.fail(side, failure, now));
+    }
+
+    /// The connection opened by the higher identifier survives (RFC 4271, section 6.8; RFC 6286, section 2.3).
+    fn resolve_collision(&mut self, side: Side, theirs: &Open) {
+        let other = self.connections[side.other() as usize].as_ref();
+        if other.is_some_and(|other| other.state() == SessionState::OpenConfirm) {
+            let we_rank_higher = (self.ours.id, self.ours.asn.0) > (theirs.id, theirs.asn.0);
+            self.discard(if we_rank_higher { Side::Incoming } else { Side::Outgoing }, Some(&Code::COLLISION.into()));
+        }
+    }
+
+    /// Ends a connection, whether the driver or the protocol found the fault.
+    pub fn fail(&mut self, side: Side, failure: Failure, now: Instant) {
+        if !self.discard(side, failure.notification().as_ref()) {
+            return;
+        }
+        self.dislikes_capabilities = failure == Failure::Received(Code::UNSUPPORTED_PARAMETER.into());
+        let was_up = std::mem::take(&mut self.up);
+        self.note(failure, was_up, now);
+    }
+
+    fn discard(&mut self, side: Side, notification: Option<&Notification>) -> bool {
+        let Some(connection) = self.connections[side as usize].take() else { return false };
+        self.actions.push_back(Action::Close(side, connection.farewell(notification)));
+        true
+    }
+
+    fn note(&mut self, failure: Failure, was_up: bool, now: Instant) {
+        if was_up && now.duration_since(self.since) >= Self::STABLE {
+            self.refusals = 0;
+        }
+        let (count, first, longest) = if failure.is_refusal(was_up) {
+            (&mut self.refusals, Duration::from_secs(1), Duration::from_secs(30))
+        } else {
+            (&mut self.misses, Duration::from_millis(200), Duration::from_secs(2))
+        };
+        let delay = (first * 2_u32.pow((*count).min(8))).min(longest);
+        *count = count.saturating_add(1);
+        self.retry_at = now + delay.mul_f64(self.jitter());
+
+        if was_up {
+            (self.since, self.flaps) = (now, self.flaps + 1);
+            self.actions.push_back(Action::Down(failure.clone()));
+        } else if self.up || self.connections.iter().any(Option::is_some) {
+            // The other connection is the one that matters.
+            return;
+        } else if self.last_failure.as_ref().is_some_and(|last| last.explains(&failure)) {
+            return;
+        } else {
+            self.actions.push_back(Action::Failed(failure.clone()));
+        }
+        self.last_failure = Some(failure);
+    }
+
+    /// RFC 4271, section 10.
+    fn jitter(&mut self) -> f64 {
+        0.75 + self.random.f64() / 4.0
+    }
+
+    /// BFD has lost the path (RFC 5882, section 4.2).
+    pub fn bfd_down(&mut self, now: Instant) {
+        Side::BOTH.into_iter().for_each(|side| self.fail(side, Failure::Sent(Code::BFD_DOWN.into()), now));
+    }
+
+    /// Says goodbye, and neither dials nor accepts again.
+    pub fn stop(&mut self, message: &str) {
+        (self.stopped, self.up) = (true, false);
+        for side in Side::BOTH {
+            self.discard(side, Some(&Notification::shutdown(message)));
+        }
+    }
+
+    /// What `rib` wants for `prefix` may have changed.
+    pub fn reconsider(&mut self, prefix: IpNet, rib: &Rib) {
+        self.connections.iter_mut().flatten().for_each(|connection| connection.reconsider(prefix, rib));
+    }
+
+    pub fn set_addresses(&mut self, side: Side, addresses: Addresses, rib: &Rib) {
+        self.connections[side as usize].iter_mut().for_each(|connection| connection.set_addresses(addresses, rib));
+    }
+
+    /// The bytes that wait to be written. `written` says how many were.
+    pub fn transmit(&mut self, side: Side, rib: &Rib, now: Instant) -> &[u8] {
+        self.connections[side as usize].as_mut().map_or(&[], |connection| connection.transmit(rib, now))
+    }
+
+    pub fn written(&mut self, side: Side, count: usize) {
+        self.connections[side as usize].iter_mut().for_each(|connection| connection.written(count));
+    }
+
+    fn dial_at(&self) -> Option<Instant> {
+        let is_busy = self.up || self.dialing || self.connections[Side::Outgoing as usize].is_some();
+        (!is_busy && !self.stopped && !self.neighbor.passive).then_some(self.retry_at)
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.connections.iter().flatten().filter_map(Connection::poll_timeout).chain(self.dial_at()).min()
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        for side in Side::BOTH {
+            let jitter = self.jitter();
+            if let Some(Err(failure)) = self.connections[side as usize].as_mut().map(|c| c.handle_timeout(now, jitter))
+            {
+                self.fail(side, failure, now);
+            }
+        }
+        if self.dial_at().is_some_and(|at| now >= at) {
+            self.dialing = true;
+            self.actions.push_back(Action::Dial);
+        }
+    }
+
+    pub fn status(&self) -> NeighborStatus {
+        let waiting = match () {
+            () if self.stopped => SessionState::Idle,
+            () if self.dialing => SessionState::Connect,
+            () => SessionState::Active,
+        };
+        let established = self.connections.iter().flatten().find_map(Connection::established);
+        NeighborStatus {
+            state: self.connections.iter().flatten().map(Connection::state).max().unwrap_or(waiting),
+            since: self.since,
+            flaps: self.flaps,
+            routes: established.map_or(0, |(_, routes)| routes),
+            negotiated: established.map(|(negotiated, _)| negotiated),
+            last_failure: self.last_failure.clone(),
+            hint: hint(self.last_failure.as_ref(), &self.neighbor).filter(|_| !self.up),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! What a session says of itself.
+
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Failure, PerFamily};
+
+/// RFC 4271, section 8.2.2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SessionState {
+    Idle,
+    Active,
+    Connect,
+    OpenSent,
+    OpenConfirm,
+    Established,
+}
+
+impl SessionState {
+    pub const fn as_str(self) -> &'static str {
+        ["idle", "active", "connect", "opensent", "openconfirm", "established"][self as usize]
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NeighborStatus {
+    pub state: SessionState,
+    /// When it last came up or went down.
+    pub since: Instant,
+    pub flaps: u64,
+    pub routes: usize,
+    pub negotiated: Option<Negotiated>,
+    pub last_failure: Option<Failure>,
+    pub hint: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Negotiated {
+    pub router_id: Ipv4Addr,
+    pub local_address: IpAddr,
+    pub hold: Duration,
+    pub keepalive: Duration,
+    pub families: PerFamily<bool>,
+    /// Why a family's routes cannot be sent.
+    pub obstacles: PerFamily<Option<&'static str>>,
+    pub capabilities: [(&'static str, bool); 4],
+}

@@ -1,0 +1,179 @@
+//! Commands and flags. The doc comments are the help, and the man pages.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::config::{DEFAULT_PATH, parse_duration, parse_listen_address};
+
+/// Announces anycast VIPs over BGP while their services are healthy, and counts and filters their traffic with XDP
+///
+/// Exit status: 0 is yes; 1 is no, or a failure at run time; 2 is bad flags or an unusable config file.
+#[derive(Parser)]
+#[command(name = "felis", version = format!("{} ({})", crate::VERSION, crate::COMMIT), disable_help_subcommand = true)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub(super) command: Command,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Run the daemon
+    ///
+    /// SIGHUP reloads the file. SIGTERM withdraws every route, waits for the traffic to leave, and exits; a second
+    /// one cuts the wait short.
+    Run {
+        #[command(flatten)]
+        file: File,
+        /// Log everything, whatever the file says
+        #[arg(long)]
+        debug: bool,
+        /// Also serve /metrics, and nothing else, on this address
+        #[arg(long, value_name = "ADDRESS", value_parser = parse_listen_address)]
+        metrics_bind_address: Option<SocketAddr>,
+        /// Also serve /healthz and /readyz, and nothing else, on this address
+        #[arg(long, value_name = "ADDRESS", value_parser = parse_listen_address)]
+        health_probe_bind_address: Option<SocketAddr>,
+    },
+    /// Report every error in a config file
+    Validate {
+        #[command(flatten)]
+        file: File,
+    },
+    /// Run the checks once, with no daemon and no privileges
+    Check(Check),
+    /// Have the daemon apply its file, all of it or nothing
+    Reload(Reload),
+    /// Show the VIPs, neighbors and interfaces, and why they are as they are
+    Status {
+        #[command(flatten)]
+        daemon: Daemon,
+        #[arg(long, value_enum, ignore_case = true, default_value_t)]
+        format: Format,
+    },
+    /// Show each VIP's packets and bits a second, live
+    Top {
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Show recent transitions, reloads and drains
+    Events {
+        #[command(flatten)]
+        daemon: Daemon,
+        /// Keep showing them as they happen
+        #[arg(short, long)]
+        follow: bool,
+        #[arg(long, value_enum, ignore_case = true, default_value_t)]
+        format: Format,
+    },
+    /// Move traffic away from VIPs, or from the whole node, until `undrain`; it survives restarts
+    Drain(Drain),
+    /// Lift the maintenance lock of VIPs, or of the whole node
+    Undrain {
+        #[command(flatten)]
+        daemon: Daemon,
+        /// None lifts the node's lock, and leaves those of single VIPs
+        #[arg(value_name = "VIP")]
+        vips: Vec<String>,
+    },
+    /// Ask whether the daemon is ready
+    Healthcheck {
+        #[command(flatten)]
+        daemon: Daemon,
+        /// Ask only whether it is alive
+        #[arg(long)]
+        live: bool,
+    },
+    /// Print the JSON Schema of the config file
+    Schema,
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages
+    #[command(hide = true)]
+    Manpages { directory: PathBuf },
+}
+
+#[derive(Args)]
+pub(super) struct File {
+    /// The config file, TOML or YAML
+    #[arg(short, long, value_name = "FILE", default_value = DEFAULT_PATH)]
+    pub config: PathBuf,
+}
+
+/// With none of these, the socket is that of the default config file, or else the default one.
+#[derive(Args)]
+#[group(multiple = false)]
+pub(super) struct Daemon {
+    /// Use the socket that this config file names
+    #[arg(short, long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Use this socket
+    #[arg(long, value_name = "PATH")]
+    pub socket: Option<PathBuf>,
+    /// Use TCP, with the token in `FELIS_TOKEN` if there is one
+    #[arg(long, value_name = "HOST:PORT")]
+    pub addr: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub(super) enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Args)]
+pub(super) struct Check {
+    #[command(flatten)]
+    pub file: File,
+    /// Only this VIP; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub vip: Vec<String>,
+    /// Only checks of this name; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub check: Vec<String>,
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    pub format: Format,
+    /// Instead of each check's own timeout
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub timeout: Option<Duration>,
+    /// Probe even if this host lacks the VIP's address
+    #[arg(long)]
+    pub skip_local_address: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Reload {
+    #[command(flatten)]
+    pub daemon: Daemon,
+    /// Show what would change, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Return when no VIP is pending; exit 1 if a changed VIP was healthy and no longer is
+    #[arg(long, conflicts_with = "dry_run")]
+    pub wait: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Drain {
+    #[command(flatten)]
+    pub daemon: Daemon,
+    /// None means the whole node
+    #[arg(value_name = "VIP")]
+    pub vips: Vec<String>,
+    /// Withdraw the routes, rather than lower their priority
+    #[arg(long)]
+    pub withdraw: bool,
+    /// Why, for whoever finds it drained
+    #[arg(long, value_name = "TEXT")]
+    pub reason: Option<String>,
+    /// Return when the traffic has stopped
+    #[arg(long)]
+    pub wait: bool,
+    /// The packets a second that count as stopped
+    #[arg(long, value_name = "RATE", default_value_t = 0, requires = "wait")]
+    pub threshold: u32,
+    /// When to give up waiting, and exit 1; the drain stays
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration, requires = "wait")]
+    pub timeout: Duration,
+}

@@ -1,0 +1,112 @@
+//! `felis check`: every check once, through the probes that the daemon uses.
+
+use std::{io::Write, sync::Arc};
+
+use anyhow::{Result, bail};
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+
+use super::{
+    Answer, Misuse,
+    arguments::{self, Format},
+    table,
+};
+use crate::{
+    api::view,
+    config::{Check, Config, Name, Vip},
+    engine::{Health, Outcome, Report},
+    host::{self, Netlink, privileges},
+    probe::{Builder, Environment, Probe},
+    text::one_line,
+};
+
+const AT_ONCE: usize = 64;
+
+#[derive(Serialize)]
+struct Verdict {
+    name: Name,
+    health_name: Health,
+    checks: Vec<view::Probe>,
+}
+
+pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
+    let mut builder = Builder::default();
+    let config = super::load(&options.file.config, &mut builder)?;
+    let selected = select(&config, options)?;
+    let mut probes = Vec::new();
+    for check in selected.iter().flat_map(|(_, checks)| checks) {
+        let guard = check.guard.clone().filter(|_| !options.skip_local_address);
+        probes.push(builder.build(&Arc::new(Check {
+            guard,
+            timeout: options.timeout.unwrap_or(check.timeout),
+            ..Check::clone(check)
+        }))?);
+    }
+    let mut reports = crate::daemon::runtime()?.block_on(probe(&config, probes))?.into_iter();
+    let verdicts = selected
+        .iter()
+        .map(|(vip, checks)| verdict(vip, checks, &reports.by_ref().take(checks.len()).collect::<Vec<_>>()));
+    let verdicts: Vec<_> = verdicts.collect();
+    let healthy = verdicts.iter().all(|vip| vip.health_name == Health::Healthy);
+
+    if options.format == Format::Json {
+        writeln!(out, "{:#}", serde_json::json!({ "healthy": healthy, "vips": verdicts }))?;
+        return Ok(healthy.into());
+    }
+    let rows = verdicts.iter().flat_map(|vip| {
+        let checks = vip.checks.iter().map(|probe| {
+            let took = format!("{:.1}ms", probe.duration_seconds * 1e3);
+            [vip.name.to_string(), probe.name.to_string(), probe.result.clone(), took, probe.detail.clone()]
+        });
+        checks.chain([[
+            vip.name.to_string(),
+            "(verdict)".into(),
+            vip.health_name.as_str().into(),
+            String::new(),
+            String::new(),
+        ]])
+    });
+    table::print(out, ["VIP", "CHECK", "RESULT", "TOOK", "DETAIL"], rows)?;
+    Ok(healthy.into())
+}
+
+fn select<'a>(config: &'a Config, options: &arguments::Check) -> Result<Vec<(&'a Vip, Vec<&'a Check>)>> {
+    let is_among = |names: &[String], name: &str| names.is_empty() || names.iter().any(|wanted| wanted == name);
+    let vips = config.vips.values().filter(|vip| is_among(&options.vip, &vip.name));
+    let checks = |vip: &'a Vip| {
+        vip.checks.iter().map(|check| &**check).filter(|check| is_among(&options.check, &check.name)).collect()
+    };
+    let selected: Vec<(&Vip, Vec<&Check>)> =
+        vips.map(|vip| (&**vip, checks(vip))).filter(|(_, checks): &(_, Vec<_>)| !checks.is_empty()).collect();
+    if let Some(name) = options.vip.iter().find(|name| !config.vips.contains_key(name.as_str())) {
+        bail!(Misuse(format!("the file has no VIP named `{}`", one_line(name))));
+    }
+    let is_found = |name: &&String| selected.iter().flat_map(|(_, checks)| checks).any(|check| *check.name == ***name);
+    if let Some(name) = options.check.iter().find(|name| !is_found(name)) {
+        bail!(Misuse(format!("no VIP in question has a check named `{}`", one_line(name))));
+    }
+    Ok(selected)
+}
+
+async fn probe(config: &Config, probes: Vec<Probe>) -> Result<Vec<Report>> {
+    let network = host::Shared::default();
+    Netlink::open()?.survey(&network).await?;
+    network.set_vips(config.prefixes().map(|(prefix, _)| prefix));
+    let environment = &Environment::new(network, config, privileges::raise_limits());
+    let reports = stream::iter(probes).map(|mut probe| async move { probe.run(environment).await });
+    Ok(reports.buffered(AT_ONCE).collect().await)
+}
+
+/// By `checks_policy` if every check was run, and otherwise by whether all that were run passed.
+fn verdict(vip: &Vip, checks: &[&Check], reports: &[Report]) -> Verdict {
+    let value = |at: usize, negated| match reports[at].outcome {
+        Outcome::Pass => Some(true),
+        Outcome::Fail => Some(false),
+        Outcome::NoAddress => Some(negated),
+        Outcome::Unmade => None,
+    };
+    let all = || Some(reports.iter().all(|report| report.outcome == Outcome::Pass));
+    let verdict = if checks.len() == vip.checks.len() { vip.checks_policy.evaluate(&value) } else { all() };
+    let checks = checks.iter().zip(reports).map(|(check, report)| view::Probe::new(check.name.clone(), report));
+    Verdict { name: vip.name.clone(), health_name: Health::of(verdict), checks: checks.collect() }
+}

@@ -1,0 +1,147 @@
+//! Talking to the daemon.
+
+use std::{
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use bytes::Bytes;
+use http::{Method, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, Full};
+use hyper::{body::Incoming, client::conn::http1};
+use hyper_util::rt::TokioIo;
+use serde::de::DeserializeOwned;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpStream, UnixStream},
+    runtime::Runtime,
+};
+
+use super::{Misuse, arguments};
+use crate::{api::view, config, text::one_line};
+
+enum Address {
+    Socket(PathBuf),
+    Tcp(String),
+}
+
+pub struct Client {
+    address: Address,
+    runtime: Runtime,
+}
+
+impl Client {
+    pub fn new(arguments: &arguments::Daemon) -> Result<Self> {
+        let address = match arguments {
+            arguments::Daemon { addr: Some(address), .. } => {
+                let address = address.trim_start_matches("http://").trim_end_matches('/');
+                let Some((host, port)) = address.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok())
+                else {
+                    bail!(Misuse("--addr takes a host and a port, such as 127.0.0.1:59179".into()));
+                };
+                Address::Tcp(format!("{}:{port}", if host.is_empty() { "127.0.0.1" } else { host }))
+            }
+            arguments::Daemon { socket: Some(path), .. } => Address::Socket(path.clone()),
+            arguments::Daemon { config: Some(path), .. } => Address::Socket(config::load_api(path)?.socket),
+            _ if Path::new(config::DEFAULT_SOCKET).exists() => Address::Socket(config::DEFAULT_SOCKET.into()),
+            _ => Address::Socket(
+                config::load_api(config::DEFAULT_PATH.as_ref()).map_or(config::DEFAULT_SOCKET.into(), |api| api.socket),
+            ),
+        };
+        Ok(Self { address, runtime: crate::daemon::runtime()? })
+    }
+
+    /// Any reply, whole.
+    pub fn fetch(&self, method: Method, path: &str, body: Option<Vec<u8>>) -> Result<(StatusCode, Bytes)> {
+        let patience = Duration::from_secs(if method == Method::GET { 10 } else { 120 });
+        let exchange = async {
+            let response = self.send(method, path, "application/json", body.unwrap_or_default()).await?;
+            Ok((response.status(), response.into_body().collect().await.context("the reply was cut short")?.to_bytes()))
+        };
+        let answered = self.runtime.block_on(async { tokio::time::timeout(patience, exchange).await });
+        answered.map_err(|_| anyhow!("felis did not answer within {patience:?}; it may be stopped or stuck"))?
+    }
+
+    /// A successful reply's JSON.
+    pub fn json<T: DeserializeOwned>(&self, method: Method, path: &str, body: Option<Vec<u8>>) -> Result<T> {
+        let (status, body) = self.fetch(method, path, body)?;
+        if status.is_success() {
+            serde_json::from_slice(&body).context("the reply is not felis's")
+        } else {
+            Err(refusal(status, &body))
+        }
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.json(Method::GET, path, None)
+    }
+
+    /// Hands over the data of each event of a stream, until the daemon ends it.
+    pub fn follow(&self, path: &str, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        self.runtime.block_on(async {
+            let (head, mut body) = self.send(Method::GET, path, "text/event-stream", Vec::new()).await?.into_parts();
+            if !head.status.is_success() {
+                return Err(refusal(head.status, &body.collect().await?.to_bytes()));
+            }
+            let mut buffer = Vec::new();
+            while let Some(Ok(frame)) = body.frame().await {
+                buffer.extend(frame.into_data().unwrap_or_default());
+                let whole = buffer.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
+                let mut data =
+                    buffer[..whole].split(|byte| *byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
+                data.try_for_each(&mut each)?;
+                buffer.drain(..whole);
+            }
+            bail!("felis has ended the stream; it may have stopped")
+        })
+    }
+
+    async fn send(&self, method: Method, path: &str, accept: &str, body: Vec<u8>) -> Result<Response<Incoming>> {
+        let request = Request::builder().method(method).uri(path).header(header::ACCEPT, accept);
+        let body = Full::new(Bytes::from(body));
+        match &self.address {
+            Address::Socket(path) => {
+                let stream = UnixStream::connect(path).await.map_err(|error| {
+                    let advice = match error.kind() {
+                        ErrorKind::PermissionDenied => {
+                            "permission denied; use sudo, or join the group that owns the socket"
+                        }
+                        ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+                            "it is not running there; start it, or say where it is with --config, --socket or --addr"
+                        }
+                        _ => &error.to_string(),
+                    };
+                    anyhow!("cannot reach felis at {}: {advice}", path.display())
+                })?;
+                exchange(stream, request.header(header::HOST, "localhost").body(body)?).await
+            }
+            Address::Tcp(address) => {
+                let stream = TcpStream::connect(address).await;
+                let stream =
+                    stream.map_err(|error| anyhow!("cannot reach felis at {address}: {error}; see its api.listen"))?;
+                let mut request = request.header(header::HOST, stream.peer_addr()?.to_string());
+                if let Some(token) = std::env::var("FELIS_TOKEN").ok().filter(|token| !token.is_empty()) {
+                    request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
+                }
+                exchange(stream, request.body(body)?).await
+            }
+        }
+    }
+}
+
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    request: Request<Full<Bytes>>,
+) -> Result<Response<Incoming>> {
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    sender.send_request(request).await.context("felis did not reply")
+}
+
+pub fn refusal(status: StatusCode, body: &[u8]) -> anyhow::Error {
+    let reason =
+        serde_json::from_slice::<view::Error>(body).map_or_else(|_| status.to_string(), |refusal| refusal.error);
+    anyhow!("{}{}", one_line(&reason), if status == StatusCode::UNAUTHORIZED { "; set FELIS_TOKEN" } else { "" })
+}

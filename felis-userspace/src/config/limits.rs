@@ -1,0 +1,24 @@
+//! How much a file may ask for.
+
+use std::time::Duration;
+
+pub const FILE_BYTES: usize = 64 << 20;
+pub const DEPTH: usize = 64;
+/// Keys and values in a file, counting each use of a YAML alias in full.
+pub const VALUES: usize = 4_000_000;
+pub const KEYS_IN_A_TABLE: usize = 1024;
+pub const PREFIXES: usize = 65_536;
+pub const NEIGHBORS: usize = 256;
+pub const CHECKS_IN_A_VIP: usize = 32;
+pub const NAME_BYTES: usize = 128;
+pub const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
+pub const LONGEST_DURATION: Duration = Duration::from_hours(24 * 30);
+/// How much of a reply a check reads.
+pub const REPLY_BYTES: usize = 1 << 20;
+
+pub(super) const TOO_LARGE: &str = "the file is past the limit of 64 MiB";
+pub(super) const TOO_DEEP: &str = "past the limit of 64 levels of nesting";
+pub(super) const TOO_MANY_VALUES: &str = "past the limit of 4,000,000 keys and values";
+pub(super) const TOO_MANY_KEYS: &str = "past the limit of 1,024 keys in a table";
+pub(super) const TOO_MANY_PREFIXES: &str = "past the limit of 65,536 prefixes";
+pub(super) const TOO_LONG_A_LIST: &str = "past the limit of 65,536 prefixes, VIPs or other items in a list";

@@ -1,0 +1,211 @@
+//! Turns the file into types that cannot be wrong. Nothing downstream validates again.
+//!
+//! `document` parses either format into one tree. Each `…Table` declares the keys of one table, and its `resolve`
+//! applies the defaults and the rules between keys.
+
+mod address;
+mod bgp;
+mod check;
+pub mod document;
+mod expression;
+pub mod limits;
+mod node;
+mod policy;
+mod problem;
+mod reader;
+mod schema;
+#[cfg(test)]
+pub mod tests;
+mod value;
+mod vip;
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, Read},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    sync::Arc,
+};
+
+use ipnet::IpNet;
+
+pub use self::{
+    address::{Endpoint, Host, Interface, ScopedAddress, host_address, is_link_local, parse_listen_address},
+    bgp::{Asn, Bfd, Bgp, Neighbor, Router},
+    check::*,
+    expression::Expression,
+    node::{Api, DEFAULT_SOCKET, LogFormat, LogLevel, Logging, Paths, Timeouts, Xdp, XdpMode},
+    policy::{Attributes, Community, FailAction, Policy, Route},
+    problem::{Invalid, Problem},
+    reader::{Context, Unbuildable},
+    schema::schema,
+    value::{Name, Pattern, Secret, parse_duration},
+    vip::{AddressGuard, Prefixes, Vip},
+};
+use self::{
+    document::{Format, Kind, Node, Span},
+    problem::Excerpts,
+    reader::{Reader, Value, keywords, table},
+};
+
+pub const DEFAULT_PATH: &str = "/etc/felis/felis.toml";
+
+/// What a file means. Comments, order and spelled-out defaults have left no trace in it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub router: Router,
+    pub api: Api,
+    pub logging: Logging,
+    pub paths: Paths,
+    pub xdp: Xdp,
+    pub bgp: Bgp,
+    pub vips: BTreeMap<Name, Arc<Vip>>,
+}
+
+impl Config {
+    /// Every prefix, with its VIP's name.
+    pub fn prefixes(&self) -> impl Iterator<Item = (IpNet, &Name)> {
+        self.vips.values().flat_map(|vip| vip.prefixes.iter().map(|prefix| (*prefix, &vip.name)))
+    }
+
+    /// The sections that differ in `new` and that a running daemon cannot change.
+    pub fn fixed_differences(&self, new: &Self) -> Vec<&'static str> {
+        let timers = |bgp: &Bgp| Bgp { neighbors: Vec::new(), ..bgp.clone() };
+        // A neighbor inherits from the router, so a change there would be reported twice.
+        let same_router = self.router == new.router;
+        let sections = [
+            ("router", same_router),
+            ("api", self.api == new.api),
+            ("logging.format", self.logging.format == new.logging.format),
+            ("paths", self.paths == new.paths),
+            ("xdp", self.xdp == new.xdp),
+            ("bgp", timers(&self.bgp) == timers(&new.bgp)),
+            ("bgp.neighbors", !same_router || self.bgp.neighbors == new.bgp.neighbors),
+        ];
+        sections.into_iter().filter(|(_, same)| !same).map(|(name, _)| name).collect()
+    }
+}
+
+#[derive(Debug)]
+pub struct Loaded {
+    pub config: Config,
+    pub warnings: Vec<Problem>,
+}
+
+/// Reads the file at `path`, with placeholders from this process's environment.
+pub fn load(path: &Path, verify: &mut dyn FnMut(&Check) -> Result<(), Unbuildable>) -> Result<Loaded, Invalid> {
+    parse(path, &read(path)?, Context { environment: &|name| std::env::var(name).ok(), verify })
+}
+
+/// Reads only the `api` section, so that a command can find the daemon through a file that is otherwise broken.
+pub fn load_api(path: &Path) -> Result<Api, Invalid> {
+    let context = Context { environment: &|name| std::env::var(name).ok(), verify: &mut |_| Ok(()) };
+    let api = interpret(path, &read(path)?, context, |root, reader| {
+        let empty = Node { span: Span::default(), kind: Kind::Null };
+        let table = node::ApiTable::read(root.get("api").unwrap_or(&empty), reader)?;
+        // The token's placeholder may be set only for the daemon.
+        if !table.socket.is_wrong() {
+            reader.errors.clear();
+        }
+        Some(table.resolve(reader))
+    });
+    Ok(api?.0)
+}
+
+/// Reads `bytes` in the format that `path`'s extension names.
+pub fn parse(path: &Path, bytes: &[u8], context: Context) -> Result<Loaded, Invalid> {
+    let (config, warnings) = interpret(path, bytes, context, |root, reader| match &root.kind {
+        Kind::Null => reader.refuse(Span::default(), "the file is empty"),
+        Kind::Table(entries) if entries.is_empty() => reader.refuse(Span::default(), "the file is empty"),
+        _ => FileTable::read(root, reader)?.resolve(reader),
+    })?;
+    Ok(Loaded { config, warnings })
+}
+
+/// Opens a file, without hanging on a FIFO or reading a device for ever.
+fn open_regular_file(path: &Path) -> io::Result<File> {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, Invalid> {
+    let unreadable = |error| Invalid::whole_file(path, format!("cannot read the file: {error}"));
+    let file = open_regular_file(path).map_err(unreadable)?;
+    let length = usize::try_from(file.metadata().map_err(unreadable)?.len()).unwrap_or(usize::MAX);
+    if length > limits::FILE_BYTES {
+        return Err(Invalid::whole_file(path, limits::TOO_LARGE));
+    }
+    let mut bytes = Vec::with_capacity(length + 1);
+    file.take(limits::FILE_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    Ok(bytes)
+}
+
+fn interpret<T>(
+    file: &Path,
+    bytes: &[u8],
+    context: Context,
+    read: impl FnOnce(&Node, &mut Reader) -> Option<T>,
+) -> Result<(T, Vec<Problem>), Invalid> {
+    let format =
+        Format::of(file).ok_or_else(|| Invalid::whole_file(file, "the name must end in .toml, .yaml or .yml"))?;
+    let source = document::decode(bytes).map_err(|message| Invalid::whole_file(file, message))?;
+    let mut reader = Reader::new(context);
+    let value = format.parse(&source, |root| read(root, &mut reader)).unwrap_or_else(|malformed| {
+        reader.hidden.push(problem::doubtful_part(&source, malformed.span.range().start, &schema::harmless_keys()));
+        // To the end of the line, since the parser may have stopped at its start.
+        reader.refuse(Span { end: u32::MAX, ..malformed.span }, malformed.message)
+    });
+    let excerpts = Excerpts { file, source: &source, hidden: &reader.hidden };
+    match value {
+        Some(value) if reader.errors.is_empty() => Ok((value, excerpts.problems(reader.warnings))),
+        _ => Err(Invalid { errors: excerpts.problems(reader.errors), omitted: reader.omitted }),
+    }
+}
+
+keywords!(Version {
+    V1 = "v1",
+});
+
+table!(FileTable {
+    /// The version of this format.
+    schema: Version = required,
+    /// Who this node is in BGP.
+    router: bgp::RouterTable = required,
+    /// The status page, the metrics and the API.
+    api: node::ApiTable,
+    /// What goes to standard output.
+    logging: node::LoggingTable,
+    /// Where felis keeps and finds things.
+    paths: node::PathsTable,
+    /// The packet filter.
+    xdp: node::XdpTable,
+    /// The sessions with the routers.
+    bgp: bgp::BgpTable = required,
+    /// What to announce. A node with none says `vips = []`.
+    vips: Vec<vip::VipTable>,
+    /// pathosd's; it has no effect.
+    otel: value::Ignored,
+});
+
+impl FileTable {
+    fn resolve(self, reader: &mut Reader) -> Option<Config> {
+        if self.otel.value.is_some_and(|otel| otel.enabled.unwrap_or(otel.has_endpoint)) {
+            reader.warn(self.otel.span, "`otel` has no effect: felis does not export OpenTelemetry; scrape /metrics");
+        }
+        // A file that was cut short must not read as a wish to withdraw everything.
+        if !self.vips.given {
+            reader.error(self.vips.span, "`vips` is required; for none, give an empty list, `[]`, at the top level");
+        }
+        let router = self.router.value.and_then(|router| router.resolve(reader));
+        let neighbors = self.bgp.value.as_ref().map(bgp::BgpTable::names).unwrap_or_default();
+        let bgp = self.bgp.value.map(|bgp| bgp.resolve(router.as_ref(), reader));
+        let vips = vip::resolve(self.vips.or(Vec::new()), &neighbors, reader);
+        let prefixes = vips.values().map(|vip| vip.prefixes.len()).sum();
+        let api = self.api.or_empty(reader).map(|api| api.resolve(reader));
+        let logging = self.logging.or_empty(reader).map(|logging| logging.resolve(reader));
+        let paths = self.paths.or_empty(reader).map(node::PathsTable::resolve);
+        let xdp = self.xdp.or_empty(reader).map(|xdp| xdp.resolve(prefixes, reader));
+        Some(Config { router: router?, api: api?, logging: logging?, paths: paths?, xdp: xdp?, bgp: bgp?, vips })
+    }
+}

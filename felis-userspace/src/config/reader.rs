@@ -1,0 +1,307 @@
+//! Reads the tree into types, and carries on past an error so that one reading finds them all.
+
+use std::{
+    borrow::Cow,
+    collections::{BTreeSet, HashMap, HashSet},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use super::{
+    Check, Pattern, Route,
+    document::{Kind, Node, Span, placeholder},
+    limits,
+};
+
+/// What a reading needs from outside the file.
+pub struct Context<'a> {
+    pub environment: &'a dyn Fn(&str) -> Option<String>,
+    /// Tries a check's probe, so that one that cannot be built is an error with a line like any other.
+    pub verify: &'a mut dyn FnMut(&Check) -> Result<(), Unbuildable>,
+}
+
+/// A probe cannot be built because of one of its keys.
+#[derive(Debug, thiserror::Error)]
+#[error("{key}: {reason}")]
+pub struct Unbuildable {
+    pub key: &'static str,
+    pub reason: String,
+}
+
+/// A type that a file can spell.
+pub(super) trait Value: Sized {
+    /// `None` once an error has been reported.
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self>;
+
+    /// The JSON Schema of what `read` takes.
+    fn schema() -> serde_json::Value;
+
+    /// Whether the node stands for no value at all. As in pathosd, an empty string does.
+    fn is_unset(text: &str) -> bool {
+        text.is_empty()
+    }
+}
+
+pub(super) struct Reader<'a> {
+    pub context: Context<'a>,
+    pub errors: Vec<(Span, String)>,
+    pub omitted: usize,
+    pub warnings: Vec<(Span, String)>,
+    pub hidden: Vec<Span>,
+    missing: BTreeSet<String>,
+    expanded_bytes: usize,
+    // Thousands of VIPs tend to say the same few things, and share one copy of each.
+    pub patterns: HashMap<String, Pattern>,
+    pub files: HashMap<PathBuf, Arc<[u8]>>,
+    pub routes: HashSet<Arc<Route>>,
+}
+
+impl<'a> Reader<'a> {
+    const MOST_ERRORS: usize = 200;
+
+    pub fn new(context: Context<'a>) -> Self {
+        Self {
+            context,
+            errors: Vec::new(),
+            omitted: 0,
+            warnings: Vec::new(),
+            hidden: Vec::new(),
+            missing: BTreeSet::new(),
+            expanded_bytes: 0,
+            patterns: HashMap::new(),
+            files: HashMap::new(),
+            routes: HashSet::new(),
+        }
+    }
+
+    pub fn error(&mut self, span: Span, message: impl Into<String>) {
+        if self.errors.len() < Self::MOST_ERRORS {
+            self.errors.push((span, message.into()));
+        } else {
+            self.omitted += 1;
+        }
+    }
+
+    /// Reports an error in place of a value.
+    pub fn refuse<T>(&mut self, span: Span, message: impl Into<String>) -> Option<T> {
+        self.error(span, message);
+        None
+    }
+
+    pub fn warn(&mut self, span: Span, message: impl Into<String>) {
+        if self.warnings.len() < Self::MOST_ERRORS {
+            self.warnings.push((span, message.into()));
+        }
+    }
+
+    /// Keeps every value under `node` out of error messages.
+    pub fn hide(&mut self, node: &Node) {
+        match &node.kind {
+            Kind::Null => {}
+            Kind::Text(_) => self.hidden.push(node.span),
+            Kind::List(items) => items.iter().for_each(|item| self.hide(item)),
+            Kind::Table(entries) => entries.iter().for_each(|(_, value)| self.hide(value)),
+        }
+    }
+
+    pub fn mismatch<T>(&mut self, node: &Node, expected: &str) -> Option<T> {
+        if node.raw().is_none() {
+            self.hide(node);
+        }
+        self.refuse(node.span, format!("expected {expected}, found {}", node.describe()))
+    }
+
+    /// A scalar's text, with its placeholders expanded.
+    pub fn text<'n>(&mut self, node: &'n Node) -> Option<Cow<'n, str>> {
+        let Some(raw) = node.raw() else { return self.mismatch(node, "a single value") };
+        let mut complete = true;
+        let text = placeholder::expand(raw, |name| {
+            let value = (self.context.environment)(name);
+            self.expanded_bytes += value.as_ref().map_or(0, String::len);
+            let value = value.filter(|_| self.expanded_bytes <= 2 * limits::FILE_BYTES);
+            complete &= value.is_some();
+            if self.expanded_bytes > 2 * limits::FILE_BYTES {
+                self.error(node.span, "past the limit of 64 MiB from placeholders");
+            } else if value.is_none() && self.missing.insert(name.to_owned()) {
+                self.errors.push((node.span, format!("the environment variable {name} is not set")));
+            }
+            value.unwrap_or_default()
+        });
+        complete.then_some(text)
+    }
+
+    pub fn entries<'n, 's>(&mut self, node: &'n Node<'s>) -> Option<&'n [(Node<'s>, Node<'s>)]> {
+        match &node.kind {
+            Kind::Table(entries) => Some(entries),
+            Kind::Null => Some(&[]),
+            _ => self.mismatch(node, "a table"),
+        }
+    }
+
+    pub fn unknown_key(&mut self, key: &Node, value: &Node, known: &[&str]) {
+        // It may be a misspelt `auth_password`.
+        self.hide(value);
+        let name = key.raw().unwrap_or_default();
+        if let Some(nearest) = nearest(name, known.iter().copied()) {
+            self.error(key.span, format!("unknown key `{}`; the nearest known key is `{nearest}`", shortened(name)));
+        } else {
+            self.error(key.span, format!("unknown key `{}`; this table takes none", shortened(name)));
+        }
+    }
+}
+
+fn shortened(name: &str) -> &str {
+    &name[..name.floor_char_boundary(64)]
+}
+
+/// The candidate that is most like `name`.
+pub(super) fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let name = shortened(name).to_lowercase();
+    let likeness = |candidate: &str| {
+        strsim::normalized_damerau_levenshtein(&name, candidate) + strsim::sorensen_dice(&name, candidate)
+    };
+    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// One key of a table, as the file has it.
+pub(super) struct Key<T> {
+    /// The value's place or, without one, the table's.
+    pub span: Span,
+    pub given: bool,
+    /// `None` if it was not given, or was wrong.
+    pub value: Option<T>,
+}
+
+impl<T> Key<T> {
+    pub fn absent(span: Span) -> Self {
+        Self { span, given: false, value: None }
+    }
+
+    pub fn or(self, default: T) -> T {
+        self.value.unwrap_or(default)
+    }
+
+    /// Whether an error has been reported for it, so that rules which involve it should hold their peace.
+    pub fn is_wrong(&self) -> bool {
+        self.given && self.value.is_none()
+    }
+}
+
+impl Key<bool> {
+    pub fn is_on(&self) -> bool {
+        self.value == Some(true)
+    }
+}
+
+impl<T: Value> Key<T> {
+    pub fn read(key: &Node, node: &Node, reader: &mut Reader) -> Self {
+        let span = if node.raw().is_some() { node.span } else { key.span };
+        let unset = match node.kind {
+            Kind::Null => true,
+            Kind::Text(_) => reader.text(node).is_some_and(|text| T::is_unset(&text)),
+            _ => false,
+        };
+        Self { span, given: !unset, value: if unset { None } else { T::read(node, reader) } }
+    }
+
+    /// The table, or an empty one in its absence. `None` if it was wrong.
+    pub fn or_empty(self, reader: &mut Reader) -> Option<T> {
+        if self.given { self.value } else { T::read(&Node { span: self.span, kind: Kind::Null }, reader) }
+    }
+}
+
+/// Declares a table of the file: a struct of `Key`s, how to read it, and its schema, described by the doc comments.
+macro_rules! table {
+    ($name:ident { $($(#[doc = $doc:literal])* $field:ident: $type:ty $(= $required:ident)?,)* }) => {
+        #[allow(dead_code, reason = "some tables are never pointed at, and some keys are only tolerated")]
+        pub(in crate::config) struct $name {
+            pub span: $crate::config::document::Span,
+            $(pub $field: $crate::config::reader::Key<$type>,)*
+        }
+
+        /// A check has a key for every type and uses one, so those tables are boxed.
+        impl $crate::config::reader::Value for Box<$name> {
+            fn read(node: &$crate::config::document::Node, reader: &mut $crate::config::reader::Reader) -> Option<Self> {
+                $name::read(node, reader).map(Box::new)
+            }
+
+            fn schema() -> serde_json::Value {
+                $name::schema()
+            }
+        }
+
+        impl $crate::config::reader::Value for $name {
+            #[allow(unused_mut, unused_imports, reason = "a table may have no keys")]
+            fn read(node: &$crate::config::document::Node, reader: &mut $crate::config::reader::Reader) -> Option<Self> {
+                use $crate::config::reader::key_name;
+                const KEYS: &[&str] = &[$(key_name(stringify!($field))),*];
+                let entries = reader.entries(node)?;
+                // A YAML table starts where its first key does.
+                let span = entries.first().filter(|_| node.span.range().is_empty()).map_or(node.span, |e| e.0.span);
+                let mut table = Self { span, $($field: $crate::config::reader::Key::absent(span),)* };
+                for (key, value) in entries {
+                    match key.raw().unwrap_or_default() {
+                        $(name if name == const { key_name(stringify!($field)) } => {
+                            table.$field = $crate::config::reader::Key::read(key, value, reader);
+                        })*
+                        name if name.starts_with("x-") || name.starts_with('.') => reader.hide(value),
+                        _ => reader.unknown_key(key, value, KEYS),
+                    }
+                }
+                $($(if !table.$field.given {
+                    let name = key_name(stringify!($field));
+                    reader.error(table.$field.span, format!("`{name}` is {}", stringify!($required)));
+                })?)*
+                Some(table)
+            }
+
+            fn schema() -> serde_json::Value {
+                $crate::config::schema::table(&[$($crate::config::schema::Property {
+                    name: $crate::config::reader::key_name(stringify!($field)),
+                    description: concat!($($doc),*),
+                    required: stringify!($($required)?) == "required",
+                    schema: <$type as $crate::config::reader::Value>::schema,
+                }),*])
+            }
+        }
+    };
+}
+pub(super) use table;
+
+/// A field's name without the `r#` that a keyword needs.
+pub(super) const fn key_name(field: &str) -> &str {
+    if let [b'r', b'#', ..] = field.as_bytes() { field.split_at(2).1 } else { field }
+}
+
+/// Declares an enum that a file spells as words, in any letter case.
+macro_rules! keywords {
+    ($(#[$meta:meta])* $name:ident { $($variant:ident = $word:literal,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $name {
+            $($variant,)*
+        }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub const fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word,)*
+                }
+            }
+        }
+
+        impl $crate::config::value::Scalar for $name {
+            fn parse(text: &str) -> Result<Self, String> {
+                let found = Self::ALL.iter().find(|known| $crate::config::value::same_word(known.as_str(), text));
+                found.copied().ok_or_else(|| format!("expected one of {}", [$($word),*].join(", ")))
+            }
+
+            fn schema() -> serde_json::Value {
+                $crate::config::schema::keywords(&[$($word),*])
+            }
+        }
+    };
+}
+pub(super) use keywords;

@@ -1,0 +1,320 @@
+//! The plain values of a file, as people type them.
+
+use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc, time::Duration};
+
+use serde_json::{Value as Json, json};
+
+use super::{
+    document::{Kind, Node, Span},
+    limits,
+    reader::{Reader, Value},
+};
+use crate::text;
+
+/// A value that is one piece of text. An error does not quote it: the file's line is shown, which has no secret
+/// from the environment in it.
+pub(super) trait Scalar: Sized {
+    const SECRET: bool = false;
+    /// Whether spaces around the text belong to it.
+    const VERBATIM: bool = false;
+    /// Whether 0 asks for the default, as it does in pathosd.
+    const ZERO_IS_UNSET: bool = false;
+
+    fn parse(text: &str) -> Result<Self, String>;
+
+    fn schema() -> Json {
+        json!({ "type": "string" })
+    }
+}
+
+impl<T: Scalar> Value for T {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        if T::SECRET {
+            reader.hide(node);
+        }
+        let text = reader.text(node)?;
+        let parsed = T::parse(if T::VERBATIM { &text } else { text.trim() });
+        parsed.map_err(|message| reader.error(node.span, message)).ok()
+    }
+
+    fn schema() -> Json {
+        let mut schema = <T as Scalar>::schema();
+        if T::SECRET {
+            schema["writeOnly"] = json!(true);
+        }
+        schema
+    }
+
+    fn is_unset(text: &str) -> bool {
+        text.is_empty() || T::ZERO_IS_UNSET && text == "0"
+    }
+}
+
+/// Whether two words differ only in letter case, hyphens and underscores.
+pub(super) fn same_word(a: &str, b: &str) -> bool {
+    fn letters(word: &str) -> impl Iterator<Item = u8> {
+        word.bytes().filter(|c| !b"-_".contains(c)).map(|c| c.to_ascii_lowercase())
+    }
+    letters(a).eq(letters(b))
+}
+
+/// A value with its place, for an error that only shows beside other values.
+pub(super) struct At<T>(pub T, pub Span);
+
+impl<T: Value> Value for At<T> {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        Some(Self(T::read(node, reader)?, node.span))
+    }
+
+    fn schema() -> Json {
+        T::schema()
+    }
+}
+
+/// Items that are wrong are reported and left out. A single value is a list of one.
+impl<T: Value> Value for Vec<T> {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        let items = match &node.kind {
+            Kind::List(items) => items,
+            Kind::Text(_) => std::slice::from_ref(node),
+            _ => return reader.mismatch(node, "a list (in TOML, `[[name]]` starts each table of a list)"),
+        };
+        let list: Self = items.iter().filter_map(|item| T::read(item, reader)).collect();
+        (items.is_empty() || !list.is_empty()).then_some(list)
+    }
+
+    fn schema() -> Json {
+        let item = T::schema();
+        let types = if item["properties"].is_object() { json!("array") } else { json!(["array", "string", "integer"]) };
+        json!({ "type": types, "items": item })
+    }
+}
+
+impl<T: Value> Value for BTreeMap<String, At<T>> {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        reader.hide(node);
+        let entries = reader
+            .entries(node)?
+            .iter()
+            .filter_map(|(key, value)| Some((reader.text(key)?.into_owned(), At(T::read(value, reader)?, key.span))));
+        Some(entries.collect())
+    }
+
+    fn schema() -> Json {
+        json!({ "type": "object", "additionalProperties": T::schema(), "writeOnly": true })
+    }
+}
+
+impl Scalar for String {
+    const VERBATIM: bool = true;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(text.to_owned())
+    }
+
+    fn schema() -> Json {
+        json!({ "type": ["string", "number", "boolean"] })
+    }
+}
+
+impl Scalar for PathBuf {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.contains('\0') { Err("a path cannot hold a NUL".into()) } else { Ok(text.into()) }
+    }
+}
+
+impl Scalar for bool {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "true" | "yes" | "on" | "1" => Ok(true),
+            "false" | "no" | "off" | "0" => Ok(false),
+            _ => Err("expected true or false".into()),
+        }
+    }
+
+    fn schema() -> Json {
+        json!({ "type": ["boolean", "string"] })
+    }
+}
+
+/// A whole number from `MIN` to `MAX`, held as a `T`.
+#[derive(Clone, Copy)]
+pub(super) struct Number<T, const MIN: i64, const MAX: i64>(pub T);
+
+impl<T: TryFrom<i64>, const MIN: i64, const MAX: i64> Scalar for Number<T, MIN, MAX> {
+    fn parse(text: &str) -> Result<Self, String> {
+        let digits = text.strip_suffix(".0").unwrap_or(text).replace('_', "");
+        let number = digits.strip_prefix("0x").map_or_else(|| digits.parse(), |hex| i64::from_str_radix(hex, 16));
+        let number = number.ok().filter(|number| (MIN..=MAX).contains(number)).and_then(|n| T::try_from(n).ok());
+        number.map(Self).ok_or_else(|| format!("expected a whole number from {MIN} to {MAX}"))
+    }
+
+    fn schema() -> Json {
+        json!({ "type": ["integer", "string"], "minimum": MIN, "maximum": MAX })
+    }
+}
+
+pub(super) type Unsigned = Number<u32, 0, 0xffff_ffff>;
+
+/// A number from 1 to `MAX`, where 0 asks for the default.
+#[derive(Clone, Copy)]
+pub(super) struct Positive<T, const MAX: i64>(pub T);
+
+impl<T: TryFrom<i64>, const MAX: i64> Scalar for Positive<T, MAX> {
+    const ZERO_IS_UNSET: bool = true;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        Number::<T, 1, MAX>::parse(text).map(|number| Self(number.0))
+    }
+
+    fn schema() -> Json {
+        <Number<T, 0, MAX> as Scalar>::schema()
+    }
+}
+
+pub(super) type Port = Positive<u16, 65535>;
+
+impl Scalar for Duration {
+    fn parse(text: &str) -> Result<Self, String> {
+        parse_duration(text)
+    }
+
+    fn schema() -> Json {
+        json!({ "anyOf": [{ "type": "string" }, { "const": 0 }] })
+    }
+}
+
+/// Reads `500ms`, `1.5s`, `1m30s` or `1m 30s`.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    if let Ok(number) = text.parse::<f64>() {
+        return if number == 0.0 {
+            Ok(Duration::ZERO)
+        } else {
+            Err("a duration needs a unit, as in 5s or 500ms".into())
+        };
+    }
+    let malformed = || "expected a duration such as 500ms, 1.5s or 1m30s".to_owned();
+    let mut rest = text;
+    let mut nanoseconds = 0.0;
+    loop {
+        let (number, after) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(rest.len()));
+        let after = after.trim_start();
+        let (unit, after) = after.split_at(after.find(|c: char| !c.is_alphabetic()).unwrap_or(after.len()));
+        let scale = match unit.to_lowercase().as_str() {
+            "ns" => 1.0,
+            "us" | "µs" | "μs" => 1e3,
+            "ms" => 1e6,
+            "s" | "sec" => 1e9,
+            "m" | "min" => 60e9,
+            "h" => 3600e9,
+            "d" => 86400e9,
+            _ => return Err(malformed()),
+        };
+        nanoseconds += number.parse::<f64>().map_err(|_| malformed())? * scale;
+        rest = after.trim_start();
+        if rest.is_empty() {
+            let duration = Duration::try_from_secs_f64(nanoseconds.round() / 1e9).ok();
+            return duration.filter(|d| *d <= limits::LONGEST_DURATION).ok_or("past the limit of 30 days".into());
+        }
+    }
+}
+
+/// What a VIP, check or neighbor is called: short, and safe to print.
+pub type Name = Arc<str>;
+
+impl Scalar for Name {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.len() {
+            0 => Err("a name cannot be empty".into()),
+            length if length > limits::NAME_BYTES => Err("past the limit of 128 bytes for a name".into()),
+            _ if text.contains(text::is_unprintable) => Err("a name cannot hold control characters".into()),
+            _ => Ok(text.into()),
+        }
+    }
+
+    fn schema() -> Json {
+        json!({ "type": ["string", "number"] })
+    }
+}
+
+/// Text that is never shown.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("***")
+    }
+}
+
+impl Scalar for Secret {
+    const SECRET: bool = true;
+    const VERBATIM: bool = true;
+
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(Self(text.to_owned()))
+    }
+
+    fn schema() -> Json {
+        <String as Scalar>::schema()
+    }
+}
+
+/// A compiled regular expression, equal to another if they were written alike.
+#[derive(Clone, Debug)]
+pub struct Pattern(pub Arc<regex::bytes::Regex>);
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_str() == other.0.as_str()
+    }
+}
+
+impl Value for Pattern {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        let text = reader.text(node)?;
+        if let Some(known) = reader.patterns.get(&*text) {
+            return Some(known.clone());
+        }
+        if text.len() > 1 << 16 {
+            return reader.refuse(node.span, "past the limit of 64 KiB for a regular expression");
+        }
+        match regex::bytes::Regex::new(&text) {
+            Ok(regex) => Some(reader.patterns.entry(text.into_owned()).or_insert(Self(regex.into())).clone()),
+            Err(error) => {
+                let error = error.to_string();
+                let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+                reader.refuse(node.span, format!("not a regular expression: {cause}"))
+            }
+        }
+    }
+
+    fn schema() -> Json {
+        json!({ "type": "string" })
+    }
+}
+
+/// A section of pathosd's that felis accepts and does not act on.
+pub(super) struct Ignored {
+    pub enabled: Option<bool>,
+    pub has_endpoint: bool,
+}
+
+impl Value for Ignored {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        reader.hide(node);
+        let has_endpoint = |table: &Node| table.get("endpoint").and_then(Node::raw).is_some_and(|url| !url.is_empty());
+        let has_endpoint = has_endpoint(node) || reader.entries(node)?.iter().any(|(_, signal)| has_endpoint(signal));
+        Some(Self { enabled: node.get("enabled").and_then(|value| bool::read(value, reader)), has_endpoint })
+    }
+
+    fn schema() -> Json {
+        json!({ "type": ["object", "null"], "writeOnly": true })
+    }
+}

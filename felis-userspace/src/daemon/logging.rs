@@ -1,0 +1,154 @@
+//! Logging that never makes anything wait, and what a panic does.
+
+use std::{
+    io::{self, Write},
+    sync::{Condvar, Mutex, PoisonError},
+    time::Duration,
+};
+
+use rustix::thread::CapabilitySet;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{
+    Layer, Registry, filter::Targets, fmt, layer::SubscriberExt, reload, util::SubscriberInitExt,
+};
+
+use crate::{
+    config::{LogFormat, LogLevel},
+    host::privileges,
+    mailbox::lock,
+};
+
+/// How much waits for a slow reader before lines are dropped.
+const BACKLOG_BYTES: usize = 8 << 20;
+
+struct Backlog {
+    bytes: Vec<u8>,
+    dropped: u64,
+    writing: bool,
+}
+
+static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog { bytes: Vec::new(), dropped: 0, writing: false });
+static CHANGED: Condvar = Condvar::new();
+
+/// Changes the level of a running daemon.
+pub struct Level(reload::Handle<Targets, Registry>);
+
+impl Level {
+    pub fn set(&self, level: LogLevel) {
+        self.0.reload(targets(level)).ok();
+    }
+}
+
+/// Libraries get to say only what is serious: at debug level they would print headers, and so secrets.
+fn targets(level: LogLevel) -> Targets {
+    let level = match level {
+        LogLevel::Debug => LevelFilter::DEBUG,
+        LogLevel::Info => LevelFilter::INFO,
+        LogLevel::Warn => LevelFilter::WARN,
+        LogLevel::Error => LevelFilter::ERROR,
+    };
+    Targets::new().with_default(LevelFilter::ERROR).with_target("felis", level)
+}
+
+pub fn start(level: LogLevel, format: LogFormat) -> io::Result<Level> {
+    let (filter, handle) = reload::Layer::new(targets(level));
+    let lines = fmt::layer().with_target(false).with_writer(|| Queue);
+    let lines = match format {
+        LogFormat::Text => lines.boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry().with(filter).with(lines).try_init().map_err(io::Error::other)?;
+    std::thread::Builder::new().name("felis-log".into()).spawn(write_out)?;
+    Ok(Level(handle))
+}
+
+struct Queue;
+
+/// Each write is one whole line.
+impl Write for Queue {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let mut backlog = lock(&BACKLOG);
+        if backlog.bytes.len() + line.len() > BACKLOG_BYTES {
+            backlog.dropped += 1;
+        } else {
+            backlog.bytes.extend_from_slice(line);
+        }
+        if !backlog.writing {
+            CHANGED.notify_all();
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn write_out() {
+    // This thread starts before the others give up their privileges, and needs none.
+    privileges::keep_only(CapabilitySet::empty()).ok();
+    loop {
+        let mut backlog = lock(&BACKLOG);
+        backlog.writing = false;
+        CHANGED.notify_all();
+        let mut backlog =
+            CHANGED.wait_while(backlog, |backlog| backlog.bytes.is_empty()).unwrap_or_else(PoisonError::into_inner);
+        let (bytes, dropped) = (std::mem::take(&mut backlog.bytes), std::mem::take(&mut backlog.dropped));
+        backlog.writing = true;
+        drop(backlog);
+        // Past the standard library's lock on standard output, which the process would wait for as it exits. If the
+        // output is closed or full, there is nobody to tell.
+        let mut rest = &bytes[..];
+        while let Ok(count @ 1..) = rustix::io::retry_on_intr(|| rustix::io::write(io::stdout(), rest)) {
+            rest = &rest[count..];
+        }
+        if dropped > 0 {
+            tracing::warn!(lines = dropped, "dropped log lines, because standard output was not being read");
+        }
+    }
+}
+
+/// Gives the last lines a moment to get out.
+pub fn flush() {
+    let is_busy = |backlog: &mut Backlog| backlog.writing || !backlog.bytes.is_empty();
+    drop(CHANGED.wait_timeout_while(lock(&BACKLOG), Duration::from_millis(500), is_busy));
+}
+
+/// A panic on any thread ends the process, so that it never limps on with its routes up.
+pub fn abort_on_panic() {
+    std::panic::set_hook(Box::new(|panic| {
+        // Set first: the log may be the very thing that is broken.
+        let fuse = std::thread::Builder::new().spawn(|| {
+            std::thread::sleep(Duration::from_secs(1));
+            std::process::abort()
+        });
+        if fuse.is_ok() {
+            tracing::error!(
+                "a bug in felis; it ends, and its routes with it: {}",
+                panic.to_string().replace('\n', " ")
+            );
+            flush();
+        }
+        std::process::abort()
+    }));
+}
+
+#[test]
+fn a_panic_in_a_task_on_another_thread_ends_the_process() {
+    use std::os::unix::process::ExitStatusExt;
+    const NAME: &str = "daemon::logging::a_panic_in_a_task_on_another_thread_ends_the_process";
+    if std::env::var_os("FELIS_TEST_PANIC").is_some() {
+        let none = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
+        rustix::process::setrlimit(rustix::process::Resource::Core, none).unwrap();
+        start(LogLevel::Info, LogFormat::Text).unwrap();
+        abort_on_panic();
+        // Left to itself, tokio would catch this and carry on.
+        let task = async { tokio::spawn(async { panic!("planted") }).await.ok() };
+        std::thread::spawn(|| super::runtime().unwrap().block_on(task)).join().ok();
+        return;
+    }
+    let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+    let output = again.args(["--exact", NAME]).env("FELIS_TEST_PANIC", "1").output().unwrap();
+    assert_eq!(output.status.signal(), Some(libc::SIGABRT));
+    assert!(String::from_utf8_lossy(&output.stdout).contains("planted"));
+}

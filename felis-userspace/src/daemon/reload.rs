@@ -1,0 +1,273 @@
+//! The reload thread: one attempt at a time, whoever asks. All that is slow or can fail is done here, aside; the
+//! engine's thread is given only small steps that cannot fail.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, atomic::Ordering, mpsc},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio::sync::oneshot;
+
+use super::{core::Handle, logging, upkeep::Addresses, watch::Watch};
+use crate::{
+    api::{
+        Board,
+        view::{self, Outcome},
+    },
+    clock,
+    config::{self, Config, Loaded},
+    engine::{Claim, Edit, Plan},
+    host::{self, systemd},
+    mailbox::lock,
+    probe::{Builder, Probe},
+    text,
+    xdp::{Own, Staged, Stager, Wanted},
+};
+
+/// How many VIPs to edit before the engine's thread gets to look at check results again.
+const STEP: usize = 32;
+
+pub enum Message {
+    Reload {
+        dry_run: bool,
+        reply: Option<oneshot::Sender<view::Reload>>,
+    },
+    /// The host's own addresses have changed, which may change the filter's table.
+    Own(Own),
+}
+
+pub struct Reloader {
+    pub path: PathBuf,
+    pub config: Config,
+    pub watch: Watch,
+    pub stager: Option<Stager>,
+    pub own: Own,
+    pub addresses: Addresses,
+    pub service: tokio::runtime::Handle,
+    /// `None` under `--debug`.
+    pub level: Option<logging::Level>,
+    pub core: Handle,
+    pub board: Arc<Board>,
+}
+
+/// Edits, each with the probes for its checks.
+pub type Arrivals = Vec<(Edit, Vec<Probe>)>;
+
+/// Everything that a reload needs, built and not yet in use.
+struct Prepared {
+    config: Config,
+    plan: Plan,
+    arrivals: Arrivals,
+    staged: Option<Staged>,
+}
+
+pub fn arrivals(plan: &Plan, builder: &mut Builder) -> Result<Arrivals> {
+    let build = |vip: &Arc<config::Vip>| {
+        let probes = vip.checks.iter().map(|check| builder.build(check)).collect::<Result<_, _>>();
+        Ok((Edit::Put(vip.clone()), probes.with_context(|| format!("VIP {}", vip.name))?))
+    };
+    plan.definitions().map(build).collect()
+}
+
+pub fn wanted(config: &Config) -> Vec<Wanted> {
+    let starts_closed = |vip: &config::Name| config.vips[vip].policy.drop_after.is_some();
+    config
+        .prefixes()
+        .map(|(prefix, vip)| Wanted { prefix, vip: vip.clone(), starts_closed: starts_closed(vip) })
+        .collect()
+}
+
+/// The plan's lower-priority files and whether each exists, so that no VIP has full priority for a moment.
+pub fn files(plan: &Plan) -> std::collections::BTreeMap<PathBuf, bool> {
+    let paths = plan.definitions().filter_map(|vip| vip.policy.lower_priority_file.clone());
+    paths.collect::<std::collections::BTreeSet<_>>().into_iter().map(|path| (path.clone(), path.exists())).collect()
+}
+
+pub fn claims(plan: &Plan) -> impl Iterator<Item = Claim> {
+    plan.definitions().flat_map(|vip| Claim::of(vip))
+}
+
+impl Reloader {
+    pub fn run(mut self, messages: &mpsc::Receiver<Message>) {
+        loop {
+            match messages.recv_timeout(Duration::from_secs(1)) {
+                // Whoever asked has stopped waiting, and others may not have.
+                Ok(Message::Reload { reply: Some(reply), .. }) if reply.is_closed() => {}
+                Ok(Message::Reload { dry_run, reply }) => {
+                    let report = self.attempt(dry_run);
+                    reply.map(|reply| reply.send(report));
+                    host::memory::release_unused();
+                }
+                Ok(Message::Own(own)) => self.spare(own),
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+            }
+            if self.watch.has_moved(&self.path) {
+                let loaded = config::load(&self.path, &mut |_| Ok(()));
+                self.note_file(loaded.map_or(true, |loaded| loaded.config != self.config));
+                host::memory::release_unused();
+            }
+        }
+    }
+
+    fn note_file(&self, differs: bool) {
+        let differed = std::mem::replace(&mut lock(&self.board.config).file_changed, differs);
+        if differs && !differed {
+            tracing::warn!(path = %self.path.display(), "the file differs from what runs; apply it with `felis reload`");
+        }
+    }
+
+    fn spare(&mut self, own: Own) {
+        self.own = own;
+        let staged = self.stager.as_mut().map_or(Ok(None), |stager| stager.stage(&wanted(&self.config), &self.own));
+        if let Err(error) = staged.and_then(|staged| self.switch_table(staged)) {
+            tracing::error!("cannot spare this host's own addresses in the filter: {error:#}");
+        }
+    }
+
+    fn attempt(&mut self, dry_run: bool) -> view::Reload {
+        let mut report = view::Reload::new(clock::wall(Instant::now()), dry_run, lock(&self.board.config).generation);
+        if !dry_run {
+            systemd::reloading();
+            self.watch.has_moved(&self.path);
+        }
+        match self.prepare(&mut report) {
+            Err(error) => (report.outcome, report.error) = (Outcome::Rejected, Some(format!("{error:#}"))),
+            Ok(None) => report.outcome = Outcome::Unchanged,
+            Ok(Some(_)) if dry_run => {}
+            Ok(Some(prepared)) => {
+                report.generation += 1;
+                if let Err(error) = self.commit(prepared) {
+                    (report.outcome, report.error) = (Outcome::Failed, Some(format!("{error:#}")));
+                }
+            }
+        }
+        if !dry_run {
+            report.pending = self.board.with_vips(|vips| {
+                vips.iter().filter(|(_, vip)| vip.shadow.is_some()).map(|(name, _)| name.clone()).collect()
+            });
+            self.publish(&report);
+            systemd::ready();
+        }
+        report
+    }
+
+    /// Changes nothing. `None` if the file means what already runs.
+    fn prepare(&mut self, report: &mut view::Reload) -> Result<Option<Prepared>> {
+        ensure!(!self.board.stopping.load(Ordering::Relaxed), "felis is stopping");
+        let mut builder = Builder::default();
+        let Loaded { mut config, warnings } = config::load(&self.path, &mut |check| builder.verify(check))?;
+        if let sections @ [_, ..] = &self.config.fixed_differences(&config)[..] {
+            bail!("restart required: {} changed", sections.join(", "));
+        }
+        let (prefixes, most) =
+            (config.prefixes().count(), self.stager.as_ref().map_or(usize::MAX, Stager::max_prefixes));
+        ensure!(prefixes <= most, "restart required: {prefixes} prefixes are more than xdp.max_prefixes ({most})");
+
+        let plan = Plan::between(&self.config.vips, &config.vips);
+        let level = Some(config.logging.level).filter(|level| *level != self.config.logging.level);
+        report.warnings = warnings.iter().map(ToString::to_string).collect();
+        if plan.is_empty() && level.is_none() {
+            return Ok(None);
+        }
+        // An untouched VIP keeps the definition that the engine already shares.
+        for (name, vip) in &mut config.vips {
+            self.config.vips.get(name).filter(|old| *old == vip).cloned().into_iter().for_each(|old| *vip = old);
+        }
+        let arrivals = arrivals(&plan, &mut builder)?;
+        let staged = self.stager.as_mut().map_or(Ok(None), |stager| stager.stage(&wanted(&config), &self.own))?;
+
+        report.log_level = level.map(|level| level.as_str().into());
+        report.added = plan.added.iter().map(|vip| vip.name.clone()).collect();
+        report.removed = plan.removed.iter().map(|vip| vip.name.clone()).collect();
+        report.changed = plan.changed.iter().map(|(_, vip)| vip.name.clone()).collect();
+        for (vip, prefixes, is_pending) in
+            plan.forecast(|name| self.board.vip(name).map(Arc::unwrap_or_clone), Instant::now())
+        {
+            report.pending.extend(is_pending.then(|| vip.clone()));
+            report.withdrawn.extend((!prefixes.is_empty()).then_some(view::Withdrawal { vip, prefixes }));
+        }
+        Ok(Some(Prepared { config, plan, arrivals, staged }))
+    }
+
+    /// Past the point of no return: every step is taken, whatever became of those before it.
+    fn commit(&mut self, Prepared { config, plan, arrivals, staged }: Prepared) -> Result<()> {
+        self.config = config;
+        self.level.iter().for_each(|level| level.set(self.config.logging.level));
+        self.board.network.set_vips(self.config.prefixes().map(|(prefix, _)| prefix));
+
+        self.edit(plan.releases().into_iter().map(|edit| (edit, Vec::new())).collect())?;
+        let switched = self.switch_table(staged);
+        let mut errors = self.service.block_on(self.addresses.hold(claims(&plan)));
+        errors.extend(switched.err().map(|error| format!("{error:#}")));
+        let (files, checks) = (files(&plan), arrivals.iter().map(|(_, probes)| probes.len()).sum());
+        self.on_core(move |core| {
+            files.iter().for_each(|(path, exists)| core.engine.handle_file(path, *exists, Instant::now()));
+            core.scheduler.expect(checks);
+            Ok(())
+        })?;
+        self.edit(arrivals)?;
+        ensure!(errors.is_empty(), "{}; felis keeps trying", text::some_of(errors));
+        Ok(())
+    }
+
+    fn edit(&self, edits: Arrivals) -> Result<()> {
+        let mut edits = edits.into_iter();
+        while edits.len() > 0 {
+            let step: Arrivals = edits.by_ref().take(STEP).collect();
+            self.on_core(|core| step.into_iter().try_for_each(|(edit, probes)| core.edit(edit, probes)))?;
+        }
+        Ok(())
+    }
+
+    fn switch_table(&mut self, staged: Option<Staged>) -> Result<()> {
+        let Some(staged) = staged.map(Arc::new) else { return Ok(()) };
+        let table = staged.clone();
+        self.on_core(move |core| core.gate.as_mut().map_or(Ok(()), |gate| gate.commit(&table)))?;
+        for prefixes in staged.relabel.chunks(4 * STEP).map(<[_]>::to_vec) {
+            self.on_core(move |core| {
+                core.gate.iter_mut().for_each(|gate| prefixes.iter().for_each(|prefix| gate.label(*prefix)));
+                Ok(())
+            })?;
+        }
+        self.stager.as_mut().map_or(Ok(()), |stager| stager.retire(&staged))
+    }
+
+    fn on_core(&self, errand: impl FnOnce(&mut super::core::Core) -> Result<()> + Send + 'static) -> Result<()> {
+        self.core.call(errand).blocking_recv().context("felis is stopping")
+    }
+
+    fn publish(&self, report: &view::Reload) {
+        let view::Reload { outcome, generation, error, .. } = report;
+        lock(&self.board.reloads)[*outcome as usize] += 1;
+        let mut config = lock(&self.board.config);
+        if config.generation != *generation {
+            (config.generation, config.loaded_at) = (*generation, report.at);
+        }
+        (config.file_changed, config.last_reload) = (*outcome == Outcome::Rejected, Some(report.clone()));
+        drop(config);
+
+        report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let lists = [
+            ("added", &report.added),
+            ("removed", &report.removed),
+            ("changed", &report.changed),
+            ("pending", &report.pending),
+        ];
+        let lists = lists
+            .iter()
+            .filter(|(_, names)| !names.is_empty())
+            .map(|(what, names)| format!("{what} {}", text::some_of(*names)));
+        let details: Vec<_> = error.clone().into_iter().chain(lists).collect();
+        let summary =
+            format!("reload {}{}{}", outcome.as_str(), if details.is_empty() { "" } else { ": " }, details.join("; "));
+        if outcome.is_success() {
+            tracing::info!(outcome = outcome.as_str(), generation, "{summary}");
+        } else {
+            tracing::error!(outcome = outcome.as_str(), generation, "{summary}");
+        }
+        self.board.events.record("reload", None, summary);
+    }
+}

@@ -1,0 +1,112 @@
+//! The prefixes of a VIP that joined it together, and so earn their route together.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use ipnet::IpNet;
+
+use super::{CheckId, Outcome, Output, Run, health::Tally};
+use crate::config::{Expression, Route};
+
+#[derive(Clone, Debug)]
+pub struct Cohort {
+    pub prefixes: Arc<[IpNet]>,
+    pub route: Option<Arc<Route>>,
+    pub dropping: bool,
+    /// Until the route is earned: the results since these prefixes joined.
+    probation: Option<Vec<(CheckId, Tally)>>,
+    /// They came with checks that are still in shadow, which alone can vouch for them.
+    pub(super) awaits_switch: bool,
+    withdrawn_at: Option<Instant>,
+}
+
+impl Cohort {
+    pub(super) fn new(prefixes: Arc<[IpNet]>, dropping: bool, outputs: &mut Vec<Output>) -> Self {
+        outputs.extend(prefixes.iter().copied().map(if dropping { Output::Close } else { Output::Open }));
+        Self { prefixes, route: None, dropping, probation: Some(Vec::new()), awaits_switch: true, withdrawn_at: None }
+    }
+
+    pub fn has_earned(&self) -> bool {
+        self.probation.is_none()
+    }
+
+    pub(super) fn count(&mut self, run: &Run, outcome: Outcome) {
+        let Some(tallies) = &mut self.probation else { return };
+        let known = tallies.iter().position(|(id, _)| *id == run.id);
+        let position = known.unwrap_or_else(|| {
+            tallies.push((run.id, Tally::default()));
+            tallies.len() - 1
+        });
+        tallies[position].1.count(outcome, &run.check);
+    }
+
+    pub(super) fn forget(&mut self, check: CheckId) {
+        self.probation.iter_mut().for_each(|tallies| tallies.retain(|(id, _)| *id != check));
+    }
+
+    /// Ends the probation if the results since it began satisfy the policy by themselves.
+    pub(super) fn try_to_earn(&mut self, policy: &Expression, runs: &[Run]) {
+        let Some(tallies) = self.probation.as_ref().filter(|_| !self.awaits_switch) else { return };
+        let verdict = |at: usize, negated| tallies.iter().find(|(id, _)| *id == runs[at].id)?.1.verdict(negated);
+        if policy.evaluate(&verdict) == Some(true) {
+            self.probation = None;
+        }
+    }
+
+    /// Moves to `route`. The filter opens before an announcement and closes after a withdrawal.
+    pub(super) fn converge(
+        &mut self,
+        route: Option<&Arc<Route>>,
+        drop_after: Option<Duration>,
+        now: Instant,
+        outputs: &mut Vec<Output>,
+    ) {
+        let route = route.filter(|_| self.has_earned());
+        if route.is_none() && self.route.is_some() {
+            self.withdrawn_at = Some(now);
+        }
+        let is_due = |delay| self.withdrawn_at.is_none_or(|at| now >= at + delay);
+        let dropping = route.is_none() && drop_after.is_some_and(is_due);
+        let prefixes = self.prefixes.iter().copied();
+        if self.dropping && !dropping {
+            outputs.extend(prefixes.clone().map(Output::Open));
+        }
+        if route != self.route.as_ref() {
+            outputs.extend(prefixes.clone().map(|prefix| Output::Route(prefix, route.cloned())));
+            self.route = route.cloned();
+        }
+        if dropping && !self.dropping {
+            outputs.extend(prefixes.map(Output::Close));
+        }
+        self.dropping = dropping;
+    }
+
+    /// When the filter is next to close.
+    pub(super) fn deadline(&self, drop_after: Option<Duration>) -> Option<Instant> {
+        Some(self.withdrawn_at? + drop_after?).filter(|_| self.route.is_none() && !self.dropping)
+    }
+
+    /// Withdraws and forgets the prefixes that `stays` refuses.
+    pub(super) fn retain(&mut self, stays: impl Fn(&IpNet) -> bool, outputs: &mut Vec<Output>) {
+        let (kept, gone): (Vec<IpNet>, Vec<IpNet>) = self.prefixes.iter().partition(|prefix| stays(prefix));
+        if self.route.is_some() {
+            outputs.extend(gone.iter().map(|prefix| Output::Route(*prefix, None)));
+        }
+        if !gone.is_empty() {
+            self.prefixes = kept.into();
+        }
+    }
+}
+
+/// Folds the cohorts that are routed into one: from then on nothing tells them apart.
+pub(super) fn merge(cohorts: &mut Vec<Cohort>) {
+    cohorts.dedup_by(|later, earlier| {
+        let alike = later.route.is_some() && earlier.route.is_some();
+        if alike {
+            earlier.prefixes = [&*earlier.prefixes, &*later.prefixes].concat().into();
+        }
+        alike
+    });
+}

@@ -1,0 +1,45 @@
+//! The maintenance lock.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Name;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drain {
+    /// Whether the routes go, rather than lose priority.
+    pub withdraw: bool,
+    pub reason: Option<String>,
+    pub since: jiff::Timestamp,
+}
+
+impl fmt::Display for Drain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.withdraw { "drained with --withdraw" } else { "drained" })?;
+        self.reason.as_ref().map_or(Ok(()), |reason| write!(f, ": {}", crate::text::one_line(reason)))
+    }
+}
+
+/// The node's lock and the VIPs' are independent. A VIP's outlives its removal from the file.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drains {
+    pub node: Option<Arc<Drain>>,
+    pub vips: BTreeMap<Name, Arc<Drain>>,
+}
+
+impl Drains {
+    /// The stronger of the two locks that can hold a VIP.
+    pub fn on(&self, vip: &str) -> Option<&Arc<Drain>> {
+        self.node.iter().chain(self.vips.get(vip)).max_by_key(|drain| drain.withdraw)
+    }
+
+    /// Sets or lifts a VIP's lock or, without one, the node's.
+    pub fn set(&mut self, vip: Option<&Name>, drain: Option<Arc<Drain>>) {
+        match (vip, drain) {
+            (None, drain) => self.node = drain,
+            (Some(vip), Some(drain)) => drop(self.vips.insert(vip.clone(), drain)),
+            (Some(vip), None) => drop(self.vips.remove(vip)),
+        }
+    }
+}

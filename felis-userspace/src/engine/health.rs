@@ -1,0 +1,209 @@
+//! From a check's results to its health: rise and fall.
+
+use std::{
+    borrow::Cow,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Check;
+
+/// Tells one run of a check's definition from every other, so that a late result from a replaced check is ignored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CheckId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Pass,
+    Fail,
+    /// A failure because the host lacks the VIP's address. It says nothing of the target, so it cannot satisfy `!`.
+    NoAddress,
+    /// felis could not probe, for want of descriptors or of time to run. That is not the service's fault.
+    Unmade,
+}
+
+impl Outcome {
+    pub const RESULTS: [&str; 3] = ["pass", "fail", "unmade"];
+
+    const fn position(self) -> usize {
+        match self {
+            Self::Pass => 0,
+            Self::Fail | Self::NoAddress => 1,
+            Self::Unmade => 2,
+        }
+    }
+
+    pub const fn as_str(self) -> &'static str {
+        Self::RESULTS[self.position()]
+    }
+}
+
+/// What one probe found.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Report {
+    pub outcome: Outcome,
+    /// One line, safe to print.
+    pub detail: Cow<'static, str>,
+    pub took: Duration,
+    pub facts: Facts,
+}
+
+/// What some types of probe learn on the way.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Facts {
+    pub status_code: Option<u16>,
+    /// Seconds since the Unix epoch.
+    pub certificate_expiry: Option<u64>,
+    pub round_trip: Option<Duration>,
+    pub loss_ratio: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    #[default]
+    Unknown,
+    Healthy,
+    Unhealthy,
+}
+
+impl Health {
+    pub const fn of(verdict: Option<bool>) -> Self {
+        match verdict {
+            None => Self::Unknown,
+            Some(true) => Self::Healthy,
+            Some(false) => Self::Unhealthy,
+        }
+    }
+
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Unknown => "unknown",
+            Self::Healthy => "healthy",
+            Self::Unhealthy => "unhealthy",
+        }
+    }
+}
+
+/// Results in a row, and the health that they add up to.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub health: Health,
+    pub passes: u32,
+    pub failures: u32,
+    /// Whether the target's own word has yet to make the check unhealthy.
+    by_default: bool,
+}
+
+impl Tally {
+    pub(super) fn count(&mut self, outcome: Outcome, check: &Check) {
+        match outcome {
+            Outcome::Unmade => {}
+            Outcome::Pass => {
+                (self.passes, self.failures) = (self.passes.saturating_add(1), 0);
+                if self.passes >= check.rise {
+                    self.health = Health::Healthy;
+                }
+            }
+            Outcome::Fail | Outcome::NoAddress => {
+                (self.passes, self.failures) = (0, self.failures.saturating_add(1));
+                if self.failures >= check.fall {
+                    (self.health, self.by_default) = (Health::Unhealthy, outcome == Outcome::NoAddress);
+                }
+            }
+        }
+    }
+
+    /// The check's value in `checks_policy`.
+    pub(super) fn verdict(&self, negated: bool) -> Option<bool> {
+        match self.health {
+            Health::Unknown => None,
+            Health::Healthy => Some(true),
+            Health::Unhealthy => Some(negated && self.by_default),
+        }
+    }
+}
+
+/// How long probes took.
+#[derive(Clone, Debug, Default)]
+pub struct Latency {
+    /// Each counts every probe that took no longer than its bound.
+    pub buckets: [u64; Self::BOUNDS.len()],
+    pub count: u64,
+    pub seconds: f64,
+}
+
+impl Latency {
+    pub const BOUNDS: [f64; 12] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0];
+
+    fn observe(&mut self, took: Duration) {
+        let seconds = took.as_secs_f64();
+        for (bucket, bound) in self.buckets.iter_mut().zip(Self::BOUNDS) {
+            *bucket += u64::from(seconds <= bound);
+        }
+        self.count += 1;
+        self.seconds += seconds;
+    }
+}
+
+/// A check at work.
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub id: CheckId,
+    pub check: Arc<Check>,
+    pub tally: Tally,
+    /// In the order of `Outcome::RESULTS`.
+    pub totals: [u64; 3],
+    pub last: Option<(Instant, Report)>,
+    /// Only with `detailed_metrics`.
+    pub latency: Option<Box<Latency>>,
+    started: Instant,
+    evidence_at: Instant,
+}
+
+impl Run {
+    /// How long a verdict outlives the last probe that could be made, unless three intervals are longer.
+    pub const EVIDENCE_LIFE: Duration = Duration::from_secs(30);
+
+    pub(super) fn new(id: CheckId, check: Arc<Check>, now: Instant) -> Self {
+        let latency = check.detailed_metrics.then(Box::default);
+        Self { id, check, tally: Tally::default(), totals: [0; 3], last: None, latency, started: now, evidence_at: now }
+    }
+
+    pub(super) fn record(&mut self, report: Report, now: Instant) {
+        self.totals[report.outcome.position()] += 1;
+        self.tally.count(report.outcome, &self.check);
+        if report.outcome != Outcome::Unmade {
+            self.evidence_at = now;
+            self.latency.iter_mut().for_each(|latency| latency.observe(report.took));
+        } else if now.duration_since(self.evidence_at) >= Self::EVIDENCE_LIFE.max(3 * self.check.interval) {
+            self.tally = Tally::default();
+        }
+        self.last = Some((now, report));
+    }
+
+    /// When a check in shadow that is still unknown counts as unhealthy.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        let patience = self.check.interval * 4 * self.check.rise.max(self.check.fall);
+        self.started.checked_add(patience).filter(|_| self.tally.health == Health::Unknown)
+    }
+
+    pub(super) fn give_up(&mut self) {
+        (self.tally.health, self.tally.by_default) = (Health::Unhealthy, true);
+    }
+
+    /// Such as `check http is unhealthy: status 503, expected 200`.
+    pub fn describe(&self) -> String {
+        let (name, health) = (&self.check.name, self.tally.health);
+        match (&self.last, health) {
+            (None, _) => format!("check {name} has no result yet"),
+            (Some((_, last)), Health::Unknown | Health::Unhealthy) if last.outcome == Outcome::Pass => {
+                format!("check {name} has passed {} of {} times in a row", self.tally.passes, self.check.rise)
+            }
+            (Some((_, last)), Health::Unknown) => format!("check {name} has no verdict: {}", last.detail),
+            (Some((_, last)), _) => format!("check {name} is {}: {}", health.as_str(), last.detail),
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! One VIP: its state, and why it is in it.
+
+use std::{sync::Arc, time::Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::{CheckId, Cohort, Drain, Health, Output, Report, Run, Shadow, Surroundings, cohort};
+use crate::config::{FailAction, Route, Vip};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Withdrawn = 0,
+    Announced = 1,
+    Pessimized = 2,
+}
+
+impl State {
+    pub const ALL: [Self; 3] = [Self::Withdrawn, Self::Announced, Self::Pessimized];
+
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Withdrawn => "withdrawn",
+            Self::Announced => "announced",
+            Self::Pessimized => "pessimized",
+        }
+    }
+}
+
+/// What decides a VIP's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Cause {
+    Stopping,
+    Drain,
+    Checks,
+    NewPrefixes,
+    LowerPriorityFile,
+}
+
+/// All that the engine knows of a VIP. Readers get clones of it.
+#[derive(Clone, Debug)]
+pub struct VipStatus {
+    /// The definition that governs. Its prefixes may be out of date: the cohorts hold those.
+    pub definition: Arc<Vip>,
+    /// One for each of the definition's checks, in the same order.
+    pub runs: Vec<Run>,
+    pub shadow: Option<Box<Shadow>>,
+    pub cohorts: Vec<Cohort>,
+    pub state: State,
+    pub health: Health,
+    pub drain: Option<Arc<Drain>>,
+    pub since: Instant,
+    pub transition_reason: Arc<str>,
+    /// How often it has entered each of `State::ALL`.
+    pub transitions: [u64; 3],
+    cause: Cause,
+}
+
+impl VipStatus {
+    /// A VIP with no checks or prefixes yet: `redefine` gives it both.
+    pub(super) fn new(definition: Arc<Vip>, now: Instant) -> Self {
+        Self {
+            definition,
+            runs: Vec::new(),
+            shadow: None,
+            cohorts: Vec::new(),
+            state: State::Withdrawn,
+            health: Health::Unknown,
+            drain: None,
+            since: now,
+            transition_reason: "not yet healthy".into(),
+            transitions: [0; 3],
+            cause: Cause::Checks,
+        }
+    }
+
+    /// The definition in the file.
+    pub fn latest(&self) -> &Arc<Vip> {
+        self.shadow.as_ref().map_or(&self.definition, |shadow| &shadow.definition)
+    }
+
+    /// The checks that run in shadow.
+    pub fn shadow_runs(&self) -> &[Run] {
+        self.shadow.as_ref().map_or(&[], |shadow| &shadow.runs)
+    }
+
+    /// Returns whether the check is still one of this VIP's.
+    pub(super) fn record(&mut self, id: CheckId, report: Report, now: Instant) -> bool {
+        let shadows = self.shadow.iter_mut().flat_map(|shadow| &mut shadow.runs);
+        let Some(run) = self.runs.iter_mut().chain(shadows).find(|run| run.id == id) else { return false };
+        self.cohorts.iter_mut().for_each(|cohort| cohort.count(run, report.outcome));
+        run.record(report, now);
+        true
+    }
+
+    /// Brings the routes and the filter into line with all that is known.
+    pub(super) fn settle(&mut self, around: &Surroundings, now: Instant, outputs: &mut Vec<Output>) {
+        let definition = self.definition.clone();
+        let verdict = definition.checks_policy.evaluate(&|at, negated| self.runs[at].tally.verdict(negated));
+        self.health = Health::of(verdict);
+        self.drain = around.drains.on(&definition.name).cloned();
+        if self.health == Health::Healthy {
+            self.cohorts.iter_mut().for_each(|cohort| cohort.try_to_earn(&definition.checks_policy, &self.runs));
+        }
+
+        let (state, route, cause) = self.decide(&definition, around);
+        for cohort in &mut self.cohorts {
+            // A daemon that stops keeps passing traffic until the routers have moved it.
+            let drop_after = definition.policy.drop_after.filter(|_| !around.stopping || cohort.dropping);
+            cohort.converge(route, drop_after, now, outputs);
+        }
+        cohort::merge(&mut self.cohorts);
+
+        self.cause = cause;
+        if state != self.state {
+            let from = std::mem::replace(&mut self.state, state);
+            self.transitions[state as usize] += 1;
+            (self.since, self.transition_reason) = (now, self.reason().into());
+            let (vip, reason) = (definition.name.clone(), self.transition_reason.clone());
+            outputs.push(Output::Transition { vip, from, to: state, reason });
+        }
+    }
+
+    fn decide<'a>(&self, definition: &'a Vip, around: &Surroundings) -> (State, Option<&'a Arc<Route>>, Cause) {
+        let policy = &definition.policy;
+        let withdrawn = |cause| (State::Withdrawn, None, cause);
+        let lower = if self.drain.is_some() { &policy.drained } else { &policy.lower };
+        let pessimized = |cause| (State::Pessimized, Some(lower), cause);
+        let (healthy, earned) = (self.health == Health::Healthy, self.cohorts.iter().any(Cohort::has_earned));
+
+        if around.stopping {
+            withdrawn(Cause::Stopping)
+        } else if self.drain.as_ref().is_some_and(|drain| drain.withdraw) {
+            withdrawn(Cause::Drain)
+        } else if !earned {
+            withdrawn(if healthy { Cause::NewPrefixes } else { Cause::Checks })
+        } else if !healthy {
+            match policy.fail_action {
+                FailAction::Withdraw => withdrawn(Cause::Checks),
+                FailAction::LowerPriority => pessimized(Cause::Checks),
+            }
+        } else if self.drain.is_some() {
+            pessimized(Cause::Drain)
+        } else if policy.lower_priority_file.as_ref().is_some_and(|path| around.files.contains(path)) {
+            pessimized(Cause::LowerPriorityFile)
+        } else {
+            (State::Announced, Some(&policy.normal), Cause::Checks)
+        }
+    }
+
+    /// Why the VIP is in its state, as of now.
+    pub fn reason(&self) -> String {
+        match (self.cause, &self.drain, &self.definition.policy.lower_priority_file) {
+            (Cause::Stopping, ..) => "felis is stopping".into(),
+            (Cause::Drain, Some(drain), _) => drain.to_string(),
+            (Cause::NewPrefixes, ..) => "its prefixes are new, and have yet to earn their route".into(),
+            (Cause::LowerPriorityFile, _, Some(path)) => {
+                format!("{} exists", crate::text::one_line(&path.to_string_lossy()))
+            }
+            _ => self.blame_checks(),
+        }
+    }
+
+    /// The checks that agree with the verdict or, under a negation, all of them.
+    fn blame_checks(&self) -> String {
+        let agrees = |run: &&Run| run.tally.health == self.health;
+        let plain = |at: usize, negated: bool| self.runs[at].tally.verdict(false).filter(|_| !negated);
+        let is_plain = Health::of(self.definition.checks_policy.evaluate(&plain)) == self.health;
+        let blamed: Vec<_> = match self.runs.iter().filter(agrees).map(Run::describe).collect::<Vec<_>>() {
+            agreeing if is_plain && !agreeing.is_empty() => agreeing,
+            _ => self.runs.iter().map(Run::describe).collect(),
+        };
+        blamed.join("; ")
+    }
+
+    /// When the passing of time alone next changes something.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        let closings = self.cohorts.iter().filter_map(|cohort| cohort.deadline(self.definition.policy.drop_after));
+        closings.chain(self.shadow_deadline()).min()
+    }
+}

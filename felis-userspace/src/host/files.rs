@@ -1,0 +1,47 @@
+//! Locks and atomic writes.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, Write},
+    path::Path,
+};
+
+use anyhow::{Context, Result, bail};
+
+/// Makes the directory, and holds it against a second daemon until the result is dropped or the process ends.
+pub fn lock_directory(path: &Path) -> Result<File> {
+    fs::create_dir_all(path).with_context(|| format!("cannot create {}", path.display()))?;
+    lock(File::open(path), path)
+}
+
+/// The same for a file, which is left behind so that two daemons never lock two different files.
+pub fn lock_file(path: &Path) -> Result<File> {
+    if let Some(directory) = path.parent() {
+        fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
+    }
+    lock(File::open(path).or_else(|_| File::create(path)), path)
+}
+
+fn lock(file: io::Result<File>, path: &Path) -> Result<File> {
+    let file = file.with_context(|| format!("cannot open {}", path.display()))?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => {
+            bail!("another felis is using {}; stop it, or give this one its own", path.display())
+        }
+        Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
+    }
+}
+
+/// Replaces a file so that a crash or a power cut leaves the old content or the new.
+pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
+    let aside = path.with_extension("new");
+    let write = || {
+        let mut file = File::create(&aside)?;
+        file.write_all(content)?;
+        file.sync_all()?;
+        fs::rename(&aside, path)?;
+        path.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&aside)))
+}

@@ -1,0 +1,18 @@
+//! The host: its interfaces and addresses, socket options, privileges and files.
+
+mod addresses;
+mod files;
+pub mod memory;
+mod netlink;
+mod network;
+pub mod privileges;
+mod socket;
+pub mod systemd;
+
+pub use self::{
+    addresses::Keeper,
+    files::{lock_directory, lock_file, write_atomically},
+    netlink::{Follower, Netlink, Way},
+    network::{Link, Network, Shared},
+    socket::{mark_as_network_control, set_md5_key, set_min_ttl, set_ttl},
+};

@@ -1,0 +1,171 @@
+//! Asks the kernel about interfaces, addresses and routes, and follows its news.
+
+use std::{net::IpAddr, time::Duration};
+
+use anyhow::{Context, Result};
+use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
+use rtnetlink::{
+    Handle, MulticastGroup, RouteMessageBuilder,
+    packet_core::NetlinkPayload,
+    packet_route::{
+        RouteNetlinkMessage as Message,
+        address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
+        link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage},
+        route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage},
+    },
+};
+use tokio::task::JoinSet;
+
+use super::{Link, Network, Shared, network::Address};
+
+/// A connection for requests. It lives on the runtime that opened it.
+#[derive(Clone)]
+pub struct Netlink(pub(super) Handle);
+
+/// How packets to an address leave.
+pub struct Way {
+    pub interfaces: Vec<u32>,
+    pub source: Option<IpAddr>,
+}
+
+impl Netlink {
+    pub fn open() -> Result<Self> {
+        let (connection, handle, _) = rtnetlink::new_connection().context("cannot open a netlink socket")?;
+        tokio::spawn(connection);
+        Ok(Self(handle))
+    }
+
+    /// Reads all interfaces and addresses into `shared`.
+    pub async fn survey(&self, shared: &Shared) -> Result<()> {
+        let links: Vec<_> = self.0.link().get().execute().try_collect().await.context("cannot list interfaces")?;
+        let mut fresh = Network::default();
+        links.into_iter().for_each(|link| apply(&mut fresh, Message::NewLink(link)));
+        let mut addresses = self.0.address().get().execute();
+        while let Some(address) = addresses.try_next().await.context("cannot list addresses")? {
+            apply(&mut fresh, Message::NewAddress(address));
+        }
+        shared.change(|network| {
+            std::mem::swap(&mut network.links, &mut fresh.links);
+            std::mem::swap(&mut network.addresses, &mut fresh.addresses);
+        });
+        Ok(())
+    }
+
+    /// `None` if there is no route.
+    pub async fn way_to(&self, target: IpAddr, source: Option<IpAddr>) -> Option<Way> {
+        let host = |address: IpAddr| if address.is_ipv4() { 32 } else { 128 };
+        let mut query = RouteMessageBuilder::<IpAddr>::new().destination_prefix(target, host(target)).ok()?;
+        if let Some(source) = source {
+            query = query.source_prefix(source, host(source)).ok()?;
+        }
+        let mut query = query.build();
+        let chosen = self.ask(query.clone()).await?;
+        // The route itself, which shows every path of several.
+        query.header.flags |= RouteFlags::FibMatch;
+        let paths = self.ask(query).await.into_iter().flat_map(|route| route.attributes);
+        let mut way = Way { interfaces: Vec::new(), source };
+        for attribute in
+            chosen.attributes.into_iter().chain(paths.filter(|a| matches!(a, RouteAttribute::MultiPath(_))))
+        {
+            match attribute {
+                RouteAttribute::Oif(index) => way.interfaces.push(index),
+                RouteAttribute::MultiPath(paths) => {
+                    way.interfaces.extend(paths.iter().map(|path| path.interface_index))
+                }
+                RouteAttribute::PrefSource(RouteAddress::Inet(address)) => way.source = source.or(Some(address.into())),
+                RouteAttribute::PrefSource(RouteAddress::Inet6(address)) => {
+                    way.source = source.or(Some(address.into()))
+                }
+                _ => {}
+            }
+        }
+        Some(way)
+    }
+
+    async fn ask(&self, query: RouteMessage) -> Option<RouteMessage> {
+        self.0.route().get(query).execute().try_next().await.ok()?
+    }
+}
+
+/// Keeps a `Shared` up to date.
+pub struct Follower {
+    netlink: Netlink,
+    shared: Shared,
+    news: BoxStream<'static, NetlinkPayload<Message>>,
+    _connection: JoinSet<()>,
+}
+
+impl Follower {
+    /// Returns once `shared` is whole. It subscribes first, so nothing falls between the survey and the news.
+    pub async fn start(netlink: Netlink, shared: Shared) -> Result<Self> {
+        let groups = [MulticastGroup::Link, MulticastGroup::Ipv4Ifaddr, MulticastGroup::Ipv6Ifaddr];
+        let (connection, handle, news) =
+            rtnetlink::new_multicast_connection(&groups).context("cannot follow netlink")?;
+        let mut task = JoinSet::new();
+        task.spawn(async move {
+            connection.await;
+            drop(handle);
+        });
+        netlink.survey(&shared).await?;
+        Ok(Self { netlink, shared, news: news.map(|(message, _)| message.payload).boxed(), _connection: task })
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            while let Some(NetlinkPayload::InnerMessage(message)) = self.news.next().await {
+                self.shared.change(|network| apply(network, message));
+            }
+            // The kernel has dropped news. What it still holds for this socket is older than the gap, so start afresh.
+            self = loop {
+                match Self::start(self.netlink.clone(), self.shared.clone()).await {
+                    Ok(fresh) => break fresh,
+                    Err(error) => tracing::warn!("{error:#}; trying again"),
+                }
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            };
+        }
+    }
+}
+
+pub(super) fn apply(network: &mut Network, message: Message) {
+    // A bridge tells of its ports with the same messages, under its own family.
+    let is_device = |link: &LinkMessage| link.header.interface_family == rtnetlink::packet_route::AddressFamily::Unspec;
+    match message {
+        Message::NewLink(message) if is_device(&message) => {
+            network.links.extend(link(&message).map(|link| (link.index, link)))
+        }
+        Message::DelLink(message) if is_device(&message) => drop(network.links.remove(&message.header.index)),
+        Message::NewAddress(message) => network.addresses.extend(address(&message)),
+        Message::DelAddress(message) => {
+            address(&message).map(|(key, _)| network.addresses.remove(&key));
+        }
+        _ => {}
+    }
+}
+
+fn link(message: &LinkMessage) -> Option<Link> {
+    let name =
+        message.attributes.iter().find_map(|a| if let LinkAttribute::IfName(name) = a { Some(name) } else { None })?;
+    Some(Link {
+        index: message.header.index,
+        name: name.clone(),
+        is_up: message.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
+        is_loopback: message.header.flags.contains(LinkFlags::Loopback),
+        has_ethernet_header: matches!(message.header.link_layer_type, LinkLayerType::Ether | LinkLayerType::Loopback),
+    })
+}
+
+fn address(message: &AddressMessage) -> Option<((u32, IpAddr, u8), Address)> {
+    let (mut ip, mut metric) = (None, 0);
+    for attribute in &message.attributes {
+        match attribute {
+            // With a peer, `Address` is the other end's.
+            AddressAttribute::Local(local) => ip = Some(*local),
+            AddressAttribute::Address(address) => ip = ip.or(Some(*address)),
+            AddressAttribute::RoutePriority(priority) => metric = *priority,
+            _ => {}
+        }
+    }
+    let tentative = message.header.flags.intersects(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed);
+    Some(((message.header.index, ip?, message.header.prefix_len), Address { tentative, metric }))
+}

@@ -1,0 +1,125 @@
+//! `grpc`: the health service says SERVING, or a method returns one of the codes.
+
+use std::{
+    error::Error as _,
+    sync::{Arc, Mutex, Weak},
+    task::{Context, Poll},
+};
+
+use futures_util::future::BoxFuture;
+use hyper::{body::Incoming, client::conn::http2};
+use hyper_util::rt::TokioIo;
+use tokio::task::JoinSet;
+use tonic::{Code, Request, Status, body::Body, metadata::MetadataMap};
+use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
+
+use super::{Attempt, Detail, Error, Measure, failed, http::cause, net, tls};
+use crate::{
+    config::{self, Endpoint, GrpcCall, Unbuildable, limits},
+    mailbox::lock,
+};
+
+pub struct Grpc {
+    spec: Arc<config::Grpc>,
+    tls: Option<tls::Client>,
+}
+
+impl Measure for Grpc {
+    fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
+        Box::pin(self.probe(attempt))
+    }
+}
+
+impl Grpc {
+    pub fn new(spec: Arc<config::Grpc>, tls: &mut tls::Configs) -> Result<Self, Unbuildable> {
+        Ok(Self { tls: spec.tls.as_ref().map(|spec| tls.client(spec, "h2")).transpose()?, spec })
+    }
+
+    async fn probe(&self, attempt: &mut Attempt) -> Result<Detail, Error> {
+        let stream = net::connect(&self.spec.server, attempt).await?;
+        stream.set_nodelay(true).ok();
+        let stream = TokioIo::new(tls::secure(self.tls.as_ref(), stream, attempt).await?);
+        attempt.doing = "waiting for the gRPC reply";
+        let tasks = Arc::default();
+        let executor = Scoped(Arc::downgrade(&tasks));
+        let handshake = http2::handshake(executor.clone(), stream).await;
+        let (sender, driver) = handshake.map_err(|error| Error::Failed(format!("no HTTP/2: {}", cause(&error))))?;
+        hyper::rt::Executor::execute(&executor, driver);
+
+        match &self.spec.call {
+            GrpcCall::Health { service } => {
+                let client = HealthClient::with_origin(Channel(sender), self.origin()?);
+                let request = self.request(HealthCheckRequest { service: service.clone() });
+                let reply = client.max_decoding_message_size(limits::REPLY_BYTES).check(request).await;
+                accept(reply.as_ref().err(), &[Code::Ok], attempt)?;
+                match reply.map(|reply| reply.get_ref().status()).unwrap_or_default() {
+                    ServingStatus::Serving => Ok("SERVING".into()),
+                    status => failed(format!("the health service says {}", status.as_str_name())),
+                }
+            }
+            GrpcCall::Method { path, ok_codes } => {
+                let client = tonic::client::Grpc::with_origin(Channel(sender), self.origin()?);
+                let codec = tonic_prost::ProstCodec::<(), ()>::default();
+                let mut client = client.max_decoding_message_size(limits::REPLY_BYTES);
+                let reply = client.unary(self.request(()), path.clone(), codec).await;
+                accept(reply.as_ref().err(), ok_codes, attempt).map(|code| format!("code {code:?}").into())
+            }
+        }
+    }
+
+    fn origin(&self) -> Result<http::Uri, Error> {
+        let (server, tls) = (&self.spec.server, self.spec.tls.as_ref());
+        let named = tls.map(|tls| Endpoint { host: tls.server_name.clone(), port: server.port });
+        let origin = named.map_or_else(|| format!("http://{server}"), |named| format!("https://{named}"));
+        origin.parse().or_else(|error| failed(format!("{origin}: {error}")))
+    }
+
+    fn request<T>(&self, message: T) -> Request<T> {
+        let metadata = MetadataMap::from_headers(self.spec.metadata.iter().cloned().collect());
+        Request::from_parts(metadata, tonic::Extensions::new(), message)
+    }
+}
+
+fn accept(error: Option<&Status>, codes: &[Code], attempt: &mut Attempt) -> Result<Code, Error> {
+    // tonic dresses a broken connection as a status, which must not pass for the server's own.
+    if let Some(source) = error.and_then(Status::source) {
+        return failed(format!("no gRPC reply: {}", cause(source)));
+    }
+    let code = error.map_or(Code::Ok, Status::code);
+    attempt.facts.status_code = i32::from(code).try_into().ok();
+    if codes.contains(&code) {
+        return Ok(code);
+    }
+    let expected: Vec<_> = codes.iter().map(|code| format!("{code:?}")).collect();
+    let message = error.map(Status::message).filter(|text| !text.is_empty()).map(|text| format!(" ({text})"));
+    failed(format!("code {code:?}{}, expected {}", message.unwrap_or_default(), expected.join(" or ")))
+}
+
+/// Runs hyper's tasks for as long as the probe lasts, and no longer.
+#[derive(Clone)]
+struct Scoped(Weak<Mutex<JoinSet<()>>>);
+
+impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Scoped {
+    fn execute(&self, task: F) {
+        if let Some(tasks) = self.0.upgrade() {
+            lock(&tasks).spawn(async { drop(task.await) });
+        }
+    }
+}
+
+/// One HTTP/2 connection, as tonic wants it.
+struct Channel(http2::SendRequest<Body>);
+
+impl tower_service::Service<http::Request<Body>> for Channel {
+    type Response = http::Response<Incoming>;
+    type Error = hyper::Error;
+    type Future = BoxFuture<'static, hyper::Result<Self::Response>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<hyper::Result<()>> {
+        self.0.poll_ready(context)
+    }
+
+    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+        Box::pin(self.0.send_request(request))
+    }
+}

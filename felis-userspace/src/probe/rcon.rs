@@ -1,0 +1,118 @@
+//! `rcon`: a Source RCON login, and perhaps a command, succeed.
+
+use futures_util::future::BoxFuture;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use super::{Attempt, Detail, Error, Measure, failed, net};
+use crate::config::{Rcon, limits};
+
+const RESPONSE: i32 = 0;
+/// The protocol uses one number for both.
+const COMMAND: i32 = 2;
+const LOGIN_RESPONSE: i32 = 2;
+const LOGIN: i32 = 3;
+/// The ID, the type and two NULs.
+const OVERHEAD: usize = 10;
+/// Servers cut a long reply into packets of about 4,096 bytes, and do not mark the last.
+const FULL_PACKET: usize = 4000;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Packet {
+    pub id: i32,
+    pub kind: i32,
+    pub body: Vec<u8>,
+}
+
+impl Packet {
+    pub fn encode(&self) -> Vec<u8> {
+        let size = i32::try_from(self.body.len() + OVERHEAD).unwrap_or(i32::MAX);
+        [[size, self.id, self.kind].map(i32::to_le_bytes).as_flattened(), &self.body, &[0, 0]].concat()
+    }
+
+    /// Takes the first packet off `bytes`, if all of it is there.
+    pub fn decode(bytes: &mut &[u8]) -> Result<Option<Self>, &'static str> {
+        let Some((size, rest)) = bytes.split_first_chunk() else { return Ok(None) };
+        let size = u32::from_le_bytes(*size) as usize;
+        if !(OVERHEAD..=limits::REPLY_BYTES).contains(&size) {
+            return Err("the reply is not RCON");
+        }
+        let Some(([a, b, c, d, e, f, g, h, body @ .., _, _], rest)) = rest.split_at_checked(size) else {
+            return Ok(None);
+        };
+        *bytes = rest;
+        let (id, kind) = (i32::from_le_bytes([*a, *b, *c, *d]), i32::from_le_bytes([*e, *f, *g, *h]));
+        Ok(Some(Self { id, kind, body: body.to_vec() }))
+    }
+}
+
+impl Measure for std::sync::Arc<Rcon> {
+    fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
+        Box::pin(async {
+            let mut link = Link { stream: net::connect(&self.server, attempt).await?, received: Vec::new(), used: 0 };
+            attempt.doing = "logging in";
+            link.send(1, LOGIN, self.password.expose()).await?;
+            if link.receive(LOGIN_RESPONSE).await?.id != 1 {
+                return failed("the server refused the password");
+            }
+            let Some(command) = &self.command else { return Ok("logged in".into()) };
+            attempt.doing = "waiting for the command's reply";
+            link.send(2, COMMAND, command.expose()).await?;
+            let mut reply = Vec::new();
+            loop {
+                let packet = link.receive(RESPONSE).await?;
+                if packet.id != 2 {
+                    continue;
+                }
+                reply.extend(&packet.body);
+                if self.regex.as_ref().is_none_or(|regex| regex.0.is_match(&reply)) {
+                    return Ok("the command was answered".into());
+                } else if packet.body.len() < FULL_PACKET {
+                    return failed(format!(
+                        "the reply does not match `response_regex`: {}",
+                        String::from_utf8_lossy(&reply)
+                    ));
+                }
+            }
+        })
+    }
+}
+
+struct Link {
+    stream: TcpStream,
+    received: Vec<u8>,
+    used: usize,
+}
+
+impl Link {
+    async fn send(&mut self, id: i32, kind: i32, body: &str) -> Result<(), Error> {
+        let sent = self.stream.write_all(&Packet { id, kind, body: body.into() }.encode()).await;
+        sent.map_err(|error| Error::io("send", &error))
+    }
+
+    /// The next packet of this kind. Source servers send an empty response before the login's.
+    async fn receive(&mut self, kind: i32) -> Result<Packet, Error> {
+        loop {
+            let mut rest = &self.received[self.used..];
+            let packet = Packet::decode(&mut rest).or_else(failed)?;
+            self.used = self.received.len() - rest.len();
+            match packet {
+                Some(packet) if packet.kind == kind => return Ok(packet),
+                Some(_) => {}
+                None if self.received.len() > limits::REPLY_BYTES => {
+                    return failed("the reply is past the limit of 1 MiB");
+                }
+                None => {
+                    self.received.reserve(8 << 10);
+                    if self.stream.read_buf(&mut self.received).await.map_err(|error| Error::io("receive", &error))?
+                        == 0
+                    {
+                        return failed("the server closed the connection");
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Runs each check on its interval: spread out, never overlapping itself, and not fooled by a pause of our own.
+
+use std::{
+    collections::HashMap,
+    io,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    sync::{Notify, mpsc, oneshot},
+    task::AbortHandle,
+};
+
+use super::{Environment, Probe};
+use crate::{
+    config::{CheckType, Name},
+    engine::{CheckId, Outcome, Report},
+    mailbox::lock,
+};
+
+/// Waking this much later than asked means that this process was not running.
+const STALL: Duration = Duration::from_millis(250);
+
+/// A probe's result, with the identity of the check that produced it.
+pub struct Finding {
+    pub vip: Name,
+    pub id: CheckId,
+    pub kind: CheckType,
+    pub report: Report,
+    /// Those who asked for this probe, to be answered once it has counted.
+    pub askers: Vec<oneshot::Sender<Report>>,
+}
+
+pub struct Scheduler {
+    shared: Arc<Shared>,
+    tasks: HashMap<CheckId, (AbortHandle, Arc<Requests>)>,
+    /// Where in its interval the last check was put, from 0 to 1.
+    phase: f64,
+    /// Every check has its first turn within this time.
+    opening: Duration,
+}
+
+struct Shared {
+    environment: Arc<Environment>,
+    findings: mpsc::UnboundedSender<Finding>,
+    continued: Arc<AtomicBool>,
+    pauses: AtomicU64,
+}
+
+#[derive(Default)]
+struct Requests {
+    askers: Mutex<Vec<oneshot::Sender<Report>>>,
+    asked: Notify,
+}
+
+impl Scheduler {
+    pub fn new(environment: Arc<Environment>) -> io::Result<(Self, mpsc::UnboundedReceiver<Finding>)> {
+        let (findings, receiver) = mpsc::unbounded_channel();
+        let continued = Arc::default();
+        signal_hook::flag::register(libc::SIGCONT, Arc::clone(&continued))?;
+        let shared = Arc::new(Shared { environment, findings, continued, pauses: AtomicU64::new(0) });
+        Ok((Self { shared, tasks: HashMap::new(), phase: 0.0, opening: Duration::ZERO }, receiver))
+    }
+
+    /// Says how many checks are about to start. A check with a long interval should not keep its VIP waiting for all
+    /// of it, and thousands should not all start at once.
+    pub fn expect(&mut self, checks: usize) {
+        self.opening = Duration::from_micros(500).mul_f64(checks as f64);
+    }
+
+    pub fn start(&mut self, id: CheckId, vip: Name, probe: Probe) {
+        // Steps of the golden ratio spread any number of checks evenly.
+        self.phase = (self.phase + 0.618_033_988_749_895).fract();
+        let (now, interval) = (Instant::now(), probe.check.interval);
+        let first = now + interval.min(self.opening).mul_f64(self.phase);
+        let grid = now + interval.mul_f64(self.phase);
+        let requests = Arc::<Requests>::default();
+        let task = Task { shared: self.shared.clone(), requests: requests.clone(), id, vip, probe, grid };
+        self.tasks.insert(id, (tokio::spawn(task.run(first)).abort_handle(), requests));
+    }
+
+    /// Ends the check wherever it is, and closes its sockets.
+    pub fn stop(&mut self, id: CheckId) {
+        self.tasks.remove(&id).into_iter().for_each(|(task, _)| task.abort());
+    }
+
+    /// Probes now or, if a probe is under way, right after it. The receiver fails if the check ends first.
+    pub fn ask(&self, id: CheckId) -> oneshot::Receiver<Report> {
+        let (asker, answer) = oneshot::channel();
+        if let Some((_, requests)) = self.tasks.get(&id) {
+            let mut askers = lock(&requests.askers);
+            askers.retain(|asker| !asker.is_closed());
+            askers.push(asker);
+            requests.asked.notify_one();
+        }
+        answer
+    }
+}
+
+impl Shared {
+    /// How many times the process has been stopped and continued.
+    fn pauses(&self) -> u64 {
+        if self.continued.swap(false, Relaxed) {
+            self.pauses.fetch_add(1, Relaxed) + 1
+        } else {
+            self.pauses.load(Relaxed)
+        }
+    }
+}
+
+struct Task {
+    shared: Arc<Shared>,
+    requests: Arc<Requests>,
+    id: CheckId,
+    vip: Name,
+    probe: Probe,
+    /// Its turns are at this time and at every interval after it.
+    grid: Instant,
+}
+
+impl Task {
+    async fn run(mut self, mut due: Instant) {
+        let (interval, mut may_skip) = (self.probe.check.interval, true);
+        loop {
+            let pauses = self.shared.pauses();
+            let was_asked = tokio::time::timeout_at(due.into(), self.requests.asked.notified()).await.is_ok();
+            // After a pause every check is overdue. Each waits for its own next turn, or all would go at once; but
+            // only once, or an overloaded host would never probe.
+            let late = due.elapsed();
+            let was_paused = late > STALL || late > Duration::from_millis(2) && self.shared.pauses() != pauses;
+            let skips = !was_asked && was_paused && may_skip;
+            may_skip = !skips;
+            if !skips {
+                let askers = std::mem::take(&mut *lock(&self.requests.askers));
+                if was_asked && askers.is_empty() {
+                    continue;
+                }
+                let (report, kind) = (self.probe().await, self.probe.check.probe.kind());
+                self.shared.findings.send(Finding { vip: self.vip.clone(), id: self.id, kind, report, askers }).ok();
+            }
+            if !was_asked {
+                // Half an interval at least, also between the first turn and the grid.
+                due = self.turn_after(Instant::now().max(due + interval / 2));
+            }
+        }
+    }
+
+    fn turn_after(&self, time: Instant) -> Instant {
+        let Some(since) = time.checked_duration_since(self.grid) else { return self.grid };
+        let interval = self.probe.check.interval;
+        let past_last_turn = u64::try_from(since.as_nanos() % interval.as_nanos()).unwrap_or(0);
+        time + interval.saturating_sub(Duration::from_nanos(past_last_turn))
+    }
+
+    /// A probe that fails while felis itself is not running says nothing of the service.
+    async fn probe(&mut self) -> Report {
+        let (pauses, timeout) = (self.shared.pauses(), self.probe.check.timeout);
+        let report = self.probe.run(&self.shared.environment).await;
+        if report.outcome == Outcome::Fail && (report.took > timeout + STALL || self.shared.pauses() != pauses) {
+            return Report { outcome: Outcome::Unmade, detail: "not probed: felis was paused".into(), ..report };
+        }
+        report
+    }
+}

@@ -1,0 +1,14 @@
+//! `tcp`: the handshake completes.
+
+use futures_util::future::BoxFuture;
+
+use super::{Attempt, Detail, Error, Measure, net};
+use crate::config::Endpoint;
+
+pub struct Tcp(pub Endpoint);
+
+impl Measure for Tcp {
+    fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
+        Box::pin(async { net::connect(&self.0, attempt).await.map(|_| "connected".into()) })
+    }
+}

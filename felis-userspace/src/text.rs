@@ -1,0 +1,80 @@
+//! Text for people: making foreign words safe to show, and writing quantities briefly.
+
+use std::{fmt::Write as _, time::Duration};
+
+/// The most characters of a service's or a router's words that felis repeats.
+const QUOTE_LIMIT: usize = 300;
+
+/// Whether a character can move a cursor, start a line or reorder the text around it.
+pub fn is_unprintable(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Makes text safe for a terminal or a log: one line, of bounded length, with control characters spelled out.
+pub fn one_line(text: &str) -> String {
+    let mut line = String::with_capacity(text.len().min(QUOTE_LIMIT));
+    for (count, character) in text.chars().enumerate() {
+        if count == QUOTE_LIMIT {
+            line.push('…');
+            break;
+        } else if is_unprintable(character) {
+            line.extend(character.escape_default());
+        } else {
+            line.push(character);
+        }
+    }
+    line
+}
+
+/// `1 VIP`, `2 VIPs`.
+pub fn count(number: usize, noun: &str) -> String {
+    let ending = if noun.ends_with('x') { "es" } else { "s" };
+    format!("{number} {noun}{}", if number == 1 { "" } else { ending })
+}
+
+/// The first few names, and how many more there are.
+pub fn some_of(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    const SHOWN: usize = 10;
+    let mut names = names.into_iter();
+    let mut text = names.by_ref().take(SHOWN).map(|name| name.as_ref().to_owned()).collect::<Vec<_>>().join(", ");
+    if let more @ 1.. = names.count() {
+        write!(text, " and {more} more").ok();
+    }
+    text
+}
+
+/// A length of time in its two largest units: `45s`, `3m20s`, `2d4h`.
+pub fn age(duration: Duration) -> String {
+    match duration.as_secs() {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m{}s", seconds / 60, seconds % 60),
+        seconds @ ..86400 => format!("{}h{}m", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{}d{}h", seconds / 86400, seconds / 3600 % 24),
+    }
+}
+
+/// A quantity with an SI prefix: `950`, `1.2k`, `14.9M`.
+pub fn quantity(value: f64) -> String {
+    match [(1e12, 'T'), (1e9, 'G'), (1e6, 'M'), (1e3, 'k')].iter().find(|(scale, _)| value >= *scale) {
+        Some((scale, prefix)) => format!("{:.1}{prefix}", value / scale),
+        None => format!("{value:.0}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn foreign_text_cannot_move_the_cursor_or_forge_a_line() {
+        assert_eq!(one_line("ok\r\nERROR \x1b[2J\u{202e}é"), r"ok\r\nERROR \u{1b}[2J\u{202e}é");
+        assert_eq!(one_line(&"x".repeat(9999)).chars().count(), QUOTE_LIMIT + 1);
+    }
+
+    #[test]
+    fn quantities_are_brief() {
+        assert_eq!([quantity(950.0), quantity(14_880_952.0)], ["950", "14.9M"]);
+        assert_eq!([age(Duration::from_secs(200)), age(Duration::from_hours(52))], ["3m20s", "2d4h"]);
+        assert_eq!([count(1, "VIP"), count(2, "prefix")], ["1 VIP", "2 prefixes"]);
+    }
+}

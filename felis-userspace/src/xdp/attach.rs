@@ -1,0 +1,93 @@
+//! Attaching the program to an interface.
+
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, anyhow, bail};
+
+use super::sys;
+use crate::{config::XdpMode, host::Link};
+
+const GENERIC: u32 = 1 << 1;
+const NATIVE: u32 = 1 << 2;
+
+/// The loaded program.
+pub struct Program(pub(super) OwnedFd);
+
+/// The program on one interface, until this is dropped or the process ends.
+pub struct Attachment {
+    /// Never `Auto`.
+    pub mode: XdpMode,
+    /// Why `auto` fell back to generic mode.
+    pub fallback: Option<String>,
+    link: OwnedFd,
+}
+
+impl Attachment {
+    /// Asks the kernel, since an interface can be deleted and made again under the same name and number.
+    pub fn is_on(&self, link: &Link) -> bool {
+        sys::linked_interface(self.link.as_fd()).is_ok_and(|index| index == link.index)
+    }
+}
+
+impl AsFd for Program {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Program {
+    pub fn attach(&self, link: &Link, mode: XdpMode) -> Result<Attachment> {
+        let name = &link.name;
+        if !link.has_ethernet_header {
+            bail!(
+                "{name} has no Ethernet header, so felis cannot filter it; name the card beneath it in xdp.interfaces"
+            );
+        }
+        let attached = |mode, fallback| move |link| Attachment { mode, fallback, link };
+        let generic = |fallback| self.link(link, GENERIC).map(attached(XdpMode::Generic, fallback));
+        let result = match mode {
+            XdpMode::Generic => generic(None),
+            _ => self.link(link, NATIVE).map(attached(XdpMode::Native, None)).or_else(|error| {
+                if mode == XdpMode::Native || is_occupied(&error) { Err(error) } else { generic(Some(refusal(&error))) }
+            }),
+        };
+        result.map_err(|error| match error {
+            _ if is_occupied(&error) => anyhow!(
+                "{name} already has an XDP program, and felis never replaces one; `bpftool net show dev {name}` names \
+                 it. Remove it, choose other xdp.interfaces, or set xdp.enabled = false"
+            ),
+            _ if mode == XdpMode::Native => {
+                anyhow!("cannot attach to {name} in native mode: {}; xdp.mode = \"auto\" falls back", refusal(&error))
+            }
+            _ => anyhow!("cannot attach to {name}: {error}; XDP links need Linux 5.9 or later"),
+        })
+    }
+
+    fn link(&self, link: &Link, flags: u32) -> io::Result<OwnedFd> {
+        // The kernel may still be taking down the link of a daemon that was killed a moment ago.
+        let deadline = Instant::now() + Duration::from_millis(500);
+        loop {
+            match sys::attach(self.0.as_fd(), link.index, flags) {
+                Err(error) if is_occupied(&error) && Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(20));
+                }
+                result => return result,
+            }
+        }
+    }
+}
+
+fn is_occupied(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EEXIST))
+}
+
+fn refusal(error: &io::Error) -> String {
+    match error.raw_os_error() {
+        Some(libc::EOPNOTSUPP) => "the driver has no native XDP, or none with its present settings".into(),
+        _ => format!("the driver refused ({error}); the usual causes are the MTU and too few queues"),
+    }
+}

@@ -1,0 +1,81 @@
+//! Which prefix has which slot, and what must never be dropped.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    net::IpAddr,
+};
+
+use felis_ebpf::maps::HOLE;
+use ipnet::IpNet;
+
+use crate::config::Name;
+
+/// A VIP's prefix, as the filter is told of it.
+#[derive(Clone, Debug)]
+pub struct Wanted {
+    pub prefix: IpNet,
+    pub vip: Name,
+    /// Its state if it is new to the filter.
+    pub starts_closed: bool,
+}
+
+/// The addresses that are the host's own.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Own {
+    /// Those of the attached interfaces. One that is itself a VIP is treated as a VIP.
+    pub interfaces: BTreeSet<IpAddr>,
+    /// Those of the BGP connections. One that is a VIP is counted and never dropped, or the route could not return.
+    pub sessions: BTreeSet<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slot {
+    pub number: u32,
+    pub vip: Name,
+    pub never_drop: bool,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Layout {
+    pub slots: HashMap<IpNet, Slot>,
+    /// Parts of VIPs' prefixes that are neither counted nor dropped.
+    pub holes: BTreeSet<IpNet>,
+}
+
+impl Layout {
+    /// The layout that follows this one. A prefix that stays keeps its slot, and so its counters; a new one gets the
+    /// lowest that is free in both, since packets use the old layout until the last moment.
+    pub fn followed_by(&self, wanted: &[Wanted], exempt: &BTreeSet<IpNet>, own: &Own) -> Self {
+        let taken: HashSet<u32> = self.slots.values().map(|slot| slot.number).collect();
+        let mut free = (0..).filter(|number| !taken.contains(number));
+        let exempt_lengths = lengths(exempt);
+        let is_exempt = |prefix: &IpNet| covering(prefix, &exempt_lengths).any(|wider| exempt.contains(&wider));
+        let is_session = |prefix| crate::config::host_address(prefix).is_some_and(|host| own.sessions.contains(&host));
+        let slots = wanted.iter().map(|Wanted { prefix, vip, .. }| {
+            let number = self.slots.get(prefix).map(|slot| slot.number).or_else(|| free.next()).unwrap_or(HOLE);
+            (*prefix, Slot { number, vip: vip.clone(), never_drop: is_exempt(prefix) || is_session(prefix) })
+        });
+        let slots: HashMap<_, _> = slots.collect();
+
+        let vip_lengths = lengths(slots.keys());
+        let is_inside = |hole: &IpNet| covering(hole, &vip_lengths).any(|wider| slots.contains_key(&wider));
+        let hosts = own.interfaces.iter().chain(&own.sessions).map(|address| IpNet::from(*address));
+        let holes = exempt.iter().copied().chain(hosts).filter(|hole| !slots.contains_key(hole) && is_inside(hole));
+        Self { holes: holes.collect(), slots }
+    }
+
+    /// What goes into the table.
+    pub fn entries(&self) -> impl Iterator<Item = (IpNet, u32)> {
+        let slots = self.slots.iter().map(|(prefix, slot)| (*prefix, slot.number));
+        slots.chain(self.holes.iter().map(|hole| (*hole, HOLE)))
+    }
+}
+
+fn lengths<'a>(prefixes: impl IntoIterator<Item = &'a IpNet>) -> BTreeSet<u8> {
+    prefixes.into_iter().map(IpNet::prefix_len).collect()
+}
+
+/// The prefixes of the given lengths that contain `prefix`, itself included.
+fn covering(prefix: &IpNet, lengths: &BTreeSet<u8>) -> impl Iterator<Item = IpNet> {
+    lengths.range(..=prefix.prefix_len()).filter_map(|length| Some(IpNet::new(prefix.addr(), *length).ok()?.trunc()))
+}

@@ -1,0 +1,67 @@
+//! Pins the maps for bpftool.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use aya::maps::Map;
+use rustix::mount::{MountFlags, mount};
+
+const BPFFS: &str = "/sys/fs/bpf";
+const NAMES: [&str; 2] = ["vips", "counters"];
+
+/// The pins' directory, held against a second daemon. Dropping it removes the pins.
+pub struct Pins {
+    directory: PathBuf,
+    _lock: File,
+}
+
+impl Pins {
+    /// Takes the directory, mounting a BPF file system if it is not on one, and clears what a crash left there.
+    pub fn claim(directory: &Path) -> Result<Self> {
+        let mount_point = if directory.starts_with(BPFFS) { Path::new(BPFFS) } else { directory };
+        let existing = directory.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+        if !is_bpffs(existing) {
+            let name = mount_point.display();
+            fs::create_dir_all(mount_point).with_context(|| format!("cannot create {name} for xdp.pin_path"))?;
+            if fs::read_dir(mount_point)?.next().is_some() {
+                bail!("xdp.pin_path: {name} is not on a BPF file system, and mounting one would hide the files in it");
+            }
+            let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+            mount("bpf", mount_point, "bpf", flags, c"mode=0700").with_context(|| {
+                format!("cannot mount a BPF file system for xdp.pin_path; as root, run `mount -t bpf bpf {name}`")
+            })?;
+            tracing::info!(path = %name, "mounted a BPF file system");
+        }
+        let lock = crate::host::lock_directory(directory).context("xdp.pin_path")?;
+        let pins = Self { directory: directory.to_owned(), _lock: lock };
+        pins.remove();
+        Ok(pins)
+    }
+
+    pub(super) fn pin(&self, maps: &[Map; 2]) -> Result<()> {
+        for (name, map) in NAMES.into_iter().zip(maps) {
+            let path = self.directory.join(name);
+            map.pin(&path).with_context(|| format!("cannot pin a map at {}", path.display()))?;
+        }
+        Ok(())
+    }
+
+    fn remove(&self) {
+        for name in NAMES {
+            fs::remove_file(self.directory.join(name)).ok();
+        }
+    }
+}
+
+impl Drop for Pins {
+    fn drop(&mut self) {
+        self.remove();
+    }
+}
+
+fn is_bpffs(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|about| about.f_type == libc::BPF_FS_MAGIC)
+}
