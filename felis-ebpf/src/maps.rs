@@ -21,12 +21,16 @@ pub struct Counters {
     pub dropped_bytes: u64,
 }
 
+/// bpftool prints an array as text only if BTF calls its elements characters. Rust has no such type, so
+/// `cargo xtask ebpf` marks this one.
+pub type Char = i8;
+
 /// A slot as bpftool shows it. No packet reads this. The text is NUL-terminated.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Vip {
-    pub name: [u8; 131],
-    pub prefix: [u8; 44],
+    pub name: [Char; 131],
+    pub prefix: [Char; 44],
     pub action: Action,
 }
 

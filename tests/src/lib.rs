@@ -1,3 +1,72 @@
-pub fn which(_: &str) -> Option<()> {
-    None
+//! Labs: hosts, routers, services and traffic in network namespaces, for the tests and for `cargo xtask`.
+//!
+//! A lab belongs to the thread that makes it, which moves into mount and network namespaces of its own. Nothing has a
+//! name outside them, so labs can run side by side, and vanish with their processes however those end.
+//!
+//! A step that does not work panics, with what it was waiting for.
+
+mod bird;
+mod felis;
+pub mod frame;
+mod frr;
+mod host;
+pub mod http;
+mod process;
+mod service;
+mod site;
+mod traffic;
+
+use std::{
+    fmt::Debug,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+pub use self::{
+    bird::{Bird, Route},
+    felis::{Felis, Ran},
+    frr::Frr,
+    host::{Host, Lab},
+    process::{Process, Signal, Usage},
+    service::{Service, listen},
+    site::Site,
+    traffic::{Flow, Sink},
+};
+
+/// How long anything that should happen may take on a busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Finds a program, in the administrator's directories too, or a file by its absolute path.
+pub fn which(name: &str) -> Option<PathBuf> {
+    let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default());
+    std::env::split_paths(&path).map(|directory| directory.join(name)).find(|path| path.exists())
+}
+
+/// Waits until `look` gives something.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let (deadline, mut pause) = (Instant::now() + PATIENCE, Duration::from_millis(2));
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "waited {PATIENCE:?} in vain for {what}");
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(50));
+    }
+}
+
+/// Waits until `look` gives true.
+#[track_caller]
+pub fn wait_until(what: &str, mut look: impl FnMut() -> bool) {
+    wait_for(what, || look().then_some(()));
+}
+
+/// Waits until `look` gives `expected`, and shows what it gave instead if it never does.
+#[track_caller]
+#[allow(clippy::needless_pass_by_value, reason = "literals read better without an ampersand")]
+pub fn wait_eq<T: PartialEq<U> + Debug, U: Debug>(mut look: impl FnMut() -> T, expected: U) {
+    let deadline = Instant::now() + PATIENCE;
+    let last = wait_for("a value", || Some(look()).filter(|found| *found == expected || Instant::now() >= deadline));
+    assert_eq!(last, expected, "after {PATIENCE:?}");
 }

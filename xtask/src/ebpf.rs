@@ -41,7 +41,8 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let toolchain = Toolchain::prepare()?;
-    let built = toolchain.build("felis-xdp")?;
+    let mut built = toolchain.build("felis-xdp")?;
+    mark_characters(&mut built)?;
     if !options.check {
         fs::write(root().join(OBJECT), &built)?;
         fs::write(root().join(STAMP), format!("{}compiler {}\n", digests()?, toolchain.version))?;
@@ -58,6 +59,17 @@ pub fn run(options: &Options) -> Result<()> {
         toolchain.version
     );
     eprintln!("{OBJECT} is the build of its sources");
+    Ok(())
+}
+
+/// Changes the BTF of `i8` from a signed integer to a character, which is what `felis_ebpf::maps::Char` stands for.
+fn mark_characters(object: &mut [u8]) -> Result<()> {
+    /// `BTF_KIND_INT`, one byte, and `BTF_INT_SIGNED` with eight bits.
+    const SIGNED_BYTE: [u8; 12] = [0, 0, 0, 1, 1, 0, 0, 0, 8, 0, 0, 1];
+    const BTF_INT_CHAR: u8 = 2;
+    let found: Vec<_> = (0..object.len()).filter(|at| object[*at..].starts_with(&SIGNED_BYTE)).collect();
+    ensure!(found.len() == 1, "expected one `i8` in the object's BTF, and found {}", found.len());
+    object[found[0] + SIGNED_BYTE.len() - 1] = BTF_INT_CHAR;
     Ok(())
 }
 

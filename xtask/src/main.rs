@@ -1,11 +1,52 @@
+//! The project's chores. Each installs what it needs.
+
+mod bench;
+mod demo;
 mod ebpf;
+mod fuzz;
 mod install;
+mod package;
 mod shell;
-#[derive(clap::Parser)]
+mod soak;
+mod test;
+mod vm;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Show a failover in a lab of network namespaces or, with `-- ARGS`, run `felis ARGS` on this host
+    Run(demo::Options),
+    /// Run every test
+    Test(test::Options),
+    /// Rebuild the committed XDP object
     Ebpf(ebpf::Options),
+    /// Measure felis beside its peers
+    Bench(bench::Options),
+    /// Make a .deb, an .rpm and a tarball in target/package
+    Package,
+    /// Try the package on Debian 12's own kernel and systemd, in QEMU
+    Vm,
+    /// Run 1,000 VIPs under churn, and fail if memory, descriptors or tasks grow
+    Soak(soak::Options),
+    /// Run the fuzz targets
+    Fuzz(fuzz::Options),
+    /// Check the dependencies' licences and sources
+    Deny,
 }
-fn main() -> anyhow::Result<()> {
-    let Task::Ebpf(o) = <Task as clap::Parser>::parse();
-    ebpf::run(&o)
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Run(options) => demo::run(&options),
+        Task::Test(options) => test::run(&options),
+        Task::Ebpf(options) => ebpf::run(&options),
+        Task::Bench(options) => bench::run(&options),
+        Task::Package => package::run().map(drop),
+        Task::Vm => vm::run(),
+        Task::Soak(options) => soak::run(&options),
+        Task::Fuzz(options) => fuzz::run(&options),
+        Task::Deny => package::deny(),
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -52,10 +53,27 @@ pub fn as_root(program: impl AsRef<Path>) -> Command {
     command
 }
 
-/// Builds the daemon as it ships, and returns its path.
-pub fn build_release() -> Result<PathBuf> {
-    cargo().args(["build", "--release", "--locked", "--package", "felis-userspace"]).run()?;
-    Ok(target().join("release/felis"))
+/// Builds the daemon, and returns its path.
+pub fn build(release: bool) -> Result<PathBuf> {
+    cargo().args(["build", "--locked"]).args(release.then_some("--release")).run()?;
+    Ok(target().join(if release { "release/felis" } else { "debug/felis" }))
+}
+
+/// For a task that makes a lab: does `prepare` as the user, and returns its files as root. Without root, this very
+/// command is started again under sudo, and there skips `prepare`.
+pub fn prepare_then_be_root(prepare: impl FnOnce() -> Result<Vec<PathBuf>>) -> Result<Vec<PathBuf>> {
+    const PREPARED: &str = "FELIS_XTASK_PREPARED";
+    if let Some(files) = env::var_os(PREPARED) {
+        return Ok(env::split_paths(&files).collect());
+    }
+    // Asked first: building may replace this program's file.
+    let (this, files) = (env::current_exe()?, prepare()?);
+    if is_root() {
+        return Ok(files);
+    }
+    eprintln!("Making network namespaces needs root: using sudo");
+    let files = format!("{PREPARED}={}", env::join_paths(files)?.display());
+    Err(as_root("env").arg(files).arg(this).args(env::args_os().skip(1)).exec()).context("cannot start sudo")
 }
 
 pub trait Run {

@@ -55,10 +55,12 @@ pub struct Board {
     pub events: Arc<Events>,
     pub pulses: Pulses,
     pub check_durations: HistogramVec,
+    pub probe_runtime: tokio::runtime::Handle,
     pub stopping: AtomicBool,
 }
 
 impl Board {
+    /// Must be called within the runtime that the probes run on.
     pub fn new(
         router: Router,
         path: &std::path::Path,
@@ -91,6 +93,7 @@ impl Board {
             events,
             pulses: Pulses::default(),
             check_durations: metrics::check_durations(),
+            probe_runtime: tokio::runtime::Handle::current(),
             stopping: AtomicBool::new(false),
         }
     }

@@ -33,6 +33,10 @@ pub fn render(board: &Board) -> String {
         page.traffic(&vips, &reading);
     }
     page.checks(&vips);
+    let tasks = board.probe_runtime.metrics().num_alive_tasks();
+    page.gauge("probe_tasks", "Tasks on the probes' thread: one a check, and a few while they probe.", |add| {
+        add(&[], tasks as f64)
+    });
     page.check_details(&vips);
     page.sessions(board);
     page.config(&vips, board);

@@ -92,10 +92,10 @@ impl Speaker {
                 .or_else(|_| socket.try_io(Interest::READABLE, || network::receive(socket, &mut buffer)));
             let Ok(datagram) = datagram else { return };
             let is_sender = |peer: &&mut Peer| {
-                // A single-hop packet has crossed no router (RFC 5881, section 5).
-                let min_ttl = if peer.neighbor.multihop { peer.neighbor.min_ttl } else { u8::MAX };
+                // A single-hop packet has crossed no router (RFC 5881, section 5). Multihop ones start with any TTL.
+
                 (peer.neighbor.address.ip, peer.port) == (datagram.from.ip(), port)
-                    && datagram.ttl >= min_ttl
+                    && (datagram.ttl == u8::MAX || peer.neighbor.multihop)
                     && self.network.read(|network| network.is(&peer.neighbor.address, datagram.from))
             };
             if let (Some(peer), Some(packet)) =

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use aya::maps::{Array, HashMap, MapData};
 use felis_ebpf::{
-    maps::{Action, Vip, drop_flag},
+    maps::{Action, Char, Vip, drop_flag},
     table::Root,
 };
 use ipnet::IpNet;
@@ -84,8 +84,12 @@ impl Gate {
     }
 }
 
-fn padded<const N: usize>(text: &str) -> [u8; N] {
+/// In ASCII, or bpftool would print numbers.
+fn padded<const N: usize>(text: &str) -> [Char; N] {
     let mut bytes = [0; N];
-    bytes[..N - 1].iter_mut().zip(text.bytes()).for_each(|(to, from)| *to = from);
+    bytes[..N - 1]
+        .iter_mut()
+        .zip(text.escape_default().to_string().bytes())
+        .for_each(|(to, from)| *to = from.cast_signed());
     bytes
 }

@@ -1,0 +1,99 @@
+//! Real packets: UDP from one host, counted where they arrive.
+
+use std::{
+    net::{IpAddr, UdpSocket},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    thread::JoinHandle,
+    time::Duration,
+};
+
+use crate::Host;
+
+const PORT: u16 = 9;
+
+/// Runs a step over and over on a thread, and adds up what it returns.
+struct Worker {
+    stop: Arc<AtomicBool>,
+    total: Arc<AtomicU64>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Worker {
+    fn start(mut step: impl FnMut() -> u64 + Send + 'static) -> Self {
+        let (stop, total) = (Arc::<AtomicBool>::default(), Arc::<AtomicU64>::default());
+        let shared = (stop.clone(), total.clone());
+        let thread = std::thread::spawn(move || {
+            while !shared.0.load(Relaxed) {
+                shared.1.fetch_add(step(), Relaxed);
+            }
+        });
+        Self { stop, total, thread: Some(thread) }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.stop.store(true, Relaxed);
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// A steady stream of datagrams from 64 source ports, so that ECMP spreads it.
+pub struct Flow(Worker);
+
+impl Flow {
+    /// `pause` is between packets; zero is a flood.
+    pub fn start(from: &Host, to: &str, pause: Duration) -> Self {
+        let (to, sockets): (IpAddr, Vec<_>) =
+            (to.parse().expect("an address"), (0..64).map(|_| socket(from, to)).collect());
+        let mut turn = 0;
+        Self(Worker::start(move || {
+            std::thread::sleep(pause);
+            turn += 1;
+            sockets[turn % sockets.len()].send_to(&[0; 22], (to, PORT)).is_ok().into()
+        }))
+    }
+
+    /// Sends this many datagrams of `size` bytes, and no more.
+    pub fn burst(from: &Host, to: &str, count: usize, size: usize) {
+        let socket = socket(from, to);
+        for _ in 0..count {
+            socket.send_to(&vec![0; size], (to, PORT)).expect("a route to the target");
+        }
+    }
+
+    pub fn sent(&self) -> u64 {
+        self.0.total.load(Relaxed)
+    }
+
+    /// Returns how many were sent.
+    pub fn stop(self) -> u64 {
+        let total = self.0.total.clone();
+        drop(self);
+        total.load(Relaxed)
+    }
+}
+
+fn socket(host: &Host, to: &str) -> UdpSocket {
+    host.enter(|| UdpSocket::bind(if to.contains(':') { "[::]:0" } else { "0.0.0.0:0" })).expect("a socket")
+}
+
+/// Counts the datagrams that reach a socket on one address.
+pub struct Sink(Worker);
+
+impl Sink {
+    pub fn open(host: &Host, address: &str) -> Self {
+        let socket = host.enter(|| UdpSocket::bind((address, PORT))).expect("the address is the host's");
+        socket.set_read_timeout(Some(Duration::from_millis(20))).expect("a timeout");
+        // Past the system's limit, so that a reader which is kept waiting loses nothing.
+        rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, 32 << 20).expect("root may");
+        Self(Worker::start(move || socket.recv(&mut [0]).is_ok().into()))
+    }
+
+    pub fn received(&self) -> u64 {
+        self.0.total.load(Relaxed)
+    }
+}

@@ -1,0 +1,67 @@
+//! Black-box tests, one file a subject: the real binary, the real kernel, real routers and servers.
+
+mod access;
+mod addresses;
+mod bfd;
+mod checks;
+mod config;
+mod drain;
+mod failover;
+mod faults;
+mod filter;
+mod interfaces;
+mod observing;
+mod page;
+mod privileges;
+mod program;
+mod reload;
+mod routers;
+mod scripted_peer;
+
+use std::path::{Path, PathBuf};
+
+use felis_lab::{Felis, Host, Ran, Site};
+
+const HEAD: &str = Site::HEAD;
+
+fn binary() -> &'static Path {
+    env!("CARGO_BIN_EXE_felis").as_ref()
+}
+
+fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+}
+
+#[track_caller]
+fn start(site: &Site, config: &str) -> Felis {
+    Felis::start(&site.edge, binary(), config)
+}
+
+/// `felis run` on a config that should not start.
+fn refusal(host: &Host, config: &str) -> Ran {
+    Felis::configure(host, config);
+    Ran::of(host.command("timeout").arg("20").arg(binary()).args(["run", "--config", "felis.toml"]))
+}
+
+/// A command that needs no daemon.
+fn cli(host: &Host, words: &str) -> Ran {
+    Ran::of(host.command(binary()).args(words.split_whitespace()))
+}
+
+/// The fenced blocks of a document whose opening line, after the backticks, starts with `info`.
+fn samples(document: &Path, info: &str) -> Vec<String> {
+    let text = std::fs::read_to_string(document).unwrap();
+    let blocks = text.split("```").skip(1).step_by(2).filter(|block| block.starts_with(info));
+    blocks.map(|block| block.split_once('\n').unwrap().1.to_owned()).collect()
+}
+
+/// A router's configuration from the manual, so that the manual's is one that works.
+fn documented(info: &str) -> String {
+    samples(&repository().join("docs/bgp.md"), info).remove(0)
+}
+
+#[track_caller]
+fn assert_has(text: impl ToString, words: &str) {
+    let text = text.to_string();
+    assert!(text.contains(words), "no `{words}` in:\n{text}");
+}

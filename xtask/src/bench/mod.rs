@@ -1,0 +1,95 @@
+//! `cargo xtask bench`: felis beside its peers, interleaved in one run.
+
+mod daemon;
+mod observer;
+#[cfg(feature = "packets")]
+mod packets;
+mod peers;
+mod report;
+mod scale;
+
+use std::{os::unix::process::CommandExt, path::PathBuf};
+
+use anyhow::{Context, Result};
+
+pub use self::report::Figure;
+use self::report::Report;
+use crate::{
+    ebpf,
+    install::{self, Package},
+    shell,
+};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    /// The time a packet takes, beside xdp-filter and an LPM trie
+    Xdp,
+    /// Packets a second dropped on veth, beside xdp-filter and nftables
+    Veth,
+    /// Reaction, CPU and memory with 100 VIPs, beside `ExaBGP` and anycast-healthchecker; and BFD
+    Daemon,
+    /// 10,000 and 65,536 VIPs
+    Scale,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Default: all
+    parts: Vec<Part>,
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+    /// Also write the JSON, and a chart drawn from it, into this directory
+    #[arg(long, value_name = "DIRECTORY")]
+    save: Option<PathBuf>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let wants = |part| options.parts.is_empty() || options.parts.contains(&part);
+    if !cfg!(feature = "packets") && (wants(Part::Xdp) || wants(Part::Veth)) {
+        let mut again = shell::cargo();
+        again
+            .args(["run", "--quiet", "--package", "xtask", "--features", "packets", "--"])
+            .args(std::env::args_os().skip(1));
+        return Err(again.exec()).context("cannot start cargo");
+    }
+    let files = shell::prepare_then_be_root(|| {
+        let tools = [
+            Package("xdp-tools", "xdp-filter"),
+            Package("nftables", "nft"),
+            Package("ethtool", "ethtool"),
+            Package("exabgp", "exabgp"),
+            Package("python3-venv", "/usr/lib/python3.11/ensurepip"),
+            Package("nginx-light", "nginx"),
+            Package("dnsmasq-base", "dnsmasq"),
+        ];
+        install::packages(&[install::LAB, &tools].concat())?;
+        let needed = |is_needed: bool, make: fn() -> Result<PathBuf>| if is_needed { make() } else { Ok("-".into()) };
+        Ok(vec![
+            needed(wants(Part::Daemon) || wants(Part::Scale), || shell::build(true))?,
+            needed(wants(Part::Daemon), peers::install_healthchecker)?,
+            needed(wants(Part::Xdp) || wants(Part::Veth), ebpf::build_rivals)?,
+        ])
+    })?;
+
+    let mut report = Report::default();
+    #[cfg(feature = "packets")]
+    for (part, measure) in [(Part::Xdp, packets::cost as fn(&_, &mut _) -> _), (Part::Veth, packets::rate)] {
+        wants(part).then(|| measure(&files[2], &mut report)).transpose()?;
+    }
+    if wants(Part::Daemon) {
+        daemon::beside_peers(&files[0], &files[1], &mut report);
+        daemon::bfd(&files[0], &mut report);
+    }
+    if wants(Part::Scale) {
+        scale::run(&files[0], &mut report);
+    }
+
+    let json = report.json();
+    println!("{}", if options.json { format!("{json:#}") } else { report.tables() });
+    if let Some(directory) = &options.save {
+        std::fs::write(directory.join("performance.json"), format!("{json:#}\n"))?;
+        std::fs::write(directory.join("performance.svg"), report::chart(&json))?;
+    }
+    Ok(())
+}

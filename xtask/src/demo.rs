@@ -1,0 +1,199 @@
+//! `cargo xtask run`: a real failover. Every figure is read from the running system.
+
+use std::{
+    os::unix::process::CommandExt,
+    path::Path,
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use felis_lab::{Bird, Felis, Flow, Host, Lab, Service, Sink, wait_for};
+
+use crate::{install, shell};
+
+const VIP: &str = "198.51.100.10";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Leave the lab up until Ctrl-C, and print commands to try
+    #[arg(long, conflicts_with = "arguments")]
+    keep: bool,
+    /// Use an optimised build
+    #[arg(long)]
+    release: bool,
+    #[arg(last = true, value_name = "ARGS")]
+    arguments: Vec<String>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    if let Some(first) = options.arguments.first() {
+        let binary = shell::build(options.release)?;
+        let mut felis = if first == "run" { shell::as_root(binary) } else { Command::new(binary) };
+        return Err(felis.args(&options.arguments).exec()).context("cannot start felis");
+    }
+    let files = shell::prepare_then_be_root(|| {
+        install::packages(install::LAB).and_then(|()| Ok(vec![shell::build(options.release)?]))
+    })?;
+    let demo = Demo::new(&files[0]);
+    demo.play();
+    if options.keep {
+        demo.offer();
+    }
+    Ok(())
+}
+
+struct Edge {
+    felis: Felis,
+    service: Service,
+    sink: Sink,
+}
+
+struct Demo {
+    _flow: Flow,
+    edges: [Edge; 2],
+    bird: Bird,
+    client: Host,
+}
+
+fn step(text: &str) {
+    println!("\n== {text}");
+}
+
+fn quote(text: &str) {
+    text.trim_end().lines().for_each(|line| println!("   {line}"));
+}
+
+impl Demo {
+    fn new(binary: &Path) -> Self {
+        step("A lab in network namespaces: a client, BIRD with ECMP, and two edge nodes that run felis");
+        let lab = Lab::new();
+        let (client, router) = (lab.host("client"), lab.host("router"));
+        lab.cable((&client, "eth0", "203.0.113.2/24"), (&router, "client", "203.0.113.1/24"));
+        client.run("ip route add default via 203.0.113.1");
+        router.sysctl("ipv4/ip_forward", "1");
+        router.sysctl("ipv4/fib_multipath_hash_policy", "1");
+        let mut config =
+            "router id 203.0.113.1; protocol device {} protocol kernel { ipv4 { export all; }; merge paths; }"
+                .to_owned();
+        let edges = [("edge1", 1), ("edge2", 5)].map(|(name, first)| {
+            let (host, gateway, address) = (lab.host(name), format!("192.0.2.{first}"), format!("192.0.2.{}", first + 1));
+            lab.cable((&host, "eth0", &format!("{address}/30")), (&router, name, &format!("{gateway}/30")));
+            host.run(&format!("ip route add default via {gateway}"));
+            config += &format!("protocol bgp {name} {{ local as 65000; neighbor {address} as 65001; ipv4 {{ import all; export none; }}; }}");
+            let service = Service::http(&host, 80);
+            let felis = Felis::start(&host, binary, &edge_config(&address, &gateway));
+            Edge { sink: Sink::open(&host, VIP), felis, service }
+        });
+        let bird = Bird::start(&router, &config);
+        Self { _flow: Flow::start(&client, VIP, Duration::from_micros(500)), edges, bird, client }
+    }
+
+    fn play(&self) {
+        let [first, second] = &self.edges;
+        step(&format!("Both services are healthy, so both nodes announce {VIP}"));
+        self.wait_for_next_hops(&["edge1", "edge2"]);
+        self.show_rates(|[one, two]| one.0 > 0.0 && two.0 > 0.0);
+
+        step("Breaking edge1's service");
+        first.service.fail("/healthz");
+        self.wait_for_next_hops(&["edge2"]);
+        quote(&format!("edge1 says: {}", first.felis.vip("web")["reason"].as_str().unwrap_or_default()));
+        self.show_rates(|[one, two]| one == (0.0, 0.0) && two.0 > 0.0);
+
+        step("Stragglers: a stale static route keeps sending some traffic to edge1, and XDP drops it");
+        self.bird.host.run(&format!("ip route add {VIP} via 192.0.2.2 table 7"));
+        self.bird.host.run("ip rule add iif lo table 7");
+        let (stragglers, delivered) =
+            (Flow::start(&self.bird.host, VIP, Duration::from_millis(2)), first.sink.received());
+        self.show_rates(|[one, _]| one.0 == 0.0 && one.1 > 0.0);
+        let sent = stragglers.stop();
+        assert_eq!(first.sink.received(), delivered, "a straggler reached the service");
+        quote(&format!("{sent} were sent, and {} reached the service", first.sink.received() - delivered));
+        for (map, arguments) in
+            [("vips", "dump pinned pins/vips"), ("counters", "lookup pinned pins/counters key 0 0 0 0")]
+        {
+            let dump = first.felis.host.run(&format!("bpftool map {arguments}"));
+            assert!(dump.contains("drop"), "the {map} map shows no drop");
+            quote(&format!(
+                "\nedge1$ bpftool map {arguments}\n{}",
+                dump.split_whitespace().collect::<Vec<_>>().join(" ").replace("},{", "},\n    {")
+            ));
+        }
+
+        step("Mending edge1's service");
+        first.service.mend("/healthz");
+        self.wait_for_next_hops(&["edge1", "edge2"]);
+        self.show_rates(|[one, two]| one.0 > 0.0 && one.1 == 0.0 && two.0 > 0.0);
+        assert_eq!(second.felis.metric(r#"felis_vip_transitions_total{vip="web",to="withdrawn"}"#), Some(0.0));
+        quote(&format!("\nedge1$ felis status\n{}", first.felis.cli("status").text));
+    }
+
+    fn wait_for_next_hops(&self, expected: &[&str]) {
+        let started = Instant::now();
+        let route = wait_for("the router's route", || {
+            let route = self.bird.host.run(&format!("ip route show {VIP}"));
+            ["edge1", "edge2"].iter().all(|edge| route.contains(edge) == expected.contains(edge)).then_some(route)
+        });
+        quote(&format!("after {:.2?}, router$ ip route show {VIP}\n{route}", started.elapsed()));
+    }
+
+    /// Waits until the packets a second that each edge passes and drops are as expected, and shows them.
+    fn show_rates(&self, expected: impl Fn([(f64, f64); 2]) -> bool) {
+        let read = || (Instant::now(), self.edges.each_ref().map(|edge| edge.felis.packets("web")));
+        let rates = wait_for("the traffic", || {
+            let (started, before) = read();
+            std::thread::sleep(Duration::from_secs(1));
+            let (ended, after) = read();
+            let rate = |from: u64, to: u64| (to - from) as f64 / (ended - started).as_secs_f64();
+            Some([0, 1].map(|at| (rate(before[at].0, after[at].0), rate(before[at].1, after[at].1))))
+                .filter(|rates| expected(*rates))
+        });
+        for (edge, (passed, dropped)) in self.edges.iter().zip(rates) {
+            quote(&format!("{}: {passed:5.0} packets/s passed, {dropped:5.0} dropped", edge.felis.host.name));
+        }
+    }
+
+    fn offer(&self) {
+        let first = &self.edges[0].felis;
+        let on = |host: &Host| {
+            format!(
+                "sudo nsenter -t {} -m --net={} --wdns={}",
+                first.process.id(),
+                host.namespace().display(),
+                host.path("").display()
+            )
+        };
+        step("The lab stays up until Ctrl-C. In another terminal, try:");
+        quote(&format!(
+            "alias edge1='{}'\nalias router='{}'\nalias client='{}'",
+            on(&first.host),
+            on(&self.bird.host),
+            on(&self.client)
+        ));
+        quote(&format!("alias felis='edge1 {}'", first.binary.display()));
+        for command in ["felis top -c felis.toml", "felis drain --wait -c felis.toml", "felis undrain -c felis.toml"] {
+            quote(command);
+        }
+        quote(&format!(
+            "client curl -s {VIP}\nrouter birdc -s bird.sock show route all\nedge1 bpftool map dump pinned pins/vips"
+        ));
+        loop {
+            std::thread::park();
+        }
+    }
+}
+
+fn edge_config(address: &str, gateway: &str) -> String {
+    format!(
+        r#"router = {{ asn = 65001, router_id = "{address}" }}
+bgp.neighbors = [{{ name = "router", address = "{gateway}", peer_asn = 65000 }}]
+
+[[vips]]
+name = "web"
+prefix = "{VIP}/32"
+manage_address = true
+check = {{ type = "http", interval = "250ms", timeout = "200ms", rise = 2, fall = 2, http.url = "/healthz" }}
+policy = {{ fail_action = "withdraw" }}"#
+    )
+}

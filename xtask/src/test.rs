@@ -1,0 +1,28 @@
+//! `cargo xtask test`.
+
+use anyhow::Result;
+
+use crate::{
+    install,
+    shell::{Run, cargo, is_root},
+};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Only the tests whose names contain one of these
+    filters: Vec<String>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    install::packages(&[install::LAB, install::TESTS].concat())?;
+    let mut test = cargo();
+    test.args(["test", "--locked", "--workspace", "--no-fail-fast"]);
+    if !is_root() {
+        eprintln!("Making network namespaces needs root: the tests are built as you, and run with sudo");
+        test.args(["--config", "target.'cfg(target_os = \"linux\")'.runner = ['sudo', '--preserve-env']"]);
+    }
+    // A lab mostly waits, so there is room for more of them than there are processors.
+    let threads = std::thread::available_parallelism()?.get() + 1;
+    test.arg("--").args(&options.filters).arg(format!("--test-threads={}", threads.min(12))).run()?;
+    if options.filters.is_empty() { cargo().args(["xtask", "run"]).run() } else { Ok(()) }
+}

@@ -1,0 +1,192 @@
+//! `cargo xtask vm`: the package on Debian 12's own kernel and systemd, provisioned as the Vagrant lab's edges are.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader, Read, Write},
+    os::unix::net::UnixStream,
+    path::Path,
+    process::Command,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use felis_lab::{Bird, Flow, Host, Lab, Process, wait_eq, wait_for};
+
+use crate::{
+    install::{self, Package},
+    package,
+    shell::{self, Run, root},
+};
+
+const VIP: &str = "198.51.100.10/32";
+
+/// What Vagrant and its box would provide: a name, an address, and a way in. That is a shell on the second serial port.
+const GUEST_FILES: [(&str, &str); 3] = [
+    ("etc/hostname", "edge1\n"),
+    (
+        "etc/systemd/network/lab.network",
+        "[Match]\nType=ether\n[Network]\nAddress=192.0.2.11/24\nLinkLocalAddressing=no\n",
+    ),
+    (
+        "etc/systemd/system/lab.service",
+        "[Unit]\nAfter=multi-user.target\n[Service]\n\
+         ExecStart=/bin/sh -c 'exec 0<>/dev/ttyS1 1>&0 2>&0; stty raw -echo; echo @@; while read -r line; do eval \"$$line\" < /dev/null; echo; echo @@; done'\n\
+         [Install]\nWantedBy=graphical.target\n",
+    ),
+];
+
+pub fn run() -> Result<()> {
+    let files = shell::prepare_then_be_root(|| {
+        let tools = [
+            Package("qemu-system-x86", "qemu-system-x86_64"),
+            Package("debootstrap", "debootstrap"),
+            Package("e2fsprogs", "mke2fs"),
+        ];
+        install::packages(&[install::LAB, &tools].concat())?;
+        Ok(vec![package::run()?, shell::target().join("vm")])
+    })?;
+    let (deb, directory) = (&files[0], &files[1]);
+    build_disk(deb, directory)?;
+
+    let router = Lab::new().host("router");
+    for line in ["ip tuntap add tap0 mode tap", "ip address add 192.0.2.254/24 dev tap0", "ip link set tap0 up"] {
+        router.run(line);
+    }
+    let bird = Bird::start(&router, &fs::read_to_string(root().join("vagrant/bird.conf"))?);
+    examine(&mut Guest::boot(&router, directory)?, &bird)?;
+    println!("\nThe package works in the virtual machine.");
+    Ok(())
+}
+
+fn examine(guest: &mut Guest, bird: &Bird) -> Result<()> {
+    guest.expect("uname -r", "6.1.")?;
+    guest.expect(
+        "cp /root/felis.deb /tmp; dpkg -i /tmp/felis.deb; systemctl start felis; systemctl is-active felis",
+        "inactive",
+    )?;
+    guest.expect("sh /root/edge.sh 192.0.2.11 && systemctl is-active felis", "\nactive")?;
+    let main = "$(systemctl show -P MainPID felis)";
+    // CAP_BPF, CAP_NET_RAW and CAP_NET_ADMIN.
+    guest.expect(
+        &format!("echo $(stat -c %U /proc/{main}) $(grep CapPrm /proc/{main}/status)"),
+        "felis CapPrm: 0000008000003000",
+    )?;
+    guest
+        .expect("systemd-analyze security --threshold=29 felis > /tmp/score && tail -1 /tmp/score", "exposure level")?;
+    bird.wait_for_route("edge1", VIP);
+    assert_eq!(bird.host.run("curl -sS -m 20 http://198.51.100.10/"), "edge1\n");
+    guest.expect("felis status", "attached  native")?;
+    guest.expect("bpftool net show", "driver id")?;
+
+    guest.run("systemctl stop nginx")?;
+    wait_eq(|| bird.count("edge1"), 0);
+    bird.host.run("ip route add 198.51.100.0/24 via 192.0.2.11");
+    Flow::burst(&bird.host, "198.51.100.10", 25, 22);
+    guest.expect("bpftool map dump pinned /sys/fs/bpf/felis/vips", "\"action\": \"drop\"")?;
+    guest.expect("felis status --format json | grep -m1 dropped_packets", "25")?;
+    guest.run("systemctl start nginx")?;
+
+    let more = r#"[[vips]]\nname = "job"\nprefix = "198.51.100.11"\ncheck = { type = "exec", interval = "5s", timeout = "4s", exec.command = ["true"] }\n"#;
+    guest.expect(
+        &format!("printf '{more}' >> /etc/felis/felis.toml; systemctl reload felis && echo reloaded"),
+        "reloaded",
+    )?;
+    wait_eq(|| bird.count("edge1"), 2);
+    guest.expect("echo 'typo = 1' >> /etc/felis/felis.toml; systemctl reload felis || echo refused", "refused")?;
+    guest.expect(
+        "sleep 1; systemctl show -P StatusText felis",
+        "2 announced, 0 pessimized, 0 withdrawn; neighbors: 1 of 1 established; the file is edited",
+    )?;
+    guest.run("sed -i /typo/d /etc/felis/felis.toml")?;
+
+    guest.expect("felis drain --wait --reason kernel", "the traffic has stopped")?;
+    guest.expect("dpkg -i /root/felis.deb", "the old version still runs")?;
+    guest.run("systemctl reboot")?;
+    guest.answer()?;
+    guest.expect("felis status", "drained: kernel")?;
+    wait_eq(|| bird.count("edge1"), 2);
+    assert_eq!((&*bird.routes("edge1")[VIP].communities, bird.changes("edge1")), ("(65535,0)", (2, 0)));
+    guest.expect("felis undrain; systemctl show -P NRestarts felis", "\n0")?;
+    wait_eq(|| bird.wait_for_route("edge1", VIP).path, "65001");
+    Ok(())
+}
+
+fn build_disk(deb: &Path, directory: &Path) -> Result<()> {
+    let tree = directory.join("tree");
+    if !directory.join("bootstrapped").exists() {
+        eprintln!("Bootstrapping Debian 12 into {}", tree.display());
+        fs::create_dir_all(directory)?;
+        let include = "--include=linux-image-amd64,systemd-sysv,udev,dbus,iproute2,nginx-light,bpftool";
+        // In namespaces of its own, so that no mount or process of the installation outlives it.
+        let mut bootstrap = Command::new("unshare");
+        bootstrap
+            .args(["--mount", "--pid", "--fork", "debootstrap", "--variant=minbase", include, "bookworm"])
+            .arg(&tree)
+            .read()?;
+        fs::write(directory.join("bootstrapped"), "")?;
+    }
+    for (path, content) in GUEST_FILES {
+        fs::write(tree.join(path), content)?;
+    }
+    Command::new("chroot").arg(&tree).args(["systemctl", "--quiet", "enable", "lab", "systemd-networkd"]).run()?;
+    fs::copy(deb, tree.join("root/felis.deb"))?;
+    fs::copy(root().join("vagrant/edge.sh"), tree.join("root/edge.sh"))?;
+    Command::new("mke2fs")
+        .args(["-qF", "-t", "ext4", "-d"])
+        .args([tree, directory.join("disk.img")])
+        .arg("2G")
+        .read()
+        .map(drop)
+}
+
+struct Guest {
+    shell: BufReader<UnixStream>,
+    _qemu: Process,
+}
+
+impl Guest {
+    /// Its one network card is a tap device in the router's namespace.
+    fn boot(router: &Host, directory: &Path) -> Result<Self> {
+        eprintln!("Booting; the console is in {}", directory.join("console.log").display());
+        let mut qemu = router.line(
+            "qemu-system-x86_64 -accel kvm -accel tcg -m 1024 -nodefaults -display none -kernel tree/vmlinuz -initrd tree/initrd.img \
+             -drive file=disk.img,format=raw,if=virtio,cache=unsafe -device virtio-rng-pci \
+             -netdev tap,id=lab,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=lab \
+             -serial file:console.log -serial unix:/run/lab/shell,server=on",
+        );
+        qemu.args(["-append", "root=/dev/vda rw console=ttyS0 quiet"]).current_dir(directory);
+        let qemu = Process::start(qemu, router.path("qemu.log"));
+        let shell = wait_for("QEMU", || UnixStream::connect("/run/lab/shell").ok());
+        shell.set_read_timeout(Some(Duration::from_mins(10)))?;
+        let mut guest = Self { shell: BufReader::new(shell), _qemu: qemu };
+        guest.answer().map(|_| guest)
+    }
+
+    /// What the shell prints up to its next mark, which it also prints when it starts.
+    fn answer(&mut self) -> Result<String> {
+        let mut output = String::new();
+        for line in self.shell.by_ref().lines() {
+            let line = line.context("the guest does not answer")?;
+            if line.contains("@@") {
+                return Ok(output);
+            }
+            output.extend(["\n", line.trim_end()]);
+        }
+        anyhow::bail!("the guest is gone")
+    }
+
+    fn run(&mut self, command: &str) -> Result<String> {
+        print!("\nedge1# {command}");
+        writeln!(self.shell.get_mut(), "{command}")?;
+        self.answer().inspect(|output| println!("{}", output.trim_end()))
+    }
+
+    fn expect(&mut self, command: &str, words: &str) -> Result<()> {
+        let is_there = self.run(command)?.contains(words);
+        if !is_there {
+            self.run("journalctl --no-pager -n 30 -u felis")?;
+        }
+        ensure!(is_there, "expected `{}`", words.trim());
+        Ok(())
+    }
+}
