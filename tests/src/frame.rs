@@ -3,15 +3,13 @@
 use std::{
     net::IpAddr,
     os::fd::{AsFd, AsRawFd},
-    time::Duration,
 };
 
 pub const UDP: u8 = 17;
-pub const DESTINATION_MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];
 
 /// A frame to `to` with these VLAN tags' protocol identifiers, padded with zeros to `length`.
 pub fn frame(tags: &[u16], to: IpAddr, protocol: u8, payload: &[u8], length: usize) -> Vec<u8> {
-    let mut frame = [DESTINATION_MAC, [2, 0, 0, 0, 0, 1]].concat();
+    let mut frame = [[2, 0, 0, 0, 0, 2], [2, 0, 0, 0, 0, 1]].concat();
     frame.extend(tags.iter().flat_map(|tag| [tag.to_be_bytes(), [0, 7]]).flatten());
     let header = frame.len() + 2 + if to.is_ipv4() { 20 } else { 40 };
     let carried = u16::try_from(payload.len().max(length.saturating_sub(header))).expect("a frame's length");
@@ -44,19 +42,9 @@ pub fn program_id(program: impl AsFd) -> String {
     about.lines().find_map(|line| line.strip_prefix("prog_id:")).expect("a program").trim().to_owned()
 }
 
-/// Runs an XDP program on a frame, `repeat` times. Returns its verdict, and the mean time of a run.
-pub fn test_run(program: impl AsFd, frame: &[u8], repeat: u32) -> (u32, Duration) {
-    run(program, frame, repeat, 0)
-}
-
-/// The same, but what the program decides really happens: this is a packet generator.
-pub fn live_run(program: impl AsFd, frame: &[u8], repeat: u32) {
-    const LIVE_FRAMES: u32 = 1 << 1;
-    run(program, frame, repeat, LIVE_FRAMES);
-}
-
+/// Runs an XDP program on a frame, `repeat` times. Returns its verdict.
 #[allow(unsafe_code, reason = "aya runs only the programs that it still owns")]
-fn run(program: impl AsFd, frame: &[u8], repeat: u32, flags: u32) -> (u32, Duration) {
+pub fn test_run(program: impl AsFd, frame: &[u8], repeat: u32) -> u32 {
     /// The `test` member of `union bpf_attr`.
     #[repr(C)]
     #[derive(Default)]
@@ -67,15 +55,12 @@ fn run(program: impl AsFd, frame: &[u8], repeat: u32, flags: u32) -> (u32, Durat
         data: [u64; 2],
         repeat: u32,
         nanoseconds: u32,
-        context: [u64; 3],
-        flags: [u32; 4],
     }
     const PROG_TEST_RUN: libc::c_int = 10;
     let (program, sizes) = (program.as_fd().as_raw_fd(), [frame.len().try_into().expect("a frame's length"), 0]);
-    let mut test =
-        Test { program, sizes, data: [frame.as_ptr() as u64, 0], repeat, flags: [flags, 0, 0, 0], ..Test::default() };
+    let mut test = Test { program, sizes, data: [frame.as_ptr() as u64, 0], repeat, ..Test::default() };
     // SAFETY: the kernel reads `frame` through the one pointer, and writes only to `test`.
     let result = unsafe { libc::syscall(libc::SYS_bpf, PROG_TEST_RUN, &raw mut test, size_of::<Test>()) };
     assert_eq!(result, 0, "BPF_PROG_TEST_RUN: {}", std::io::Error::last_os_error());
-    (test.verdict, Duration::from_nanos(test.nanoseconds.into()))
+    test.verdict
 }

@@ -69,6 +69,31 @@ impl Process {
         wait_until(&format!("`{text}` in the log"), || self.log().contains(text));
     }
 
+    /// Stops one thread, as a debugger would, until the result is dropped.
+    #[allow(unsafe_code, reason = "ptrace")]
+    pub fn freeze_thread(&self, name: &str) -> impl Drop + use<> {
+        struct Frozen(libc::pid_t);
+        impl Drop for Frozen {
+            fn drop(&mut self) {
+                // SAFETY: as below.
+                unsafe { libc::ptrace(libc::PTRACE_DETACH, self.0, 0, 0) };
+            }
+        }
+        let mut threads = fs::read_dir(format!("/proc/{}/task", self.id())).expect("our own child").flatten();
+        let thread = threads
+            .find(|thread| fs::read_to_string(thread.path().join("comm")).is_ok_and(|found| found.trim() == name));
+        let id: libc::pid_t =
+            thread.and_then(|thread| thread.file_name().to_str()?.parse().ok()).expect("a thread of that name");
+        // SAFETY: none of these calls is given a pointer.
+        let stopped = unsafe {
+            libc::ptrace(libc::PTRACE_SEIZE, id, 0, 0) == 0
+                && libc::ptrace(libc::PTRACE_INTERRUPT, id, 0, 0) == 0
+                && libc::waitpid(id, std::ptr::null_mut(), libc::__WALL) == id
+        };
+        assert!(stopped, "ptrace: {}", std::io::Error::last_os_error());
+        Frozen(id)
+    }
+
     pub fn usage(&self) -> Usage {
         Usage::of(self.id())
     }

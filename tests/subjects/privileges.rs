@@ -1,1 +1,51 @@
+//! What the daemon keeps, and what it can do without.
 
+use std::{collections::BTreeSet, process::Command};
+
+use felis_lab::{Felis, Ran, Site, wait_eq};
+
+use crate::{HEAD, binary, start};
+
+/// As nobody, and with a copy of the binary, whose own directory may be closed to others.
+fn as_nobody(site: &Site, words: &str) -> Command {
+    if !site.edge.path("felis").exists() {
+        site.edge.write("felis", "");
+        site.edge.run(&format!("mount --bind {} felis", binary().display()));
+    }
+    site.edge.line(&format!(
+        "setpriv --reuid=65534 --regid=65534 --clear-groups --pdeathsig=KILL ./felis {words} --config felis.toml"
+    ))
+}
+
+#[test]
+fn every_thread_gives_up_what_it_no_longer_needs() {
+    let site = Site::new();
+    let felis = start(&site, &format!("{HEAD}{}", Site::vip("web", "198.51.100.10")));
+    assert_eq!(felis.reload(&format!("{HEAD}{}", Site::vip("new", "198.51.100.11")))["outcome"], "applied");
+    let threads = std::fs::read_dir(format!("/proc/{}/task", felis.process.id())).unwrap().flatten();
+    let statuses: String =
+        threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("status")).ok()).collect();
+    let sets: BTreeSet<_> =
+        statuses.lines().filter_map(|line| line.strip_prefix("Cap")?.split_whitespace().nth(1)).collect();
+    // CAP_BPF, CAP_NET_RAW and CAP_NET_ADMIN.
+    assert_eq!(sets, ["0000000000000000", "0000008000003000"].into());
+
+    Ran::of(&mut as_nobody(&site, "status")).expect(1, "permission denied; use sudo, or join the group");
+    Ran::of(&mut as_nobody(&site, "check")).expect(0, "healthy");
+}
+
+#[test]
+fn without_the_filter_and_on_a_high_port_it_needs_no_privileges() {
+    let site = Site::new();
+    let bird = site.bird();
+    site.edge.run("chown 65534 .");
+    let config = format!("bgp.listen_port = 1179\n{HEAD}{}", Site::vip("web", "198.51.100.10"));
+    Felis::configure(&site.edge, &config);
+    Ran::of(&mut as_nobody(&site, "run")).expect(1, "not permitted; run felis as root or with CAP_BPF");
+
+    Felis::configure(&site.edge, &format!("xdp.enabled = false\n{config}"));
+    let felis = Felis::launch(&site.edge, binary(), as_nobody(&site, "run"));
+    wait_eq(|| bird.count("edge"), 1);
+    felis.wait_until_ready();
+    felis.cli("drain --wait").expect(1, "the filter is not attached; the drain stays");
+}

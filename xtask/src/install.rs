@@ -34,6 +34,7 @@ pub const TESTS: &[Package] = &[
     Package("chromium", "chromium"),
     Package("chromium-driver", "chromedriver"),
     Package("tmux", "tmux"),
+    Package("faketime", "faketime"),
     Package("python3-jsonschema", "/usr/lib/python3/dist-packages/jsonschema"),
     Package("python3-yaml", "/usr/lib/python3/dist-packages/yaml"),
 ];

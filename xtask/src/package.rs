@@ -47,10 +47,23 @@ pub fn run() -> Result<PathBuf> {
     lay_out(&binary, &out.join("root"))?;
 
     cargo()
-        .args(["deb", "--quiet", "--no-build", "--no-strip", "--package", "felis-userspace", "--output"])
+        .args([
+            "deb",
+            "--quiet",
+            "--no-build",
+            "--no-strip",
+            "--compress-type",
+            "gz",
+            "--package",
+            "felis-userspace",
+            "--output",
+        ])
         .arg(&out)
         .run()?;
-    cargo().args(["generate-rpm", "--package", "felis-userspace", "--output"]).arg(&out).run()?;
+    cargo()
+        .args(["generate-rpm", "--payload-compress", "gzip", "--package", "felis-userspace", "--output"])
+        .arg(&out)
+        .run()?;
     let tarball = out.join(format!("felis-{}-{}.tar.gz", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH));
     Command::new("tar")
         .args(["--owner=0", "--group=0", "-czf"])

@@ -170,7 +170,7 @@ impl Guest {
             if line.contains("@@") {
                 return Ok(output);
             }
-            output.extend(["\n", line.trim_end()]);
+            output.extend(["\n", line.trim_end().rsplit('\r').next().unwrap_or_default()]);
         }
         anyhow::bail!("the guest is gone")
     }

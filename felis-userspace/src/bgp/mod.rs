@@ -13,7 +13,7 @@ mod session;
 mod speaker;
 mod status;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 mod update;
 
 use std::ops::{Index, IndexMut};

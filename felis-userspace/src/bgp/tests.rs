@@ -1,1 +1,160 @@
+//! Sessions on a fake clock.
 
+use std::{
+    io::ErrorKind,
+    net::Ipv4Addr,
+    time::{Duration, Instant},
+};
+
+use super::{
+    packet::{self, Capabilities, Message, Open},
+    *,
+};
+use crate::config::{Asn, tests::with_vips};
+
+const OURS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+const ADDRESSES: Addresses =
+    Addresses { local: std::net::IpAddr::V4(OURS), ipv4: Some(OURS), ipv4_is_configured: false, ipv6: None };
+
+struct Bench {
+    session: Session,
+    rib: Rib,
+    now: Instant,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let (config, now) = (with_vips("[]"), Instant::now());
+        Self {
+            session: Session::new(&config.router, &config.bgp, config.bgp.neighbors[0].clone(), 0, now),
+            rib: Rib::default(),
+            now,
+        }
+    }
+
+    fn hear(&mut self, side: Side, write: impl FnOnce(&mut Vec<u8>)) {
+        let mut bytes = Vec::new();
+        write(&mut bytes);
+        self.session.receive(side, &bytes, &self.rib, self.now);
+    }
+
+    fn open(&mut self, side: Side, id: u8, hold_seconds: u16) {
+        assert!(self.session.connected(side, ADDRESSES, self.now));
+        let open =
+            Open { asn: Asn(65000), hold_seconds, id: [192, 0, 2, id].into(), capabilities: Capabilities::default() };
+        self.hear(side, |bytes| open.encode(bytes));
+    }
+
+    fn establish(&mut self, hold_seconds: u16) {
+        self.open(Side::Outgoing, 1, hold_seconds);
+        self.hear(Side::Outgoing, packet::encode_keepalive);
+        self.sent();
+        self.sent();
+    }
+
+    fn sent(&mut self) -> Vec<Message> {
+        let bytes = self.session.transmit(Side::Outgoing, &self.rib, self.now).to_vec();
+        self.session.written(Side::Outgoing, bytes.len());
+        let mut rest = &bytes[..];
+        std::iter::from_fn(|| packet::decode(&mut rest).unwrap()).collect()
+    }
+
+    /// Goes to the next timer, and returns how long that was.
+    fn wait(&mut self) -> Duration {
+        let next = self.session.poll_timeout().unwrap();
+        let waited = next - std::mem::replace(&mut self.now, next);
+        self.session.handle_timeout(next);
+        waited
+    }
+
+    fn actions(&mut self) -> Vec<Action> {
+        std::iter::from_fn(|| self.session.poll_action()).collect()
+    }
+}
+
+#[test]
+fn of_two_connections_the_one_opened_by_the_higher_identifier_stays() {
+    for (id, loser) in [(1, Side::Incoming), (3, Side::Outgoing)] {
+        let mut bench = Bench::new();
+        Side::BOTH.into_iter().for_each(|side| bench.open(side, id, 90));
+        assert!(
+            matches!(&bench.actions()[..], [Action::Close(side, bytes)] if *side == loser && bytes.ends_with(&[3, 6, 7]))
+        );
+        Side::BOTH.into_iter().for_each(|side| bench.hear(side, packet::encode_keepalive));
+        assert_eq!(
+            (bench.session.status().state, bench.session.status().last_failure),
+            (SessionState::Established, None)
+        );
+        assert!(!bench.session.connected(Side::Incoming, ADDRESSES, bench.now));
+    }
+}
+
+#[test]
+fn backoff_stays_short_for_a_router_that_is_down_and_grows_for_one_that_refuses() {
+    let delays = |fail: fn(&mut Bench)| {
+        let mut bench = Bench::new();
+        bench.wait();
+        let delays: Vec<_> = (0..10).map(|_| (fail(&mut bench), bench.wait().as_secs_f64()).1).collect();
+        assert_eq!(
+            bench.actions().iter().filter(|action| matches!(action, Action::Failed(_))).count(),
+            1,
+            "it is logged once"
+        );
+        delays
+    };
+    let down = delays(|bench| {
+        bench.session.dial_failed(Failure::Unreachable { cause: ErrorKind::TimedOut, on_link: true }, bench.now)
+    });
+    assert!(down[0] <= 0.2 && down[5..].iter().all(|delay| (1.5..=2.0).contains(delay)), "{down:?}");
+    let refused = delays(|bench| {
+        bench.session.connected(Side::Outgoing, ADDRESSES, bench.now);
+        bench.hear(Side::Outgoing, |bytes| packet::encode_notification(&Code::BAD_PEER_AS.into(), bytes));
+    });
+    assert!(refused[0] >= 0.75 && refused[5..].iter().all(|delay| (22.5..=30.0).contains(delay)), "{refused:?}");
+    assert!((refused[8] - refused[9]).abs() > 0.001, "no jitter");
+}
+
+#[test]
+fn the_smaller_hold_time_sets_both_timers_and_zero_sets_none() {
+    let mut bench = Bench::new();
+    bench.establish(9);
+    let started = bench.now;
+    while bench.session.status().state == SessionState::Established {
+        assert!(bench.wait() <= Duration::from_secs(3));
+        assert!(matches!(bench.sent()[..], [Message::Keepalive] | []));
+    }
+    assert_eq!(
+        (bench.now - started, bench.session.status().last_failure),
+        (Duration::from_secs(9), Some(Failure::Sent(Code::HOLD_TIMER_EXPIRED.into())))
+    );
+    bench.establish(0);
+    assert_eq!(bench.session.poll_timeout(), None);
+}
+
+#[test]
+fn a_stalled_neighbor_piles_nothing_up_and_meets_the_send_hold_timer() {
+    let mut bench = Bench::new();
+    bench.establish(9);
+    let vip = with_vips("[{ name: v, prefix: 198.51.100.1, check: { type: always } }]").vips["v"].clone();
+    let (started, mut most) = (bench.now, 0);
+    while bench.session.status().state == SessionState::Established {
+        for route in [Some(vip.policy.normal.clone()), None].into_iter().cycle().take(1000) {
+            bench.rib.set(vip.prefixes[0], route);
+            bench.session.reconsider(vip.prefixes[0], &bench.rib);
+            most = most.max(bench.session.transmit(Side::Outgoing, &bench.rib, bench.now).len());
+        }
+        bench.hear(Side::Outgoing, packet::encode_keepalive);
+        bench.wait();
+    }
+    assert_eq!((most, bench.now - started), (46, Duration::from_secs(18)));
+    assert_eq!(bench.session.status().last_failure.unwrap().to_string(), "sent Send Hold Timer Expired (8/0)");
+}
+
+#[test]
+fn a_router_that_refuses_capabilities_is_offered_none() {
+    let mut bench = Bench::new();
+    bench.session.connected(Side::Outgoing, ADDRESSES, bench.now);
+    bench.hear(Side::Outgoing, |bytes| packet::encode_notification(&Code::UNSUPPORTED_PARAMETER.into(), bytes));
+    bench.session.connected(Side::Outgoing, ADDRESSES, bench.now);
+    assert!(matches!(bench.sent()[..], [Message::Open(open)] if open.capabilities == Capabilities::default()));
+}

@@ -105,9 +105,7 @@ impl<'a> Reader<'a> {
     }
 
     pub fn mismatch<T>(&mut self, node: &Node, expected: &str) -> Option<T> {
-        if node.raw().is_none() {
-            self.hide(node);
-        }
+        self.hide(node);
         self.refuse(node.span, format!("expected {expected}, found {}", node.describe()))
     }
 
@@ -141,7 +139,13 @@ impl<'a> Reader<'a> {
     pub fn unknown_key(&mut self, key: &Node, value: &Node, known: &[&str]) {
         // It may be a misspelt `auth_password`.
         self.hide(value);
-        let name = key.raw().unwrap_or_default();
+        // And in YAML, `token:secret` without its space is all key.
+        let whole = key.raw().unwrap_or_default();
+        let name = whole.split([':', '=']).next().unwrap_or_default();
+        if name != whole {
+            self.hidden.push(key.span);
+            return self.error(key.span, format!("`{}` needs a colon and a space after it", shortened(name)));
+        }
         if let Some(nearest) = nearest(name, known.iter().copied()) {
             self.error(key.span, format!("unknown key `{}`; the nearest known key is `{nearest}`", shortened(name)));
         } else {
@@ -237,7 +241,8 @@ macro_rules! table {
                 const KEYS: &[&str] = &[$(key_name(stringify!($field))),*];
                 let entries = reader.entries(node)?;
                 // A YAML table starts where its first key does.
-                let span = entries.first().filter(|_| node.span.range().is_empty()).map_or(node.span, |e| e.0.span);
+                let is_bare = node.span.range().is_empty() && node.span.start > 0;
+                let span = entries.first().filter(|_| is_bare).map_or(node.span, |entry| entry.0.span);
                 let mut table = Self { span, $($field: $crate::config::reader::Key::absent(span),)* };
                 for (key, value) in entries {
                     match key.raw().unwrap_or_default() {

@@ -1,1 +1,187 @@
+use std::time::Duration;
 
+use super::*;
+
+const HEAD: &str = "schema: v1\nrouter: { asn: 65001, router_id: 192.0.2.2 }\n\
+    bgp: { neighbors: [{ name: tor, address: 192.0.2.1, peer_asn: 65000 }] }\n";
+
+fn read(name: &str, text: impl AsRef<[u8]>) -> Result<Loaded, Invalid> {
+    let environment = |name: &str| match name {
+        "ASN" => Some("65001".to_owned()),
+        "ODD" => Some("a\"b' #{x}: %{ASN}\\".to_owned()),
+        _ => None,
+    };
+    parse(name.as_ref(), text.as_ref(), Context { environment: &environment, verify: &mut |_| Ok(()) })
+}
+
+/// A file with one neighbor, and these VIPs in YAML.
+pub fn with_vips(vips: &str) -> Config {
+    read("felis.yaml", format!("{HEAD}vips: {vips}")).unwrap_or_else(|error| panic!("{error}")).config
+}
+
+#[track_caller]
+fn refusal(name: &str, text: impl AsRef<[u8]>) -> String {
+    read(name, text).unwrap_err().illustrated()
+}
+
+#[test]
+fn the_defaults_are_the_documented_ones() {
+    let spelled_out = "
+        schema: V1
+        router: { asn: '0.65001', router_id: 192.0.2.2, local_address: 0.0.0.0 }
+        api: { listen: 'localhost:59179', socket: /run/felis/felis.sock, read_header_timeout: 10s, read_timeout: 0.5m,
+               write_timeout: 1m, idle_timeout: 1m 60s }
+        logging: { level: INFO, format: Text }
+        paths: { state_dir: /var/lib/felis, procfs: /proc }
+        xdp: { enabled: yes, mode: auto, pin_path: /sys/fs/bpf/felis, exempt: [] }
+        bgp:
+          hold_time: 1m30s
+          keepalive_time: 30000ms
+          listen_port: 179
+          graceful_restart: true
+          shutdown_wait: 5s
+          neighbors: [{ name: tor, address: 192.0.2.1, peer_asn: AS65000, port: '179', passive: false, required: true,
+                        auth_password: '', bfd: { enabled: false } }]
+        vips:
+          - name: web
+            prefixes: [198.51.100.10/32]
+            neighbors: [tor]
+            checks_policy: http
+            checks:
+              - { type: HTTP, name: http, interval: 1s, timeout: 100ms, rise: 1, fall: 3,
+                  http: { url: /, proto: http, host: 198.51.100.10, port: 80, method: get, response_codes: 200 } }
+            policy:
+              fail_action: lower-priority
+              drop_after: 0s
+              announce: { as_path_prepend: 0, local_pref: 100 }
+              lower_priority: { as_path_prepend: 6, local_pref: 50, communities: [] }";
+    assert_eq!(
+        read("a.yml", spelled_out).unwrap().config,
+        with_vips("[{ name: web, prefix: 198.51.100.10, check: { type: http } }]")
+    );
+}
+
+#[test]
+fn the_way_a_file_was_saved_does_not_matter() {
+    for (name, text) in
+        [("a.toml", include_str!("../../dist/felis.toml")), ("a.YAML", include_str!("../../dist/felis.yaml"))]
+    {
+        let utf16: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for variant in [format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes(), text.trim_end().into(), utf16] {
+            assert_eq!(read(name, variant).unwrap().config, read(name, text).unwrap().config);
+        }
+    }
+}
+
+#[test]
+fn yaml_merges_and_bare_communities_mean_what_their_author_meant() {
+    let config = read("a.yaml", include_str!("../../dist/felis.yaml")).unwrap().config;
+    let second = &config.bgp.neighbors[1];
+    assert_eq!(
+        (&*second.name, second.asn, second.bfd.unwrap().transmit),
+        ("tor-b", Asn(65000), Duration::from_millis(100))
+    );
+    let communities = [Community::Standard(65001 << 16 | 666), Community::Standard(0xffff_ff01)];
+    assert_eq!(config.vips["dns"].policy.lower.attributes.communities, communities.into());
+}
+
+#[test]
+fn placeholders_hold_any_text_work_without_quotes_and_are_not_sought_in_comments() {
+    let toml = "schema = 'v1' # %{NONE}\nvips = []\nrouter = { asn = %{ASN}, router_id = '192.0.2.2' }\n\
+        bgp.neighbors = [{ name = '%%{ASN}', address = '192.0.2.1', peer_asn = 1.10, auth_password = \"<%{ODD}>\" }]";
+    let yaml = "schema: v1 # %{NONE}\nvips: []\nrouter: { asn: %{ASN}, router_id: 192.0.2.2 }\nbgp:\n  neighbors:\n  \
+        - name: %%{ASN}\n    address: 192.0.2.1\n    peer_asn: 1.10\n    auth_password: <%{ODD}>";
+    for config in [read("a.toml", toml), read("a.yaml", yaml)].map(|loaded| loaded.unwrap().config) {
+        let neighbor = &config.bgp.neighbors[0];
+        assert_eq!((config.router.asn, neighbor.asn, &*neighbor.name), (Asn(65001), Asn(65546), "%{ASN}"));
+        assert_eq!(neighbor.password.as_ref().unwrap().expose(), "<a\"b' #{x}: %{ASN}\\>");
+    }
+}
+
+#[test]
+fn every_error_is_reported_at_once_with_its_line() {
+    let file = r#"schema = "v1"
+router = { asn = "%{MY_ASN}", router_id = "%{MY_ID}" }
+[bgp]
+hold_time = 90
+neighbors = [{ name = "tor", adress = "fe80::1", peer_asn = 0 }]
+[[vips]]
+name = "web"
+prefix = "198.51.100.10/24"
+check = { type = "sql", sql = { dsn = "x" } }
+[[vips]]
+name = "web"
+prefix = "203.0.113.0/24"
+neighbors = ["top"]
+check = { type = "tcp", interval = "50ms", tcp = { port = 80 } }
+[[vips]]
+name = "api"
+prefix = "203.0.113.0/24"
+check = { type = "always" }
+checks_policy = "alway"
+policy.announce.communities = ["65536:1"]
+"#;
+    insta::assert_snapshot!(refusal("felis.toml", file));
+}
+
+#[test]
+fn no_error_shows_a_secret() {
+    let neighbor = |keys: &str| format!("bgp.neighbors = [{{ {keys}, port = 'x' }}]");
+    let http = |keys: &str| format!("vips = [{{ check = {{ type = 'http', http = {{ {keys}, port = 'x' }} }} }}]");
+    let toml = [
+        neighbor("auth_password = 'hunter2'"),
+        neighbor("auth_pasword = 'hunter2'"),
+        neighbor("auth_password = ['hunter2']"),
+        neighbor(&format!("auth_password = '{}'", "hunter2".repeat(20))),
+        neighbor("auth_password = hunter2"),
+        http("headers = { Authorization = \"hunter2\\n\\u0000x\" }"),
+        http("headers = 'hunter2'"),
+        http("url = 'htp://a:hunter2@b/', proxy = 'socks5://a:hunter2@b'"),
+        "api.token = \"hunter2".into(),
+        "api.token = 'hunter2 x'".into(),
+        "[x]\nX-Key = hunter2".into(),
+        "router.asn = 'x' # hunter2".into(),
+    ];
+    let yaml = [
+        "api:\n  token: 'hunter2",
+        "api: { token: hunter2: x }",
+        "api:\n  token: a\n  token: hunter2",
+        "api:\n  token:hunter2",
+        "api: { token:hunter2 }",
+    ];
+    for (name, text) in toml.iter().map(|text| ("a.toml", &**text)).chain(yaml.map(|text| ("a.yaml", text))) {
+        assert!(!refusal(name, text).contains("hunter2"), "{}", refusal(name, text));
+    }
+}
+
+#[test]
+fn pathosds_own_sections_load_and_warn_only_if_they_are_on() {
+    let warnings = |more: &str| read("a.yaml", format!("{HEAD}vips: []\n{more}")).unwrap().warnings.len();
+    assert_eq!(warnings("otel: { endpoint: 'grpc://collector.example:4317', headers: { key: '%{UNSET}' } }"), 1);
+    assert_eq!(warnings("otel: { endpoint: 'grpc://collector.example:4317', enabled: false }"), 0);
+    assert_eq!(warnings("logging: { otel_level: debug }"), 1);
+    let gobgp = |enabled| HEAD.replace("bgp: {", &format!("bgp: {{ gobgp_api: {{ enabled: {enabled} }},")) + "vips: []";
+    assert_eq!([true, false].map(|enabled| read("a.yaml", gobgp(enabled)).unwrap().warnings.len()), [1, 0]);
+}
+
+#[test]
+fn a_full_url_names_the_server_and_the_connection_goes_to_the_vip() {
+    let config = with_vips(
+        "[{ name: a, prefix: '2001:db8:f::1', check: { type: http, http: { url: 'HTTPS://Web.example:8443?x=1' } } }]",
+    );
+    let Probe::Http(http) = &config.vips["a"].checks[0].probe else { panic!() };
+    assert_eq!((http.server.to_string(), http.target.to_string()), ("[2001:db8:f::1]:8443".into(), "/?x=1".into()));
+    assert_eq!(http.tls.as_ref().unwrap().server_name.to_string(), "web.example");
+    assert_eq!(http.headers.iter().find(|(name, _)| name == "host").unwrap().1, "web.example:8443");
+}
+
+proptest::proptest! {
+    #![proptest_config(proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_duration_reads_the_same_in_any_units(minutes in 0..999_u64, seconds in 0..60_u64, millis in 0..1000_u64, gap in " ?") {
+        let expected = Ok(Duration::from_millis((minutes * 60 + seconds) * 1000 + millis));
+        proptest::prop_assert_eq!(parse_duration(&format!("{minutes}m{gap}{seconds}s{gap}{millis}ms")), expected.clone());
+        proptest::prop_assert_eq!(parse_duration(&format!("{}.{millis:03}S", minutes * 60 + seconds)), expected);
+    }
+}

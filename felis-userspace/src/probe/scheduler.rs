@@ -78,8 +78,9 @@ impl Scheduler {
         let (now, interval) = (Instant::now(), probe.check.interval);
         let first = now + interval.min(self.opening).mul_f64(self.phase);
         let grid = now + interval.mul_f64(self.phase);
+        let catch_up = self.opening.max(Duration::from_secs(5)).mul_f64(self.phase);
         let requests = Arc::<Requests>::default();
-        let task = Task { shared: self.shared.clone(), requests: requests.clone(), id, vip, probe, grid };
+        let task = Task { shared: self.shared.clone(), requests: requests.clone(), id, vip, probe, grid, catch_up };
         self.tasks.insert(id, (tokio::spawn(task.run(first)).abort_handle(), requests));
     }
 
@@ -120,6 +121,8 @@ struct Task {
     probe: Probe,
     /// Its turns are at this time and at every interval after it.
     grid: Instant,
+    /// The longest that it waits for a turn that it has missed.
+    catch_up: Duration,
 }
 
 impl Task {
@@ -128,7 +131,7 @@ impl Task {
         loop {
             let pauses = self.shared.pauses();
             let was_asked = tokio::time::timeout_at(due.into(), self.requests.asked.notified()).await.is_ok();
-            // After a pause every check is overdue. Each waits for its own next turn, or all would go at once; but
+            // After a pause every check is overdue. Each waits its turn, or all would go at once; but
             // only once, or an overloaded host would never probe.
             let late = due.elapsed();
             let was_paused = late > STALL || late > Duration::from_millis(2) && self.shared.pauses() != pauses;
@@ -142,7 +145,9 @@ impl Task {
                 let (report, kind) = (self.probe().await, self.probe.check.probe.kind());
                 self.shared.findings.send(Finding { vip: self.vip.clone(), id: self.id, kind, report, askers }).ok();
             }
-            if !was_asked {
+            if skips {
+                due = self.turn_after(Instant::now()).min(Instant::now() + self.catch_up);
+            } else if !was_asked {
                 // Half an interval at least, also between the first turn and the grid.
                 due = self.turn_after(Instant::now().max(due + interval / 2));
             }

@@ -2,7 +2,7 @@
 
 use std::{
     fmt::Write,
-    net::{IpAddr, Ipv6Addr},
+    net::{IpAddr, Ipv6Addr, UdpSocket},
     os::fd::{AsFd, OwnedFd},
     path::Path,
     time::Instant,
@@ -11,13 +11,13 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf,
-    maps::{Array, LpmTrie, lpm_trie::Key},
+    maps::{LpmTrie, lpm_trie::Key},
     programs::Xdp,
 };
 use felis::xdp::{self, Filter, Own, Wanted};
 use felis_lab::{
-    Host, Lab, Site,
-    frame::{UDP, frame, live_run, program_id, test_run},
+    Host, Lab, Site, Usage,
+    frame::{UDP, frame, program_id, test_run},
 };
 use rustix::thread::{CpuSet, sched_setaffinity};
 use serde_json::Value;
@@ -102,7 +102,7 @@ pub fn cost(rivals: &Path, report: &mut Report) -> Result<()> {
             let frames: Vec<_> = (0..32).map(|n| frame(&[], to((round * 32 + n) * 7919), UDP, &[], 64)).collect();
             let time = |program: &dyn AsFd, verdict| {
                 let started = Instant::now();
-                frames.iter().for_each(|frame| assert_eq!(test_run(program, frame, REPEAT).0, verdict, "{measure}"));
+                frames.iter().for_each(|frame| assert_eq!(test_run(program, frame, REPEAT), verdict, "{measure}"));
                 started.elapsed().as_secs_f64() * 1e9 / f64::from(32 * REPEAT)
             };
             let baseline = time(&empty, DROP);
@@ -138,10 +138,14 @@ pub fn cost(rivals: &Path, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Live frames from one processor, received on another in native mode.
+/// Frames from one processor, received on another in native mode.
+///
+/// A socket cannot send as fast as XDP drops, so the figure is the frames for each second that the receiving thread
+/// runs: what its core would manage if it were kept busy.
 pub fn rate(rivals: &Path, report: &mut Report) -> Result<()> {
+    let empty = rival(&mut Ebpf::load_file(rivals)?, "empty")?;
     // On a thread of its own, since it pins that.
-    std::thread::scope(|scope| scope.spawn(|| Wire::new(rivals)?.measure(report)).join())
+    std::thread::scope(|scope| scope.spawn(|| Wire::new()?.measure(&empty, report)).join())
         .expect("the benchmark panicked")
 }
 
@@ -149,21 +153,19 @@ struct Wire {
     lab: Lab,
     sender: Host,
     receiver: Host,
-    rivals: Ebpf,
-    generator: OwnedFd,
 }
 
 impl Wire {
-    const FRAMES: u32 = 3_000_000;
+    const FRAMES: usize = 200_000;
 
-    fn new(rivals: &Path) -> Result<Self> {
-        let (lab, mut rivals) = (Lab::new(), Ebpf::load_file(rivals)?);
+    fn new() -> Result<Self> {
+        let lab = Lab::new();
         let [sender, receiver] = ["sender", "receiver"].map(|name| lab.host(name));
         // Nothing else may cross the wire, or the counts would not match.
         for host in [&sender, &receiver] {
             host.sysctl("ipv6/conf/default/disable_ipv6", "1");
         }
-        lab.cable((&sender, "eth0", ""), (&receiver, "bench0", ""));
+        lab.cable((&sender, "eth0", "192.0.2.1/24"), (&receiver, "bench0", ""));
         // GRO gives veth a receive queue even without an XDP program, as nftables needs.
         for line in [
             "ip link set bench0 address 02:00:00:00:00:02",
@@ -173,12 +175,16 @@ impl Wire {
         ] {
             receiver.run(line);
         }
-        std::fs::write(receiver.path("sys/class/net/bench0/threaded"), "1")?;
-        Ok(Self { generator: rival(&mut rivals, "generate")?, lab, sender, receiver, rivals })
+        sender.run("ip neighbour add 192.0.2.2 lladdr 02:00:00:00:00:02 dev eth0");
+        sender.run("ip route add default via 192.0.2.2");
+        // A thread of its own, woken every 200 µs rather than for every frame.
+        for (setting, value) in [("threaded", "1"), ("napi_defer_hard_irqs", "1000"), ("gro_flush_timeout", "200000")] {
+            std::fs::write(receiver.path("sys/class/net/bench0").join(setting), value)?;
+        }
+        Ok(Self { lab, sender, receiver })
     }
 
-    fn measure(mut self, report: &mut Report) -> Result<()> {
-        let empty = rival(&mut self.rivals, "empty")?;
+    fn measure(self, empty: &OwnedFd, report: &mut Report) -> Result<()> {
         for (count, vips) in [(XDP_FILTER_LIMIT, "10,000"), (65_536, "65,536")] {
             let (ours, theirs) = (felis(hosts(ipv4, count))?, xdp_filter(&self.lab, ipv4, count)?);
             let elements = (0..count).map(|n| ipv4(n).to_string()).collect::<Vec<_>>().join(",");
@@ -213,15 +219,9 @@ impl Wire {
                     );
                     report.add(
                         &format!("Dropped on veth, {vips} VIPs"),
-                        "Mpps",
+                        "Mpps of receiver time",
                         name,
                         delivered as f64 / seconds / 1e6,
-                    );
-                    report.add(
-                        &format!("Offered on veth, {vips} VIPs"),
-                        "Mpps",
-                        name,
-                        f64::from(Self::FRAMES) / seconds / 1e6,
                     );
                 }
             }
@@ -229,21 +229,23 @@ impl Wire {
         Ok(())
     }
 
-    /// Returns how many frames the receiver took, and in how many seconds.
-    fn blast(&mut self, destinations: u32) -> Result<(u64, f64)> {
-        let index = link(&self.sender, "eth0")["ifindex"].as_u64().context("no interface")?.try_into()?;
-        let mut state: Array<_, [u32; 3]> = self.rivals.map_mut("GENERATOR").context("no generator")?.try_into()?;
-        state.set(0, [index, destinations, 0], 0)?;
-        for task in std::fs::read_dir("/proc")?.flatten() {
-            if std::fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.starts_with("napi/bench0")) {
-                pin_to(1, rustix::process::Pid::from_raw(task.file_name().to_string_lossy().parse()?))?;
-            }
-        }
+    /// Returns how many frames the receiver took, and how many seconds its thread ran.
+    fn blast(&self, destinations: u32) -> Result<(u64, f64)> {
+        let is_ours = |task: &std::fs::DirEntry| {
+            std::fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.starts_with("napi/bench0"))
+        };
+        let thread = std::fs::read_dir("/proc")?.flatten().find(is_ours).context("the receive queue has no thread")?;
+        let thread: u32 = thread.file_name().to_string_lossy().parse()?;
+        pin_to(1, rustix::process::Pid::from_raw(thread.cast_signed()))?;
         pin_to(0, None)?;
-        let received = || link(&self.receiver, "bench0")["stats64"]["rx"]["packets"].as_u64().unwrap_or_default();
-        let (before, started) = (received(), Instant::now());
-        self.sender.enter(|| live_run(&self.generator, &frame(&[], ipv4(0), UDP, &[], 64), Self::FRAMES));
-        let seconds = started.elapsed().as_secs_f64();
-        Ok((received() - before, seconds))
+        let socket = self.sender.enter(|| UdpSocket::bind("0.0.0.0:0"))?;
+        let sent = || link(&self.sender, "eth0")["stats64"]["tx"]["packets"].as_u64().unwrap_or_default();
+        let before = (sent(), Usage::of(thread).cpu);
+        // A stride that no cache can follow.
+        for position in std::iter::successors(Some(0), |at| Some((at + 40_503) % destinations)).take(Self::FRAMES) {
+            socket.send_to(&[0; 22], (ipv4(position), 9))?;
+        }
+        let ran = Usage::of(thread).cpu.saturating_sub(before.1);
+        Ok((sent() - before.0, ran.as_secs_f64()))
     }
 }
