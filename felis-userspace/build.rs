@@ -12,7 +12,9 @@ fn main() {
     let commit = std::env::var("FELIS_COMMIT").ok().or_else(|| {
         // The log of HEAD grows with every commit and checkout.
         let log = git(&["rev-parse", "--git-path", "logs/HEAD"]).filter(|path| std::fs::exists(path).unwrap_or(false));
-        log.into_iter().for_each(|path| println!("cargo::rerun-if-changed={path}"));
+        if let Some(path) = log {
+            println!("cargo::rerun-if-changed={path}");
+        }
         git(&["rev-parse", "--short=12", "HEAD"])
     });
     println!("cargo::rustc-env=FELIS_COMMIT={}", commit.as_deref().unwrap_or("unknown"));

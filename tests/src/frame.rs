@@ -42,9 +42,9 @@ pub fn program_id(program: impl AsFd) -> String {
     about.lines().find_map(|line| line.strip_prefix("prog_id:")).expect("a program").trim().to_owned()
 }
 
-/// Runs an XDP program on a frame, `repeat` times. Returns its verdict.
+/// Runs an XDP program on a frame, `repeat` times. Returns its verdict, and the mean nanoseconds of a run.
 #[allow(unsafe_code, reason = "aya runs only the programs that it still owns")]
-pub fn test_run(program: impl AsFd, frame: &[u8], repeat: u32) -> u32 {
+pub fn test_run(program: impl AsFd, frame: &[u8], repeat: u32) -> (u32, u32) {
     /// The `test` member of `union bpf_attr`.
     #[repr(C)]
     #[derive(Default)]
@@ -62,5 +62,5 @@ pub fn test_run(program: impl AsFd, frame: &[u8], repeat: u32) -> u32 {
     // SAFETY: the kernel reads `frame` through the one pointer, and writes only to `test`.
     let result = unsafe { libc::syscall(libc::SYS_bpf, PROG_TEST_RUN, &raw mut test, size_of::<Test>()) };
     assert_eq!(result, 0, "BPF_PROG_TEST_RUN: {}", std::io::Error::last_os_error());
-    test.verdict
+    (test.verdict, test.nanoseconds)
 }

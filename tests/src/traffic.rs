@@ -14,7 +14,7 @@ use crate::Host;
 
 const PORT: u16 = 9;
 
-/// Runs a step over and over on a thread, and adds up what it returns.
+/// Does some work over and over on a thread, and adds up what it returns.
 struct Worker {
     stop: Arc<AtomicBool>,
     total: Arc<AtomicU64>,
@@ -22,12 +22,12 @@ struct Worker {
 }
 
 impl Worker {
-    fn start(mut step: impl FnMut() -> u64 + Send + 'static) -> Self {
+    fn start(mut work: impl FnMut() -> u64 + Send + 'static) -> Self {
         let (stop, total) = (Arc::<AtomicBool>::default(), Arc::<AtomicU64>::default());
         let shared = (stop.clone(), total.clone());
         let thread = std::thread::spawn(move || {
             while !shared.0.load(Relaxed) {
-                shared.1.fetch_add(step(), Relaxed);
+                shared.1.fetch_add(work(), Relaxed);
             }
         });
         Self { stop, total, thread: Some(thread) }

@@ -54,19 +54,20 @@ fn a_stuck_engine_fails_healthz_starves_the_watchdog_and_loses_its_routes() {
     let mut command = Felis::run_command(&site.edge, binary());
     command.env("NOTIFY_SOCKET", site.edge.path("notify"));
     let felis = Felis::launch(&site.edge, binary(), command);
-    let (hear, heard) = std::sync::mpsc::channel();
+    let (forward, heard) = std::sync::mpsc::channel();
     std::thread::spawn(move || {
         let mut message = [0; 512];
         while systemd
             .recv(&mut message)
-            .is_ok_and(|length| hear.send(String::from_utf8_lossy(&message[..length]).into_owned()).is_ok())
-        {}
+            .is_ok_and(|length| forward.send(String::from_utf8_lossy(&message[..length]).into_owned()).is_ok())
+        {
+        }
     });
-    let hears = |words: &str| wait_until(words, || heard.try_iter().any(|message| message.contains(words)));
-    hears("STATUS=VIPs: 1 announced, 0 pessimized, 0 withdrawn; neighbors: 1 of 1 established");
+    let expect = |words: &str| wait_until(words, || heard.try_iter().any(|message| message.contains(words)));
+    expect("STATUS=VIPs: 1 announced, 0 pessimized, 0 withdrawn; neighbors: 1 of 1 established");
     felis.cli("reload").expect(0, "unchanged");
-    hears("RELOADING=1");
-    hears("READY=1");
+    expect("RELOADING=1");
+    expect("READY=1");
 
     let frozen = felis.process.freeze_thread("felis");
     wait_eq(|| felis.http("GET /healthz").status, 503);
@@ -76,9 +77,9 @@ fn a_stuck_engine_fails_healthz_starves_the_watchdog_and_loses_its_routes() {
     assert!(heard.recv_timeout(Duration::from_secs(1)).ok().is_none_or(|message| !message.contains("WATCHDOG")));
     drop(frozen);
     wait_eq(|| bird.count("edge"), 1);
-    hears("WATCHDOG=1");
+    expect("WATCHDOG=1");
     felis.process.signal(Signal::TERM);
-    hears("STOPPING=1");
+    expect("STOPPING=1");
 }
 
 #[test]
@@ -98,7 +99,7 @@ fn a_pause_causes_no_burst_of_probes_and_no_false_verdict() {
         (0..100).map(|n| Site::vip_with(&format!("v{n}"), &Site::address(n).to_string(), check, "")).collect();
     // This one is always in the middle of a probe.
     let _slow = felis_lab::Service::custom(&site.edge, 81, |mut stream| {
-        stream.read(&mut [0; 512]).ok();
+        assert!(stream.read(&mut [0; 512]).is_ok_and(|length| length > 0));
         std::thread::sleep(Duration::from_millis(900));
         std::io::Write::write_all(&mut stream, b"HTTP/1.1 200 OK\r\n").ok();
         std::thread::sleep(Duration::from_millis(300));

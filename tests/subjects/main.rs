@@ -61,6 +61,7 @@ fn documented(info: &str) -> String {
 }
 
 #[track_caller]
+#[allow(clippy::needless_pass_by_value, reason = "it takes references too")]
 fn assert_has(text: impl ToString, words: &str) {
     let text = text.to_string();
     assert!(text.contains(words), "no `{words}` in:\n{text}");

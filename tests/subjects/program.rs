@@ -109,7 +109,7 @@ fn the_program_agrees_with_a_plain_model_across_reloads() {
                     }
                 }
                 assert_eq!(
-                    test_run(&*filter.program, &frame, 1),
+                    test_run(&*filter.program, &frame, 1).0,
                     expected,
                     "seed {seed}: to {to}: {:02x?}",
                     &frame[..42]
@@ -131,15 +131,15 @@ fn truncated_and_foreign_frames_pass_uncounted() {
         for tags in [&[][..], &[0x8100], &[0x88a8, 0x8100]] {
             let (whole, start) = (frame(tags, to.parse().unwrap(), UDP, &[], 100), 14 + 4 * tags.len());
             for length in 14..start + header {
-                assert_eq!(test_run(&*filter.program, &whole[..length], 1), PASS, "{to} cut at {length}");
+                assert_eq!(test_run(&*filter.program, &whole[..length], 1).0, PASS, "{to} cut at {length}");
             }
             // ARP, and an IP version that is not the frame's.
             for (at, byte) in [(start - 1, 0x06), (start, 0x55)] {
                 let mut foreign = whole.clone();
                 foreign[at] = byte;
-                assert_eq!(test_run(&*filter.program, &foreign, 1), PASS);
+                assert_eq!(test_run(&*filter.program, &foreign, 1).0, PASS);
             }
-            assert_eq!(test_run(&*filter.program, &whole, 1), DROP);
+            assert_eq!(test_run(&*filter.program, &whole, 1).0, DROP);
         }
     }
     let total = filter.meter.read().unwrap().grand_total();
@@ -151,6 +151,6 @@ fn the_kernel_holds_the_limit_of_prefixes() {
     let mut filter = load(65_536, &BTreeSet::new(), true);
     let addresses = || (0..65_536).map(|number| IpAddr::from(felis_lab::Site::address(number)));
     filter.install(&wanted(addresses().map(IpNet::from)), &Own::default()).unwrap();
-    assert!(addresses().step_by(16).all(|to| test_run(&*filter.program, &frame(&[], to, UDP, &[], 64), 1) == DROP));
+    assert!(addresses().step_by(16).all(|to| test_run(&*filter.program, &frame(&[], to, UDP, &[], 64), 1).0 == DROP));
     assert_eq!(filter.meter.read().unwrap().grand_total().dropped_packets, 4096);
 }

@@ -1,4 +1,4 @@
-//! BGP with BIRD, FRR and GoBGP, judged by what each router holds.
+//! BGP with BIRD, FRR and `GoBGP`, judged by what each router holds.
 
 use felis_lab::{Bird, Felis, Frr, Signal, Site, wait_eq, wait_for, wait_until};
 use serde_json::{Value, json};

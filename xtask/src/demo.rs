@@ -1,6 +1,7 @@
 //! `cargo xtask run`: a real failover. Every figure is read from the running system.
 
 use std::{
+    fmt::Write,
     os::unix::process::CommandExt,
     path::Path,
     process::Command,
@@ -80,7 +81,7 @@ impl Demo {
             let (host, gateway, address) = (lab.host(name), format!("192.0.2.{first}"), format!("192.0.2.{}", first + 1));
             lab.cable((&host, "eth0", &format!("{address}/30")), (&router, name, &format!("{gateway}/30")));
             host.run(&format!("ip route add default via {gateway}"));
-            config += &format!("protocol bgp {name} {{ local as 65000; neighbor {address} as 65001; ipv4 {{ import all; export none; }}; }}");
+            write!(config, "protocol bgp {name} {{ local as 65000; neighbor {address} as 65001; ipv4 {{ import all; export none; }}; }}").ok();
             let service = Service::http(&host, 80);
             let felis = Felis::start(&host, binary, &edge_config(&address, &gateway));
             Edge { sink: Sink::open(&host, VIP), felis, service }

@@ -125,11 +125,10 @@ impl Toolchain {
             Command::new("rustup").args(["component", "add", "rust-src"]).run()?;
         }
         let llvm = field("LLVM version: ")?.split('.').next().unwrap_or_default();
-        install::cargo_tool("bpf-linker", LINKER_VERSION, |install| {
+        if let Some(mut install) = install::cargo_install("bpf-linker", LINKER_VERSION) {
             install.args(["--no-default-features", "--features", &format!("llvm-{llvm}")]);
-            install.env("LLVM_PREFIX", borrow_llvm(&sysroot)?);
-            Ok(())
-        })?;
+            install.env("LLVM_PREFIX", borrow_llvm(&sysroot)?).run()?;
+        }
         let version = format!("rustc {}, bpf-linker {LINKER_VERSION}", field("release: ")?);
         Ok(Self { sysroot, host: field("host: ")?.to_owned(), version })
     }

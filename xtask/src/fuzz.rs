@@ -19,7 +19,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    install::cargo_tool("cargo-fuzz", "0.13.2", |_| Ok(()))?;
+    install::cargo_tool("cargo-fuzz", "0.13.2")?;
     let all = cargo().args(["fuzz", "list"]).read()?;
     for target in
         all.lines().filter(|target| options.targets.is_empty() || options.targets.iter().any(|name| name == target))

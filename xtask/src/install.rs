@@ -76,16 +76,21 @@ pub fn packages(wanted: &[Package]) -> Result<()> {
     as_root("unshare").args(["--mount", "sh", "-c", INSTALL_QUIETLY, "install"]).args(missing).run()
 }
 
-/// Installs a tool from crates.io, unless it is there. `configure` may add to `cargo install`.
-pub fn cargo_tool(name: &str, version: &str, configure: impl FnOnce(&mut Command) -> Result<()>) -> Result<()> {
+/// Installs a tool from crates.io, unless it is there.
+pub fn cargo_tool(name: &str, version: &str) -> Result<()> {
+    cargo_install(name, version).map_or(Ok(()), |mut install| install.arg("--locked").run())
+}
+
+/// The command that installs a tool from crates.io. `None` if it is there.
+pub fn cargo_install(name: &str, version: &str) -> Option<Command> {
     let listed = std::fs::read_to_string(tools().join(".crates.toml")).unwrap_or_default();
     if listed.contains(&format!("\"{name} {version} ")) {
-        return Ok(());
+        return None;
     }
     eprintln!("Installing {name} {version} into {}", tools().display());
     let mut command = cargo();
     // These tools run for seconds; an optimised build would take minutes longer.
     command.args(["install", "--quiet", "--debug", name, "--version", version, "--root"]).arg(tools());
-    configure(command.env("CARGO_PROFILE_DEV_DEBUG", "false"))?;
-    command.run()
+    command.env("CARGO_PROFILE_DEV_DEBUG", "false");
+    Some(command)
 }

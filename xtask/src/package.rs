@@ -32,16 +32,11 @@ const GENERATED: [(&[&str], &str); 4] = [
     (&["completions", "fish"], "usr/share/fish/vendor_completions.d/felis.fish"),
 ];
 
-fn locked(install: &mut Command) -> Result<()> {
-    install.arg("--locked");
-    Ok(())
-}
-
 /// Returns the .deb.
 pub fn run() -> Result<PathBuf> {
-    install::packages(&[Package("dpkg-dev", "dpkg-shlibdeps")])?;
-    install::cargo_tool("cargo-deb", "3.8.0", locked)?;
-    install::cargo_tool("cargo-generate-rpm", "0.21.1", locked)?;
+    install::packages(&[Package("dpkg-dev", "dpkg-shlibdeps"), Package("xz-utils", "xz")])?;
+    install::cargo_tool("cargo-deb", "3.8.0")?;
+    install::cargo_tool("cargo-generate-rpm", "0.21.1")?;
     let (binary, out) = (shell::build(true)?, root().join("target/package"));
     fs::remove_dir_all(&out).ok();
     lay_out(&binary, &out.join("root"))?;
@@ -52,8 +47,7 @@ pub fn run() -> Result<PathBuf> {
             "--quiet",
             "--no-build",
             "--no-strip",
-            "--compress-type",
-            "gz",
+            "--compress-system",
             "--package",
             "felis-userspace",
             "--output",
@@ -74,7 +68,9 @@ pub fn run() -> Result<PathBuf> {
 
     let packages: Vec<_> =
         fs::read_dir(&out)?.flatten().map(|entry| entry.path()).filter(|path| path.is_file()).collect();
-    packages.iter().for_each(|path| println!("{}", path.display()));
+    for path in &packages {
+        println!("{}", path.display());
+    }
     packages.into_iter().find(|path| path.extension() == Some("deb".as_ref())).context("cargo-deb made no package")
 }
 
@@ -105,6 +101,6 @@ fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
 
 /// `cargo xtask deny`.
 pub fn deny() -> Result<()> {
-    install::cargo_tool("cargo-deny", "0.22.3", locked)?;
+    install::cargo_tool("cargo-deny", "0.22.3")?;
     cargo().args(["deny", "--workspace", "--all-features", "check", "licenses", "sources", "bans"]).run()
 }

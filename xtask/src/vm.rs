@@ -59,7 +59,7 @@ pub fn run() -> Result<()> {
 }
 
 fn examine(guest: &mut Guest, bird: &Bird) -> Result<()> {
-    guest.expect("uname -r", "6.1.")?;
+    guest.expect("export NO_COLOR=1 SYSTEMD_PAGER=; uname -r", "6.1.")?;
     guest.expect(
         "cp /root/felis.deb /tmp; dpkg -i /tmp/felis.deb; systemctl start felis; systemctl is-active felis",
         "inactive",

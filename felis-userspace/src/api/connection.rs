@@ -79,7 +79,7 @@ async fn respond(
 
     request.extensions_mut().insert(caller);
     progress.send_modify(|(phase, since)| {
-        (*phase, *since) = (Phase::Body, if *phase == Phase::Head { *since } else { Instant::now() })
+        (*phase, *since) = (Phase::Body, if *phase == Phase::Head { *since } else { Instant::now() });
     });
     let response = router.call(request.map(|body| watched(body, OnDrop(progress.clone(), Phase::Replying)))).await?;
     if response.headers().get(http::header::CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream") {

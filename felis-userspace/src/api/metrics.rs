@@ -26,7 +26,7 @@ pub fn check_durations() -> HistogramVec {
 pub fn render(board: &Board) -> String {
     let (mut page, vips) = (Page(String::new()), board.vips());
     page.gauge("build_info", "The version that runs.", |add| {
-        add(&[("version", crate::VERSION), ("commit", crate::COMMIT)], 1.0)
+        add(&[("version", crate::VERSION), ("commit", crate::COMMIT)], 1.0);
     });
     page.vips(&vips, board);
     if let Some(reading) = board.traffic() {
@@ -35,7 +35,7 @@ pub fn render(board: &Board) -> String {
     page.checks(&vips);
     let tasks = board.probe_runtime.metrics().num_alive_tasks();
     page.gauge("probe_tasks", "Tasks on the probes' thread: one a check, and a few while they probe.", |add| {
-        add(&[], tasks as f64)
+        add(&[], tasks as f64);
     });
     page.check_details(&vips);
     page.sessions(board);
@@ -78,8 +78,9 @@ impl Page {
         });
         let mut each = |name, help, value: &dyn Fn(&VipStatus) -> Option<f64>| {
             self.gauge(name, help, |add| {
-                vips.iter()
-                    .for_each(|vip| value(vip).into_iter().for_each(|v| add(&[("vip", &vip.definition.name)], v)));
+                for (vip, value) in vips.iter().filter_map(|vip| Some((vip, value(vip)?))) {
+                    add(&[("vip", &vip.definition.name)], value);
+                }
             });
         };
         each("vip_state", "0 withdrawn, 1 announced, 2 pessimized.", &|vip| Some((vip.state as u8).into()));
@@ -134,11 +135,9 @@ impl Page {
         let mut each = |name, help, value: fn(&Facts) -> Option<f64>| {
             self.gauge(name, help, |add| {
                 for (labels, run) in runs(vips).filter(|(_, run)| run.check.detailed_metrics) {
-                    run.last
-                        .as_ref()
-                        .and_then(|(_, last)| value(&last.facts))
-                        .into_iter()
-                        .for_each(|v| add(&labels, v));
+                    if let Some(value) = run.last.as_ref().and_then(|(_, last)| value(&last.facts)) {
+                        add(&labels, value);
+                    }
                 }
             });
         };
@@ -178,7 +177,9 @@ impl Page {
         let each = |value: fn(&super::NeighborFeed) -> Option<f64>| {
             move |add: &mut dyn FnMut(Labels, f64)| {
                 for feed in &board.neighbors {
-                    value(feed).into_iter().for_each(|value| add(&[("neighbor", &feed.neighbor.name)], value));
+                    if let Some(value) = value(feed) {
+                        add(&[("neighbor", &feed.neighbor.name)], value);
+                    }
                 }
             }
         };

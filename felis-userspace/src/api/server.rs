@@ -65,7 +65,9 @@ impl Clients {
             let rank =
                 |(phase, since): (Phase, Instant)| since + Duration::from_secs((phase >= Phase::Streaming).into());
             let least = (0..self.open.len()).min_by_key(|at| rank(*self.open[*at].0.borrow()));
-            least.into_iter().for_each(|at| self.open.swap_remove(at).1.abort());
+            if let Some(at) = least {
+                self.open.swap_remove(at).1.abort();
+            }
         }
         let Ok((stream, caller)) = accepted else {
             // Most likely out of descriptors, which trying again at once would not cure.

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{Board, NeighborFeed, view};
 use crate::{
-    bgp::{Family, Negotiated},
+    bgp::{Family, Negotiated, PerFamily},
     clock::wall,
     config::Name,
     engine::{Run, State, VipStatus},
@@ -47,7 +47,7 @@ pub fn status(board: &Board, selection: &Selection) -> view::Status {
     }
     let sessions =
         board.neighbors.iter().filter_map(|feed| Some((feed.neighbor.name.clone(), feed.bgp.borrow().negotiated?)));
-    let obstructed: Vec<_> = sessions.filter(|(_, session)| session.obstacles != Default::default()).collect();
+    let obstructed: Vec<_> = sessions.filter(|(_, session)| session.obstacles != PerFamily::default()).collect();
     let count = |state| all.iter().filter(|vip| vip.state == state).count();
     let pending = all.iter().filter(|vip| vip.shadow.is_some()).map(|vip| vip.definition.name.clone());
     let (config, drains) = (lock(&board.config).clone(), lock(&board.drains).clone());

@@ -1,6 +1,12 @@
 //! Drives all the sessions from one task.
 
-use std::{collections::BTreeMap, net::UdpSocket, num::NonZeroU32, task::Poll, time::Instant};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    net::UdpSocket,
+    num::NonZeroU32,
+    task::Poll,
+    time::Instant,
+};
 
 use anyhow::Result;
 use tokio::{io::Interest, sync::watch};
@@ -33,9 +39,7 @@ impl Speaker {
         let first = NonZeroU32::MIN.saturating_add(fastrand::u32(..1 << 31));
         for ((position, neighbor), offset) in neighbors.iter().enumerate().zip(0..) {
             let Some(bfd) = neighbor.bfd else { continue };
-            if let std::collections::btree_map::Entry::Vacant(entry) =
-                speaker.listeners.entry((neighbor.address.ip.is_ipv4(), bfd.port))
-            {
+            if let Entry::Vacant(entry) = speaker.listeners.entry((neighbor.address.ip.is_ipv4(), bfd.port)) {
                 entry.insert(network::listen(neighbor.address.ip, bfd.port)?);
             }
             let session = Session::new(bfd, first.saturating_add(offset));
@@ -69,7 +73,9 @@ impl Speaker {
             }
             let now = Instant::now();
             for peer in &mut self.peers {
-                peer.session.handle_timeout(now).into_iter().for_each(|change| on_change(peer.position, change));
+                if let Some(change) = peer.session.handle_timeout(now) {
+                    on_change(peer.position, change);
+                }
                 peer.transmit(&self.network, now);
             }
             let readable = std::future::poll_fn(|context| {
@@ -100,11 +106,9 @@ impl Speaker {
             };
             if let (Some(peer), Some(packet)) =
                 (self.peers.iter_mut().find(is_sender), Packet::decode(&buffer[..datagram.length]))
+                && let Some(change) = peer.session.receive(&packet, Instant::now())
             {
-                peer.session
-                    .receive(&packet, Instant::now())
-                    .into_iter()
-                    .for_each(|change| on_change(peer.position, change));
+                on_change(peer.position, change);
             }
         }
     }

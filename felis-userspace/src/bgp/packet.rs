@@ -152,7 +152,9 @@ impl Open {
             1 => {
                 let [high, low, _, safi] = value.try_into().ok()?;
                 let families = capabilities.families.get_or_insert_default();
-                unicast([high, low], safi).into_iter().for_each(|family| families[family] = true);
+                if let Some(family) = unicast([high, low], safi) {
+                    families[family] = true;
+                }
             }
             2 => capabilities.route_refresh = true,
             5 => capabilities.extended_next_hop |= value.as_chunks().0.contains(&[0, 1, 0, 1, 0, 2]),

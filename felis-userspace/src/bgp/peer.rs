@@ -111,10 +111,14 @@ impl<'a> Driver<'a> {
             match action {
                 Action::Dial => self.dial = Some(Box::pin(network::dial(&peer.neighbor, &speaker.network))),
                 Action::Close(side, bytes) => {
-                    self.streams[side as usize].take().map(|stream| self.farewells.spawn_local(part(stream, bytes)));
+                    if let Some(stream) = self.streams[side as usize].take() {
+                        self.farewells.spawn_local(part(stream, bytes));
+                    }
                 }
                 Action::Up { side, send_hold } => {
-                    self.streams[side as usize].iter().for_each(|stream| network::limit_stalls(stream, send_hold));
+                    if let Some(stream) = &self.streams[side as usize] {
+                        network::limit_stalls(stream, send_hold);
+                    }
                     (speaker.on_change)(&peer.neighbor, None);
                 }
                 Action::Down(failure) => (speaker.on_change)(&peer.neighbor, Some(&failure)),

@@ -46,6 +46,7 @@ pub enum Action {
     Failed(Failure),
 }
 
+#[allow(clippy::struct_excessive_bools, reason = "they are independent of one another")]
 pub struct Session {
     neighbor: Neighbor,
     ours: Open,
@@ -139,7 +140,9 @@ impl Session {
                 Progress::Established => {}
             }
         }
-        failure.into_iter().for_each(|failure| self.fail(side, failure, now));
+        if let Some(failure) = failure {
+            self.fail(side, failure, now);
+        }
     }
 
     /// The connection opened by the higher identifier survives (RFC 4271, section 6.8; RFC 6286, section 2.3).
@@ -201,7 +204,9 @@ impl Session {
 
     /// BFD has lost the path (RFC 5882, section 4.2).
     pub fn bfd_down(&mut self, now: Instant) {
-        Side::BOTH.into_iter().for_each(|side| self.fail(side, Failure::Sent(Code::BFD_DOWN.into()), now));
+        for side in Side::BOTH {
+            self.fail(side, Failure::Sent(Code::BFD_DOWN.into()), now);
+        }
     }
 
     /// Says goodbye, and neither dials nor accepts again.
@@ -218,7 +223,9 @@ impl Session {
     }
 
     pub fn set_addresses(&mut self, side: Side, addresses: Addresses, rib: &Rib) {
-        self.connections[side as usize].iter_mut().for_each(|connection| connection.set_addresses(addresses, rib));
+        if let Some(connection) = &mut self.connections[side as usize] {
+            connection.set_addresses(addresses, rib);
+        }
     }
 
     /// The bytes that wait to be written. `written` says how many were.
@@ -227,7 +234,9 @@ impl Session {
     }
 
     pub fn written(&mut self, side: Side, count: usize) {
-        self.connections[side as usize].iter_mut().for_each(|connection| connection.written(count));
+        if let Some(connection) = &mut self.connections[side as usize] {
+            connection.written(count);
+        }
     }
 
     fn dial_at(&self) -> Option<Instant> {

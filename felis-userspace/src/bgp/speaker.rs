@@ -133,7 +133,8 @@ impl Speaker {
             let expired = Pulse::INTERVAL * silent_ticks >= Pulse::PATIENCE;
             if std::mem::replace(&mut self.rib.borrow_mut().lease_expired, expired) == expired {
                 continue;
-            } else if expired {
+            }
+            if expired {
                 tracing::error!("the engine and the probes are stuck: withdrawing every route");
             } else {
                 tracing::warn!("the engine runs again: announcing its routes");

@@ -76,11 +76,15 @@ impl Bench {
 fn of_two_connections_the_one_opened_by_the_higher_identifier_stays() {
     for (id, loser) in [(1, Side::Incoming), (3, Side::Outgoing)] {
         let mut bench = Bench::new();
-        Side::BOTH.into_iter().for_each(|side| bench.open(side, id, 90));
+        for side in Side::BOTH {
+            bench.open(side, id, 90);
+        }
         assert!(
             matches!(&bench.actions()[..], [Action::Close(side, bytes)] if *side == loser && bytes.ends_with(&[3, 6, 7]))
         );
-        Side::BOTH.into_iter().for_each(|side| bench.hear(side, packet::encode_keepalive));
+        for side in Side::BOTH {
+            bench.hear(side, packet::encode_keepalive);
+        }
         assert_eq!(
             (bench.session.status().state, bench.session.status().last_failure),
             (SessionState::Established, None)
@@ -103,7 +107,7 @@ fn backoff_stays_short_for_a_router_that_is_down_and_grows_for_one_that_refuses(
         delays
     };
     let down = delays(|bench| {
-        bench.session.dial_failed(Failure::Unreachable { cause: ErrorKind::TimedOut, on_link: true }, bench.now)
+        bench.session.dial_failed(Failure::Unreachable { cause: ErrorKind::TimedOut, on_link: true }, bench.now);
     });
     assert!(down[0] <= 0.2 && down[5..].iter().all(|delay| (1.5..=2.0).contains(delay)), "{down:?}");
     let refused = delays(|bench| {

@@ -127,11 +127,11 @@ pub(super) struct Check {
     #[command(flatten)]
     pub file: File,
     /// Only this VIP; may be repeated
-    #[arg(long, value_name = "NAME")]
-    pub vip: Vec<String>,
+    #[arg(long = "vip", value_name = "NAME")]
+    pub vips: Vec<String>,
     /// Only checks of this name; may be repeated
-    #[arg(long, value_name = "NAME")]
-    pub check: Vec<String>,
+    #[arg(long = "check", value_name = "NAME")]
+    pub names: Vec<String>,
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub format: Format,
     /// Instead of each check's own timeout

@@ -72,17 +72,17 @@ pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
 
 fn select<'a>(config: &'a Config, options: &arguments::Check) -> Result<Vec<(&'a Vip, Vec<&'a Check>)>> {
     let is_among = |names: &[String], name: &str| names.is_empty() || names.iter().any(|wanted| wanted == name);
-    let vips = config.vips.values().filter(|vip| is_among(&options.vip, &vip.name));
+    let vips = config.vips.values().filter(|vip| is_among(&options.vips, &vip.name));
     let checks = |vip: &'a Vip| {
-        vip.checks.iter().map(|check| &**check).filter(|check| is_among(&options.check, &check.name)).collect()
+        vip.checks.iter().map(|check| &**check).filter(|check| is_among(&options.names, &check.name)).collect()
     };
     let selected: Vec<(&Vip, Vec<&Check>)> =
         vips.map(|vip| (&**vip, checks(vip))).filter(|(_, checks): &(_, Vec<_>)| !checks.is_empty()).collect();
-    if let Some(name) = options.vip.iter().find(|name| !config.vips.contains_key(name.as_str())) {
+    if let Some(name) = options.vips.iter().find(|name| !config.vips.contains_key(name.as_str())) {
         bail!(Misuse(format!("the file has no VIP named `{}`", one_line(name))));
     }
     let is_found = |name: &&String| selected.iter().flat_map(|(_, checks)| checks).any(|check| *check.name == ***name);
-    if let Some(name) = options.check.iter().find(|name| !is_found(name)) {
+    if let Some(name) = options.names.iter().find(|name| !is_found(name)) {
         bail!(Misuse(format!("no VIP in question has a check named `{}`", one_line(name))));
     }
     Ok(selected)

@@ -81,7 +81,7 @@ fn yaml_merges_and_bare_communities_mean_what_their_author_meant() {
         (&*second.name, second.asn, second.bfd.unwrap().transmit),
         ("tor-b", Asn(65000), Duration::from_millis(100))
     );
-    let communities = [Community::Standard(65001 << 16 | 666), Community::Standard(0xffff_ff01)];
+    let communities = [Community::Standard(0xfde9_029a), Community::Standard(0xffff_ff01)];
     assert_eq!(config.vips["dns"].policy.lower.attributes.communities, communities.into());
 }
 

@@ -60,7 +60,7 @@ pub struct Prefixes(pub Arc<[IpNet]>);
 
 impl PartialEq for Prefixes {
     fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0 || BTreeSet::from_iter(self.iter()) == BTreeSet::from_iter(other.iter())
+        self.0 == other.0 || self.iter().collect::<BTreeSet<_>>() == other.iter().collect::<BTreeSet<_>>()
     }
 }
 

@@ -101,7 +101,9 @@ impl Core {
             self.engine.handle_report(&vip, id, report, Instant::now());
         }
         self.carry_out(&mut Vec::new())?;
-        answers.into_iter().for_each(|(asker, report)| drop(asker.send(report)));
+        for (asker, report) in answers {
+            drop(asker.send(report));
+        }
         Ok(())
     }
 

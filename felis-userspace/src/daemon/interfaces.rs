@@ -159,7 +159,9 @@ impl Interfaces {
     async fn survey(&mut self) {
         let (names, mut own) = self.scout.look().await;
         if self.is_automatic {
-            names.into_iter().for_each(|name| self.want(name));
+            for name in names {
+                self.want(name);
+            }
         }
         self.scout.network.read(|network| {
             let links = self.slots.keys().filter_map(|name| network.link(name));

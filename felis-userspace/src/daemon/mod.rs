@@ -100,7 +100,9 @@ pub fn run(options: &Options) -> Result<()> {
     let level =
         logging::start(if options.debug { LogLevel::Debug } else { config.logging.level }, config.logging.format)?;
     logging::abort_on_panic();
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    for warning in &warnings {
+        tracing::warn!("{warning}");
+    }
 
     let result = startup::start(options, Setup { config, builder, watch }, level).and_then(|daemon| {
         host::memory::release_unused();

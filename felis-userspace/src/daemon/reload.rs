@@ -97,7 +97,9 @@ impl Reloader {
                 Ok(Message::Reload { reply: Some(reply), .. }) if reply.is_closed() => {}
                 Ok(Message::Reload { dry_run, reply }) => {
                     let report = self.attempt(dry_run);
-                    reply.map(|reply| reply.send(report));
+                    if let Some(reply) = reply {
+                        reply.send(report).ok();
+                    }
                     host::memory::release_unused();
                 }
                 Ok(Message::Own(own)) => self.spare(own),
@@ -174,7 +176,9 @@ impl Reloader {
         }
         // An untouched VIP keeps the definition that the engine already shares.
         for (name, vip) in &mut config.vips {
-            self.config.vips.get(name).filter(|old| *old == vip).cloned().into_iter().for_each(|old| *vip = old);
+            if let Some(old) = self.config.vips.get(name).filter(|old| *old == vip) {
+                *vip = old.clone();
+            }
         }
         let arrivals = arrivals(&plan, &mut builder)?;
         let staged = self.stager.as_mut().map_or(Ok(None), |stager| stager.stage(&wanted(&config), &self.own))?;
@@ -195,7 +199,9 @@ impl Reloader {
     /// Past the point of no return: every step is taken, whatever became of those before it.
     fn commit(&mut self, Prepared { config, plan, arrivals, staged }: Prepared) -> Result<()> {
         self.config = config;
-        self.level.iter().for_each(|level| level.set(self.config.logging.level));
+        if let Some(level) = &self.level {
+            level.set(self.config.logging.level);
+        }
         self.board.network.set_vips(self.config.prefixes().map(|(prefix, _)| prefix));
 
         self.edit(plan.releases().into_iter().map(|edit| (edit, Vec::new())).collect())?;
@@ -204,7 +210,9 @@ impl Reloader {
         errors.extend(switched.err().map(|error| format!("{error:#}")));
         let (files, checks) = (files(&plan), arrivals.iter().map(|(_, probes)| probes.len()).sum());
         self.on_core(move |core| {
-            files.iter().for_each(|(path, exists)| core.engine.handle_file(path, *exists, Instant::now()));
+            for (path, exists) in &files {
+                core.engine.handle_file(path, *exists, Instant::now());
+            }
             core.scheduler.expect(checks);
             Ok(())
         })?;
@@ -228,7 +236,11 @@ impl Reloader {
         self.on_core(move |core| core.gate.as_mut().map_or(Ok(()), |gate| gate.commit(&table)))?;
         for prefixes in staged.relabel.chunks(4 * STEP).map(<[_]>::to_vec) {
             self.on_core(move |core| {
-                core.gate.iter_mut().for_each(|gate| prefixes.iter().for_each(|prefix| gate.label(*prefix)));
+                if let Some(gate) = &mut core.gate {
+                    for prefix in &prefixes {
+                        gate.label(*prefix);
+                    }
+                }
                 Ok(())
             })?;
         }

@@ -77,7 +77,9 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         board: board.clone(),
         durations: Default::default(),
     };
-    reload::files(&plan).iter().for_each(|(path, exists)| core.engine.handle_file(path, *exists, Instant::now()));
+    for (path, exists) in &reload::files(&plan) {
+        core.engine.handle_file(path, *exists, Instant::now());
+    }
     core.scheduler.expect(plan.definitions().map(|vip| vip.checks.len()).sum());
     reload::arrivals(&plan, &mut builder)?.into_iter().try_for_each(|(edit, probes)| core.edit(edit, probes))?;
 
@@ -90,8 +92,12 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
     service.spawn(addresses.clone().keep(claims.clone(), network));
     service.spawn(upkeep::watch_files(claims, handle.clone()));
     service.spawn(upkeep::report_to_systemd(board.clone()));
-    filter.interfaces.map(|interfaces| service.spawn(interfaces.follow(board.clone(), reloads.clone())));
-    filter.log.map(|logger| service.spawn(upkeep::relay_kernel_log(logger)));
+    if let Some(interfaces) = filter.interfaces {
+        service.spawn(interfaces.follow(board.clone(), reloads.clone()));
+    }
+    if let Some(logger) = filter.log {
+        service.spawn(upkeep::relay_kernel_log(logger));
+    }
 
     let (vips, neighbors) =
         (text::count(config.vips.len(), "VIP"), text::count(config.bgp.neighbors.len(), "neighbor"));

@@ -110,7 +110,9 @@ pub async fn watch_files(claims: Arc<Claims>, core: Handle) {
         }
         if !news.is_empty() {
             drop(core.call(move |core| {
-                news.iter().for_each(|(path, exists)| core.engine.handle_file(path, *exists, Instant::now()));
+                for (path, exists) in &news {
+                    core.engine.handle_file(path, *exists, Instant::now());
+                }
                 Ok(())
             }));
         }

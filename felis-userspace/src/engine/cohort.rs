@@ -43,7 +43,9 @@ impl Cohort {
     }
 
     pub(super) fn forget(&mut self, check: CheckId) {
-        self.probation.iter_mut().for_each(|tallies| tallies.retain(|(id, _)| *id != check));
+        if let Some(tallies) = &mut self.probation {
+            tallies.retain(|(id, _)| *id != check);
+        }
     }
 
     /// Ends the probation if the results since it began satisfy the policy by themselves.

@@ -177,7 +177,9 @@ impl Run {
         self.tally.count(report.outcome, &self.check);
         if report.outcome != Outcome::Unmade {
             self.evidence_at = now;
-            self.latency.iter_mut().for_each(|latency| latency.observe(report.took));
+            if let Some(latency) = &mut self.latency {
+                latency.observe(report.took);
+            }
         } else if now.duration_since(self.evidence_at) >= Self::EVIDENCE_LIFE.max(3 * self.check.interval) {
             self.tally = Tally::default();
         }

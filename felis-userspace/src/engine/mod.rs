@@ -131,7 +131,8 @@ impl Engine {
     /// A lower-priority file is there, or is not. It may be reported before any VIP claims it.
     pub fn handle_file(&mut self, path: &Path, exists: bool, now: Instant) {
         let files = &mut self.around.files;
-        if if exists { files.insert(path.to_owned()) } else { files.remove(path) } {
+        let is_news = if exists { files.insert(path.to_owned()) } else { files.remove(path) };
+        if is_news {
             self.revisit(self.claims.holders(&Claim::File(path.to_owned())), now);
         }
     }
@@ -177,7 +178,9 @@ impl Engine {
     fn remove(&mut self, name: &Name) {
         let Some(mut status) = self.vips.remove(name) else { return };
         let held = Claim::held_by(&status);
-        status.deadline().map(|at| self.timers.remove(&(at, name.clone())));
+        if let Some(at) = status.deadline() {
+            self.timers.remove(&(at, name.clone()));
+        }
         status.trim(&[], &mut self.outputs);
         status.stop_all(&mut self.outputs);
         if status.state != State::Withdrawn {
@@ -216,7 +219,9 @@ impl Engine {
 
         let (next, switched) = (status.deadline().filter(|_| !self.around.stopping), status.shadow.is_none());
         if next != timer {
-            timer.map(|at| self.timers.remove(&(at, name.clone())));
+            if let Some(at) = timer {
+                self.timers.remove(&(at, name.clone()));
+            }
             self.timers.extend(next.map(|at| (at, name.clone())));
         }
         if let Some(definitions) = in_shadow.filter(|_| switched) {

@@ -105,7 +105,9 @@ fn an_event_touches_only_its_own_vip() {
     };
     let (mut engine, now) = (Engine::new(Drains::default()), Instant::now());
     let vips = with_vips(&format!("[{}, {}]", vip(1), vip(2))).vips;
-    vips.into_values().for_each(|vip| engine.handle_edit(Edit::Put(vip), now));
+    for vip in vips.into_values() {
+        engine.handle_edit(Edit::Put(vip), now);
+    }
     engine.take_outputs();
     engine.handle_file("/f2".as_ref(), true, now);
     engine.handle_timeout(now);

@@ -39,7 +39,9 @@ impl Netlink {
     pub async fn survey(&self, shared: &Shared) -> Result<()> {
         let links: Vec<_> = self.0.link().get().execute().try_collect().await.context("cannot list interfaces")?;
         let mut fresh = Network::default();
-        links.into_iter().for_each(|link| apply(&mut fresh, Message::NewLink(link)));
+        for link in links {
+            apply(&mut fresh, Message::NewLink(link));
+        }
         let mut addresses = self.0.address().get().execute();
         while let Some(address) = addresses.try_next().await.context("cannot list addresses")? {
             apply(&mut fresh, Message::NewAddress(address));
@@ -70,11 +72,11 @@ impl Netlink {
             match attribute {
                 RouteAttribute::Oif(index) => way.interfaces.push(index),
                 RouteAttribute::MultiPath(paths) => {
-                    way.interfaces.extend(paths.iter().map(|path| path.interface_index))
+                    way.interfaces.extend(paths.iter().map(|path| path.interface_index));
                 }
                 RouteAttribute::PrefSource(RouteAddress::Inet(address)) => way.source = source.or(Some(address.into())),
                 RouteAttribute::PrefSource(RouteAddress::Inet6(address)) => {
-                    way.source = source.or(Some(address.into()))
+                    way.source = source.or(Some(address.into()));
                 }
                 _ => {}
             }
@@ -132,12 +134,14 @@ pub(super) fn apply(network: &mut Network, message: Message) {
     let is_device = |link: &LinkMessage| link.header.interface_family == rtnetlink::packet_route::AddressFamily::Unspec;
     match message {
         Message::NewLink(message) if is_device(&message) => {
-            network.links.extend(link(&message).map(|link| (link.index, link)))
+            network.links.extend(link(&message).map(|link| (link.index, link)));
         }
         Message::DelLink(message) if is_device(&message) => drop(network.links.remove(&message.header.index)),
         Message::NewAddress(message) => network.addresses.extend(address(&message)),
         Message::DelAddress(message) => {
-            address(&message).map(|(key, _)| network.addresses.remove(&key));
+            if let Some((key, _)) = address(&message) {
+                network.addresses.remove(&key);
+            }
         }
         _ => {}
     }

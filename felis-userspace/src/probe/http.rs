@@ -102,7 +102,7 @@ async fn connect(spec: &config::Http, tls: Option<&tls::Client>, attempt: &mut A
     let driver = Box::pin(async move {
         // Its error reaches whoever waits for the response.
         driver.await.ok();
-        std::future::pending().await
+        std::future::pending::<()>().await;
     });
     // Uneven, so that connections that were made together are not all made again together.
     let retire_at = Instant::now() + Http::CONNECTION_LIFE.mul_f64(0.5 + fastrand::f64() / 2.0);

@@ -17,8 +17,8 @@ impl Measure for Ping {
         Box::pin(async {
             let target = resolve::first(&self.destination, self.source, attempt).await?;
             let trips = Echo::open(self, target)?.volley(self, attempt.deadline).await?;
-            let lost = usize::from(self.count) - trips.len();
-            let loss = lost as f64 / f64::from(self.count);
+            let missing = usize::from(self.count) - trips.len();
+            let loss = missing as f64 / f64::from(self.count);
             let mean = trips.iter().sum::<Duration>().checked_div(trips.len().try_into().unwrap_or(0));
             (attempt.facts.loss_ratio, attempt.facts.round_trip) = (Some(loss), mean);
             let detail = format!("{} of {} replies from {target}", trips.len(), self.count);

@@ -39,11 +39,10 @@ impl Packet {
         if !(OVERHEAD..=limits::REPLY_BYTES).contains(&size) {
             return Err("the reply is not RCON");
         }
-        let Some(([a, b, c, d, e, f, g, h, body @ .., _, _], rest)) = rest.split_at_checked(size) else {
-            return Ok(None);
-        };
+        let Some((packet, rest)) = rest.split_at_checked(size) else { return Ok(None) };
+        let ([id, kind, ..], _) = packet.as_chunks() else { return Ok(None) };
+        let (id, kind, body) = (i32::from_le_bytes(*id), i32::from_le_bytes(*kind), &packet[8..size - 2]);
         *bytes = rest;
-        let (id, kind) = (i32::from_le_bytes([*a, *b, *c, *d]), i32::from_le_bytes([*e, *f, *g, *h]));
         Ok(Some(Self { id, kind, body: body.to_vec() }))
     }
 }

@@ -86,7 +86,9 @@ impl Scheduler {
 
     /// Ends the check wherever it is, and closes its sockets.
     pub fn stop(&mut self, id: CheckId) {
-        self.tasks.remove(&id).into_iter().for_each(|(task, _)| task.abort());
+        if let Some((task, _)) = self.tasks.remove(&id) {
+            task.abort();
+        }
     }
 
     /// Probes now or, if a probe is under way, right after it. The receiver fails if the check ends first.

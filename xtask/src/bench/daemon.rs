@@ -88,9 +88,9 @@ pub fn bfd(binary: &Path, report: &mut Report) {
         wait_eq(|| bird.count("edge"), 1);
         let started = Instant::now();
         if is_frozen {
-            felis.process.signal(Signal::STOP)
+            felis.process.signal(Signal::STOP);
         } else {
-            drop(site.edge.run("nft -f cut.nft"))
+            drop(site.edge.run("nft -f cut.nft"));
         }
         while bird.count("edge") > 0 {
             assert!(started.elapsed() < felis_lab::PATIENCE, "BFD did not take the routes");

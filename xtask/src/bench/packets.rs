@@ -5,7 +5,6 @@ use std::{
     net::{IpAddr, Ipv6Addr, UdpSocket},
     os::fd::{AsFd, OwnedFd},
     path::Path,
-    time::Instant,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -92,18 +91,20 @@ fn pin_to(processor: usize, task: Option<rustix::process::Pid>) -> Result<()> {
 /// The time a packet under `BPF_PROG_TEST_RUN`, less that of an empty program in the same round.
 pub fn cost(rivals: &Path, report: &mut Report) -> Result<()> {
     const ROUNDS: u32 = 15;
-    const REPEAT: u32 = 20_000;
+    const REPEAT: u32 = 100_000;
+    /// For each round, and others in the next, so that no lucky or unlucky one decides.
+    const DESTINATIONS: u32 = 3;
     let (lab, mut rivals) = (Lab::new(), Ebpf::load_file(rivals)?);
     let (empty, trie) = (rival(&mut rivals, "empty")?, rival(&mut rivals, "trie")?);
-    // Each round takes 32 destinations, so that no lucky or unlucky one decides.
     let mut compare = |measure: &str, to: &dyn Fn(u32) -> IpAddr, verdict, programs: &[(&str, &dyn AsFd)]| {
         eprintln!("{measure}");
         for round in 0..ROUNDS {
-            let frames: Vec<_> = (0..32).map(|n| frame(&[], to((round * 32 + n) * 7919), UDP, &[], 64)).collect();
+            let frames: Vec<_> =
+                (0..DESTINATIONS).map(|n| frame(&[], to((round * DESTINATIONS + n) * 7919), UDP, &[], 64)).collect();
             let time = |program: &dyn AsFd, verdict| {
-                let started = Instant::now();
-                frames.iter().for_each(|frame| assert_eq!(test_run(program, frame, REPEAT), verdict, "{measure}"));
-                started.elapsed().as_secs_f64() * 1e9 / f64::from(32 * REPEAT)
+                let runs = frames.iter().map(|frame| test_run(program, frame, REPEAT));
+                let runs = runs.inspect(|(found, _)| assert_eq!(*found, verdict, "{measure}"));
+                runs.map(|(_, nanoseconds)| f64::from(nanoseconds)).sum::<f64>() / f64::from(DESTINATIONS)
             };
             let baseline = time(&empty, DROP);
             report.add("An empty program", "ns", "the harness itself", baseline);
@@ -119,7 +120,7 @@ pub fn cost(rivals: &Path, report: &mut Report) -> Result<()> {
             let programs: [(&str, &dyn AsFd); 2] = [("felis", &*ours.program), ("xdp-filter", &theirs)];
             compare(&format!("{family} drop, {vips}"), &|n| address(n % count.min(XDP_FILTER_LIMIT)), DROP, &programs);
             ensure!(
-                ours.meter.read()?.grand_total().dropped_packets == u64::from(ROUNDS * 32 * REPEAT),
+                ours.meter.read()?.grand_total().dropped_packets == u64::from(ROUNDS * DESTINATIONS * REPEAT),
                 "felis miscounted"
             );
             if count == 1000 {
@@ -156,7 +157,7 @@ struct Wire {
 }
 
 impl Wire {
-    const FRAMES: usize = 200_000;
+    const FRAMES: usize = 100_000;
 
     fn new() -> Result<Self> {
         let lab = Lab::new();
@@ -175,6 +176,8 @@ impl Wire {
         ] {
             receiver.run(line);
         }
+        // Or frames would bypass the receive queue when there is no XDP program.
+        sender.run("ethtool -K eth0 tso off");
         sender.run("ip neighbour add 192.0.2.2 lladdr 02:00:00:00:00:02 dev eth0");
         sender.run("ip route add default via 192.0.2.2");
         // A thread of its own, woken every 200 µs rather than for every frame.
@@ -199,7 +202,7 @@ impl Wire {
                 ("xdp-filter", Some(theirs.as_fd())),
                 ("nftables", None),
             ];
-            for round in 1..=7 {
+            for round in 1..=5 {
                 eprintln!("veth, {vips} VIPs: round {round}");
                 for (name, program) in
                     programs.into_iter().filter(|(name, _)| *name != "xdp-filter" || count <= XDP_FILTER_LIMIT)

@@ -40,7 +40,9 @@ fn servers(site: &Site) -> [Process; 2] {
     let dns = "dnsmasq -d --no-resolv --no-hosts --conf-file=/dev/null --host-record=a.example,192.0.2.7";
     let lines = [format!("nginx -e stderr -p {} -c {}", directory.display(), path.display()), dns.into()];
     let servers = lines.map(|line| site.edge.start(&line[..5], &format!("taskset -c 1 {line}")));
-    ["127.0.0.1:81", "127.0.0.1:53"].into_iter().for_each(|address| site.edge.wait_for_port(address));
+    for address in ["127.0.0.1:81", "127.0.0.1:53"] {
+        site.edge.wait_for_port(address);
+    }
     servers
 }
 
@@ -158,13 +160,15 @@ fn reaction(binary: &Path, report: &mut Report) {
     let mut sample = |subject| {
         (0..4)
             .flat_map(|_| reactions(&site, &observer, 0..200))
-            .for_each(|time| report.add(MEASURE, "ms", subject, time))
+            .for_each(|time| report.add(MEASURE, "ms", subject, time));
     };
     sample("steady");
     let (done, files) = (AtomicBool::new(false), [1, 2].map(config));
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            files.iter().cycle().take_while(|_| !done.load(Relaxed)).for_each(|file| drop(felis.reload(file)))
+            for file in files.iter().cycle().take_while(|_| !done.load(Relaxed)) {
+                felis.reload(file);
+            }
         });
         sample("under back-to-back reloads");
         done.store(true, Relaxed);

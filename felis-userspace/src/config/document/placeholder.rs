@@ -10,7 +10,7 @@ pub fn name_at(text: &str) -> Option<&str> {
 }
 
 /// Replaces each placeholder with what `lookup` gives. What it gives is never expanded again.
-pub fn expand<'a>(text: &'a str, mut lookup: impl FnMut(&str) -> String) -> Cow<'a, str> {
+pub fn expand(text: &str, mut lookup: impl FnMut(&str) -> String) -> Cow<'_, str> {
     if !text.contains("%{") {
         return Cow::Borrowed(text);
     }

@@ -170,8 +170,10 @@ fn table(items: Vec<Node<'_>>, span: Span) -> Result<Kind<'_>, Malformed> {
         }
     }
     for merge in merges {
-        let Kind::Table(merged) = merge.kind else { return Err(Malformed::new(merge.span, "`<<` merges only tables")) };
-        for entry in merged.iter() {
+        let Kind::Table(inherited) = merge.kind else {
+            return Err(Malformed::new(merge.span, "`<<` merges only tables"));
+        };
+        for entry in inherited.iter() {
             if !has(&entries, &entry.0)? {
                 entries.push(entry.clone());
             }
