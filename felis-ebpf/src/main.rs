@@ -22,7 +22,7 @@ use aya_log_ebpf::{
 use felis_ebpf::{
     maps::{Counters, Vip, drop_flag},
     packet::{self, Frame, IpPacket, Packet},
-    table::{Entries, Entry, Ipv4, Ipv6, Root},
+    table::{Entries, Entry, Glance, Ipv4, Ipv6, Root},
 };
 
 /// The daemon sets the real number of entries when it loads the program.
@@ -51,20 +51,48 @@ static felis_token: Array<u32, 1> = Array::new();
 
 #[xdp(frags)]
 pub fn felis_filter(context: XdpContext) -> u32 {
-    filter::<true>(&context).unwrap_or(XDP_PASS)
+    quickly(&context).unwrap_or_else(|| thoroughly::<true>(&context).unwrap_or(XDP_PASS))
 }
 
 /// For kernels before 5.18, where a frame is always one buffer.
 #[xdp]
 pub fn felis_linear(context: XdpContext) -> u32 {
-    filter::<false>(&context).unwrap_or(XDP_PASS)
+    quickly(&context).unwrap_or_else(|| thoroughly::<false>(&context).unwrap_or(XDP_PASS))
+}
+
+/// Settles the frames that make a flood, in a straight line: untagged, small, and decided by one read of the table.
+/// `None` has changed nothing, and leaves the frame to `thoroughly`, which starts afresh so that this path
+/// saves no registers for it.
+#[inline(always)]
+fn quickly(context: &XdpContext) -> Option<u32> {
+    let bank = felis_root.get(0)?.bank();
+    let frame = Buffer::of(context);
+    match packet::parse_untagged(&frame)? {
+        Packet::Ipv4(packet) => {
+            let glance = bank.ipv4.glance(&Table(&felis_ipv4), packet.destination())?;
+            decide_quickly(context, &frame, &packet, glance)
+        }
+        Packet::Ipv6(packet) => {
+            let glance = bank.ipv6.glance(&Table(&felis_ipv6), packet.destination())?;
+            decide_quickly(context, &frame, &packet, glance)
+        }
+    }
+}
+
+#[inline(always)]
+fn decide_quickly(context: &XdpContext, frame: &Buffer, packet: &impl IpPacket, glance: Glance) -> Option<u32> {
+    let Glance::Host(slot) = glance else { return Some(XDP_PASS) };
+    if frame.may_continue(packet) || packet.may_be_spared() {
+        return None;
+    }
+    count(context, slot, is_closed(slot)?, frame.length() as u64)
 }
 
 /// `None` is a frame that is no VIP's.
 #[inline(always)]
-fn filter<const FRAGS: bool>(context: &XdpContext) -> Option<u32> {
-    let frame = Buffer { start: context.data(), end: context.data_end() };
+fn thoroughly<const FRAGS: bool>(context: &XdpContext) -> Option<u32> {
     let bank = felis_root.get(0)?.bank();
+    let frame = Buffer::of(context);
     match packet::parse(&frame)? {
         Packet::Ipv4(packet) => {
             let slot = bank.ipv4.lookup(&Table(&felis_ipv4), packet.destination())?;
@@ -79,14 +107,25 @@ fn filter<const FRAGS: bool>(context: &XdpContext) -> Option<u32> {
 
 #[inline(always)]
 fn decide<const FRAGS: bool>(context: &XdpContext, frame: &Buffer, packet: &impl IpPacket, slot: u32) -> Option<u32> {
-    let (word, bit) = drop_flag(slot);
-    let dropped = felis_drops.get(word)? & bit != 0 && !packet.is_spared(frame);
+    let dropped = is_closed(slot)? && !packet.is_spared(frame);
     let length = if FRAGS && frame.may_continue(packet) {
         // SAFETY: the helper only reads the context that the kernel gave us.
         unsafe { bpf_xdp_get_buff_len(context.ctx) }
     } else {
         frame.length() as u64
     };
+    count(context, slot, dropped, length)
+}
+
+/// `None` for a hole.
+#[inline(always)]
+fn is_closed(slot: u32) -> Option<bool> {
+    let (word, bit) = drop_flag(slot);
+    Some(felis_drops.get(word)? & bit != 0)
+}
+
+#[inline(always)]
+fn count(context: &XdpContext, slot: u32, dropped: bool, length: u64) -> Option<u32> {
     // SAFETY: the value is this CPU's own, and a CPU runs one XDP program at a time.
     let counters = unsafe { &mut *felis_counters.get_ptr_mut(slot)? };
     if dropped {
@@ -113,6 +152,11 @@ struct Buffer {
 }
 
 impl Buffer {
+    #[inline(always)]
+    fn of(context: &XdpContext) -> Self {
+        Self { start: context.data(), end: context.data_end() }
+    }
+
     #[inline(always)]
     fn length(&self) -> usize {
         self.end - self.start

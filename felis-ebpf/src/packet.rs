@@ -48,21 +48,39 @@ pub enum Packet<'a> {
 #[inline(always)]
 pub fn parse(frame: &(impl Frame + ?Sized)) -> Option<Packet<'_>> {
     let mut offset = ETHERNET_LENGTH;
-    for _ in 0..=MAX_VLAN_TAGS {
-        match u16::from_ne_bytes(*frame.bytes(offset - 2)?) {
-            ETHER_IPV4 => {
-                let header = frame.bytes(offset)?;
-                return matches!(header[0], 0x45..=0x4f).then_some(Packet::Ipv4(Ipv4Packet { header, offset }));
-            }
-            ETHER_IPV6 => {
-                let header = frame.bytes(offset)?;
-                return (header[0] >> 4 == 6).then_some(Packet::Ipv6(Ipv6Packet { header, offset }));
-            }
-            ETHER_802_1Q | ETHER_802_1AD => offset += VLAN_LENGTH,
-            _ => return None,
+    for _ in 0..MAX_VLAN_TAGS {
+        if !matches!(ether_type(frame, offset)?, ETHER_802_1Q | ETHER_802_1AD) {
+            break;
         }
+        offset += VLAN_LENGTH;
     }
-    None
+    parse_at(frame, offset)
+}
+
+/// The same, but a tagged frame has none either.
+#[inline(always)]
+pub fn parse_untagged(frame: &(impl Frame + ?Sized)) -> Option<Packet<'_>> {
+    parse_at(frame, ETHERNET_LENGTH)
+}
+
+/// The type of what starts at `offset`.
+#[inline(always)]
+fn ether_type(frame: &(impl Frame + ?Sized), offset: usize) -> Option<u16> {
+    frame.bytes(offset - 2).copied().map(u16::from_ne_bytes)
+}
+
+#[inline(always)]
+fn parse_at(frame: &(impl Frame + ?Sized), offset: usize) -> Option<Packet<'_>> {
+    let kind = ether_type(frame, offset)?;
+    if kind == ETHER_IPV4 {
+        let header = frame.bytes(offset)?;
+        matches!(header[0], 0x45..=0x4f).then_some(Packet::Ipv4(Ipv4Packet { header, offset }))
+    } else if kind == ETHER_IPV6 {
+        let header = frame.bytes(offset)?;
+        (header[0] >> 4 == 6).then_some(Packet::Ipv6(Ipv6Packet { header, offset }))
+    } else {
+        None
+    }
 }
 
 /// What the filter asks of either family.
@@ -70,6 +88,9 @@ pub trait IpPacket {
     type Address;
 
     fn destination(&self) -> Self::Address;
+
+    /// Whether the fixed header leaves it open that `is_spared`.
+    fn may_be_spared(&self) -> bool;
 
     /// The frame's length according to the IP header.
     fn claimed_length(&self) -> usize;
@@ -99,13 +120,18 @@ impl IpPacket for Ipv4Packet<'_> {
     }
 
     #[inline(always)]
+    fn may_be_spared(&self) -> bool {
+        self.header[9] == ICMP
+    }
+
+    #[inline(always)]
     fn claimed_length(&self) -> usize {
         self.offset + usize::from(u16::from_be_bytes(field::<2, _, _>(self.header)))
     }
 
     #[inline(always)]
     fn is_spared(&self, frame: &(impl Frame + ?Sized)) -> bool {
-        if self.header[9] != ICMP {
+        if !self.may_be_spared() {
             return false;
         }
         // Only the first fragment has an ICMP header.
@@ -113,6 +139,11 @@ impl IpPacket for Ipv4Packet<'_> {
         let icmp = self.offset + usize::from(self.header[0] & 0x0f) * 4;
         fragment_offset == 0 && frame.bytes::<2>(icmp).is_none_or(|[kind, _]| *kind == ECHO_REPLY)
     }
+}
+
+#[inline(always)]
+fn leads_to_icmpv6(next_header: u8) -> bool {
+    matches!(next_header, ICMPV6 | HOP_BY_HOP | DESTINATION_OPTIONS | FRAGMENT)
 }
 
 pub struct Ipv6Packet<'a> {
@@ -132,6 +163,11 @@ impl IpPacket for Ipv6Packet<'_> {
     }
 
     #[inline(always)]
+    fn may_be_spared(&self) -> bool {
+        leads_to_icmpv6(self.header[6])
+    }
+
+    #[inline(always)]
     fn claimed_length(&self) -> usize {
         self.offset + IPV6_LENGTH + usize::from(u16::from_be_bytes(field::<4, _, _>(self.header)))
     }
@@ -140,7 +176,7 @@ impl IpPacket for Ipv6Packet<'_> {
     fn is_spared(&self, frame: &(impl Frame + ?Sized)) -> bool {
         let (mut next, mut offset) = (self.header[6], self.offset + IPV6_LENGTH);
         for _ in 0..=MAX_EXTENSION_HEADERS {
-            if !matches!(next, ICMPV6 | HOP_BY_HOP | DESTINATION_OPTIONS | FRAGMENT) {
+            if !leads_to_icmpv6(next) {
                 return false;
             }
             let Some(start) = frame.bytes::<4>(offset) else { return true };

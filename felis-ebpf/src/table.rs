@@ -171,7 +171,25 @@ impl<A> Entries<A> for [Entry<A>] {
     }
 }
 
+/// What one read of the table can settle.
+#[derive(Clone, Copy)]
+pub enum Glance {
+    /// The address is the host prefix with this slot.
+    Host(u32),
+    Nothing,
+}
+
 impl<A: Address, const N: usize> Index<A, N> {
+    /// `None` if it takes a `lookup`.
+    #[inline(always)]
+    pub fn glance(&self, entries: &(impl Entries<A> + ?Sized), address: A) -> Option<Glance> {
+        let first = entries.at(self.base.wrapping_add(self.hasher.first(address, A::BITS)))?;
+        if first.holds(address, A::BITS) {
+            return Some(Glance::Host(first.slot));
+        }
+        (u32::from(first.spilled) | self.wide_count == 0).then_some(Glance::Nothing)
+    }
+
     /// The slot of the longest prefix that covers `address`.
     #[inline(always)]
     #[allow(clippy::cast_possible_truncation, reason = "a prefix length is at most 128")]

@@ -125,7 +125,15 @@ impl App {
         }
         let place = self.holders.clone().acquire_owned().await.ok();
         let (_turn, board) = (self.makers.acquire().await, self.board.clone());
-        match tokio::task::spawn_blocking(move || Held(make(&board), place)).await {
+        let make = move || {
+            let body = make(&board);
+            // Making a reply takes several times its size.
+            if body.len() > 1 << 20 {
+                crate::host::memory::release_unused();
+            }
+            Held(body, place)
+        };
+        match tokio::task::spawn_blocking(make).await {
             Ok(body) => ([(header::CONTENT_TYPE, kind)], Bytes::from_owner(body)).into_response(),
             Err(_) => stopping().into_response(),
         }

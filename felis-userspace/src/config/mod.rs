@@ -154,7 +154,8 @@ fn interpret<T>(
     let value = format.parse(&source, |root| read(root, &mut reader)).unwrap_or_else(|malformed| {
         reader.hidden.push(problem::doubtful_part(&source, malformed.span.range().start, &schema::harmless_keys()));
         // To the end of the line, since the parser may have stopped at its start.
-        reader.refuse(Span { end: u32::MAX, ..malformed.span }, malformed.message)
+        let message = problem::with_paste_hint(malformed.message, &source, malformed.span.range().start);
+        reader.refuse(Span { end: u32::MAX, ..malformed.span }, message)
     });
     let excerpts = Excerpts { file, source: &source, hidden: &reader.hidden };
     match value {

@@ -118,7 +118,9 @@ impl Excerpts<'_> {
         let from = self.source.floor_char_boundary(bounds.start.max(start.saturating_sub(CONTEXT)));
         let end = self.source.floor_char_boundary(end.min(bounds.end).min(start + CONTEXT).max(start));
         let column = self.source[bounds.start..start].chars().count() + 1;
-        Place { line, column, before: self.blanked(from, start), offending: self.blanked(start, end) }
+        let (before, offending) = (self.blanked(from, start), self.blanked(start, end));
+        let before = before.strip_suffix("***").filter(|_| offending.starts_with("***")).unwrap_or(&before).to_owned();
+        Place { line, column, before, offending }
     }
 
     fn blanked(&self, from: usize, to: usize) -> String {
@@ -139,6 +141,20 @@ impl Excerpts<'_> {
 fn line_around(source: &str, at: usize) -> std::ops::Range<usize> {
     let start = source[..at].rfind('\n').map_or(0, |newline| newline + 1);
     start..source[at..].find(['\r', '\n']).map_or(source.len(), |length| at + length)
+}
+
+/// Names what a copy from a web page leaves behind, on the line of a syntax error or the one before: the parser's
+/// own words would puzzle, since it cannot be seen.
+pub(super) fn with_paste_hint(message: String, source: &str, at: usize) -> String {
+    let line = line_around(source, source.floor_char_boundary(at));
+    let before = line_around(source, source[..line.start].trim_end_matches(['\r', '\n']).len());
+    let near = &source[before.start..line.end];
+    match near.chars().find(|c| !c.is_ascii() && c.is_whitespace() || matches!(c, '\u{200b}'..='\u{200d}' | '\u{feff}'))
+    {
+        Some(odd) => format!("{message}; there is an invisible U+{:04X} on or just before this line", u32::from(odd)),
+        None if near.contains("```") => format!("{message}; a Markdown fence does not belong in the file"),
+        None => message,
+    }
 }
 
 /// The part of a line that cannot be shown when the file did not parse, and so nothing says what the line means:

@@ -125,6 +125,13 @@ policy.announce.communities = ["65536:1"]
 }
 
 #[test]
+fn what_a_paste_leaves_behind_is_named() {
+    assert!(refusal("a.toml", "schema\u{a0}= 'v1'").contains("invisible U+00A0"));
+    assert!(refusal("a.yaml", "schema:\u{a0}v1\n\nrouter:\n").contains("invisible U+00A0"));
+    assert!(refusal("a.yaml", "```yaml\nschema: v1").contains("Markdown fence"));
+}
+
+#[test]
 fn no_error_shows_a_secret() {
     let neighbor = |keys: &str| format!("bgp.neighbors = [{{ {keys}, port = 'x' }}]");
     let http = |keys: &str| format!("vips = [{{ check = {{ type = 'http', http = {{ {keys}, port = 'x' }} }} }}]");
