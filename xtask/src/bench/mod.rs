@@ -39,7 +39,7 @@ pub struct Options {
     /// Print JSON instead of tables
     #[arg(long)]
     json: bool,
-    /// Also write the JSON, and a chart drawn from it, into this directory
+    /// Also write the JSON, and a chart drawn from it, into this directory; figures of other parts that are there stay
     #[arg(long, value_name = "DIRECTORY")]
     save: Option<PathBuf>,
 }
@@ -88,7 +88,10 @@ pub fn run(options: &Options) -> Result<()> {
     let json = report.json();
     println!("{}", if options.json { format!("{json:#}") } else { report.tables() });
     if let Some(directory) = &options.save {
-        std::fs::write(directory.join("performance.json"), format!("{json:#}\n"))?;
+        let file = directory.join("performance.json");
+        let json =
+            report::merged(std::fs::read(&file).ok().and_then(|saved| serde_json::from_slice(&saved).ok()), json);
+        std::fs::write(file, format!("{json:#}\n"))?;
         std::fs::write(directory.join("performance.svg"), report::chart(&json))?;
     }
     Ok(())

@@ -40,7 +40,8 @@ pub fn felis(site: &Site, binary: &Path) -> Vec<Process> {
 pub fn exabgp(site: &Site) -> Vec<Process> {
     let mut config = String::new();
     for n in 0..VIPS {
-        let options = "--no-syslog --silent --no-ip-setup --withdraw-on-down --interval 1 --fast-interval 1 --timeout 20 --rise 1 --fall 1";
+        let options =
+            "--silent --no-ip-setup --withdraw-on-down --interval 1 --fast-interval 1 --timeout 20 --rise 1 --fall 1";
         let run =
             format!("/usr/bin/python3 -m exabgp healthcheck {options} --ip {} --cmd \"{}\"", Site::address(n), curl(n));
         writeln!(config, "process v{n} {{\n  run {run};\n  encoder text;\n}}").ok();

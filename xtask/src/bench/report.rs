@@ -73,6 +73,15 @@ impl Report {
     }
 }
 
+/// `new`, with the results in `saved` of the measures that it lacks.
+pub fn merged(saved: Option<Value>, mut new: Value) -> Value {
+    let mut rows = saved.and_then(|saved| saved["results"].as_array().cloned()).unwrap_or_default();
+    let fresh = new["results"].as_array().cloned().unwrap_or_default();
+    rows.retain(|row| fresh.iter().all(|other| other["measure"] != row["measure"]));
+    new["results"] = [rows, fresh].concat().into();
+    new
+}
+
 /// The own cost of a packet, as bars.
 pub fn chart(json: &Value) -> String {
     let rows: Vec<_> = json["results"].as_array().into_iter().flatten().filter(|row| row["unit"] == "ns").collect();
