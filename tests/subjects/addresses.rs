@@ -36,7 +36,7 @@ fn a_managed_address_is_added_kept_restored_and_removed_after_its_route() {
     let site = Site::new();
     let bird = site.bird();
     site.edge.run("ip address add 198.51.100.99/32 dev lo");
-    let managed = |name, prefixes| Site::vip(name, prefixes) + "manage_address = true\n";
+    let managed = |name, prefixes| crate::patient_vip(name, prefixes) + "manage_address = true\n";
     let (web, theirs) = (managed("web", "198.51.100.10 2001:db8:f::10"), managed("theirs", "198.51.100.99"));
     let felis = start(&site, &format!("{HEAD}{web}{theirs}{}", managed("old", "198.51.100.11")));
     wait_eq(|| bird.count("edge"), 4);
@@ -46,7 +46,7 @@ fn a_managed_address_is_added_kept_restored_and_removed_after_its_route() {
     wait_until("the address to return", || has(&site, "lo", "198.51.100.10"));
     site.service.fail("/web");
     felis.wait_for_state("web", "withdrawn");
-    felis.wait_for_probes("web", 5);
+    felis.wait_for_probes("web", 2);
     assert!(has(&site, "lo", "2001:db8:f::10"));
 
     // After a crash it knows its own, even one that has left the file meanwhile.

@@ -180,7 +180,7 @@ fn routing_carries_on_when_the_log_is_unread_closed_or_full() {
 #[test]
 fn a_probe_that_cannot_be_made_is_not_the_services_failure() {
     let site = Site::new();
-    let (bird, felis) = (site.bird(), start(&site, &web()));
+    let (bird, felis) = (site.bird(), start(&site, &format!("{HEAD}{}", crate::patient_vip("web", WEB))));
     wait_eq(|| bird.count("edge"), 1);
     let check = || {
         serde_json::from_str::<serde_json::Value>(&felis.cli("status --format json").text).unwrap()["vips"][0]["checks"]

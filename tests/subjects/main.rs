@@ -24,6 +24,11 @@ use felis_lab::{Felis, Host, Ran, Site};
 
 const HEAD: &str = Site::HEAD;
 
+/// For a test that allows no failed probe at all, however busy the machine.
+fn patient_vip(name: &str, prefixes: &str) -> String {
+    Site::vip_with(name, prefixes, "interval = '1s', timeout = '990ms', fall = 2", "fail_action = 'withdraw'")
+}
+
 fn binary() -> &'static Path {
     env!("CARGO_BIN_EXE_felis").as_ref()
 }

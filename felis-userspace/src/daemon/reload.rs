@@ -208,7 +208,7 @@ impl Reloader {
         let switched = self.switch_table(staged);
         let mut errors = self.service.block_on(self.addresses.hold(claims(&plan)));
         errors.extend(switched.err().map(|error| format!("{error:#}")));
-        let (files, checks) = (files(&plan), arrivals.iter().map(|(_, probes)| probes.len()).sum());
+        let (files, checks) = (files(&plan), plan.new_checks());
         self.on_core(move |core| {
             for (path, exists) in &files {
                 core.engine.handle_file(path, *exists, Instant::now());

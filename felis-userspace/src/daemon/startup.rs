@@ -80,7 +80,7 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
     for (path, exists) in &reload::files(&plan) {
         core.engine.handle_file(path, *exists, Instant::now());
     }
-    core.scheduler.expect(plan.definitions().map(|vip| vip.checks.len()).sum());
+    core.scheduler.expect(plan.new_checks());
     reload::arrivals(&plan, &mut builder)?.into_iter().try_for_each(|(edit, probes)| core.edit(edit, probes))?;
 
     let ((reloads, messages), (orders, order_queue)) = (mpsc::channel(), tokio::sync::mpsc::channel(16));

@@ -48,6 +48,13 @@ impl Plan {
         self.changed.iter().map(|(_, new)| new).chain(&self.added)
     }
 
+    /// How many checks are new in this plan.
+    pub fn new_checks(&self) -> usize {
+        let changed =
+            self.changed.iter().map(|(old, new)| new.checks.iter().filter(|c| !old.checks.contains(c)).count());
+        changed.chain(self.added.iter().map(|vip| vip.checks.len())).sum()
+    }
+
     /// The edits to make before the filter's table changes: a prefix is withdrawn while the filter still knows it,
     /// and before another VIP takes it.
     pub fn releases(&self) -> Vec<Edit> {

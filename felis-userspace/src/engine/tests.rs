@@ -97,6 +97,18 @@ fn a_managed_address_stays_while_the_checks_that_need_it_govern() {
 }
 
 #[test]
+fn only_checks_that_will_start_are_counted_as_new() {
+    let file = |med, rise| {
+        let policy = format!(
+            "{{ name: a, prefix: 198.51.100.1, check: {{ type: always }}, policy: {{ announce: {{ med: {med} }} }} }}"
+        );
+        with_vips(&format!("[{policy}, {{ name: b, prefix: 198.51.100.2, check: {{ type: always, rise: {rise} }} }}]"))
+            .vips
+    };
+    assert_eq!([BTreeMap::new(), file(1, 1)].map(|old| Plan::between(&old, &file(2, 2)).new_checks()), [2, 1]);
+}
+
+#[test]
 fn an_event_touches_only_its_own_vip() {
     let vip = |n| {
         format!(

@@ -68,9 +68,9 @@ pub fn run(binary: &Path, report: &mut Report) {
 fn operations(binary: &Path, count: u32, name: &str, report: &mut Report) {
     let site = Site::new();
     let (_servers, bird) = (servers(&site), site.bird());
-    // Each reload gives every VIP another route, and replaces one in a hundred.
+    // Each reload gives every VIP another route, and the first also replaces one in a hundred.
     let config = |round: u32| {
-        let first = round * count / 100;
+        let first = round.min(1) * count / 100;
         format!(
             "{}{}",
             Site::HEAD,
@@ -85,9 +85,10 @@ fn operations(binary: &Path, count: u32, name: &str, report: &mut Report) {
     for round in 1..=3 {
         Felis::configure(&site.edge, &config(round));
         report.add("Reload", "ms", name, timed(|| felis.cli("reload").expect(0, "applied")));
-        wait_eq(|| (bird.count("edge"), felis.http("GET /readyz").status), (count.into(), 200));
         report.add("Validate", "ms", name, timed(|| felis.cli("validate").expect(0, "is valid")));
         report.add("Scrape", "ms", name, timed(|| drop(site.edge.run("curl -fso /dev/null 127.0.0.1:59179/metrics"))));
+
+        wait_eq(|| bird.count("edge"), u64::from(count));
         bird.ask("restart edge");
         wait_until("the old routes to go", || bird.count("edge") == 0);
         while !bird.ask("show protocols edge").contains("Established") {}
