@@ -9,6 +9,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
+/// Carries the prepared files across sudo.
+const PREPARED: &str = "FELIS_XTASK_PREPARED";
+
 /// The workspace's root.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the workspace")
@@ -62,7 +65,6 @@ pub fn build(release: bool) -> Result<PathBuf> {
 /// For a task that makes a lab: does `prepare` as the user, and returns its files as root. Without root, this very
 /// command is started again under sudo, and there skips `prepare`.
 pub fn prepare_then_be_root(prepare: impl FnOnce() -> Result<Vec<PathBuf>>) -> Result<Vec<PathBuf>> {
-    const PREPARED: &str = "FELIS_XTASK_PREPARED";
     if let Some(files) = env::var_os(PREPARED) {
         return Ok(env::split_paths(&files).collect());
     }
@@ -72,8 +74,14 @@ pub fn prepare_then_be_root(prepare: impl FnOnce() -> Result<Vec<PathBuf>>) -> R
         return Ok(files);
     }
     eprintln!("Making network namespaces needs root: using sudo");
-    let files = format!("{PREPARED}={}", env::join_paths(files)?.display());
-    Err(as_root("env").arg(files).arg(this).args(env::args_os().skip(1)).exec()).context("cannot start sudo")
+    Err(again_as_root(&this, &files)?.args(env::args_os().skip(1)).exec()).context("cannot start sudo")
+}
+
+/// xtask, which is at `this`, as root and with its preparations taken as done.
+pub fn again_as_root(this: &Path, files: &[PathBuf]) -> Result<Command> {
+    let mut command = as_root("env");
+    command.arg(format!("{PREPARED}={}", env::join_paths(files)?.display())).arg(this);
+    Ok(command)
 }
 
 pub trait Run {

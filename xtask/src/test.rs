@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::{
     install,
-    shell::{Run, cargo, is_root},
+    shell::{self, Run, cargo, is_root},
 };
 
 #[derive(clap::Args)]
@@ -15,7 +15,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     install::packages(&[install::LAB, install::TESTS].concat())?;
-    let mut test = cargo();
+    let (this, mut test) = (std::env::current_exe()?, cargo());
     test.args(["test", "--locked", "--workspace", "--no-fail-fast"]);
     if !is_root() {
         eprintln!("Making network namespaces needs root: the tests are built as you, and run with sudo");
@@ -24,5 +24,9 @@ pub fn run(options: &Options) -> Result<()> {
     // A lab mostly waits, so there is room for more of them than there are processors.
     let threads = std::thread::available_parallelism()?.get() + 1;
     test.arg("--").args(&options.filters).arg(format!("--test-threads={}", threads.min(12))).run()?;
-    if options.filters.is_empty() { cargo().args(["xtask", "run"]).run() } else { Ok(()) }
+    if !options.filters.is_empty() {
+        return Ok(());
+    }
+    // The demo is a test too, of the binary that the tests have built.
+    shell::again_as_root(&this, &[shell::target().join("debug/felis")])?.arg("run").run()
 }
