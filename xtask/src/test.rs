@@ -14,7 +14,15 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    install::packages(&[install::LAB, install::TESTS].concat())?;
+    let install = || install::packages(&[install::LAB, install::TESTS].concat());
+    if is_root() {
+        // No password prompt can get lost among cargo's lines, so both can go on at once.
+        let installing = std::thread::spawn(install);
+        let built = cargo().args(["test", "--locked", "--workspace", "--no-run"]).run();
+        installing.join().expect("installing does not panic").and(built)?;
+    } else {
+        install()?;
+    }
     let (this, mut test) = (std::env::current_exe()?, cargo());
     test.args(["test", "--locked", "--workspace", "--no-fail-fast"]);
     if !is_root() {
