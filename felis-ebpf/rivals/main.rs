@@ -1,6 +1,7 @@
 //! The programs that the benchmark sets beside felis. None of this ships.
 #![no_std]
 #![no_main]
+#![allow(clippy::needless_pass_by_value, reason = "aya fixes the signature of a program")]
 #![allow(unsafe_code, reason = "packets and map values are raw pointers, which the verifier checks")]
 
 use aya_ebpf::{

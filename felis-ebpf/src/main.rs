@@ -1,6 +1,7 @@
 //! The XDP program: counts each VIP's traffic, and drops it while the VIP is withdrawn.
 #![no_std]
 #![no_main]
+#![allow(clippy::needless_pass_by_value, reason = "aya fixes the signature of a program")]
 #![allow(unsafe_code, reason = "packets and map values are raw pointers, which the verifier checks")]
 #![allow(non_upper_case_globals, reason = "the kernel names a map after its static")]
 #![allow(clippy::inline_always, reason = "a BPF call spills registers and hides packet bounds from the verifier")]
@@ -134,7 +135,7 @@ fn count(context: &XdpContext, slot: u32, dropped: bool, length: u64) -> Option<
         // Powers of two only, or a flood of packets would be a flood of lines. The level is fixed at load time, so
         // the verifier deletes all this when it is off.
         let count = counters.dropped_packets;
-        if level_enabled(Level::Debug) && count & (count - 1) == 0 {
+        if level_enabled(Level::Debug) && count.is_power_of_two() {
             debug!(context, "dropped packet {} of slot {} on this CPU", count, slot);
         }
         Some(XDP_DROP)
