@@ -78,7 +78,9 @@ pub fn packages(wanted: &[Package]) -> Result<()> {
 
 /// Installs a tool from crates.io, unless it is there.
 pub fn cargo_tool(name: &str, version: &str) -> Result<()> {
-    cargo_install(name, version).map_or(Ok(()), |mut install| install.arg("--locked").run())
+    let Some(mut install) = cargo_install(name, version) else { return Ok(()) };
+    // These tools run for seconds; an optimised build would take minutes longer.
+    install.args(["--locked", "--debug"]).env("CARGO_PROFILE_DEV_DEBUG", "false").run()
 }
 
 /// The command that installs a tool from crates.io. `None` if it is there.
@@ -89,8 +91,6 @@ pub fn cargo_install(name: &str, version: &str) -> Option<Command> {
     }
     eprintln!("Installing {name} {version} into {}", tools().display());
     let mut command = cargo();
-    // These tools run for seconds; an optimised build would take minutes longer.
-    command.args(["install", "--quiet", "--debug", name, "--version", version, "--root"]).arg(tools());
-    command.env("CARGO_PROFILE_DEV_DEBUG", "false");
+    command.args(["install", "--quiet", name, "--version", version, "--root"]).arg(tools());
     Some(command)
 }
