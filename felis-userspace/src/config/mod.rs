@@ -44,7 +44,7 @@ pub use self::{
     vip::{AddressGuard, Prefixes, Vip},
 };
 use self::{
-    document::{Format, Kind, Node, Span},
+    document::{Document, Format, Kind, Malformed, Node, Span},
     problem::Excerpts,
     reader::{Reader, Value, keywords, table},
 };
@@ -67,6 +67,21 @@ impl Config {
     /// Every prefix, with its VIP's name.
     pub fn prefixes(&self) -> impl Iterator<Item = (IpNet, &Name)> {
         self.vips.values().flat_map(|vip| vip.prefixes.iter().map(|prefix| (*prefix, &vip.name)))
+    }
+
+    /// Takes from `old` the VIPs and checks that are the same, so that the daemon holds one copy of each.
+    pub fn share_with(&mut self, old: &Self) {
+        for (vip, before) in self.vips.iter_mut().filter_map(|(name, vip)| Some((vip, old.vips.get(name)?))) {
+            if vip == before {
+                vip.clone_from(before);
+                continue;
+            }
+            for check in &mut Arc::make_mut(vip).checks {
+                if let Some(same) = before.checks.iter().find(|other| *other == check) {
+                    check.clone_from(same);
+                }
+            }
+        }
     }
 
     /// The sections that differ in `new` and that a running daemon cannot change.
@@ -101,24 +116,24 @@ pub fn load(path: &Path, verify: &mut dyn FnMut(&Check) -> Result<(), Unbuildabl
 /// Reads only the `api` section, so that a command can find the daemon through a file that is otherwise broken.
 pub fn load_api(path: &Path) -> Result<Api, Invalid> {
     let context = Context { environment: &|name| std::env::var(name).ok(), verify: &mut |_| Ok(()) };
-    let api = interpret(path, &read(path)?, context, |root, reader| {
+    let api = interpret(path, &read(path)?, context, |Document { root, .. }, reader| {
         let empty = Node { span: Span::default(), kind: Kind::Null };
-        let table = node::ApiTable::read(root.get("api").unwrap_or(&empty), reader)?;
+        let Some(table) = node::ApiTable::read(root.get("api").unwrap_or(&empty), reader) else { return Ok(None) };
         // The token's placeholder may be set only for the daemon.
         if !table.socket.is_wrong() {
             reader.errors.clear();
         }
-        Some(table.resolve(reader))
+        Ok(Some(table.resolve(reader)))
     });
     Ok(api?.0)
 }
 
 /// Reads `bytes` in the format that `path`'s extension names.
 pub fn parse(path: &Path, bytes: &[u8], context: Context) -> Result<Loaded, Invalid> {
-    let (config, warnings) = interpret(path, bytes, context, |root, reader| match &root.kind {
-        Kind::Null => reader.refuse(Span::default(), "the file is empty"),
-        Kind::Table(entries) if entries.is_empty() => reader.refuse(Span::default(), "the file is empty"),
-        _ => FileTable::read(root, reader)?.resolve(reader),
+    let (config, warnings) = interpret(path, bytes, context, |document, reader| match &document.root.kind {
+        Kind::Null => Ok(reader.refuse(Span::default(), "the file is empty")),
+        Kind::Table(entries) if entries.is_empty() => Ok(reader.refuse(Span::default(), "the file is empty")),
+        _ => FileTable::read(&document.root, reader).map_or(Ok(None), |file| file.resolve(document, reader)),
     })?;
     Ok(Loaded { config, warnings })
 }
@@ -145,14 +160,16 @@ fn interpret<T>(
     file: &Path,
     bytes: &[u8],
     context: Context,
-    read: impl FnOnce(&Node, &mut Reader) -> Option<T>,
+    read: impl FnOnce(&Document, &mut Reader) -> Result<Option<T>, Malformed>,
 ) -> Result<(T, Vec<Problem>), Invalid> {
     let format =
         Format::of(file).ok_or_else(|| Invalid::whole_file(file, "the name must end in .toml, .yaml or .yml"))?;
     let source = document::decode(bytes).map_err(|message| Invalid::whole_file(file, message))?;
     let mut reader = Reader::new(context);
-    let value = format.parse(&source, |root| read(root, &mut reader)).unwrap_or_else(|malformed| {
-        reader.hidden.push(problem::doubtful_part(&source, malformed.span.range().start, &schema::harmless_keys()));
+    let value = format.parse(&source, |document| read(document, &mut reader)).flatten().unwrap_or_else(|malformed| {
+        // Until the syntax is right, other errors may be only its echoes.
+        (reader.errors, reader.omitted) = Default::default();
+        reader.hidden.push(problem::doubtful_part(&source, malformed.span.range().start, &schema::HARMLESS_KEYS));
         // To the end of the line, since the parser may have stopped at its start.
         let message = problem::with_paste_hint(malformed.message, &source, malformed.span.range().start);
         reader.refuse(Span { end: u32::MAX, ..malformed.span }, message)
@@ -184,13 +201,13 @@ table!(FileTable {
     /// The sessions with the routers.
     bgp: bgp::BgpTable = required,
     /// What to announce. A node with none says `vips = []`.
-    vips: Vec<vip::VipTable>,
+    vips: vip::List,
     /// pathosd's; it has no effect.
     otel: value::Ignored,
 });
 
 impl FileTable {
-    fn resolve(self, reader: &mut Reader) -> Option<Config> {
+    fn resolve(self, document: &Document, reader: &mut Reader) -> Result<Option<Config>, Malformed> {
         if self.otel.value.is_some_and(|otel| otel.enabled.unwrap_or(otel.has_endpoint)) {
             reader.warn(self.otel.span, "`otel` has no effect: felis does not export OpenTelemetry; scrape /metrics");
         }
@@ -201,12 +218,15 @@ impl FileTable {
         let router = self.router.value.and_then(|router| router.resolve(reader));
         let neighbors = self.bgp.value.as_ref().map(bgp::BgpTable::names).unwrap_or_default();
         let bgp = self.bgp.value.map(|bgp| bgp.resolve(router.as_ref(), reader));
-        let vips = vip::resolve(self.vips.or(Vec::new()), &neighbors, reader);
+        let vips = vip::resolve(document, &neighbors, reader)?;
         let prefixes = vips.values().map(|vip| vip.prefixes.len()).sum();
         let api = self.api.or_empty(reader).map(|api| api.resolve(reader));
         let logging = self.logging.or_empty(reader).map(|logging| logging.resolve(reader));
         let paths = self.paths.or_empty(reader).map(node::PathsTable::resolve);
         let xdp = self.xdp.or_empty(reader).map(|xdp| xdp.resolve(prefixes, reader));
-        Some(Config { router: router?, api: api?, logging: logging?, paths: paths?, xdp: xdp?, bgp: bgp?, vips })
+        let whole = || {
+            Some(Config { router: router?, api: api?, logging: logging?, paths: paths?, xdp: xdp?, bgp: bgp?, vips })
+        };
+        Ok(whole())
     }
 }

@@ -1,6 +1,6 @@
 //! The JSON Schema of a file, gathered from the tables that read it.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::LazyLock};
 
 use serde_json::{Map, Value as Json, json};
 
@@ -48,7 +48,7 @@ pub(super) fn keywords(words: &[&str]) -> Json {
 }
 
 /// The keys under which nothing is secret.
-pub(super) fn harmless_keys() -> BTreeSet<String> {
+pub(super) static HARMLESS_KEYS: LazyLock<BTreeSet<String>> = LazyLock::new(|| {
     fn collect(schema: &Json, keys: &mut BTreeSet<String>) {
         for (name, property) in schema["properties"].as_object().into_iter().flatten() {
             if property["writeOnly"] != true && property["items"]["writeOnly"] != true {
@@ -61,4 +61,4 @@ pub(super) fn harmless_keys() -> BTreeSet<String> {
     let mut keys = BTreeSet::new();
     collect(&FileTable::schema(), &mut keys);
     keys
-}
+});

@@ -1,7 +1,7 @@
 //! The `vips` list.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -10,10 +10,10 @@ use ipnet::IpNet;
 use super::{
     Check, Expression, Interface, Name, Policy,
     check::{CheckTable, Subject},
-    document::Span,
+    document::{Document, Kind, Malformed, Node, Span},
     host_address, limits,
     policy::PolicyTable,
-    reader::{Key, Reader, nearest, table},
+    reader::{Key, Reader, Value, nearest, table},
     value::At,
 };
 
@@ -80,21 +80,35 @@ pub struct AddressGuard {
     pub interface: Option<Interface>,
 }
 
-pub(super) fn resolve(tables: Vec<VipTable>, neighbors: &[Name], reader: &mut Reader) -> BTreeMap<Name, Arc<Vip>> {
-    let mut vips = BTreeMap::new();
-    let mut names = BTreeSet::new();
-    let mut owners = HashMap::new();
-    for table in tables {
+/// Stands for the `vips` list, whose tables are left for `resolve` to read one at a time.
+pub(super) struct List;
+
+impl Value for List {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        if matches!(node.kind, Kind::List(_)) { Some(Self) } else { Vec::<VipTable>::read(node, reader).map(|_| Self) }
+    }
+
+    fn schema() -> serde_json::Value {
+        Vec::<VipTable>::schema()
+    }
+}
+
+pub(super) fn resolve(
+    document: &Document,
+    neighbors: &[Name],
+    reader: &mut Reader,
+) -> Result<BTreeMap<Name, Arc<Vip>>, Malformed> {
+    let (mut vips, mut names, mut owners) = (Vec::new(), HashSet::new(), HashMap::new());
+    document.each_vip(|node| {
+        // Read even past the limit, since that is what finds its secrets.
+        let Some(table) = VipTable::read(node, reader).filter(|_| owners.len() <= limits::PREFIXES) else { return };
         if table.name.value.clone().is_some_and(|name| !names.insert(name)) {
             reader.error(table.name.span, "another VIP has this name");
         }
         let vip = table.resolve(neighbors, &mut owners, reader);
         vips.extend(vip.map(|vip| (vip.name.clone(), Arc::new(vip))));
-        if owners.len() > limits::PREFIXES {
-            break;
-        }
-    }
-    vips
+    })?;
+    Ok(vips.into_iter().collect())
 }
 
 impl VipTable {

@@ -1,5 +1,6 @@
 //! A file as a tree of text that remembers where everything stood. Past here, TOML and YAML are the same.
 
+mod pieces;
 pub mod placeholder;
 mod toml;
 mod yaml;
@@ -24,11 +25,30 @@ impl Format {
     }
 
     /// Hands the tree to `read`. The tree borrows from a copy of `source` that lives only that long.
-    pub(super) fn parse<T>(self, source: &str, read: impl FnOnce(&Node) -> T) -> Result<T, Malformed> {
+    pub(super) fn parse<T>(self, source: &str, read: impl FnOnce(&Document) -> T) -> Result<T, Malformed> {
         match self {
             Self::Toml => toml::parse(source, read),
-            Self::Yaml => yaml::parse(source, read),
+            Self::Yaml => yaml::parse(source, |root| read(&Document { root, unparsed: toml::Unparsed::default() })),
         }
+    }
+}
+
+pub(super) struct Document<'a> {
+    /// Some tables of its `vips` list may only hold the place of others: use `each_vip`.
+    pub root: Node<'a>,
+    unparsed: toml::Unparsed<'a>,
+}
+
+impl Document<'_> {
+    /// Hands over each item of the `vips` list, in order.
+    pub fn each_vip(&self, mut visit: impl FnMut(&Node)) -> Result<(), Malformed> {
+        for listed in self.root.vips() {
+            match self.unparsed.parse_at(listed.span)? {
+                Some(piece) => piece.vips().iter().for_each(&mut visit),
+                None => visit(listed),
+            }
+        }
+        Ok(())
     }
 }
 
@@ -108,6 +128,10 @@ impl Node<'_> {
     pub fn get(&self, key: &str) -> Option<&Self> {
         let Kind::Table(entries) = &self.kind else { return None };
         entries.iter().find(|(name, _)| name.raw() == Some(key)).map(|(_, value)| value)
+    }
+
+    fn vips(&self) -> &[Self] {
+        if let Some(Kind::List(items)) = self.get("vips").map(|list| &list.kind) { items } else { &[] }
     }
 
     pub fn describe(&self) -> &'static str {

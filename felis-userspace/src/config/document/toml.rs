@@ -8,32 +8,62 @@ use toml::{
 };
 use toml_parser::{Source, lexer::TokenKind};
 
-use super::{Kind, Malformed, Node, placeholder};
+use super::{
+    Document, Kind, Malformed, Node, Span,
+    pieces::{self, Cutter},
+    placeholder,
+};
 use crate::config::limits;
 
-pub fn parse<T>(source: &str, read: impl FnOnce(&Node) -> T) -> Result<T, Malformed> {
-    let bare = survey(source)?;
+pub fn parse<T>(source: &str, read: impl FnOnce(&Document) -> T) -> Result<T, Malformed> {
+    let Survey { bare, pieces } = survey(source)?;
     // A placeholder without quotes is not TOML, but pathosd takes it. A string of the same length stands in for it.
     let mut text = Cow::Borrowed(source);
     for range in bare {
         let blank = format!("'{}'", " ".repeat(range.len() - 2));
         text.to_mut().replace_range(range, &blank);
     }
-    let root = DeTable::parse(&text).map_err(|e| Malformed::new(e.span().unwrap_or_default(), e.message()))?;
-    let root = convert(Spanned::new(0..0, DeValue::Table(root.into_inner())), source, 0)?;
-    Ok(read(&root))
+    let rest = pieces::without(&text, &pieces);
+    let root = Origin { source, offset: 0 }.parse(&rest)?;
+    Ok(read(&Document { root, unparsed: Unparsed { source, text: &text, pieces } }))
 }
 
-/// Refuses a file that is past a limit before the parser builds it, which takes many times its size. Returns where
-/// placeholders stand without quotes.
-fn survey(source: &str) -> Result<Vec<Range<usize>>, Malformed> {
-    let mut bare: Vec<Range<usize>> = Vec::new();
+/// The pieces of a file that have been left for later.
+#[derive(Default)]
+pub struct Unparsed<'a> {
+    source: &'a str,
+    text: &'a str,
+    pieces: Vec<Range<usize>>,
+}
+
+impl<'a> Unparsed<'a> {
+    /// The piece that starts with this header, if one does.
+    pub fn parse_at(&self, header: Span) -> Result<Option<Node<'a>>, Malformed> {
+        let found = self.pieces.binary_search_by_key(&header.range().start, |piece| piece.start);
+        let Ok(piece) = found.map(|at| self.pieces[at].clone()) else { return Ok(None) };
+        Origin { source: self.source, offset: piece.start }.parse(&self.text[piece]).map(Some)
+    }
+}
+
+struct Survey {
+    /// Where placeholders stand without quotes.
+    bare: Vec<Range<usize>>,
+    pieces: Vec<Range<usize>>,
+}
+
+/// Refuses a file that is past a limit before the parser builds it, which takes many times its size.
+fn survey(source: &str) -> Result<Survey, Malformed> {
+    let (mut bare, mut cutter, mut starts_line) = (Vec::new(), Cutter::default(), true);
     let (mut depth, mut dots, mut values, mut prefixes, mut vips) = (0_usize, 0, 0, 0, 0);
     let (mut word, mut in_prefixes) = ("", false);
     // The items so far in each open bracket.
     let mut items = [0_usize; limits::DEPTH + 2];
     for token in Source::new(source).lex() {
         let range = token.span().start()..token.span().end();
+        if token.kind() == TokenKind::LeftSquareBracket && starts_line && depth == 0 {
+            cutter.header(source, range.start);
+        }
+        starts_line = token.kind() == TokenKind::Newline || starts_line && token.kind() == TokenKind::Whitespace;
         match token.kind() {
             TokenKind::LeftSquareBracket | TokenKind::LeftCurlyBracket => {
                 depth += 1;
@@ -71,36 +101,111 @@ fn survey(source: &str) -> Result<Vec<Range<usize>>, Malformed> {
             return Err(Malformed::new(range, *message));
         }
     }
-    Ok(bare)
+    Ok(Survey { bare, pieces: cutter.finish(source) })
 }
 
-fn convert<'a>(value: Spanned<DeValue<'a>>, source: &'a str, depth: usize) -> Result<Node<'a>, Malformed> {
-    let span = value.span();
-    if depth > limits::DEPTH {
-        return Err(Malformed::new(span, limits::TOO_DEEP));
+/// Where in the file the text that is being parsed starts.
+#[derive(Clone, Copy)]
+struct Origin<'a> {
+    source: &'a str,
+    offset: usize,
+}
+
+impl<'a> Origin<'a> {
+    fn place(self, span: Range<usize>) -> Range<usize> {
+        self.offset + span.start..self.offset + span.end
     }
-    let written = source.get(span.clone()).unwrap_or_default();
-    let kind = match value.into_inner() {
-        DeValue::String(text) if !written.starts_with('%') => Kind::Text(text),
-        DeValue::Integer(number) => match i128::from_str_radix(number.as_str(), number.radix()) {
-            Ok(number) => Kind::Text(number.to_string().into()),
-            Err(_) => Kind::Text(written.into()),
-        },
-        DeValue::Array(items) => {
-            Kind::List(items.into_iter().map(|item| convert(item, source, depth + 1)).collect::<Result<_, _>>()?)
+
+    fn parse(self, text: &'a str) -> Result<Node<'a>, Malformed> {
+        let malformed =
+            |error: toml::de::Error| Malformed::new(self.place(error.span().unwrap_or_default()), error.message());
+        let root = DeTable::parse(text).map_err(malformed)?;
+        self.convert(Spanned::new(0..0, DeValue::Table(root.into_inner())), 0)
+    }
+
+    fn convert(self, value: Spanned<DeValue<'a>>, depth: usize) -> Result<Node<'a>, Malformed> {
+        let span = self.place(value.span());
+        if depth > limits::DEPTH {
+            return Err(Malformed::new(span, limits::TOO_DEEP));
         }
-        DeValue::Table(table) if table.len() > limits::KEYS_IN_A_TABLE => {
-            return Err(Malformed::new(span, limits::TOO_MANY_KEYS));
-        }
-        DeValue::Table(table) => {
-            let entries = table.into_iter().map(|(key, value)| {
-                let key = Node { span: key.span().into(), kind: Kind::Text(key.into_inner()) };
-                Ok((key, convert(value, source, depth + 1)?))
+        let written = self.source.get(span.clone()).unwrap_or_default();
+        let kind = match value.into_inner() {
+            DeValue::String(text) if !written.starts_with('%') => Kind::Text(text),
+            DeValue::Integer(number) => match i128::from_str_radix(number.as_str(), number.radix()) {
+                Ok(number) => Kind::Text(number.to_string().into()),
+                Err(_) => Kind::Text(written.into()),
+            },
+            DeValue::Array(items) => {
+                Kind::List(items.into_iter().map(|item| self.convert(item, depth + 1)).collect::<Result<_, _>>()?)
+            }
+            DeValue::Table(table) if table.len() > limits::KEYS_IN_A_TABLE => {
+                return Err(Malformed::new(span, limits::TOO_MANY_KEYS));
+            }
+            DeValue::Table(table) => {
+                let entries = table.into_iter().map(|(key, value)| {
+                    let key = Node { span: self.place(key.span()).into(), kind: Kind::Text(key.into_inner()) };
+                    Ok((key, self.convert(value, depth + 1)?))
+                });
+                Kind::Table(entries.collect::<Result<_, _>>()?)
+            }
+            // As written, so that the dotted ASN 1.10 is not the number 1.1.
+            _ => Kind::Text(written.into()),
+        };
+        Ok(Node { span: span.into(), kind })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every key and value, with where it starts.
+    fn outline(node: &Node) -> String {
+        let inside: String = match &node.kind {
+            Kind::Null => String::new(),
+            Kind::Text(text) => text.to_string(),
+            Kind::List(items) => items.iter().map(outline).collect(),
+            Kind::Table(entries) => entries.iter().map(|(key, value)| outline(key) + &outline(value)).collect(),
+        };
+        format!("{}({inside})", node.span.start)
+    }
+
+    #[test]
+    fn a_file_means_the_same_in_pieces_as_whole() {
+        let filler = format!("# {}", "é".repeat(9000));
+        let headers =
+            ["[[vips]]", "  [[vips]] # a", "[[ vips ]]", "[vips.check]", "[[vips.checks]]", "[[bgp.neighbors]]"];
+        let odd = [
+            "[vips]",
+            "[[vips]] x",
+            "vips = []",
+            "a = '''\n[[vips]]\n'''",
+            "b = [\n[[1]],\n]",
+            "c = {",
+            "d = 1",
+            &filler,
+        ];
+        let (mut valid, mut in_pieces) = (0, 0);
+        for seed in 0..2000 {
+            let random = &mut fastrand::Rng::with_seed(seed);
+            let (count, end) = (random.usize(..14), if random.bool() { "\n" } else { "\r\n" });
+            let lines = (0..count).map(|_| match random.u8(..6) {
+                0 | 1 => headers[0],
+                2..5 => random.choice(headers).unwrap(),
+                _ => random.choice(odd).unwrap(),
             });
-            Kind::Table(entries.collect::<Result<_, _>>()?)
+            let source = lines.collect::<Vec<_>>().join(end);
+
+            let whole = Origin { source: &source, offset: 0 }.parse(&source);
+            let whole = whole.ok().map(|root| root.vips().iter().map(outline).collect::<Vec<_>>());
+            let mut vips = Vec::new();
+            let read = parse(&source, |document| {
+                in_pieces += usize::from(!document.unparsed.pieces.is_empty());
+                document.each_vip(|vip| vips.push(outline(vip)))
+            });
+            assert_eq!(read.flatten().ok().map(|()| vips), whole, "seed {seed}");
+            valid += usize::from(whole.is_some());
         }
-        // As written, so that the dotted ASN 1.10 is not the number 1.1.
-        _ => Kind::Text(written.into()),
-    };
-    Ok(Node { span: span.into(), kind })
+        assert!(valid > 500 && in_pieces > 500, "{valid} were valid, and {in_pieces} had pieces");
+    }
 }

@@ -13,7 +13,7 @@ const OPEN: &str = "\u{7fe}";
 const ESCAPED_OPEN: &str = "\u{e000}";
 const CLOSE: &str = "~";
 
-pub fn parse<T>(source: &str, read: impl FnOnce(&Node) -> T) -> Result<T, Malformed> {
+pub fn parse<T>(source: &str, read: impl FnOnce(Node) -> T) -> Result<T, Malformed> {
     let text = disguise(source);
     let mut builder = Builder { disguised: matches!(text, Cow::Owned(_)), ..Builder::default() };
     for event in Parser::new_from_str(&text) {
@@ -27,7 +27,7 @@ pub fn parse<T>(source: &str, read: impl FnOnce(&Node) -> T) -> Result<T, Malfor
         let span = Span::from(span.byte_range().unwrap_or_default());
         builder.event(event, span)?;
     }
-    Ok(read(&builder.root.unwrap_or(Node { span: Span::default(), kind: Kind::Null })))
+    Ok(read(builder.root.unwrap_or(Node { span: Span::default(), kind: Kind::Null })))
 }
 
 fn disguise(source: &str) -> Cow<'_, str> {
