@@ -21,24 +21,22 @@ use aya_log_ebpf::{
     macro_support::{Level, level_enabled},
 };
 use felis_ebpf::{
-    maps::{Counters, Vip, drop_flag},
+    maps::{Counters, Root, Vip},
     packet::{self, Frame, IpPacket, Packet},
-    table::{Entries, Entry, Glance, Ipv4, Ipv6, Root},
+    table::{Entries, Entry, Glance, Ipv4, Ipv6},
 };
 
 /// The daemon sets the real number of entries when it loads the program.
 const SIZED_AT_LOAD: usize = 1;
-/// A mappable array starts on a page, so that entries do not straddle cache lines.
-const ALIGNED: usize = BPF_F_MMAPABLE as usize;
+/// The daemon can map such an array. It also starts on a page, so its entries line up with the cache's lines.
+const MAPPABLE: usize = BPF_F_MMAPABLE as usize;
 
 #[btf_map]
-static felis_root: Array<Root, 1> = Array::new();
+static felis_root: Array<Root, 1, MAPPABLE> = Array::new();
 #[btf_map]
-static felis_ipv4: Array<Entry<Ipv4>, SIZED_AT_LOAD, ALIGNED> = Array::new();
+static felis_ipv4: Array<Entry<Ipv4>, SIZED_AT_LOAD, MAPPABLE> = Array::new();
 #[btf_map]
-static felis_ipv6: Array<Entry<Ipv6>, SIZED_AT_LOAD, ALIGNED> = Array::new();
-#[btf_map]
-static felis_drops: Array<u64, SIZED_AT_LOAD> = Array::new();
+static felis_ipv6: Array<Entry<Ipv6>, SIZED_AT_LOAD, MAPPABLE> = Array::new();
 #[btf_map]
 static felis_counters: PerCpuArray<Counters, SIZED_AT_LOAD> = PerCpuArray::new();
 #[btf_map]
@@ -66,78 +64,77 @@ pub fn felis_linear(context: XdpContext) -> u32 {
 /// saves no registers for it.
 #[inline(always)]
 fn quickly(context: &XdpContext) -> Option<u32> {
-    let bank = felis_root.get(0)?.bank();
-    let frame = Buffer::of(context);
+    let root = felis_root.get(0)?;
+    let (bank, frame) = (root.bank(), Buffer::of(context));
     match packet::parse_untagged(&frame)? {
         Packet::Ipv4(packet) => {
-            let glance = bank.ipv4.glance(&Table(&felis_ipv4), packet.destination())?;
-            decide_quickly(context, &frame, &packet, glance)
+            decide_quickly(root, &frame, &packet, bank.ipv4.glance(&Table(&felis_ipv4), packet.destination())?)
         }
         Packet::Ipv6(packet) => {
-            let glance = bank.ipv6.glance(&Table(&felis_ipv6), packet.destination())?;
-            decide_quickly(context, &frame, &packet, glance)
+            decide_quickly(root, &frame, &packet, bank.ipv6.glance(&Table(&felis_ipv6), packet.destination())?)
         }
     }
 }
 
 #[inline(always)]
-fn decide_quickly(context: &XdpContext, frame: &Buffer, packet: &impl IpPacket, glance: Glance) -> Option<u32> {
-    let Glance::Host(slot) = glance else { return Some(XDP_PASS) };
-    if frame.may_continue(packet) || packet.may_be_spared() {
+fn decide_quickly(root: &Root, frame: &Buffer, packet: &impl IpPacket, glance: Glance) -> Option<u32> {
+    let Glance::Slot(slot) = glance else { return Some(XDP_PASS) };
+    if !packet.is_plain() || frame.may_continue(packet) || level_enabled(Level::Debug) {
         return None;
     }
-    count(context, slot, is_closed(slot)?, frame.length() as u64)
+    count(slot, root.is_closed(slot)?, frame.length() as u64)
 }
 
 /// `None` is a frame that is no VIP's.
 #[inline(always)]
 fn thoroughly<const FRAGS: bool>(context: &XdpContext) -> Option<u32> {
-    let bank = felis_root.get(0)?.bank();
-    let frame = Buffer::of(context);
+    let root = felis_root.get(0)?;
+    let (bank, frame) = (root.bank(), Buffer::of(context));
     match packet::parse(&frame)? {
         Packet::Ipv4(packet) => {
             let slot = bank.ipv4.lookup(&Table(&felis_ipv4), packet.destination())?;
-            decide::<FRAGS>(context, &frame, &packet, slot)
+            decide::<FRAGS>(context, root, &frame, &packet, slot)
         }
         Packet::Ipv6(packet) => {
             let slot = bank.ipv6.lookup(&Table(&felis_ipv6), packet.destination())?;
-            decide::<FRAGS>(context, &frame, &packet, slot)
+            decide::<FRAGS>(context, root, &frame, &packet, slot)
         }
     }
 }
 
 #[inline(always)]
-fn decide<const FRAGS: bool>(context: &XdpContext, frame: &Buffer, packet: &impl IpPacket, slot: u32) -> Option<u32> {
-    let dropped = is_closed(slot)? && !packet.is_spared(frame);
+fn decide<const FRAGS: bool>(
+    context: &XdpContext,
+    root: &Root,
+    frame: &Buffer,
+    packet: &impl IpPacket,
+    slot: u32,
+) -> Option<u32> {
+    let dropped = root.is_closed(slot)? && !packet.is_spared(frame);
     let length = if FRAGS && frame.may_continue(packet) {
         // SAFETY: the helper only reads the context that the kernel gave us.
         unsafe { bpf_xdp_get_buff_len(context.ctx) }
     } else {
         frame.length() as u64
     };
-    count(context, slot, dropped, length)
+    // The level is fixed at load time, so the verifier deletes all this when it is off.
+    if level_enabled(Level::Debug) && dropped {
+        // Powers of two only, or a flood of packets would be a flood of lines.
+        let number = felis_counters.get(slot)?.dropped_packets + 1;
+        if number.is_power_of_two() {
+            debug!(context, "dropped packet {} of slot {} on this CPU", number, slot);
+        }
+    }
+    count(slot, dropped, length)
 }
 
-/// `None` for a hole.
 #[inline(always)]
-fn is_closed(slot: u32) -> Option<bool> {
-    let (word, bit) = drop_flag(slot);
-    Some(felis_drops.get(word)? & bit != 0)
-}
-
-#[inline(always)]
-fn count(context: &XdpContext, slot: u32, dropped: bool, length: u64) -> Option<u32> {
+fn count(slot: u32, dropped: bool, length: u64) -> Option<u32> {
     // SAFETY: the value is this CPU's own, and a CPU runs one XDP program at a time.
     let counters = unsafe { &mut *felis_counters.get_ptr_mut(slot)? };
     if dropped {
         counters.dropped_packets += 1;
         counters.dropped_bytes += length;
-        // Powers of two only, or a flood of packets would be a flood of lines. The level is fixed at load time, so
-        // the verifier deletes all this when it is off.
-        let count = counters.dropped_packets;
-        if level_enabled(Level::Debug) && count.is_power_of_two() {
-            debug!(context, "dropped packet {} of slot {} on this CPU", count, slot);
-        }
         Some(XDP_DROP)
     } else {
         counters.passed_packets += 1;
@@ -179,7 +176,7 @@ impl Frame for Buffer {
     }
 }
 
-struct Table<'a, A>(&'a Array<Entry<A>, SIZED_AT_LOAD, ALIGNED>);
+struct Table<'a, A>(&'a Array<Entry<A>, SIZED_AT_LOAD, MAPPABLE>);
 
 impl<A> Entries<A> for Table<'_, A> {
     #[inline(always)]

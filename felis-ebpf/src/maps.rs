@@ -1,14 +1,37 @@
-//! The maps that are keyed by slot: the number that a prefix keeps for as long as it is configured.
+//! The maps' values. Most are found by slot: the number that a prefix keeps for as long as it is configured.
+
+use crate::table::Bank;
+
+/// The most slots there can be: during a reload, the old prefixes and the new all have one.
+pub const SLOTS: u32 = 2 * 65_536;
 
 /// The slot of a hole: addresses inside a VIP's prefix that are not the VIP's. It lies beyond every map.
-pub const HOLE: u32 = u32::MAX;
+pub const HOLE: u32 = SLOTS;
 
-/// Where a slot's drop flag is in the `felis_drops` bitmap: the word, and the bit in it.
-///
-/// The flags live apart from the table, so a table that is being built aside never holds a stale one.
-#[inline(always)]
-pub const fn drop_flag(slot: u32) -> (u32, u64) {
-    (slot / u64::BITS, 1 << (slot % u64::BITS))
+/// Where every packet starts. The daemon maps it into its own memory, and so changes it with single stores.
+#[repr(C)]
+pub struct Root {
+    /// Which bank is in use. A reload fills the other, and then changes this.
+    pub active: u64,
+    pub banks: [Bank; 2],
+    /// By slot, and not zero while its packets are dropped. The flags live apart from the table, so a table that is
+    /// being built aside never holds a stale one.
+    pub closed: [u8; SLOTS as usize],
+}
+
+impl Root {
+    /// A packet asks once, and so sees one table throughout.
+    #[inline(always)]
+    pub fn bank(&self) -> &Bank {
+        // An index and not a branch, or a processor could read the bank before it reads `active`.
+        &self.banks[(self.active & 1) as usize]
+    }
+
+    /// `None` for a hole.
+    #[inline(always)]
+    pub fn is_closed(&self, slot: u32) -> Option<bool> {
+        Some(*self.closed.get(slot as usize)? != 0)
+    }
 }
 
 /// One CPU's traffic to one prefix.

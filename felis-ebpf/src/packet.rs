@@ -29,6 +29,8 @@ const ETHER_802_1AD: u16 = 0x88a8_u16.to_be();
 
 const HOP_BY_HOP: u8 = 0;
 const ICMP: u8 = 1;
+const TCP: u8 = 6;
+const UDP: u8 = 17;
 const FRAGMENT: u8 = 44;
 const ICMPV6: u8 = 58;
 const DESTINATION_OPTIONS: u8 = 60;
@@ -54,30 +56,32 @@ pub fn parse(frame: &(impl Frame + ?Sized)) -> Option<Packet<'_>> {
         }
         offset += VLAN_LENGTH;
     }
-    parse_at(frame, offset)
+    parse_at(frame, offset).filter(|packet| match packet {
+        Packet::Ipv4(packet) => matches!(packet.header[0], 0x45..=0x4f),
+        Packet::Ipv6(packet) => packet.header[0] >> 4 == 6,
+    })
 }
 
-/// The same, but a tagged frame has none either.
+/// The same, but a tagged frame has none either, and the header's version is left for `is_plain` to check.
 #[inline(always)]
 pub fn parse_untagged(frame: &(impl Frame + ?Sized)) -> Option<Packet<'_>> {
     parse_at(frame, ETHERNET_LENGTH)
 }
 
-/// The type of what starts at `offset`.
+/// The type of what starts at `offset`. Nothing shorter than an IPv4 header matters, so one check of the bounds does
+/// for both.
 #[inline(always)]
 fn ether_type(frame: &(impl Frame + ?Sized), offset: usize) -> Option<u16> {
-    frame.bytes(offset - 2).copied().map(u16::from_ne_bytes)
+    frame.bytes::<{ 2 + IPV4_LENGTH }>(offset - 2).map(|bytes| u16::from_ne_bytes(field::<0, _, _>(bytes)))
 }
 
 #[inline(always)]
 fn parse_at(frame: &(impl Frame + ?Sized), offset: usize) -> Option<Packet<'_>> {
     let kind = ether_type(frame, offset)?;
     if kind == ETHER_IPV4 {
-        let header = frame.bytes(offset)?;
-        matches!(header[0], 0x45..=0x4f).then_some(Packet::Ipv4(Ipv4Packet { header, offset }))
+        Some(Packet::Ipv4(Ipv4Packet { header: frame.bytes(offset)?, offset }))
     } else if kind == ETHER_IPV6 {
-        let header = frame.bytes(offset)?;
-        (header[0] >> 4 == 6).then_some(Packet::Ipv6(Ipv6Packet { header, offset }))
+        Some(Packet::Ipv6(Ipv6Packet { header: frame.bytes(offset)?, offset }))
     } else {
         None
     }
@@ -89,8 +93,8 @@ pub trait IpPacket {
 
     fn destination(&self) -> Self::Address;
 
-    /// Whether the fixed header leaves it open that `is_spared`.
-    fn may_be_spared(&self) -> bool;
+    /// Whether the fixed header is well formed, and shows by itself that the packet is not spared.
+    fn is_plain(&self) -> bool;
 
     /// The frame's length according to the IP header.
     fn claimed_length(&self) -> usize;
@@ -116,12 +120,12 @@ impl IpPacket for Ipv4Packet<'_> {
 
     #[inline(always)]
     fn destination(&self) -> Ipv4 {
-        Ipv4(u32::from_be_bytes(field::<16, _, _>(self.header)).into())
+        Ipv4(u32::from_be_bytes(field::<16, _, _>(self.header)))
     }
 
     #[inline(always)]
-    fn may_be_spared(&self) -> bool {
-        self.header[9] == ICMP
+    fn is_plain(&self) -> bool {
+        self.header[0] == 0x45 && self.header[9] != ICMP
     }
 
     #[inline(always)]
@@ -131,7 +135,7 @@ impl IpPacket for Ipv4Packet<'_> {
 
     #[inline(always)]
     fn is_spared(&self, frame: &(impl Frame + ?Sized)) -> bool {
-        if !self.may_be_spared() {
+        if self.header[9] != ICMP {
             return false;
         }
         // Only the first fragment has an ICMP header.
@@ -163,8 +167,8 @@ impl IpPacket for Ipv6Packet<'_> {
     }
 
     #[inline(always)]
-    fn may_be_spared(&self) -> bool {
-        leads_to_icmpv6(self.header[6])
+    fn is_plain(&self) -> bool {
+        self.header[0] >> 4 == 6 && matches!(self.header[6], TCP | UDP)
     }
 
     #[inline(always)]

@@ -3,15 +3,15 @@
 
 use crate::{
     maps::{Counters, Vip},
-    table::{Entry, Ipv4, Ipv6, Root},
+    table::{Entry, Ipv4, Ipv6},
 };
 
 macro_rules! pod {
     ($($name:ty),*) => {$(
-        // SAFETY: the type is `repr(C)` and spells out its padding. The daemon reads back only `Counters`, for
+        // SAFETY: the type is `repr(C)` and has no padding. The daemon reads back only `Counters`, for
         // which every bit pattern is valid.
         unsafe impl aya::Pod for $name {}
     )*};
 }
 
-pod!(Counters, Vip, Root, Entry<Ipv4>, Entry<Ipv6>);
+pod!(Counters, Vip, Entry<Ipv4>, Entry<Ipv6>);

@@ -10,7 +10,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::mailbox::lock;
+use crate::sync::lock;
 
 /// When `instant` was by the wall clock, to the millisecond. It gives the same answer until the wall clock steps.
 pub fn wall(instant: Instant) -> Timestamp {

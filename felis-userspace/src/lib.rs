@@ -12,8 +12,8 @@ pub mod config;
 pub mod daemon;
 pub mod engine;
 pub mod host;
-pub mod mailbox;
 pub mod probe;
+pub mod sync;
 pub mod text;
 pub mod xdp;
 

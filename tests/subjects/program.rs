@@ -81,7 +81,7 @@ fn the_program_agrees_with_a_plain_model_across_reloads() {
             for (prefix, (closed, _)) in &mut model {
                 if random.u8(..3) == 0 {
                     *closed = random.bool();
-                    filter.gate.set(*prefix, *closed).unwrap();
+                    filter.gate.set(*prefix, *closed);
                 }
             }
 

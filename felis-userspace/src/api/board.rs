@@ -20,7 +20,7 @@ use crate::{
     config::{Name, Neighbor, Router},
     engine::{Drains, VipStatus},
     host,
-    mailbox::{Mailbox, lock},
+    sync::{Mailbox, lock},
     text,
     xdp::{Meter, Reading},
 };

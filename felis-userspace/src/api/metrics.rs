@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
-use prometheus::{
-    HistogramOpts, HistogramVec, TextEncoder,
-    core::Collector,
-    process_collector::ProcessCollector,
-    proto::{self, LabelPair, Metric, MetricFamily, MetricType},
-};
+use prometheus::{HistogramOpts, HistogramVec, TextEncoder, core::Collector, process_collector::ProcessCollector};
 
-use super::{Board, view};
+use super::{
+    Board,
+    exposition::{Page, Sampler},
+    view,
+};
 use crate::{
     bfd,
     bgp::SessionState,
     engine::{Facts, Health, Latency, Outcome, Run, State, VipStatus},
-    mailbox::lock,
+    sync::lock,
     xdp::Reading,
 };
 
@@ -24,7 +23,7 @@ pub fn check_durations() -> HistogramVec {
 }
 
 pub fn render(board: &Board) -> String {
-    let (mut page, vips) = (Page(String::new()), board.vips());
+    let (mut page, vips) = (Page::default(), board.vips());
     page.gauge("build_info", "The version that runs.", |add| {
         add(&[("version", crate::VERSION), ("commit", crate::COMMIT)], 1.0);
     });
@@ -40,34 +39,22 @@ pub fn render(board: &Board) -> String {
     page.check_details(&vips);
     page.sessions(board);
     page.config(&vips, board);
+    let mut text = page.into_text();
     for family in board.check_durations.collect().into_iter().chain(ProcessCollector::for_self().collect()) {
-        page.write(family);
+        // It refuses only a family with no series, and there is nothing to say of one.
+        TextEncoder.encode_utf8(&[family], &mut text).ok();
     }
-    page.0
+    text
 }
-
-type Labels<'a> = &'a [(&'a str, &'a str)];
 
 fn number(flag: bool) -> f64 {
     flag.into()
-}
-
-fn labelled(labels: Labels) -> Metric {
-    let pairs = labels.iter().map(|(name, value)| {
-        let mut pair = LabelPair::default();
-        pair.set_name((*name).to_owned());
-        pair.set_value((*value).to_owned());
-        pair
-    });
-    Metric::from_label(pairs.collect())
 }
 
 fn runs(vips: &[Arc<VipStatus>]) -> impl Iterator<Item = ([(&str, &str); 2], &Run)> {
     vips.iter()
         .flat_map(|vip| vip.runs.iter().map(|run| ([("vip", &*vip.definition.name), ("check", &*run.check.name)], run)))
 }
-
-struct Page(String);
 
 impl Page {
     fn vips(&mut self, vips: &[Arc<VipStatus>], board: &Board) {
@@ -150,32 +137,13 @@ impl Page {
         });
         each("check_loss_ratio", "The last ping's share of lost requests.", |facts| facts.loss_ratio);
 
-        let histograms = runs(vips).filter_map(|(labels, run)| {
-            let (latency, mut histogram, mut metric) =
-                (run.latency.as_ref()?, proto::Histogram::default(), labelled(&labels));
-            let buckets = Latency::BOUNDS.into_iter().zip(latency.buckets).map(|(bound, count)| {
-                let mut bucket = proto::Bucket::default();
-                bucket.set_upper_bound(bound);
-                bucket.set_cumulative_count(count);
-                bucket
-            });
-            histogram.set_bucket(buckets.collect());
-            histogram.set_sample_count(latency.count);
-            histogram.set_sample_sum(latency.seconds);
-            metric.set_histogram(histogram);
-            Some(metric)
-        });
-        self.family(
-            "check_latency_seconds",
-            "How long this check's probes took.",
-            MetricType::HISTOGRAM,
-            histograms.collect(),
-        );
+        let latencies = runs(vips).filter_map(|(labels, run)| Some((labels, &**run.latency.as_ref()?)));
+        self.histogram("check_latency_seconds", "How long this check's probes took.", latencies);
     }
 
     fn sessions(&mut self, board: &Board) {
         let each = |value: fn(&super::NeighborFeed) -> Option<f64>| {
-            move |add: &mut dyn FnMut(Labels, f64)| {
+            move |add: Sampler| {
                 for feed in &board.neighbors {
                     if let Some(value) = value(feed) {
                         add(&[("neighbor", &feed.neighbor.name)], value);
@@ -221,46 +189,4 @@ impl Page {
             self.gauge(name, help, |add| add(&[], value));
         }
     }
-
-    fn gauge(&mut self, name: &str, help: &str, samples: impl FnOnce(&mut dyn FnMut(Labels, f64))) {
-        let metrics = collect(samples, |metric, value| {
-            let mut gauge = proto::Gauge::default();
-            gauge.set_value(value);
-            metric.set_gauge(gauge);
-        });
-        self.family(name, help, MetricType::GAUGE, metrics);
-    }
-
-    fn counter(&mut self, name: &str, help: &str, samples: impl FnOnce(&mut dyn FnMut(Labels, f64))) {
-        let metrics = collect(samples, |metric, value| {
-            let mut counter = proto::Counter::default();
-            counter.set_value(value);
-            metric.set_counter(counter);
-        });
-        self.family(name, help, MetricType::COUNTER, metrics);
-    }
-
-    fn family(&mut self, name: &str, help: &str, kind: MetricType, metrics: Vec<Metric>) {
-        let mut family = MetricFamily::default();
-        family.set_name(format!("felis_{name}"));
-        family.set_help(help.to_owned());
-        family.set_field_type(kind);
-        family.set_metric(metrics);
-        self.write(family);
-    }
-
-    fn write(&mut self, family: MetricFamily) {
-        // It refuses only a family with no series, and there is nothing to say of one.
-        TextEncoder.encode_utf8(&[family], &mut self.0).ok();
-    }
-}
-
-fn collect(samples: impl FnOnce(&mut dyn FnMut(Labels, f64)), set: fn(&mut Metric, f64)) -> Vec<Metric> {
-    let mut metrics = Vec::new();
-    samples(&mut |labels, value| {
-        let mut metric = labelled(labels);
-        set(&mut metric, value);
-        metrics.push(metric);
-    });
-    metrics
 }

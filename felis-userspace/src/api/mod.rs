@@ -4,6 +4,7 @@ mod access;
 mod board;
 mod connection;
 mod events;
+mod exposition;
 mod listener;
 mod metrics;
 mod routes;

@@ -26,7 +26,7 @@ use super::{
 use crate::{
     config::{Api, Name},
     engine::Drain,
-    mailbox::lock,
+    sync::lock,
     text::one_line,
 };
 

@@ -10,7 +10,7 @@ use crate::{
     clock::wall,
     config::Name,
     engine::{Run, State, VipStatus},
-    mailbox::lock,
+    sync::lock,
     xdp::Reading,
 };
 

@@ -23,7 +23,7 @@ use crate::{
     clock::Pulse,
     config::{Bgp, Neighbor, Route, Router},
     host,
-    mailbox::Mailbox,
+    sync::Mailbox,
 };
 
 /// The wanted route of each prefix that has changed.

@@ -15,7 +15,7 @@ use crate::{
     api::view,
     config::{Check, Config, Name, Vip},
     engine::{Health, Outcome, Report},
-    host::{self, Netlink, privileges},
+    host::{self, Netlink, privileges, threads},
     probe::{Builder, Environment, Probe},
     text::one_line,
 };
@@ -42,7 +42,7 @@ pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
             ..Check::clone(check)
         }))?);
     }
-    let mut reports = crate::daemon::runtime()?.block_on(probe(&config, probes))?.into_iter();
+    let mut reports = threads::runtime()?.block_on(probe(&config, probes))?.into_iter();
     let verdicts = selected
         .iter()
         .map(|(vip, checks)| verdict(vip, checks, &reports.by_ref().take(checks.len()).collect::<Vec<_>>()));

@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use super::{Misuse, arguments};
-use crate::{api::view, config, text::one_line};
+use crate::{api::view, config, host::threads, text::one_line};
 
 enum Address {
     Socket(PathBuf),
@@ -50,7 +50,7 @@ impl Client {
                 config::load_api(config::DEFAULT_PATH.as_ref()).map_or(config::DEFAULT_SOCKET.into(), |api| api.socket),
             ),
         };
-        Ok(Self { address, runtime: crate::daemon::runtime()? })
+        Ok(Self { address, runtime: threads::runtime()? })
     }
 
     /// Any reply, whole.

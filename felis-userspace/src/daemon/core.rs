@@ -1,26 +1,26 @@
 //! The engine's thread: feeds the engine, and carries out what it decides.
 
-use std::{path::PathBuf, sync::Arc, time::Instant};
+use std::{net::IpAddr, path::PathBuf, sync::Arc, time::Instant};
 
-use anyhow::Result;
+use ipnet::IpNet;
 use prometheus::Histogram;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     api::Board,
-    bgp::Routes,
+    bgp::{RouteChange, Routes},
     clock::{self, Pulse},
     config::{CheckType, Interface, Name},
-    engine::{Claim, Edit, Engine, Outcome, Output, State},
-    mailbox::Mailbox,
+    engine::{Claim, Edit, Engine, Health, Outcome, Output, State},
     probe::{Finding, Probe, Scheduler},
+    sync::Mailbox,
     xdp::Gate,
 };
 
 /// What the engine wants of the host, and whether it still does.
 #[derive(Default)]
 pub struct Claims {
-    pub addresses: Mailbox<(Interface, std::net::IpAddr), bool>,
+    pub addresses: Mailbox<(Interface, IpAddr), bool>,
     pub files: Mailbox<PathBuf, bool>,
 }
 
@@ -35,7 +35,7 @@ pub struct Core {
     pub durations: [Option<Histogram>; CheckType::ALL.len()],
 }
 
-type Errand = Box<dyn FnOnce(&mut Core) -> Result<()> + Send>;
+pub type Errand = Box<dyn FnOnce(&mut Core) + Send>;
 
 /// Runs short errands on the engine's thread, between check results.
 #[derive(Clone)]
@@ -52,17 +52,16 @@ pub fn channel(findings: mpsc::UnboundedReceiver<Finding>) -> (Handle, Inputs) {
 }
 
 impl Handle {
-    /// The answer comes once the errand's consequences have been carried out. An error ends the daemon.
+    /// The answer comes once the errand's consequences have been carried out.
     pub fn call<T: Send + 'static>(
         &self,
-        errand: impl FnOnce(&mut Core) -> Result<T> + Send + 'static,
+        errand: impl FnOnce(&mut Core) -> T + Send + 'static,
     ) -> oneshot::Receiver<T> {
         let (reply, answer) = oneshot::channel();
         let errand = move |core: &mut Core| {
-            let result = errand(core)?;
-            core.carry_out(&mut Vec::new())?;
+            let result = errand(core);
+            core.carry_out();
             reply.send(result).ok();
-            Ok(())
         };
         self.0.send(Box::new(errand)).ok();
         answer
@@ -70,25 +69,24 @@ impl Handle {
 }
 
 impl Core {
-    /// Runs until `end`. It fails only if the filter cannot be written, and then must not go on announcing.
-    pub async fn run_until(&mut self, inputs: &mut Inputs, end: impl Future) -> Result<()> {
+    pub async fn run_until(&mut self, inputs: &mut Inputs, end: impl Future) {
         let (mut end, mut ticker) = (std::pin::pin!(end), Pulse::ticker());
         let mut findings = Vec::new();
         loop {
             tokio::select! {
-                _ = inputs.findings.recv_many(&mut findings, 64) => self.count(&mut findings)?,
-                Some(errand) = inputs.errands.recv() => errand(self)?,
+                _ = inputs.findings.recv_many(&mut findings, 64) => self.count(&mut findings),
+                Some(errand) = inputs.errands.recv() => errand(self),
                 () = clock::sleep_until(self.engine.poll_timeout()) => {
                     self.engine.handle_timeout(Instant::now());
-                    self.carry_out(&mut Vec::new())?;
+                    self.carry_out();
                 }
                 _ = ticker.tick() => self.board.pulses.engine.beat(),
-                _ = &mut end => return Ok(()),
+                _ = &mut end => return,
             }
         }
     }
 
-    fn count(&mut self, findings: &mut Vec<Finding>) -> Result<()> {
+    fn count(&mut self, findings: &mut Vec<Finding>) {
         let mut answers = Vec::new();
         for Finding { vip, id, kind, report, askers } in findings.drain(..) {
             let (result, detail) = (report.outcome.as_str(), &report.detail);
@@ -100,74 +98,85 @@ impl Core {
             answers.extend(askers.into_iter().map(|asker| (asker, report.clone())));
             self.engine.handle_report(&vip, id, report, Instant::now());
         }
-        self.carry_out(&mut Vec::new())?;
+        self.carry_out();
         for (asker, report) in answers {
             drop(asker.send(report));
         }
-        Ok(())
+    }
+
+    /// Tells the engine which of these lower-priority files exist.
+    pub fn note_files(&mut self, files: &[(PathBuf, bool)]) {
+        for (path, exists) in files {
+            self.engine.handle_file(path, *exists, Instant::now());
+        }
     }
 
     /// `probes` has one for each check of the edit's definition. Those that the engine does not start are dropped.
-    pub fn edit(&mut self, edit: Edit, mut probes: Vec<Probe>) -> Result<()> {
+    pub fn edit(&mut self, edit: Edit, probes: Vec<Probe>) {
         self.engine.handle_edit(edit, Instant::now());
-        self.carry_out(&mut probes)
+        self.carry_out_with(probes);
+    }
+
+    pub fn carry_out(&mut self) {
+        self.carry_out_with(Vec::new());
     }
 
     /// Routes and the filter come first; telling people can wait for those.
-    pub fn carry_out(&mut self, probes: &mut Vec<Probe>) -> Result<()> {
-        let (mut routes, mut closing, mut rest) = (Vec::new(), Vec::new(), Vec::new());
-        for output in self.engine.take_outputs() {
-            match output {
-                Output::Route(prefix, route) => routes.push((prefix, route)),
-                Output::Close(prefix) => closing.push(prefix),
-                Output::Open(prefix) => {
-                    // One batch can hold a prefix's closing and then its opening.
-                    self.close(&mut routes, &mut closing)?;
-                    self.gate.as_mut().map_or(Ok(()), |gate| gate.set(prefix, false))?;
-                }
-                other => rest.push(other),
-            }
-        }
-        self.close(&mut routes, &mut closing)?;
-        self.routes.post(routes);
+    fn carry_out_with(&mut self, mut probes: Vec<Probe>) {
+        let outputs = self.engine.take_outputs();
+        self.steer(&outputs);
 
         let mut touched = Vec::new();
-        for output in rest {
+        for output in outputs {
             match output {
                 Output::Start { id, vip, check } => {
                     let built = probes.iter().position(|probe| Arc::ptr_eq(&probe.check, &check));
-                    self.scheduler.start(
-                        id,
-                        vip,
-                        probes.swap_remove(built.expect("an edit brings a probe for each check")),
-                    );
+                    let probe = probes.swap_remove(built.expect("an edit brings a probe for each check"));
+                    self.scheduler.start(id, vip, probe);
                 }
                 Output::Stop(id) => self.scheduler.stop(id),
                 Output::Claim(claim) => self.claim(claim, true),
                 Output::Release(claim) => self.claim(claim, false),
                 Output::Transition { vip, from, to, reason } => self.tell_of_transition(vip, from, to, &reason),
-                Output::Switched { vip, health } => {
-                    tracing::info!(vip = &*vip, health = health.as_str(), "the new checks now govern");
-                    self.board.events.record(
-                        "reload",
-                        Some(vip),
-                        format!("its new checks now govern: {}", health.as_str()),
-                    );
-                }
+                Output::Switched { vip, health } => self.tell_of_switch(vip, health),
                 Output::Touched(name) => touched.push((name.clone(), self.engine.vip(&name).cloned().map(Arc::new))),
                 Output::Open(_) | Output::Route(..) | Output::Close(_) => {}
             }
         }
         self.board.changed_vips.post(touched);
-        Ok(())
     }
 
-    /// Closes prefixes, after sending their withdrawals on their way.
-    fn close(&mut self, routes: &mut Vec<crate::bgp::RouteChange>, closing: &mut Vec<ipnet::IpNet>) -> Result<()> {
-        if !closing.is_empty() {
-            self.routes.post(std::mem::take(routes));
+    /// Opens the filter before a route goes out, and closes it after the withdrawal is on its way.
+    fn steer(&mut self, outputs: &[Output]) {
+        let (mut routes, mut closing) = (Vec::new(), Vec::new());
+        for output in outputs {
+            match output {
+                Output::Route(prefix, route) => routes.push((*prefix, route.clone())),
+                Output::Close(prefix) => closing.push(*prefix),
+                Output::Open(prefix) => {
+                    // One batch can hold a prefix's closing and then its opening.
+                    if !closing.is_empty() {
+                        self.post_then_close(std::mem::take(&mut routes), &std::mem::take(&mut closing));
+                    }
+                    self.set_closed(*prefix, false);
+                }
+                _ => {}
+            }
         }
-        closing.drain(..).try_for_each(|prefix| self.gate.as_mut().map_or(Ok(()), |gate| gate.set(prefix, true)))
+        self.post_then_close(routes, &closing);
+    }
+
+    fn post_then_close(&mut self, routes: Vec<RouteChange>, closing: &[IpNet]) {
+        self.routes.post(routes);
+        for prefix in closing {
+            self.set_closed(*prefix, true);
+        }
+    }
+
+    fn set_closed(&mut self, prefix: IpNet, closed: bool) {
+        if let Some(gate) = &mut self.gate {
+            gate.set(prefix, closed);
+        }
     }
 
     fn claim(&self, claim: Claim, held: bool) {
@@ -185,5 +194,10 @@ impl Core {
             tracing::warn!(vip = name, from = was, to = now, reason, "VIP {now}");
         }
         self.board.events.record("transition", Some(vip), format!("{was} → {now}: {reason}"));
+    }
+
+    fn tell_of_switch(&self, vip: Name, health: Health) {
+        tracing::info!(vip = &*vip, health = health.as_str(), "the new checks now govern");
+        self.board.events.record("reload", Some(vip), format!("its new checks now govern: {}", health.as_str()));
     }
 }

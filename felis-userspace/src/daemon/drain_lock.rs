@@ -16,7 +16,7 @@ use crate::{
     config::Name,
     engine::{Drain, Drains},
     host,
-    mailbox::lock,
+    sync::lock,
 };
 
 const VERSION: u32 = 1;
@@ -72,10 +72,7 @@ impl DrainLock {
         tracing::info!(vip = vip.as_deref(), "{message}");
         board.events.record("drain", vip.clone(), message);
         *lock(&board.drains) = drains;
-        let applied = core.call(move |core| {
-            core.engine.handle_drain(vip.as_ref(), drain, Instant::now());
-            Ok(())
-        });
+        let applied = core.call(move |core| core.engine.handle_drain(vip.as_ref(), drain, Instant::now()));
         applied.await.map_err(|_| "the lock is written, and felis is stopping".into())
     }
 }

@@ -13,7 +13,7 @@ use crate::{
     api::{Board, view},
     config::{Config, Neighbor, XdpMode},
     host::{self, Link, Netlink},
-    mailbox::lock,
+    sync::lock,
     xdp::{Attachment, Own, Program},
 };
 

@@ -15,7 +15,7 @@ use tracing_subscriber::{
 use crate::{
     config::{LogFormat, LogLevel},
     host::privileges,
-    mailbox::lock,
+    sync::lock,
 };
 
 /// How much waits for a slow reader before lines are dropped.
@@ -144,7 +144,7 @@ fn a_panic_in_a_task_on_another_thread_ends_the_process() {
         abort_on_panic();
         // Left to itself, tokio would catch this and carry on.
         let task = async { tokio::spawn(async { panic!("planted") }).await.ok() };
-        std::thread::spawn(|| super::runtime().unwrap().block_on(task)).join().ok();
+        std::thread::spawn(|| crate::host::threads::runtime().unwrap().block_on(task)).join().ok();
         return;
     }
     let mut again = std::process::Command::new(std::env::current_exe().unwrap());

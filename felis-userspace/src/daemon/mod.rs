@@ -8,43 +8,39 @@
 //! | reload | reading the file, building probes and tables |
 //! | log | writing to standard output |
 
+mod addresses;
+mod arrivals;
 mod core;
 mod drain_lock;
+mod filter;
 mod interfaces;
 mod logging;
+mod orders;
+mod priority_files;
 mod reload;
 mod routing;
+mod shutdown;
+mod signals;
 mod startup;
-mod upkeep;
+mod supervisor;
 mod watch;
 
-use std::{
-    fs::File,
-    io,
-    net::SocketAddr,
-    path::PathBuf,
-    sync::{atomic::Ordering, mpsc},
-    time::{Duration, Instant},
-};
+use std::{fs::File, net::SocketAddr, path::PathBuf, sync::mpsc, time::Duration};
 
 use anyhow::{Context, Result};
-use tokio::{
-    runtime::Runtime,
-    signal::unix::{Signal, SignalKind, signal},
-    sync::oneshot,
-};
+use tokio::sync::oneshot;
 
 use self::{
+    addresses::Addresses,
     core::{Core, Inputs},
     reload::Message,
-    upkeep::Addresses,
+    signals::{Request, Signals},
     watch::Watch,
 };
 use crate::{
-    api::{Board, SocketClaim},
+    api::SocketClaim,
     config::{self, Config, Loaded, LogLevel},
-    engine::State,
-    host::{self, systemd},
+    host::{self, systemd, threads},
     probe::Builder,
     xdp::Pins,
 };
@@ -75,25 +71,12 @@ struct Daemon {
     _held: (File, SocketClaim, Option<Pins>),
 }
 
-/// A runtime for one thread.
-pub fn runtime() -> io::Result<Runtime> {
-    tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .thread_name("felis-aside")
-        .max_blocking_threads(64)
-        .build()
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    std::thread::Builder::new().name(name.into()).spawn(work).map(drop).context("cannot start a thread")
-}
-
 /// Runs until a signal. A file that cannot be used gives a `config::Invalid`.
 pub fn run(options: &Options) -> Result<()> {
-    let runtime = runtime()?;
+    let runtime = threads::runtime()?;
     let context = runtime.enter();
     // First of all, or a SIGHUP during start-up would be fatal.
-    let mut signals = Signals::new()?;
+    let mut signals = Signals::listen()?;
     let (mut builder, mut watch) = (Builder::default(), Watch::default());
     watch.has_moved(&options.path);
     let Loaded { config, warnings } = config::load(&options.path, &mut |check| builder.verify(check))?;
@@ -106,6 +89,7 @@ pub fn run(options: &Options) -> Result<()> {
 
     let result = startup::start(options, Setup { config, builder, watch }, level).and_then(|daemon| {
         host::memory::release_unused();
+        threads::wake_promptly();
         systemd::ready();
         runtime.block_on(daemon.serve(&mut signals))
     });
@@ -120,81 +104,14 @@ impl Daemon {
     async fn serve(mut self, signals: &mut Signals) -> Result<()> {
         let reloads = self.reloads.clone();
         let until_stopped = async {
-            while signals.next().await == SignalKind::hangup() {
+            while signals.next().await == Request::Reload {
                 reloads.send(Message::Reload { dry_run: false, reply: None }).ok();
             }
         };
         tokio::select! {
-            result = self.core.run_until(&mut self.inputs, until_stopped) => result?,
+            () = self.core.run_until(&mut self.inputs, until_stopped) => {}
             ended = &mut self.routing_done => return ended?.context("the routing thread has failed"),
         }
         self.shut_down(signals).await
-    }
-
-    /// Withdraws everything, and keeps passing traffic until the routers have moved it.
-    async fn shut_down(mut self, signals: &mut Signals) -> Result<()> {
-        let board = self.core.board.clone();
-        systemd::stopping();
-        board.stopping.store(true, Ordering::Relaxed);
-        tracing::info!("stopping: withdrawing every route");
-        let had_routes = board.vips().iter().any(|vip| vip.state != State::Withdrawn);
-        self.core.engine.handle_stop(Instant::now());
-        self.core.carry_out(&mut Vec::new())?;
-
-        // Without the filter, going takes nothing away from the traffic but the managed addresses.
-        let is_in_the_way = had_routes && (board.is_counting() || self.addresses.any().await);
-        let quiet = tokio::time::timeout(self.shutdown_wait, until_quiet(&board, is_in_the_way));
-        let waited = async {
-            tokio::select! {
-                _ = quiet => {}
-                () = async { while signals.next().await == SignalKind::hangup() {} } => {}
-            }
-        };
-        self.core.run_until(&mut self.inputs, waited).await?;
-
-        self.stop_routing.send(()).ok();
-        let last_steps = async {
-            self.routing_done.await.ok();
-            self.addresses.clear().await.iter().for_each(|error| tracing::error!("manage_address: {error}"));
-        };
-        tokio::time::timeout(Duration::from_secs(20), last_steps).await.context("stopping took too long")?;
-        tracing::info!("stopped");
-        Ok(())
-    }
-}
-
-/// Returns once the withdrawals are out and, if that matters, no VIP's packet has passed for half a second.
-async fn until_quiet(board: &Board, watch_traffic: bool) {
-    while board.neighbors.iter().any(|feed| feed.bgp.borrow().routes > 0) {
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
-    let passed = || board.traffic().filter(|_| board.is_counting()).map(|reading| reading.grand_total().passed_packets);
-    let mut before = passed();
-    if !watch_traffic {
-        return;
-    }
-    loop {
-        tokio::time::sleep(Duration::from_millis(500)).await;
-        if std::mem::replace(&mut before, passed()).is_some_and(|earlier| Some(earlier) == before) {
-            return;
-        }
-    }
-}
-
-struct Signals([(SignalKind, Signal); 3]);
-
-impl Signals {
-    fn new() -> io::Result<Self> {
-        let listen = |kind| signal(kind).map(|signal| (kind, signal));
-        Ok(Self([listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?, listen(SignalKind::hangup())?]))
-    }
-
-    async fn next(&mut self) -> SignalKind {
-        std::future::poll_fn(|context| {
-            let ready =
-                self.0.iter_mut().find_map(|(kind, signal)| signal.poll_recv(context).is_ready().then_some(*kind));
-            ready.map_or(std::task::Poll::Pending, std::task::Poll::Ready)
-        })
-        .await
     }
 }

@@ -10,7 +10,13 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::oneshot;
 
-use super::{core::Handle, logging, upkeep::Addresses, watch::Watch};
+use super::{
+    addresses::Addresses,
+    arrivals::{Arrivals, in_steps},
+    core::{Errand, Handle},
+    filter, logging,
+    watch::Watch,
+};
 use crate::{
     api::{
         Board,
@@ -18,16 +24,13 @@ use crate::{
     },
     clock,
     config::{self, Config, Loaded},
-    engine::{Claim, Edit, Plan},
-    host::{self, systemd},
-    mailbox::lock,
-    probe::{Builder, Probe},
+    engine::Plan,
+    host::{self, systemd, threads},
+    probe::Builder,
+    sync::lock,
     text,
-    xdp::{Own, Staged, Stager, Wanted},
+    xdp::{Own, Staged, Stager},
 };
-
-/// How many VIPs to edit before the engine's thread gets to look at check results again.
-const STEP: usize = 32;
 
 pub enum Message {
     Reload {
@@ -52,9 +55,6 @@ pub struct Reloader {
     pub board: Arc<Board>,
 }
 
-/// Edits, each with the probes for its checks.
-pub type Arrivals = Vec<(Edit, Vec<Probe>)>;
-
 /// Everything that a reload needs, built and not yet in use.
 struct Prepared {
     config: Config,
@@ -63,34 +63,9 @@ struct Prepared {
     staged: Option<Staged>,
 }
 
-pub fn arrivals(plan: &Plan, builder: &mut Builder) -> Result<Arrivals> {
-    let build = |vip: &Arc<config::Vip>| {
-        let probes = vip.checks.iter().map(|check| builder.build(check)).collect::<Result<_, _>>();
-        Ok((Edit::Put(vip.clone()), probes.with_context(|| format!("VIP {}", vip.name))?))
-    };
-    plan.definitions().map(build).collect()
-}
-
-pub fn wanted(config: &Config) -> Vec<Wanted> {
-    let starts_closed = |vip: &config::Name| config.vips[vip].policy.drop_after.is_some();
-    config
-        .prefixes()
-        .map(|(prefix, vip)| Wanted { prefix, vip: vip.clone(), starts_closed: starts_closed(vip) })
-        .collect()
-}
-
-/// The plan's lower-priority files and whether each exists, so that no VIP has full priority for a moment.
-pub fn files(plan: &Plan) -> std::collections::BTreeMap<PathBuf, bool> {
-    let paths = plan.definitions().filter_map(|vip| vip.policy.lower_priority_file.clone());
-    paths.collect::<std::collections::BTreeSet<_>>().into_iter().map(|path| (path.clone(), path.exists())).collect()
-}
-
-pub fn claims(plan: &Plan) -> impl Iterator<Item = Claim> {
-    plan.definitions().flat_map(|vip| Claim::of(vip))
-}
-
 impl Reloader {
     pub fn run(mut self, messages: &mpsc::Receiver<Message>) {
+        threads::give_way();
         loop {
             match messages.recv_timeout(Duration::from_secs(1)) {
                 // Whoever asked has stopped waiting, and others may not have.
@@ -123,7 +98,8 @@ impl Reloader {
 
     fn spare(&mut self, own: Own) {
         self.own = own;
-        let staged = self.stager.as_mut().map_or(Ok(None), |stager| stager.stage(&wanted(&self.config), &self.own));
+        let staged =
+            self.stager.as_mut().map_or(Ok(None), |stager| stager.stage(&filter::wanted(&self.config), &self.own));
         if let Err(error) = staged.and_then(|staged| self.switch_table(staged)) {
             tracing::error!("cannot spare this host's own addresses in the filter: {error:#}");
         }
@@ -168,20 +144,16 @@ impl Reloader {
             (config.prefixes().count(), self.stager.as_ref().map_or(usize::MAX, Stager::max_prefixes));
         ensure!(prefixes <= most, "restart required: {prefixes} prefixes are more than xdp.max_prefixes ({most})");
 
+        config.share_with(&self.config);
         let plan = Plan::between(&self.config.vips, &config.vips);
         let level = Some(config.logging.level).filter(|level| *level != self.config.logging.level);
         report.warnings = warnings.iter().map(ToString::to_string).collect();
         if plan.is_empty() && level.is_none() {
             return Ok(None);
         }
-        // An untouched VIP keeps the definition that the engine already shares.
-        for (name, vip) in &mut config.vips {
-            if let Some(old) = self.config.vips.get(name).filter(|old| *old == vip) {
-                *vip = old.clone();
-            }
-        }
-        let arrivals = arrivals(&plan, &mut builder)?;
-        let staged = self.stager.as_mut().map_or(Ok(None), |stager| stager.stage(&wanted(&config), &self.own))?;
+        let arrivals = Arrivals::build(&plan, &mut builder)?;
+        let staged =
+            self.stager.as_mut().map_or(Ok(None), |stager| stager.stage(&filter::wanted(&config), &self.own))?;
 
         report.log_level = level.map(|level| level.as_str().into());
         report.added = plan.added.iter().map(|vip| vip.name.clone()).collect();
@@ -204,51 +176,28 @@ impl Reloader {
         }
         self.board.network.set_vips(self.config.prefixes().map(|(prefix, _)| prefix));
 
-        self.edit(plan.releases().into_iter().map(|edit| (edit, Vec::new())).collect())?;
+        self.on_core(in_steps(plan.releases(), |core, edit| core.edit(edit, Vec::new())))?;
         let switched = self.switch_table(staged);
-        let mut errors = self.service.block_on(self.addresses.hold(claims(&plan)));
+        let mut errors = self.service.block_on(self.addresses.hold(&plan));
         errors.extend(switched.err().map(|error| format!("{error:#}")));
-        let (files, checks) = (files(&plan), plan.new_checks());
-        self.on_core(move |core| {
-            for (path, exists) in &files {
-                core.engine.handle_file(path, *exists, Instant::now());
-            }
-            core.scheduler.expect(checks);
-            Ok(())
-        })?;
-        self.edit(arrivals)?;
+        self.on_core(arrivals.errands())?;
         ensure!(errors.is_empty(), "{}; felis keeps trying", text::some_of(errors));
-        Ok(())
-    }
-
-    fn edit(&self, edits: Arrivals) -> Result<()> {
-        let mut edits = edits.into_iter();
-        while edits.len() > 0 {
-            let step: Arrivals = edits.by_ref().take(STEP).collect();
-            self.on_core(|core| step.into_iter().try_for_each(|(edit, probes)| core.edit(edit, probes)))?;
-        }
         Ok(())
     }
 
     fn switch_table(&mut self, staged: Option<Staged>) -> Result<()> {
         let Some(staged) = staged.map(Arc::new) else { return Ok(()) };
         let table = staged.clone();
-        self.on_core(move |core| core.gate.as_mut().map_or(Ok(()), |gate| gate.commit(&table)))?;
-        for prefixes in staged.relabel.chunks(4 * STEP).map(<[_]>::to_vec) {
-            self.on_core(move |core| {
-                if let Some(gate) = &mut core.gate {
-                    for prefix in &prefixes {
-                        gate.label(*prefix);
-                    }
-                }
-                Ok(())
-            })?;
-        }
+        let commit: Errand = Box::new(move |core| core.gate.iter_mut().for_each(|gate| gate.commit(&table)));
+        let labels =
+            in_steps(staged.to_relabel(), |core, prefix| core.gate.iter_mut().for_each(|gate| gate.label(prefix)));
+        self.on_core([commit].into_iter().chain(labels))?;
         self.stager.as_mut().map_or(Ok(()), |stager| stager.retire(&staged))
     }
 
-    fn on_core(&self, errand: impl FnOnce(&mut super::core::Core) -> Result<()> + Send + 'static) -> Result<()> {
-        self.core.call(errand).blocking_recv().context("felis is stopping")
+    /// One at a time, so that no check result waits behind more than one.
+    fn on_core(&self, mut errands: impl Iterator<Item = Errand>) -> Result<()> {
+        errands.try_for_each(|errand| self.core.call(errand).blocking_recv()).context("felis is stopping")
     }
 
     fn publish(&self, report: &view::Reload) {

@@ -11,7 +11,7 @@ use crate::{
     bgp::{self, Failure, Routes},
     clock::Pulse,
     config::{Config, Neighbor},
-    host,
+    host::{self, threads},
 };
 
 /// The speakers, bound and not yet running.
@@ -55,7 +55,8 @@ impl Routing {
                 board.pulses.routing.beat();
             }
         };
-        LocalSet::new().block_on(&super::runtime()?, async {
+        threads::wake_promptly();
+        LocalSet::new().block_on(&threads::runtime()?, async {
             let listeners = listeners.into_iter().map(tokio::net::TcpListener::from_std).collect::<Result<_, _>>()?;
             tokio::select! {
                 () = bgp.clone().run(listeners, routes, &board.pulses.engine, stop) => {}

@@ -5,33 +5,34 @@ use std::{
     collections::BTreeMap,
     net::SocketAddr,
     sync::{Arc, mpsc},
-    time::Instant,
 };
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::Access;
-use tokio::{runtime::Runtime, sync::oneshot};
+use tokio::sync::oneshot;
 
 use super::{
     Daemon, Options, Setup,
+    addresses::Addresses,
+    arrivals::Arrivals,
     core::{self, Claims, Core},
     drain_lock::DrainLock,
-    interfaces::{Interfaces, Scout},
-    logging,
-    reload::{self, Reloader},
+    filter,
+    interfaces::Scout,
+    logging, orders, priority_files,
+    reload::Reloader,
     routing::Routing,
-    runtime, spawn,
-    upkeep::{self, Addresses},
+    supervisor,
 };
 use crate::{
     api::{self, Board, Events, Listener, Scope},
     bgp::Routes,
-    config::{Config, LogLevel, limits},
+    config::Config,
     engine::{Engine, Plan},
-    host::{self, Follower, Keeper, Netlink, privileges},
+    host::{self, Follower, Keeper, Netlink, privileges, threads},
     probe::{Environment, Scheduler},
+    sync::lock,
     text,
-    xdp::{self, Filter, Gate, Meter, Own, Pins, Stager},
 };
 
 /// Must be called within the engine's runtime.
@@ -42,14 +43,14 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
     let (drain_lock, drains) = DrainLock::open(&config.paths.state_dir)?;
     let (socket, socket_claim) = Listener::unix(&config.api.socket)?;
 
-    let (service, network) = (runtime()?, host::Shared::default());
+    let (service, network) = (threads::runtime()?, host::Shared::default());
     network.set_vips(config.prefixes().map(|(prefix, _)| prefix));
     let netlink = service.block_on(async {
         let netlink = Netlink::open()?;
         tokio::spawn(Follower::start(netlink.clone(), network.clone()).await?.run());
         anyhow::Ok(netlink)
     })?;
-    let mut filter = load_filter(options, &config, Scout::new(&config, netlink.clone(), network.clone()), &service)?;
+    let mut filter = filter::load(options, &config, Scout::new(&config, netlink.clone(), network.clone()), &service)?;
     let mut listeners = bind_http(options, &config)?;
     listeners.push((socket, Scope::Everything));
     let events = Arc::new(Events::default());
@@ -57,14 +58,14 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
 
     let (feeds, meter) = (routing.feeds(&config.bgp.neighbors), filter.meter.take());
     let board = Arc::new(Board::new(config.router, &options.path, feeds, meter, network.clone(), events));
-    *crate::mailbox::lock(&board.drains) = drains.clone();
+    *lock(&board.drains) = drains.clone();
     filter.interfaces.as_mut().map(|interfaces| interfaces.attach(&board)).transpose()?;
     reduce_privileges(options, &config, filter.gate.is_some())?;
 
     let plan = Plan::between(&BTreeMap::new(), &config.vips);
     let addresses = Addresses::new(Keeper::new(netlink, network.clone(), &config.paths.state_dir));
     // What fails here is logged, and tried again, once the service thread runs.
-    service.block_on(addresses.hold(reload::claims(&plan)));
+    service.block_on(addresses.hold(&plan));
     let (scheduler, findings) = Scheduler::new(Environment::new(network.clone(), &config, descriptors))?;
     let (handle, inputs) = core::channel(findings);
     let (routes, claims) = (Arc::new(Routes::default()), Arc::new(Claims::default()));
@@ -77,26 +78,22 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         board: board.clone(),
         durations: Default::default(),
     };
-    for (path, exists) in &reload::files(&plan) {
-        core.engine.handle_file(path, *exists, Instant::now());
-    }
-    core.scheduler.expect(plan.new_checks());
-    reload::arrivals(&plan, &mut builder)?.into_iter().try_for_each(|(edit, probes)| core.edit(edit, probes))?;
+    Arrivals::build(&plan, &mut builder)?.errands().for_each(|errand| errand(&mut core));
 
     let ((reloads, messages), (orders, order_queue)) = (mpsc::channel(), tokio::sync::mpsc::channel(16));
     for (listener, scope) in listeners {
         let serving = api::serve(listener, scope, board.clone(), config.api.clone(), orders.clone());
         service.spawn(async { serving.await.expect("a bound socket can be polled") });
     }
-    service.spawn(upkeep::take_orders(order_queue, drain_lock, reloads.clone(), handle.clone(), board.clone()));
+    service.spawn(orders::take(order_queue, drain_lock, reloads.clone(), handle.clone(), board.clone()));
     service.spawn(addresses.clone().keep(claims.clone(), network));
-    service.spawn(upkeep::watch_files(claims, handle.clone()));
-    service.spawn(upkeep::report_to_systemd(board.clone()));
+    service.spawn(priority_files::follow(claims, handle.clone()));
+    service.spawn(supervisor::report(board.clone()));
     if let Some(interfaces) = filter.interfaces {
         service.spawn(interfaces.follow(board.clone(), reloads.clone()));
     }
     if let Some(logger) = filter.log {
-        service.spawn(upkeep::relay_kernel_log(logger));
+        service.spawn(filter::relay_log(logger));
     }
 
     let (vips, neighbors) =
@@ -116,61 +113,11 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         board: board.clone(),
     };
     let ((stop_routing, stop), (done, routing_done)) = (oneshot::channel(), oneshot::channel());
-    spawn("felis-reload", move || reloader.run(&messages))?;
-    spawn("felis-service", move || service.block_on(std::future::pending()))?;
-    spawn("felis-routing", move || drop(done.send(routing.run(&routes, &board, stop))))?;
+    threads::spawn("felis-reload", move || reloader.run(&messages))?;
+    threads::spawn("felis-service", move || service.block_on(std::future::pending()))?;
+    threads::spawn("felis-routing", move || drop(done.send(routing.run(&routes, &board, stop))))?;
     let held = (state_lock, socket_claim, filter.pins);
     Ok(Daemon { core, inputs, reloads, addresses, shutdown_wait, stop_routing, routing_done, _held: held })
-}
-
-/// The filter's parts, or none of them.
-#[derive(Default)]
-struct Parts {
-    pins: Option<Pins>,
-    gate: Option<Gate>,
-    stager: Option<Stager>,
-    meter: Option<Arc<Meter>>,
-    interfaces: Option<Interfaces>,
-    log: Option<aya_log::EbpfLogger<&'static dyn log::Log>>,
-    own: Own,
-}
-
-fn load_filter(options: &Options, config: &Config, scout: Scout, service: &Runtime) -> Result<Parts> {
-    if !config.xdp.enabled {
-        tracing::info!("xdp.enabled is false: running unfiltered");
-        return Ok(Parts::default());
-    } else if config.xdp.interfaces.is_none() && scout.all_are_local() {
-        tracing::warn!(
-            "no interface leads to a neighbor, as all are on this host: running unfiltered; see xdp.interfaces"
-        );
-        return Ok(Parts::default());
-    }
-    let wanted = reload::wanted(config);
-    let multi_buffer = xdp::Options::kernel_has_multi_buffer();
-    if !multi_buffer {
-        tracing::warn!("this kernel lacks multi-buffer XDP (Linux 5.18): with jumbo frames, only generic mode will do");
-    }
-    let mut filter = Filter::load(xdp::Options {
-        max_prefixes: config.xdp.max_prefixes.unwrap_or((2 * wanted.len()).clamp(1024, limits::PREFIXES)),
-        exempt: config.xdp.exempt.clone(),
-        debug: options.debug || config.logging.level == LogLevel::Debug,
-        multi_buffer,
-    })?;
-    let pins = Pins::claim(&config.xdp.pin_path)?;
-    filter.pin(&pins)?;
-    let interfaces = service.block_on(Interfaces::choose(config, filter.program.clone(), scout))?;
-    filter.install(&wanted, &interfaces.own)?;
-    let Filter { gate, stager, meter, log, .. } = filter;
-    let own = interfaces.own.clone();
-    Ok(Parts {
-        pins: Some(pins),
-        gate: Some(gate),
-        stager: Some(stager),
-        meter: Some(meter),
-        interfaces: Some(interfaces),
-        log,
-        own,
-    })
 }
 
 fn bind_http(options: &Options, config: &Config) -> Result<Vec<(Listener, Scope)>> {

@@ -1,4 +1,4 @@
-//! The host: its interfaces and addresses, socket options, privileges and files.
+//! The host: its interfaces and addresses, socket options, privileges, threads and files.
 
 mod addresses;
 mod files;
@@ -8,6 +8,7 @@ mod network;
 pub mod privileges;
 mod socket;
 pub mod systemd;
+pub mod threads;
 
 pub use self::{
     addresses::Keeper,

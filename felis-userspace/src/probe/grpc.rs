@@ -16,7 +16,7 @@ use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus,
 use super::{Attempt, Detail, Error, Measure, failed, http::cause, net, tls};
 use crate::{
     config::{self, Endpoint, GrpcCall, Unbuildable, limits},
-    mailbox::lock,
+    sync::lock,
 };
 
 pub struct Grpc {

@@ -22,7 +22,7 @@ use tokio::{
 };
 
 use super::{Error, failed, helper};
-use crate::{config::Unbuildable, mailbox::lock, text::one_line};
+use crate::{config::Unbuildable, sync::lock, text::one_line};
 
 type Filter = jaq_core::Filter<JustLut<Val>>;
 

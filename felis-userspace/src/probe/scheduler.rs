@@ -19,7 +19,7 @@ use super::{Environment, Probe};
 use crate::{
     config::{CheckType, Name},
     engine::{CheckId, Outcome, Report},
-    mailbox::lock,
+    sync::lock,
 };
 
 /// Waking this much later than asked means that this process was not running.
@@ -38,8 +38,10 @@ pub struct Finding {
 pub struct Scheduler {
     shared: Arc<Shared>,
     tasks: HashMap<CheckId, (AbortHandle, Arc<Requests>)>,
-    /// Where in its interval the last check was put, from 0 to 1.
-    phase: f64,
+    /// Every check's turns are counted from here.
+    epoch: Instant,
+    /// How many checks have been started.
+    started: u64,
     /// Every check has its first turn within this time.
     opening: Duration,
 }
@@ -63,7 +65,10 @@ impl Scheduler {
         let continued = Arc::default();
         signal_hook::flag::register(libc::SIGCONT, Arc::clone(&continued))?;
         let shared = Arc::new(Shared { environment, findings, continued, pauses: AtomicU64::new(0) });
-        Ok((Self { shared, tasks: HashMap::new(), phase: 0.0, opening: Duration::ZERO }, receiver))
+        Ok((
+            Self { shared, tasks: HashMap::new(), epoch: Instant::now(), started: 0, opening: Duration::ZERO },
+            receiver,
+        ))
     }
 
     /// Says how many checks are about to start. A check with a long interval should not keep its VIP waiting for all
@@ -73,12 +78,11 @@ impl Scheduler {
     }
 
     pub fn start(&mut self, id: CheckId, vip: Name, probe: Probe) {
-        // Steps of the golden ratio spread any number of checks evenly.
-        self.phase = (self.phase + 0.618_033_988_749_895).fract();
-        let (now, interval) = (Instant::now(), probe.check.interval);
-        let first = now + interval.min(self.opening).mul_f64(self.phase);
-        let grid = now + interval.mul_f64(self.phase);
-        let catch_up = self.opening.max(Duration::from_secs(5)).mul_f64(self.phase);
+        let (phase, interval) = (phase(self.started), probe.check.interval);
+        self.started += 1;
+        let first = Instant::now() + interval.min(self.opening).mul_f64(phase);
+        let grid = self.epoch + interval.mul_f64(phase);
+        let catch_up = self.opening.max(Duration::from_secs(5)).mul_f64(phase);
         let requests = Arc::<Requests>::default();
         let task = Task { shared: self.shared.clone(), requests: requests.clone(), id, vip, probe, grid, catch_up };
         self.tasks.insert(id, (tokio::spawn(task.run(first)).abort_handle(), requests));
@@ -102,6 +106,18 @@ impl Scheduler {
         }
         answer
     }
+}
+
+/// Where in its interval the `number`th check has its turn, from 0 to 1.
+///
+/// Waking a processor with cold caches costs more than a probe does, so a few checks share each turn. They are dealt
+/// out like cards, which gives the first few a turn each.
+fn phase(number: u64) -> f64 {
+    const HANDS: u64 = 8;
+    const CHECKS_A_TURN: u64 = 4;
+    let turn = number / (HANDS * CHECKS_A_TURN) * HANDS + number % HANDS;
+    // Steps of the golden ratio spread any number of turns evenly.
+    (turn as f64 * 0.618_033_988_749_895).fract()
 }
 
 impl Shared {
@@ -171,5 +187,17 @@ impl Task {
             return Report { outcome: Outcome::Unmade, detail: "not probed: felis was paused".into(), ..report };
         }
         report
+    }
+}
+
+#[test]
+fn checks_spread_over_their_interval_a_few_to_a_turn() {
+    for (checks, turns) in [(8, 8), (100, 28), (10_000, 2504)] {
+        let mut phases: Vec<_> = (0..checks).map(phase).collect();
+        phases.sort_by(f64::total_cmp);
+        assert!(phases.chunk_by(|a, b| a.total_cmp(b).is_eq()).all(|sharers| sharers.len() <= 4));
+        phases.dedup();
+        assert_eq!(phases.len(), turns);
+        assert!(phases.windows(2).all(|pair| (0.4..2.0).contains(&((pair[1] - pair[0]) * turns as f64))));
     }
 }

@@ -6,15 +6,17 @@
 mod attach;
 mod gate;
 mod layout;
+mod levels;
 mod meter;
 mod pin;
+mod root;
 mod stage;
 mod sys;
 mod table;
 
 use std::{collections::BTreeSet, os::fd::AsFd, sync::Arc};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Map, MapData},
@@ -23,6 +25,7 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 pub use felis_ebpf::maps::Counters;
+use felis_ebpf::maps::SLOTS;
 use ipnet::IpNet;
 
 pub use self::{
@@ -33,7 +36,7 @@ pub use self::{
     pin::Pins,
     stage::{Staged, Stager},
 };
-use self::{layout::Layout, stage::StagerMaps};
+use self::{layout::Layout, root::SharedRoot, stage::StagerMaps};
 
 /// Built from `felis-ebpf` by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/felis.o");
@@ -69,12 +72,9 @@ impl Sizes {
 
     fn new(options: &Options) -> Result<Self> {
         let prefixes = options.max_prefixes;
-        let bank = table::positions(prefixes + options.exempt.len() + Self::HOLES);
+        ensure!(2 * prefixes <= SLOTS as usize, "the filter cannot hold {prefixes} prefixes");
+        let bank = table::most_positions(prefixes + options.exempt.len() + Self::HOLES);
         Ok(Self { prefixes, slots: (2 * prefixes).try_into()?, bank: bank.try_into()? })
-    }
-
-    fn words(self) -> u32 {
-        self.slots.div_ceil(u64::BITS)
     }
 }
 
@@ -99,7 +99,6 @@ impl Filter {
             .override_global(aya_log::LEVEL, &level, true)
             .map_max_entries("felis_ipv4", 2 * sizes.bank)
             .map_max_entries("felis_ipv6", 2 * sizes.bank)
-            .map_max_entries("felis_drops", sizes.words())
             .map_max_entries("felis_counters", sizes.slots)
             .map_max_entries("felis_vips", sizes.slots)
             .load(OBJECT)
@@ -112,11 +111,10 @@ impl Filter {
         let program = Arc::new(Program(program.fd()?.as_fd().try_clone_to_owned()?));
 
         let map = |name| duplicate(&ebpf, name).and_then(|data| Ok(Map::from_map_data(data)?));
-        let gate =
-            Gate::new(map("felis_root")?.try_into()?, map("felis_drops")?.try_into()?, map("felis_vips")?.try_into()?);
+        let root = SharedRoot::map(&duplicate(&ebpf, "felis_root")?).context("cannot map the filter's root")?;
+        let mut gate = Gate::new(root, map("felis_vips")?.try_into()?, sizes.slots);
         let meter = Arc::new(Meter::new(duplicate(&ebpf, "felis_counters")?));
         let maps = StagerMaps {
-            root: map("felis_root")?.try_into()?,
             ipv4: duplicate(&ebpf, "felis_ipv4")?,
             ipv6: duplicate(&ebpf, "felis_ipv6")?,
             counters: map("felis_counters")?.try_into()?,
@@ -124,8 +122,12 @@ impl Filter {
             barrier: map("felis_barrier")?.try_into()?,
             token: map("felis_token")?.try_into()?,
         };
-        let (root, layout) = Default::default();
-        let stager = Stager { maps, meter: meter.clone(), sizes, exempt: options.exempt, root, layout };
+        let (active, layout) = Default::default();
+        let mut stager = Stager { maps, meter: meter.clone(), sizes, exempt: options.exempt, active, layout };
+        // Maps of zeros are not an empty table: they give every address slot 0.
+        let empty = stager.fill(Layout::default(), &[])?;
+        gate.commit(&empty);
+        stager.retire(&empty)?;
         Ok(Self { program, gate, stager, meter, log, shown: [map("felis_vips")?, map("felis_counters")?] })
     }
 
@@ -136,8 +138,8 @@ impl Filter {
     /// Stages, commits and retires in one go, for when nothing else is waiting.
     pub fn install(&mut self, wanted: &[Wanted], own: &Own) -> Result<()> {
         let Some(staged) = self.stager.stage(wanted, own)? else { return Ok(()) };
-        self.gate.commit(&staged)?;
-        staged.relabel.iter().for_each(|prefix| self.gate.label(*prefix));
+        self.gate.commit(&staged);
+        staged.changes.iter().for_each(|change| self.gate.label(change.prefix));
         self.stager.retire(&staged)
     }
 }

@@ -5,21 +5,36 @@ use std::{collections::BTreeSet, sync::Arc};
 use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, ArrayOfMaps, HashMap, MapData, PerCpuArray, PerCpuValues};
 use felis_ebpf::{
-    maps::{Counters, Vip, drop_flag},
-    table::{Bank, Root},
+    maps::{Counters, Vip},
+    table::Bank,
 };
 use ipnet::IpNet;
 
-use super::{Layout, Meter, Own, Sizes, Wanted, sys, table};
+use super::{Layout, Meter, Own, Sizes, Wanted, sys, table::Table};
 
-/// A table that is in the kernel, and that no packet uses yet.
+/// A table whose entries are in the kernel, and that no packet uses yet.
 pub struct Staged {
-    pub(super) root: Root,
+    /// Which of the two banks it is.
+    pub(super) number: bool,
+    pub(super) bank: Bank,
     pub(super) layout: Arc<Layout>,
-    pub(super) new_slots: Vec<(u32, bool)>,
-    pub(super) spared: Vec<u64>,
+    pub(super) changes: Vec<Change>,
+}
+
+/// A prefix that is new, or that has another VIP or exemption than before.
+pub(super) struct Change {
+    pub prefix: IpNet,
+    pub slot: u32,
+    pub never_drop: bool,
+    /// `None` unless it is new.
+    pub starts_closed: Option<bool>,
+}
+
+impl Staged {
     /// The prefixes whose labels are to be rewritten once it is in use.
-    pub relabel: Vec<IpNet>,
+    pub fn to_relabel(&self) -> Vec<IpNet> {
+        self.changes.iter().map(|change| change.prefix).collect()
+    }
 }
 
 pub struct Stager {
@@ -27,12 +42,12 @@ pub struct Stager {
     pub(super) meter: Arc<Meter>,
     pub(super) sizes: Sizes,
     pub(super) exempt: BTreeSet<IpNet>,
-    pub(super) root: Root,
+    /// The bank that is in use, and its layout.
+    pub(super) active: bool,
     pub(super) layout: Arc<Layout>,
 }
 
 pub(super) struct StagerMaps {
-    pub root: Array<MapData, Root>,
     pub ipv4: MapData,
     pub ipv6: MapData,
     pub counters: PerCpuArray<MapData, Counters>,
@@ -50,51 +65,40 @@ impl Stager {
     pub fn stage(&mut self, wanted: &[Wanted], own: &Own) -> Result<Option<Staged>> {
         ensure!(wanted.len() <= self.sizes.prefixes, "more prefixes than xdp.max_prefixes ({})", self.sizes.prefixes);
         let layout = self.layout.followed_by(wanted, &self.exempt, own);
-        if layout == *self.layout {
-            return Ok(None);
-        }
-        let (mut ipv4, mut ipv6) = table::build(layout.entries()).context("cannot lay out the filter's table")?;
+        (layout != *self.layout).then(|| self.fill(layout, wanted)).transpose()
+    }
+
+    pub(super) fn fill(&mut self, layout: Layout, wanted: &[Wanted]) -> Result<Staged> {
+        let number = !self.active;
+        let base = u32::from(number) * self.sizes.bank;
+        let tables = Table::build(layout.entries(), base).zip(Table::build(layout.entries(), base));
+        let (ipv4, ipv6) = tables.context("cannot lay out the filter's table")?;
         ensure!(
             ipv4.entries.len().max(ipv6.entries.len()) <= self.sizes.bank as usize,
             "too many of this host's own addresses lie inside VIP prefixes; raise xdp.max_prefixes and restart"
         );
-
-        let idle = u32::from(self.root.active == 0);
-        let base = idle * self.sizes.bank;
-        (ipv4.index.base, ipv6.index.base) = (base, base);
         sys::write_array(&self.maps.ipv4, base, &ipv4.entries).context("cannot fill the IPv4 table")?;
         sys::write_array(&self.maps.ipv6, base, &ipv6.entries).context("cannot fill the IPv6 table")?;
-        // The kernel copies the root byte by byte under running packets. This write leaves every byte that they read
-        // as it is, and the commit will differ from it in one bit.
-        let mut root = self.root;
-        root.banks[idle as usize] = Bank { ipv4: ipv4.index, ipv6: ipv6.index };
-        self.maps.root.set(0, root, 0).context("cannot fill the table's index")?;
-        root.active = idle.into();
 
-        let newcomers = wanted.iter().filter(|wanted| !self.layout.slots.contains_key(&wanted.prefix));
-        let new_slots: Vec<_> = newcomers.map(|new| (layout.slots[&new.prefix].number, new.starts_closed)).collect();
+        let changes = wanted.iter().filter_map(|&Wanted { prefix, starts_closed, .. }| {
+            let (old, new) = (self.layout.slots.get(&prefix), layout.slots.get(&prefix)?);
+            let starts_closed = old.is_none().then_some(starts_closed);
+            (old != Some(new)).then_some(Change { prefix, slot: new.number, never_drop: new.never_drop, starts_closed })
+        });
+        let changes: Vec<_> = changes.collect();
         let zeros = vec![Counters::default(); aya::util::nr_cpus().map_err(|(_, error)| error)?];
-        for (slot, _) in &new_slots {
+        for new in changes.iter().filter(|change| change.starts_closed.is_some()) {
             let zeros = PerCpuValues::try_from(zeros.clone())?;
-            self.maps.counters.set(*slot, zeros, 0).context("cannot clear a prefix's counters")?;
+            self.maps.counters.set(new.slot, zeros, 0).context("cannot clear a prefix's counters")?;
         }
-
-        let mut spared = vec![0; self.sizes.words() as usize];
-        let departing = self.layout.slots.iter().filter(|(prefix, _)| !layout.slots.contains_key(prefix));
-        for (_, slot) in departing.chain(&layout.slots).filter(|(_, slot)| slot.never_drop) {
-            let (word, bit) = drop_flag(slot.number);
-            spared[word as usize] |= bit;
-        }
-        let differing = layout.slots.iter().filter(|(prefix, slot)| self.layout.slots.get(prefix) != Some(slot));
-        let relabel = differing.map(|(prefix, _)| *prefix).collect();
-        Ok(Some(Staged { root, layout: Arc::new(layout), new_slots, spared, relabel }))
+        Ok(Staged { number, bank: Bank { ipv4: ipv4.index, ipv6: ipv6.index }, layout: Arc::new(layout), changes })
     }
 
     /// After the gate has committed `staged`: waits until no packet uses the old table, so that its bank and its
     /// slots can be used again.
     pub fn retire(&mut self, staged: &Staged) -> Result<()> {
         let old = std::mem::replace(&mut self.layout, staged.layout.clone());
-        self.root = staged.root;
+        self.active = staged.number;
         self.meter.follow(self.layout.clone());
         for (_, slot) in old.slots.iter().filter(|(prefix, _)| !self.layout.slots.contains_key(prefix)) {
             // It has none if it could not be labelled.

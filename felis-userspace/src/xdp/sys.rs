@@ -62,13 +62,18 @@ struct Batch {
     flags: u64,
 }
 
+/// Fails unless the map has `u32` keys and values of `V`'s size, which is all that the kernel goes by.
+pub fn ensure_holds<V>(map: &MapData) -> io::Result<()> {
+    let info = map.info().map_err(io::Error::other)?;
+    if (info.key_size() as usize, info.value_size() as usize) != (size_of::<u32>(), size_of::<V>()) {
+        return Err(io::Error::other("the map's layout is not the daemon's: run `cargo xtask ebpf`"));
+    }
+    Ok(())
+}
+
 impl Batch {
-    /// Fails unless the map has `u32` keys and values of `V`'s size, which is all that the kernel goes by.
     fn on<V>(map: &MapData, count: usize) -> io::Result<Self> {
-        let info = map.info().map_err(io::Error::other)?;
-        if (info.key_size() as usize, info.value_size() as usize) != (size_of::<u32>(), size_of::<V>()) {
-            return Err(io::Error::other("the map's layout is not the daemon's: run `cargo xtask ebpf`"));
-        }
+        ensure_holds::<V>(map)?;
         let map = std::os::fd::AsFd::as_fd(map.fd()).as_raw_fd().cast_unsigned();
         Ok(Self { map, count: count.try_into().map_err(io::Error::other)?, ..Self::default() })
     }

@@ -1,9 +1,17 @@
-//! Lays out the cuckoo table that the program searches.
+//! Lays out the cuckoo tables that the program searches.
 
-use std::{cmp::Reverse, collections::BTreeSet, mem};
+use std::{
+    mem,
+    net::{IpAddr, Ipv6Addr},
+};
 
-use felis_ebpf::table::{Address, Entry, Hasher, Index, Ipv4, Ipv6, Length};
+use felis_ebpf::{
+    maps::HOLE,
+    table::{Address, Entry, Index, Ipv4, Ipv6, Level},
+};
 use ipnet::IpNet;
+
+use super::levels::{self, SPARE_ENTRIES};
 
 /// One family's table, ready for the kernel.
 pub struct Table<A, const N: usize> {
@@ -11,98 +19,134 @@ pub struct Table<A, const N: usize> {
     pub entries: Vec<Entry<A>>,
 }
 
-/// How many positions a table of `prefixes` takes. Cuckoo hashing works up to half full; this is at most two fifths.
-pub fn positions(prefixes: usize) -> usize {
-    (prefixes * 5 / 2).next_power_of_two().max(16)
+/// The most positions that a table of `prefixes` can take: a level is at least a fifth full.
+pub fn most_positions(prefixes: usize) -> usize {
+    5 * (prefixes + SPARE_ENTRIES)
 }
 
-/// Both families' tables for prefixes and their slots. `None` is not expected to happen.
-pub fn build(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> Option<(Table<Ipv4, 32>, Table<Ipv6, 128>)> {
-    let (mut ipv4, mut ipv6) = (Vec::new(), Vec::new());
-    for (prefix, slot) in prefixes {
-        match prefix {
-            IpNet::V4(prefix) => ipv4.push(Entry::new(Ipv4(prefix.addr().to_bits().into()), prefix.prefix_len(), slot)),
-            IpNet::V6(prefix) => ipv6.push(Entry::new(halves(prefix.addr()), prefix.prefix_len(), slot)),
-        }
+/// Cuckoo hashing works up to half full; this is at most two fifths.
+fn positions(prefixes: usize) -> usize {
+    (prefixes * 5).div_ceil(2).next_power_of_two()
+}
+
+/// An address family, from the daemon's side.
+pub trait Family: Address {
+    /// `None` for an address of the other family.
+    fn of(address: IpAddr) -> Option<Self>;
+}
+
+impl Family for Ipv4 {
+    fn of(address: IpAddr) -> Option<Self> {
+        if let IpAddr::V4(address) = address { Some(Self(address.to_bits())) } else { None }
     }
-    Some((Table::build(&ipv4)?, Table::build(&ipv6)?))
 }
 
-#[allow(clippy::cast_possible_truncation, reason = "each half is meant to lose the other")]
-fn halves(address: std::net::Ipv6Addr) -> Ipv6 {
-    Ipv6 { high: (address.to_bits() >> 64) as u64, low: address.to_bits() as u64 }
+impl Family for Ipv6 {
+    #[allow(clippy::cast_possible_truncation, reason = "each half is meant to lose the other")]
+    fn of(address: IpAddr) -> Option<Self> {
+        let halves = |bits: u128| Self { high: (bits >> 64) as u64, low: bits as u64 };
+        if let IpAddr::V6(address) = address { Some(halves(Ipv6Addr::to_bits(address))) } else { None }
+    }
 }
 
-impl<A: Address, const N: usize> Table<A, N> {
-    /// Nearly every multiplier works for any set of prefixes, so this many cannot all fail.
-    const ATTEMPTS: usize = 256;
-    /// How many working layouts to compare. Regular sets of addresses suit some multipliers much better than others.
-    const CANDIDATES: usize = 4;
-
-    fn build(prefixes: &[Entry<A>]) -> Option<Self> {
-        let size = positions(prefixes.len());
-        let mut random = fastrand::Rng::with_seed(0);
-        // 2^64 over the golden ratio comes first: it spreads a run of addresses as evenly as can be.
-        let multipliers = std::iter::successors(Some(0x9e37_79b9_7f4a_7c15), |_| Some(random.u64(..) | 1));
-        let hashers = multipliers.map(|multiplier| Hasher { multiplier, shift: (64 - size.ilog2()).into() });
-        let mut best: Option<(usize, Hasher, Vec<Entry<A>>)> = None;
-        let layouts = hashers.take(Self::ATTEMPTS).filter_map(|hasher| Some((hasher, place(prefixes, hasher, size)?)));
-        for (hasher, entries) in layouts.take(Self::CANDIDATES) {
-            let spills = entries.iter().filter(|entry| entry.spilled != 0).count();
-            if best.as_ref().is_none_or(|best| spills < best.0) {
-                best = Some((spills, hasher, entries));
-            }
-            if spills == 0 {
-                break;
-            }
-        }
-        let (_, hasher, entries) = best?;
-
-        let mut index = Index { hasher, ..Index::default() };
-        let lengths: BTreeSet<_> = prefixes.iter().filter(|p| p.bits < A::BITS).map(|p| Reverse(p.bits)).collect();
-        for (length, Reverse(bits)) in index.wide.iter_mut().zip(lengths) {
-            *length = Length { mask: A::mask(bits), bits: bits.into() };
-            index.wide_count += 1;
+impl<A: Family, const N: usize> Table<A, N> {
+    /// The table of this family's prefixes among those given, for the positions from `base` on. `None` is not expected
+    /// to happen.
+    pub fn build(prefixes: impl Iterator<Item = (IpNet, u32)>, base: u32) -> Option<Self> {
+        let levels = levels::levels(prefixes.filter(|(prefix, _)| A::of(prefix.addr()).is_some()));
+        // With no prefixes, every address is masked down to one that is a hole.
+        let empty = Level { multiplier: 0, shift: 0, base, mask: A::default() };
+        let mut index = Index { further: levels.len().saturating_sub(1) as u64, levels: [empty; N] };
+        let mut entries = Vec::from_iter(levels.is_empty().then(|| Entry::new(A::default(), HOLE, false)));
+        for (level, prefixes) in index.levels.iter_mut().zip(levels) {
+            let mask = A::of(prefixes.keys().next()?.netmask())?;
+            let keys: Vec<_> = prefixes.iter().filter_map(|(p, slot)| Some((A::of(p.addr())?, *slot))).collect();
+            let best = Placement::best(&keys, mask)?;
+            *level = Level { base: base + u32::try_from(entries.len()).ok()?, ..best.level };
+            entries.extend(best.entries(keys[0]));
         }
         Some(Self { index, entries })
     }
 }
 
-fn place<A: Address>(prefixes: &[Entry<A>], hasher: Hasher, size: usize) -> Option<Vec<Entry<A>>> {
-    const MOST_EVICTIONS: usize = 500;
-    let first = |entry: &Entry<A>| hasher.first(entry.address, entry.bits) as usize;
-    let second = |entry: &Entry<A>| hasher.second(entry.address, entry.bits) as usize;
-    let mut entries = vec![Entry::vacant(); size];
+/// A prefix and its slot.
+type Key<A> = (A, u32);
 
-    // Every first position that can be had is taken before anything spills.
-    let displaced = prefixes.iter().map(|prefix| mem::replace(&mut entries[first(prefix)], *prefix));
-    let homeless: Vec<_> = displaced.filter(|entry| !entry.is_vacant()).collect();
-    for mut entry in homeless {
-        let mut position = second(&entry);
-        for evictions in 0.. {
-            mem::swap(&mut entry, &mut entries[position]);
-            if entry.is_vacant() {
-                break;
-            } else if evictions == MOST_EVICTIONS {
-                return None;
+/// Where one level's prefixes sit under one multiplier.
+struct Placement<A> {
+    level: Level<A>,
+    positions: Vec<Option<Key<A>>>,
+    has_spilled: Vec<bool>,
+    spills: usize,
+}
+
+impl<A: Address> Placement<A> {
+    /// Nearly every multiplier works for any set of prefixes, so this many cannot all fail.
+    const ATTEMPTS: usize = 256;
+    /// How many that work to compare. Regular sets of addresses suit some multipliers much better than others.
+    const CANDIDATES: usize = 4;
+    const MOST_EVICTIONS: usize = 500;
+
+    fn best(keys: &[Key<A>], mask: A) -> Option<Self> {
+        let (shift, mut random) = (64 - positions(keys.len()).ilog2(), fastrand::Rng::with_seed(0));
+        // 2^64 over the golden ratio comes first: it spreads a run of addresses as evenly as can be.
+        let multipliers = std::iter::successors(Some(0x9e37_79b9_7f4a_7c15), |_| Some(random.u64(..) | 1));
+        let levels = multipliers.take(Self::ATTEMPTS).map(|multiplier| Level { multiplier, shift, base: 0, mask });
+        let mut candidates = levels.filter_map(|level| Self::new(keys, level)).take(Self::CANDIDATES);
+        let first = candidates.next()?;
+        if first.spills == 0 { Some(first) } else { candidates.chain([first]).min_by_key(|other| other.spills) }
+    }
+
+    fn new(keys: &[Key<A>], level: Level<A>) -> Option<Self> {
+        let (first, second) = (|key: Key<A>| level.first(key.0) as usize, |key: Key<A>| level.second(key.0) as usize);
+        let mut positions = vec![None; positions(keys.len())];
+
+        // Every first position that can be had is taken before anything spills.
+        let homeless: Vec<_> = keys.iter().filter_map(|key| positions[first(*key)].replace(*key)).collect();
+        for mut key in homeless {
+            let (mut at, mut evictions) = (second(key), 0..Self::MOST_EVICTIONS);
+            while let Some(evicted) = positions[at].replace(key) {
+                evictions.next()?;
+                key = evicted;
+                at = if at == first(key) { second(key) } else { first(key) };
             }
-            position = if position == first(&entry) { second(&entry) } else { first(&entry) };
         }
-    }
-    for position in 0..size {
-        let home = first(&entries[position]);
-        if !entries[position].is_vacant() && home != position {
-            entries[home].spilled = 1;
+
+        let (mut has_spilled, mut spills) = (vec![false; positions.len()], 0);
+        for (at, key) in positions.iter().enumerate() {
+            if let Some(home) = key.map(first).filter(|home| *home != at) {
+                spills += usize::from(!mem::replace(&mut has_spilled[home], true));
+            }
         }
+        Some(Self { level, positions, has_spilled, spills })
     }
-    Some(entries)
+
+    fn entries(self, filler: Key<A>) -> impl Iterator<Item = Entry<A>> {
+        self.positions.into_iter().zip(self.has_spilled).map(move |(key, has_spilled)| {
+            let (prefix, slot) = key.unwrap_or(filler);
+            Entry::new(prefix, slot, has_spilled)
+        })
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+    use std::net::Ipv4Addr;
 
     use super::*;
+
+    fn finds<A: Family, const N: usize>(prefixes: &[IpNet]) -> Vec<Option<u32>> {
+        let table = Table::<A, N>::build(prefixes.iter().copied().zip(0..), 0).unwrap();
+        assert!(table.entries.len() <= most_positions(prefixes.len()));
+        let addresses = prefixes.iter().filter_map(|prefix| A::of(prefix.broadcast()));
+        addresses.map(|address| table.index.lookup(&table.entries[..], address)).collect()
+    }
+
+    #[track_caller]
+    fn assert_each_finds_its_own_slot(prefixes: &[IpNet]) {
+        let found = [finds::<Ipv4, 33>(prefixes), finds::<Ipv6, 129>(prefixes)].concat();
+        assert!(found.into_iter().eq((0..).map(Some).take(prefixes.len())), "from {}", prefixes[0]);
+    }
 
     #[test]
     fn the_table_builds_at_the_limit_for_any_pattern_of_addresses() {
@@ -118,16 +162,17 @@ mod tests {
             &|n| v6(u128::from(n >> 8) << 120 | u128::from(n & 0xff) << 56),
             &|n| v6(fastrand::Rng::with_seed(n.into()).u128(..)),
         ];
-        // The second count is as full as a table gets.
-        for (pattern, count) in patterns.iter().flat_map(|pattern| [(pattern, 65_536), (pattern, 6_553)]) {
-            let (ipv4, ipv6) = build((0..count).map(|n| (pattern(n).into(), n))).unwrap();
-            for n in 0..count {
-                let found = match pattern(n) {
-                    IpAddr::V4(address) => ipv4.index.lookup(&ipv4.entries[..], Ipv4(address.to_bits().into())),
-                    IpAddr::V6(address) => ipv6.index.lookup(&ipv6.entries[..], halves(address)),
-                };
-                assert_eq!(found, Some(n), "{}", pattern(n));
-            }
+        // 6,553 and 3 are as full as a level gets.
+        for (pattern, count) in patterns.iter().flat_map(|pattern| [65_536, 6_553, 3, 1].map(|n| (pattern, n))) {
+            assert_each_finds_its_own_slot(&(0..count).map(|n| pattern(n).into()).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn every_length_can_be_in_use_at_once() {
+        for zero in [IpAddr::from([0; 4]), IpAddr::from([0; 16])] {
+            let nested = (0..).map_while(|length| IpNet::new(zero, length).ok());
+            assert_each_finds_its_own_slot(&nested.collect::<Vec<_>>());
         }
     }
 }

@@ -1,0 +1,52 @@
+//! Threads, their runtimes, and their standing with the kernel's scheduler.
+#![allow(unsafe_code, reason = "a system call that no crate wraps")]
+
+use std::io;
+
+use anyhow::{Context, Result};
+use tokio::runtime::Runtime;
+
+/// A runtime for one thread.
+pub fn runtime() -> io::Result<Runtime> {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .thread_name("felis-aside")
+        .max_blocking_threads(64)
+        .build()
+}
+
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    std::thread::Builder::new().name(name.into()).spawn(work).map(drop).context("cannot start a thread")
+}
+
+/// Asks for short time slices. From Linux 6.12 on, this thread then runs as it wakes, rather than when a busy
+/// processor's slice is over, milliseconds later. It gets no more time than before, and needs no privilege.
+pub fn wake_promptly() {
+    const SHORTEST_SLICE_NS: u64 = 100_000;
+    // An operator who has chosen another policy knows better.
+    // SAFETY: it takes no pointer.
+    if unsafe { libc::sched_getscheduler(0) } != libc::SCHED_OTHER {
+        return;
+    }
+    let Ok(sched_nice) = rustix::process::getpriority_process(None) else { return };
+    let attributes = libc::sched_attr {
+        size: 0,
+        sched_policy: libc::SCHED_OTHER.cast_unsigned(),
+        // The commands that checks run are not in a hurry.
+        sched_flags: libc::SCHED_FLAG_RESET_ON_FORK.cast_unsigned().into(),
+        sched_nice,
+        sched_priority: 0,
+        sched_runtime: SHORTEST_SLICE_NS,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: the kernel only reads the structure, and takes a size of 0 for this, its first version.
+    if unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) } != 0 {
+        tracing::debug!(error = %io::Error::last_os_error(), "cannot ask for short time slices");
+    }
+}
+
+/// Lets the daemon's other threads go before this one.
+pub fn give_way() {
+    rustix::process::nice(5).ok();
+}

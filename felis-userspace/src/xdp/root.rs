@@ -1,0 +1,59 @@
+//! The program's root, in memory that the daemon shares with the kernel.
+#![allow(unsafe_code, reason = "shared memory")]
+
+use std::{
+    io,
+    os::fd::AsFd,
+    ptr,
+    sync::atomic::{Ordering::SeqCst, fence},
+};
+
+use aya::maps::MapData;
+use felis_ebpf::{
+    maps::{Root, SLOTS},
+    table::Bank,
+};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use super::sys;
+
+/// Packets only read it, and this is the one writer. A write is a plain store: it cannot fail, or wait.
+pub struct SharedRoot(*mut Root);
+
+// SAFETY: the mapping belongs to the process, and writing takes `&mut self`.
+unsafe impl Send for SharedRoot {}
+
+impl SharedRoot {
+    pub fn map(map: &MapData) -> io::Result<Self> {
+        sys::ensure_holds::<Root>(map)?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an address that is not in use.
+        let root = unsafe { mmap(ptr::null_mut(), size_of::<Root>(), access, MapFlags::SHARED, map.fd().as_fd(), 0) };
+        Ok(Self(root?.cast()))
+    }
+
+    pub fn set_closed(&mut self, slot: u32, closed: bool) {
+        assert!(slot < SLOTS, "the filter has no such slot");
+        // SAFETY: the mapping holds a whole `Root`, and the slot lies within its array.
+        unsafe { (&raw mut (*self.0).closed[slot as usize]).write_volatile(closed.into()) };
+        fence(SeqCst);
+    }
+
+    /// Fills a bank that no packet reads, and then sends every packet there.
+    pub fn switch_to(&mut self, number: bool, bank: &Bank) {
+        // SAFETY: the mapping holds a whole `Root`.
+        unsafe {
+            (&raw mut (*self.0).banks[usize::from(number)]).write_volatile(*bank);
+            fence(SeqCst);
+            (&raw mut (*self.0).active).write_volatile(number.into());
+        }
+        fence(SeqCst);
+    }
+}
+
+impl Drop for SharedRoot {
+    fn drop(&mut self) {
+        // SAFETY: nothing else points into the mapping.
+        unsafe { munmap(self.0.cast(), size_of::<Root>()) }.ok();
+    }
+}
