@@ -164,8 +164,14 @@ impl Host {
         wait_until(address, || self.enter(|| std::net::TcpStream::connect(address).is_ok()));
     }
 
+    /// What `ip` knows of an interface, with its statistics.
+    pub fn link(&self, interface: &str) -> serde_json::Value {
+        let links = self.run(&format!("ip -json -stats link show {interface}"));
+        serde_json::from_str::<serde_json::Value>(&links).expect("ip prints JSON")[0].take()
+    }
+
     /// Whether an XDP program is on the interface.
     pub fn has_xdp(&self, interface: &str) -> bool {
-        self.run(&format!("ip link show {interface}")).contains("xdp")
+        !self.link(interface)["xdp"].is_null()
     }
 }

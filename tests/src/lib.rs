@@ -11,6 +11,7 @@ pub mod frame;
 mod frr;
 mod host;
 pub mod http;
+mod nginx;
 mod process;
 mod service;
 mod site;
@@ -27,6 +28,7 @@ pub use self::{
     felis::{Felis, Ran},
     frr::Frr,
     host::{Host, Lab},
+    nginx::nginx,
     process::{Process, Signal, Usage},
     service::{Service, listen},
     site::Site,

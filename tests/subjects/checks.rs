@@ -68,24 +68,18 @@ fn certificates(host: &Host) {
 
 fn nginx(host: &Host) -> Process {
     certificates(host);
-    let temporary =
-        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|name| format!("{name}_temp_path {name};")).concat();
     let tls = |port, file| format!("server {{ listen {port} ssl; ssl_certificate {file}.pem; return 200 tls; }}");
     let servers = [tls(444, "expired"), tls(445, "own")].concat();
     let config = format!(
-        r#"daemon off; master_process off; pid nginx.pid; events {{}}
-        http {{ {temporary} access_log off; ssl_certificate_key key.pem; keepalive_timeout 300ms; {servers}
+        r#"ssl_certificate_key key.pem; keepalive_timeout 300ms; {servers}
           server {{ listen 8080; listen [::]:8080; return 404; }}
           server {{ listen 8080; listen 443 ssl; listen [::]:8080; server_name web.example; ssl_certificate good.pem;
             location = /json {{ return 200 '{{"status": "ok", "lag": 3}}'; }}
             location = /moved {{ return 301 /json; }}
             location = /echo {{ return 200 "$request_method $http_x_token $http_authorization $ssl_server_name $args"; }}
-          }} }}"#
+          }}"#
     );
-    let path = host.write("nginx.conf", config);
-    let nginx = host.start("nginx", &format!("nginx -e stderr -p {} -c {}", host.path("").display(), path.display()));
-    host.wait_for_port("127.0.0.1:445");
-    nginx
+    felis_lab::nginx(host, &config, "127.0.0.1:445")
 }
 
 #[test]

@@ -93,13 +93,8 @@ fn the_programs_debug_lines_reach_the_log_only_when_asked_for() {
         if level == "debug" {
             felis.process.wait_for_log("dropped packet 1 of slot 0");
         }
-        let link: serde_json::Value = serde_json::from_str(&site.edge.run("ip -json link show eth0")).unwrap();
-        sizes.push(
-            site.edge
-                .run(&format!("bpftool prog dump xlated id {}", link[0]["xdp"]["prog"]["id"]))
-                .matches("ringbuf")
-                .count(),
-        );
+        let id = site.edge.link("eth0")["xdp"]["prog"]["id"].take();
+        sizes.push(site.edge.run(&format!("bpftool prog dump xlated id {id}")).matches("ringbuf").count());
     }
     assert!(sizes[0] > 0 && sizes[1] == 0, "the verifier should have deleted the logging: {sizes:?}");
 }

@@ -8,7 +8,7 @@ mod peers;
 mod report;
 mod scale;
 
-use std::{os::unix::process::CommandExt, path::PathBuf};
+use std::{os::unix::process::CommandExt, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
 
@@ -17,7 +17,7 @@ use self::report::Report;
 use crate::{
     ebpf,
     install::{self, Package},
-    shell,
+    shell::{self, Run},
 };
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -74,7 +74,7 @@ pub fn run(options: &Options) -> Result<()> {
 
     let mut report = Report::default();
     #[cfg(feature = "packets")]
-    for (part, measure) in [(Part::Xdp, packets::cost as fn(&_, &mut _) -> _), (Part::Veth, packets::rate)] {
+    for (part, measure) in [(Part::Xdp, packets::cost::run as fn(&_, &mut _) -> _), (Part::Veth, packets::wire::run)] {
         wants(part).then(|| measure(&files[2], &mut report)).transpose()?;
     }
     if wants(Part::Daemon) {
@@ -95,4 +95,9 @@ pub fn run(options: &Options) -> Result<()> {
         std::fs::write(directory.join("performance.svg"), report::chart(&json))?;
     }
     Ok(())
+}
+
+/// Has a thread run before every ordinary one.
+fn make_real_time(thread: rustix::process::Pid) -> Result<()> {
+    Command::new("chrt").args(["--fifo", "--pid", "1", &thread.to_string()]).run()
 }

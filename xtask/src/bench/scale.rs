@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use felis_lab::{Felis, Process, Site, wait_eq, wait_until};
+use felis_lab::{Felis, Process, Site, nginx, wait_eq, wait_until};
 
 use super::{
     Report,
@@ -30,18 +30,12 @@ fn vips(numbers: std::ops::Range<u32>, check: &str, policy: &str) -> String {
 
 /// nginx and dnsmasq, on the second processor.
 fn servers(site: &Site) -> [Process; 2] {
-    let temporary =
-        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|name| format!("{name}_temp_path {name};")).concat();
-    let server = "access_log off; keepalive_requests 1000000; server { listen 81 backlog=4096; return 200 ok; }";
-    let config = format!(
-        "daemon off; master_process off; pid nginx.pid; events {{ worker_connections 16000; }} http {{ {temporary} {server} }}"
-    );
-    let (path, directory) = (site.edge.write("nginx.conf", config), site.edge.path(""));
-    let dns = "dnsmasq -d --no-resolv --no-hosts --conf-file=/dev/null --host-record=a.example,192.0.2.7";
-    let lines = [format!("nginx -e stderr -p {} -c {}", directory.display(), path.display()), dns.into()];
-    let servers = lines.map(|line| site.edge.start(&line[..5], &format!("taskset -c 1 {line}")));
-    for address in ["127.0.0.1:81", "127.0.0.1:53"] {
-        site.edge.wait_for_port(address);
+    let http = "keepalive_requests 1000000; server { listen 81 backlog=4096; return 200 ok; }";
+    let dnsmasq = "dnsmasq -d --no-resolv --no-hosts --conf-file=/dev/null --host-record=a.example,192.0.2.7";
+    let servers = [nginx(&site.edge, http, "127.0.0.1:81"), site.edge.start("dnsmasq", dnsmasq)];
+    site.edge.wait_for_port("127.0.0.1:53");
+    for server in &servers {
+        site.edge.run(&format!("taskset --cpu-list --pid 1 {}", server.id()));
     }
     servers
 }

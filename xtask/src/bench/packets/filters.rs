@@ -1,0 +1,56 @@
+//! The programs that are compared, each loaded with its addresses.
+
+use std::{
+    fmt::Write,
+    net::IpAddr,
+    os::fd::{AsFd, OwnedFd},
+};
+
+use anyhow::{Context, Result};
+use aya::{Ebpf, programs::Xdp};
+use felis::xdp::{self, Filter, Own, Wanted};
+use felis_lab::Lab;
+use ipnet::IpNet;
+
+/// xdp-filter's maps hold no more.
+pub const XDP_FILTER_LIMIT: u32 = 10_000;
+
+/// As the daemon loads it, with every prefix closed.
+pub fn felis(prefixes: impl Iterator<Item = impl Into<IpNet>>) -> Result<Filter> {
+    let closed = |prefix: IpNet| Wanted { prefix, vip: "vip".into(), starts_closed: true };
+    let wanted: Vec<_> = prefixes.map(|prefix| closed(prefix.into())).collect();
+    let max_prefixes = (2 * wanted.len()).clamp(1024, 65_536);
+    let mut filter = Filter::load(xdp::Options { max_prefixes, exempt: [].into(), debug: false, multi_buffer: true })?;
+    filter.install(&wanted, &Own::default())?;
+    Ok(filter)
+}
+
+/// One of the programs in `felis-ebpf/rivals`.
+pub fn rival(rivals: &mut Ebpf, name: &str) -> Result<OwnedFd> {
+    let program: &mut Xdp = rivals.program_mut(name).context("no such program")?.try_into()?;
+    program.load()?;
+    Ok(program.fd()?.as_fd().try_clone_to_owned()?)
+}
+
+/// xdp-filter with only its IP features, and without the dispatcher that libxdp would put before it.
+pub fn xdp_filter(lab: &Lab, address: fn(u32) -> IpAddr, count: u32) -> Result<OwnedFd> {
+    let host = lab.host("xdp-filter");
+    host.run("mount -t bpf bpf /sys/fs/bpf");
+    host.run("ip link add eth0 type veth");
+    host.run("env LIBXDP_SKIP_DISPATCHER=1 xdp-filter load --features ipv4,ipv6 eth0");
+    let mut updates = String::new();
+    for ip in (0..count.min(XDP_FILTER_LIMIT)).map(address) {
+        let (map, key) = match ip {
+            IpAddr::V4(ip) => ("ipv4", ip.octets().to_vec()),
+            IpAddr::V6(ip) => ("ipv6", ip.octets().to_vec()),
+        };
+        // 2 is "drop by destination", as `xdp-filter ip` would write it.
+        let key = key.iter().map(u8::to_string).collect::<Vec<_>>().join(" ");
+        writeln!(updates, "map update pinned /sys/fs/bpf/xdp-filter/filter_{map} key {key} value 2 0 0 0 0 0 0 0")?;
+    }
+    host.write("updates", updates);
+    host.run("bpftool batch file updates");
+    let id = host.link("eth0")["xdp"]["prog"]["id"].clone();
+    let program = aya::programs::loaded_programs().flatten().find(|program| id == program.id());
+    Ok(program.context("xdp-filter is not loaded")?.fd()?.as_fd().try_clone_to_owned()?)
+}

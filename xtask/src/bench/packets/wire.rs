@@ -1,0 +1,156 @@
+//! Frames dropped a second on veth, in native mode, by a receiver that never has to wait for one.
+//!
+//! ```text
+//! sender eth0 ── in0 relay out0 ── bench0 receiver
+//! ```
+//! The relay gives each frame its destination and redirects it, so that the receiver gets XDP frames, as from a card.
+//! No socket can send as fast as XDP drops, so the sender gets ahead in another way: it shares one processor with the
+//! receiving thread, and lets that run only when its ring is full. The figure is the frames for each second that the
+//! receiving thread ran.
+
+use std::{
+    fs,
+    net::{IpAddr, Ipv4Addr, UdpSocket},
+    os::fd::{AsFd, BorrowedFd},
+    path::Path,
+};
+
+use anyhow::{Context, Result, ensure};
+use aya::{Ebpf, maps::Array};
+use felis_lab::{Host, Lab, frame::program_id};
+use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
+
+use super::{
+    filters::{XDP_FILTER_LIMIT, felis, rival, xdp_filter},
+    threads,
+};
+use crate::bench::{Report, make_real_time};
+
+/// The size of veth's receive ring.
+const RING: u64 = 256;
+const BURSTS: u64 = 2048;
+/// The kernel cuts one write into this many datagrams, of this size, which makes frames of 64 bytes.
+const SEGMENTS: usize = 64;
+const PAYLOAD: u8 = 22;
+const ROUNDS: u32 = 9;
+
+fn ipv4(number: u32) -> IpAddr {
+    Ipv4Addr::from_bits(0xc612_0000 + number).into()
+}
+
+pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
+    let (lab, mut rivals) = (Lab::new(), Ebpf::load_file(rivals)?);
+    let (empty, floor) = (rival(&mut rivals, "empty")?, rival(&mut rivals, "counter")?);
+    let wire = Wire::new(&lab, &mut rivals)?;
+    for (count, vips) in [(100, "100"), (XDP_FILTER_LIMIT, "10,000"), (65_536, "65,536")] {
+        let (ours, theirs) = (felis((0..count).map(ipv4))?, xdp_filter(&lab, ipv4, count)?);
+        wire.load_nftables(count);
+        let subjects = [
+            ("empty program", Some(empty.as_fd())),
+            ("counters alone", Some(floor.as_fd())),
+            ("felis", Some(ours.program.as_fd())),
+            ("xdp-filter", Some(theirs.as_fd())),
+            ("nftables", None),
+        ];
+        let dropped = || ours.meter.read().map(|reading| reading.grand_total().dropped_packets);
+        for round in 1..=ROUNDS {
+            eprintln!("veth, {vips} VIPs: round {round} of {ROUNDS}");
+            for (name, program) in subjects.into_iter().filter(|s| s.0 != "xdp-filter" || count <= XDP_FILTER_LIMIT) {
+                attach(&wire.receiver, "bench0", program);
+                let before = dropped()?;
+                let (delivered, seconds) = wire.blast(count)?;
+                let counted = dropped()? - before;
+                ensure!(
+                    name != "felis" || counted == delivered,
+                    "{delivered} frames came, and felis counted {counted}"
+                );
+                report.add(&format!("Dropped on veth, {vips} VIPs"), "Mpps", name, delivered as f64 / seconds / 1e6);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn attach(host: &Host, interface: &str, program: Option<BorrowedFd>) {
+    host.run(&match program {
+        Some(program) => format!("bpftool net attach xdpdrv id {} dev {interface} overwrite", program_id(program)),
+        None => format!("bpftool net detach xdpdrv dev {interface}"),
+    });
+}
+
+struct Wire {
+    socket: UdpSocket,
+    receiver: Host,
+    _others: [Host; 2],
+}
+
+impl Wire {
+    fn new(lab: &Lab, rivals: &mut Ebpf) -> Result<Self> {
+        let [sender, relay, receiver] = ["sender", "relay", "receiver"].map(|name| lab.host(name));
+        // Nothing else may cross the wire, or the counts would not match.
+        for host in [&sender, &relay, &receiver] {
+            host.sysctl("ipv6/conf/default/disable_ipv6", "1");
+        }
+        lab.cable((&sender, "eth0", "192.0.2.1/24"), (&relay, "in0", ""));
+        lab.cable((&relay, "out0", ""), (&receiver, "bench0", ""));
+        sender.run("ip neighbour add 192.0.2.2 lladdr 02:00:00:00:00:02 dev eth0");
+        sender.run("ip route add default via 192.0.2.2");
+        receiver.run("ip link set bench0 address 02:00:00:00:00:02");
+        // GRO gives veth a receive ring even without an XDP program, as nftables needs.
+        receiver.run("ethtool -K bench0 gro on");
+        receiver.run("mkdir sys");
+        receiver.run("mount -t sysfs sys sys");
+        fs::write(receiver.path("sys/class/net/bench0/threaded"), "1")?;
+
+        let out = relay.link("out0")["ifindex"].as_u64().context("no out0")?;
+        Array::try_from(rivals.map_mut("RELAY_TO").context("no relay")?)?.set(0, u32::try_from(out)?, 0)?;
+        attach(&relay, "in0", Some(rival(rivals, "relay")?.as_fd()));
+        let socket = sender.enter(|| UdpSocket::bind("0.0.0.0:0"))?;
+        setsockopt(&socket, UdpGsoSegment, &PAYLOAD.into())?;
+        socket.connect((ipv4(0), 9))?;
+        Ok(Self { socket, receiver, _others: [sender, relay] })
+    }
+
+    fn load_nftables(&self, count: u32) {
+        let elements = (0..count).map(|n| ipv4(n).to_string()).collect::<Vec<_>>().join(",");
+        let set = format!("set vips {{ type ipv4_addr; counter; elements = {{ {elements} }}; }}");
+        let chain = "chain c { type filter hook ingress device bench0 priority 0; ip daddr @vips drop; }";
+        self.receiver.write("rules.nft", format!("flush ruleset\ntable netdev t {{ {set}; {chain}; }}\n"));
+        self.receiver.run("nft -f rules.nft");
+    }
+
+    /// Returns how many frames the receiver took, and how many seconds its thread ran.
+    fn blast(&self, destinations: u32) -> Result<(u64, f64)> {
+        let thread = threads::named("napi/bench0").context("the receive ring has no thread")?;
+        let received = || self.receiver.link("bench0")["stats64"]["rx"]["packets"].as_u64().unwrap_or_default();
+        let send = || {
+            // At one real-time priority, neither takes the processor until the other gives it up.
+            for task in [thread, rustix::thread::gettid()] {
+                threads::pin(task)?;
+                make_real_time(task)?;
+            }
+            // A stride that no cache can follow.
+            let mut hosts = std::iter::successors(Some(0), |at| Some((at + 40_503) % destinations));
+            let mut payloads = [[0; PAYLOAD as usize]; SEGMENTS];
+            for _ in 0..BURSTS {
+                for _ in (0..RING).step_by(SEGMENTS) {
+                    for (payload, host) in payloads.iter_mut().zip(&mut hosts) {
+                        payload[..2].copy_from_slice(&host.to_be_bytes()[2..]);
+                    }
+                    self.socket.send(payloads.as_flattened())?;
+                }
+                std::thread::yield_now();
+            }
+            anyhow::Ok(())
+        };
+        let before = (received(), threads::Runs::of(thread)?);
+        std::thread::scope(|scope| scope.spawn(send).join()).expect("sending does not panic")?;
+        let (delivered, ran) = (received() - before.0, threads::Runs::of(thread)?.since(before.1));
+        ensure!(
+            delivered >= RING * ran.count * 9 / 10,
+            "{delivered} frames in {} runs: the ring was not full",
+            ran.count
+        );
+        Ok((delivered, ran.time.as_secs_f64()))
+    }
+}
