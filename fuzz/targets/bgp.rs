@@ -11,7 +11,7 @@ use felis::{
 static CONFIG: std::sync::LazyLock<Config> = std::sync::LazyLock::new(|| {
     let (file, context) = (
         include_bytes!("../../felis-userspace/dist/felis.toml"),
-        Context { environment: &|_| None, verify: &mut |_| Ok(()) },
+        Context { environment: &|_| None, running: None, verify: &mut |_| Ok(()) },
     );
     config::parse("felis.toml".as_ref(), file, context).unwrap().config
 });

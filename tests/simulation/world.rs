@@ -37,9 +37,13 @@ static CONFIG: LazyLock<Config> = LazyLock::new(|| {
         neighbor(0),
         neighbor(1)
     );
-    config::parse("felis.yaml".as_ref(), file.as_bytes(), Context { environment: &|_| None, verify: &mut |_| Ok(()) })
-        .unwrap()
-        .config
+    config::parse(
+        "felis.yaml".as_ref(),
+        file.as_bytes(),
+        Context { environment: &|_| None, running: None, verify: &mut |_| Ok(()) },
+    )
+    .unwrap()
+    .config
 });
 
 const SIDE: Side = Side::Outgoing;

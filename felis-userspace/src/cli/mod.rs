@@ -118,7 +118,7 @@ fn dispatch(command: Command) -> Result<Answer> {
 
 /// Reads a file and tries its probes, so that what passes here also starts.
 fn load(path: &Path, builder: &mut Builder) -> Result<Config> {
-    let loaded = config::load(path, &mut |check| builder.verify(check))?;
+    let loaded = config::load(path, None, &mut |check| builder.verify(check))?;
     for warning in &loaded.warnings {
         writeln!(io::stderr(), "warning: {}", warning.illustrated())?;
     }

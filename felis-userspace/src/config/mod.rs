@@ -69,21 +69,6 @@ impl Config {
         self.vips.values().flat_map(|vip| vip.prefixes.iter().map(|prefix| (*prefix, &vip.name)))
     }
 
-    /// Takes from `old` the VIPs and checks that are the same, so that the daemon holds one copy of each.
-    pub fn share_with(&mut self, old: &Self) {
-        for (vip, before) in self.vips.iter_mut().filter_map(|(name, vip)| Some((vip, old.vips.get(name)?))) {
-            if vip == before {
-                vip.clone_from(before);
-                continue;
-            }
-            for check in &mut Arc::make_mut(vip).checks {
-                if let Some(same) = before.checks.iter().find(|other| *other == check) {
-                    check.clone_from(same);
-                }
-            }
-        }
-    }
-
     /// The sections that differ in `new` and that a running daemon cannot change.
     pub fn fixed_differences(&self, new: &Self) -> Vec<&'static str> {
         let timers = |bgp: &Bgp| Bgp { neighbors: Vec::new(), ..bgp.clone() };
@@ -109,13 +94,17 @@ pub struct Loaded {
 }
 
 /// Reads the file at `path`, with placeholders from this process's environment.
-pub fn load(path: &Path, verify: &mut dyn FnMut(&Check) -> Result<(), Unbuildable>) -> Result<Loaded, Invalid> {
-    parse(path, &read(path)?, Context { environment: &|name| std::env::var(name).ok(), verify })
+pub fn load(
+    path: &Path,
+    running: Option<&Config>,
+    verify: &mut dyn FnMut(&Check) -> Result<(), Unbuildable>,
+) -> Result<Loaded, Invalid> {
+    parse(path, &read(path)?, Context { environment: &|name| std::env::var(name).ok(), running, verify })
 }
 
 /// Reads only the `api` section, so that a command can find the daemon through a file that is otherwise broken.
 pub fn load_api(path: &Path) -> Result<Api, Invalid> {
-    let context = Context { environment: &|name| std::env::var(name).ok(), verify: &mut |_| Ok(()) };
+    let context = Context { environment: &|name| std::env::var(name).ok(), running: None, verify: &mut |_| Ok(()) };
     let api = interpret(path, &read(path)?, context, |Document { root, .. }, reader| {
         let empty = Node { span: Span::default(), kind: Kind::Null };
         let Some(table) = node::ApiTable::read(root.get("api").unwrap_or(&empty), reader) else { return Ok(None) };

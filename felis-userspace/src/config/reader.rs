@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{
-    Check, Pattern, Route,
+    Check, Config, Pattern, Route,
     document::{Kind, Node, Span, placeholder},
     limits,
 };
@@ -16,6 +16,8 @@ use super::{
 /// What a reading needs from outside the file.
 pub struct Context<'a> {
     pub environment: &'a dyn Fn(&str) -> Option<String>,
+    /// What already runs. Whatever the file says again is shared with it, so that the daemon holds one copy.
+    pub running: Option<&'a Config>,
     /// Tries a check's probe, so that one that cannot be built is an error with a line like any other.
     pub verify: &'a mut dyn FnMut(&Check) -> Result<(), Unbuildable>,
 }

@@ -11,7 +11,7 @@ fn read(name: &str, text: impl AsRef<[u8]>) -> Result<Loaded, Invalid> {
         "ODD" => Some("a\"b' #{x}: %{ASN}\\".to_owned()),
         _ => None,
     };
-    parse(name.as_ref(), text.as_ref(), Context { environment: &environment, verify: &mut |_| Ok(()) })
+    parse(name.as_ref(), text.as_ref(), Context { environment: &environment, running: None, verify: &mut |_| Ok(()) })
 }
 
 /// A file with one neighbor, and these VIPs in YAML.

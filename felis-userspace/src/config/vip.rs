@@ -8,7 +8,7 @@ use std::{
 use ipnet::IpNet;
 
 use super::{
-    Check, Expression, Interface, Name, Policy,
+    Check, Config, Expression, Interface, Name, Policy,
     check::{CheckTable, Subject},
     document::{Document, Kind, Malformed, Node, Span},
     host_address, limits,
@@ -52,6 +52,21 @@ pub struct Vip {
     /// Where felis keeps the VIP's addresses, if it does.
     pub managed_on: Option<Interface>,
     pub policy: Policy,
+}
+
+impl Vip {
+    fn shared_with(mut self, running: Option<&Config>) -> Arc<Self> {
+        let Some(before) = running.and_then(|running| running.vips.get(&self.name)) else { return Arc::new(self) };
+        if self == **before {
+            return before.clone();
+        }
+        for check in &mut self.checks {
+            if let Some(same) = before.checks.iter().find(|other| *other == check) {
+                check.clone_from(same);
+            }
+        }
+        Arc::new(Self { name: before.name.clone(), ..self })
+    }
 }
 
 /// A VIP's prefixes in the file's order, which means nothing once the default target is chosen.
@@ -105,8 +120,8 @@ pub(super) fn resolve(
         if table.name.value.clone().is_some_and(|name| !names.insert(name)) {
             reader.error(table.name.span, "another VIP has this name");
         }
-        let vip = table.resolve(neighbors, &mut owners, reader);
-        vips.extend(vip.map(|vip| (vip.name.clone(), Arc::new(vip))));
+        let vip = table.resolve(neighbors, &mut owners, reader).map(|vip| vip.shared_with(reader.context.running));
+        vips.extend(vip.map(|vip| (vip.name.clone(), vip)));
     })?;
     Ok(vips.into_iter().collect())
 }

@@ -79,7 +79,7 @@ pub fn run(options: &Options) -> Result<()> {
     let mut signals = Signals::listen()?;
     let (mut builder, mut watch) = (Builder::default(), Watch::default());
     watch.has_moved(&options.path);
-    let Loaded { config, warnings } = config::load(&options.path, &mut |check| builder.verify(check))?;
+    let Loaded { config, warnings } = config::load(&options.path, None, &mut |check| builder.verify(check))?;
     let level =
         logging::start(if options.debug { LogLevel::Debug } else { config.logging.level }, config.logging.format)?;
     logging::abort_on_panic();

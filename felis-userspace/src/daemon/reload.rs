@@ -82,7 +82,7 @@ impl Reloader {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
             }
             if self.watch.has_moved(&self.path) {
-                let loaded = config::load(&self.path, &mut |_| Ok(()));
+                let loaded = config::load(&self.path, Some(&self.config), &mut |_| Ok(()));
                 self.note_file(loaded.map_or(true, |loaded| loaded.config != self.config));
                 host::memory::release_unused();
             }
@@ -136,7 +136,8 @@ impl Reloader {
     fn prepare(&mut self, report: &mut view::Reload) -> Result<Option<Prepared>> {
         ensure!(!self.board.stopping.load(Ordering::Relaxed), "felis is stopping");
         let mut builder = Builder::default();
-        let Loaded { mut config, warnings } = config::load(&self.path, &mut |check| builder.verify(check))?;
+        let Loaded { config, warnings } =
+            config::load(&self.path, Some(&self.config), &mut |check| builder.verify(check))?;
         if let sections @ [_, ..] = &self.config.fixed_differences(&config)[..] {
             bail!("restart required: {} changed", sections.join(", "));
         }
@@ -144,7 +145,6 @@ impl Reloader {
             (config.prefixes().count(), self.stager.as_ref().map_or(usize::MAX, Stager::max_prefixes));
         ensure!(prefixes <= most, "restart required: {prefixes} prefixes are more than xdp.max_prefixes ({most})");
 
-        config.share_with(&self.config);
         let plan = Plan::between(&self.config.vips, &config.vips);
         let level = Some(config.logging.level).filter(|level| *level != self.config.logging.level);
         report.warnings = warnings.iter().map(ToString::to_string).collect();

@@ -29,6 +29,8 @@ impl VipStatus {
         let known: HashSet<_> = self.cohorts.iter().flat_map(|cohort| cohort.prefixes.iter()).collect();
         let joining: Arc<[IpNet]> = new.prefixes.iter().filter(|prefix| !known.contains(prefix)).copied().collect();
         if !joining.is_empty() {
+            // Nearly every VIP only ever has one.
+            self.cohorts.reserve_exact(1);
             self.cohorts.push(Cohort::new(joining, new.policy.drop_after.is_some(), outputs));
         }
 

@@ -13,6 +13,14 @@ pub fn milliseconds(duration: Duration) -> f64 {
     duration.as_secs_f64() * 1e3
 }
 
+/// Waits with no pauses, which would be measured too.
+pub fn spin_until(what: &str, look: impl Fn() -> bool) {
+    let started = Instant::now();
+    while !look() {
+        assert!(started.elapsed() < felis_lab::PATIENCE, "waited in vain for {what}");
+    }
+}
+
 /// Breaks these VIPs' services, and returns for each the time from its failing reply to its withdrawal's arrival.
 pub fn reactions(site: &Site, observer: &Observer, vips: std::ops::Range<u32>) -> Vec<f64> {
     wait_until("the routes", || vips.clone().all(|n| observer.table().routes.contains(&Site::address(n))));
@@ -34,7 +42,7 @@ pub fn beside_peers(felis: &Path, healthchecker: &Path, report: &mut Report) {
         ("ExaBGP", &peers::exabgp),
         ("anycast-healthchecker with BIRD", &|site| peers::healthchecker(site, healthchecker)),
     ];
-    for (round, (name, start)) in (0..2).flat_map(|round| subjects.map(|subject| (round, subject))) {
+    for (round, (name, start)) in (0..3).flat_map(|round| subjects.map(|subject| (round, subject))) {
         eprintln!("100 VIPs: {name}, round {}", round + 1);
         let site = Site::new();
         let (observer, processes) = (Observer::start(&site.router), start(&site));
@@ -51,7 +59,7 @@ pub fn beside_peers(felis: &Path, healthchecker: &Path, report: &mut Report) {
                 "Failing reply to withdrawal, 100 VIPs",
                 "ms",
                 name,
-                reactions(&site, &observer, n * 9..n * 9 + 1)[0],
+                reactions(&site, &observer, n * 7..n * 7 + 1)[0],
             );
             // The least of several looks leaves out the checks that happen to be running.
             let memory =
@@ -92,9 +100,7 @@ pub fn bfd(binary: &Path, report: &mut Report) {
         } else {
             drop(site.edge.run("nft -f cut.nft"));
         }
-        while bird.count("edge") > 0 {
-            assert!(started.elapsed() < felis_lab::PATIENCE, "BFD did not take the routes");
-        }
+        spin_until("BFD to take the routes", || bird.count("edge") == 0);
         let subject = if is_frozen { "felis frozen" } else { "link cut" };
         report.add("Routes gone at BIRD, BFD at 50 ms × 3", "ms", subject, milliseconds(started.elapsed()));
         felis.process.signal(Signal::CONT);

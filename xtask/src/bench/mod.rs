@@ -1,12 +1,14 @@
 //! `cargo xtask bench`: felis beside its peers, interleaved in one run.
 
 mod daemon;
+mod load;
 mod observer;
 #[cfg(feature = "packets")]
 mod packets;
 mod peers;
 mod report;
 mod scale;
+mod servers;
 
 use std::{os::unix::process::CommandExt, path::PathBuf, process::Command};
 
@@ -28,8 +30,10 @@ enum Part {
     Veth,
     /// Reaction, CPU and memory with 100 VIPs, beside `ExaBGP` and anycast-healthchecker; and BFD
     Daemon,
-    /// 10,000 and 65,536 VIPs
+    /// Validating, reloading, announcing and scraping up to 65,536 VIPs
     Scale,
+    /// 10,000 checks a second, and the reaction among them
+    Load,
 }
 
 #[derive(clap::Args)]
@@ -66,7 +70,7 @@ pub fn run(options: &Options) -> Result<()> {
         install::packages(&[install::LAB, &tools].concat())?;
         let needed = |is_needed: bool, make: fn() -> Result<PathBuf>| if is_needed { make() } else { Ok("-".into()) };
         Ok(vec![
-            needed(wants(Part::Daemon) || wants(Part::Scale), || shell::build(true))?,
+            needed(wants(Part::Daemon) || wants(Part::Scale) || wants(Part::Load), || shell::build(true))?,
             needed(wants(Part::Daemon), peers::install_healthchecker)?,
             needed(wants(Part::Xdp) || wants(Part::Veth), ebpf::build_rivals)?,
         ])
@@ -83,6 +87,9 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if wants(Part::Scale) {
         scale::run(&files[0], &mut report);
+    }
+    if wants(Part::Load) {
+        load::run(&files[0], &mut report);
     }
 
     let json = report.json();
