@@ -41,13 +41,13 @@ impl Arrivals {
             core.note_files(&files);
             core.scheduler.expect(self.new_checks);
         });
-        iter::once(first).chain(in_steps(self.edits, |core, (edit, probes)| core.edit(edit, probes)))
+        iter::once(first).chain(in_steps(self.edits, Core::edit))
     }
 }
 
-/// Errands that do `each` to all the items, a few at a time.
-pub fn in_steps<T: Send + 'static>(items: Vec<T>, each: fn(&mut Core, T)) -> impl Iterator<Item = Errand> {
+/// Errands that hand all the items to `each`, a few at a time.
+pub fn in_steps<T: Send + 'static>(items: Vec<T>, each: fn(&mut Core, Vec<T>)) -> impl Iterator<Item = Errand> {
     let mut items = items.into_iter();
     let steps = iter::from_fn(move || (items.len() > 0).then(|| items.by_ref().take(STEP).collect::<Vec<_>>()));
-    steps.map(move |step| -> Errand { Box::new(move |core| step.into_iter().for_each(|item| each(core, item))) })
+    steps.map(move |step| -> Errand { Box::new(move |core| each(core, step)) })
 }

@@ -111,9 +111,13 @@ impl Core {
         }
     }
 
-    /// `probes` has one for each check of the edit's definition. Those that the engine does not start are dropped.
-    pub fn edit(&mut self, edit: Edit, probes: Vec<Probe>) {
-        self.engine.handle_edit(edit, Instant::now());
+    /// Each edit comes with a probe for each check of its definition. Those that the engine does not start are dropped.
+    pub fn edit(&mut self, edits: Vec<(Edit, Vec<Probe>)>) {
+        let mut probes = Vec::new();
+        for (edit, its_probes) in edits {
+            self.engine.handle_edit(edit, Instant::now());
+            probes.extend(its_probes);
+        }
         self.carry_out_with(probes);
     }
 

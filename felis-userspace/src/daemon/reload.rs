@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use super::{
     addresses::Addresses,
     arrivals::{Arrivals, in_steps},
-    core::{Errand, Handle},
+    core::{Core, Errand, Handle},
     filter, logging,
     watch::Watch,
 };
@@ -176,7 +176,8 @@ impl Reloader {
         }
         self.board.network.set_vips(self.config.prefixes().map(|(prefix, _)| prefix));
 
-        self.on_core(in_steps(plan.releases(), |core, edit| core.edit(edit, Vec::new())))?;
+        let releases = plan.releases().into_iter().map(|edit| (edit, Vec::new()));
+        self.on_core(in_steps(releases.collect(), Core::edit))?;
         let switched = self.switch_table(staged);
         let mut errors = self.service.block_on(self.addresses.hold(&plan));
         errors.extend(switched.err().map(|error| format!("{error:#}")));
@@ -189,15 +190,24 @@ impl Reloader {
         let Some(staged) = staged.map(Arc::new) else { return Ok(()) };
         let table = staged.clone();
         let commit: Errand = Box::new(move |core| core.gate.iter_mut().for_each(|gate| gate.commit(&table)));
-        let labels =
-            in_steps(staged.to_relabel(), |core, prefix| core.gate.iter_mut().for_each(|gate| gate.label(prefix)));
-        self.on_core([commit].into_iter().chain(labels))?;
+        let label = |core: &mut Core, prefixes: Vec<_>| core.gate.iter_mut().for_each(|gate| gate.relabel(&prefixes));
+        self.on_core([commit].into_iter().chain(in_steps(staged.to_relabel(), label)))?;
         self.stager.as_mut().map_or(Ok(()), |stager| stager.retire(&staged))
     }
 
-    /// One at a time, so that no check result waits behind more than one.
-    fn on_core(&self, mut errands: impl Iterator<Item = Errand>) -> Result<()> {
-        errands.try_for_each(|errand| self.core.call(errand).blocking_recv()).context("felis is stopping")
+    /// One at a time, so that no check result waits behind more than one; and with a rest as long as each took, since
+    /// the kernel makes a thread that has had more than its share wait for a processor.
+    fn on_core(&self, errands: impl Iterator<Item = Errand>) -> Result<()> {
+        for errand in errands {
+            let timed = |core: &mut Core| {
+                let started = Instant::now();
+                errand(core);
+                started.elapsed()
+            };
+            let took = self.core.call(timed).blocking_recv().context("felis is stopping")?;
+            std::thread::sleep(took.min(Duration::from_millis(1)));
+        }
+        Ok(())
     }
 
     fn publish(&self, report: &view::Reload) {

@@ -114,7 +114,7 @@ impl Scheduler {
 /// out like cards, which gives the first few a turn each.
 fn phase(number: u64) -> f64 {
     const HANDS: u64 = 8;
-    const CHECKS_A_TURN: u64 = 4;
+    const CHECKS_A_TURN: u64 = 5;
     let turn = number / (HANDS * CHECKS_A_TURN) * HANDS + number % HANDS;
     // Steps of the golden ratio spread any number of turns evenly.
     (turn as f64 * 0.618_033_988_749_895).fract()
@@ -192,10 +192,10 @@ impl Task {
 
 #[test]
 fn checks_spread_over_their_interval_a_few_to_a_turn() {
-    for (checks, turns) in [(8, 8), (100, 28), (10_000, 2504)] {
+    for (checks, turns) in [(8, 8), (100, 24), (10_000, 2000)] {
         let mut phases: Vec<_> = (0..checks).map(phase).collect();
         phases.sort_by(f64::total_cmp);
-        assert!(phases.chunk_by(|a, b| a.total_cmp(b).is_eq()).all(|sharers| sharers.len() <= 4));
+        assert!(phases.chunk_by(|a, b| a.total_cmp(b).is_eq()).all(|sharers| sharers.len() <= 5));
         phases.dedup();
         assert_eq!(phases.len(), turns);
         assert!(phases.windows(2).all(|pair| (0.4..2.0).contains(&((pair[1] - pair[0]) * turns as f64))));

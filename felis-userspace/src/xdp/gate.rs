@@ -42,8 +42,15 @@ impl Gate {
         self.layout = staged.layout.clone();
     }
 
-    /// Rewrites what bpftool shows of a prefix. It is only for show, so a failure is only logged.
-    pub fn label(&mut self, prefix: IpNet) {
+    /// Rewrites what bpftool shows of these prefixes.
+    pub fn relabel(&mut self, prefixes: &[IpNet]) {
+        for prefix in prefixes {
+            self.label(*prefix);
+        }
+    }
+
+    /// It is only for show, so a failure is only logged.
+    fn label(&mut self, prefix: IpNet) {
         let Some(Slot { number, vip, never_drop }) = self.layout.slots.get(&prefix) else { return };
         let action = if self.closed[*number as usize] && !never_drop { Action::drop } else { Action::pass };
         let label = Vip { name: padded(vip), prefix: padded(&prefix.to_string()), action };

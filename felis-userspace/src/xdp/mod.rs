@@ -139,7 +139,7 @@ impl Filter {
     pub fn install(&mut self, wanted: &[Wanted], own: &Own) -> Result<()> {
         let Some(staged) = self.stager.stage(wanted, own)? else { return Ok(()) };
         self.gate.commit(&staged);
-        staged.changes.iter().for_each(|change| self.gate.label(change.prefix));
+        self.gate.relabel(&staged.to_relabel());
         self.stager.retire(&staged)
     }
 }
