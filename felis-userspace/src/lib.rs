@@ -3,15 +3,23 @@
 //!
 //! `docs/architecture.md` is the map. This is a library only so that tests, benchmarks and fuzzers can reach in.
 
+#[forbid(unsafe_code)]
 pub mod api;
+#[forbid(unsafe_code)]
 pub mod bfd;
+#[forbid(unsafe_code)]
 pub mod bgp;
+#[forbid(unsafe_code)]
 pub mod cli;
 pub mod clock;
+#[forbid(unsafe_code)]
 pub mod config;
+#[forbid(unsafe_code)]
 pub mod daemon;
+#[forbid(unsafe_code)]
 pub mod engine;
 pub mod host;
+#[forbid(unsafe_code)]
 pub mod probe;
 pub mod sync;
 pub mod text;

@@ -69,6 +69,17 @@ impl Process {
         wait_until(&format!("`{text}` in the log"), || self.log().contains(text));
     }
 
+    /// The ID of its thread of this name.
+    pub fn thread(&self, name: &str) -> libc::pid_t {
+        wait_for(&format!("a thread named {name}"), || {
+            let mut threads = fs::read_dir(format!("/proc/{}/task", self.id())).ok()?.flatten();
+            let is_it = |thread: &fs::DirEntry| {
+                fs::read_to_string(thread.path().join("comm")).is_ok_and(|found| found.trim() == name)
+            };
+            threads.find(is_it)?.file_name().to_str()?.parse().ok()
+        })
+    }
+
     /// Stops one thread, as a debugger would, until the result is dropped.
     #[allow(unsafe_code, reason = "ptrace")]
     pub fn freeze_thread(&self, name: &str) -> impl Drop + use<> {
@@ -79,11 +90,7 @@ impl Process {
                 unsafe { libc::ptrace(libc::PTRACE_DETACH, self.0, 0, 0) };
             }
         }
-        let mut threads = fs::read_dir(format!("/proc/{}/task", self.id())).expect("our own child").flatten();
-        let thread = threads
-            .find(|thread| fs::read_to_string(thread.path().join("comm")).is_ok_and(|found| found.trim() == name));
-        let id: libc::pid_t =
-            thread.and_then(|thread| thread.file_name().to_str()?.parse().ok()).expect("a thread of that name");
+        let id = self.thread(name);
         // SAFETY: none of these calls is given a pointer.
         let stopped = unsafe {
             libc::ptrace(libc::PTRACE_SEIZE, id, 0, 0) == 0

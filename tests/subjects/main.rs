@@ -2,6 +2,7 @@
 
 mod access;
 mod addresses;
+mod architecture;
 mod bfd;
 mod checks;
 mod config;

@@ -35,6 +35,21 @@ fn every_thread_gives_up_what_it_no_longer_needs() {
 }
 
 #[test]
+fn the_urgent_threads_ask_for_short_slices_and_a_reload_gives_way() {
+    let site = Site::new();
+    let felis = start(&site, &format!("vips = []\n{HEAD}"));
+    let thread = |name| felis.process.thread(name);
+    // It is the one part of the request that every kernel shows.
+    let has_asked = |name| site.edge.run(&format!("chrt --pid {}", thread(name))).contains("RESET_ON_FORK");
+    wait_eq(|| ["felis", "felis-routing", "felis-service"].map(has_asked), [true, true, false]);
+    let nice = |name| {
+        let stat = std::fs::read_to_string(format!("/proc/{}/task/{}/stat", felis.process.id(), thread(name))).unwrap();
+        stat.split_whitespace().nth(18).unwrap().parse::<i32>().unwrap()
+    };
+    wait_eq(|| nice("felis-reload"), (nice("felis") + 5).min(19));
+}
+
+#[test]
 fn without_the_filter_and_on_a_high_port_it_needs_no_privileges() {
     let site = Site::new();
     let bird = site.bird();

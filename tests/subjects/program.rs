@@ -154,3 +154,19 @@ fn the_kernel_holds_the_limit_of_prefixes() {
     assert!(addresses().step_by(16).all(|to| test_run(&*filter.program, &frame(&[], to, UDP, &[], 64), 1).0 == DROP));
     assert_eq!(filter.meter.read().unwrap().grand_total().dropped_packets, 4096);
 }
+
+#[test]
+fn a_family_with_no_prefixes_passes_uncounted() {
+    let hosts: [IpAddr; 2] = ["198.51.100.1", "2001:db8:f::1"].map(|host| host.parse().unwrap());
+    let zeros = [IpAddr::from([0; 4]), IpAddr::from([0; 16])];
+    let mut filter = load(8, &BTreeSet::new(), true);
+    for vip in [None, Some(hosts[0]), Some(hosts[1]), None] {
+        filter.install(&wanted(vip.map(IpNet::from)), &Own::default()).unwrap();
+        for to in hosts.into_iter().chain(zeros) {
+            let expected = if Some(to) == vip { DROP } else { PASS };
+            assert_eq!(test_run(&*filter.program, &frame(&[], to, UDP, &[], 64), 1).0, expected, "{to} with {vip:?}");
+        }
+        let total = filter.meter.read().unwrap().grand_total();
+        assert_eq!((total.passed_packets, total.dropped_packets), (0, vip.is_some().into()));
+    }
+}

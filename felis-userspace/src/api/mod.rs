@@ -15,7 +15,7 @@ pub mod view;
 use tokio::sync::oneshot;
 
 pub use self::{
-    board::{Board, NeighborFeed, Pulses},
+    board::{Board, NeighborFeed},
     events::Events,
     listener::{Listener, SocketClaim},
     routes::Scope,

@@ -6,13 +6,17 @@
 mod address;
 mod bgp;
 mod check;
+mod declare;
 pub mod document;
+mod duration;
 mod expression;
 pub mod limits;
+mod neighbor;
 mod node;
 mod policy;
 mod problem;
 mod reader;
+mod router;
 mod schema;
 #[cfg(test)]
 pub mod tests;
@@ -32,21 +36,25 @@ use ipnet::IpNet;
 
 pub use self::{
     address::{Endpoint, Host, Interface, ScopedAddress, host_address, is_link_local, parse_listen_address},
-    bgp::{Asn, Bfd, Bgp, Neighbor, Router},
+    bgp::Bgp,
     check::*,
+    duration::parse_duration,
     expression::Expression,
+    neighbor::{Bfd, Neighbor},
     node::{Api, DEFAULT_SOCKET, LogFormat, LogLevel, Logging, Paths, Timeouts, Xdp, XdpMode},
     policy::{Attributes, Community, FailAction, Policy, Route},
     problem::{Invalid, Problem},
     reader::{Context, Unbuildable},
+    router::{Asn, Router},
     schema::schema,
-    value::{Name, Pattern, Secret, parse_duration},
+    value::{Name, Pattern, Secret},
     vip::{AddressGuard, Prefixes, Vip},
 };
 use self::{
+    declare::{keywords, table},
     document::{Document, Format, Kind, Malformed, Node, Span},
     problem::Excerpts,
-    reader::{Reader, Value, keywords, table},
+    reader::{Reader, Value},
 };
 
 pub const DEFAULT_PATH: &str = "/etc/felis/felis.toml";
@@ -178,7 +186,7 @@ table!(FileTable {
     /// The version of this format.
     schema: Version = required,
     /// Who this node is in BGP.
-    router: bgp::RouterTable = required,
+    router: router::RouterTable = required,
     /// The status page, the metrics and the API.
     api: node::ApiTable,
     /// What goes to standard output.

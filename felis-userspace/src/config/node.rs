@@ -11,7 +11,8 @@ use ipnet::IpNet;
 
 use super::{
     Host, Interface, Secret,
-    reader::{Key, Reader, keywords, table},
+    declare::{keywords, table},
+    reader::{Key, Reader},
     value::Number,
 };
 

@@ -4,8 +4,10 @@ use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
 use super::{
     Name,
-    reader::{Reader, keywords, table},
-    value::{Number, Scalar, Unsigned, parse_duration, same_word},
+    declare::{keywords, table},
+    parse_duration,
+    reader::Reader,
+    value::{Number, Scalar, Unsigned, same_word},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -192,3 +192,31 @@ proptest::proptest! {
         proptest::prop_assert_eq!(parse_duration(&format!("{}.{millis:03}S", minutes * 60 + seconds)), expected);
     }
 }
+
+#[test]
+fn what_a_reload_leaves_alone_is_shared_with_what_runs() {
+    let vips = |med| {
+        let policy = format!("policy: {{ announce: {{ med: {med} }} }}");
+        let vip = |name, host| format!("name: {name}, prefix: 198.51.100.{host}, check: {{ type: always }}");
+        format!("[{{ {} }}, {{ {}, {policy} }}]", vip("same", 1), vip("edited", 2))
+    };
+    let (old, file) = (with_vips(&vips(1)), format!("{HEAD}vips: {}", vips(2)));
+    let context = Context { environment: &|_| None, running: Some(&old), verify: &mut |_| Ok(()) };
+    let new = parse("felis.yaml".as_ref(), file.as_bytes(), context).unwrap().config;
+    assert_eq!(new, with_vips(&vips(2)));
+    assert!(Arc::ptr_eq(&new.vips["same"], &old.vips["same"]));
+    assert!(Arc::ptr_eq(&new.vips["edited"].checks[0], &old.vips["edited"].checks[0]));
+}
+
+#[test]
+fn an_error_far_into_a_long_toml_file_has_its_line() {
+    let head = "schema = 'v1'\nrouter = { asn = 1, router_id = '192.0.2.2' }\n\
+        bgp.neighbors = [{ name = 'tor', address = '192.0.2.1', peer_asn = 2 }]\n";
+    let vip = |n: u32| format!("[[vips]]\nname = 'v{n}'\nprefix = '2001:db8::{n}'\ncheck.type = 'always'\n");
+    let file = format!("{head}{}", (0..1000).map(vip).collect::<String>());
+    assert_eq!(read("a.toml", &file).unwrap().config.vips.len(), 1000);
+    for (edit, error) in [("'v1'", "a.toml:3605:8: another VIP has this name"), ("'v900", "a.toml:3605:13: ")] {
+        let found = refusal("a.toml", file.replace("'v900'", edit));
+        assert!(found.contains(error) && found.matches("error:").count() == 1, "{found}");
+    }
+}

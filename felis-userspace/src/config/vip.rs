@@ -10,10 +10,11 @@ use ipnet::IpNet;
 use super::{
     Check, Config, Expression, Interface, Name, Policy,
     check::{CheckTable, Subject},
+    declare::table,
     document::{Document, Kind, Malformed, Node, Span},
     host_address, limits,
     policy::PolicyTable,
-    reader::{Key, Reader, Value, nearest, table},
+    reader::{Key, Reader, Value, nearest},
     value::At,
 };
 

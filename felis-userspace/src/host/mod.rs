@@ -13,7 +13,7 @@ pub mod threads;
 pub use self::{
     addresses::Keeper,
     files::{lock_directory, lock_file, write_atomically},
-    netlink::{Follower, Netlink, Way},
+    netlink::{Follower, Netlink},
     network::{Link, Network, Shared},
     socket::{mark_as_network_control, set_md5_key, set_min_ttl, set_ttl},
 };

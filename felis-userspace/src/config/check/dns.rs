@@ -9,7 +9,8 @@ use hickory_proto::{
 
 use super::Subject;
 use crate::config::{
-    reader::{Reader, table},
+    declare::table,
+    reader::Reader,
     value::{Port, Positive, Scalar},
 };
 

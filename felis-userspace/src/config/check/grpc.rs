@@ -12,8 +12,9 @@ use super::{
 };
 use crate::config::{
     Endpoint, Host, Secret,
+    declare::table,
     document::Span,
-    reader::{Reader, table},
+    reader::Reader,
     value::{At, Port, Scalar, same_word},
 };
 

@@ -15,8 +15,9 @@ use super::{
 };
 use crate::config::{
     Endpoint, Host, Pattern, Secret,
+    declare::{keywords, table},
     document::{Node, Span},
-    reader::{Key, Reader, Value, keywords, table},
+    reader::{Key, Reader, Value},
     value::{At, Number, Port, Scalar},
 };
 

@@ -5,8 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use super::Subject;
 use crate::config::{
     Name, Prefixes, Secret,
+    declare::{keywords, table},
     document::Span,
-    reader::{Reader, keywords, table},
+    reader::Reader,
     value::{Port, Positive},
 };
 

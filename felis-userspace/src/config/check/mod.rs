@@ -13,7 +13,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 pub use self::{
     dns::Dns,
     grpc::{Grpc, GrpcCall},
-    http::{Headers, Http, Proxy},
+    http::{Http, Proxy},
     local::{Exec, Listen, Transport},
     ping::Ping,
     socket::{Rcon, Udp},
@@ -21,9 +21,10 @@ pub use self::{
 };
 use super::{
     AddressGuard, Endpoint, Host, Name, Prefixes,
+    declare::{keywords, table},
     document::Span,
     host_address, limits,
-    reader::{Key, Reader, keywords, table},
+    reader::{Key, Reader},
     value::{Ignored, Number, Port, Scalar, same_word},
 };
 

@@ -5,7 +5,8 @@ use std::{net::IpAddr, time::Duration};
 use super::Subject;
 use crate::config::{
     Host,
-    reader::{Reader, table},
+    declare::table,
+    reader::Reader,
     value::{Positive, Scalar},
 };
 

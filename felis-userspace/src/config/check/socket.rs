@@ -3,8 +3,9 @@
 use super::Subject;
 use crate::config::{
     Endpoint, Host, Pattern, Secret,
+    declare::table,
     document::{Kind, Node},
-    reader::{Reader, Value, table},
+    reader::{Reader, Value},
     value::{Number, Port, Positive},
 };
 

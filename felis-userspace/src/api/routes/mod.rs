@@ -1,0 +1,113 @@
+//! The HTTP routes, and what every request passes through.
+
+mod changing;
+mod reading;
+
+use std::sync::Arc;
+
+use axum::{
+    Extension, Json, Router,
+    extract::{DefaultBodyLimit, Request, State},
+    middleware::{self, Next},
+    response::{IntoResponse, Response},
+    routing::{get, post, put},
+};
+use http::{HeaderValue, StatusCode, header};
+use tokio::sync::{Semaphore, mpsc};
+
+use self::{
+    changing::{check, drain, reload, undrain},
+    reading::{events, healthz, metrics, readyz, status, traffic},
+};
+use super::{
+    Board, Order,
+    access::{self, Caller},
+    view,
+};
+use crate::config::Api;
+
+const BODY_LIMIT: usize = 16 << 10;
+
+/// Which routes a listener serves.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scope {
+    Everything,
+    Metrics,
+    Health,
+}
+
+struct App {
+    board: Arc<Board>,
+    api: Api,
+    orders: mpsc::Sender<Order>,
+    /// The replies that grow with the number of VIPs: how many may be in the making, and how many in memory.
+    makers: Semaphore,
+    holders: Arc<Semaphore>,
+}
+
+type Shared = State<Arc<App>>;
+
+struct Refusal(StatusCode, String);
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let challenge = (self.0 == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        (self.0, challenge, Json(view::Error { error: self.1 })).into_response()
+    }
+}
+
+pub fn router(scope: Scope, board: Arc<Board>, api: Api, orders: mpsc::Sender<Order>) -> Router {
+    let app = Arc::new(App { board, api, orders, makers: Semaphore::new(1), holders: Semaphore::new(8).into() });
+    let health = Router::new().route("/healthz", get(healthz)).route("/readyz", get(readyz));
+    let metrics = Router::new().route("/metrics", get(metrics));
+    let asset = |kind, content: &'static str| get(move || async move { ([(header::CONTENT_TYPE, kind)], content) });
+    let routes = match scope {
+        Scope::Health => health,
+        Scope::Metrics => metrics,
+        Scope::Everything => health
+            .merge(metrics)
+            .route("/", asset("text/html; charset=utf-8", PAGE))
+            .route("/status", get(status))
+            .route("/api/v1/traffic", get(traffic))
+            .route("/api/v1/events", get(events))
+            .route("/api/v1/reload", post(reload))
+            .route("/api/v1/vips/{name}/check", post(check))
+            .route("/api/v1/vips/{name}/drain", put(drain).delete(undrain))
+            .route("/api/v1/drain", put(drain).delete(undrain)),
+    };
+    routes
+        .fallback(|| async { Refusal(StatusCode::NOT_FOUND, "there is no such route here".into()) })
+        .layer(DefaultBodyLimit::max(BODY_LIMIT))
+        .layer(middleware::from_fn_with_state(app.clone(), guard))
+        .with_state(app)
+}
+
+const PAGE: &str = concat!(
+    include_str!("../page/index.html"),
+    "<style>\n",
+    include_str!("../page/style.css"),
+    "</style>\n<script type=\"module\">\n",
+    include_str!("../page/script.js"),
+    "</script>\n"
+);
+
+async fn guard(State(app): Shared, Extension(caller): Extension<Caller>, request: Request, next: Next) -> Response {
+    const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; \
+        connect-src 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+    let (parts, body) = request.into_parts();
+    let mut response = match access::authorize(&parts, caller, &app.api) {
+        Ok(()) => next.run(Request::from_parts(parts, body)).await,
+        Err((status, reason)) => Refusal(status, reason.into()).into_response(),
+    };
+    let headers = [
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}
+
+fn stopping() -> Refusal {
+    Refusal(StatusCode::SERVICE_UNAVAILABLE, "felis is stopping".into())
+}
