@@ -53,7 +53,7 @@ pub fn run() -> Result<PathBuf> {
             "--output",
         ])
         .arg(&out)
-        .run()?;
+        .read()?;
     cargo()
         .args(["generate-rpm", "--payload-compress", "gzip", "--package", "felis-userspace", "--output"])
         .arg(&out)

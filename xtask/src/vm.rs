@@ -145,11 +145,12 @@ struct Guest {
 }
 
 impl Guest {
-    /// Its one network card is a tap device in the router's namespace.
+    /// Its one network card is a tap device in the router's namespace. It is always emulated: inside another
+    /// virtual machine, KVM may be there and yet never run the guest.
     fn boot(router: &Host, directory: &Path) -> Result<Self> {
         eprintln!("Booting; the console is in {}", directory.join("console.log").display());
         let mut qemu = router.line(
-            "qemu-system-x86_64 -accel kvm -accel tcg -m 1024 -nodefaults -display none -kernel tree/vmlinuz -initrd tree/initrd.img \
+            "qemu-system-x86_64 -accel tcg -m 1024 -nodefaults -display none -kernel tree/vmlinuz -initrd tree/initrd.img \
              -drive file=disk.img,format=raw,if=virtio,cache=unsafe -device virtio-rng-pci \
              -netdev tap,id=lab,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=lab \
              -serial file:console.log -serial unix:/run/lab/shell,server=on",

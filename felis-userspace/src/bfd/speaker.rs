@@ -99,7 +99,6 @@ impl Speaker {
             let Ok(datagram) = datagram else { return };
             let is_sender = |peer: &&mut Peer| {
                 // A single-hop packet has crossed no router (RFC 5881, section 5). Multihop ones start with any TTL.
-
                 (peer.neighbor.address.ip, peer.port) == (datagram.from.ip(), port)
                     && (datagram.ttl == u8::MAX || peer.neighbor.multihop)
                     && self.network.read(|network| network.is(&peer.neighbor.address, datagram.from))

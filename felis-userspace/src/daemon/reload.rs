@@ -63,6 +63,11 @@ struct Prepared {
     staged: Option<Staged>,
 }
 
+/// `None` without the filter, or if its table would be the same.
+fn stage(stager: Option<&mut Stager>, config: &Config, own: &Own) -> Result<Option<Staged>> {
+    stager.map_or(Ok(None), |stager| stager.stage(&filter::wanted(config), own))
+}
+
 impl Reloader {
     pub fn run(mut self, messages: &mpsc::Receiver<Message>) {
         threads::give_way();
@@ -98,8 +103,7 @@ impl Reloader {
 
     fn spare(&mut self, own: Own) {
         self.own = own;
-        let staged =
-            self.stager.as_mut().map_or(Ok(None), |stager| stager.stage(&filter::wanted(&self.config), &self.own));
+        let staged = stage(self.stager.as_mut(), &self.config, &self.own);
         if let Err(error) = staged.and_then(|staged| self.switch_table(staged)) {
             tracing::error!("cannot spare this host's own addresses in the filter: {error:#}");
         }
@@ -152,8 +156,7 @@ impl Reloader {
             return Ok(None);
         }
         let arrivals = Arrivals::build(&plan, &mut builder)?;
-        let staged =
-            self.stager.as_mut().map_or(Ok(None), |stager| stager.stage(&filter::wanted(&config), &self.own))?;
+        let staged = stage(self.stager.as_mut(), &config, &self.own)?;
 
         report.log_level = level.map(|level| level.as_str().into());
         report.added = plan.added.iter().map(|vip| vip.name.clone()).collect();
