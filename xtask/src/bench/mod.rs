@@ -9,8 +9,9 @@ mod peers;
 mod report;
 mod scale;
 mod servers;
+mod threads;
 
-use std::{os::unix::process::CommandExt, path::PathBuf, process::Command};
+use std::{os::unix::process::CommandExt, path::PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -19,7 +20,7 @@ use self::report::Report;
 use crate::{
     ebpf,
     install::{self, Package},
-    shell::{self, Run},
+    shell,
 };
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -102,9 +103,4 @@ pub fn run(options: &Options) -> Result<()> {
         std::fs::write(directory.join("performance.svg"), report::chart(&json))?;
     }
     Ok(())
-}
-
-/// Has a thread run before every ordinary one.
-fn make_real_time(thread: rustix::process::Pid) -> Result<()> {
-    Command::new("chrt").args(["--fifo", "--pid", "1", &thread.to_string()]).run()
 }

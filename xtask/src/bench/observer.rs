@@ -27,7 +27,7 @@ impl Observer {
         let shared = table.clone();
         let listener = Service::custom(host, 179, move |stream| {
             // A real router has a processor of its own, and would not wait for one of the node's.
-            super::make_real_time(rustix::thread::gettid()).expect("root may");
+            super::threads::make_real_time(rustix::thread::gettid()).expect("root may");
             follow(stream, &shared).ok();
             shared.lock().expect("not poisoned").routes.clear();
         });

@@ -3,11 +3,13 @@
 use std::{cell::LazyCell, path::Path, sync::mpsc, time::Instant};
 
 use felis_lab::{Bird, Felis, Process, Site, wait_eq, wait_until};
+use rustix::process::Pid;
 
 use super::{
     Report,
     daemon::{milliseconds, spin_until},
     servers::{self, HTTP, vips},
+    threads,
 };
 
 fn timed(work: impl FnOnce()) -> f64 {
@@ -83,12 +85,16 @@ impl Node {
 
         bird.ask("restart edge");
         wait_until("the old routes to go", || bird.count("edge") == 0);
+        let routing = Pid::from_raw(felis.process.thread("felis-routing")).expect("a thread's ID");
+        let worked = || milliseconds(threads::runs(routing).expect("felis runs").0);
+        let before = worked();
         spin_until("the session", || bird.ask("show protocols edge").contains("Established"));
         let announce = timed(|| spin_until("the routes", || bird.count("edge") == count));
         vec![
             ("Validate", "ms", validate),
             ("Reload", "ms", reload),
             ("Full announcement to BIRD", "ms", announce),
+            ("felis's CPU for that announcement", "ms", worked() - before),
             ("Scrape", "ms", scrape),
             ("Memory (PSS) after reloads and scrapes", "MB", megabytes()),
         ]

@@ -2,5 +2,4 @@
 
 pub mod cost;
 mod filters;
-mod threads;
 pub mod wire;

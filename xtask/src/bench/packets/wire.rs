@@ -19,12 +19,16 @@ use anyhow::{Context, Result, ensure};
 use aya::{Ebpf, maps::Array};
 use felis_lab::{Host, Lab, frame::program_id};
 use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
-
-use super::{
-    filters::{XDP_FILTER_LIMIT, felis, rival, xdp_filter},
-    threads,
+use rustix::{
+    process::Pid,
+    thread::{CpuSet, gettid, sched_setaffinity},
 };
-use crate::bench::{Report, make_real_time};
+
+use super::filters::{XDP_FILTER_LIMIT, felis, rival, xdp_filter};
+use crate::bench::{
+    Report,
+    threads::{make_real_time, runs},
+};
 
 /// The size of veth's receive ring.
 const RING: u64 = 256;
@@ -121,12 +125,12 @@ impl Wire {
 
     /// Returns how many frames the receiver took, and how many seconds its thread ran.
     fn blast(&self, destinations: u32) -> Result<(u64, f64)> {
-        let thread = threads::named("napi/bench0").context("the receive ring has no thread")?;
+        let thread = named("napi/bench0").context("the receive ring has no thread")?;
         let received = || self.receiver.link("bench0")["stats64"]["rx"]["packets"].as_u64().unwrap_or_default();
         let send = || {
             // At one real-time priority, neither takes the processor until the other gives it up.
-            for task in [thread, rustix::thread::gettid()] {
-                threads::pin(task)?;
+            for task in [thread, gettid()] {
+                pin(task)?;
                 make_real_time(task)?;
             }
             // A stride that no cache can follow.
@@ -143,14 +147,25 @@ impl Wire {
             }
             anyhow::Ok(())
         };
-        let before = (received(), threads::Runs::of(thread)?);
+        let before = (received(), runs(thread)?);
         std::thread::scope(|scope| scope.spawn(send).join()).expect("sending does not panic")?;
-        let (delivered, ran) = (received() - before.0, threads::Runs::of(thread)?.since(before.1));
-        ensure!(
-            delivered >= RING * ran.count * 9 / 10,
-            "{delivered} frames in {} runs: the ring was not full",
-            ran.count
-        );
-        Ok((delivered, ran.time.as_secs_f64()))
+        let (delivered, (time, turns)) = (received() - before.0, runs(thread)?);
+        let (time, turns) = (time.saturating_sub(before.1.0), turns - before.1.1);
+        ensure!(delivered >= RING * turns * 9 / 10, "{delivered} frames in {turns} turns: the ring was not full");
+        Ok((delivered, time.as_secs_f64()))
     }
+}
+
+/// The first process whose name starts so.
+fn named(start: &str) -> Option<Pid> {
+    let is_it =
+        |task: &fs::DirEntry| fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.starts_with(start));
+    Pid::from_raw(fs::read_dir("/proc").ok()?.flatten().find(is_it)?.file_name().to_str()?.parse().ok()?)
+}
+
+/// To the first processor.
+fn pin(thread: Pid) -> Result<()> {
+    let mut set = CpuSet::new();
+    set.set(0);
+    Ok(sched_setaffinity(Some(thread), &set)?)
 }
