@@ -55,6 +55,9 @@ pub struct Vip {
     pub policy: Policy,
 }
 
+/// Two `Arc`s of one VIP thus compare without reading it.
+impl Eq for Vip {}
+
 impl Vip {
     fn shared_with(mut self, running: Option<&Config>) -> Arc<Self> {
         let Some(before) = running.and_then(|running| running.vips.get(&self.name)) else { return Arc::new(self) };

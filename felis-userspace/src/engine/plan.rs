@@ -31,9 +31,7 @@ impl Plan {
         for (name, vip) in new {
             match old.get(name) {
                 None => plan.added.push(vip.clone()),
-                Some(before) if !Arc::ptr_eq(before, vip) && before != vip => {
-                    plan.changed.push((before.clone(), vip.clone()));
-                }
+                Some(before) if before != vip => plan.changed.push((before.clone(), vip.clone())),
                 Some(_) => {}
             }
         }

@@ -81,6 +81,8 @@ struct Placement<A> {
 }
 
 impl<A: Address> Placement<A> {
+    /// 2^64 over the golden ratio, which spreads a run of addresses as evenly as can be.
+    const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
     /// Nearly every multiplier works for any set of prefixes, so this many cannot all fail.
     const ATTEMPTS: usize = 256;
     /// How many that work to compare. Regular sets of addresses suit some multipliers much better than others.
@@ -89,8 +91,12 @@ impl<A: Address> Placement<A> {
 
     fn best(keys: &[Key<A>], mask: A) -> Option<Self> {
         let (shift, mut random) = (64 - positions(keys.len()).ilog2(), fastrand::Rng::with_seed(0));
-        // 2^64 over the golden ratio comes first: it spreads a run of addresses as evenly as can be.
-        let multipliers = std::iter::successors(Some(0x9e37_79b9_7f4a_7c15), |_| Some(random.u64(..) | 1));
+        // A run of addresses often fits half the room without one collision, and then takes half as much of the cache.
+        let snug = Self::new(keys, Level { multiplier: Self::GOLDEN, shift: shift + 1, base: 0, mask });
+        if let Some(snug) = snug.filter(|snug| snug.spills == 0) {
+            return Some(snug);
+        }
+        let multipliers = std::iter::successors(Some(Self::GOLDEN), |_| Some(random.u64(..) | 1));
         let levels = multipliers.take(Self::ATTEMPTS).map(|multiplier| Level { multiplier, shift, base: 0, mask });
         let mut candidates = levels.filter_map(|level| Self::new(keys, level)).take(Self::CANDIDATES);
         let first = candidates.next()?;
@@ -99,7 +105,7 @@ impl<A: Address> Placement<A> {
 
     fn new(keys: &[Key<A>], level: Level<A>) -> Option<Self> {
         let (first, second) = (|key: Key<A>| level.first(key.0) as usize, |key: Key<A>| level.second(key.0) as usize);
-        let mut positions = vec![None; positions(keys.len())];
+        let mut positions = vec![None; 1 << (64 - level.shift)];
 
         // Every first position that can be had is taken before anything spills.
         let homeless: Vec<_> = keys.iter().filter_map(|key| positions[first(*key)].replace(*key)).collect();
@@ -166,6 +172,12 @@ mod tests {
         for (pattern, count) in patterns.iter().flat_map(|pattern| [65_536, 6_553, 3, 1].map(|n| (pattern, n))) {
             assert_each_finds_its_own_slot(&(0..count).map(|n| pattern(n).into()).collect::<Vec<_>>());
         }
+    }
+
+    #[test]
+    fn a_run_of_addresses_takes_two_positions_each_at_the_limit() {
+        let run = (0..65_536).map(|n| (IpAddr::from(Ipv4Addr::from_bits(0xc612_0001 + n)).into(), n));
+        assert_eq!(Table::<Ipv4, 33>::build(run, 0).unwrap().entries.len(), 2 * 65_536);
     }
 
     #[test]

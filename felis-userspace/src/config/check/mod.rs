@@ -41,6 +41,9 @@ pub struct Check {
     pub probe: Probe,
 }
 
+/// Its one fraction is never NaN. With `Eq`, two `Arc`s of one check compare without reading it.
+impl Eq for Check {}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Probe {
     Http(Arc<Http>),
