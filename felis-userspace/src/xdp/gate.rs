@@ -38,7 +38,7 @@ impl Gate {
             *closed = change.starts_closed.unwrap_or(*closed);
             self.root.set_closed(change.slot, *closed && !change.never_drop);
         }
-        self.root.switch_to(staged.number, &staged.bank);
+        self.root.switch_to(staged.half, &staged.bank);
         self.layout = staged.layout.clone();
     }
 

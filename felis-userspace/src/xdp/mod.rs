@@ -36,7 +36,11 @@ pub use self::{
     pin::Pins,
     stage::{Staged, Stager},
 };
-use self::{layout::Layout, root::SharedRoot, stage::StagerMaps};
+use self::{
+    layout::Layout,
+    root::{Half, SharedRoot},
+    stage::StagerMaps,
+};
 
 /// Built from `felis-ebpf` by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/felis.o");
@@ -122,7 +126,7 @@ impl Filter {
             barrier: map("felis_barrier")?.try_into()?,
             token: map("felis_token")?.try_into()?,
         };
-        let (active, layout) = Default::default();
+        let (active, layout) = (Half::Lower, Arc::default());
         let mut stager = Stager { maps, meter: meter.clone(), sizes, exempt: options.exempt, active, layout };
         // Maps of zeros are not an empty table: they give every address slot 0.
         let empty = stager.fill(Layout::default(), &[])?;

@@ -17,6 +17,22 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::sys;
 
+/// Which bank, and so which half of the arrays of entries.
+#[derive(Clone, Copy)]
+pub enum Half {
+    Lower = 0,
+    Upper = 1,
+}
+
+impl Half {
+    pub fn other(self) -> Self {
+        match self {
+            Self::Lower => Self::Upper,
+            Self::Upper => Self::Lower,
+        }
+    }
+}
+
 /// Packets only read it, and this is the one writer. A write is a plain store: it cannot fail, or wait.
 pub struct SharedRoot(*mut Root);
 
@@ -40,12 +56,12 @@ impl SharedRoot {
     }
 
     /// Fills a bank that no packet reads, and then sends every packet there.
-    pub fn switch_to(&mut self, number: bool, bank: &Bank) {
+    pub fn switch_to(&mut self, half: Half, bank: &Bank) {
         // SAFETY: the mapping holds a whole `Root`.
         unsafe {
-            (&raw mut (*self.0).banks[usize::from(number)]).write_volatile(*bank);
+            (&raw mut (*self.0).banks[half as usize]).write_volatile(*bank);
             fence(SeqCst);
-            (&raw mut (*self.0).active).write_volatile(number.into());
+            (&raw mut (*self.0).active).write_volatile(half as u64);
         }
         fence(SeqCst);
     }

@@ -10,12 +10,11 @@ use felis_ebpf::{
 };
 use ipnet::IpNet;
 
-use super::{Layout, Meter, Own, Sizes, Wanted, sys, table::Table};
+use super::{Layout, Meter, Own, Sizes, Wanted, root::Half, sys, table::Table};
 
 /// A table whose entries are in the kernel, and that no packet uses yet.
 pub struct Staged {
-    /// Which of the two banks it is.
-    pub(super) number: bool,
+    pub(super) half: Half,
     pub(super) bank: Bank,
     pub(super) layout: Arc<Layout>,
     pub(super) changes: Vec<Change>,
@@ -43,7 +42,7 @@ pub struct Stager {
     pub(super) sizes: Sizes,
     pub(super) exempt: BTreeSet<IpNet>,
     /// The bank that is in use, and its layout.
-    pub(super) active: bool,
+    pub(super) active: Half,
     pub(super) layout: Arc<Layout>,
 }
 
@@ -69,8 +68,8 @@ impl Stager {
     }
 
     pub(super) fn fill(&mut self, layout: Layout, wanted: &[Wanted]) -> Result<Staged> {
-        let number = !self.active;
-        let base = u32::from(number) * self.sizes.bank;
+        let half = self.active.other();
+        let base = half as u32 * self.sizes.bank;
         let tables = Table::build(layout.entries(), base).zip(Table::build(layout.entries(), base));
         let (ipv4, ipv6) = tables.context("cannot lay out the filter's table")?;
         ensure!(
@@ -91,14 +90,14 @@ impl Stager {
             let zeros = PerCpuValues::try_from(zeros.clone())?;
             self.maps.counters.set(new.slot, zeros, 0).context("cannot clear a prefix's counters")?;
         }
-        Ok(Staged { number, bank: Bank { ipv4: ipv4.index, ipv6: ipv6.index }, layout: Arc::new(layout), changes })
+        Ok(Staged { half, bank: Bank { ipv4: ipv4.index, ipv6: ipv6.index }, layout: Arc::new(layout), changes })
     }
 
     /// After the gate has committed `staged`: waits until no packet uses the old table, so that its bank and its
     /// slots can be used again.
     pub fn retire(&mut self, staged: &Staged) -> Result<()> {
         let old = std::mem::replace(&mut self.layout, staged.layout.clone());
-        self.active = staged.number;
+        self.active = staged.half;
         self.meter.follow(self.layout.clone());
         for (_, slot) in old.slots.iter().filter(|(prefix, _)| !self.layout.slots.contains_key(prefix)) {
             // It has none if it could not be labelled.
