@@ -91,7 +91,7 @@ fn select<'a>(config: &'a Config, options: &arguments::Check) -> Result<Vec<(&'a
 async fn probe(config: &Config, probes: Vec<Probe>) -> Result<Vec<Report>> {
     let network = host::Shared::default();
     Netlink::open()?.survey(&network).await?;
-    network.set_vips(config.prefixes().map(|(prefix, _)| prefix));
+    network.set_vips(config.prefixes());
     let environment = &Environment::new(network, config, privileges::raise_limits());
     let reports = stream::iter(probes).map(|mut probe| async move { probe.run(environment).await });
     Ok(reports.buffered(AT_ONCE).collect().await)

@@ -72,9 +72,9 @@ pub struct Config {
 }
 
 impl Config {
-    /// Every prefix, with its VIP's name.
-    pub fn prefixes(&self) -> impl Iterator<Item = (IpNet, &Name)> {
-        self.vips.values().flat_map(|vip| vip.prefixes.iter().map(|prefix| (*prefix, &vip.name)))
+    /// Every VIP's prefixes.
+    pub fn prefixes(&self) -> impl Iterator<Item = IpNet> {
+        self.vips.values().flat_map(|vip| vip.prefixes.iter().copied())
     }
 
     /// The sections that differ in `new` and that a running daemon cannot change.

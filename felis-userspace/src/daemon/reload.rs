@@ -177,7 +177,7 @@ impl Reloader {
         if let Some(level) = &self.level {
             level.set(self.config.logging.level);
         }
-        self.board.network.set_vips(self.config.prefixes().map(|(prefix, _)| prefix));
+        self.board.network.set_vips(self.config.prefixes());
 
         let releases = plan.releases().into_iter().map(|edit| (edit, Vec::new()));
         self.on_core(in_steps(releases.collect(), Core::edit))?;

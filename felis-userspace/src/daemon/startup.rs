@@ -44,7 +44,7 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
     let (socket, socket_claim) = Listener::unix(&config.api.socket)?;
 
     let (service, network) = (threads::runtime()?, host::Shared::default());
-    network.set_vips(config.prefixes().map(|(prefix, _)| prefix));
+    network.set_vips(config.prefixes());
     let netlink = service.block_on(async {
         let netlink = Netlink::open()?;
         tokio::spawn(Follower::start(netlink.clone(), network.clone()).await?.run());
