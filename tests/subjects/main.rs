@@ -15,6 +15,7 @@ mod observing;
 mod page;
 mod privileges;
 mod program;
+mod released;
 mod reload;
 mod routers;
 mod scripted_peer;

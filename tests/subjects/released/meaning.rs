@@ -1,0 +1,203 @@
+//! The files that users have stored: config files and `drain.json`.
+
+use std::{fmt::Debug, fs, path::Path};
+
+use felis::config::{self, Check, Config, Context, GrpcCall, Pattern, Probe, Route, Secret, Tls, Trust, Vip};
+use felis_lab::Site;
+use serde_json::Value;
+
+use super::{Facts, assert_still_true, releases};
+use crate::{HEAD, start};
+
+#[test]
+fn every_released_config_file_loads_and_means_the_same() {
+    for release in releases() {
+        let files = fs::read_dir(&release).unwrap().map(|entry| entry.unwrap().path());
+        let is_config = |path: &Path| path.extension().is_some_and(|ending| ending == "toml" || ending == "yaml");
+        let mut facts = Facts::new();
+        for file in files.filter(|path| is_config(path)) {
+            let path = file.file_name().unwrap().display().to_string();
+            Description { path, facts: &mut facts }.config(&load(&file));
+        }
+        assert_still_true(&release, "meaning", || facts.clone());
+    }
+}
+
+#[test]
+fn every_released_drain_lock_holds_whole() {
+    for release in releases() {
+        let site = Site::new();
+        let stored = fs::read(release.join("drain.json")).unwrap();
+        site.edge.run("mkdir state");
+        site.edge.write("state/drain.json", &stored);
+        let vips = Site::constant_vip("web", "198.51.100.1") + &Site::constant_vip("dns", "198.51.100.2");
+        let felis = start(&site, &format!("{HEAD}{vips}"));
+
+        felis.wait_for_state("dns", "pessimized");
+        felis.wait_for_probes("web", 1);
+        assert_eq!(felis.vip("web")["reason"], "drained with --withdraw");
+        let stored: Value = serde_json::from_slice(&stored).unwrap();
+        let drains = &felis.status()["drains"];
+        assert_eq!(drains["node"], stored["node"]);
+        assert_eq!(drains["vips"], stored["vips"]);
+    }
+}
+
+fn load(file: &Path) -> Config {
+    let environment = |name: &str| match name {
+        "FOLDER" => Some(file.parent()?.display().to_string()),
+        "ASN" => Some("65001".into()),
+        _ => Some(format!("value-of-{name}")),
+    };
+    let context = Context { environment: &environment, running: None, verify: &mut |_| Ok(()) };
+    config::parse(file, &fs::read(file).unwrap(), context).unwrap().config
+}
+
+/// Spells out what a config means, in words that do not change when the types behind them do.
+struct Description<'a> {
+    path: String,
+    facts: &'a mut Facts,
+}
+
+impl Description<'_> {
+    fn within(&mut self, name: &str) -> Description<'_> {
+        Description { path: format!("{} {name}", self.path), facts: self.facts }
+    }
+
+    fn note(&mut self, name: &str, value: impl Debug) -> &mut Self {
+        self.facts.insert(format!("{}: {name} = {value:?}", self.path));
+        self
+    }
+
+    fn config(&mut self, config: &Config) {
+        let Config { router, api, xdp, bgp, .. } = config;
+        self.within("router")
+            .note("asn", router.asn.0)
+            .note("id", router.id)
+            .note("addresses", (router.local_ipv4, router.local_ipv6));
+        let timeouts = api.timeouts;
+        self.within("api")
+            .note("listen", api.listen)
+            .note("socket", &api.socket)
+            .note("token", api.token.as_ref().map(Secret::expose))
+            .note("hosts", &api.allowed_hosts)
+            .note("timeouts", [timeouts.read_header, timeouts.read, timeouts.write, timeouts.idle]);
+        self.note("logging", [config.logging.level.as_str(), config.logging.format.as_str()])
+            .note("paths", [&config.paths.state_dir, &config.paths.procfs]);
+        self.within("xdp")
+            .note("enabled", xdp.enabled)
+            .note("interfaces", xdp.interfaces.as_ref().map(words))
+            .note("mode", xdp.mode.as_str())
+            .note("pins", &xdp.pin_path)
+            .note("exempt", &xdp.exempt)
+            .note("most prefixes", xdp.max_prefixes);
+        self.within("bgp")
+            .note("timers", (bgp.hold_seconds, bgp.keepalive, bgp.shutdown_wait))
+            .note("listen", bgp.listen)
+            .note("graceful restart", bgp.graceful_restart);
+        for neighbor in &bgp.neighbors {
+            self.within(&format!("neighbor {}", neighbor.name))
+                .note("remote", (neighbor.address.to_string(), neighbor.port, neighbor.asn.0))
+                .note("source", neighbor.source)
+                .note("passive", neighbor.passive)
+                .note("required", neighbor.required)
+                .note("key", neighbor.password.as_ref().map(Secret::expose))
+                .note("hops", (neighbor.multihop, neighbor.ttl, neighbor.min_ttl))
+                .note("bfd", neighbor.bfd.map(|bfd| (bfd.port, bfd.transmit, bfd.receive, bfd.multiplier)));
+        }
+        self.note("vips", words(config.vips.keys()));
+        for vip in config.vips.values() {
+            self.within(&format!("vip {}", vip.name)).vip(vip);
+        }
+    }
+
+    fn vip(&mut self, vip: &Vip) {
+        let policy = &vip.policy;
+        // Which of the first 16 combinations of passing checks make it healthy.
+        let is_healthy =
+            |passing: &usize| vip.checks_policy.evaluate(&|at, _| Some(passing >> at & 1 == 1)) == Some(true);
+        self.note("prefixes", &*vip.prefixes)
+            .note("checks", words(vip.checks.iter().map(|check| &check.name)))
+            .note("healthy when", (0..16).filter(is_healthy).collect::<Vec<_>>())
+            .note("managed on", words(&vip.managed_on))
+            .note("on failure", (policy.fail_action.as_str(), policy.drop_after))
+            .note("lower priority file", &policy.lower_priority_file);
+        self.route("normal route", &policy.normal);
+        self.route("lower route", &policy.lower);
+        self.route("drained route", &policy.drained);
+        for check in &vip.checks {
+            self.within(&format!("check {}", check.name)).check(check);
+        }
+    }
+
+    fn route(&mut self, name: &str, route: &Route) {
+        let attributes = &route.attributes;
+        self.within(name)
+            .note("neighbors", &route.neighbors)
+            .note("communities", &attributes.communities)
+            .note("prepend, MED, preference", (attributes.prepend, attributes.med, attributes.local_pref));
+    }
+
+    fn check(&mut self, check: &Check) {
+        self.note("type", check.probe.kind().as_str())
+            .note("timing", (check.interval, check.timeout, check.rise, check.fall))
+            .note("detailed", check.detailed_metrics)
+            .note("guard", check.guard.as_ref().map(|guard| (&*guard.prefixes, words(&guard.interface))));
+        let pattern = |pattern: &Option<Pattern>| pattern.as_ref().map(|pattern| pattern.0.as_str().to_owned());
+        match &check.probe {
+            Probe::Http(http) => {
+                for (name, value) in http.headers.iter().filter(|(name, _)| name != "user-agent") {
+                    self.note(name.as_str(), value.to_str().unwrap());
+                }
+                let proxy = http.proxy.as_ref();
+                self.note("server", http.server.to_string())
+                    .note("request", (&http.method, &http.target, http.keep_alive))
+                    .note("proxy", words(proxy.map(|proxy| &proxy.server)))
+                    .note("proxy login", proxy.and_then(|proxy| proxy.authorization.as_ref()?.to_str().ok()))
+                    .note("expects", (&http.codes, &http.text, pattern(&http.regex), &http.jq))
+                    .tls(http.tls.as_ref())
+            }
+            Probe::Tcp(server) => self.note("server", server.to_string()),
+            Probe::Udp(udp) => self.note("server", udp.server.to_string()).note("payload", &udp.payload),
+            Probe::Dns(dns) => {
+                let questions = dns.queries.iter().map(|query| format!("{} {}", query.name(), query.query_type()));
+                self.note("server", dns.server).note("questions", words(questions))
+            }
+            Probe::Ping(ping) => self
+                .note("path", (ping.source, ping.destination.to_string(), ping.prefer_raw))
+                .note("requests", (ping.count, ping.interval, ping.timeout, ping.max_loss_ratio)),
+            Probe::Grpc(grpc) => {
+                for (name, value) in &grpc.metadata {
+                    self.note(name.as_str(), value.to_str().unwrap());
+                }
+                match &grpc.call {
+                    GrpcCall::Health { service } => self.note("service", service),
+                    GrpcCall::Method { path, ok_codes } => self.note("method", (path, ok_codes)),
+                };
+                self.note("server", grpc.server.to_string()).tls(grpc.tls.as_ref())
+            }
+            Probe::Listen(listen) => self.note("socket", (listen.transport.as_str(), listen.address, listen.pid)),
+            Probe::Exec(exec) => {
+                self.note("program", &exec.program).note("arguments", words(exec.arguments.iter().map(Secret::expose)))
+            }
+            Probe::Rcon(rcon) => self
+                .note("server", rcon.server.to_string())
+                .note("password", rcon.password.expose())
+                .note("command", (rcon.command.as_ref().map(Secret::expose), pattern(&rcon.regex))),
+            Probe::Always => self,
+        };
+    }
+
+    fn tls(&mut self, tls: Option<&Tls>) -> &mut Self {
+        let trust = |tls: &Tls| match &tls.trust {
+            Trust::System => "the system's roots".to_owned(),
+            Trust::Pem(pem) => format!("a file of {} bytes", pem.len()),
+            Trust::Anyone => "anyone".to_owned(),
+        };
+        self.note("tls", tls.map(|tls| (tls.server_name.to_string(), trust(tls))))
+    }
+}
+
+fn words(items: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
+    items.into_iter().map(|item| item.to_string()).collect()
+}
