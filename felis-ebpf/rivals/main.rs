@@ -1,8 +1,14 @@
 //! The programs that the benchmark sets beside felis. None of this ships.
 #![no_std]
 #![no_main]
-#![allow(clippy::needless_pass_by_value, reason = "aya fixes the signature of a program")]
-#![allow(unsafe_code, reason = "packets and map values are raw pointers, which the verifier checks")]
+#![allow(
+    clippy::needless_pass_by_value,
+    reason = "aya fixes the signature of a program"
+)]
+#![allow(
+    unsafe_code,
+    reason = "packets and map values are raw pointers, which the verifier checks"
+)]
 
 use aya_ebpf::{
     bindings::xdp_action::{XDP_DROP, XDP_PASS},
@@ -41,25 +47,35 @@ pub fn empty(_: XdpContext) -> u32 {
 /// The least that counting by VIP can cost: no lookup, for the address's last bits are the slot.
 #[xdp]
 pub fn counter(context: XdpContext) -> u32 {
-    drop_counted(&context, |[.., high, low]| Some(u16::from_be_bytes([high, low]).into())).unwrap_or(XDP_PASS)
+    drop_counted(&context, |[.., high, low]| {
+        Some(u16::from_be_bytes([high, low]).into())
+    })
+    .unwrap_or(XDP_PASS)
 }
 
 /// The usual way to filter by prefix.
 #[xdp]
 pub fn trie(context: XdpContext) -> u32 {
-    drop_counted(&context, |destination| TRIE.get(Key::new(32, destination)).copied()).unwrap_or(XDP_PASS)
+    drop_counted(&context, |destination| {
+        TRIE.get(Key::new(32, destination)).copied()
+    })
+    .unwrap_or(XDP_PASS)
 }
 
 /// Sends a UDP packet on as an XDP frame, with the first two bytes of its payload as the last two of its destination,
 /// which must have been zero.
 #[xdp]
 pub fn relay(context: XdpContext) -> u32 {
-    let Some(interface) = RELAY_TO.get(0).filter(|_| context.data() + 44 <= context.data_end()) else {
+    let Some(interface) = RELAY_TO
+        .get(0)
+        .filter(|_| context.data() + 44 <= context.data_end())
+    else {
         return XDP_DROP;
     };
     // SAFETY: the bounds are checked, and the helper takes no pointer.
     unsafe {
-        let [.., checksum, _, _, _, host, _, _, _, _, payload] = &mut *(context.data() as *mut [u16; 22]);
+        let [.., checksum, _, _, _, host, _, _, _, _, payload] =
+            &mut *(context.data() as *mut [u16; 22]);
         // RFC 1624, section 3.
         let (sum, carried) = (!*checksum).overflowing_add(*payload);
         (*checksum, *host) = (!(sum + u16::from(carried)), *payload);

@@ -1,10 +1,22 @@
 //! The XDP program: counts each VIP's traffic, and drops it while the VIP is withdrawn.
 #![no_std]
 #![no_main]
-#![allow(clippy::needless_pass_by_value, reason = "aya fixes the signature of a program")]
-#![allow(unsafe_code, reason = "packets and map values are raw pointers, which the verifier checks")]
-#![allow(non_upper_case_globals, reason = "the kernel names a map after its static")]
-#![allow(clippy::inline_always, reason = "a BPF call spills registers and hides packet bounds from the verifier")]
+#![allow(
+    clippy::needless_pass_by_value,
+    reason = "aya fixes the signature of a program"
+)]
+#![allow(
+    unsafe_code,
+    reason = "packets and map values are raw pointers, which the verifier checks"
+)]
+#![allow(
+    non_upper_case_globals,
+    reason = "the kernel names a map after its static"
+)]
+#![allow(
+    clippy::inline_always,
+    reason = "a BPF call spills registers and hides packet bounds from the verifier"
+)]
 
 use aya_ebpf::{
     bindings::{
@@ -40,7 +52,8 @@ static felis_ipv6: Array<Entry<Ipv6>, SIZED_AT_LOAD, MAPPABLE> = Array::new();
 #[btf_map]
 static felis_counters: PerCpuArray<Counters, SIZED_AT_LOAD> = PerCpuArray::new();
 #[btf_map]
-static felis_vips: HashMap<u32, Vip, SIZED_AT_LOAD, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+static felis_vips: HashMap<u32, Vip, SIZED_AT_LOAD, { BPF_F_NO_PREALLOC as usize }> =
+    HashMap::new();
 /// A write to a map of maps returns only when every running program has finished. The daemon stores the token in the
 /// barrier to learn that no packet still reads the old bank.
 #[btf_map]
@@ -67,18 +80,33 @@ fn quickly(context: &XdpContext) -> Option<u32> {
     let root = felis_root.get(0)?;
     let (bank, frame) = (root.bank(), Buffer::of(context));
     match packet::parse_untagged(&frame)? {
-        Packet::Ipv4(packet) => {
-            decide_quickly(root, &frame, &packet, bank.ipv4.glance(&Table(&felis_ipv4), packet.destination())?)
-        }
-        Packet::Ipv6(packet) => {
-            decide_quickly(root, &frame, &packet, bank.ipv6.glance(&Table(&felis_ipv6), packet.destination())?)
-        }
+        Packet::Ipv4(packet) => decide_quickly(
+            root,
+            &frame,
+            &packet,
+            bank.ipv4
+                .glance(&Table(&felis_ipv4), packet.destination())?,
+        ),
+        Packet::Ipv6(packet) => decide_quickly(
+            root,
+            &frame,
+            &packet,
+            bank.ipv6
+                .glance(&Table(&felis_ipv6), packet.destination())?,
+        ),
     }
 }
 
 #[inline(always)]
-fn decide_quickly(root: &Root, frame: &Buffer, packet: &impl IpPacket, glance: Glance) -> Option<u32> {
-    let Glance::Slot(slot) = glance else { return Some(XDP_PASS) };
+fn decide_quickly(
+    root: &Root,
+    frame: &Buffer,
+    packet: &impl IpPacket,
+    glance: Glance,
+) -> Option<u32> {
+    let Glance::Slot(slot) = glance else {
+        return Some(XDP_PASS);
+    };
     if !packet.is_plain() || frame.may_continue(packet) || level_enabled(Level::Debug) {
         return None;
     }
@@ -92,11 +120,15 @@ fn thoroughly<const FRAGS: bool>(context: &XdpContext) -> Option<u32> {
     let (bank, frame) = (root.bank(), Buffer::of(context));
     match packet::parse(&frame)? {
         Packet::Ipv4(packet) => {
-            let slot = bank.ipv4.lookup(&Table(&felis_ipv4), packet.destination())?;
+            let slot = bank
+                .ipv4
+                .lookup(&Table(&felis_ipv4), packet.destination())?;
             decide::<FRAGS>(context, root, &frame, &packet, slot)
         }
         Packet::Ipv6(packet) => {
-            let slot = bank.ipv6.lookup(&Table(&felis_ipv6), packet.destination())?;
+            let slot = bank
+                .ipv6
+                .lookup(&Table(&felis_ipv6), packet.destination())?;
             decide::<FRAGS>(context, root, &frame, &packet, slot)
         }
     }
@@ -122,7 +154,10 @@ fn decide<const FRAGS: bool>(
         // Powers of two only, or a flood of packets would be a flood of lines.
         let number = felis_counters.get(slot)?.dropped_packets + 1;
         if number.is_power_of_two() {
-            debug!(context, "dropped packet {} of slot {} on this CPU", number, slot);
+            debug!(
+                context,
+                "dropped packet {} of slot {} on this CPU", number, slot
+            );
         }
     }
     count(slot, dropped, length)
@@ -152,7 +187,10 @@ struct Buffer {
 impl Buffer {
     #[inline(always)]
     fn of(context: &XdpContext) -> Self {
-        Self { start: context.data(), end: context.data_end() }
+        Self {
+            start: context.data(),
+            end: context.data_end(),
+        }
     }
 
     #[inline(always)]

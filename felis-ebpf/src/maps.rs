@@ -60,7 +60,10 @@ pub struct Vip {
 /// What happens to a prefix's packets.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(non_camel_case_types, reason = "bpftool prints the variants as they are spelled here")]
+#[allow(
+    non_camel_case_types,
+    reason = "bpftool prints the variants as they are spelled here"
+)]
 pub enum Action {
     pass,
     drop,

@@ -72,16 +72,24 @@ pub fn parse_untagged(frame: &(impl Frame + ?Sized)) -> Option<Packet<'_>> {
 /// for both.
 #[inline(always)]
 fn ether_type(frame: &(impl Frame + ?Sized), offset: usize) -> Option<u16> {
-    frame.bytes::<{ 2 + IPV4_LENGTH }>(offset - 2).map(|bytes| u16::from_ne_bytes(field::<0, _, _>(bytes)))
+    frame
+        .bytes::<{ 2 + IPV4_LENGTH }>(offset - 2)
+        .map(|bytes| u16::from_ne_bytes(field::<0, _, _>(bytes)))
 }
 
 #[inline(always)]
 fn parse_at(frame: &(impl Frame + ?Sized), offset: usize) -> Option<Packet<'_>> {
     let kind = ether_type(frame, offset)?;
     if kind == ETHER_IPV4 {
-        Some(Packet::Ipv4(Ipv4Packet { header: frame.bytes(offset)?, offset }))
+        Some(Packet::Ipv4(Ipv4Packet {
+            header: frame.bytes(offset)?,
+            offset,
+        }))
     } else if kind == ETHER_IPV6 {
-        Some(Packet::Ipv6(Ipv6Packet { header: frame.bytes(offset)?, offset }))
+        Some(Packet::Ipv6(Ipv6Packet {
+            header: frame.bytes(offset)?,
+            offset,
+        }))
     } else {
         None
     }
@@ -141,13 +149,19 @@ impl IpPacket for Ipv4Packet<'_> {
         // Only the first fragment has an ICMP header.
         let fragment_offset = u16::from_be_bytes(field::<6, _, _>(self.header)) & 0x1fff;
         let icmp = self.offset + usize::from(self.header[0] & 0x0f) * 4;
-        fragment_offset == 0 && frame.bytes::<2>(icmp).is_none_or(|[kind, _]| *kind == ECHO_REPLY)
+        fragment_offset == 0
+            && frame
+                .bytes::<2>(icmp)
+                .is_none_or(|[kind, _]| *kind == ECHO_REPLY)
     }
 }
 
 #[inline(always)]
 fn leads_to_icmpv6(next_header: u8) -> bool {
-    matches!(next_header, ICMPV6 | HOP_BY_HOP | DESTINATION_OPTIONS | FRAGMENT)
+    matches!(
+        next_header,
+        ICMPV6 | HOP_BY_HOP | DESTINATION_OPTIONS | FRAGMENT
+    )
 }
 
 pub struct Ipv6Packet<'a> {
@@ -183,9 +197,13 @@ impl IpPacket for Ipv6Packet<'_> {
             if !leads_to_icmpv6(next) {
                 return false;
             }
-            let Some(start) = frame.bytes::<4>(offset) else { return true };
+            let Some(start) = frame.bytes::<4>(offset) else {
+                return true;
+            };
             offset += match next {
-                ICMPV6 => return start[0] == ECHO_REPLY_V6 || NEIGHBOR_DISCOVERY.contains(&start[0]),
+                ICMPV6 => {
+                    return start[0] == ECHO_REPLY_V6 || NEIGHBOR_DISCOVERY.contains(&start[0]);
+                }
                 FRAGMENT if u16::from_be_bytes(field::<2, _, _>(start)) >> 3 != 0 => return false,
                 FRAGMENT => 8,
                 _ => (usize::from(start[1]) + 1) * 8,

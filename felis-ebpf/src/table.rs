@@ -38,7 +38,10 @@ impl Address for Ipv4 {
 impl Address for Ipv6 {
     #[inline(always)]
     fn and(self, mask: Self) -> Self {
-        Self { high: self.high & mask.high, low: self.low & mask.low }
+        Self {
+            high: self.high & mask.high,
+            low: self.low & mask.low,
+        }
     }
 
     #[inline(always)]
@@ -61,7 +64,10 @@ pub struct Entry<A> {
 
 impl<A: Address> Entry<A> {
     pub fn new(address: A, slot: u32, has_spilled: bool) -> Self {
-        Self { address, tag: slot << 1 | u32::from(has_spilled) }
+        Self {
+            address,
+            tag: slot << 1 | u32::from(has_spilled),
+        }
     }
 
     #[inline(always)]
@@ -113,9 +119,13 @@ impl<A: Address> Level<A> {
     }
 
     #[inline(always)]
-    #[allow(clippy::cast_possible_truncation, reason = "the shift leaves fewer than 32 bits")]
+    #[allow(
+        clippy::cast_possible_truncation,
+        reason = "the shift leaves fewer than 32 bits"
+    )]
     fn position(&self, word: u64) -> u32 {
-        self.base.wrapping_add(word.wrapping_mul(self.multiplier).wrapping_shr(self.shift) as u32)
+        self.base
+            .wrapping_add(word.wrapping_mul(self.multiplier).wrapping_shr(self.shift) as u32)
     }
 
     #[inline(always)]

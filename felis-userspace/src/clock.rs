@@ -16,12 +16,19 @@ use crate::sync::lock;
 pub fn wall(instant: Instant) -> Timestamp {
     static ANCHOR: Mutex<Option<(Instant, Timestamp)>> = Mutex::new(None);
     let convert = |(base, wall): (Instant, Timestamp), instant: Instant| {
-        let (later, earlier) = (instant.saturating_duration_since(base), base.saturating_duration_since(instant));
-        wall.checked_add(later).and_then(|time| time.checked_sub(earlier)).unwrap_or(wall)
+        let (later, earlier) = (
+            instant.saturating_duration_since(base),
+            base.saturating_duration_since(instant),
+        );
+        wall.checked_add(later)
+            .and_then(|time| time.checked_sub(earlier))
+            .unwrap_or(wall)
     };
     let now = (Instant::now(), Timestamp::now());
     let mut anchor = lock(&ANCHOR);
-    let is_true = |anchor: &_| convert(*anchor, now.0).duration_since(now.1).abs() < SignedDuration::from_secs(1);
+    let is_true = |anchor: &_| {
+        convert(*anchor, now.0).duration_since(now.1).abs() < SignedDuration::from_secs(1)
+    };
     let current = anchor.filter(is_true).unwrap_or(now);
     *anchor = Some(current);
     let time = convert(current, instant);
@@ -45,7 +52,10 @@ pub struct Pulse {
 
 impl Default for Pulse {
     fn default() -> Self {
-        Self { born: Instant::now(), last: AtomicU64::new(0) }
+        Self {
+            born: Instant::now(),
+            last: AtomicU64::new(0),
+        }
     }
 }
 
@@ -55,7 +65,14 @@ impl Pulse {
     pub const PATIENCE: Duration = Duration::from_secs(10);
 
     pub fn beat(&self) {
-        self.last.store(self.born.elapsed().as_millis().try_into().unwrap_or(u64::MAX), Ordering::Relaxed);
+        self.last.store(
+            self.born
+                .elapsed()
+                .as_millis()
+                .try_into()
+                .unwrap_or(u64::MAX),
+            Ordering::Relaxed,
+        );
     }
 
     pub fn last_beat(&self) -> Instant {

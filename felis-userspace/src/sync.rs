@@ -16,7 +16,10 @@ pub struct Mailbox<K, V> {
 
 impl<K, V> Default for Mailbox<K, V> {
     fn default() -> Self {
-        Self { latest: Mutex::default(), posted: Notify::new() }
+        Self {
+            latest: Mutex::default(),
+            posted: Notify::new(),
+        }
     }
 }
 

@@ -36,7 +36,12 @@ pub fn count(number: usize, noun: &str) -> String {
 pub fn some_of(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     const SHOWN: usize = 10;
     let mut names = names.into_iter();
-    let mut text = names.by_ref().take(SHOWN).map(|name| name.as_ref().to_owned()).collect::<Vec<_>>().join(", ");
+    let mut text = names
+        .by_ref()
+        .take(SHOWN)
+        .map(|name| name.as_ref().to_owned())
+        .collect::<Vec<_>>()
+        .join(", ");
     if let more @ 1.. = names.count() {
         write!(text, " and {more} more").ok();
     }
@@ -55,7 +60,10 @@ pub fn age(duration: Duration) -> String {
 
 /// A quantity with an SI prefix: `950`, `1.2k`, `14.9M`.
 pub fn quantity(value: f64) -> String {
-    match [(1e12, 'T'), (1e9, 'G'), (1e6, 'M'), (1e3, 'k')].iter().find(|(scale, _)| value >= *scale) {
+    match [(1e12, 'T'), (1e9, 'G'), (1e6, 'M'), (1e3, 'k')]
+        .iter()
+        .find(|(scale, _)| value >= *scale)
+    {
         Some((scale, prefix)) => format!("{:.1}{prefix}", value / scale),
         None => format!("{value:.0}"),
     }
@@ -67,14 +75,23 @@ mod tests {
 
     #[test]
     fn foreign_text_cannot_move_the_cursor_or_forge_a_line() {
-        assert_eq!(one_line("ok\r\nERROR \x1b[2J\u{202e}é"), r"ok\r\nERROR \u{1b}[2J\u{202e}é");
+        assert_eq!(
+            one_line("ok\r\nERROR \x1b[2J\u{202e}é"),
+            r"ok\r\nERROR \u{1b}[2J\u{202e}é"
+        );
         assert_eq!(one_line(&"x".repeat(9999)).chars().count(), QUOTE_LIMIT + 1);
     }
 
     #[test]
     fn quantities_are_brief() {
         assert_eq!([quantity(950.0), quantity(14_880_952.0)], ["950", "14.9M"]);
-        assert_eq!([age(Duration::from_secs(200)), age(Duration::from_hours(52))], ["3m20s", "2d4h"]);
-        assert_eq!([count(1, "VIP"), count(2, "prefix")], ["1 VIP", "2 prefixes"]);
+        assert_eq!(
+            [age(Duration::from_secs(200)), age(Duration::from_hours(52))],
+            ["3m20s", "2d4h"]
+        );
+        assert_eq!(
+            [count(1, "VIP"), count(2, "prefix")],
+            ["1 VIP", "2 prefixes"]
+        );
     }
 }

@@ -11,7 +11,12 @@ use felis::{
 libfuzzer_sys::fuzz_target!(|inputs: Vec<(u16, &[u8])>| {
     let (mut now, interval) = (Instant::now(), Duration::from_millis(50));
     let mut session = Session::new(
-        Bfd { port: 3784, transmit: interval, receive: interval, multiplier: 3 },
+        Bfd {
+            port: 3784,
+            transmit: interval,
+            receive: interval,
+            multiplier: 3,
+        },
         std::num::NonZeroU32::MIN,
     );
     for (milliseconds, bytes) in inputs {
@@ -22,9 +27,15 @@ libfuzzer_sys::fuzz_target!(|inputs: Vec<(u16, &[u8])>| {
         now += Duration::from_millis(milliseconds.into());
         session.handle_timeout(now);
         assert!(
-            std::iter::from_fn(|| session.poll_transmit(now)).take(3).count() < 3,
+            std::iter::from_fn(|| session.poll_transmit(now))
+                .take(3)
+                .count()
+                < 3,
             "a final and one more are the most"
         );
-        assert!(session.poll_timeout().is_none_or(|at| at > now), "the driver would spin");
+        assert!(
+            session.poll_timeout().is_none_or(|at| at > now),
+            "the driver would spin"
+        );
     }
 });

@@ -11,16 +11,31 @@ use felis::{
 static CONFIG: std::sync::LazyLock<Config> = std::sync::LazyLock::new(|| {
     let (file, context) = (
         include_bytes!("../../felis-userspace/dist/felis.toml"),
-        Context { environment: &|_| None, running: None, verify: &mut |_| Ok(()) },
+        Context {
+            environment: &|_| None,
+            running: None,
+            verify: &mut |_| Ok(()),
+        },
     );
-    config::parse("felis.toml".as_ref(), file, context).unwrap().config
+    config::parse("felis.toml".as_ref(), file, context)
+        .unwrap()
+        .config
 });
 
 // Each input is a side, whether to give the bytes a sound header, a type, the seconds that pass, and the bytes.
 libfuzzer_sys::fuzz_target!(|inputs: Vec<(bool, bool, u8, u8, &[u8])>| {
     let (mut now, mut rib) = (Instant::now(), Rib::default());
-    CONFIG.vips.values().for_each(|vip| rib.set(vip.prefixes[0], Some(vip.policy.normal.clone())));
-    let mut session = Session::new(&CONFIG.router, &CONFIG.bgp, CONFIG.bgp.neighbors[0].clone(), 0, now);
+    CONFIG
+        .vips
+        .values()
+        .for_each(|vip| rib.set(vip.prefixes[0], Some(vip.policy.normal.clone())));
+    let mut session = Session::new(
+        &CONFIG.router,
+        &CONFIG.bgp,
+        CONFIG.bgp.neighbors[0].clone(),
+        0,
+        now,
+    );
     let addresses = Addresses {
         local: CONFIG.router.id.into(),
         ipv4: Some(CONFIG.router.id),
@@ -35,19 +50,31 @@ libfuzzer_sys::fuzz_target!(|inputs: Vec<(bool, bool, u8, u8, &[u8])>| {
         if is_framed {
             session.receive(
                 side,
-                &[&[0xff; 16][..], &(19 + body.len() as u16).to_be_bytes(), &[kind]].concat(),
+                &[
+                    &[0xff; 16][..],
+                    &(19 + body.len() as u16).to_be_bytes(),
+                    &[kind],
+                ]
+                .concat(),
                 &rib,
                 now,
             );
         }
-        body.chunks(usize::from(kind) + 1).for_each(|chunk| session.receive(side, chunk, &rib, now));
+        body.chunks(usize::from(kind) + 1)
+            .for_each(|chunk| session.receive(side, chunk, &rib, now));
         now += Duration::from_secs(seconds.into());
         session.handle_timeout(now);
         let count = session.transmit(side, &rib, now).len();
         session.written(side, count);
         while session.poll_action().is_some() {}
-        assert!(session.poll_timeout().is_none_or(|at| at > now), "the driver would spin");
-        let error = session.status().last_failure.map(|failure| failure.to_string());
+        assert!(
+            session.poll_timeout().is_none_or(|at| at > now),
+            "the driver would spin"
+        );
+        let error = session
+            .status()
+            .last_failure
+            .map(|failure| failure.to_string());
         assert!(!error.unwrap_or_default().contains(char::is_control));
     }
 });

@@ -12,7 +12,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         };
         if let Err(invalid) = parse(name.as_ref(), bytes, context) {
             assert!(!invalid.errors.is_empty(), "refused with no reason");
-            assert!(!invalid.illustrated().contains(|c: char| c.is_control() && c != '\n'));
+            assert!(
+                !invalid
+                    .illustrated()
+                    .contains(|c: char| c.is_control() && c != '\n')
+            );
         }
     }
 });

@@ -5,8 +5,16 @@ use felis_ebpf::packet::{IpPacket, Packet, parse};
 
 libfuzzer_sys::fuzz_target!(|frame: &[u8]| {
     let read = |frame: &[u8]| match parse(frame)? {
-        Packet::Ipv4(packet) => Some((packet.destination().0.into(), packet.claimed_length(), packet.is_spared(frame))),
-        Packet::Ipv6(packet) => Some((packet.destination().low, packet.claimed_length(), packet.is_spared(frame))),
+        Packet::Ipv4(packet) => Some((
+            packet.destination().0.into(),
+            packet.claimed_length(),
+            packet.is_spared(frame),
+        )),
+        Packet::Ipv6(packet) => Some((
+            packet.destination().low,
+            packet.claimed_length(),
+            packet.is_spared(frame),
+        )),
     };
     // Cutting a frame short never sends it elsewhere, and never makes a spared one droppable.
     if let Some(half) = read(&frame[..frame.len() / 2]) {

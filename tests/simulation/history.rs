@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use felis::config::{Attributes, Check, Community, Expression, FailAction, Name, Policy, Prefixes, Probe, Route, Vip};
+use felis::config::{
+    Attributes, Check, Community, Expression, FailAction, Name, Policy, Prefixes, Probe, Route, Vip,
+};
 use ipnet::IpNet;
 use proptest::{collection::vec, option, prelude::*};
 
@@ -61,17 +63,24 @@ pub enum Step {
 
 pub fn histories() -> impl Strategy<Value = Vec<Step>> {
     let checks = || vec((1..3_u32, 1..3_u32), 1..3);
-    let sketch = (1..64_u8, checks(), any::<[bool; 3]>(), option::weighted(0.8, 0..3_u64), 0..2_u8).prop_map(
-        |(prefixes, checks, [any, withdraws, only_first_router], drop_after, prepend)| Sketch {
-            prefixes,
-            checks,
-            any,
-            withdraws,
-            drop_after,
-            prepend,
-            only_first_router,
-        },
-    );
+    let sketch = (
+        1..64_u8,
+        checks(),
+        any::<[bool; 3]>(),
+        option::weighted(0.8, 0..3_u64),
+        0..2_u8,
+    )
+        .prop_map(
+            |(prefixes, checks, [any, withdraws, only_first_router], drop_after, prepend)| Sketch {
+                prefixes,
+                checks,
+                any,
+                withdraws,
+                drop_after,
+                prepend,
+                only_first_router,
+            },
+        );
     let step = prop_oneof![
         20 => (0..8_usize, prop::bool::weighted(0.7), prop::bool::weighted(0.1)).prop_map(|(nth, passes, late)| Step::Result { nth, passes, late }),
         5 => (0..NAMES.len(), option::weighted(0.85, sketch)).prop_map(|(vip, sketch)| Step::Reload { vip, sketch }),
@@ -92,7 +101,9 @@ pub fn edited(file: &File, step: &Step) -> File {
     let mut file = file.clone();
     match step {
         Step::Reload { vip, sketch } => file[*vip].clone_from(sketch),
-        Step::Tweak { vip, checks } => file[*vip].iter_mut().for_each(|sketch| sketch.checks.clone_from(checks)),
+        Step::Tweak { vip, checks } => file[*vip]
+            .iter_mut()
+            .for_each(|sketch| sketch.checks.clone_from(checks)),
         _ => {}
     }
     file
@@ -111,22 +122,32 @@ pub fn vips(file: &File) -> BTreeMap<Name, Arc<Vip>> {
 
 fn vip(name: &str, sketch: &Sketch, own: u8) -> Vip {
     let address = |bit: u8| -> std::net::IpAddr {
-        if bit < 4 { [198, 51, 100, bit].into() } else { [0x2001, 0xdb8, 0, 0, 0, 0, 0, bit.into()].into() }
+        if bit < 4 {
+            [198, 51, 100, bit].into()
+        } else {
+            [0x2001, 0xdb8, 0, 0, 0, 0, 0, bit.into()].into()
+        }
     };
-    let prefixes = (0..6).filter(|bit| own >> bit & 1 == 1).map(|bit| IpNet::from(address(bit)));
-    let checks = sketch.checks.iter().zip(["x", "y"]).map(|(&(rise, fall), name)| {
-        let (interval, timeout) = (Duration::from_secs(1), Duration::from_millis(100));
-        Arc::new(Check {
-            name: name.into(),
-            interval,
-            timeout,
-            rise,
-            fall,
-            detailed_metrics: false,
-            guard: None,
-            probe: Probe::Always,
-        })
-    });
+    let prefixes = (0..6)
+        .filter(|bit| own >> bit & 1 == 1)
+        .map(|bit| IpNet::from(address(bit)));
+    let checks = sketch
+        .checks
+        .iter()
+        .zip(["x", "y"])
+        .map(|(&(rise, fall), name)| {
+            let (interval, timeout) = (Duration::from_secs(1), Duration::from_millis(100));
+            Arc::new(Check {
+                name: name.into(),
+                interval,
+                timeout,
+                rise,
+                fall,
+                detailed_metrics: false,
+                guard: None,
+                probe: Probe::Always,
+            })
+        });
     let route = |more: u8, communities: &[Community]| {
         let attributes = Attributes {
             prepend: sketch.prepend + more,
@@ -144,10 +165,18 @@ fn vip(name: &str, sketch: &Sketch, own: u8) -> Vip {
         name: name.into(),
         prefixes: Prefixes(prefixes.collect()),
         checks: checks.collect(),
-        checks_policy: if sketch.any { Expression::Any(terms) } else { Expression::All(terms) },
+        checks_policy: if sketch.any {
+            Expression::Any(terms)
+        } else {
+            Expression::All(terms)
+        },
         managed_on: None,
         policy: Policy {
-            fail_action: if sketch.withdraws { FailAction::Withdraw } else { FailAction::LowerPriority },
+            fail_action: if sketch.withdraws {
+                FailAction::Withdraw
+            } else {
+                FailAction::LowerPriority
+            },
             lower_priority_file: None,
             drop_after: sketch.drop_after.map(Duration::from_secs),
             normal: route(0, &[]),

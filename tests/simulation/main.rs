@@ -19,12 +19,22 @@ fn search(seeds: std::ops::Range<u64>, bug: Option<Bug>) -> Option<String> {
     let histories = history::histories();
     let mut seeds = seeds.into_iter();
     seeds.find_map(|seed| {
-        let state = u128::from(seed + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835).to_le_bytes();
-        let config = Config { failure_persistence: None, ..Config::default() };
-        let mut runner = TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::XorShift, &state));
+        let state = u128::from(seed + 1)
+            .wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835)
+            .to_le_bytes();
+        let config = Config {
+            failure_persistence: None,
+            ..Config::default()
+        };
+        let mut runner =
+            TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::XorShift, &state));
         let history = histories.new_tree(&mut runner).unwrap();
-        let outcome = runner.run_one(history, |steps| World::new(bug).live(&steps).map_err(TestCaseError::fail));
-        outcome.err().map(|failure| format!("seed {seed}: {failure}"))
+        let outcome = runner.run_one(history, |steps| {
+            World::new(bug).live(&steps).map_err(TestCaseError::fail)
+        });
+        outcome
+            .err()
+            .map(|failure| format!("seed {seed}: {failure}"))
     })
 }
 
@@ -41,7 +51,10 @@ fn the_promises_hold_in_every_history() {
 fn each_invariant_catches_a_planted_bug() {
     for (bug, complaint) in [
         (Bug::CountsResultsTwice, "has not earned"),
-        (Bug::NeverOpensTheFilter, "is dropped while it is wanted announced"),
+        (
+            Bug::NeverOpensTheFilter,
+            "is dropped while it is wanted announced",
+        ),
         (Bug::SendsEverythingAgain, "an UPDATE changed nothing"),
         (Bug::LosesWithdrawals, "does not hold what the engine wants"),
     ] {

@@ -49,12 +49,21 @@ pub type Expected = BTreeMap<IpNet, (Option<Arc<Route>>, bool)>;
 
 impl Running {
     fn health(&self, since: usize) -> Option<bool> {
-        let results: Vec<_> =
-            self.results.iter().filter(|(step, _)| *step >= since).map(|(_, result)| *result).collect();
+        let results: Vec<_> = self
+            .results
+            .iter()
+            .filter(|(step, _)| *step >= since)
+            .map(|(_, result)| *result)
+            .collect();
         (0..=results.len()).rev().find_map(|end| {
             let real = results[..end].iter().flatten();
-            let streak =
-                |value, length| real.clone().rev().take_while(|result| **result == value).count() >= length as usize;
+            let streak = |value, length| {
+                real.clone()
+                    .rev()
+                    .take_while(|result| **result == value)
+                    .count()
+                    >= length as usize
+            };
             match results[..end].last()? {
                 None => Some(false),
                 Some(true) => streak(true, self.check.rise).then_some(true),
@@ -64,34 +73,71 @@ impl Running {
     }
 }
 
-fn find<'a>(running: &'a BTreeMap<CheckId, Running>, vip: &Vip, check: &Check) -> Option<&'a Running> {
-    running.values().find(|run| run.vip == vip.name && *run.check == *check)
+fn find<'a>(
+    running: &'a BTreeMap<CheckId, Running>,
+    vip: &Vip,
+    check: &Check,
+) -> Option<&'a Running> {
+    running
+        .values()
+        .find(|run| run.vip == vip.name && *run.check == *check)
 }
 
 fn verdict(running: &BTreeMap<CheckId, Running>, vip: &Vip, since: usize) -> Option<bool> {
-    let healths: Vec<_> = vip.checks.iter().map(|check| find(running, vip, check)?.health(since)).collect();
+    let healths: Vec<_> = vip
+        .checks
+        .iter()
+        .map(|check| find(running, vip, check)?.health(since))
+        .collect();
     let decisive = matches!(vip.checks_policy, Expression::Any(_));
-    if healths.contains(&Some(decisive)) { Some(decisive) } else { (!healths.contains(&None)).then_some(!decisive) }
+    if healths.contains(&Some(decisive)) {
+        Some(decisive)
+    } else {
+        (!healths.contains(&None)).then_some(!decisive)
+    }
 }
 
 impl Oracle {
     pub fn start(&mut self, id: CheckId, vip: Name, check: Arc<Check>, now: Instant) {
-        self.running.insert(id, Running { vip, check, results: Vec::new(), started: now });
+        self.running.insert(
+            id,
+            Running {
+                vip,
+                check,
+                results: Vec::new(),
+                started: now,
+            },
+        );
     }
 
     pub fn result(&mut self, id: CheckId, passes: bool) {
-        self.running.get_mut(&id).into_iter().for_each(|run| run.results.push((self.step, Some(passes))));
+        self.running
+            .get_mut(&id)
+            .into_iter()
+            .for_each(|run| run.results.push((self.step, Some(passes))));
     }
 
     pub fn reload(&mut self, file: &BTreeMap<Name, Arc<Vip>>) {
         self.vips.retain(|name, _| file.contains_key(name));
         for (name, vip) in file {
-            let new = || Model { governing: vip.clone(), latest: vip.clone(), members: BTreeMap::new() };
+            let new = || Model {
+                governing: vip.clone(),
+                latest: vip.clone(),
+                members: BTreeMap::new(),
+            };
             let model = self.vips.entry(name.clone()).or_insert_with(new);
             model.latest = vip.clone();
-            model.members.retain(|prefix, _| vip.prefixes.contains(prefix));
+            model
+                .members
+                .retain(|prefix, _| vip.prefixes.contains(prefix));
             for prefix in vip.prefixes.iter() {
-                let member = Member { joined: self.step, earned: false, waits: true, withdrawn_at: None, route: None };
+                let member = Member {
+                    joined: self.step,
+                    earned: false,
+                    waits: true,
+                    withdrawn_at: None,
+                    route: None,
+                };
                 model.members.entry(*prefix).or_insert(member);
             }
         }
@@ -105,23 +151,36 @@ impl Oracle {
             checks += model.switch(&mut self.running, self.step, now);
             let (vip, running) = (&model.governing, &self.running);
             let healthy = verdict(running, vip, 0) == Some(true);
-            let drain = self.drains.get(&None).copied().max(self.drains.get(&Some(name.clone())).copied());
+            let drain = self
+                .drains
+                .get(&None)
+                .copied()
+                .max(self.drains.get(&Some(name.clone())).copied());
             let route = match drain {
                 Some(true) => None,
                 _ if !healthy && vip.policy.fail_action == FailAction::Withdraw => None,
                 Some(false) => Some(&vip.policy.drained),
-                None => Some(if healthy { &vip.policy.normal } else { &vip.policy.lower }),
+                None => Some(if healthy {
+                    &vip.policy.normal
+                } else {
+                    &vip.policy.lower
+                }),
             };
             for (prefix, member) in &mut model.members {
-                member.earned |= healthy && !member.waits && verdict(running, vip, member.joined) == Some(true);
-                let before = std::mem::replace(&mut member.route, route.filter(|_| member.earned).cloned());
+                member.earned |=
+                    healthy && !member.waits && verdict(running, vip, member.joined) == Some(true);
+                let before =
+                    std::mem::replace(&mut member.route, route.filter(|_| member.earned).cloned());
                 if before.is_some() && member.route.is_none() {
                     member.withdrawn_at = Some(now);
                 }
                 let is_due = |delay| member.withdrawn_at.is_none_or(|at| now >= at + delay);
                 expected.insert(
                     *prefix,
-                    (member.route.clone(), member.route.is_none() && vip.policy.drop_after.is_some_and(is_due)),
+                    (
+                        member.route.clone(),
+                        member.route.is_none() && vip.policy.drop_after.is_some_and(is_due),
+                    ),
                 );
             }
         }
@@ -131,23 +190,40 @@ impl Oracle {
 
 impl Model {
     /// Lets the latest definition govern if its time has come. Returns how many checks the VIP then needs.
-    fn switch(&mut self, running: &mut BTreeMap<CheckId, Running>, step: usize, now: Instant) -> usize {
-        let new: Vec<_> = self.latest.checks.iter().filter(|check| !self.governing.checks.contains(check)).collect();
-        for run in running.values_mut().filter(|run| run.vip == self.latest.name && new.contains(&&run.check)) {
+    fn switch(
+        &mut self,
+        running: &mut BTreeMap<CheckId, Running>,
+        step: usize,
+        now: Instant,
+    ) -> usize {
+        let new: Vec<_> = self
+            .latest
+            .checks
+            .iter()
+            .filter(|check| !self.governing.checks.contains(check))
+            .collect();
+        for run in running
+            .values_mut()
+            .filter(|run| run.vip == self.latest.name && new.contains(&&run.check))
+        {
             let patience = Duration::from_secs(4) * run.check.rise.max(run.check.fall);
             if run.health(0).is_none() && now >= run.started + patience {
                 run.results.push((step, None));
             }
         }
-        let healths: Vec<_> =
-            new.iter().map(|check| find(running, &self.latest, check).and_then(|run| run.health(0))).collect();
+        let healths: Vec<_> = new
+            .iter()
+            .map(|check| find(running, &self.latest, check).and_then(|run| run.health(0)))
+            .collect();
         if healths.contains(&None)
             && !(healths.contains(&Some(false)) && verdict(running, &self.latest, 0) == Some(false))
         {
             return self.governing.checks.len() + new.len();
         }
         self.governing = self.latest.clone();
-        self.members.values_mut().for_each(|member| member.waits = false);
+        self.members
+            .values_mut()
+            .for_each(|member| member.waits = false);
         self.governing.checks.len()
     }
 }

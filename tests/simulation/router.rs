@@ -15,29 +15,52 @@ pub struct Router {
 }
 
 pub fn message(kind: u8, body: &[u8]) -> Vec<u8> {
-    [&[0xff; 16][..], &[0, 19 + u8::try_from(body.len()).unwrap(), kind], body].concat()
+    [
+        &[0xff; 16][..],
+        &[0, 19 + u8::try_from(body.len()).unwrap(), kind],
+        body,
+    ]
+    .concat()
 }
 
 /// From AS 65000, with a hold time of 9 s, both families and four-byte ASNs.
 pub fn open() -> Vec<u8> {
     let capabilities = [1, 4, 0, 1, 0, 1, 1, 4, 0, 2, 0, 1, 65, 4, 0, 0, 0xfd, 0xe8];
-    message(1, &[&[4, 0xfd, 0xe8, 0, 9, 192, 0, 2, 1, 20, 2, 18][..], &capabilities].concat())
+    message(
+        1,
+        &[
+            &[4, 0xfd, 0xe8, 0, 9, 192, 0, 2, 1, 20, 2, 18][..],
+            &capabilities,
+        ]
+        .concat(),
+    )
 }
 
 fn counted<'a>(bytes: &mut &'a [u8], width: usize) -> &'a [u8] {
-    let length = bytes.split_off(..width).unwrap().iter().fold(0, |length, byte| length << 8 | usize::from(*byte));
+    let length = bytes
+        .split_off(..width)
+        .unwrap()
+        .iter()
+        .fold(0, |length, byte| length << 8 | usize::from(*byte));
     bytes.split_off(..length).unwrap()
 }
 
-fn hosts<const N: usize>(bytes: &[u8], to_address: fn([u8; N]) -> IpAddr) -> impl Iterator<Item = IpNet> {
-    bytes.chunks(N + 1).map(move |host| to_address(host[1..].try_into().unwrap()).into())
+fn hosts<const N: usize>(
+    bytes: &[u8],
+    to_address: fn([u8; N]) -> IpAddr,
+) -> impl Iterator<Item = IpNet> {
+    bytes
+        .chunks(N + 1)
+        .map(move |host| to_address(host[1..].try_into().unwrap()).into())
 }
 
 impl Router {
     pub fn receive(&mut self, bytes: &[u8]) -> Result<(), String> {
         self.inbox.extend(bytes);
-        while let Some(length) =
-            self.inbox.get(16..18).map(|length| usize::from(length[0]) << 8 | usize::from(length[1]))
+        while let Some(length) = self
+            .inbox
+            .get(16..18)
+            .map(|length| usize::from(length[0]) << 8 | usize::from(length[1]))
             && self.inbox.len() >= length
         {
             let message: Vec<u8> = self.inbox.drain(..length).collect();
@@ -51,7 +74,8 @@ impl Router {
     fn update(&mut self, mut body: &[u8]) -> Result<(), String> {
         let mut withdrawn: Vec<_> = hosts::<4>(counted(&mut body, 2), IpAddr::from).collect();
         let mut attributes = counted(&mut body, 2);
-        let (mut announced, mut held): (Vec<_>, Held) = (hosts::<4>(body, IpAddr::from).collect(), (0, false));
+        let (mut announced, mut held): (Vec<_>, Held) =
+            (hosts::<4>(body, IpAddr::from).collect(), (0, false));
         while let Some(&[flags, kind]) = attributes.split_off(..2) {
             let value = counted(&mut attributes, if flags & 0x10 == 0 { 1 } else { 2 });
             match kind {
@@ -62,8 +86,16 @@ impl Router {
                 _ => {}
             }
         }
-        let idle = withdrawn.into_iter().find(|prefix| self.table.remove(prefix).is_none());
-        let idle = idle.or_else(|| announced.into_iter().find(|prefix| self.table.insert(*prefix, held) == Some(held)));
-        idle.map_or(Ok(()), |prefix| Err(format!("an UPDATE changed nothing for {prefix}")))
+        let idle = withdrawn
+            .into_iter()
+            .find(|prefix| self.table.remove(prefix).is_none());
+        let idle = idle.or_else(|| {
+            announced
+                .into_iter()
+                .find(|prefix| self.table.insert(*prefix, held) == Some(held))
+        });
+        idle.map_or(Ok(()), |prefix| {
+            Err(format!("an UPDATE changed nothing for {prefix}"))
+        })
     }
 }

@@ -31,7 +31,11 @@ pub enum Bug {
 }
 
 static CONFIG: LazyLock<Config> = LazyLock::new(|| {
-    let neighbor = |n| format!("{{ name: r{n}, address: 192.0.2.1{n}, peer_asn: 65000, bfd: {{ enabled: true }} }}");
+    let neighbor = |n| {
+        format!(
+            "{{ name: r{n}, address: 192.0.2.1{n}, peer_asn: 65000, bfd: {{ enabled: true }} }}"
+        )
+    };
     let file = format!(
         "{{ schema: v1, router: {{ asn: 65001, router_id: 192.0.2.2 }}, vips: [], bgp: {{ neighbors: [{}, {}] }} }}",
         neighbor(0),
@@ -40,7 +44,11 @@ static CONFIG: LazyLock<Config> = LazyLock::new(|| {
     config::parse(
         "felis.yaml".as_ref(),
         file.as_bytes(),
-        Context { environment: &|_| None, running: None, verify: &mut |_| Ok(()) },
+        Context {
+            environment: &|_| None,
+            running: None,
+            verify: &mut |_| Ok(()),
+        },
     )
     .unwrap()
     .config
@@ -79,8 +87,18 @@ impl World {
     pub fn new(bug: Option<Bug>) -> Self {
         let (now, neighbors) = (Instant::now(), &CONFIG.bgp.neighbors);
         let links = [0, 1].map(|n| {
-            let session = Session::new(&CONFIG.router, &CONFIG.bgp, neighbors[n].clone(), n as u64, now);
-            Link { session, router: Router::default(), bytes_at_a_time: 4096 }
+            let session = Session::new(
+                &CONFIG.router,
+                &CONFIG.bgp,
+                neighbors[n].clone(),
+                n as u64,
+                now,
+            );
+            Link {
+                session,
+                router: Router::default(),
+                bytes_at_a_time: 4096,
+            }
         });
         let bfd = [NonZeroU32::MIN, NonZeroU32::MAX]
             .map(|discriminator| bfd::Session::new(neighbors[0].bfd.unwrap(), discriminator));
@@ -103,13 +121,25 @@ impl World {
 
     pub fn live(mut self, steps: &[Step]) -> Result<(), String> {
         steps.iter().try_for_each(|step| self.take(step))?;
-        for step in
-            [Step::Cut(false), Step::Throttle { router: 0, bytes: 4096 }, Step::Throttle { router: 1, bytes: 4096 }]
-        {
+        for step in [
+            Step::Cut(false),
+            Step::Throttle {
+                router: 0,
+                bytes: 4096,
+            },
+            Step::Throttle {
+                router: 1,
+                bytes: 4096,
+            },
+        ] {
             self.take(&step)?;
         }
-        let is_quiet =
-            |world: &Self| world.links.iter().all(|link| link.session.status().state == SessionState::Established);
+        let is_quiet = |world: &Self| {
+            world
+                .links
+                .iter()
+                .all(|link| link.session.status().state == SessionState::Established)
+        };
         for _ in 0..200 {
             self.take(&Step::Wait { milliseconds: 200 })?;
             if is_quiet(&self) {
@@ -119,10 +149,19 @@ impl World {
         for (link, name) in self.links.iter().zip(["r0", "r1"]) {
             let wanted = self.wanted.iter().filter(|(_, route)| route.is_for(name));
             let wanted = wanted.map(|(prefix, route)| {
-                (*prefix, (route.attributes.prepend + 1, !route.attributes.communities.is_empty()))
+                (
+                    *prefix,
+                    (
+                        route.attributes.prepend + 1,
+                        !route.attributes.communities.is_empty(),
+                    ),
+                )
             });
             ensure(link.router.table == wanted.collect(), || {
-                format!("{name} does not hold what the engine wants: {:?}", link.router.table)
+                format!(
+                    "{name} does not hold what the engine wants: {:?}",
+                    link.router.table
+                )
             })?;
         }
         ensure(is_quiet(&self), || "a session never came back".into())
@@ -131,16 +170,30 @@ impl World {
     fn take(&mut self, step: &Step) -> Result<(), String> {
         match *step {
             Step::Result { nth, passes, late } => self.result(nth, passes, late)?,
-            Step::Reload { .. } | Step::Tweak { .. } => self.reload(history::edited(&self.file, step))?,
+            Step::Reload { .. } | Step::Tweak { .. } => {
+                self.reload(history::edited(&self.file, step))?
+            }
             Step::Drain { vip, withdraw } => {
                 let vip = vip.map(|vip| Name::from(NAMES[vip]));
-                let drain = withdraw
-                    .map(|withdraw| Drain { withdraw, reason: None, since: jiff::Timestamp::UNIX_EPOCH }.into());
+                let drain = withdraw.map(|withdraw| {
+                    Drain {
+                        withdraw,
+                        reason: None,
+                        since: jiff::Timestamp::UNIX_EPOCH,
+                    }
+                    .into()
+                });
                 self.engine.handle_drain(vip.as_ref(), drain, self.now);
                 self.oracle.drains.remove(&vip);
-                self.oracle.drains.extend(withdraw.map(|withdraw| (vip, withdraw)));
+                self.oracle
+                    .drains
+                    .extend(withdraw.map(|withdraw| (vip, withdraw)));
             }
-            Step::Reset { router } => self.links[router].session.fail(SIDE, Failure::Lost(None), self.now),
+            Step::Reset { router } => {
+                self.links[router]
+                    .session
+                    .fail(SIDE, Failure::Lost(None), self.now)
+            }
             Step::Throttle { router, bytes } => self.links[router].bytes_at_a_time = bytes,
             Step::Cut(is_cut) => self.is_cut = is_cut,
             Step::Wait { milliseconds } => {
@@ -155,35 +208,63 @@ impl World {
     }
 
     fn result(&mut self, nth: usize, passes: bool, late: bool) -> Result<(), String> {
-        let running: Vec<_> = self.oracle.running.iter().map(|(id, run)| (run.vip.clone(), *id)).collect();
+        let running: Vec<_> = self
+            .oracle
+            .running
+            .iter()
+            .map(|(id, run)| (run.vip.clone(), *id))
+            .collect();
         let checks = if late { &self.stopped } else { &running };
-        let Some((vip, id)) = checks.iter().cycle().nth(nth) else { return Ok(()) };
+        let Some((vip, id)) = checks.iter().cycle().nth(nth) else {
+            return Ok(());
+        };
         let outcome = if passes { Outcome::Pass } else { Outcome::Fail };
         for _ in 0..=usize::from(passes && self.bug == Some(Bug::CountsResultsTwice)) {
             self.engine.handle_report(
                 vip,
                 *id,
-                Report { outcome, detail: "".into(), took: Duration::ZERO, facts: Facts::default() },
+                Report {
+                    outcome,
+                    detail: "".into(),
+                    took: Duration::ZERO,
+                    facts: Facts::default(),
+                },
                 self.now,
             );
         }
         self.oracle.result(*id, passes);
-        ensure(!late || self.engine.take_outputs().is_empty(), || "a late result had an effect".into())
+        ensure(!late || self.engine.take_outputs().is_empty(), || {
+            "a late result had an effect".into()
+        })
     }
 
     fn reload(&mut self, file: File) -> Result<(), String> {
         let vips = history::vips(&file);
-        let plan = Plan::between(&history::vips(&std::mem::replace(&mut self.file, file)), &vips);
-        plan.releases().into_iter().for_each(|edit| self.engine.handle_edit(edit, self.now));
+        let plan = Plan::between(
+            &history::vips(&std::mem::replace(&mut self.file, file)),
+            &vips,
+        );
+        plan.releases()
+            .into_iter()
+            .for_each(|edit| self.engine.handle_edit(edit, self.now));
         let stopped = self.carry_out()?;
         self.forget(stopped);
-        let prefixes =
-            vips.values().flat_map(|vip| vip.prefixes.iter().map(|prefix| (*prefix, vip.policy.drop_after.is_some())));
-        self.filter = prefixes.map(|(prefix, closed)| (prefix, *self.filter.get(&prefix).unwrap_or(&closed))).collect();
-        ensure(self.wanted.keys().all(|prefix| self.filter.contains_key(prefix)), || {
-            "a prefix left the filter before its route".into()
-        })?;
-        plan.definitions().for_each(|vip| self.engine.handle_edit(Edit::Put(vip.clone()), self.now));
+        let prefixes = vips.values().flat_map(|vip| {
+            vip.prefixes
+                .iter()
+                .map(|prefix| (*prefix, vip.policy.drop_after.is_some()))
+        });
+        self.filter = prefixes
+            .map(|(prefix, closed)| (prefix, *self.filter.get(&prefix).unwrap_or(&closed)))
+            .collect();
+        ensure(
+            self.wanted
+                .keys()
+                .all(|prefix| self.filter.contains_key(prefix)),
+            || "a prefix left the filter before its route".into(),
+        )?;
+        plan.definitions()
+            .for_each(|vip| self.engine.handle_edit(Edit::Put(vip.clone()), self.now));
         self.oracle.reload(&vips);
         Ok(())
     }
@@ -197,7 +278,9 @@ impl World {
                 Output::Open(prefix) => drop(self.filter.insert(prefix, false)),
                 Output::Close(prefix) => drop(self.filter.insert(prefix, true)),
                 Output::Route(prefix, route) => {
-                    ensure(!changed.contains(&prefix), || format!("{prefix} flapped within one step"))?;
+                    ensure(!changed.contains(&prefix), || {
+                        format!("{prefix} flapped within one step")
+                    })?;
                     changed.push(prefix);
                     self.route(prefix, route);
                 }
@@ -205,23 +288,35 @@ impl World {
                 Output::Stop(id) => stopped.push(id),
                 _ => {}
             }
-            let dropped = self.wanted.keys().find(|prefix| self.filter.get(prefix) != Some(&false));
-            ensure(dropped.is_none(), || format!("{dropped:?} is dropped while it is wanted announced"))?;
+            let dropped = self
+                .wanted
+                .keys()
+                .find(|prefix| self.filter.get(prefix) != Some(&false));
+            ensure(dropped.is_none(), || {
+                format!("{dropped:?} is dropped while it is wanted announced")
+            })?;
         }
         Ok(stopped)
     }
 
     fn route(&mut self, prefix: IpNet, route: Option<Arc<Route>>) {
         self.wanted.remove(&prefix);
-        self.wanted.extend(route.clone().map(|route| (prefix, route)));
+        self.wanted
+            .extend(route.clone().map(|route| (prefix, route)));
         if route.is_some() || self.bug != Some(Bug::LosesWithdrawals) {
             self.rib.set(prefix, route);
-            self.links.iter_mut().for_each(|link| link.session.reconsider(prefix, &self.rib));
+            self.links
+                .iter_mut()
+                .for_each(|link| link.session.reconsider(prefix, &self.rib));
         }
     }
 
     fn forget(&mut self, stopped: Vec<CheckId>) {
-        self.stopped.extend(stopped.into_iter().filter_map(|id| Some((self.oracle.running.remove(&id)?.vip, id))));
+        self.stopped.extend(
+            stopped
+                .into_iter()
+                .filter_map(|id| Some((self.oracle.running.remove(&id)?.vip, id))),
+        );
     }
 
     fn compare(&mut self, stopped: Vec<CheckId>) -> Result<(), String> {
@@ -232,13 +327,20 @@ impl World {
             ensure(found.is_none() || found == route.as_ref(), || {
                 format!("{prefix} has a route that it has not earned")
             })?;
-            ensure(found == route.as_ref(), || format!("{prefix} lacks the route that it should have"))?;
-            ensure(self.filter.get(prefix) == Some(drops), || format!("{prefix} should have dropping {drops}"))?;
+            ensure(found == route.as_ref(), || {
+                format!("{prefix} lacks the route that it should have")
+            })?;
+            ensure(self.filter.get(prefix) == Some(drops), || {
+                format!("{prefix} should have dropping {drops}")
+            })?;
         }
         ensure(self.oracle.running.len() == checks, || {
             format!("{checks} checks should run; one has not earned its place, or lost it")
         })?;
-        ensure(self.engine.poll_timeout().is_none_or(|at| at > self.now), || "the engine has an overdue timer".into())
+        ensure(
+            self.engine.poll_timeout().is_none_or(|at| at > self.now),
+            || "the engine has an overdue timer".into(),
+        )
     }
 
     fn exchange_bfd(&mut self) {
@@ -249,22 +351,42 @@ impl World {
                 changes.extend(arrived.and_then(|packet| self.bfd[to].receive(&packet, self.now)));
             }
             changes.extend(self.bfd[to].handle_timeout(self.now));
-            if to == 0 && changes.iter().any(|change| matches!(change, bfd::Change::Failed(_))) {
+            if to == 0
+                && changes
+                    .iter()
+                    .any(|change| matches!(change, bfd::Change::Failed(_)))
+            {
                 self.links[0].session.bfd_down(self.now);
             }
         }
     }
 
     fn exchange_bgp(&mut self, link: usize) -> Result<(), String> {
-        let (Link { session, router, bytes_at_a_time }, now, rib) = (&mut self.links[link], self.now, &self.rib);
+        let (
+            Link {
+                session,
+                router,
+                bytes_at_a_time,
+            },
+            now,
+            rib,
+        ) = (&mut self.links[link], self.now, &self.rib);
         session.handle_timeout(now);
         while let Some(action) = session.poll_action() {
             match action {
                 Action::Dial => {
-                    let (ipv4, ipv6) = (Some(CONFIG.router.id), Some([0x2001, 0xdb8, 0, 0, 0, 0, 0, 2].into()));
+                    let (ipv4, ipv6) = (
+                        Some(CONFIG.router.id),
+                        Some([0x2001, 0xdb8, 0, 0, 0, 0, 0, 2].into()),
+                    );
                     router.connected = session.connected(
                         SIDE,
-                        Addresses { local: CONFIG.router.id.into(), ipv4, ipv4_is_configured: false, ipv6 },
+                        Addresses {
+                            local: CONFIG.router.id.into(),
+                            ipv4,
+                            ipv4_is_configured: false,
+                            ipv6,
+                        },
                         now,
                     );
                     session.receive(SIDE, &router::open(), rib, now);

@@ -50,8 +50,11 @@ impl Felis {
     /// Writes the host's `felis.toml`. `body` is TOML to follow `schema`; the paths of the lab are put into its
     /// `api`, `paths` and `xdp` tables, which it may extend with dotted keys before its first header.
     pub fn configure(host: &Host, body: &str) -> PathBuf {
-        let [socket, state, pins] = ["felis.sock", "state", "pins"].map(|name| host.path(name).display().to_string());
-        let paths = format!("api.socket = '{socket}'\npaths.state_dir = '{state}'\nxdp.pin_path = '{pins}'");
+        let [socket, state, pins] =
+            ["felis.sock", "state", "pins"].map(|name| host.path(name).display().to_string());
+        let paths = format!(
+            "api.socket = '{socket}'\npaths.state_dir = '{state}'\nxdp.pin_path = '{pins}'"
+        );
         host.write("felis.toml", format!("schema = 'v1'\n{paths}\n{body}\n"))
     }
 
@@ -71,12 +74,20 @@ impl Felis {
 
     #[track_caller]
     pub fn launch(host: &Host, binary: &Path, command: Command) -> Self {
-        Self::adopt(host, binary, Process::start(command, host.path("felis.log")))
+        Self::adopt(
+            host,
+            binary,
+            Process::start(command, host.path("felis.log")),
+        )
     }
 
     #[track_caller]
     pub fn adopt(host: &Host, binary: &Path, process: Process) -> Self {
-        let mut felis = Self { host: host.clone(), binary: binary.into(), process };
+        let mut felis = Self {
+            host: host.clone(),
+            binary: binary.into(),
+            process,
+        };
         wait_until("felis to answer", || {
             assert!(felis.process.exited().is_none(), "felis did not start");
             http::request(host, API, "GET /healthz", &[], "").is_ok()
@@ -87,7 +98,9 @@ impl Felis {
     /// A command such as `drain --wait`, pointed at this daemon.
     pub fn command(&self, words: &str) -> Command {
         let mut command = self.host.command(&self.binary);
-        command.args(words.split_whitespace()).args(["--config", "felis.toml"]);
+        command
+            .args(words.split_whitespace())
+            .args(["--config", "felis.toml"]);
         command
     }
 
@@ -116,7 +129,13 @@ impl Felis {
     #[track_caller]
     pub fn vip(&self, name: &str) -> Value {
         let status = self.http(&format!("GET /status?q={name}")).json();
-        status["vips"].as_array().into_iter().flatten().find(|vip| vip["name"] == name).cloned().unwrap_or_default()
+        status["vips"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .find(|vip| vip["name"] == name)
+            .cloned()
+            .unwrap_or_default()
     }
 
     #[track_caller]
@@ -144,7 +163,10 @@ impl Felis {
     /// happen, without guessing how long to sleep.
     #[track_caller]
     pub fn wait_for_probes(&self, vip: &str, count: u32) {
-        let probes = || self.metric(&format!("felis_check_total{{vip=\"{vip}\"")).unwrap_or(0.0);
+        let probes = || {
+            self.metric(&format!("felis_check_total{{vip=\"{vip}\""))
+                .unwrap_or(0.0)
+        };
         let goal = probes() + f64::from(count);
         wait_until("more probes", || probes() >= goal);
     }
@@ -153,13 +175,20 @@ impl Felis {
     #[track_caller]
     pub fn packets(&self, vip: &str) -> (u64, u64) {
         let traffic = &self.vip(vip)["traffic"];
-        (traffic["passed_packets"].as_u64().unwrap_or(0), traffic["dropped_packets"].as_u64().unwrap_or(0))
+        (
+            traffic["passed_packets"].as_u64().unwrap_or(0),
+            traffic["dropped_packets"].as_u64().unwrap_or(0),
+        )
     }
 
     /// A pinned map's entries, as bpftool formats them from their BTF.
     #[track_caller]
     pub fn pinned(&self, map: &str) -> Vec<Value> {
-        serde_json::from_str(&self.host.run(&format!("bpftool map dump pinned pins/{map}")))
-            .expect("bpftool prints named fields")
+        serde_json::from_str(
+            &self
+                .host
+                .run(&format!("bpftool map dump pinned pins/{map}")),
+        )
+        .expect("bpftool prints named fields")
     }
 }

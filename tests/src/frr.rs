@@ -13,26 +13,44 @@ impl Frr {
     pub fn start(host: &Host, config: &str) -> Self {
         std::fs::create_dir_all("/run/frr").expect("the lab's /run");
         // FRR keeps crash logs there.
-        rustix::mount::mount("lab", "/var/tmp", "tmpfs", rustix::mount::MountFlags::empty(), None)
-            .expect("a private /var/tmp");
+        rustix::mount::mount(
+            "lab",
+            "/var/tmp",
+            "tmpfs",
+            rustix::mount::MountFlags::empty(),
+            None,
+        )
+        .expect("a private /var/tmp");
         // It must stay root to die with the lab, and insists on being in its own group.
         host.write("group", "root:x:0:\nfrrvty:x:1:root\n");
         host.run("mount --bind group /etc/group");
         let directory = host.path("").display().to_string();
         let daemons = ["zebra", "bfdd", "bgpd"].map(|name| {
-            let places = format!("--vty_socket {directory} -z {directory}zserv -i {directory}{name}.pid -f /dev/null");
-            let daemon = host.start(name, &format!("/usr/lib/frr/{name} -u root -g root -P 0 --log stdout {places}"));
+            let places = format!(
+                "--vty_socket {directory} -z {directory}zserv -i {directory}{name}.pid -f /dev/null"
+            );
+            let daemon = host.start(
+                name,
+                &format!("/usr/lib/frr/{name} -u root -g root -P 0 --log stdout {places}"),
+            );
             wait_until(name, || host.path(&format!("{name}.vty")).exists());
             daemon
         });
         host.write("frr.conf", config);
         host.write("vtysh.conf", "");
         host.run("vtysh --vty_socket . --config_dir . -f frr.conf");
-        Self { host: host.clone(), _daemons: daemons.into() }
+        Self {
+            host: host.clone(),
+            _daemons: daemons.into(),
+        }
     }
 
     pub fn ask(&self, command: &str) -> String {
-        let output = self.host.line("vtysh --vty_socket . --config_dir . -c").arg(command).output();
+        let output = self
+            .host
+            .line("vtysh --vty_socket . --config_dir . -c")
+            .arg(command)
+            .output();
         String::from_utf8_lossy(&output.expect("vtysh runs").stdout).into()
     }
 

@@ -34,24 +34,44 @@ fn own_network() -> File {
 }
 
 fn enter(namespace: &File) -> std::io::Result<()> {
-    Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
+    Ok(move_into_link_name_space(
+        namespace.as_fd(),
+        Some(LinkNameSpaceType::Network),
+    )?)
 }
 
 impl Lab {
-    #[allow(clippy::new_without_default, reason = "it changes the thread, which a default should not")]
+    #[allow(
+        clippy::new_without_default,
+        reason = "it changes the thread, which a default should not"
+    )]
     pub fn new() -> Self {
         unshare(UnshareFlags::NEWNS | UnshareFlags::NEWNET);
-        mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE).expect("private mounts");
+        mount_change(
+            "/",
+            MountPropagationFlags::REC | MountPropagationFlags::PRIVATE,
+        )
+        .expect("private mounts");
         mount("lab", "/run", "tmpfs", MountFlags::empty(), c"mode=0755").expect("a private /run");
         let most = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).expect("the soft limit can be raised");
+        setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: most,
+                maximum: most,
+            },
+        )
+        .expect("the soft limit can be raised");
         Self(())
     }
 
     pub fn host(&self, name: &str) -> Host {
         let home = own_network();
         unshare(UnshareFlags::NEWNET);
-        let host = Host { name: name.into(), namespace: own_network().into() };
+        let host = Host {
+            name: name.into(),
+            namespace: own_network().into(),
+        };
         enter(&home).expect("the way back");
         fs::create_dir_all(host.path("")).expect("a host's directory");
         host.sysctl("ipv6/conf/default/accept_dad", "0");
@@ -61,7 +81,12 @@ impl Lab {
 
     /// Joins two hosts. Each end is a host, an interface's name, and its addresses.
     pub fn cable(&self, a: (&Host, &str, &str), b: (&Host, &str, &str)) {
-        a.0.run(&format!("ip link add {} type veth peer name {} netns {}", a.1, b.1, b.0.namespace().display()));
+        a.0.run(&format!(
+            "ip link add {} type veth peer name {} netns {}",
+            a.1,
+            b.1,
+            b.0.namespace().display()
+        ));
         for (host, interface, addresses) in [a, b] {
             for address in addresses.split_whitespace() {
                 host.run(&format!("ip address add {address} dev {interface}"));
@@ -70,7 +95,10 @@ impl Lab {
         }
         // The carrier comes up to a second late, and IPv6 is lost until then.
         for (host, interface, _) in [a, b] {
-            wait_until("a link to come up", || host.run(&format!("ip link show {interface}")).contains("state UP"));
+            wait_until("a link to come up", || {
+                host.run(&format!("ip link show {interface}"))
+                    .contains("state UP")
+            });
         }
     }
 }
@@ -84,7 +112,12 @@ pub struct Host {
 
 impl Host {
     pub fn namespace(&self) -> PathBuf {
-        format!("/proc/{}/fd/{}", std::process::id(), self.namespace.as_raw_fd()).into()
+        format!(
+            "/proc/{}/fd/{}",
+            std::process::id(),
+            self.namespace.as_raw_fd()
+        )
+        .into()
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -94,7 +127,9 @@ impl Host {
     /// Replaces a file in one step.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
         let (aside, path) = (self.path(&format!("{name}.tmp")), self.path(name));
-        fs::write(&aside, content).and_then(|()| fs::rename(&aside, &path)).expect("a file in the lab");
+        fs::write(&aside, content)
+            .and_then(|()| fs::rename(&aside, &path))
+            .expect("a file in the lab");
         path
     }
 
@@ -116,13 +151,16 @@ impl Host {
     /// A program on this host, in its directory. It dies with the thread that starts it.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let name = program.as_ref().to_string_lossy();
-        let mut command =
-            Command::new(which(&name).unwrap_or_else(|| panic!("no {name}: `cargo xtask test` installs it")));
+        let mut command = Command::new(
+            which(&name).unwrap_or_else(|| panic!("no {name}: `cargo xtask test` installs it")),
+        );
         command.current_dir(self.path("")).stdin(Stdio::null());
         let namespace = self.namespace.clone();
         // SAFETY: between fork and exec this makes two system calls, and neither allocates nor locks.
         unsafe {
-            command.pre_exec(move || enter(&namespace).and(Ok(set_parent_process_death_signal(Some(Signal::KILL))?)));
+            command.pre_exec(move || {
+                enter(&namespace).and(Ok(set_parent_process_death_signal(Some(Signal::KILL))?))
+            });
         }
         command
     }
@@ -137,7 +175,10 @@ impl Host {
 
     /// Runs a line, and returns its output or, if it fails, its errors.
     pub fn try_run(&self, line: &str) -> Result<String, String> {
-        let output = self.line(line).output().map_err(|error| error.to_string())?;
+        let output = self
+            .line(line)
+            .output()
+            .map_err(|error| error.to_string())?;
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         if output.status.success() {
             Ok(text(&output.stdout))
@@ -161,7 +202,9 @@ impl Host {
 
     /// Waits until something takes connections on a TCP address.
     pub fn wait_for_port(&self, address: &str) {
-        wait_until(address, || self.enter(|| std::net::TcpStream::connect(address).is_ok()));
+        wait_until(address, || {
+            self.enter(|| std::net::TcpStream::connect(address).is_ok())
+        });
     }
 
     /// What `ip` knows of an interface, with its statistics.

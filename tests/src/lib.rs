@@ -40,8 +40,13 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Finds a program, in the administrator's directories too, or a file by its absolute path.
 pub fn which(name: &str) -> Option<PathBuf> {
-    let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default());
-    std::env::split_paths(&path).map(|directory| directory.join(name)).find(|path| path.exists())
+    let path = format!(
+        "{}:/usr/sbin:/sbin",
+        std::env::var("PATH").unwrap_or_default()
+    );
+    std::env::split_paths(&path)
+        .map(|directory| directory.join(name))
+        .find(|path| path.exists())
 }
 
 /// Waits until `look` gives something.
@@ -52,7 +57,10 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(Instant::now() < deadline, "waited {PATIENCE:?} in vain for {what}");
+        assert!(
+            Instant::now() < deadline,
+            "waited {PATIENCE:?} in vain for {what}"
+        );
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(50));
     }
@@ -66,9 +74,14 @@ pub fn wait_until(what: &str, mut look: impl FnMut() -> bool) {
 
 /// Waits until `look` gives `expected`, and shows what it gave instead if it never does.
 #[track_caller]
-#[allow(clippy::needless_pass_by_value, reason = "literals read better without an ampersand")]
+#[allow(
+    clippy::needless_pass_by_value,
+    reason = "literals read better without an ampersand"
+)]
 pub fn wait_eq<T: PartialEq<U> + Debug, U: Debug>(mut look: impl FnMut() -> T, expected: U) {
     let deadline = Instant::now() + PATIENCE;
-    let last = wait_for("a value", || Some(look()).filter(|found| *found == expected || Instant::now() >= deadline));
+    let last = wait_for("a value", || {
+        Some(look()).filter(|found| *found == expected || Instant::now() >= deadline)
+    });
     assert_eq!(last, expected, "after {PATIENCE:?}");
 }

@@ -34,13 +34,18 @@ pub struct Usage {
 impl Process {
     pub fn start(mut command: Command, log: PathBuf) -> Self {
         let file = File::create(&log).expect("a log");
-        command.stdout(file.try_clone().expect("a log")).stderr(file);
+        command
+            .stdout(file.try_clone().expect("a log"))
+            .stderr(file);
         Self::start_as_is(command, log)
     }
 
     /// Leaves the command's output where it is pointed.
     pub fn start_as_is(mut command: Command, log: PathBuf) -> Self {
-        Self { child: command.process_group(0).spawn().expect("a program starts"), log }
+        Self {
+            child: command.process_group(0).spawn().expect("a program starts"),
+            log,
+        }
     }
 
     pub fn id(&self) -> u32 {
@@ -66,15 +71,20 @@ impl Process {
 
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) {
-        wait_until(&format!("`{text}` in the log"), || self.log().contains(text));
+        wait_until(&format!("`{text}` in the log"), || {
+            self.log().contains(text)
+        });
     }
 
     /// The ID of its thread of this name.
     pub fn thread(&self, name: &str) -> libc::pid_t {
         wait_for(&format!("a thread named {name}"), || {
-            let mut threads = fs::read_dir(format!("/proc/{}/task", self.id())).ok()?.flatten();
+            let mut threads = fs::read_dir(format!("/proc/{}/task", self.id()))
+                .ok()?
+                .flatten();
             let is_it = |thread: &fs::DirEntry| {
-                fs::read_to_string(thread.path().join("comm")).is_ok_and(|found| found.trim() == name)
+                fs::read_to_string(thread.path().join("comm"))
+                    .is_ok_and(|found| found.trim() == name)
             };
             threads.find(is_it)?.file_name().to_str()?.parse().ok()
         })
@@ -109,10 +119,18 @@ impl Process {
     pub fn family(&self) -> Vec<u32> {
         let (mut family, mut at) = (vec![self.id()], 0);
         while let Some(id) = family.get(at) {
-            let tasks = fs::read_dir(format!("/proc/{id}/task")).into_iter().flatten().flatten();
-            let children: String =
-                tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok()).collect();
-            family.extend(children.split_whitespace().filter_map(|id| id.parse::<u32>().ok()));
+            let tasks = fs::read_dir(format!("/proc/{id}/task"))
+                .into_iter()
+                .flatten()
+                .flatten();
+            let children: String = tasks
+                .filter_map(|task| fs::read_to_string(task.path().join("children")).ok())
+                .collect();
+            family.extend(
+                children
+                    .split_whitespace()
+                    .filter_map(|id| id.parse::<u32>().ok()),
+            );
             at += 1;
         }
         family
@@ -122,16 +140,39 @@ impl Process {
 impl Usage {
     /// All zero for a process that is gone.
     pub fn of(id: u32) -> Self {
-        let read = |name: &str| fs::read_to_string(format!("/proc/{id}/{name}")).unwrap_or_default();
-        let list = |name: &str| fs::read_dir(format!("/proc/{id}/{name}")).into_iter().flatten().flatten();
+        let read =
+            |name: &str| fs::read_to_string(format!("/proc/{id}/{name}")).unwrap_or_default();
+        let list = |name: &str| {
+            fs::read_dir(format!("/proc/{id}/{name}"))
+                .into_iter()
+                .flatten()
+                .flatten()
+        };
         let (memory, stat) = (read("smaps_rollup"), read("stat"));
         let bytes = |field: &str| {
-            memory.lines().find_map(|l| l.strip_prefix(field)?.split_whitespace().next()?.parse::<u64>().ok())
+            memory.lines().find_map(|l| {
+                l.strip_prefix(field)?
+                    .split_whitespace()
+                    .next()?
+                    .parse::<u64>()
+                    .ok()
+            })
         };
         // The children's user and system time is in hundredths of a second, and each thread's own in nanoseconds.
-        let ticks = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(13).take(2);
+        let ticks = stat
+            .rsplit(')')
+            .next()
+            .unwrap_or_default()
+            .split_whitespace()
+            .skip(13)
+            .take(2);
         let own = list("task").filter_map(|task| {
-            fs::read_to_string(task.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
+            fs::read_to_string(task.path().join("schedstat"))
+                .ok()?
+                .split(' ')
+                .next()?
+                .parse::<u64>()
+                .ok()
         });
         Self {
             descriptors: list("fd").count(),
@@ -139,7 +180,11 @@ impl Usage {
             pss_bytes: bytes("Pss:").unwrap_or(0) << 10,
             heap_bytes: bytes("Pss_Anon:").unwrap_or(0) << 10,
             cpu: Duration::from_nanos(own.sum())
-                + Duration::from_millis(10 * ticks.filter_map(|ticks| ticks.parse::<u64>().ok()).sum::<u64>()),
+                + Duration::from_millis(
+                    10 * ticks
+                        .filter_map(|ticks| ticks.parse::<u64>().ok())
+                        .sum::<u64>(),
+                ),
         }
     }
 }
@@ -147,7 +192,10 @@ impl Usage {
 impl Drop for Process {
     fn drop(&mut self) {
         if self.exited().is_none() {
-            let descendants = self.family().into_iter().filter_map(|id| Pid::from_raw(id.cast_signed()));
+            let descendants = self
+                .family()
+                .into_iter()
+                .filter_map(|id| Pid::from_raw(id.cast_signed()));
             kill_process_group(Pid::from_child(&self.child), Signal::KILL).ok();
             for id in descendants {
                 kill_process(id, Signal::KILL).ok();
@@ -157,7 +205,11 @@ impl Drop for Process {
         if std::thread::panicking() {
             let log = self.log();
             let lines: Vec<_> = log.lines().collect();
-            eprintln!("--- {}\n{}", self.log.display(), lines[lines.len().saturating_sub(15)..].join("\n"));
+            eprintln!(
+                "--- {}\n{}",
+                self.log.display(),
+                lines[lines.len().saturating_sub(15)..].join("\n")
+            );
         }
     }
 }

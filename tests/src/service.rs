@@ -29,7 +29,11 @@ struct State {
 
 impl Service {
     /// Gives each connection to `serve` on a thread of its own.
-    pub fn custom(host: &Host, port: u16, serve: impl Fn(TcpStream) + Send + Sync + 'static) -> Self {
+    pub fn custom(
+        host: &Host,
+        port: u16,
+        serve: impl Fn(TcpStream) + Send + Sync + 'static,
+    ) -> Self {
         Self::start(host, port, move |stream, _| serve(stream))
     }
 
@@ -37,7 +41,9 @@ impl Service {
     pub fn http(host: &Host, port: u16) -> Self {
         let name = host.name.clone();
         Self::start(host, port, move |mut stream, state| {
-            let Ok(reader) = stream.try_clone() else { return };
+            let Ok(reader) = stream.try_clone() else {
+                return;
+            };
             let mut lines = BufReader::new(reader).lines().map_while(Result::ok);
             while let Some(request) = lines.next() {
                 let closes = lines
@@ -46,7 +52,10 @@ impl Service {
                     .filter(|line| line == "Connection: close")
                     .count()
                     > 0;
-                let (path, mut state) = (request.split(' ').nth(1).unwrap_or("/"), state.lock().expect("not poisoned"));
+                let (path, mut state) = (
+                    request.split(' ').nth(1).unwrap_or("/"),
+                    state.lock().expect("not poisoned"),
+                );
                 if state.requests.len() < 100_000 {
                     state.requests.push((Instant::now(), path.to_owned()));
                 }
@@ -55,7 +64,10 @@ impl Service {
                     "503 Service Unavailable"
                 });
                 drop(state);
-                let reply = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n{name}", name.len());
+                let reply = format!(
+                    "HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n{name}",
+                    name.len()
+                );
                 if stream.write_all(reply.as_bytes()).is_err() || closes {
                     return;
                 }
@@ -63,16 +75,26 @@ impl Service {
         })
     }
 
-    fn start(host: &Host, port: u16, serve: impl Fn(TcpStream, &Mutex<State>) + Send + Sync + 'static) -> Self {
+    fn start(
+        host: &Host,
+        port: u16,
+        serve: impl Fn(TcpStream, &Mutex<State>) + Send + Sync + 'static,
+    ) -> Self {
         let listener = listen(host, port);
         let (state, serve) = (Arc::<Mutex<State>>::default(), Arc::new(serve));
-        let (incoming, shared) = (listener.try_clone().expect("a second handle"), state.clone());
+        let (incoming, shared) = (
+            listener.try_clone().expect("a second handle"),
+            state.clone(),
+        );
         std::thread::spawn(move || {
             for stream in incoming.incoming().map_while(Result::ok) {
                 let (state, serve) = (shared.clone(), serve.clone());
                 std::thread::spawn(move || {
-                    let count = |change: fn(&mut State)| change(&mut state.lock().expect("not poisoned"));
-                    count(|state| (state.connections, state.open) = (state.connections + 1, state.open + 1));
+                    let count =
+                        |change: fn(&mut State)| change(&mut state.lock().expect("not poisoned"));
+                    count(|state| {
+                        (state.connections, state.open) = (state.connections + 1, state.open + 1)
+                    });
                     serve(stream, &state);
                     count(|state| state.open -= 1);
                 });
@@ -100,7 +122,12 @@ impl Service {
 
     /// When each request came whose path starts with `prefix`.
     pub fn requests(&self, prefix: &str) -> Vec<Instant> {
-        self.state().requests.iter().filter(|(_, path)| path.starts_with(prefix)).map(|(at, _)| *at).collect()
+        self.state()
+            .requests
+            .iter()
+            .filter(|(_, path)| path.starts_with(prefix))
+            .map(|(at, _)| *at)
+            .collect()
     }
 
     /// How many connections it has had, and how many are open.
@@ -112,9 +139,14 @@ impl Service {
 
 /// A listener on every address of both families.
 pub fn listen(host: &Host, port: u16) -> TcpListener {
-    let socket = host.enter(|| Socket::new(Domain::IPV6, Type::STREAM, None)).expect("a socket");
+    let socket = host
+        .enter(|| Socket::new(Domain::IPV6, Type::STREAM, None))
+        .expect("a socket");
     socket.set_reuse_address(true).expect("a socket option");
-    socket.bind(&SocketAddr::from(([0; 16], port)).into()).and_then(|()| socket.listen(4096)).expect("a free port");
+    socket
+        .bind(&SocketAddr::from(([0; 16], port)).into())
+        .and_then(|()| socket.listen(4096))
+        .expect("a free port");
     socket.into()
 }
 

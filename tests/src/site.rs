@@ -20,17 +20,31 @@ impl Site {
     pub const HEAD: &str = "router = { asn = 65001, router_id = '192.0.2.2' }\n\
         [[bgp.neighbors]]\nname = 'tor'\naddress = '192.0.2.1'\npeer_asn = 65000\n";
 
-    #[allow(clippy::new_without_default, reason = "it changes the thread, which a default should not")]
+    #[allow(
+        clippy::new_without_default,
+        reason = "it changes the thread, which a default should not"
+    )]
     pub fn new() -> Self {
         let lab = Lab::new();
         let (edge, router) = (lab.host("edge"), lab.host("router"));
-        lab.cable((&edge, "eth0", "192.0.2.2/24 2001:db8::2/64"), (&router, "eth0", "192.0.2.1/24 2001:db8::1/64"));
-        for route in ["198.51.100.0/24 via 192.0.2.2", "198.18.0.0/15 via 192.0.2.2", "2001:db8:f::/48 via 2001:db8::2"]
-        {
+        lab.cable(
+            (&edge, "eth0", "192.0.2.2/24 2001:db8::2/64"),
+            (&router, "eth0", "192.0.2.1/24 2001:db8::1/64"),
+        );
+        for route in [
+            "198.51.100.0/24 via 192.0.2.2",
+            "198.18.0.0/15 via 192.0.2.2",
+            "2001:db8:f::/48 via 2001:db8::2",
+        ] {
             router.run(&format!("ip route add {route}"));
         }
         let service = Service::http(&edge, 80);
-        Self { lab, edge, router, service }
+        Self {
+            lab,
+            edge,
+            router,
+            service,
+        }
     }
 
     /// BIRD on the router, with the edge as its protocol `edge`.
@@ -44,8 +58,9 @@ impl Site {
     }
 
     pub fn bird_config(session: &str, channel: &str, rest: &str) -> String {
-        let channels =
-            ["ipv4", "ipv6"].map(|family| format!("{family} {{ import all; export none; {channel} }};")).concat();
+        let channels = ["ipv4", "ipv6"]
+            .map(|family| format!("{family} {{ import all; export none; {channel} }};"))
+            .concat();
         let timers = "connect delay time 1; connect retry time 1; error wait time 1, 1;";
         format!(
             "router id 192.0.2.1; protocol device {{}} {rest}\nprotocol bgp edge {{ {timers} {channels} {session} }}"
@@ -66,7 +81,11 @@ impl Site {
             format!("interval = '200ms', timeout = '190ms', {check}")
         };
         // Not `fall = 1`: on a machine that runs many labs, one probe may be slow.
-        let fall = if check.contains("fall") { "" } else { "fall = 3," };
+        let fall = if check.contains("fall") {
+            ""
+        } else {
+            "fall = 3,"
+        };
         let http = format!("http = {{ host = '127.0.0.1', url = '/{name}' }}");
         format!(
             "[[vips]]\nname = '{name}'\nprefixes = {prefixes:?}\ncheck = {{ type = 'http', {http}, {fall} {check} }}\npolicy = {{ {policy} }}\n"
@@ -76,7 +95,9 @@ impl Site {
     /// A VIP that is always healthy.
     pub fn constant_vip(name: &str, prefixes: &str) -> String {
         let prefixes: Vec<_> = prefixes.split_whitespace().collect();
-        format!("[[vips]]\nname = '{name}'\nprefixes = {prefixes:?}\ncheck = {{ type = 'always' }}\n")
+        format!(
+            "[[vips]]\nname = '{name}'\nprefixes = {prefixes:?}\ncheck = {{ type = 'always' }}\n"
+        )
     }
 
     /// The `number`th address of the benchmarking range.

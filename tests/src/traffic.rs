@@ -30,7 +30,11 @@ impl Worker {
                 shared.1.fetch_add(work(), Relaxed);
             }
         });
-        Self { stop, total, thread: Some(thread) }
+        Self {
+            stop,
+            total,
+            thread: Some(thread),
+        }
     }
 }
 
@@ -47,13 +51,18 @@ pub struct Flow(Worker);
 impl Flow {
     /// `pause` is between packets; zero is a flood.
     pub fn start(from: &Host, to: &str, pause: Duration) -> Self {
-        let (to, sockets): (IpAddr, Vec<_>) =
-            (to.parse().expect("an address"), (0..64).map(|_| socket(from, to)).collect());
+        let (to, sockets): (IpAddr, Vec<_>) = (
+            to.parse().expect("an address"),
+            (0..64).map(|_| socket(from, to)).collect(),
+        );
         let mut turn = 0;
         Self(Worker::start(move || {
             std::thread::sleep(pause);
             turn += 1;
-            sockets[turn % sockets.len()].send_to(&[0; 22], (to, PORT)).is_ok().into()
+            sockets[turn % sockets.len()]
+                .send_to(&[0; 22], (to, PORT))
+                .is_ok()
+                .into()
         }))
     }
 
@@ -61,7 +70,9 @@ impl Flow {
     pub fn burst(from: &Host, to: &str, count: usize, size: usize) {
         let socket = socket(from, to);
         for _ in 0..count {
-            socket.send_to(&vec![0; size], (to, PORT)).expect("a route to the target");
+            socket
+                .send_to(&vec![0; size], (to, PORT))
+                .expect("a route to the target");
         }
     }
 
@@ -78,7 +89,14 @@ impl Flow {
 }
 
 fn socket(host: &Host, to: &str) -> UdpSocket {
-    host.enter(|| UdpSocket::bind(if to.contains(':') { "[::]:0" } else { "0.0.0.0:0" })).expect("a socket")
+    host.enter(|| {
+        UdpSocket::bind(if to.contains(':') {
+            "[::]:0"
+        } else {
+            "0.0.0.0:0"
+        })
+    })
+    .expect("a socket")
 }
 
 /// Counts the datagrams that reach a socket on one address.
@@ -86,10 +104,15 @@ pub struct Sink(Worker);
 
 impl Sink {
     pub fn open(host: &Host, address: &str) -> Self {
-        let socket = host.enter(|| UdpSocket::bind((address, PORT))).expect("the address is the host's");
-        socket.set_read_timeout(Some(Duration::from_millis(20))).expect("a timeout");
+        let socket = host
+            .enter(|| UdpSocket::bind((address, PORT)))
+            .expect("the address is the host's");
+        socket
+            .set_read_timeout(Some(Duration::from_millis(20)))
+            .expect("a timeout");
         // Past the system's limit, so that a reader which is kept waiting loses nothing.
-        rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, 32 << 20).expect("root may");
+        rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, 32 << 20)
+            .expect("root may");
         Self(Worker::start(move || socket.recv(&mut [0]).is_ok().into()))
     }
 

@@ -11,12 +11,21 @@ use felis_lab::{Felis, Host, PATIENCE, Ran, Site, http};
 use crate::{HEAD, binary, cli, start};
 
 fn config(api: &str) -> String {
-    format!("api.listen = ':59179'\n{api}\n{HEAD}{}", Site::constant_vip("web", "198.51.100.10"))
+    format!(
+        "api.listen = ':59179'\n{api}\n{HEAD}{}",
+        Site::constant_vip("web", "198.51.100.10")
+    )
 }
 
 fn status(from: &Host, request: &str, headers: &[&str]) -> u16 {
-    let server = if from.name == "edge" { "127.0.0.1:59179" } else { "192.0.2.2:59179" };
-    http::request(from, server, request, headers, "").unwrap().status
+    let server = if from.name == "edge" {
+        "127.0.0.1:59179"
+    } else {
+        "192.0.2.2:59179"
+    };
+    http::request(from, server, request, headers, "")
+        .unwrap()
+        .status
 }
 
 #[test]
@@ -26,31 +35,81 @@ fn without_a_token_tcp_takes_only_reload_and_check_from_loopback_and_not_from_ot
     let (near, far) = (&site.edge, &site.router);
     for (from, request, headers, expected) in [
         (near, "POST /api/v1/reload", &[][..], 200),
-        (near, "POST /api/v1/vips/web/check", &["Origin: http://127.0.0.1:59179"], 200),
-        (near, "POST /api/v1/reload", &["Origin: https://other.example"], 403),
+        (
+            near,
+            "POST /api/v1/vips/web/check",
+            &["Origin: http://127.0.0.1:59179"],
+            200,
+        ),
+        (
+            near,
+            "POST /api/v1/reload",
+            &["Origin: https://other.example"],
+            403,
+        ),
         (near, "POST /api/v1/reload", &["Origin: null"], 403),
-        (near, "POST /api/v1/reload", &["Sec-Fetch-Site: same-site"], 403),
-        (near, "POST /api/v1/reload", &["Host: rebound.example:59179", "Origin: http://rebound.example:59179"], 403),
+        (
+            near,
+            "POST /api/v1/reload",
+            &["Sec-Fetch-Site: same-site"],
+            403,
+        ),
+        (
+            near,
+            "POST /api/v1/reload",
+            &[
+                "Host: rebound.example:59179",
+                "Origin: http://rebound.example:59179",
+            ],
+            403,
+        ),
         (near, "GET /status", &["Host: rebound.example"], 403),
         (near, "GET /metrics", &["Host: rebound.example"], 403),
         (near, "GET /api/v1/reload", &[], 405),
         (near, "PUT /api/v1/drain", &[], 403),
-        (near, "DELETE /api/v1/vips/web/drain", &["Authorization: Bearer "], 403),
+        (
+            near,
+            "DELETE /api/v1/vips/web/drain",
+            &["Authorization: Bearer "],
+            403,
+        ),
         (far, "POST /api/v1/reload", &[], 403),
         (far, "GET /status", &["Host: edge.example:59179"], 200),
         (far, "GET /metrics", &["Host: any.example"], 200),
     ] {
-        assert_eq!(status(from, request, headers), expected, "{request} {headers:?} from {}", from.name);
+        assert_eq!(
+            status(from, request, headers),
+            expected,
+            "{request} {headers:?} from {}",
+            from.name
+        );
     }
-    assert_eq!(std::fs::metadata(site.edge.path("felis.sock")).unwrap().permissions().mode() & 0o777, 0o660);
+    assert_eq!(
+        std::fs::metadata(site.edge.path("felis.sock"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777,
+        0o660
+    );
 }
 
 #[test]
 fn with_a_token_every_change_needs_it_and_it_shows_nowhere() {
     let site = Site::new();
-    let felis = start(&site, &config("api.token = 'hunter2'\nlogging.level = 'debug'"));
+    let felis = start(
+        &site,
+        &config("api.token = 'hunter2'\nlogging.level = 'debug'"),
+    );
     for wrong in ["Bearer hunter", "Bearer hunter2h", "Basic hunter2", ""] {
-        assert_eq!(status(&site.edge, "POST /api/v1/reload", &[&format!("Authorization: {wrong}")]), 401);
+        assert_eq!(
+            status(
+                &site.edge,
+                "POST /api/v1/reload",
+                &[&format!("Authorization: {wrong}")]
+            ),
+            401
+        );
     }
     let put = |body: &str| {
         http::request(
@@ -62,7 +121,12 @@ fn with_a_token_every_change_needs_it_and_it_shows_nowhere() {
         )
     };
     assert_eq!(
-        [r#"{"withdrew": true}"#, &" ".repeat(20_000), r#"{"withdraw": true}"#].map(|body| put(body).unwrap().status),
+        [
+            r#"{"withdrew": true}"#,
+            &" ".repeat(20_000),
+            r#"{"withdraw": true}"#
+        ]
+        .map(|body| put(body).unwrap().status),
         [400, 413, 200]
     );
     assert_eq!(felis.vip("web")["state_name"], "withdrawn");
@@ -76,9 +140,13 @@ fn with_a_token_every_change_needs_it_and_it_shows_nowhere() {
     )
     .expect(0, "undrained");
     assert!(
-        ![felis.process.log(), felis.http("GET /status").body, felis.http("GET /metrics").body]
-            .concat()
-            .contains("hunter2")
+        ![
+            felis.process.log(),
+            felis.http("GET /status").body,
+            felis.http("GET /metrics").body
+        ]
+        .concat()
+        .contains("hunter2")
     );
 }
 
@@ -86,15 +154,24 @@ fn with_a_token_every_change_needs_it_and_it_shows_nowhere() {
 fn idle_and_slow_clients_starve_neither_healthz_nor_the_socket() {
     let site = Site::new();
     let felis = start(&site, &config(""));
-    let starts = ["", "GET /hea", "GET /api/v1/events HTTP/1.1\r\nAccept: text/event-stream\r\n\r\n"];
+    let starts = [
+        "",
+        "GET /hea",
+        "GET /api/v1/events HTTP/1.1\r\nAccept: text/event-stream\r\n\r\n",
+    ];
     let _held: Vec<_> = starts
         .iter()
         .cycle()
         .take(600)
         .map(|start| {
-            let mut tcp = site.edge.enter(|| TcpStream::connect("127.0.0.1:59179")).unwrap();
+            let mut tcp = site
+                .edge
+                .enter(|| TcpStream::connect("127.0.0.1:59179"))
+                .unwrap();
             let mut unix = UnixStream::connect(site.edge.path("felis.sock")).unwrap();
-            tcp.write_all(start.as_bytes()).and(unix.write_all(start.as_bytes())).ok();
+            tcp.write_all(start.as_bytes())
+                .and(unix.write_all(start.as_bytes()))
+                .ok();
             (tcp, unix)
         })
         .collect();
@@ -112,17 +189,29 @@ fn each_timeout_ends_its_own_phase() {
     let slow = "[[vips]]\nname = 'slow'\nprefix = '198.51.100.11'\ncheck = { type = 'http', interval = '2h', timeout = '1h', http.host = '::1', http.port = 81 }";
     for (key, request) in [
         ("read_header", "GET /healthz HTTP/1.1\r\n"),
-        ("read", "PUT /api/v1/drain HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"),
+        (
+            "read",
+            "PUT /api/v1/drain HTTP/1.1\r\nContent-Length: 9\r\n\r\n{",
+        ),
         ("write", "POST /api/v1/vips/slow/check HTTP/1.1\r\n\r\n"),
         ("idle", "GET /healthz HTTP/1.1\r\n\r\n"),
     ] {
-        let timeouts = ["read_header", "read", "write", "idle"]
-            .map(|name| format!("api.{name}_timeout = '{}'\n", if name == key { "1s" } else { "0" }));
+        let timeouts = ["read_header", "read", "write", "idle"].map(|name| {
+            format!(
+                "api.{name}_timeout = '{}'\n",
+                if name == key { "1s" } else { "0" }
+            )
+        });
         let _felis = start(&site, &(config(&timeouts.concat()) + slow));
         let mut client = UnixStream::connect(site.edge.path("felis.sock")).unwrap();
-        client.set_read_timeout(Some(PATIENCE)).and(client.write_all(request.as_bytes())).unwrap();
+        client
+            .set_read_timeout(Some(PATIENCE))
+            .and(client.write_all(request.as_bytes()))
+            .unwrap();
         let mut reply = String::new();
-        client.read_to_string(&mut reply).unwrap_or_else(|error| panic!("{key}: {error}"));
+        client
+            .read_to_string(&mut reply)
+            .unwrap_or_else(|error| panic!("{key}: {error}"));
         assert_eq!(reply.contains("200 OK"), key == "idle");
     }
     drop(hang);
@@ -134,15 +223,34 @@ fn the_extra_listeners_serve_only_their_own_routes_and_may_not_clash() {
     Felis::configure(&site.edge, &config(""));
     let run = |metrics| {
         let mut command = Felis::run_command(&site.edge, binary());
-        command.args(["--metrics-bind-address", metrics, "--health-probe-bind-address", "127.0.0.1:8081"]);
+        command.args([
+            "--metrics-bind-address",
+            metrics,
+            "--health-probe-bind-address",
+            "127.0.0.1:8081",
+        ]);
         command
     };
-    Ran::of(&mut run(":8081"))
-        .expect(1, "--health-probe-bind-address (127.0.0.1:8081) clashes with --metrics-bind-address");
+    Ran::of(&mut run(":8081")).expect(
+        1,
+        "--health-probe-bind-address (127.0.0.1:8081) clashes with --metrics-bind-address",
+    );
     let _felis = Felis::launch(&site.edge, binary(), run(":8080"));
     let serves = |server| {
-        ["GET /metrics", "GET /healthz", "GET /status", "POST /api/v1/reload"]
-            .map(|r| http::request(&site.edge, server, r, &[], "").unwrap().status)
+        [
+            "GET /metrics",
+            "GET /healthz",
+            "GET /status",
+            "POST /api/v1/reload",
+        ]
+        .map(|r| {
+            http::request(&site.edge, server, r, &[], "")
+                .unwrap()
+                .status
+        })
     };
-    assert_eq!([serves("127.0.0.1:8080"), serves("127.0.0.1:8081")], [[200, 404, 404, 404], [404, 200, 404, 404]]);
+    assert_eq!(
+        [serves("127.0.0.1:8080"), serves("127.0.0.1:8081")],
+        [[200, 404, 404, 404], [404, 200, 404, 404]]
+    );
 }

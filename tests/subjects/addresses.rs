@@ -5,7 +5,9 @@ use felis_lab::{Signal, Site, wait_eq, wait_until};
 use crate::{HEAD, assert_has, cli, start};
 
 fn has(site: &Site, interface: &str, address: &str) -> bool {
-    site.edge.run(&format!("ip address show dev {interface}")).contains(&format!(" {address}/"))
+    site.edge
+        .run(&format!("ip address show dev {interface}"))
+        .contains(&format!(" {address}/"))
 }
 
 #[test]
@@ -13,7 +15,10 @@ fn checks_fail_while_the_address_is_missing_elsewhere_or_tentative() {
     let site = Site::new();
     let felis = start(
         &site,
-        &format!("{HEAD}{}require_local_address = true\nlocal_interface = 'eth0'", Site::vip("web", "2001:db8:f::10")),
+        &format!(
+            "{HEAD}{}require_local_address = true\nlocal_interface = 'eth0'",
+            Site::vip("web", "2001:db8:f::10")
+        ),
     );
     let detail = || felis.vip("web")["checks"][0]["last_detail"].clone();
     site.edge.run("ip address add 2001:db8:f::10/128 dev lo");
@@ -27,7 +32,8 @@ fn checks_fail_while_the_address_is_missing_elsewhere_or_tentative() {
     wait_eq(detail, "2001:db8:f::10 is still tentative");
     felis.wait_for_state("web", "announced");
     assert_eq!(felis.metric("felis_vip_local_address_assigned"), Some(1.0));
-    site.edge.run("ip address delete 2001:db8:f::10/128 dev eth0");
+    site.edge
+        .run("ip address delete 2001:db8:f::10/128 dev eth0");
     felis.wait_for_state("web", "withdrawn");
 }
 
@@ -37,13 +43,24 @@ fn a_managed_address_is_added_kept_restored_and_removed_after_its_route() {
     let bird = site.bird();
     site.edge.run("ip address add 198.51.100.99/32 dev lo");
     let managed = |name, prefixes| crate::patient_vip(name, prefixes) + "manage_address = true\n";
-    let (web, theirs) = (managed("web", "198.51.100.10 2001:db8:f::10"), managed("theirs", "198.51.100.99"));
-    let felis = start(&site, &format!("{HEAD}{web}{theirs}{}", managed("old", "198.51.100.11")));
+    let (web, theirs) = (
+        managed("web", "198.51.100.10 2001:db8:f::10"),
+        managed("theirs", "198.51.100.99"),
+    );
+    let felis = start(
+        &site,
+        &format!("{HEAD}{web}{theirs}{}", managed("old", "198.51.100.11")),
+    );
     wait_eq(|| bird.count("edge"), 4);
-    assert_eq!(felis.metric(r#"felis_check_total{vip="web",check="http",result="fail"}"#), Some(0.0));
+    assert_eq!(
+        felis.metric(r#"felis_check_total{vip="web",check="http",result="fail"}"#),
+        Some(0.0)
+    );
 
     site.edge.run("ip address delete 198.51.100.10/32 dev lo");
-    wait_until("the address to return", || has(&site, "lo", "198.51.100.10"));
+    wait_until("the address to return", || {
+        has(&site, "lo", "198.51.100.10")
+    });
     site.service.fail("/web");
     felis.wait_for_state("web", "withdrawn");
     felis.wait_for_probes("web", 2);
@@ -53,7 +70,10 @@ fn a_managed_address_is_added_kept_restored_and_removed_after_its_route() {
     felis.process.signal(Signal::KILL);
     drop(felis);
     site.service.mend("/web");
-    let mut felis = start(&site, &format!("{HEAD}{web}{theirs}{}", managed("new", "198.51.100.12")));
+    let mut felis = start(
+        &site,
+        &format!("{HEAD}{web}{theirs}{}", managed("new", "198.51.100.12")),
+    );
     assert!(!has(&site, "lo", "198.51.100.11"));
     wait_eq(|| bird.count("edge"), 4);
     felis.reload(&format!("{HEAD}{web}{theirs}"));
@@ -63,7 +83,8 @@ fn a_managed_address_is_added_kept_restored_and_removed_after_its_route() {
     felis.process.signal(Signal::TERM);
     felis.process.wait();
     assert_eq!(
-        ["198.51.100.10", "2001:db8:f::10", "198.51.100.99"].map(|address| has(&site, "lo", address)),
+        ["198.51.100.10", "2001:db8:f::10", "198.51.100.99"]
+            .map(|address| has(&site, "lo", address)),
         [false, false, true]
     );
 }
@@ -75,7 +96,10 @@ fn a_reload_that_cannot_add_an_address_has_failed_and_keeps_trying() {
     let web = Site::vip("web", "198.51.100.10") + "manage_address = true\nlocal_interface = 'br0'";
     felis_lab::Felis::configure(&site.edge, &format!("{HEAD}{web}"));
     let reply = felis.http("POST /api/v1/reload");
-    assert_eq!((reply.status, &reply.json()["outcome"]), (500, &"failed".into()));
+    assert_eq!(
+        (reply.status, &reply.json()["outcome"]),
+        (500, &"failed".into())
+    );
     assert_has(&reply.json()["error"], "there is no interface br0");
     site.edge.run("ip link add br0 type bridge");
     felis.wait_for_state("web", "announced");
@@ -88,10 +112,29 @@ fn the_lower_priority_file_counts_from_the_start_whatever_the_interval() {
     let policy = format!("lower_priority_file = '{}'", file.display());
     let felis = start(
         &site,
-        &format!("{HEAD}{}", Site::vip_with("web", "198.51.100.10", "interval = '1h', timeout = '9s'", &policy)),
+        &format!(
+            "{HEAD}{}",
+            Site::vip_with(
+                "web",
+                "198.51.100.10",
+                "interval = '1h', timeout = '9s'",
+                &policy
+            )
+        ),
     );
-    let hops = || bird.wait_for_route("edge", "198.51.100.10/32").path.split(' ').count();
-    assert_eq!((hops(), felis.metric(r#"felis_vip_transitions_total{vip="web",to="announced"}"#)), (7, Some(0.0)));
+    let hops = || {
+        bird.wait_for_route("edge", "198.51.100.10/32")
+            .path
+            .split(' ')
+            .count()
+    };
+    assert_eq!(
+        (
+            hops(),
+            felis.metric(r#"felis_vip_transitions_total{vip="web",to="announced"}"#)
+        ),
+        (7, Some(0.0))
+    );
     std::fs::remove_file(file).unwrap();
     wait_eq(hops, 1);
     site.edge.write("maintenance", "");

@@ -11,11 +11,17 @@ use crate::repository;
 const HELPERS: [&str; 3] = ["clock", "sync", "text"];
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path())
+    fs::read_dir(directory)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
 }
 
 fn source(path: &Path) -> String {
-    if path.is_dir() { entries(path).map(|path| source(&path)).collect() } else { fs::read_to_string(path).unwrap() }
+    if path.is_dir() {
+        entries(path).map(|path| source(&path)).collect()
+    } else {
+        fs::read_to_string(path).unwrap()
+    }
 }
 
 /// The modules that follow `crate::`, alone or in braces.
@@ -31,9 +37,12 @@ fn imports(source: &str) -> BTreeSet<&str> {
                 _ => {}
             }
         }
-        found.extend(
-            starts.iter().filter_map(|at| path[*at..].trim_start().split(|c: char| !c.is_ascii_lowercase()).next()),
-        );
+        found.extend(starts.iter().filter_map(|at| {
+            path[*at..]
+                .trim_start()
+                .split(|c: char| !c.is_ascii_lowercase())
+                .next()
+        }));
     }
     found
 }
@@ -45,12 +54,27 @@ fn quoted(cell: &str) -> BTreeSet<&str> {
 #[test]
 fn each_module_imports_just_what_the_map_says() {
     let map = fs::read_to_string(repository().join("docs/architecture.md")).unwrap();
-    let rows = map.lines().skip_while(|line| !line.starts_with("| Module")).take_while(|line| line.starts_with('|'));
-    let rows: Vec<Vec<_>> = rows.map(|row| row.split('|').map(quoted).collect()).collect();
-    for directory in entries(&repository().join("felis-userspace/src")).filter(|path| path.is_dir()) {
-        let (module, source) = (directory.file_name().unwrap().to_str().unwrap(), source(&directory));
+    let rows = map
+        .lines()
+        .skip_while(|line| !line.starts_with("| Module"))
+        .take_while(|line| line.starts_with('|'));
+    let rows: Vec<Vec<_>> = rows
+        .map(|row| row.split('|').map(quoted).collect())
+        .collect();
+    for directory in entries(&repository().join("felis-userspace/src")).filter(|path| path.is_dir())
+    {
+        let (module, source) = (
+            directory.file_name().unwrap().to_str().unwrap(),
+            source(&directory),
+        );
         let mut imported = imports(&source);
         imported.retain(|name| !name.is_empty() && *name != module && !HELPERS.contains(name));
-        assert_eq!(rows.iter().find(|row| row[1].contains(module)).map(|row| &row[3]), Some(&imported), "{module}");
+        assert_eq!(
+            rows.iter()
+                .find(|row| row[1].contains(module))
+                .map(|row| &row[3]),
+            Some(&imported),
+            "{module}"
+        );
     }
 }

@@ -13,16 +13,28 @@ fn bfd(milliseconds: u32) -> String {
 }
 
 fn router(site: &Site, neighbor: &str, milliseconds: u32) -> Bird {
-    let protocol = format!("protocol bfd bfd1 {{ interface \"*\" {{ interval {milliseconds} ms; multiplier 3; }}; }}");
-    site.bird_with(&format!("local as 65000; neighbor {neighbor} as 65001; bfd;"), "", &protocol)
+    let protocol = format!(
+        "protocol bfd bfd1 {{ interface \"*\" {{ interval {milliseconds} ms; multiplier 3; }}; }}"
+    );
+    site.bird_with(
+        &format!("local as 65000; neighbor {neighbor} as 65001; bfd;"),
+        "",
+        &protocol,
+    )
 }
 
 fn wait_until_up(felis: &Felis, bird: &Bird, detection: f64) {
     wait_eq(
-        || felis.http("GET /status?limit=0").json()["peers"][0]["bfd"]["detection_time_seconds"].clone(),
+        || {
+            felis.http("GET /status?limit=0").json()["peers"][0]["bfd"]["detection_time_seconds"]
+                .clone()
+        },
         detection,
     );
-    wait_until("BFD at the router", || bird.ask("show bfd sessions").contains(&format!("{detection:.3}")));
+    wait_until("BFD at the router", || {
+        bird.ask("show bfd sessions")
+            .contains(&format!("{detection:.3}"))
+    });
     wait_until("routes", || bird.count("edge") > 0);
 }
 
@@ -33,7 +45,14 @@ fn a_frozen_felis_or_a_cut_link_loses_its_routes_in_both_families() {
     for (ours, theirs) in [("192.0.2.2", "192.0.2.1"), ("2001:db8::2", "2001:db8::1")] {
         let bird = router(&site, ours, 50);
         let head = HEAD.replace("address = '192.0.2.1'", &format!("address = '{theirs}'"));
-        let felis = start(&site, &format!("{head}{}{}", bfd(50), Site::constant_vip("web", "198.51.100.10")));
+        let felis = start(
+            &site,
+            &format!(
+                "{head}{}{}",
+                bfd(50),
+                Site::constant_vip("web", "198.51.100.10")
+            ),
+        );
         wait_until_up(&felis, &bird, 0.15);
         felis.process.signal(Signal::STOP);
         wait_eq(|| bird.count("edge"), 0);
@@ -44,8 +63,14 @@ fn a_frozen_felis_or_a_cut_link_loses_its_routes_in_both_families() {
             .write("cut.nft", "table inet cut { chain in { type filter hook input priority 0; iifname eth0 drop; }; }");
         site.edge.run("nft -f cut.nft");
         wait_eq(|| bird.count("edge"), 0);
-        wait_eq(|| felis.status()["peers"][0]["bfd"]["last_error"].clone(), "no packet within the detection time");
-        assert_has(felis.cli("events").text, "BGP down: sent Cease: BFD Down (6/10)");
+        wait_eq(
+            || felis.status()["peers"][0]["bfd"]["last_error"].clone(),
+            "no packet within the detection time",
+        );
+        assert_has(
+            felis.cli("events").text,
+            "BGP down: sent Cease: BFD Down (6/10)",
+        );
         site.edge.run("nft flush ruleset");
     }
 }
@@ -54,9 +79,19 @@ fn a_frozen_felis_or_a_cut_link_loses_its_routes_in_both_families() {
 fn bfd_that_never_came_up_or_is_switched_off_or_is_spoofed_leaves_bgp_alone() {
     let site = Site::new();
     let bird = site.bird();
-    let socket = site.router.enter(|| UdpSocket::bind("192.0.2.1:3784")).unwrap();
+    let socket = site
+        .router
+        .enter(|| UdpSocket::bind("192.0.2.1:3784"))
+        .unwrap();
     socket.set_read_timeout(Some(felis_lab::PATIENCE)).unwrap();
-    let felis = start(&site, &format!("{HEAD}{}{}", bfd(300), Site::constant_vip("web", "198.51.100.10")));
+    let felis = start(
+        &site,
+        &format!(
+            "{HEAD}{}{}",
+            bfd(300),
+            Site::constant_vip("web", "198.51.100.10")
+        ),
+    );
     wait_eq(|| bird.count("edge"), 1);
     let hear = || {
         let mut packet = [0; 24];
@@ -67,7 +102,14 @@ fn bfd_that_never_came_up_or_is_switched_off_or_is_spoofed_leaves_bgp_alone() {
     let say = |flags: u8, ttl| {
         let minute = 60_000_000_u32.to_be_bytes();
         socket.set_ttl(ttl).unwrap();
-        let packet = [&[0x20, flags, 3, 24, 0, 0, 0, 9], &first[4..8], &minute, &[0, 1, 0, 0], &[0; 4]].concat();
+        let packet = [
+            &[0x20, flags, 3, 24, 0, 0, 0, 9],
+            &first[4..8],
+            &minute,
+            &[0, 1, 0, 0],
+            &[0; 4],
+        ]
+        .concat();
         socket.send_to(&packet, "192.0.2.2:3784").unwrap();
     };
     let state = || felis.status()["peers"][0]["bfd"]["state"].clone();
@@ -76,17 +118,30 @@ fn bfd_that_never_came_up_or_is_switched_off_or_is_spoofed_leaves_bgp_alone() {
     // Down from a hop away is ignored; the final that answers the poll shows that it has been seen.
     say(0x40, 254);
     say(0xe0, 255);
-    assert_eq!(std::iter::repeat_with(hear).find(|packet| packet[1] & 0x10 != 0).unwrap()[1] >> 6, 3);
+    assert_eq!(
+        std::iter::repeat_with(hear)
+            .find(|packet| packet[1] & 0x10 != 0)
+            .unwrap()[1]
+            >> 6,
+        3
+    );
     say(0x00, 255);
     wait_eq(state, "down");
-    assert_eq!((felis.metric("felis_bgp_session_flaps_total"), bird.changes("edge")), (Some(0.0), (1, 0)));
+    assert_eq!(
+        (
+            felis.metric("felis_bgp_session_flaps_total"),
+            bird.changes("edge")
+        ),
+        (Some(0.0), (1, 0))
+    );
 }
 
 #[test]
 fn a_port_that_the_hosts_own_daemon_holds_is_a_clear_error() {
     let site = Site::new();
     let _held = site.edge.enter(|| UdpSocket::bind("0.0.0.0:3784")).unwrap();
-    refusal(&site.edge, &format!("vips = []\n{HEAD}{}", bfd(300))).expect(1, "holds the port. Switch BFD off there");
+    refusal(&site.edge, &format!("vips = []\n{HEAD}{}", bfd(300)))
+        .expect(1, "holds the port. Switch BFD off there");
 }
 
 #[test]
@@ -96,20 +151,33 @@ fn a_flood_with_scrapes_and_reloads_flaps_nothing() {
     site.service.fail("/shut");
     let config = |round: u32| {
         let churn = (0..300).map(|n| {
-            Site::constant_vip(&format!("v{}", n + round % 2 * 300), &Site::address(n + round % 2 * 300).to_string())
+            Site::constant_vip(
+                &format!("v{}", n + round % 2 * 300),
+                &Site::address(n + round % 2 * 300).to_string(),
+            )
         });
-        format!("{HEAD}{}{}{}", bfd(100), Site::vip("shut", "198.51.100.2"), churn.collect::<String>())
+        format!(
+            "{HEAD}{}{}{}",
+            bfd(100),
+            Site::vip("shut", "198.51.100.2"),
+            churn.collect::<String>()
+        )
     };
     let felis = start(&site, &config(0));
     wait_until_up(&felis, &bird, 0.3);
     let flood = Flow::start(&site.router, "198.51.100.2", Duration::ZERO);
     std::thread::scope(|scope| {
-        let reloads =
-            scope.spawn(|| (1..=15).for_each(|round| assert_eq!(felis.reload(&config(round))["outcome"], "applied")));
+        let reloads = scope.spawn(|| {
+            (1..=15)
+                .for_each(|round| assert_eq!(felis.reload(&config(round))["outcome"], "applied"))
+        });
         while !reloads.is_finished() {
             assert_eq!(felis.http("GET /metrics").status, 200);
         }
     });
     assert!(flood.stop() > 10_000);
-    assert!(!felis.process.log().contains("BFD down") && felis.metric("felis_bgp_session_flaps_total") == Some(0.0));
+    assert!(
+        !felis.process.log().contains("BFD down")
+            && felis.metric("felis_bgp_session_flaps_total") == Some(0.0)
+    );
 }

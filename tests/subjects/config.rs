@@ -11,26 +11,47 @@ fn every_sample_in_the_manual_is_valid_and_fits_the_schema() {
     let host = Lab::new().host("host");
     host.write("schema.json", cli(&host, "schema").text);
     let mut files = Vec::new();
-    let documents = std::fs::read_dir(repository().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    for document in
-        documents.chain([repository().join("README.md")]).filter(|path| path.extension() == Some("md".as_ref()))
+    let documents = std::fs::read_dir(repository().join("docs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    for document in documents
+        .chain([repository().join("README.md")])
+        .filter(|path| path.extension() == Some("md".as_ref()))
     {
         for format in ["toml", "yaml"] {
             for sample in samples(&document, format) {
                 // A sample of VIPs alone gets the rest of a file.
-                let whole = if sample.contains("schema") { sample } else { format!("schema = 'v1'\n{HEAD}{sample}") };
-                files.push(
-                    host.write(&format!("{}-{}.{format}", document.file_stem().unwrap().display(), files.len()), whole),
-                );
+                let whole = if sample.contains("schema") {
+                    sample
+                } else {
+                    format!("schema = 'v1'\n{HEAD}{sample}")
+                };
+                files.push(host.write(
+                    &format!(
+                        "{}-{}.{format}",
+                        document.file_stem().unwrap().display(),
+                        files.len()
+                    ),
+                    whole,
+                ));
             }
         }
     }
     assert!(files.len() >= 8, "{files:?}");
-    files.extend(["felis.toml", "felis.yaml"].map(|name| repository().join("felis-userspace/dist").join(name)));
+    files.extend(
+        ["felis.toml", "felis.yaml"]
+            .map(|name| repository().join("felis-userspace/dist").join(name)),
+    );
     let script = "import json, sys, tomllib, jsonschema, yaml\n\
         load = tomllib.load if sys.argv[1].endswith('toml') else yaml.safe_load\n\
         jsonschema.validate(load(open(sys.argv[1], 'rb')), json.load(open('schema.json')))";
-    let fits = |file: &std::path::Path| Ran::of(host.command("/usr/bin/python3").args(["-c", script]).arg(file));
+    let fits = |file: &std::path::Path| {
+        Ran::of(
+            host.command("/usr/bin/python3")
+                .args(["-c", script])
+                .arg(file),
+        )
+    };
     for file in &files {
         let ran = Ran::of(
             host.command(binary())
@@ -43,16 +64,25 @@ fn every_sample_in_the_manual_is_valid_and_fits_the_schema() {
         assert!(!ran.text.contains("warning"), "{}", ran.text);
         fits(file).expect(0, "");
     }
-    fits(&host.write("typo.toml", format!("schema = 'v1'\nvips = []\n{HEAD}pasive = true"))).expect(1, "pasive");
+    fits(&host.write(
+        "typo.toml",
+        format!("schema = 'v1'\nvips = []\n{HEAD}pasive = true"),
+    ))
+    .expect(1, "pasive");
 }
 
 #[test]
 fn validate_builds_the_probes_and_an_unusable_file_is_exit_status_2() {
     let host = Lab::new().host("host");
     host.write("ca.pem", "not a certificate");
-    let vip = |n, check| format!("[[vips]]\nname = 'v{n}'\nprefix = '198.51.100.{n}'\ncheck = {{ {check} }}\n");
+    let vip = |n, check| {
+        format!("[[vips]]\nname = 'v{n}'\nprefix = '198.51.100.{n}'\ncheck = {{ {check} }}\n")
+    };
     let vips = [
-        vip(1, "type = 'http', http = { proto = 'https', tls_ca_cert = 'ca.pem' }"),
+        vip(
+            1,
+            "type = 'http', http = { proto = 'https', tls_ca_cert = 'ca.pem' }",
+        ),
         vip(2, "type = 'http', http.response_jq = 'nosuch(1)'"),
         vip(3, "type = 'exec', exec.command = 'curl -u a:hunter2 x'"),
     ];
@@ -69,9 +99,11 @@ fn validate_builds_the_probes_and_an_unusable_file_is_exit_status_2() {
         assert!(!ran.text.contains("hunter2"));
     }
     host.run("mkfifo pipe.toml");
-    for (file, error) in
-        [("none.toml", "No such file"), ("pipe.toml", "not a regular file"), ("ca.pem", "must end in .toml")]
-    {
+    for (file, error) in [
+        ("none.toml", "No such file"),
+        ("pipe.toml", "not a regular file"),
+        ("ca.pem", "must end in .toml"),
+    ] {
         cli(&host, &format!("validate --config {file}")).expect(2, error);
     }
     cli(&host, "validate --confg a.toml").expect(2, "--config");
@@ -80,37 +112,94 @@ fn validate_builds_the_probes_and_an_unusable_file_is_exit_status_2() {
 #[test]
 fn files_past_a_limit_are_refused_by_name_within_256_mb() {
     let host = Lab::new().host("host");
-    let repeat = |count: u32, item: &dyn Fn(u32) -> String| (0..count).map(item).collect::<String>();
+    let repeat =
+        |count: u32, item: &dyn Fn(u32) -> String| (0..count).map(item).collect::<String>();
     let toml = |rest: String| format!("schema = 'v1'\n{HEAD}{rest}");
     let mut bomb = "x-0: &a0 [x, x, x, x, x, x, x, x, x]\n".to_owned();
-    (1..30).for_each(|n| writeln!(bomb, "x-{n}: &a{n} [{}]", format!("*a{}, ", n - 1).repeat(9)).unwrap());
-    let neighbor = |n| format!("[[bgp.neighbors]]\nname = 'n{n}'\naddress = '{}'\npeer_asn = 1\n", Site::address(n));
+    (1..30).for_each(|n| {
+        writeln!(
+            bomb,
+            "x-{n}: &a{n} [{}]",
+            format!("*a{}, ", n - 1).repeat(9)
+        )
+        .unwrap()
+    });
+    let neighbor = |n| {
+        format!(
+            "[[bgp.neighbors]]\nname = 'n{n}'\naddress = '{}'\npeer_asn = 1\n",
+            Site::address(n)
+        )
+    };
     let checks = repeat(33, &|n| format!("{{ type = 'always', name = 'c{n}' }},"));
     for (format, text, limit) in [
         ("toml", "#".repeat((64 << 20) + 1), "64 MiB"),
         ("toml", format!("a = {}", "[".repeat(1 << 20)), "64 levels"),
-        ("toml", format!("{}a = 1", "a.".repeat(1 << 20)), "64 levels"),
-        ("yaml", "[".repeat(1 << 20), "64 levels"),
-        ("yaml", "- ".repeat(1 << 20), "64 levels"),
-        ("yaml", repeat(99, &|n| format!("x-{}: &a{} [*a{n}]\n", n + 1, n + 1)).replace("*a0", "x"), "64 levels"),
-        ("yaml", bomb, "alias expansion"),
-        ("yaml", format!("x-a: &a {}\nx-b: [{}]", "x".repeat(1 << 20), "*a, ".repeat(999)), "alias expansion"),
         (
             "toml",
-            toml(repeat(65_537, &|n| Site::vip(&format!("v{n}"), &Site::address(n).to_string()))),
+            format!("{}a = 1", "a.".repeat(1 << 20)),
+            "64 levels",
+        ),
+        ("yaml", "[".repeat(1 << 20), "64 levels"),
+        ("yaml", "- ".repeat(1 << 20), "64 levels"),
+        (
+            "yaml",
+            repeat(99, &|n| format!("x-{}: &a{} [*a{n}]\n", n + 1, n + 1)).replace("*a0", "x"),
+            "64 levels",
+        ),
+        ("yaml", bomb, "alias expansion"),
+        (
+            "yaml",
+            format!(
+                "x-a: &a {}\nx-b: [{}]",
+                "x".repeat(1 << 20),
+                "*a, ".repeat(999)
+            ),
+            "alias expansion",
+        ),
+        (
+            "toml",
+            toml(repeat(65_537, &|n| {
+                Site::vip(&format!("v{n}"), &Site::address(n).to_string())
+            })),
             "65,536 prefixes",
         ),
         (
             "yaml",
-            format!("vips:\n{}", repeat(65_537, &|n| format!("- {{ name: v{n}, prefix: {} }}\n", Site::address(n)))),
+            format!(
+                "vips:\n{}",
+                repeat(65_537, &|n| format!(
+                    "- {{ name: v{n}, prefix: {} }}\n",
+                    Site::address(n)
+                ))
+            ),
             "65,536 prefixes",
         ),
         ("toml", toml(repeat(256, &neighbor)), "256 neighbors"),
-        ("toml", toml(format!("[[vips]]\nname = 'v'\nprefix = '198.51.100.1'\nchecks = [{checks}]")), "32 checks"),
-        ("toml", toml(Site::vip_with("v", "198.51.100.1", "interval = '9ms', timeout = '1ms'", "")), "limit of 10ms"),
+        (
+            "toml",
+            toml(format!(
+                "[[vips]]\nname = 'v'\nprefix = '198.51.100.1'\nchecks = [{checks}]"
+            )),
+            "32 checks",
+        ),
+        (
+            "toml",
+            toml(Site::vip_with(
+                "v",
+                "198.51.100.1",
+                "interval = '9ms', timeout = '1ms'",
+                "",
+            )),
+            "limit of 10ms",
+        ),
     ] {
         let file = host.write(&format!("big.{format}"), text);
-        Ran::of(host.line("prlimit --data=256000000").arg(binary()).args(["validate", "--config"]).arg(file))
-            .expect(2, limit);
+        Ran::of(
+            host.line("prlimit --data=256000000")
+                .arg(binary())
+                .args(["validate", "--config"])
+                .arg(file),
+        )
+        .expect(2, limit);
     }
 }

@@ -9,7 +9,11 @@ use crate::{HEAD, assert_has, refusal, start};
 const WEB: &str = "198.51.100.10/32";
 
 fn config() -> String {
-    format!("{HEAD}{}{}", Site::constant_vip("dns/ü 1", "198.51.100.53"), Site::constant_vip("web", WEB))
+    format!(
+        "{HEAD}{}{}",
+        Site::constant_vip("dns/ü 1", "198.51.100.53"),
+        Site::constant_vip("web", WEB)
+    )
 }
 
 #[test]
@@ -17,8 +21,12 @@ fn a_drain_lowers_priority_or_withdraws_and_keeps_the_session() {
     let site = Site::new();
     let (bird, felis) = (site.bird(), start(&site, &config()));
     wait_eq(|| bird.count("edge"), 2);
-    felis.cli("drain web wbe").expect(1, "there is no VIP named `wbe`; nothing was drained");
-    felis.cli("drain web --reason disks").expect(0, "drained web");
+    felis
+        .cli("drain web wbe")
+        .expect(1, "there is no VIP named `wbe`; nothing was drained");
+    felis
+        .cli("drain web --reason disks")
+        .expect(0, "drained web");
     wait_eq(|| bird.wait_for_route("edge", WEB).communities, "(65535,0)");
     assert_eq!(bird.routes("edge")[WEB].path.split(' ').count(), 7);
     felis.cli("status").expect(0, "drained: disks");
@@ -27,11 +35,16 @@ fn a_drain_lowers_priority_or_withdraws_and_keeps_the_session() {
     wait_eq(|| bird.prefixes("edge"), [WEB]);
     felis.cli("drain --withdraw").expect(0, "drained the node");
     wait_eq(|| bird.count("edge"), 0);
-    felis.cli("undrain").expect(0, "still drained by name: dns/ü 1, web");
+    felis
+        .cli("undrain")
+        .expect(0, "still drained by name: dns/ü 1, web");
     felis.cli("undrain web").expect(0, "undrained web");
     wait_eq(|| bird.wait_for_route("edge", WEB).path, "65001");
     assert_eq!(
-        (felis.metric("felis_bgp_session_flaps_total"), felis.metric("felis_vip_drained")),
+        (
+            felis.metric("felis_bgp_session_flaps_total"),
+            felis.metric("felis_vip_drained")
+        ),
         (Some(0.0), Some(1.0))
     );
 }
@@ -50,8 +63,15 @@ fn the_lock_survives_reload_and_kill_with_no_full_priority_in_between() {
 
     let felis = start(&site, &config());
     wait_eq(|| bird.count("edge"), 2);
-    assert_eq!((&felis.status()["drains"], bird.changes("edge")), (&lock, (2, 0)));
-    assert!(bird.routes("edge").values().all(|route| route.communities == "(65535,0)"));
+    assert_eq!(
+        (&felis.status()["drains"], bird.changes("edge")),
+        (&lock, (2, 0))
+    );
+    assert!(
+        bird.routes("edge")
+            .values()
+            .all(|route| route.communities == "(65535,0)")
+    );
 }
 
 #[test]
@@ -61,14 +81,19 @@ fn a_full_disk_fails_the_command_and_an_unreadable_lock_stops_start_up() {
     site.edge.run("mount -t tmpfs -o size=8k small state");
     let felis = start(&site, &config());
     felis.cli("drain web").expect(0, "drained");
-    site.edge.try_run("dd if=/dev/zero of=state/filler").unwrap_err();
+    site.edge
+        .try_run("dd if=/dev/zero of=state/filler")
+        .unwrap_err();
     felis.cli("drain").expect(1, "No space left on device");
     assert!(felis.status()["drains"]["node"].is_null());
     drop(felis);
     start(&site, &config()).wait_for_state("web", "pessimized");
 
     std::fs::write(site.edge.path("state/drain.json"), "{\"version\": 1, \"no").unwrap();
-    refusal(&site.edge, &config()).expect(1, "cannot read the drain lock /run/lab/edge/state/drain.json");
+    refusal(&site.edge, &config()).expect(
+        1,
+        "cannot read the drain lock /run/lab/edge/state/drain.json",
+    );
 }
 
 #[test]
@@ -76,12 +101,24 @@ fn wait_returns_when_the_traffic_has_stopped_and_not_before() {
     let site = Site::new();
     let felis = start(&site, &config());
     let flow = Flow::start(&site.router, "198.51.100.10", Duration::from_millis(5));
-    felis.cli("drain --wait --timeout 1s").expect(1, "packets/s still arrive after 1s");
-    felis.cli("drain --wait --threshold 5000").expect(0, "the traffic has stopped");
+    felis
+        .cli("drain --wait --timeout 1s")
+        .expect(1, "packets/s still arrive after 1s");
+    felis
+        .cli("drain --wait --threshold 5000")
+        .expect(0, "the traffic has stopped");
 
-    let mut waiting = Process::start(felis.command("drain web --withdraw --wait"), site.edge.path("drain.log"));
-    wait_until("three readings", || waiting.log().matches("packets/s").count() >= 3);
-    assert!(waiting.exited().is_none(), "dropped packets are traffic too");
+    let mut waiting = Process::start(
+        felis.command("drain web --withdraw --wait"),
+        site.edge.path("drain.log"),
+    );
+    wait_until("three readings", || {
+        waiting.log().matches("packets/s").count() >= 3
+    });
+    assert!(
+        waiting.exited().is_none(),
+        "dropped packets are traffic too"
+    );
     drop(flow);
     assert!(waiting.wait().success());
     assert_has(waiting.log(), "  0 packets/s\nthe traffic has stopped");
@@ -93,17 +130,30 @@ fn sigterm_withdraws_and_keeps_passing_until_the_traffic_stops_or_time_is_up_or_
     let site = Site::new();
     site.edge.run("ip address add 198.51.100.10/32 dev lo");
     let (bird, sink) = (site.bird(), Sink::open(&site.edge, "198.51.100.10"));
-    let endings: [(&str, Ending); 3] =
-        [("1h", |_, flow| *flow = None), ("1h", |felis, _| felis.process.signal(Signal::TERM)), ("4s", |_, _| {})];
+    let endings: [(&str, Ending); 3] = [
+        ("1h", |_, flow| *flow = None),
+        ("1h", |felis, _| felis.process.signal(Signal::TERM)),
+        ("4s", |_, _| {}),
+    ];
     for (wait, end) in endings {
-        let mut felis = start(&site, &format!("bgp.shutdown_wait = '{wait}'\n{}", config()));
+        let mut felis = start(
+            &site,
+            &format!("bgp.shutdown_wait = '{wait}'\n{}", config()),
+        );
         wait_eq(|| bird.count("edge"), 2);
-        let mut flow = Some(Flow::start(&site.router, "198.51.100.10", Duration::from_millis(5)));
+        let mut flow = Some(Flow::start(
+            &site.router,
+            "198.51.100.10",
+            Duration::from_millis(5),
+        ));
         felis.process.signal(Signal::TERM);
         wait_eq(|| bird.changes("edge"), (2, 2));
         let before = sink.received();
         wait_until("a second of packets", || sink.received() > before + 200);
-        assert_eq!((felis.packets("web").1, felis.http("GET /readyz").status), (0, 503));
+        assert_eq!(
+            (felis.packets("web").1, felis.http("GET /readyz").status),
+            (0, 503)
+        );
         end(&felis, &mut flow);
         assert!(felis.process.wait().success());
     }

@@ -12,9 +12,18 @@ fn a_failing_service_loses_its_routes_and_its_packets_and_gets_them_back() {
     site.edge.run("ip address add 198.51.100.10/32 dev lo");
     let (bird, sink) = (site.bird(), Sink::open(&site.edge, "198.51.100.10"));
     let felis = start(&site, &format!("{HEAD}{}", Site::vip("web", BOTH)));
-    wait_eq(|| bird.prefixes("edge"), ["198.51.100.10/32", "2001:db8:f::10/128"]);
+    wait_eq(
+        || bird.prefixes("edge"),
+        ["198.51.100.10/32", "2001:db8:f::10/128"],
+    );
     let routes = bird.routes("edge");
-    assert_eq!((&*routes["198.51.100.10/32"].path, &*routes["198.51.100.10/32"].next_hop), ("65001", "192.0.2.2"));
+    assert_eq!(
+        (
+            &*routes["198.51.100.10/32"].path,
+            &*routes["198.51.100.10/32"].next_hop
+        ),
+        ("65001", "192.0.2.2")
+    );
     assert_eq!(routes["2001:db8:f::10/128"].next_hop, "2001:db8::2");
     felis.wait_until_ready();
     Flow::burst(&site.router, "198.51.100.10", 10, 22);
@@ -23,7 +32,10 @@ fn a_failing_service_loses_its_routes_and_its_packets_and_gets_them_back() {
     site.service.fail("/web");
     wait_eq(|| bird.count("edge"), 0);
     felis.wait_for_state("web", "withdrawn");
-    assert_eq!(felis.vip("web")["last_transition_reason"], "check http is unhealthy: status 503, expected 200");
+    assert_eq!(
+        felis.vip("web")["last_transition_reason"],
+        "check http is unhealthy: status 503, expected 200"
+    );
     Flow::burst(&site.router, "198.51.100.10", 7, 22);
     Flow::burst(&site.router, "2001:db8:f::10", 3, 22);
     wait_eq(|| felis.packets("web"), (10, 10));
@@ -38,7 +50,11 @@ fn a_failing_service_loses_its_routes_and_its_packets_and_gets_them_back() {
     Flow::burst(&site.router, "198.51.100.10", 5, 22);
     wait_eq(|| sink.received(), 15);
     felis.wait_for_probes("web", 5);
-    assert_eq!(bird.changes("edge"), (4, 2), "an UPDATE goes out only when something changed");
+    assert_eq!(
+        bird.changes("edge"),
+        (4, 2),
+        "an UPDATE goes out only when something changed"
+    );
 }
 
 #[test]
@@ -48,14 +64,24 @@ fn a_vip_that_was_healthy_is_pessimized_and_one_that_never_was_is_not_announced(
     site.service.fail("/never");
     let policy = "announce = { as_path_prepend = 1, communities = ['65001:100'] }, \
         lower_priority = { as_path_prepend = 2, communities = ['65001:666'] }";
-    let vips = Site::vip_with("web", "198.51.100.10", "", policy) + &Site::vip_with("never", "198.51.100.11", "", "");
+    let vips = Site::vip_with("web", "198.51.100.10", "", policy)
+        + &Site::vip_with("never", "198.51.100.11", "", "");
     let felis = start(&site, &format!("{HEAD}{vips}"));
     let route = bird.wait_for_route("edge", "198.51.100.10/32");
-    assert_eq!((&*route.path, &*route.communities), ("65001 65001", "(65001,100)"));
+    assert_eq!(
+        (&*route.path, &*route.communities),
+        ("65001 65001", "(65001,100)")
+    );
 
     site.service.fail("/web");
-    wait_eq(|| bird.wait_for_route("edge", "198.51.100.10/32").path, "65001 65001 65001 65001");
-    assert_eq!(bird.routes("edge")["198.51.100.10/32"].communities, "(65001,100) (65001,666)");
+    wait_eq(
+        || bird.wait_for_route("edge", "198.51.100.10/32").path,
+        "65001 65001 65001 65001",
+    );
+    assert_eq!(
+        bird.routes("edge")["198.51.100.10/32"].communities,
+        "(65001,100) (65001,666)"
+    );
     Flow::burst(&site.router, "198.51.100.10", 4, 22);
     wait_eq(|| felis.packets("web"), (4, 0));
     assert_eq!(felis.vip("never")["state_name"], "withdrawn");
@@ -66,10 +92,21 @@ fn a_vip_that_was_healthy_is_pessimized_and_one_that_never_was_is_not_announced(
 fn drop_after_lets_stragglers_pass_for_a_while_or_for_ever() {
     let site = Site::new();
     let vip = |name, prefix, delay| {
-        Site::vip_with(name, prefix, "", &format!("fail_action = 'withdraw', drop_after = '{delay}'"))
+        Site::vip_with(
+            name,
+            prefix,
+            "",
+            &format!("fail_action = 'withdraw', drop_after = '{delay}'"),
+        )
     };
-    let felis =
-        start(&site, &format!("{HEAD}{}{}", vip("late", "198.51.100.1", "3s"), vip("never", "198.51.100.2", "never")));
+    let felis = start(
+        &site,
+        &format!(
+            "{HEAD}{}{}",
+            vip("late", "198.51.100.1", "3s"),
+            vip("never", "198.51.100.2", "never")
+        ),
+    );
     for name in ["late", "never"] {
         felis.wait_for_state(name, "announced");
         site.service.fail(&format!("/{name}"));
@@ -79,7 +116,10 @@ fn drop_after_lets_stragglers_pass_for_a_while_or_for_ever() {
     wait_eq(|| felis.vip("late")["dropping"].clone(), true);
     Flow::burst(&site.router, "198.51.100.1", 2, 22);
     Flow::burst(&site.router, "198.51.100.2", 3, 22);
-    wait_eq(|| [felis.packets("late"), felis.packets("never")], [(1, 2), (3, 0)]);
+    wait_eq(
+        || [felis.packets("late"), felis.packets("never")],
+        [(1, 2), (3, 0)],
+    );
     assert_eq!(felis.vip("never")["state_name"], "withdrawn");
 }
 
@@ -87,32 +127,63 @@ fn drop_after_lets_stragglers_pass_for_a_while_or_for_ever() {
 fn every_neighbor_gets_its_routes_again_after_a_restart() {
     let site = Site::new();
     let second = site.lab.host("second");
-    site.lab.cable((&site.edge, "eth1", "203.0.113.2/24"), (&second, "eth0", "203.0.113.1/24 2001:db8:1::1/64"));
+    site.lab.cable(
+        (&site.edge, "eth1", "203.0.113.2/24"),
+        (&second, "eth0", "203.0.113.1/24 2001:db8:1::1/64"),
+    );
     let session = |address| format!("local as 4200000000; neighbor {address} as 4200000001;");
     let first = site.bird_with(&session("192.0.2.2"), "", "");
     let other = Bird::start(&second, &Site::bird_config(&session("203.0.113.2"), "", ""));
-    let neighbor =
-        |name, address| format!("[[bgp.neighbors]]\nname = '{name}'\naddress = '{address}'\npeer_asn = 4200000000\n");
+    let neighbor = |name, address| {
+        format!(
+            "[[bgp.neighbors]]\nname = '{name}'\naddress = '{address}'\npeer_asn = 4200000000\n"
+        )
+    };
     let neighbors = neighbor("a", "192.0.2.1") + &neighbor("b", "203.0.113.1");
-    let vips = Site::constant_vip("both", BOTH) + &Site::constant_vip("only-b", "198.51.100.11") + "neighbors = ['b']";
-    let felis = start(&site, &format!("router = {{ asn = 4200000001, router_id = '192.0.2.2' }}\n{neighbors}{vips}"));
+    let vips = Site::constant_vip("both", BOTH)
+        + &Site::constant_vip("only-b", "198.51.100.11")
+        + "neighbors = ['b']";
+    let felis = start(
+        &site,
+        &format!("router = {{ asn = 4200000001, router_id = '192.0.2.2' }}\n{neighbors}{vips}"),
+    );
 
-    wait_eq(|| first.prefixes("edge"), ["198.51.100.10/32", "2001:db8:f::10/128"]);
-    wait_eq(|| other.prefixes("edge"), ["198.51.100.10/32", "198.51.100.11/32"]);
+    wait_eq(
+        || first.prefixes("edge"),
+        ["198.51.100.10/32", "2001:db8:f::10/128"],
+    );
+    wait_eq(
+        || other.prefixes("edge"),
+        ["198.51.100.10/32", "198.51.100.11/32"],
+    );
     assert_eq!(other.routes("edge")["198.51.100.10/32"].path, "4200000001");
-    assert_has(&felis.vip("both")["notes"], "cannot be sent to b: no IPv6 next hop");
+    assert_has(
+        &felis.vip("both")["notes"],
+        "cannot be sent to b: no IPv6 next hop",
+    );
     assert!(site.edge.has_xdp("eth0") && site.edge.has_xdp("eth1"));
 
     // A next hop that comes late is used.
     site.edge.run("ip address add 2001:db8:1::2/64 dev eth1");
-    assert_eq!(other.wait_for_route("edge", "2001:db8:f::10/128").next_hop, "2001:db8:1::2");
+    assert_eq!(
+        other.wait_for_route("edge", "2001:db8:f::10/128").next_hop,
+        "2001:db8:1::2"
+    );
 
     drop(first);
-    wait_until("the loss to be seen", || felis.http("GET /readyz").body.contains("neighbor a is not established"));
+    wait_until("the loss to be seen", || {
+        felis
+            .http("GET /readyz")
+            .body
+            .contains("neighbor a is not established")
+    });
     assert_eq!(felis.http("GET /healthz").status, 200);
     let first = site.bird_with(&session("192.0.2.2"), "", "");
     wait_eq(|| first.count("edge"), 2);
-    assert_eq!(felis.metric(r#"felis_bgp_session_flaps_total{neighbor="a"}"#), Some(1.0));
+    assert_eq!(
+        felis.metric(r#"felis_bgp_session_flaps_total{neighbor="a"}"#),
+        Some(1.0)
+    );
 }
 
 #[test]
@@ -132,6 +203,9 @@ fn routes_and_filter_go_with_the_daemon_however_it_ends() {
         wait_eq(|| bird.count("edge"), 0);
         wait_until("the filter to go", || !site.edge.has_xdp("eth0"));
     }
-    assert_has(bird.ask("show protocols all edge"), "felis is shutting down");
+    assert_has(
+        bird.ask("show protocols all edge"),
+        "felis is shutting down",
+    );
     assert!(!site.edge.path("pins/vips").exists() && !site.edge.path("felis.sock").exists());
 }

@@ -12,22 +12,32 @@ fn start_up_stops_with_the_cause_and_the_remedy() {
     let on = |xdp: &str| refusal(&site.edge, &format!("vips = []\n{xdp}\n{HEAD}"));
     on("xdp.interfaces = ['eth9']").expect(1, "there is no interface eth9");
     on("xdp.interfaces = ['eth0', 'tun0']").expect(1, "tun0 has no Ethernet header");
-    on("xdp.interfaces = ['br0']\nxdp.mode = 'native'")
-        .expect(1, "cannot attach to br0 in native mode: the driver has no native XDP");
+    on("xdp.interfaces = ['br0']\nxdp.mode = 'native'").expect(
+        1,
+        "cannot attach to br0 in native mode: the driver has no native XDP",
+    );
     assert!(!site.edge.has_xdp("eth0"));
 }
 
 #[test]
 fn someone_elses_program_is_never_replaced() {
     let site = Site::new();
-    let options = felis::xdp::Options { max_prefixes: 1, exempt: [].into(), debug: false, multi_buffer: false };
+    let options = felis::xdp::Options {
+        max_prefixes: 1,
+        exempt: [].into(),
+        debug: false,
+        multi_buffer: false,
+    };
     let other = felis::xdp::Filter::load(options).unwrap();
     let id = felis_lab::frame::program_id(&*other.program);
     for kind in ["xdpdrv", "xdpgeneric"] {
-        site.edge.run(&format!("bpftool net attach {kind} id {id} dev eth0"));
-        refusal(&site.edge, &format!("vips = []\n{HEAD}")).expect(1, "eth0 already has an XDP program");
+        site.edge
+            .run(&format!("bpftool net attach {kind} id {id} dev eth0"));
+        refusal(&site.edge, &format!("vips = []\n{HEAD}"))
+            .expect(1, "eth0 already has an XDP program");
         assert_has(site.edge.run("ip -details link show eth0"), "felis_linear");
-        site.edge.run(&format!("bpftool net detach {kind} dev eth0"));
+        site.edge
+            .run(&format!("bpftool net detach {kind} dev eth0"));
     }
 }
 
@@ -35,9 +45,18 @@ fn someone_elses_program_is_never_replaced() {
 fn auto_mode_falls_back_to_generic_and_says_why() {
     let site = Site::new();
     site.edge.run("ip link add br0 type bridge");
-    let felis = start(&site, &format!("vips = []\nxdp.interfaces = ['br0', 'eth0']\n{HEAD}"));
-    assert_eq!(felis.metric(r#"felis_xdp_attached{interface="br0",mode="generic"}"#), Some(1.0));
-    assert_eq!(felis.metric(r#"felis_xdp_attached{interface="eth0",mode="native"}"#), Some(1.0));
+    let felis = start(
+        &site,
+        &format!("vips = []\nxdp.interfaces = ['br0', 'eth0']\n{HEAD}"),
+    );
+    assert_eq!(
+        felis.metric(r#"felis_xdp_attached{interface="br0",mode="generic"}"#),
+        Some(1.0)
+    );
+    assert_eq!(
+        felis.metric(r#"felis_xdp_attached{interface="eth0",mode="native"}"#),
+        Some(1.0)
+    );
     felis.process.wait_for_log("the driver has no native XDP");
 }
 
@@ -45,11 +64,27 @@ fn auto_mode_falls_back_to_generic_and_says_why() {
 fn an_interface_that_comes_late_or_is_made_again_gets_the_filter() {
     let lab = felis_lab::Lab::new();
     let (edge, router) = (lab.host("edge"), lab.host("router"));
-    let felis =
-        Felis::start(&edge, binary(), &format!("{HEAD}required = false\n{}", Site::vip("web", "198.51.100.10")));
-    felis.process.wait_for_log("no interface leads to a neighbor");
+    let felis = Felis::start(
+        &edge,
+        binary(),
+        &format!(
+            "{HEAD}required = false\n{}",
+            Site::vip("web", "198.51.100.10")
+        ),
+    );
+    felis
+        .process
+        .wait_for_log("no interface leads to a neighbor");
     let drops_one_more = || {
-        wait_eq(|| felis.status()["interfaces"][0].clone().to_string().contains(r#""up":true"#), true);
+        wait_eq(
+            || {
+                felis.status()["interfaces"][0]
+                    .clone()
+                    .to_string()
+                    .contains(r#""up":true"#)
+            },
+            true,
+        );
         felis.wait_until_ready();
         router.run("ip route replace 198.51.100.0/24 via 192.0.2.2");
         let before = felis.packets("web").1;
@@ -57,14 +92,22 @@ fn an_interface_that_comes_late_or_is_made_again_gets_the_filter() {
         wait_eq(|| felis.packets("web").1, before + 1);
     };
     for _ in 0..2 {
-        lab.cable((&edge, "eth0", "192.0.2.2/24"), (&router, "eth0", "192.0.2.1/24"));
+        lab.cable(
+            (&edge, "eth0", "192.0.2.2/24"),
+            (&router, "eth0", "192.0.2.1/24"),
+        );
         drops_one_more();
         edge.run("ip link set eth0 down");
         wait_eq(|| felis.status()["interfaces"][0]["up"].clone(), false);
         edge.run("ip link set eth0 up");
-        wait_until("the carrier", || router.run("ip link show eth0").contains("state UP"));
+        wait_until("the carrier", || {
+            router.run("ip link show eth0").contains("state UP")
+        });
         drops_one_more();
         edge.run("ip link delete eth0");
-        wait_eq(|| felis.http("GET /readyz").body, "the filter is not attached to eth0: there is no such interface\n");
+        wait_eq(
+            || felis.http("GET /readyz").body,
+            "the filter is not attached to eth0: there is no such interface\n",
+        );
     }
 }

@@ -28,7 +28,12 @@ const HEAD: &str = Site::HEAD;
 
 /// For a test that allows no failed probe at all, however busy the machine.
 fn patient_vip(name: &str, prefixes: &str) -> String {
-    Site::vip_with(name, prefixes, "interval = '1s', timeout = '990ms', fall = 2", "fail_action = 'withdraw'")
+    Site::vip_with(
+        name,
+        prefixes,
+        "interval = '1s', timeout = '990ms', fall = 2",
+        "fail_action = 'withdraw'",
+    )
 }
 
 fn binary() -> &'static Path {
@@ -47,7 +52,12 @@ fn start(site: &Site, config: &str) -> Felis {
 /// `felis run` on a config that should not start.
 fn refusal(host: &Host, config: &str) -> Ran {
     Felis::configure(host, config);
-    Ran::of(host.command("timeout").arg("20").arg(binary()).args(["run", "--config", "felis.toml"]))
+    Ran::of(
+        host.command("timeout")
+            .arg("20")
+            .arg(binary())
+            .args(["run", "--config", "felis.toml"]),
+    )
 }
 
 /// A command that needs no daemon.
@@ -58,8 +68,14 @@ fn cli(host: &Host, words: &str) -> Ran {
 /// The fenced blocks of a document whose opening line, after the backticks, starts with `info`.
 fn samples(document: &Path, info: &str) -> Vec<String> {
     let text = std::fs::read_to_string(document).unwrap();
-    let blocks = text.split("```").skip(1).step_by(2).filter(|block| block.starts_with(info));
-    blocks.map(|block| block.split_once('\n').unwrap().1.to_owned()).collect()
+    let blocks = text
+        .split("```")
+        .skip(1)
+        .step_by(2)
+        .filter(|block| block.starts_with(info));
+    blocks
+        .map(|block| block.split_once('\n').unwrap().1.to_owned())
+        .collect()
 }
 
 /// A router's configuration from the manual, so that the manual's is one that works.

@@ -16,14 +16,23 @@ struct Browser {
 
 impl Browser {
     fn open(host: &Host) -> Self {
-        let driver = host.start("chromedriver", "env TMPDIR=/run HOME=/run chromedriver --port=9515");
+        let driver = host.start(
+            "chromedriver",
+            "env TMPDIR=/run HOME=/run chromedriver --port=9515",
+        );
         host.wait_for_port("127.0.0.1:9515");
-        let mut browser = Self { host: host.clone(), session: String::new(), _driver: driver };
+        let mut browser = Self {
+            host: host.clone(),
+            session: String::new(),
+            _driver: driver,
+        };
         // A lab is always root, and Chromium has no sandbox for root.
         let flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --disable-component-update --hide-scrollbars";
         let options = json!({ "binary": which("chromium").unwrap(), "args": flags.split(' ').collect::<Vec<_>>() });
-        let session =
-            browser.call("", &json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": options } } }));
+        let session = browser.call(
+            "",
+            &json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": options } } }),
+        );
         browser.session = format!("/{}", session["sessionId"].as_str().unwrap());
         browser.look_like(1200, 860, "light");
         browser.call("/url", &json!({ "url": "http://127.0.0.1:59179/" }));
@@ -44,7 +53,10 @@ impl Browser {
     }
 
     fn devtools(&self, command: &str, parameters: &Value) -> Value {
-        self.call("/goog/cdp/execute", &json!({ "cmd": command, "params": parameters }))
+        self.call(
+            "/goog/cdp/execute",
+            &json!({ "cmd": command, "params": parameters }),
+        )
     }
 
     fn look_like(&self, width: u32, height: u32, scheme: &str) {
@@ -59,19 +71,38 @@ impl Browser {
     }
 
     fn eval(&self, expression: &str) -> Value {
-        self.call("/execute/sync", &json!({ "script": format!("return {expression}"), "args": [] }))
+        self.call(
+            "/execute/sync",
+            &json!({ "script": format!("return {expression}"), "args": [] }),
+        )
     }
 
     fn act(&self, selector: &str, action: &str, body: &Value) {
-        let found = self.call("/element", &json!({ "using": "css selector", "value": selector }));
+        let found = self.call(
+            "/element",
+            &json!({ "using": "css selector", "value": selector }),
+        );
         self.call(
-            &format!("/element/{}/{action}", found.as_object().unwrap().values().next().unwrap().as_str().unwrap()),
+            &format!(
+                "/element/{}/{action}",
+                found
+                    .as_object()
+                    .unwrap()
+                    .values()
+                    .next()
+                    .unwrap()
+                    .as_str()
+                    .unwrap()
+            ),
             body,
         );
     }
 
     fn text(&self, id: &str) -> String {
-        self.eval(&format!("document.getElementById('{id}').innerText")).as_str().unwrap().into()
+        self.eval(&format!("document.getElementById('{id}').innerText"))
+            .as_str()
+            .unwrap()
+            .into()
     }
 
     fn rows(&self) -> Value {
@@ -79,10 +110,18 @@ impl Browser {
     }
 
     fn screenshot(&self, name: &str) {
-        let Some(directory) = std::env::var_os("FELIS_SCREENSHOTS") else { return };
+        let Some(directory) = std::env::var_os("FELIS_SCREENSHOTS") else {
+            return;
+        };
         let picture = self.devtools("Page.captureScreenshot", &json!({}))["data"].take();
-        let picture = base64::prelude::BASE64_STANDARD.decode(picture.as_str().unwrap()).unwrap();
-        std::fs::write(std::path::Path::new(&directory).join(format!("{name}.png")), picture).unwrap();
+        let picture = base64::prelude::BASE64_STANDARD
+            .decode(picture.as_str().unwrap())
+            .unwrap();
+        std::fs::write(
+            std::path::Path::new(&directory).join(format!("{name}.png")),
+            picture,
+        )
+        .unwrap();
     }
 }
 
@@ -97,30 +136,60 @@ fn the_page_follows_a_failover_in_light_and_dark_and_on_a_phone() {
         ("ntp", "198.51.100.123"),
     ];
     let vips = vips.map(|(name, prefixes)| {
-        Site::vip_with(name, prefixes, "timeout = '900ms', interval = '1s', fall = 2", "fail_action = 'withdraw'")
+        Site::vip_with(
+            name,
+            prefixes,
+            "timeout = '900ms', interval = '1s', fall = 2",
+            "fail_action = 'withdraw'",
+        )
     });
     let felis = start(&site, &format!("{HEAD}{}", vips.concat()));
-    let _flows = [(10, 400), (11, 900), (53, 1500)]
-        .map(|(host, pause)| Flow::start(&site.router, &format!("198.51.100.{host}"), Duration::from_micros(pause)));
+    let _flows = [(10, 400), (11, 900), (53, 1500)].map(|(host, pause)| {
+        Flow::start(
+            &site.router,
+            &format!("198.51.100.{host}"),
+            Duration::from_micros(pause),
+        )
+    });
     let browser = Browser::open(&site.edge);
     let more_samples = |count: u64| {
-        let samples = || browser.eval("performance.getEntriesByType('resource').length").as_u64().unwrap() / 2;
+        let samples = || {
+            browser
+                .eval("performance.getEntriesByType('resource').length")
+                .as_u64()
+                .unwrap()
+                / 2
+        };
         let goal = samples() + count;
         wait_until("the page to refresh", || samples() >= goal);
     };
-    wait_until("the session", || browser.text("peers").contains("established"));
-    more_samples(if std::env::var_os("FELIS_SCREENSHOTS").is_some() { 20 } else { 1 });
+    wait_until("the session", || {
+        browser.text("peers").contains("established")
+    });
+    more_samples(if std::env::var_os("FELIS_SCREENSHOTS").is_some() {
+        20
+    } else {
+        1
+    });
     assert_has(browser.text("packets-now"), " 0 dropped");
 
     site.service.fail("/api");
     felis.cli("drain ntp --reason upgrade").expect(0, "drained");
     wait_until("the drops", || {
-        browser.text("vips").contains("status 503, expected 200") && !browser.text("packets-now").contains(" 0 dropped")
+        browser.text("vips").contains("status 503, expected 200")
+            && !browser.text("packets-now").contains(" 0 dropped")
     });
     assert_has(browser.text("events"), "announced → withdrawn");
     browser.act("#vips summary", "click", &json!({}));
-    more_samples(if std::env::var_os("FELIS_SCREENSHOTS").is_some() { 15 } else { 1 });
-    assert_has(browser.eval("document.querySelector('details[open] .row').innerText"), "unhealthy");
+    more_samples(if std::env::var_os("FELIS_SCREENSHOTS").is_some() {
+        15
+    } else {
+        1
+    });
+    assert_has(
+        browser.eval("document.querySelector('details[open] .row').innerText"),
+        "unhealthy",
+    );
     browser.screenshot("status-page");
 
     let background = || browser.eval("getComputedStyle(document.body).backgroundColor");
@@ -132,10 +201,14 @@ fn the_page_follows_a_failover_in_light_and_dark_and_on_a_phone() {
 
     let markup = "<img src=x onerror=document.title=1>";
     Ran::of(felis.command("drain").args(["--reason", markup])).expect(0, "drained");
-    wait_until("the reason, as text", || browser.text("banners").contains(markup));
+    wait_until("the reason, as text", || {
+        browser.text("banners").contains(markup)
+    });
     assert_eq!(browser.eval("document.images.length"), 0);
     drop(felis);
-    wait_until("the loss to show", || browser.text("banners").contains("felis does not answer"));
+    wait_until("the loss to show", || {
+        browser.text("banners").contains("felis does not answer")
+    });
 }
 
 #[test]
@@ -148,9 +221,14 @@ fn with_ten_thousand_vips_the_page_shows_a_hundred_and_filters_them_all() {
     let felis = start(&site, &format!("{HEAD}{}", vips.collect::<String>()));
     felis.cli("drain v7777").expect(0, "drained");
     let browser = Browser::open(&site.edge);
-    wait_until("every VIP", || browser.text("states").contains("9999 announced"));
+    wait_until("every VIP", || {
+        browser.text("states").contains("9999 announced")
+    });
     assert_eq!(
-        (browser.rows(), browser.eval("document.querySelector('#vips b').innerText")),
+        (
+            browser.rows(),
+            browser.eval("document.querySelector('#vips b').innerText")
+        ),
         (json!(100), json!("v7777"))
     );
     browser.act("[data-state=pessimized]", "click", &json!({}));

@@ -13,16 +13,31 @@ const DROP: u32 = 1;
 const PASS: u32 = 2;
 
 fn load(max_prefixes: usize, exempt: &BTreeSet<IpNet>, multi_buffer: bool) -> Filter {
-    Filter::load(Options { max_prefixes, exempt: exempt.clone(), debug: false, multi_buffer }).unwrap()
+    Filter::load(Options {
+        max_prefixes,
+        exempt: exempt.clone(),
+        debug: false,
+        multi_buffer,
+    })
+    .unwrap()
 }
 
 fn wanted(prefixes: impl IntoIterator<Item = IpNet>) -> Vec<Wanted> {
-    prefixes.into_iter().map(|prefix| Wanted { prefix, vip: "vip".into(), starts_closed: true }).collect()
+    prefixes
+        .into_iter()
+        .map(|prefix| Wanted {
+            prefix,
+            vip: "vip".into(),
+            starts_closed: true,
+        })
+        .collect()
 }
 
 /// From a small space, so that prefixes nest and packets hit them.
 fn address(random: &mut fastrand::Rng) -> IpAddr {
-    let bits = (0..6).fold(0, |bits, _| bits | u128::from(random.bool()) << (random.u32(..8) * 15));
+    let bits = (0..6).fold(0, |bits, _| {
+        bits | u128::from(random.bool()) << (random.u32(..8) * 15)
+    });
     if random.bool() {
         Ipv4Addr::from_bits(0xc612_0000 | random.u32(..) & 0x1_8385).into()
     } else {
@@ -32,16 +47,28 @@ fn address(random: &mut fastrand::Rng) -> IpAddr {
 
 fn prefix(random: &mut fastrand::Rng) -> IpNet {
     let host = IpNet::from(address(random));
-    let length = if random.bool() { host.prefix_len() } else { random.u8(..=host.prefix_len()) };
+    let length = if random.bool() {
+        host.prefix_len()
+    } else {
+        random.u8(..=host.prefix_len())
+    };
     IpNet::new(host.addr(), length).unwrap().trunc()
 }
 
 /// A frame, and whether the contract spares it.
 fn packet(random: &mut fastrand::Rng, to: IpAddr, tags: &[u16], longest: usize) -> (Vec<u8>, bool) {
-    let kind = random.choice([0, 3, 8, 128, 129, 132, 133, 135, 136, 137, 138]).unwrap();
-    let length = random.choice([0, 64, 90, 1024, 1025, 1514, longest]).unwrap();
+    let kind = random
+        .choice([0, 3, 8, 128, 129, 132, 133, 135, 136, 137, 138])
+        .unwrap();
+    let length = random
+        .choice([0, 64, 90, 1024, 1025, 1514, longest])
+        .unwrap();
     let icmp = [kind, 0, 0, 0, 0, 0, 0, 0];
-    let is_needed = if to.is_ipv4() { kind == 0 } else { kind == 129 || (133..=137).contains(&kind) };
+    let is_needed = if to.is_ipv4() {
+        kind == 0
+    } else {
+        kind == 129 || (133..=137).contains(&kind)
+    };
     match (random.u8(..5), to.is_ipv4()) {
         (0, true) => (frame(tags, to, 1, &icmp, length), is_needed),
         (0, false) => (frame(tags, to, 58, &icmp, length), is_needed),
@@ -51,14 +78,32 @@ fn packet(random: &mut fastrand::Rng, to: IpAddr, tags: &[u16], longest: usize) 
             frame[14 + 4 * tags.len()] = 0x46;
             (frame, is_needed)
         }
-        (1, false) => (frame(tags, to, 0, &[[58, 0, 1, 4, 0, 0, 0, 0], icmp].concat(), length), is_needed),
+        (1, false) => (
+            frame(
+                tags,
+                to,
+                0,
+                &[[58, 0, 1, 4, 0, 0, 0, 0], icmp].concat(),
+                length,
+            ),
+            is_needed,
+        ),
         // A later fragment has no ICMP header, whatever its bytes look like.
         (2, true) => {
             let mut frame = frame(tags, to, 1, &icmp, length);
             frame[21 + 4 * tags.len()] = 9;
             (frame, false)
         }
-        (2, false) => (frame(tags, to, 44, &[[58, 0, 0, 72, 0, 0, 0, 1], icmp].concat(), length), false),
+        (2, false) => (
+            frame(
+                tags,
+                to,
+                44,
+                &[[58, 0, 0, 72, 0, 0, 0, 1], icmp].concat(),
+                length,
+            ),
+            false,
+        ),
         _ => (frame(tags, to, UDP, &icmp, length), false),
     }
 }
@@ -67,7 +112,10 @@ fn packet(random: &mut fastrand::Rng, to: IpAddr, tags: &[u16], longest: usize) 
 fn the_program_agrees_with_a_plain_model_across_reloads() {
     for seed in 0..12 {
         let random = &mut fastrand::Rng::with_seed(seed);
-        let exempt: BTreeSet<_> = (0..2).map(|_| prefix(random)).filter(|prefix| prefix.prefix_len() > 20).collect();
+        let exempt: BTreeSet<_> = (0..2)
+            .map(|_| prefix(random))
+            .filter(|prefix| prefix.prefix_len() > 20)
+            .collect();
         let multi_buffer = seed % 4 != 0;
         let mut filter = load(64, &exempt, multi_buffer);
         let mut model: BTreeMap<IpNet, (bool, Counters)> = BTreeMap::new();
@@ -75,9 +123,18 @@ fn the_program_agrees_with_a_plain_model_across_reloads() {
             let mut arriving: Vec<_> = (0..random.usize(..30)).map(|_| prefix(random)).collect();
             arriving.retain(|prefix| !model.contains_key(prefix));
             model.retain(|_, _| random.bool());
-            model.extend(arriving.into_iter().map(|prefix| (prefix, (true, Counters::default()))));
-            let own = Own { interfaces: (0..4).map(|_| address(random)).collect(), ..Own::default() };
-            filter.install(&wanted(model.keys().copied()), &own).unwrap();
+            model.extend(
+                arriving
+                    .into_iter()
+                    .map(|prefix| (prefix, (true, Counters::default()))),
+            );
+            let own = Own {
+                interfaces: (0..4).map(|_| address(random)).collect(),
+                ..Own::default()
+            };
+            filter
+                .install(&wanted(model.keys().copied()), &own)
+                .unwrap();
             for (prefix, (closed, _)) in &mut model {
                 if random.u8(..3) == 0 {
                     *closed = random.bool();
@@ -88,21 +145,33 @@ fn the_program_agrees_with_a_plain_model_across_reloads() {
             for _ in 0..500 {
                 let to = address(random);
                 let tags = &[0x88a8, 0x8100, 0x8100][random.usize(..=3)..];
-                let (frame, is_spared) = packet(random, to, tags, if multi_buffer { 9014 } else { 3000 });
-                let longest =
-                    model.iter_mut().filter(|(prefix, _)| prefix.contains(&to)).max_by_key(|(p, _)| p.prefix_len());
+                let (frame, is_spared) =
+                    packet(random, to, tags, if multi_buffer { 9014 } else { 3000 });
+                let longest = model
+                    .iter_mut()
+                    .filter(|(prefix, _)| prefix.contains(&to))
+                    .max_by_key(|(p, _)| p.prefix_len());
                 let mut expected = PASS;
                 if let Some((prefix, (closed, counters))) = longest.filter(|_| tags.len() <= 2) {
-                    let holes = exempt.iter().copied().chain(own.interfaces.iter().map(|own| IpNet::from(*own)));
-                    let in_hole =
-                        holes.into_iter().any(|hole| hole.contains(&to) && hole.prefix_len() > prefix.prefix_len());
+                    let holes = exempt
+                        .iter()
+                        .copied()
+                        .chain(own.interfaces.iter().map(|own| IpNet::from(*own)));
+                    let in_hole = holes
+                        .into_iter()
+                        .any(|hole| hole.contains(&to) && hole.prefix_len() > prefix.prefix_len());
                     let length = frame.len() as u64;
                     if in_hole {
                         // Not the VIP's, so not counted.
-                    } else if *closed && !is_spared && !exempt.iter().any(|exempt| exempt.contains(&to)) {
+                    } else if *closed
+                        && !is_spared
+                        && !exempt.iter().any(|exempt| exempt.contains(&to))
+                    {
                         expected = DROP;
-                        (counters.dropped_packets, counters.dropped_bytes) =
-                            (counters.dropped_packets + 1, counters.dropped_bytes + length);
+                        (counters.dropped_packets, counters.dropped_bytes) = (
+                            counters.dropped_packets + 1,
+                            counters.dropped_bytes + length,
+                        );
                     } else {
                         (counters.passed_packets, counters.passed_bytes) =
                             (counters.passed_packets + 1, counters.passed_bytes + length);
@@ -126,12 +195,24 @@ fn the_program_agrees_with_a_plain_model_across_reloads() {
 #[test]
 fn truncated_and_foreign_frames_pass_uncounted() {
     let mut filter = load(8, &BTreeSet::new(), true);
-    filter.install(&wanted(["0.0.0.0/0", "::/0"].map(|prefix| prefix.parse().unwrap())), &Own::default()).unwrap();
+    filter
+        .install(
+            &wanted(["0.0.0.0/0", "::/0"].map(|prefix| prefix.parse().unwrap())),
+            &Own::default(),
+        )
+        .unwrap();
     for (to, header) in [("198.51.100.1", 20), ("2001:db8:f::1", 40)] {
         for tags in [&[][..], &[0x8100], &[0x88a8, 0x8100]] {
-            let (whole, start) = (frame(tags, to.parse().unwrap(), UDP, &[], 100), 14 + 4 * tags.len());
+            let (whole, start) = (
+                frame(tags, to.parse().unwrap(), UDP, &[], 100),
+                14 + 4 * tags.len(),
+            );
             for length in 14..start + header {
-                assert_eq!(test_run(&*filter.program, &whole[..length], 1).0, PASS, "{to} cut at {length}");
+                assert_eq!(
+                    test_run(&*filter.program, &whole[..length], 1).0,
+                    PASS,
+                    "{to} cut at {length}"
+                );
             }
             // ARP, and an IP version that is not the frame's.
             for (at, byte) in [(start - 1, 0x06), (start, 0x55)] {
@@ -150,9 +231,21 @@ fn truncated_and_foreign_frames_pass_uncounted() {
 fn the_kernel_holds_the_limit_of_prefixes() {
     let mut filter = load(65_536, &BTreeSet::new(), true);
     let addresses = || (0..65_536).map(|number| IpAddr::from(felis_lab::Site::address(number)));
-    filter.install(&wanted(addresses().map(IpNet::from)), &Own::default()).unwrap();
-    assert!(addresses().step_by(16).all(|to| test_run(&*filter.program, &frame(&[], to, UDP, &[], 64), 1).0 == DROP));
-    assert_eq!(filter.meter.read().unwrap().grand_total().dropped_packets, 4096);
+    filter
+        .install(&wanted(addresses().map(IpNet::from)), &Own::default())
+        .unwrap();
+    assert!(
+        addresses().step_by(16).all(|to| test_run(
+            &*filter.program,
+            &frame(&[], to, UDP, &[], 64),
+            1
+        )
+        .0 == DROP)
+    );
+    assert_eq!(
+        filter.meter.read().unwrap().grand_total().dropped_packets,
+        4096
+    );
 }
 
 #[test]
@@ -161,12 +254,21 @@ fn a_family_with_no_prefixes_passes_uncounted() {
     let zeros = [IpAddr::from([0; 4]), IpAddr::from([0; 16])];
     let mut filter = load(8, &BTreeSet::new(), true);
     for vip in [None, Some(hosts[0]), Some(hosts[1]), None] {
-        filter.install(&wanted(vip.map(IpNet::from)), &Own::default()).unwrap();
+        filter
+            .install(&wanted(vip.map(IpNet::from)), &Own::default())
+            .unwrap();
         for to in hosts.into_iter().chain(zeros) {
             let expected = if Some(to) == vip { DROP } else { PASS };
-            assert_eq!(test_run(&*filter.program, &frame(&[], to, UDP, &[], 64), 1).0, expected, "{to} with {vip:?}");
+            assert_eq!(
+                test_run(&*filter.program, &frame(&[], to, UDP, &[], 64), 1).0,
+                expected,
+                "{to} with {vip:?}"
+            );
         }
         let total = filter.meter.read().unwrap().grand_total();
-        assert_eq!((total.passed_packets, total.dropped_packets), (0, vip.is_some().into()));
+        assert_eq!(
+            (total.passed_packets, total.dropped_packets),
+            (0, vip.is_some().into())
+        );
     }
 }

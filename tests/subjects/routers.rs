@@ -10,13 +10,16 @@ const V6: &str = "2001:db8:f::10/128";
 const SESSION: &str = "local as 65000; neighbor 192.0.2.2 as 65001;";
 
 fn web() -> String {
-    let announce =
-        "as_path_prepend = 2, med = 7, local_pref = 150, communities = ['65001:100', '65001:1:2', 'no-export']";
-    Site::constant_vip("web", &format!("{V4} {V6}")) + &format!("policy.announce = {{ {announce} }}\n")
+    let announce = "as_path_prepend = 2, med = 7, local_pref = 150, communities = ['65001:100', '65001:1:2', 'no-export']";
+    Site::constant_vip("web", &format!("{V4} {V6}"))
+        + &format!("policy.announce = {{ {announce} }}\n")
 }
 
 fn head(address: &str, more: &str) -> String {
-    format!("{}{more}\n", HEAD.replace("address = '192.0.2.1'", &format!("address = '{address}'")))
+    format!(
+        "{}{more}\n",
+        HEAD.replace("address = '192.0.2.1'", &format!("address = '{address}'"))
+    )
 }
 
 fn peer(felis: &Felis) -> Value {
@@ -27,17 +30,29 @@ fn peer(felis: &Felis) -> Value {
 fn bird_holds_every_attribute_and_can_ask_for_the_routes_again() {
     let site = Site::new();
     let bird = Bird::start(&site.router, &documented("bird router"));
-    let felis = start(&site, &format!("{HEAD}{}{}", "auth_password = 'correct horse'\n", web()));
+    let felis = start(
+        &site,
+        &format!("{HEAD}{}{}", "auth_password = 'correct horse'\n", web()),
+    );
     for prefix in [V4, V6] {
         let route = bird.wait_for_route("edge1", prefix);
         assert_eq!([route.path, route.med], ["65001 65001 65001", "7"]);
-        assert_eq!([route.communities, route.large_communities], ["(65001,100) (65535,65281)", "(65001, 1, 2)"]);
+        assert_eq!(
+            [route.communities, route.large_communities],
+            ["(65001,100) (65535,65281)", "(65001, 1, 2)"]
+        );
     }
-    assert_has(site.router.run("ip route show 198.51.100.10"), "via 192.0.2.2");
+    assert_has(
+        site.router.run("ip route show 198.51.100.10"),
+        "via 192.0.2.2",
+    );
     bird.ask("reload in edge1");
     wait_eq(|| bird.changes("edge1"), (4, 0));
     let negotiated = &peer(&felis)["negotiated"];
-    assert_eq!((&negotiated["families"], &negotiated["hold_time_seconds"]), (&json!(["ipv4", "ipv6"]), &json!(90)));
+    assert_eq!(
+        (&negotiated["families"], &negotiated["hold_time_seconds"]),
+        (&json!(["ipv4", "ipv6"]), &json!(90))
+    );
 
     bird.ask("disable edge1 \"back at \x07noon\"");
     wait_eq(
@@ -49,8 +64,15 @@ fn bird_holds_every_attribute_and_can_ask_for_the_routes_again() {
 #[test]
 fn ibgp_has_an_empty_path_and_a_local_preference() {
     let site = Site::new();
-    let bird = site.bird_with("local as 65001; neighbor 192.0.2.2 as 65001; direct;", "", "");
-    let felis = start(&site, &format!("{}{}", HEAD.replace("65000", "65001"), web()));
+    let bird = site.bird_with(
+        "local as 65001; neighbor 192.0.2.2 as 65001; direct;",
+        "",
+        "",
+    );
+    let felis = start(
+        &site,
+        &format!("{}{}", HEAD.replace("65000", "65001"), web()),
+    );
     let route = bird.wait_for_route("edge", V4);
     assert_eq!([route.path, route.local_pref], ["", "150"]);
     felis.cli("drain").expect(0, "drained the node");
@@ -65,10 +87,24 @@ fn ipv6_sessions_carry_ipv4_routes_with_either_next_hop() {
     site.router.run("ip address add fe80::1/64 dev eth0");
     for (ours, theirs, channel, next_hop) in [
         ("2001:db8::2", "2001:db8::1", "", "192.0.2.2"),
-        ("2001:db8::2", "2001:db8::1", "extended next hop;", "2001:db8::2"),
-        ("fe80::2 % 'eth0'", "fe80::1%eth0", "extended next hop;", "2001:db8::2 fe80::2"),
+        (
+            "2001:db8::2",
+            "2001:db8::1",
+            "extended next hop;",
+            "2001:db8::2",
+        ),
+        (
+            "fe80::2 % 'eth0'",
+            "fe80::1%eth0",
+            "extended next hop;",
+            "2001:db8::2 fe80::2",
+        ),
     ] {
-        let bird = site.bird_with(&format!("local as 65000; neighbor {ours} as 65001;"), channel, "");
+        let bird = site.bird_with(
+            &format!("local as 65000; neighbor {ours} as 65001;"),
+            channel,
+            "",
+        );
         let source = format!("local_address = '{}'", ours.split(' ').next().unwrap());
         let felis = start(&site, &(head(theirs, &source) + &web()));
         assert_eq!(bird.wait_for_route("edge", V4).next_hop, next_hop);
@@ -85,10 +121,14 @@ fn md5_and_gtsm_work_in_both_directions_and_both_families() {
     for (ours, theirs) in [("192.0.2.2", "192.0.2.1"), ("2001:db8::2", "2001:db8::1")] {
         for we_dial in [true, false] {
             let passive = if we_dial { "passive;" } else { "" };
-            let session =
-                format!("local as 65000; neighbor {ours} as 65001; password \"s3 cret\"; ttl security; {passive}");
+            let session = format!(
+                "local as 65000; neighbor {ours} as 65001; password \"s3 cret\"; ttl security; {passive}"
+            );
             let bird = site.bird_with(&session, "", "");
-            let keys = format!("auth_password = 's3 cret'\nttl_security = true\npassive = {}", !we_dial);
+            let keys = format!(
+                "auth_password = 's3 cret'\nttl_security = true\npassive = {}",
+                !we_dial
+            );
             let _felis = start(&site, &(head(theirs, &keys) + &web()));
             wait_eq(|| bird.count("edge"), 2);
         }
@@ -117,7 +157,12 @@ fn the_classic_silent_failures_each_get_a_hint_and_one_log_line() {
             "received OPEN Message Error: Bad Peer AS (2/2)",
             "expects another ASN",
         ),
-        (format!("{SESSION} passive;"), "passive = true", "null", "if it is passive too"),
+        (
+            format!("{SESSION} passive;"),
+            "passive = true",
+            "null",
+            "if it is passive too",
+        ),
     ] {
         let bird = site.bird_with(&session, "", "");
         let felis = start(&site, &format!("vips = []\n{HEAD}{keys}"));
@@ -125,7 +170,9 @@ fn the_classic_silent_failures_each_get_a_hint_and_one_log_line() {
         assert_has(&peer(&felis)["last_error"], error);
         felis.cli("status").expect(0, hint);
         if error.contains("AS 65009") {
-            wait_until("another try", || bird.process.log().matches("Bad peer AS").count() >= 2);
+            wait_until("another try", || {
+                bird.process.log().matches("Bad peer AS").count() >= 2
+            });
             assert_eq!(felis.process.log().matches("no BGP session").count(), 1);
         }
     }
@@ -135,17 +182,33 @@ fn the_classic_silent_failures_each_get_a_hint_and_one_log_line() {
 fn a_router_two_hops_away_needs_multihop() {
     let site = Site::new();
     let far = site.lab.host("far");
-    site.lab.cable((&site.router, "eth1", "203.0.113.1/24"), (&far, "eth0", "203.0.113.9/24"));
+    site.lab.cable(
+        (&site.router, "eth1", "203.0.113.1/24"),
+        (&far, "eth0", "203.0.113.9/24"),
+    );
     site.router.sysctl("ipv4/ip_forward", "1");
     site.edge.run("ip route add default via 192.0.2.1");
     far.run("ip route add default via 203.0.113.1");
-    let session = "local 203.0.113.9 as 65000; neighbor 192.0.2.2 as 65001; multihop 2; ttl security; bfd;";
-    let bird = Bird::start(&far, &Site::bird_config(session, "", "protocol bfd { multihop { interval 300 ms; }; }"));
+    let session =
+        "local 203.0.113.9 as 65000; neighbor 192.0.2.2 as 65001; multihop 2; ttl security; bfd;";
+    let bird = Bird::start(
+        &far,
+        &Site::bird_config(
+            session,
+            "",
+            "protocol bfd { multihop { interval 300 ms; }; }",
+        ),
+    );
     let felis = start(&site, &(head("203.0.113.9", "") + &web()));
-    wait_until("the hint", || peer(&felis)["hint"].to_string().contains("set `enable_multihop`"));
+    wait_until("the hint", || {
+        peer(&felis)["hint"]
+            .to_string()
+            .contains("set `enable_multihop`")
+    });
     drop(felis);
 
-    let keys = "enable_multihop = true\nmultihop_ttl = 2\nttl_security = true\nbfd = { enabled = true }";
+    let keys =
+        "enable_multihop = true\nmultihop_ttl = 2\nttl_security = true\nbfd = { enabled = true }";
     let felis = start(&site, &(head("203.0.113.9", keys) + &web()));
     wait_eq(|| bird.count("edge"), 2);
     wait_eq(|| peer(&felis)["bfd"]["state"].clone(), "up");
@@ -156,48 +219,97 @@ fn bird_on_the_same_host() {
     let site = Site::new();
     let bird = Bird::start(&site.edge, &documented("bird same-host"));
     let config = documented("toml same-host").replace("schema = \"v1\"", "");
-    refusal(&site.edge, &config.replace("listen_port = -1", "listen_port = 179"))
-        .expect(1, "holds the port. Change bgp.listen_address");
+    refusal(
+        &site.edge,
+        &config.replace("listen_port = -1", "listen_port = 179"),
+    )
+    .expect(1, "holds the port. Change bgp.listen_address");
     let _felis = Felis::start(&site.edge, binary(), &config);
-    assert_eq!(bird.wait_for_route("felis", "198.51.100.10/32").path, "65001");
+    assert_eq!(
+        bird.wait_for_route("felis", "198.51.100.10/32").path,
+        "65001"
+    );
 }
 
 #[test]
 fn frr_holds_the_routes_runs_bfd_and_keeps_nothing_of_a_killed_node() {
     let site = Site::new();
     let frr = Frr::start(&site.router, &documented("frr router"));
-    let felis = start(&site, &format!("{HEAD}auth_password = 'correct-horse'\nbfd = {{ enabled = true }}\n{}", web()));
+    let felis = start(
+        &site,
+        &format!(
+            "{HEAD}auth_password = 'correct-horse'\nbfd = {{ enabled = true }}\n{}",
+            web()
+        ),
+    );
     for prefix in [V4, V6] {
-        let route = wait_for("a route", || Some(frr.route(prefix)).filter(|route| !route.is_null()));
-        assert_eq!((&route["aspath"]["string"], &route["metric"]), (&json!("65001 65001 65001"), &json!(7)));
+        let route = wait_for("a route", || {
+            Some(frr.route(prefix)).filter(|route| !route.is_null())
+        });
         assert_eq!(
-            [&route["community"]["string"], &route["largeCommunity"]["string"]],
+            (&route["aspath"]["string"], &route["metric"]),
+            (&json!("65001 65001 65001"), &json!(7))
+        );
+        assert_eq!(
+            [
+                &route["community"]["string"],
+                &route["largeCommunity"]["string"]
+            ],
             ["65001:100 no-export", "65001:1:2"]
         );
     }
     wait_eq(|| frr.json("show bfd peers")[0]["status"].clone(), "up");
     wait_eq(|| felis.metric("felis_bfd_session_up"), Some(1.0));
-    assert_has(&peer(&felis)["negotiated"]["capabilities"], "graceful-restart");
+    assert_has(
+        &peer(&felis)["negotiated"]["capabilities"],
+        "graceful-restart",
+    );
     felis.process.signal(Signal::KILL);
-    wait_eq(|| [frr.route(V4), frr.route(V6)], [Value::Null, Value::Null]);
+    wait_eq(
+        || [frr.route(V4), frr.route(V6)],
+        [Value::Null, Value::Null],
+    );
 }
 
 #[test]
 fn gobgp_holds_the_routes_and_keeps_nothing_of_a_killed_node() {
     let site = Site::new();
     let family = |name| {
-        format!("[[neighbors.afi-safis]]\nconfig.afi-safi-name = '{name}'\nmp-graceful-restart.config.enabled = true\n")
+        format!(
+            "[[neighbors.afi-safis]]\nconfig.afi-safi-name = '{name}'\nmp-graceful-restart.config.enabled = true\n"
+        )
     };
     let neighbor = "[[neighbors]]\nconfig = { neighbor-address = '192.0.2.2', peer-as = 65001 }\n\
         graceful-restart.config = { enabled = true, restart-time = 120 }\n";
     let global = "[global.config]\nas = 65000\nrouter-id = '192.0.2.1'\n";
-    site.router.write("gobgpd.toml", [global, neighbor, &family("ipv4-unicast"), &family("ipv6-unicast")].concat());
-    let _gobgpd = site.router.start("gobgpd", "gobgpd -f gobgpd.toml --pprof-disable");
+    site.router.write(
+        "gobgpd.toml",
+        [
+            global,
+            neighbor,
+            &family("ipv4-unicast"),
+            &family("ipv6-unicast"),
+        ]
+        .concat(),
+    );
+    let _gobgpd = site
+        .router
+        .start("gobgpd", "gobgpd -f gobgpd.toml --pprof-disable");
     let felis = start(&site, &format!("{HEAD}{}", web()));
-    let rib = |family| site.router.try_run(&format!("gobgp global rib -a {family}")).unwrap_or_default();
+    let rib = |family| {
+        site.router
+            .try_run(&format!("gobgp global rib -a {family}"))
+            .unwrap_or_default()
+    };
     for (family, prefix, next_hop) in [("ipv4", V4, "192.0.2.2"), ("ipv6", V6, "2001:db8::2")] {
         wait_until(prefix, || rib(family).contains(prefix));
-        for part in [next_hop, "65001 65001 65001", "Med: 7", "65001:100, no-export", "65001:1:2"] {
+        for part in [
+            next_hop,
+            "65001 65001 65001",
+            "Med: 7",
+            "65001:100, no-export",
+            "65001:1:2",
+        ] {
             assert_has(rib(family), part);
         }
     }
@@ -209,14 +321,23 @@ fn gobgp_holds_the_routes_and_keeps_nothing_of_a_killed_node() {
 fn thousands_of_prefixes_and_the_most_communities_fit_their_messages() {
     let site = Site::new();
     let bird = site.bird();
-    let prefixes: Vec<_> =
-        (0..3000).flat_map(|n| [Site::address(n).to_string(), format!("2001:db8:f::{n:x}")]).collect();
+    let prefixes: Vec<_> = (0..3000)
+        .flat_map(|n| [Site::address(n).to_string(), format!("2001:db8:f::{n:x}")])
+        .collect();
     let communities = |count| (0..count).map(|n| format!("65001:{n}")).collect::<Vec<_>>();
     let heavy = |count| {
         Site::constant_vip("heavy", "2001:db8:f:1::1")
             + &format!("policy.announce.communities = {:?}\n", communities(count))
     };
-    refusal(&site.edge, &format!("{HEAD}{}", heavy(946))).expect(2, "a 4,096-byte UPDATE has room for");
-    let _felis = start(&site, &format!("{HEAD}{}{}", Site::constant_vip("many", &prefixes.join(" ")), heavy(945)));
+    refusal(&site.edge, &format!("{HEAD}{}", heavy(946)))
+        .expect(2, "a 4,096-byte UPDATE has room for");
+    let _felis = start(
+        &site,
+        &format!(
+            "{HEAD}{}{}",
+            Site::constant_vip("many", &prefixes.join(" ")),
+            heavy(945)
+        ),
+    );
     wait_eq(|| bird.count("edge"), 6001);
 }

@@ -10,12 +10,21 @@ use felis_lab::{Bird, PATIENCE, Site, wait_eq, wait_until};
 use crate::{HEAD, assert_has, start};
 
 fn message(kind: u8, body: &[u8]) -> Vec<u8> {
-    [&[0xff; 16][..], &u16::try_from(19 + body.len()).unwrap().to_be_bytes(), &[kind], body].concat()
+    [
+        &[0xff; 16][..],
+        &u16::try_from(19 + body.len()).unwrap().to_be_bytes(),
+        &[kind],
+        body,
+    ]
+    .concat()
 }
 
 /// From AS 65000. `parameters` starts with its length.
 fn open(hold: u8, parameters: &[u8]) -> Vec<u8> {
-    message(1, &[&[4, 0xfd, 0xe8, 0, hold, 192, 0, 2, 1], parameters].concat())
+    message(
+        1,
+        &[&[4, 0xfd, 0xe8, 0, hold, 192, 0, 2, 1], parameters].concat(),
+    )
 }
 
 struct Peer(TcpStream);
@@ -24,16 +33,26 @@ impl Peer {
     /// Connects, and takes felis's OPEN.
     fn connect(site: &Site) -> Self {
         felis_lab::wait_for("felis's OPEN", || {
-            let stream = site.router.enter(|| TcpStream::connect("192.0.2.2:179")).unwrap();
-            stream.set_read_timeout(Some(PATIENCE)).and(stream.set_nodelay(true)).unwrap();
+            let stream = site
+                .router
+                .enter(|| TcpStream::connect("192.0.2.2:179"))
+                .unwrap();
+            stream
+                .set_read_timeout(Some(PATIENCE))
+                .and(stream.set_nodelay(true))
+                .unwrap();
             let mut peer = Self(stream);
-            peer.next().is_some_and(|(kind, _)| kind == 1).then_some(peer)
+            peer.next()
+                .is_some_and(|(kind, _)| kind == 1)
+                .then_some(peer)
         })
     }
 
     fn establish(site: &Site, open: &[u8]) -> Self {
         let mut peer = Self::connect(site);
-        peer.0.write_all(&[open, &message(4, &[])].concat()).unwrap();
+        peer.0
+            .write_all(&[open, &message(4, &[])].concat())
+            .unwrap();
         peer
     }
 
@@ -47,7 +66,10 @@ impl Peer {
     }
 
     fn next_of(&mut self, kind: u8) -> Vec<u8> {
-        std::iter::from_fn(|| self.next()).find(|message| message.0 == kind).expect("the connection ended first").1
+        std::iter::from_fn(|| self.next())
+            .find(|message| message.0 == kind)
+            .expect("the connection ended first")
+            .1
     }
 }
 
@@ -55,26 +77,50 @@ impl Peer {
 fn a_peer_with_no_capabilities_gets_ipv4_with_two_byte_asns_even_byte_by_byte() {
     let site = Site::new();
     let vip = Site::constant_vip("web", "198.51.100.10 2001:db8:f::10");
-    let felis = start(&site, &format!("{}passive = true\n{vip}", HEAD.replace("65001", "'1.10'")));
+    let felis = start(
+        &site,
+        &format!("{}passive = true\n{vip}", HEAD.replace("65001", "'1.10'")),
+    );
     felis.wait_for_state("web", "announced");
     let mut peer = Peer::connect(&site);
     for byte in open(0, &[0]) {
         peer.0.write_all(&[byte]).unwrap();
     }
     peer.next_of(4);
-    wait_eq(|| felis.status()["peers"][0]["session_state"].clone(), "openconfirm");
+    wait_eq(
+        || felis.status()["peers"][0]["session_state"].clone(),
+        "openconfirm",
+    );
     peer.0.write_all(&message(4, &[])).unwrap();
 
     let origin = [0x40, 1, 1, 0];
-    let (as_trans, next_hop, as4_path) =
-        ([0x40, 2, 4, 2, 1, 0x5b, 0xa0], [0x40, 3, 4, 192, 0, 2, 2], [0xc0, 17, 6, 2, 1, 0, 1, 0, 10]);
+    let (as_trans, next_hop, as4_path) = (
+        [0x40, 2, 4, 2, 1, 0x5b, 0xa0],
+        [0x40, 3, 4, 192, 0, 2, 2],
+        [0xc0, 17, 6, 2, 1, 0, 1, 0, 10],
+    );
     assert_eq!(
         peer.next_of(2),
-        [&[0, 0, 0, 27][..], &origin, &as_trans, &next_hop, &as4_path, &[32, 198, 51, 100, 10]].concat()
+        [
+            &[0, 0, 0, 27][..],
+            &origin,
+            &as_trans,
+            &next_hop,
+            &as4_path,
+            &[32, 198, 51, 100, 10]
+        ]
+        .concat()
     );
     assert_eq!(peer.next_of(2), [0, 0, 0, 0], "End-of-RIB");
-    wait_until("the note", || felis.vip("web")["notes"].to_string().contains("the session does not carry IPv6"));
-    assert_eq!(felis.status()["peers"][0]["negotiated"]["hold_time_seconds"], 0);
+    wait_until("the note", || {
+        felis.vip("web")["notes"]
+            .to_string()
+            .contains("the session does not carry IPv6")
+    });
+    assert_eq!(
+        felis.status()["peers"][0]["negotiated"]["hold_time_seconds"],
+        0
+    );
 }
 
 #[test]
@@ -101,7 +147,10 @@ fn each_bad_message_gets_its_notification() {
         (keepalive.clone(), &[5, 1]),
         ([&good[..], &message(2, &[0; 4])].concat(), &[5, 2]),
         ([&good[..], &keepalive, &good].concat(), &[5, 3]),
-        ([&good[..], &keepalive, &message(2, &[0, 9, 0, 0])].concat(), &[3, 1]),
+        (
+            [&good[..], &keepalive, &message(2, &[0, 9, 0, 0])].concat(),
+            &[3, 1],
+        ),
         ([open(3, &[0]), keepalive.clone()].concat(), &[4, 0]),
     ] {
         let mut peer = Peer::connect(&site);
@@ -115,37 +164,76 @@ fn each_bad_message_gets_its_notification() {
 fn long_parameters_and_unknown_capabilities_are_taken_and_strangers_are_not() {
     let site = Site::new();
     let felis = start(&site, &format!("vips = []\n{HEAD}passive = true"));
-    let capabilities =
-        [&[200, 255][..], &[7; 255], &[1, 4, 0, 2, 0, 1], &[1, 4, 0x77, 0x77, 0, 0x77], &[65, 4, 0, 0, 0xfd, 0xe8]]
-            .concat();
+    let capabilities = [
+        &[200, 255][..],
+        &[7; 255],
+        &[1, 4, 0, 2, 0, 1],
+        &[1, 4, 0x77, 0x77, 0, 0x77],
+        &[65, 4, 0, 0, 0xfd, 0xe8],
+    ]
+    .concat();
     let length = u16::try_from(capabilities.len()).unwrap();
-    let parameters =
-        [&[255, 255][..], &(length + 3).to_be_bytes(), &[2], &length.to_be_bytes(), &capabilities].concat();
+    let parameters = [
+        &[255, 255][..],
+        &(length + 3).to_be_bytes(),
+        &[2],
+        &length.to_be_bytes(),
+        &capabilities,
+    ]
+    .concat();
     let mut peer = Peer::establish(&site, &open(90, &parameters));
-    assert_eq!(peer.next_of(2), [0, 0, 0, 7, 0x90, 15, 0, 3, 0, 2, 1], "only IPv6's End-of-RIB");
-    wait_eq(|| felis.status()["peers"][0]["negotiated"]["families"].to_string(), r#"["ipv6"]"#);
+    assert_eq!(
+        peer.next_of(2),
+        [0, 0, 0, 7, 0x90, 15, 0, 3, 0, 2, 1],
+        "only IPv6's End-of-RIB"
+    );
+    wait_eq(
+        || felis.status()["peers"][0]["negotiated"]["families"].to_string(),
+        r#"["ipv6"]"#,
+    );
 
-    let stranger = site.edge.enter(|| TcpStream::connect("127.0.0.1:179")).unwrap();
+    let stranger = site
+        .edge
+        .enter(|| TcpStream::connect("127.0.0.1:179"))
+        .unwrap();
     assert!(Peer(stranger).next().is_none());
 }
 
 #[test]
 fn a_million_routes_from_the_router_cost_no_memory() {
     let site = Site::new();
-    let felis = start(&site, &format!("{HEAD}passive = true\n{}", Site::constant_vip("web", "198.51.100.10")));
+    let felis = start(
+        &site,
+        &format!(
+            "{HEAD}passive = true\n{}",
+            Site::constant_vip("web", "198.51.100.10")
+        ),
+    );
     let mut peer = Peer::establish(&site, &open(90, &[4, 2, 2, 2, 0]));
     while peer.next_of(2) != [0; 4] {}
     let before = felis.process.usage().heap_bytes;
-    let attributes = [0, 0, 0, 18, 0x40, 1, 1, 0, 0x40, 2, 4, 2, 1, 0xfd, 0xe8, 0x40, 3, 4, 192, 0, 2, 1];
+    let attributes = [
+        0, 0, 0, 18, 0x40, 1, 1, 0, 0x40, 2, 4, 2, 1, 0xfd, 0xe8, 0x40, 3, 4, 192, 0, 2, 1,
+    ];
     for batch in 0..1000_u32 {
-        let routes = (0..1000).flat_map(|n| ((24 << 24) + (1 << 16) + batch * 1000 + n).to_be_bytes());
-        peer.0.write_all(&message(2, &attributes.into_iter().chain(routes).collect::<Vec<_>>())).unwrap();
+        let routes =
+            (0..1000).flat_map(|n| ((24 << 24) + (1 << 16) + batch * 1000 + n).to_be_bytes());
+        peer.0
+            .write_all(&message(
+                2,
+                &attributes.into_iter().chain(routes).collect::<Vec<_>>(),
+            ))
+            .unwrap();
     }
     // The answer to a refresh shows that all before it has been read.
     peer.0.write_all(&message(5, &[0, 1, 0, 1])).unwrap();
     assert!(peer.next_of(2).ends_with(&[32, 198, 51, 100, 10]));
     assert!(felis.process.usage().heap_bytes < before + (512 << 10));
-    assert_eq!(site.edge.run("ip route show").lines().count(), 1, "felis installs nothing");
+    assert_eq!(
+        site.edge.run("ip route show").lines().count(),
+        1,
+        "felis installs nothing"
+    );
 }
 
 #[test]
@@ -153,12 +241,21 @@ fn a_peer_that_stops_reading_holds_up_no_other_and_is_cut_off() {
     let site = Site::new();
     site.router.sysctl("ipv4/tcp_rmem", "4096 4096 4096");
     let second = site.lab.host("second");
-    site.lab.cable((&site.edge, "eth1", "203.0.113.2/24"), (&second, "eth0", "203.0.113.1/24"));
-    let bird = Bird::start(&second, &Site::bird_config("local as 65000; neighbor 203.0.113.2 as 65001;", "", ""));
+    site.lab.cable(
+        (&site.edge, "eth1", "203.0.113.2/24"),
+        (&second, "eth0", "203.0.113.1/24"),
+    );
+    let bird = Bird::start(
+        &second,
+        &Site::bird_config("local as 65000; neighbor 203.0.113.2 as 65001;", "", ""),
+    );
     let prefixes: Vec<_> = (0..30_000).map(|n| Site::address(n).to_string()).collect();
     let vips = Site::constant_vip("many", &prefixes.join(" ")) + &Site::vip("web", "198.51.100.10");
     let other = "[[bgp.neighbors]]\nname = 'z'\naddress = '203.0.113.1'\npeer_asn = 65000\n";
-    let felis = start(&site, &format!("xdp.enabled = false\n{HEAD}passive = true\n{other}{vips}"));
+    let felis = start(
+        &site,
+        &format!("xdp.enabled = false\n{HEAD}passive = true\n{other}{vips}"),
+    );
     wait_eq(|| bird.count("edge"), 30_001);
 
     let mut deaf = Peer::establish(&site, &open(3, &[0]));
@@ -169,7 +266,12 @@ fn a_peer_that_stops_reading_holds_up_no_other_and_is_cut_off() {
         bird.count("edge") == 30_000
     });
     assert_eq!(tor()["session_state"], "established");
-    wait_until("the send hold timer", || deaf.0.write_all(&message(4, &[])).is_err() && tor()["flaps"] == 1);
+    wait_until("the send hold timer", || {
+        deaf.0.write_all(&message(4, &[])).is_err() && tor()["flaps"] == 1
+    });
     let error = tor()["last_error"].to_string();
-    assert_has(error.replace("the connection broke: timed out", "Send Hold Timer Expired"), "Send Hold Timer Expired");
+    assert_has(
+        error.replace("the connection broke: timed out", "Send Hold Timer Expired"),
+        "Send Hold Timer Expired",
+    );
 }

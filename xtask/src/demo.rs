@@ -30,7 +30,11 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     if let Some(first) = options.arguments.first() {
         let binary = shell::build(options.release)?;
-        let mut felis = if first == "run" { shell::as_root(binary) } else { Command::new(binary) };
+        let mut felis = if first == "run" {
+            shell::as_root(binary)
+        } else {
+            Command::new(binary)
+        };
         return Err(felis.args(&options.arguments).exec()).context("cannot start felis");
     }
     let files = shell::prepare_then_be_root(|| {
@@ -62,15 +66,22 @@ fn step(text: &str) {
 }
 
 fn quote(text: &str) {
-    text.trim_end().lines().for_each(|line| println!("   {line}"));
+    text.trim_end()
+        .lines()
+        .for_each(|line| println!("   {line}"));
 }
 
 impl Demo {
     fn new(binary: &Path) -> Self {
-        step("A lab in network namespaces: a client, BIRD with ECMP, and two edge nodes that run felis");
+        step(
+            "A lab in network namespaces: a client, BIRD with ECMP, and two edge nodes that run felis",
+        );
         let lab = Lab::new();
         let (client, router) = (lab.host("client"), lab.host("router"));
-        lab.cable((&client, "eth0", "203.0.113.2/24"), (&router, "client", "203.0.113.1/24"));
+        lab.cable(
+            (&client, "eth0", "203.0.113.2/24"),
+            (&router, "client", "203.0.113.1/24"),
+        );
         client.run("ip route add default via 203.0.113.1");
         router.sysctl("ipv4/ip_forward", "1");
         router.sysctl("ipv4/fib_multipath_hash_policy", "1");
@@ -87,38 +98,67 @@ impl Demo {
             Edge { sink: Sink::open(&host, VIP), felis, service }
         });
         let bird = Bird::start(&router, &config);
-        Self { _flow: Flow::start(&client, VIP, Duration::from_micros(500)), edges, bird, client }
+        Self {
+            _flow: Flow::start(&client, VIP, Duration::from_micros(500)),
+            edges,
+            bird,
+            client,
+        }
     }
 
     fn play(&self) {
         let [first, second] = &self.edges;
-        step(&format!("Both services are healthy, so both nodes announce {VIP}"));
+        step(&format!(
+            "Both services are healthy, so both nodes announce {VIP}"
+        ));
         self.wait_for_next_hops(&["edge1", "edge2"]);
         self.show_rates(|[one, two]| one.0 > 0.0 && two.0 > 0.0);
 
         step("Breaking edge1's service");
         first.service.fail("/healthz");
         self.wait_for_next_hops(&["edge2"]);
-        quote(&format!("edge1 says: {}", first.felis.vip("web")["reason"].as_str().unwrap_or_default()));
+        quote(&format!(
+            "edge1 says: {}",
+            first.felis.vip("web")["reason"]
+                .as_str()
+                .unwrap_or_default()
+        ));
         self.show_rates(|[one, two]| one == (0.0, 0.0) && two.0 > 0.0);
 
-        step("Stragglers: a stale static route keeps sending some traffic to edge1, and XDP drops it");
-        self.bird.host.run(&format!("ip route add {VIP} via 192.0.2.2 table 7"));
+        step(
+            "Stragglers: a stale static route keeps sending some traffic to edge1, and XDP drops it",
+        );
+        self.bird
+            .host
+            .run(&format!("ip route add {VIP} via 192.0.2.2 table 7"));
         self.bird.host.run("ip rule add iif lo table 7");
-        let (stragglers, delivered) =
-            (Flow::start(&self.bird.host, VIP, Duration::from_millis(2)), first.sink.received());
+        let (stragglers, delivered) = (
+            Flow::start(&self.bird.host, VIP, Duration::from_millis(2)),
+            first.sink.received(),
+        );
         self.show_rates(|[one, _]| one.0 == 0.0 && one.1 > 0.0);
         let sent = stragglers.stop();
-        assert_eq!(first.sink.received(), delivered, "a straggler reached the service");
-        quote(&format!("{sent} were sent, and {} reached the service", first.sink.received() - delivered));
-        for (map, arguments) in
-            [("vips", "dump pinned pins/vips"), ("counters", "lookup pinned pins/counters key 0 0 0 0")]
-        {
+        assert_eq!(
+            first.sink.received(),
+            delivered,
+            "a straggler reached the service"
+        );
+        quote(&format!(
+            "{sent} were sent, and {} reached the service",
+            first.sink.received() - delivered
+        ));
+        for (map, arguments) in [
+            ("vips", "dump pinned pins/vips"),
+            ("counters", "lookup pinned pins/counters key 0 0 0 0"),
+        ] {
             let dump = first.felis.host.run(&format!("bpftool map {arguments}"));
             assert!(dump.contains("drop"), "the {map} map shows no drop");
             quote(&format!(
                 "\nedge1$ bpftool map {arguments}\n{}",
-                dump.split_whitespace().collect::<Vec<_>>().join(" ").replace("},{", "},\n    {")
+                dump.split_whitespace()
+                    .collect::<Vec<_>>()
+                    .join(" ")
+                    .replace("},{", "},\n    {")
             ));
         }
 
@@ -126,32 +166,59 @@ impl Demo {
         first.service.mend("/healthz");
         self.wait_for_next_hops(&["edge1", "edge2"]);
         self.show_rates(|[one, two]| one.0 > 0.0 && one.1 == 0.0 && two.0 > 0.0);
-        assert_eq!(second.felis.metric(r#"felis_vip_transitions_total{vip="web",to="withdrawn"}"#), Some(0.0));
-        quote(&format!("\nedge1$ felis status\n{}", first.felis.cli("status").text));
+        assert_eq!(
+            second
+                .felis
+                .metric(r#"felis_vip_transitions_total{vip="web",to="withdrawn"}"#),
+            Some(0.0)
+        );
+        quote(&format!(
+            "\nedge1$ felis status\n{}",
+            first.felis.cli("status").text
+        ));
     }
 
     fn wait_for_next_hops(&self, expected: &[&str]) {
         let started = Instant::now();
         let route = wait_for("the router's route", || {
             let route = self.bird.host.run(&format!("ip route show {VIP}"));
-            ["edge1", "edge2"].iter().all(|edge| route.contains(edge) == expected.contains(edge)).then_some(route)
+            ["edge1", "edge2"]
+                .iter()
+                .all(|edge| route.contains(edge) == expected.contains(edge))
+                .then_some(route)
         });
-        quote(&format!("after {:.2?}, router$ ip route show {VIP}\n{route}", started.elapsed()));
+        quote(&format!(
+            "after {:.2?}, router$ ip route show {VIP}\n{route}",
+            started.elapsed()
+        ));
     }
 
     /// Waits until the packets a second that each edge passes and drops are as expected, and shows them.
     fn show_rates(&self, expected: impl Fn([(f64, f64); 2]) -> bool) {
-        let read = || (Instant::now(), self.edges.each_ref().map(|edge| edge.felis.packets("web")));
+        let read = || {
+            (
+                Instant::now(),
+                self.edges.each_ref().map(|edge| edge.felis.packets("web")),
+            )
+        };
         let rates = wait_for("the traffic", || {
             let (started, before) = read();
             std::thread::sleep(Duration::from_secs(1));
             let (ended, after) = read();
             let rate = |from: u64, to: u64| (to - from) as f64 / (ended - started).as_secs_f64();
-            Some([0, 1].map(|at| (rate(before[at].0, after[at].0), rate(before[at].1, after[at].1))))
-                .filter(|rates| expected(*rates))
+            Some([0, 1].map(|at| {
+                (
+                    rate(before[at].0, after[at].0),
+                    rate(before[at].1, after[at].1),
+                )
+            }))
+            .filter(|rates| expected(*rates))
         });
         for (edge, (passed, dropped)) in self.edges.iter().zip(rates) {
-            quote(&format!("{}: {passed:5.0} packets/s passed, {dropped:5.0} dropped", edge.felis.host.name));
+            quote(&format!(
+                "{}: {passed:5.0} packets/s passed, {dropped:5.0} dropped",
+                edge.felis.host.name
+            ));
         }
     }
 
@@ -173,7 +240,11 @@ impl Demo {
             on(&self.client)
         ));
         quote(&format!("alias felis='edge1 {}'", first.binary.display()));
-        for command in ["felis top -c felis.toml", "felis drain --wait -c felis.toml", "felis undrain -c felis.toml"] {
+        for command in [
+            "felis top -c felis.toml",
+            "felis drain --wait -c felis.toml",
+            "felis undrain -c felis.toml",
+        ] {
             quote(command);
         }
         quote(&format!(

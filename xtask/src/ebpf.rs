@@ -45,12 +45,18 @@ pub fn run(options: &Options) -> Result<()> {
     mark_characters(&mut built)?;
     if !options.check {
         fs::write(root().join(OBJECT), &built)?;
-        fs::write(root().join(STAMP), format!("{}compiler {}\n", digests()?, toolchain.version))?;
+        fs::write(
+            root().join(STAMP),
+            format!("{}compiler {}\n", digests()?, toolchain.version),
+        )?;
         eprintln!("Wrote {OBJECT} ({} bytes) and its stamp", built.len());
         return Ok(());
     }
     toolchain.cargo("check").run()?;
-    toolchain.cargo("clippy").args(["--", "--deny", "warnings"]).run()?;
+    toolchain
+        .cargo("clippy")
+        .args(["--", "--deny", "warnings"])
+        .run()?;
     ensure_fresh()?;
     let stamp = fs::read_to_string(root().join(STAMP))?;
     ensure!(
@@ -67,8 +73,14 @@ fn mark_characters(object: &mut [u8]) -> Result<()> {
     /// `BTF_KIND_INT`, one byte, and `BTF_INT_SIGNED` with eight bits.
     const SIGNED_BYTE: [u8; 12] = [0, 0, 0, 1, 1, 0, 0, 0, 8, 0, 0, 1];
     const BTF_INT_CHAR: u8 = 2;
-    let found: Vec<_> = (0..object.len()).filter(|at| object[*at..].starts_with(&SIGNED_BYTE)).collect();
-    ensure!(found.len() == 1, "expected one `i8` in the object's BTF, and found {}", found.len());
+    let found: Vec<_> = (0..object.len())
+        .filter(|at| object[*at..].starts_with(&SIGNED_BYTE))
+        .collect();
+    ensure!(
+        found.len() == 1,
+        "expected one `i8` in the object's BTF, and found {}",
+        found.len()
+    );
     object[found[0] + SIGNED_BYTE.len() - 1] = BTF_INT_CHAR;
     Ok(())
 }
@@ -83,13 +95,18 @@ pub fn build_rivals() -> Result<PathBuf> {
 /// Fails if the object or its sources have changed since the stamp was made.
 fn ensure_fresh() -> Result<()> {
     let stamp = fs::read_to_string(root().join(STAMP))?;
-    ensure!(stamp.starts_with(&digests()?), "{OBJECT} is stale: run `cargo xtask ebpf` and commit the result");
+    ensure!(
+        stamp.starts_with(&digests()?),
+        "{OBJECT} is stale: run `cargo xtask ebpf` and commit the result"
+    );
     Ok(())
 }
 
 fn digests() -> Result<String> {
     let directory = root().join("felis-ebpf");
-    let mut files = fs::read_dir(directory.join("src"))?.map(|e| Ok(e?.path())).collect::<Result<Vec<_>>>()?;
+    let mut files = fs::read_dir(directory.join("src"))?
+        .map(|e| Ok(e?.path()))
+        .collect::<Result<Vec<_>>>()?;
     files.retain(|path| path.is_file());
     files.push(directory.join("Cargo.toml"));
     files.sort();
@@ -99,12 +116,22 @@ fn digests() -> Result<String> {
     }
     let lock = fs::read_to_string(root().join("Cargo.lock"))?;
     for package in lock.split("[[package]]\n") {
-        if ["aya-ebpf", "aya-log-"].iter().any(|name| package.starts_with(&format!("name = \"{name}"))) {
-            package.lines().take(2).for_each(|line| sources.update(line));
+        if ["aya-ebpf", "aya-log-"]
+            .iter()
+            .any(|name| package.starts_with(&format!("name = \"{name}")))
+        {
+            package
+                .lines()
+                .take(2)
+                .for_each(|line| sources.update(line));
         }
     }
     let mut text = format!("sources sha256:{:x}\n", sources.finalize());
-    writeln!(text, "object sha256:{:x}", Sha256::digest(fs::read(root().join(OBJECT))?))?;
+    writeln!(
+        text,
+        "object sha256:{:x}",
+        Sha256::digest(fs::read(root().join(OBJECT))?)
+    )?;
     Ok(text)
 }
 
@@ -118,34 +145,81 @@ impl Toolchain {
     /// Adds `core`'s source and bpf-linker to the Rust at hand.
     fn prepare() -> Result<Self> {
         let about = Command::new("rustc").arg("-vV").read()?;
-        let field = |name: &str| about.lines().find_map(|line| line.strip_prefix(name)).context("odd `rustc -vV`");
+        let field = |name: &str| {
+            about
+                .lines()
+                .find_map(|line| line.strip_prefix(name))
+                .context("odd `rustc -vV`")
+        };
         let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).read()?);
         if !sysroot.join("lib/rustlib/src/rust/library/core").exists() {
             eprintln!("Installing rust-src");
-            Command::new("rustup").args(["component", "add", "rust-src"]).run()?;
+            Command::new("rustup")
+                .args(["component", "add", "rust-src"])
+                .run()?;
         }
-        let llvm = field("LLVM version: ")?.split('.').next().unwrap_or_default();
+        let llvm = field("LLVM version: ")?
+            .split('.')
+            .next()
+            .unwrap_or_default();
         if let Some(mut install) = install::cargo_install("bpf-linker", LINKER_VERSION) {
-            install.args(["--no-default-features", "--features", &format!("llvm-{llvm}")]);
+            install.args([
+                "--no-default-features",
+                "--features",
+                &format!("llvm-{llvm}"),
+            ]);
             install.env("LLVM_PREFIX", borrow_llvm(&sysroot)?).run()?;
         }
         let version = format!("rustc {}, bpf-linker {LINKER_VERSION}", field("release: ")?);
-        Ok(Self { sysroot, host: field("host: ")?.to_owned(), version })
+        Ok(Self {
+            sysroot,
+            host: field("host: ")?.to_owned(),
+            version,
+        })
     }
 
     fn cargo(&self, subcommand: &str) -> Command {
         let home = || PathBuf::from(env::var_os("HOME").unwrap_or_default()).join(".cargo");
-        let registry = env::var_os("CARGO_HOME").map_or_else(home, PathBuf::from).join("registry/src");
+        let registry = env::var_os("CARGO_HOME")
+            .map_or_else(home, PathBuf::from)
+            .join("registry/src");
         // BTF holds source paths, which must not depend on the machine.
-        let indexes = fs::read_dir(registry).into_iter().flatten().flatten().map(|index| (index.path(), "crates"));
-        let paths = indexes.chain([(self.sysroot.join("lib/rustlib/src/rust"), "rust"), (root().to_owned(), "felis")]);
+        let indexes = fs::read_dir(registry)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|index| (index.path(), "crates"));
+        let paths = indexes.chain([
+            (self.sysroot.join("lib/rustlib/src/rust"), "rust"),
+            (root().to_owned(), "felis"),
+        ]);
         let remaps = paths.map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display()));
-        let flags: Vec<_> = FLAGS.iter().map(ToString::to_string).chain(remaps).collect();
+        let flags: Vec<_> = FLAGS
+            .iter()
+            .map(ToString::to_string)
+            .chain(remaps)
+            .collect();
 
         let mut command = cargo();
         command
-            .args([subcommand, "--quiet", "--package", "felis-ebpf", "--features", "program", "--bins"])
-            .args(["--profile", "ebpf", "--target", TARGET, "-Z", "build-std=core", "--target-dir"])
+            .args([
+                subcommand,
+                "--quiet",
+                "--package",
+                "felis-ebpf",
+                "--features",
+                "program",
+                "--bins",
+            ])
+            .args([
+                "--profile",
+                "ebpf",
+                "--target",
+                TARGET,
+                "-Z",
+                "build-std=core",
+                "--target-dir",
+            ])
             .arg(target().join("ebpf"))
             // Lets stable Rust build `core` for a target that it does not ship.
             .env("RUSTC_BOOTSTRAP", "1")
@@ -159,11 +233,14 @@ impl Toolchain {
         self.cargo("build").run()?;
         let linked = target().join(format!("ebpf/{TARGET}/ebpf/{binary}"));
         let stripped = linked.with_extension("o");
-        Command::new(self.sysroot.join(format!("lib/rustlib/{}/bin/rust-objcopy", self.host)))
-            .env("LD_LIBRARY_PATH", self.sysroot.join("lib"))
-            .arg("--strip-debug")
-            .args([&linked, &stripped])
-            .run()?;
+        Command::new(
+            self.sysroot
+                .join(format!("lib/rustlib/{}/bin/rust-objcopy", self.host)),
+        )
+        .env("LD_LIBRARY_PATH", self.sysroot.join("lib"))
+        .arg("--strip-debug")
+        .args([&linked, &stripped])
+        .run()?;
         Ok(fs::read(stripped)?)
     }
 }
@@ -171,11 +248,17 @@ impl Toolchain {
 /// Presents the compiler's own LLVM as an installation, so that bpf-linker needs no other.
 fn borrow_llvm(sysroot: &Path) -> Result<PathBuf> {
     let mut libraries = fs::read_dir(sysroot.join("lib"))?.flatten();
-    let library = libraries.find(|entry| entry.file_name().to_string_lossy().starts_with("libLLVM.so."));
+    let library = libraries.find(|entry| {
+        entry
+            .file_name()
+            .to_string_lossy()
+            .starts_with("libLLVM.so.")
+    });
     let prefix = tools().join("llvm");
     fs::remove_dir_all(&prefix).ok();
     fs::create_dir_all(prefix.join("lib"))?;
-    let library = library.context("this Rust has no libLLVM of its own; install Rust with rustup")?;
+    let library =
+        library.context("this Rust has no libLLVM of its own; install Rust with rustup")?;
     std::os::unix::fs::symlink(library.path(), prefix.join("lib/libLLVM.so"))?;
     Ok(prefix)
 }

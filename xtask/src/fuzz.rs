@@ -21,14 +21,17 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     install::cargo_tool("cargo-fuzz", "0.13.2")?;
     let all = cargo().args(["fuzz", "list"]).read()?;
-    for target in
-        all.lines().filter(|target| options.targets.is_empty() || options.targets.iter().any(|name| name == target))
-    {
+    for target in all.lines().filter(|target| {
+        options.targets.is_empty() || options.targets.iter().any(|name| name == target)
+    }) {
         let corpus = root().join("fuzz/corpus").join(target);
         fs::create_dir_all(&corpus)?;
         if target == "config" {
             for example in ["felis.toml", "felis.yaml"] {
-                fs::copy(root().join("felis-userspace/dist").join(example), corpus.join(example))?;
+                fs::copy(
+                    root().join("felis-userspace/dist").join(example),
+                    corpus.join(example),
+                )?;
             }
         }
         // The parsers are safe Rust, so a sanitizer would find nothing, and without one stable Rust will do.
@@ -39,7 +42,16 @@ pub fn run(options: &Options) -> Result<()> {
             "-print_final_stats=1".into(),
         ];
         cargo()
-            .args(["fuzz", "run", "--sanitizer", "none", "--codegen-units", "16", target, "--"])
+            .args([
+                "fuzz",
+                "run",
+                "--sanitizer",
+                "none",
+                "--codegen-units",
+                "16",
+                target,
+                "--",
+            ])
             .args(limits)
             .run()?;
     }

@@ -35,7 +35,10 @@ pub const TESTS: &[Package] = &[
     Package("chromium-driver", "chromedriver"),
     Package("tmux", "tmux"),
     Package("faketime", "faketime"),
-    Package("python3-jsonschema", "/usr/lib/python3/dist-packages/jsonschema"),
+    Package(
+        "python3-jsonschema",
+        "/usr/lib/python3/dist-packages/jsonschema",
+    ),
     Package("python3-yaml", "/usr/lib/python3/dist-packages/yaml"),
 ];
 
@@ -65,22 +68,40 @@ done
 
 /// Installs the packages that are missing, without starting or enabling their services.
 pub fn packages(wanted: &[Package]) -> Result<()> {
-    let missing: Vec<_> = wanted.iter().filter(|package| felis_lab::which(package.1).is_none()).map(|p| p.0).collect();
+    let missing: Vec<_> = wanted
+        .iter()
+        .filter(|package| felis_lab::which(package.1).is_none())
+        .map(|p| p.0)
+        .collect();
     if missing.is_empty() {
         return Ok(());
     }
     if felis_lab::which("apt-get").is_none() {
-        bail!("install your distribution's counterparts of these Debian packages: {}", missing.join(" "));
+        bail!(
+            "install your distribution's counterparts of these Debian packages: {}",
+            missing.join(" ")
+        );
     }
-    eprintln!("Installing {} (their services stay off)", missing.join(", "));
-    as_root("unshare").args(["--mount", "sh", "-c", INSTALL_QUIETLY, "install"]).args(missing).run()
+    eprintln!(
+        "Installing {} (their services stay off)",
+        missing.join(", ")
+    );
+    as_root("unshare")
+        .args(["--mount", "sh", "-c", INSTALL_QUIETLY, "install"])
+        .args(missing)
+        .run()
 }
 
 /// Installs a tool from crates.io, unless it is there.
 pub fn cargo_tool(name: &str, version: &str) -> Result<()> {
-    let Some(mut install) = cargo_install(name, version) else { return Ok(()) };
+    let Some(mut install) = cargo_install(name, version) else {
+        return Ok(());
+    };
     // These tools run for seconds; an optimised build would take minutes longer.
-    install.args(["--locked", "--debug"]).env("CARGO_PROFILE_DEV_DEBUG", "false").run()
+    install
+        .args(["--locked", "--debug"])
+        .env("CARGO_PROFILE_DEV_DEBUG", "false")
+        .run()
 }
 
 /// The command that installs a tool from crates.io. `None` if it is there.
@@ -91,6 +112,8 @@ pub fn cargo_install(name: &str, version: &str) -> Option<Command> {
     }
     eprintln!("Installing {name} {version} into {}", tools().display());
     let mut command = cargo();
-    command.args(["install", "--quiet", name, "--version", version, "--root"]).arg(tools());
+    command
+        .args(["install", "--quiet", name, "--version", version, "--root"])
+        .arg(tools());
     Some(command)
 }

@@ -27,14 +27,26 @@ const FILES: [(&str, &str); 7] = [
 /// What the binary prints, and where that is installed.
 const GENERATED: [(&[&str], &str); 4] = [
     (&["schema"], "usr/share/felis/schema.json"),
-    (&["completions", "bash"], "usr/share/bash-completion/completions/felis"),
-    (&["completions", "zsh"], "usr/share/zsh/vendor-completions/_felis"),
-    (&["completions", "fish"], "usr/share/fish/vendor_completions.d/felis.fish"),
+    (
+        &["completions", "bash"],
+        "usr/share/bash-completion/completions/felis",
+    ),
+    (
+        &["completions", "zsh"],
+        "usr/share/zsh/vendor-completions/_felis",
+    ),
+    (
+        &["completions", "fish"],
+        "usr/share/fish/vendor_completions.d/felis.fish",
+    ),
 ];
 
 /// Returns the .deb.
 pub fn run() -> Result<PathBuf> {
-    install::packages(&[Package("dpkg-dev", "dpkg-shlibdeps"), Package("xz-utils", "xz")])?;
+    install::packages(&[
+        Package("dpkg-dev", "dpkg-shlibdeps"),
+        Package("xz-utils", "xz"),
+    ])?;
     install::cargo_tool("cargo-deb", "3.8.0")?;
     install::cargo_tool("cargo-generate-rpm", "0.21.1")?;
     let (binary, out) = (shell::build(true)?, root().join("target/package"));
@@ -55,10 +67,21 @@ pub fn run() -> Result<PathBuf> {
         .arg(&out)
         .read()?;
     cargo()
-        .args(["generate-rpm", "--payload-compress", "gzip", "--package", "felis-userspace", "--output"])
+        .args([
+            "generate-rpm",
+            "--payload-compress",
+            "gzip",
+            "--package",
+            "felis-userspace",
+            "--output",
+        ])
         .arg(&out)
         .run()?;
-    let tarball = out.join(format!("felis-{}-{}.tar.gz", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH));
+    let tarball = out.join(format!(
+        "felis-{}-{}.tar.gz",
+        env!("CARGO_PKG_VERSION"),
+        std::env::consts::ARCH
+    ));
     Command::new("tar")
         .args(["--owner=0", "--group=0", "-czf"])
         .arg(tarball)
@@ -66,31 +89,51 @@ pub fn run() -> Result<PathBuf> {
         .current_dir(out.join("root"))
         .run()?;
 
-    let packages: Vec<_> =
-        fs::read_dir(&out)?.flatten().map(|entry| entry.path()).filter(|path| path.is_file()).collect();
+    let packages: Vec<_> = fs::read_dir(&out)?
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(|path| path.is_file())
+        .collect();
     for path in &packages {
         println!("{}", path.display());
     }
-    packages.into_iter().find(|path| path.extension() == Some("deb".as_ref())).context("cargo-deb made no package")
+    packages
+        .into_iter()
+        .find(|path| path.extension() == Some("deb".as_ref()))
+        .context("cargo-deb made no package")
 }
 
 fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
     let place = |path: &str| {
         let path = tree.join(path);
-        path.parent().map_or(Ok(()), fs::create_dir_all).map(|()| path)
+        path.parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .map(|()| path)
     };
-    Command::new("strip").arg(binary).arg("-o").arg(place("usr/bin/felis")?).run()?;
+    Command::new("strip")
+        .arg(binary)
+        .arg("-o")
+        .arg(place("usr/bin/felis")?)
+        .run()?;
     for (from, to) in FILES {
         fs::copy(root().join("felis-userspace/dist").join(from), place(to)?)?;
     }
     for (arguments, to) in GENERATED {
-        fs::write(place(to)?, Command::new(binary).args(arguments).read()? + "\n")?;
+        fs::write(
+            place(to)?,
+            Command::new(binary).args(arguments).read()? + "\n",
+        )?;
     }
-    let documents = fs::read_dir(root().join("docs"))?.flatten().map(|entry| entry.path());
-    for document in documents.chain(["README.md", "LICENSE-MIT", "LICENSE-APACHE"].map(|name| root().join(name))) {
+    let documents = fs::read_dir(root().join("docs"))?
+        .flatten()
+        .map(|entry| entry.path());
+    for document in documents
+        .chain(["README.md", "LICENSE-MIT", "LICENSE-APACHE"].map(|name| root().join(name)))
+    {
         fs::copy(
             &document,
-            place("usr/share/doc/felis/any")?.with_file_name(document.file_name().unwrap_or_default()),
+            place("usr/share/doc/felis/any")?
+                .with_file_name(document.file_name().unwrap_or_default()),
         )?;
     }
     let manuals = tree.join("usr/share/man/man1");
@@ -102,5 +145,15 @@ fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
 /// `cargo xtask deny`.
 pub fn deny() -> Result<()> {
     install::cargo_tool("cargo-deny", "0.22.3")?;
-    cargo().args(["deny", "--workspace", "--all-features", "check", "licenses", "sources", "bans"]).run()
+    cargo()
+        .args([
+            "deny",
+            "--workspace",
+            "--all-features",
+            "check",
+            "licenses",
+            "sources",
+            "bans",
+        ])
+        .run()
 }

@@ -18,23 +18,38 @@ pub fn run(options: &Options) -> Result<()> {
     if is_root() {
         // No password prompt can get lost among cargo's lines, so both can go on at once.
         let installing = std::thread::spawn(install);
-        let built = cargo().args(["test", "--locked", "--workspace", "--no-run"]).run();
-        installing.join().expect("installing does not panic").and(built)?;
+        let built = cargo()
+            .args(["test", "--locked", "--workspace", "--no-run"])
+            .run();
+        installing
+            .join()
+            .expect("installing does not panic")
+            .and(built)?;
     } else {
         install()?;
     }
     let (this, mut test) = (std::env::current_exe()?, cargo());
     test.args(["test", "--locked", "--workspace", "--no-fail-fast"]);
     if !is_root() {
-        eprintln!("Making network namespaces needs root: the tests are built as you, and run with sudo");
-        test.args(["--config", "target.'cfg(target_os = \"linux\")'.runner = ['sudo', '--preserve-env']"]);
+        eprintln!(
+            "Making network namespaces needs root: the tests are built as you, and run with sudo"
+        );
+        test.args([
+            "--config",
+            "target.'cfg(target_os = \"linux\")'.runner = ['sudo', '--preserve-env']",
+        ]);
     }
     // A lab mostly waits, so there is room for more of them than there are processors.
     let threads = std::thread::available_parallelism()?.get() + 1;
-    test.arg("--").args(&options.filters).arg(format!("--test-threads={}", threads.min(12))).run()?;
+    test.arg("--")
+        .args(&options.filters)
+        .arg(format!("--test-threads={}", threads.min(12)))
+        .run()?;
     if !options.filters.is_empty() {
         return Ok(());
     }
     // The demo is a test too, of the binary that the tests have built.
-    shell::again_as_root(&this, &[shell::target().join("debug/felis")])?.arg("run").run()
+    shell::again_as_root(&this, &[shell::target().join("debug/felis")])?
+        .arg("run")
+        .run()
 }

@@ -49,10 +49,17 @@ pub fn run() -> Result<()> {
     build_disk(deb, directory)?;
 
     let router = Lab::new().host("router");
-    for line in ["ip tuntap add tap0 mode tap", "ip address add 192.0.2.254/24 dev tap0", "ip link set tap0 up"] {
+    for line in [
+        "ip tuntap add tap0 mode tap",
+        "ip address add 192.0.2.254/24 dev tap0",
+        "ip link set tap0 up",
+    ] {
         router.run(line);
     }
-    let bird = Bird::start(&router, &fs::read_to_string(root().join("vagrant/bird.conf"))?);
+    let bird = Bird::start(
+        &router,
+        &fs::read_to_string(root().join("vagrant/bird.conf"))?,
+    );
     examine(&mut Guest::boot(&router, directory)?, &bird)?;
     println!("\nThe package works in the virtual machine.");
     Ok(())
@@ -64,17 +71,25 @@ fn examine(guest: &mut Guest, bird: &Bird) -> Result<()> {
         "cp /root/felis.deb /tmp; dpkg -i /tmp/felis.deb; systemctl start felis; systemctl is-active felis",
         "inactive",
     )?;
-    guest.expect("sh /root/edge.sh 192.0.2.11 && systemctl is-active felis", "\nactive")?;
+    guest.expect(
+        "sh /root/edge.sh 192.0.2.11 && systemctl is-active felis",
+        "\nactive",
+    )?;
     let main = "$(systemctl show -P MainPID felis)";
     // CAP_BPF, CAP_NET_RAW and CAP_NET_ADMIN.
     guest.expect(
         &format!("echo $(stat -c %U /proc/{main}) $(grep CapPrm /proc/{main}/status)"),
         "felis CapPrm: 0000008000003000",
     )?;
-    guest
-        .expect("systemd-analyze security --threshold=29 felis > /tmp/score && tail -1 /tmp/score", "exposure level")?;
+    guest.expect(
+        "systemd-analyze security --threshold=29 felis > /tmp/score && tail -1 /tmp/score",
+        "exposure level",
+    )?;
     bird.wait_for_route("edge1", VIP);
-    assert_eq!(bird.host.run("curl -sS -m 20 http://198.51.100.10/"), "edge1\n");
+    assert_eq!(
+        bird.host.run("curl -sS -m 20 http://198.51.100.10/"),
+        "edge1\n"
+    );
     guest.expect("felis status", "attached  native")?;
     guest.expect("bpftool net show", "driver id")?;
 
@@ -82,30 +97,50 @@ fn examine(guest: &mut Guest, bird: &Bird) -> Result<()> {
     wait_eq(|| bird.count("edge1"), 0);
     bird.host.run("ip route add 198.51.100.0/24 via 192.0.2.11");
     Flow::burst(&bird.host, "198.51.100.10", 25, 22);
-    guest.expect("bpftool map dump pinned /sys/fs/bpf/felis/vips", "\"action\": \"drop\"")?;
-    guest.expect("felis status --format json | grep -m1 dropped_packets", "25")?;
+    guest.expect(
+        "bpftool map dump pinned /sys/fs/bpf/felis/vips",
+        "\"action\": \"drop\"",
+    )?;
+    guest.expect(
+        "felis status --format json | grep -m1 dropped_packets",
+        "25",
+    )?;
     guest.run("systemctl start nginx")?;
 
     let more = r#"[[vips]]\nname = "job"\nprefix = "198.51.100.11"\ncheck = { type = "exec", interval = "5s", timeout = "4s", exec.command = ["true"] }\n"#;
     guest.expect(
-        &format!("printf '{more}' >> /etc/felis/felis.toml; systemctl reload felis && echo reloaded"),
+        &format!(
+            "printf '{more}' >> /etc/felis/felis.toml; systemctl reload felis && echo reloaded"
+        ),
         "reloaded",
     )?;
     wait_eq(|| bird.count("edge1"), 2);
-    guest.expect("echo 'typo = 1' >> /etc/felis/felis.toml; systemctl reload felis || echo refused", "refused")?;
+    guest.expect(
+        "echo 'typo = 1' >> /etc/felis/felis.toml; systemctl reload felis || echo refused",
+        "refused",
+    )?;
     guest.expect(
         "sleep 1; systemctl show -P StatusText felis",
         "2 announced, 0 pessimized, 0 withdrawn; neighbors: 1 of 1 established; the file is edited",
     )?;
     guest.run("sed -i /typo/d /etc/felis/felis.toml")?;
 
-    guest.expect("felis drain --wait --reason kernel", "the traffic has stopped")?;
+    guest.expect(
+        "felis drain --wait --reason kernel",
+        "the traffic has stopped",
+    )?;
     guest.expect("dpkg -i /root/felis.deb", "the old version still runs")?;
     guest.run("systemctl reboot")?;
     guest.answer()?;
     guest.expect("felis status", "drained: kernel")?;
     wait_eq(|| bird.count("edge1"), 2);
-    assert_eq!((&*bird.routes("edge1")[VIP].communities, bird.changes("edge1")), ("(65535,0)", (2, 0)));
+    assert_eq!(
+        (
+            &*bird.routes("edge1")[VIP].communities,
+            bird.changes("edge1")
+        ),
+        ("(65535,0)", (2, 0))
+    );
     guest.expect("felis undrain; systemctl show -P NRestarts felis", "\n0")?;
     wait_eq(|| bird.wait_for_route("edge1", VIP).path, "65001");
     Ok(())
@@ -116,11 +151,20 @@ fn build_disk(deb: &Path, directory: &Path) -> Result<()> {
     if !directory.join("bootstrapped").exists() {
         eprintln!("Bootstrapping Debian 12 into {}", tree.display());
         fs::create_dir_all(directory)?;
-        let include = "--include=linux-image-amd64,systemd-sysv,udev,dbus,iproute2,nginx-light,bpftool";
+        let include =
+            "--include=linux-image-amd64,systemd-sysv,udev,dbus,iproute2,nginx-light,bpftool";
         // In namespaces of its own, so that no mount or process of the installation outlives it.
         let mut bootstrap = Command::new("unshare");
         bootstrap
-            .args(["--mount", "--pid", "--fork", "debootstrap", "--variant=minbase", include, "bookworm"])
+            .args([
+                "--mount",
+                "--pid",
+                "--fork",
+                "debootstrap",
+                "--variant=minbase",
+                include,
+                "bookworm",
+            ])
             .arg(&tree)
             .read()?;
         fs::write(directory.join("bootstrapped"), "")?;
@@ -128,7 +172,10 @@ fn build_disk(deb: &Path, directory: &Path) -> Result<()> {
     for (path, content) in GUEST_FILES {
         fs::write(tree.join(path), content)?;
     }
-    Command::new("chroot").arg(&tree).args(["systemctl", "--quiet", "enable", "lab", "systemd-networkd"]).run()?;
+    Command::new("chroot")
+        .arg(&tree)
+        .args(["systemctl", "--quiet", "enable", "lab", "systemd-networkd"])
+        .run()?;
     fs::copy(deb, tree.join("root/felis.deb"))?;
     fs::copy(root().join("vagrant/edge.sh"), tree.join("root/edge.sh"))?;
     Command::new("mke2fs")
@@ -148,18 +195,25 @@ impl Guest {
     /// Its one network card is a tap device in the router's namespace. It is always emulated: inside another
     /// virtual machine, KVM may be there and yet never run the guest.
     fn boot(router: &Host, directory: &Path) -> Result<Self> {
-        eprintln!("Booting; the console is in {}", directory.join("console.log").display());
+        eprintln!(
+            "Booting; the console is in {}",
+            directory.join("console.log").display()
+        );
         let mut qemu = router.line(
             "qemu-system-x86_64 -accel tcg -m 1024 -nodefaults -display none -kernel tree/vmlinuz -initrd tree/initrd.img \
              -drive file=disk.img,format=raw,if=virtio,cache=unsafe -device virtio-rng-pci \
              -netdev tap,id=lab,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=lab \
              -serial file:console.log -serial unix:/run/lab/shell,server=on",
         );
-        qemu.args(["-append", "root=/dev/vda rw console=ttyS0 quiet"]).current_dir(directory);
+        qemu.args(["-append", "root=/dev/vda rw console=ttyS0 quiet"])
+            .current_dir(directory);
         let qemu = Process::start(qemu, router.path("qemu.log"));
         let shell = wait_for("QEMU", || UnixStream::connect("/run/lab/shell").ok());
         shell.set_read_timeout(Some(Duration::from_mins(10)))?;
-        let mut guest = Self { shell: BufReader::new(shell), _qemu: qemu };
+        let mut guest = Self {
+            shell: BufReader::new(shell),
+            _qemu: qemu,
+        };
         guest.answer().map(|_| guest)
     }
 
@@ -171,7 +225,10 @@ impl Guest {
             if line.contains("@@") {
                 return Ok(output);
             }
-            output.extend(["\n", line.trim_end().rsplit('\r').next().unwrap_or_default()]);
+            output.extend([
+                "\n",
+                line.trim_end().rsplit('\r').next().unwrap_or_default(),
+            ]);
         }
         anyhow::bail!("the guest is gone")
     }
@@ -179,7 +236,8 @@ impl Guest {
     fn run(&mut self, command: &str) -> Result<String> {
         print!("\nedge1# {command}");
         writeln!(self.shell.get_mut(), "{command}")?;
-        self.answer().inspect(|output| println!("{}", output.trim_end()))
+        self.answer()
+            .inspect(|output| println!("{}", output.trim_end()))
     }
 
     fn expect(&mut self, command: &str, words: &str) -> Result<()> {

@@ -25,33 +25,66 @@ impl std::fmt::Display for Caller {
     }
 }
 
-pub fn authorize(request: &Parts, caller: Caller, api: &Api) -> Result<(), (StatusCode, &'static str)> {
-    let Caller::Tcp(address) = caller else { return Ok(()) };
-    let text = |name: HeaderName| request.headers.get(name).map(|value| value.to_str().unwrap_or("?"));
+pub fn authorize(
+    request: &Parts,
+    caller: Caller,
+    api: &Api,
+) -> Result<(), (StatusCode, &'static str)> {
+    let Caller::Tcp(address) = caller else {
+        return Ok(());
+    };
+    let text = |name: HeaderName| {
+        request
+            .headers
+            .get(name)
+            .map(|value| value.to_str().unwrap_or("?"))
+    };
     let bearer = text(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
-    let offered = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
-    if api.token.as_ref().zip(offered).is_some_and(|(token, offered)| is_same(token.expose(), offered)) {
+    let offered = bearer
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .map(|(_, token)| token.trim());
+    if api
+        .token
+        .as_ref()
+        .zip(offered)
+        .is_some_and(|(token, offered)| is_same(token.expose(), offered))
+    {
         return Ok(());
     }
 
-    let (path, is_read) = (request.uri.path(), matches!(request.method, Method::GET | Method::HEAD));
+    let (path, is_read) = (
+        request.uri.path(),
+        matches!(request.method, Method::GET | Method::HEAD),
+    );
     // Probes and scrapers call a node by whatever name their discovery gives it.
-    let by_any_name = matches!(path, "/healthz" | "/readyz") || path == "/metrics" && !address.is_loopback();
+    let by_any_name =
+        matches!(path, "/healthz" | "/readyz") || path == "/metrics" && !address.is_loopback();
     if !by_any_name && text(header::HOST).is_some_and(|host| !is_our_name(host, api)) {
         return Err((
             StatusCode::FORBIDDEN,
             "unknown host name; use an address, or list the name in api.allowed_hosts",
         ));
     }
-    let is_ours = |origin: &str| origin.split_once("://").map(|(_, host)| host) == text(header::HOST);
+    let is_ours =
+        |origin: &str| origin.split_once("://").map(|(_, host)| host) == text(header::HOST);
     let is_foreign = text(header::ORIGIN).is_some_and(|origin| !is_ours(origin))
-        || text(HeaderName::from_static("sec-fetch-site")).is_some_and(|site| !matches!(site, "same-origin" | "none"));
+        || text(HeaderName::from_static("sec-fetch-site"))
+            .is_some_and(|site| !matches!(site, "same-origin" | "none"));
     match () {
         () if is_read => Ok(()),
-        () if api.token.is_some() => Err((StatusCode::UNAUTHORIZED, "this needs api.token as a bearer token")),
-        () if is_foreign => Err((StatusCode::FORBIDDEN, "another site's page may not change anything")),
+        () if api.token.is_some() => Err((
+            StatusCode::UNAUTHORIZED,
+            "this needs api.token as a bearer token",
+        )),
+        () if is_foreign => Err((
+            StatusCode::FORBIDDEN,
+            "another site's page may not change anything",
+        )),
         () if request.method == Method::POST && address.is_loopback() => Ok(()),
-        () => Err((StatusCode::FORBIDDEN, "use the Unix socket, or set api.token and send it as a bearer token")),
+        () => Err((
+            StatusCode::FORBIDDEN,
+            "use the Unix socket, or set api.token and send it as a bearer token",
+        )),
     }
 }
 

@@ -121,43 +121,79 @@ impl Board {
 
     /// `None` without the filter.
     pub fn traffic(&self) -> Option<Reading> {
-        self.meter.as_ref()?.read().inspect_err(|error| tracing::warn!(%error, "cannot read the counters")).ok()
+        self.meter
+            .as_ref()?
+            .read()
+            .inspect_err(|error| tracing::warn!(%error, "cannot read the counters"))
+            .ok()
     }
 
     /// Whether the counters see all that arrives.
     pub fn is_counting(&self) -> bool {
         let interfaces = lock(&self.interfaces);
-        self.meter.is_some() && !interfaces.is_empty() && interfaces.iter().all(|link| link.attached || !link.up)
+        self.meter.is_some()
+            && !interfaces.is_empty()
+            && interfaces.iter().all(|link| link.attached || !link.up)
     }
 
     /// Why the daemon is not alive. No service or neighbor bears on this.
     pub fn not_alive(&self) -> Vec<String> {
         let parts = [
-            (&self.pulses.engine, "the engine and the probe scheduler have"),
+            (
+                &self.pulses.engine,
+                "the engine and the probe scheduler have",
+            ),
             (&self.pulses.routing, "the BGP thread has"),
         ];
         let stuck = parts.into_iter().filter(|(pulse, _)| pulse.is_stuck());
-        stuck.map(|(pulse, part)| format!("{part} been stuck for {}", text::age(pulse.last_beat().elapsed()))).collect()
+        stuck
+            .map(|(pulse, part)| {
+                format!(
+                    "{part} been stuck for {}",
+                    text::age(pulse.last_beat().elapsed())
+                )
+            })
+            .collect()
     }
 
     /// Why the node is not ready.
     pub fn not_ready(&self) -> Vec<String> {
         let mut reasons = self.not_alive();
-        reasons.extend(self.stopping.load(Ordering::Relaxed).then(|| "felis is stopping".to_owned()));
-        for interface in lock(&self.interfaces).iter().filter(|interface| !interface.attached) {
+        reasons.extend(
+            self.stopping
+                .load(Ordering::Relaxed)
+                .then(|| "felis is stopping".to_owned()),
+        );
+        for interface in lock(&self.interfaces)
+            .iter()
+            .filter(|interface| !interface.attached)
+        {
             let why = interface.detail.as_deref().unwrap_or_default();
-            reasons.push(format!("the filter is not attached to {}: {why}", interface.name));
+            reasons.push(format!(
+                "the filter is not attached to {}: {why}",
+                interface.name
+            ));
         }
         let unprobed = self.with_vips(|vips| {
-            let unprobed = vips.iter().filter(|(_, vip)| vip.runs.iter().any(|run| run.last.is_none()));
+            let unprobed = vips
+                .iter()
+                .filter(|(_, vip)| vip.runs.iter().any(|run| run.last.is_none()));
             text::some_of(unprobed.map(|(name, _)| name))
         });
-        reasons.extend((!unprobed.is_empty()).then(|| format!("no first check result for {unprobed}")));
+        reasons.extend(
+            (!unprobed.is_empty()).then(|| format!("no first check result for {unprobed}")),
+        );
         for feed in self.neighbors.iter().filter(|feed| feed.neighbor.required) {
             let status = feed.bgp.borrow().clone();
             if status.state != SessionState::Established {
-                let why = status.last_failure.map(|failure| format!(": {failure}")).unwrap_or_default();
-                reasons.push(format!("neighbor {} is not established{why}", feed.neighbor.name));
+                let why = status
+                    .last_failure
+                    .map(|failure| format!(": {failure}"))
+                    .unwrap_or_default();
+                reasons.push(format!(
+                    "neighbor {} is not established{why}",
+                    feed.neighbor.name
+                ));
             }
         }
         reasons

@@ -44,9 +44,14 @@ pub async fn converse(
     router: Router,
     timeouts: Timeouts,
 ) {
-    let stream = Watched { stream, progress: progress.clone() };
+    let stream = Watched {
+        stream,
+        progress: progress.clone(),
+    };
     let service = service_fn(|request| respond(request, caller, router.clone(), progress.clone()));
-    let connection = http1::Builder::new().max_buf_size(32 << 10).serve_connection(TokioIo::new(stream), service);
+    let connection = http1::Builder::new()
+        .max_buf_size(32 << 10)
+        .serve_connection(TokioIo::new(stream), service);
     tokio::select! {
         _ = connection => {}
         () = overdue(progress.subscribe(), timeouts) => {}
@@ -63,8 +68,15 @@ async fn respond(
     struct OnDrop(Progress, Phase);
     impl Drop for OnDrop {
         fn drop(&mut self) {
-            let since = |(phase, since)| if phase == Phase::Replying { since } else { Instant::now() };
-            self.0.send_modify(|progress| *progress = (self.1, since(*progress)));
+            let since = |(phase, since)| {
+                if phase == Phase::Replying {
+                    since
+                } else {
+                    Instant::now()
+                }
+            };
+            self.0
+                .send_modify(|progress| *progress = (self.1, since(*progress)));
         }
     }
     fn watched<B: BodyExt<Data = bytes::Bytes, Error: Into<axum::BoxError>> + Send + 'static>(
@@ -79,10 +91,23 @@ async fn respond(
 
     request.extensions_mut().insert(caller);
     progress.send_modify(|(phase, since)| {
-        (*phase, *since) = (Phase::Body, if *phase == Phase::Head { *since } else { Instant::now() });
+        (*phase, *since) = (
+            Phase::Body,
+            if *phase == Phase::Head {
+                *since
+            } else {
+                Instant::now()
+            },
+        );
     });
-    let response = router.call(request.map(|body| watched(body, OnDrop(progress.clone(), Phase::Replying)))).await?;
-    if response.headers().get(http::header::CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream") {
+    let response = router
+        .call(request.map(|body| watched(body, OnDrop(progress.clone(), Phase::Replying))))
+        .await?;
+    if response
+        .headers()
+        .get(http::header::CONTENT_TYPE)
+        .is_some_and(|kind| kind == "text/event-stream")
+    {
         progress.send_modify(|(phase, _)| *phase = Phase::Streaming);
     }
     Ok(response.map(|body| watched(body, OnDrop(progress, Phase::Flushing))))
@@ -134,7 +159,11 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
 }
 
 impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(context, bytes)
     }
 

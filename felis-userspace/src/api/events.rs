@@ -14,8 +14,13 @@ impl Events {
     const KEPT: usize = 1000;
 
     pub fn record(&self, kind: &str, subject: Option<Name>, message: String) {
-        let mut event =
-            Event { id: 0, at: crate::clock::wall(std::time::Instant::now()), kind: kind.into(), subject, message };
+        let mut event = Event {
+            id: 0,
+            at: crate::clock::wall(std::time::Instant::now()),
+            kind: kind.into(),
+            subject,
+            message,
+        };
         self.0.send_modify(|history| {
             event.id = history.back().map_or(1, |last| last.id + 1);
             if history.len() == Self::KEPT {
@@ -28,7 +33,10 @@ impl Events {
     /// The events that are still kept and came after the one with this ID.
     pub fn after(&self, id: u64) -> Vec<Event> {
         let history = self.0.borrow();
-        history.range(history.partition_point(|event| event.id <= id)..).cloned().collect()
+        history
+            .range(history.partition_point(|event| event.id <= id)..)
+            .cloned()
+            .collect()
     }
 
     pub fn changes(&self) -> watch::Receiver<VecDeque<Event>> {

@@ -20,11 +20,15 @@ impl Page {
     }
 
     pub fn gauge(&mut self, name: &str, help: &str, series: impl FnOnce(Sampler)) {
-        self.family(name, help, "gauge", |page| series(&mut |labels, value| page.sample(name, labels, value)));
+        self.family(name, help, "gauge", |page| {
+            series(&mut |labels, value| page.sample(name, labels, value))
+        });
     }
 
     pub fn counter(&mut self, name: &str, help: &str, series: impl FnOnce(Sampler)) {
-        self.family(name, help, "counter", |page| series(&mut |labels, value| page.sample(name, labels, value)));
+        self.family(name, help, "counter", |page| {
+            series(&mut |labels, value| page.sample(name, labels, value))
+        });
     }
 
     pub fn histogram<'a, const N: usize>(
@@ -34,11 +38,22 @@ impl Page {
         series: impl Iterator<Item = ([(&'a str, &'a str); N], &'a Latency)>,
     ) {
         let [bucket, sum, count] = ["bucket", "sum", "count"].map(|part| format!("{name}_{part}"));
-        let bounds: Vec<_> = Latency::BOUNDS.iter().map(f64::to_string).chain(["+Inf".into()]).collect();
+        let bounds: Vec<_> = Latency::BOUNDS
+            .iter()
+            .map(f64::to_string)
+            .chain(["+Inf".into()])
+            .collect();
         self.family(name, help, "histogram", |page| {
             for (labels, latency) in series {
-                for (bound, within) in bounds.iter().zip(latency.buckets.into_iter().chain([latency.count])) {
-                    page.sample(&bucket, &[&labels[..], &[("le", bound)]].concat(), within as f64);
+                for (bound, within) in bounds
+                    .iter()
+                    .zip(latency.buckets.into_iter().chain([latency.count]))
+                {
+                    page.sample(
+                        &bucket,
+                        &[&labels[..], &[("le", bound)]].concat(),
+                        within as f64,
+                    );
                 }
                 page.sample(&sum, &labels, latency.seconds);
                 page.sample(&count, &labels, latency.count as f64);
@@ -48,7 +63,11 @@ impl Page {
 
     fn family(&mut self, name: &str, help: &str, kind: &str, samples: impl FnOnce(&mut Self)) {
         let start = self.0.len();
-        writeln!(self.0, "# HELP felis_{name} {help}\n# TYPE felis_{name} {kind}").ok();
+        writeln!(
+            self.0,
+            "# HELP felis_{name} {help}\n# TYPE felis_{name} {kind}"
+        )
+        .ok();
         let heading_end = self.0.len();
         samples(self);
         if self.0.len() == heading_end {
@@ -59,7 +78,8 @@ impl Page {
     fn sample(&mut self, name: &str, labels: Labels, value: f64) {
         self.0.extend(["felis_", name]);
         for (at, (label, text)) in labels.iter().enumerate() {
-            self.0.extend([if at == 0 { "{" } else { "," }, label, "=\""]);
+            self.0
+                .extend([if at == 0 { "{" } else { "," }, label, "=\""]);
             for character in text.chars() {
                 match character {
                     '\\' | '"' => self.0.extend(['\\', character]),
@@ -69,7 +89,12 @@ impl Page {
             }
             self.0.push('"');
         }
-        writeln!(self.0, "{} {value}", if labels.is_empty() { "" } else { "}" }).ok();
+        writeln!(
+            self.0,
+            "{} {value}",
+            if labels.is_empty() { "" } else { "}" }
+        )
+        .ok();
     }
 }
 
@@ -82,11 +107,19 @@ fn it_writes_what_the_prometheus_crate_would() {
     let options = HistogramOpts::new("felis_h", "Help.").buckets(Latency::BOUNDS.into());
     let histograms = HistogramVec::new(options, &["check"]).unwrap();
     histograms.with_label_values(&[name]).observe(0.75);
-    let expected = TextEncoder.encode_to_string(&[gauges.collect(), histograms.collect()].concat()).unwrap();
+    let expected = TextEncoder
+        .encode_to_string(&[gauges.collect(), histograms.collect()].concat())
+        .unwrap();
 
-    let latency = Latency { buckets: Latency::BOUNDS.map(|bound| (bound > 0.75).into()), count: 1, seconds: 0.75 };
+    let latency = Latency {
+        buckets: Latency::BOUNDS.map(|bound| (bound > 0.75).into()),
+        count: 1,
+        seconds: 0.75,
+    };
     let mut page = Page::default();
-    page.gauge("g", "Help.", |add| add(&[("check", "c"), ("vip", name)], 0.25));
+    page.gauge("g", "Help.", |add| {
+        add(&[("check", "c"), ("vip", name)], 0.25)
+    });
     page.counter("empty", "Help.", |_| {});
     page.histogram("h", "Help.", [([("check", name)], &latency)].into_iter());
     assert_eq!(page.into_text(), expected);

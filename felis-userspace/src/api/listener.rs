@@ -35,7 +35,11 @@ impl Listener {
     /// `setting` is the key or the flag that gave the address.
     pub fn tcp(address: SocketAddr, setting: &str) -> Result<Self> {
         let bind = |address: SocketAddr| {
-            let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+            let socket = Socket::new(
+                Domain::for_address(address),
+                Type::STREAM.nonblocking(),
+                None,
+            )?;
             socket.set_reuse_address(true)?;
             if address.is_ipv6() {
                 socket.set_only_v6(false)?;
@@ -56,7 +60,10 @@ impl Listener {
         let lock = host::lock_file(&path.with_added_extension("lock")).context("api.socket")?;
         match fs::symlink_metadata(path) {
             Ok(stale) if stale.file_type().is_socket() => fs::remove_file(path)?,
-            Ok(_) => bail!("api.socket: {} is there, and is not a socket", path.display()),
+            Ok(_) => bail!(
+                "api.socket: {} is there, and is not a socket",
+                path.display()
+            ),
             Err(_) => {}
         }
         let bind = || {
@@ -64,9 +71,18 @@ impl Listener {
             socket.bind(&SockAddr::unix(path)?)?;
             // Nobody can connect before `listen`, so the mode is right in time.
             fs::set_permissions(path, fs::Permissions::from_mode(0o660))?;
-            socket.listen(1024).map(|()| Self::Unix(std::os::fd::OwnedFd::from(socket).into()))
+            socket
+                .listen(1024)
+                .map(|()| Self::Unix(std::os::fd::OwnedFd::from(socket).into()))
         };
-        let listener = bind().with_context(|| format!("cannot listen on {} for api.socket", path.display()))?;
-        Ok((listener, SocketClaim { path: path.to_owned(), _lock: lock }))
+        let listener = bind()
+            .with_context(|| format!("cannot listen on {} for api.socket", path.display()))?;
+        Ok((
+            listener,
+            SocketClaim {
+                path: path.to_owned(),
+                _lock: lock,
+            },
+        ))
     }
 }

@@ -26,11 +26,19 @@ pub struct Selection {
 
 impl Selection {
     fn matcher(&self) -> impl Fn(&&Arc<VipStatus>) -> bool {
-        let text = self.q.as_deref().map(str::to_lowercase).filter(|text| !text.is_empty());
+        let text = self
+            .q
+            .as_deref()
+            .map(str::to_lowercase)
+            .filter(|text| !text.is_empty());
         move |vip| {
             let vip_has = |text: &String| {
                 vip.latest().name.to_lowercase().contains(text)
-                    || vip.latest().prefixes.iter().any(|p| p.to_string().contains(text))
+                    || vip
+                        .latest()
+                        .prefixes
+                        .iter()
+                        .any(|p| p.to_string().contains(text))
             };
             self.state.is_none_or(|state| state == vip.state) && text.as_ref().is_none_or(vip_has)
         }
@@ -45,11 +53,18 @@ pub fn status(board: &Board, selection: &Selection) -> view::Status {
         selected.sort_by_key(|vip| vip.state == State::Announced);
         selected.truncate(limit);
     }
-    let sessions =
-        board.neighbors.iter().filter_map(|feed| Some((feed.neighbor.name.clone(), feed.bgp.borrow().negotiated?)));
-    let obstructed: Vec<_> = sessions.filter(|(_, session)| session.obstacles != PerFamily::default()).collect();
+    let sessions = board
+        .neighbors
+        .iter()
+        .filter_map(|feed| Some((feed.neighbor.name.clone(), feed.bgp.borrow().negotiated?)));
+    let obstructed: Vec<_> = sessions
+        .filter(|(_, session)| session.obstacles != PerFamily::default())
+        .collect();
     let count = |state| all.iter().filter(|vip| vip.state == state).count();
-    let pending = all.iter().filter(|vip| vip.shadow.is_some()).map(|vip| vip.definition.name.clone());
+    let pending = all
+        .iter()
+        .filter(|vip| vip.shadow.is_some())
+        .map(|vip| vip.definition.name.clone());
     let (config, drains) = (lock(&board.config).clone(), lock(&board.drains).clone());
     let interfaces = lock(&board.interfaces).clone();
     view::Status {
@@ -68,15 +83,24 @@ pub fn status(board: &Board, selection: &Selection) -> view::Status {
             matched,
             traffic: reading.as_ref().map(|reading| reading.grand_total().into()),
         },
-        vips: selected.iter().map(|status| vip(status, reading.as_ref(), &obstructed)).collect(),
+        vips: selected
+            .iter()
+            .map(|status| vip(status, reading.as_ref(), &obstructed))
+            .collect(),
         peers: board.neighbors.iter().map(peer).collect(),
         interfaces,
-        config: view::Config { pending_vips: pending.collect(), ..config },
+        config: view::Config {
+            pending_vips: pending.collect(),
+            ..config
+        },
     }
 }
 
 pub fn hostname() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned()
 }
 
 pub fn traffic(board: &Board) -> view::TrafficSample {
@@ -87,14 +111,29 @@ pub fn traffic(board: &Board) -> view::TrafficSample {
         state_name: vip.state,
         traffic: reading.total(vip.latest().prefixes.iter()).into(),
     });
-    view::TrafficSample { uptime_seconds, counting: board.is_counting(), vips: vips.collect() }
+    view::TrafficSample {
+        uptime_seconds,
+        counting: board.is_counting(),
+        vips: vips.collect(),
+    }
 }
 
-pub fn vip(status: &VipStatus, reading: Option<&Reading>, sessions: &[(Name, Negotiated)]) -> view::Vip {
+pub fn vip(
+    status: &VipStatus,
+    reading: Option<&Reading>,
+    sessions: &[(Name, Negotiated)],
+) -> view::Vip {
     let prefixes = &status.latest().prefixes;
-    let closed = status.cohorts.iter().filter(|cohort| cohort.dropping).flat_map(|cohort| cohort.prefixes.iter());
-    let checks =
-        status.runs.iter().map(|run| check(run, false)).chain(status.shadow_runs().iter().map(|run| check(run, true)));
+    let closed = status
+        .cohorts
+        .iter()
+        .filter(|cohort| cohort.dropping)
+        .flat_map(|cohort| cohort.prefixes.iter());
+    let checks = status
+        .runs
+        .iter()
+        .map(|run| check(run, false))
+        .chain(status.shadow_runs().iter().map(|run| check(run, true)));
     view::Vip {
         name: status.definition.name.clone(),
         prefix: prefixes.first().copied(),
@@ -105,7 +144,8 @@ pub fn vip(status: &VipStatus, reading: Option<&Reading>, sessions: &[(Name, Neg
         last_transition_at: wall(status.since),
         last_transition_reason: status.transition_reason.clone(),
         pending: status.shadow.is_some(),
-        dropping: reading.is_some_and(|reading| closed.clone().any(|prefix| !reading.never_drops(prefix))),
+        dropping: reading
+            .is_some_and(|reading| closed.clone().any(|prefix| !reading.never_drops(prefix))),
         drain: status.drain.clone(),
         notes: notes(status, sessions),
         checks: checks.collect(),
@@ -115,12 +155,28 @@ pub fn vip(status: &VipStatus, reading: Option<&Reading>, sessions: &[(Name, Neg
 
 fn notes(status: &VipStatus, sessions: &[(Name, Negotiated)]) -> Vec<String> {
     let mut notes = Vec::new();
-    for (neighbor, session) in sessions.iter().filter(|(name, _)| status.definition.policy.normal.is_for(name)) {
-        let is_used = |family: &Family| status.latest().prefixes.iter().any(|prefix| Family::of(prefix) == *family);
-        let obstacles = Family::BOTH.into_iter().filter(is_used).filter_map(|family| session.obstacles[family]);
+    for (neighbor, session) in sessions
+        .iter()
+        .filter(|(name, _)| status.definition.policy.normal.is_for(name))
+    {
+        let is_used = |family: &Family| {
+            status
+                .latest()
+                .prefixes
+                .iter()
+                .any(|prefix| Family::of(prefix) == *family)
+        };
+        let obstacles = Family::BOTH
+            .into_iter()
+            .filter(is_used)
+            .filter_map(|family| session.obstacles[family]);
         notes.extend(obstacles.map(|obstacle| format!("cannot be sent to {neighbor}: {obstacle}")));
     }
-    for cohort in status.cohorts.iter().filter(|cohort| status.state != State::Withdrawn && !cohort.has_earned()) {
+    for cohort in status
+        .cohorts
+        .iter()
+        .filter(|cohort| status.state != State::Withdrawn && !cohort.has_earned())
+    {
         let prefixes = crate::text::some_of(cohort.prefixes.iter().map(ToString::to_string));
         notes.push(format!("new, and yet to earn a route: {prefixes}"));
     }
@@ -144,7 +200,10 @@ fn check(run: &Run, shadow: bool) -> view::Check {
 }
 
 fn peer(feed: &NeighborFeed) -> view::Peer {
-    let (status, bfd) = (feed.bgp.borrow().clone(), feed.bfd.as_ref().map(|bfd| *bfd.borrow()));
+    let (status, bfd) = (
+        feed.bgp.borrow().clone(),
+        feed.bfd.as_ref().map(|bfd| *bfd.borrow()),
+    );
     view::Peer {
         name: feed.neighbor.name.clone(),
         address: feed.neighbor.address.to_string(),

@@ -95,7 +95,12 @@ pub struct Probe {
 impl Probe {
     pub fn new(name: Name, report: &Report) -> Self {
         let (result, detail) = (report.outcome.as_str().into(), report.detail.to_string());
-        Self { name, result, detail, duration_seconds: report.took.as_secs_f64() }
+        Self {
+            name,
+            result,
+            detail,
+            duration_seconds: report.took.as_secs_f64(),
+        }
     }
 }
 
@@ -108,8 +113,20 @@ pub struct Traffic {
 }
 
 impl From<Counters> for Traffic {
-    fn from(Counters { passed_packets, passed_bytes, dropped_packets, dropped_bytes }: Counters) -> Self {
-        Self { passed_packets, passed_bytes, dropped_packets, dropped_bytes }
+    fn from(
+        Counters {
+            passed_packets,
+            passed_bytes,
+            dropped_packets,
+            dropped_bytes,
+        }: Counters,
+    ) -> Self {
+        Self {
+            passed_packets,
+            passed_bytes,
+            dropped_packets,
+            dropped_bytes,
+        }
     }
 }
 
@@ -261,7 +278,8 @@ pub struct Error {
 impl Reload {
     /// One that has gone well so far, and changes nothing yet.
     pub fn new(at: Timestamp, dry_run: bool, generation: u64) -> Self {
-        let (added, removed, changed, pending, withdrawn, log_level, warnings, error) = Default::default();
+        let (added, removed, changed, pending, withdrawn, log_level, warnings, error) =
+            Default::default();
         let outcome = Outcome::Applied;
         Self {
             at,

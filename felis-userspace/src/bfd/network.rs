@@ -7,16 +7,26 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt};
+use nix::sys::socket::{
+    ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt,
+};
 use socket2::{Domain, Socket, Type};
 
 use crate::host;
 
 /// Binds a port on every address of the family of `like`.
 pub fn listen(like: IpAddr, port: u16) -> Result<UdpSocket> {
-    let any: IpAddr = if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let any: IpAddr = if like.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
     let address = SocketAddr::new(any, port);
-    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+    let socket = Socket::new(
+        Domain::for_address(address),
+        Type::DGRAM.nonblocking(),
+        None,
+    )?;
     if address.is_ipv4() {
         setsockopt(&socket, sockopt::Ipv4RecvTtl, &true)?;
     } else {
@@ -52,13 +62,26 @@ pub struct Datagram {
 
 pub fn receive(socket: &impl AsRawFd, buffer: &mut [u8]) -> io::Result<Datagram> {
     let (mut buffers, mut control) = ([IoSliceMut::new(buffer)], nix::cmsg_space!(libc::c_int));
-    let message = recvmsg::<SockaddrStorage>(socket.as_raw_fd(), &mut buffers, Some(&mut control), MsgFlags::empty())?;
+    let message = recvmsg::<SockaddrStorage>(
+        socket.as_raw_fd(),
+        &mut buffers,
+        Some(&mut control),
+        MsgFlags::empty(),
+    )?;
     let ttl = message.cmsgs()?.find_map(|message| match message {
-        ControlMessageOwned::Ipv4Ttl(ttl) | ControlMessageOwned::Ipv6HopLimit(ttl) => u8::try_from(ttl).ok(),
+        ControlMessageOwned::Ipv4Ttl(ttl) | ControlMessageOwned::Ipv6HopLimit(ttl) => {
+            u8::try_from(ttl).ok()
+        }
         _ => None,
     });
     let from = message.address.and_then(|from| {
-        from.as_sockaddr_in().map(|from| SocketAddr::from(*from)).or(from.as_sockaddr_in6().map(|from| (*from).into()))
+        from.as_sockaddr_in()
+            .map(|from| SocketAddr::from(*from))
+            .or(from.as_sockaddr_in6().map(|from| (*from).into()))
     });
-    Ok(Datagram { from: from.ok_or(io::ErrorKind::InvalidData)?, ttl: ttl.unwrap_or(0), length: message.bytes })
+    Ok(Datagram {
+        from: from.ok_or(io::ErrorKind::InvalidData)?,
+        ttl: ttl.unwrap_or(0),
+        length: message.bytes,
+    })
 }

@@ -55,8 +55,14 @@ const MULTIPOINT: u8 = 0x01;
 impl Packet {
     /// `None` for a packet that must be discarded (section 6.8.6).
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let [[first, flags, multiplier, length], mine, yours, transmit, receive, _echo] =
-            *bytes.as_chunks().0.first_chunk()?;
+        let [
+            [first, flags, multiplier, length],
+            mine,
+            yours,
+            transmit,
+            receive,
+            _echo,
+        ] = *bytes.as_chunks().0.first_chunk()?;
         let microseconds = |field| Duration::from_micros(u32::from_be_bytes(field).into());
         let packet = Self {
             diagnostic: Diagnostic(first & 0x1f),
@@ -75,17 +81,29 @@ impl Packet {
             && multiplier != 0
             && flags & (AUTHENTICATED | MULTIPOINT) == 0
             && packet.my_discriminator != 0
-            && (packet.your_discriminator != 0 || matches!(packet.state, State::AdminDown | State::Down));
+            && (packet.your_discriminator != 0
+                || matches!(packet.state, State::AdminDown | State::Down));
         is_sound.then_some(packet)
     }
 
     pub fn encode(&self) -> Vec<u8> {
         let flag = |is_set, bit| if is_set { bit } else { 0 };
-        let flags =
-            (self.state as u8) << 6 | flag(self.poll, POLL) | flag(self.is_final, FINAL) | flag(self.demand, DEMAND);
-        let microseconds = |interval: Duration| u32::try_from(interval.as_micros()).unwrap_or(u32::MAX).to_be_bytes();
+        let flags = (self.state as u8) << 6
+            | flag(self.poll, POLL)
+            | flag(self.is_final, FINAL)
+            | flag(self.demand, DEMAND);
+        let microseconds = |interval: Duration| {
+            u32::try_from(interval.as_micros())
+                .unwrap_or(u32::MAX)
+                .to_be_bytes()
+        };
         let words = [
-            [VERSION << 5 | self.diagnostic.0, flags, self.multiplier, LENGTH],
+            [
+                VERSION << 5 | self.diagnostic.0,
+                flags,
+                self.multiplier,
+                LENGTH,
+            ],
             self.my_discriminator.to_be_bytes(),
             self.your_discriminator.to_be_bytes(),
             microseconds(self.desired_transmit),

@@ -62,17 +62,22 @@ impl Session {
 
     /// Section 6.8.6.
     pub fn receive(&mut self, packet: &Packet, now: Instant) -> Option<Change> {
-        if ![0, self.discriminator].contains(&packet.your_discriminator) || self.state == State::AdminDown {
+        if ![0, self.discriminator].contains(&packet.your_discriminator)
+            || self.state == State::AdminDown
+        {
             return None;
         }
         self.remote = Some((*packet, now));
         self.polling &= !packet.is_final;
         self.owes_final |= packet.poll;
         match (self.state, packet.state) {
-            (State::Init | State::Up, State::AdminDown) => {
-                self.enter(State::Down, Diagnostic::NEIGHBOR_SIGNALED_DOWN).then_some(Change::Disabled)
-            }
-            (State::Up, State::Down) => self.fail(Diagnostic::NEIGHBOR_SIGNALED_DOWN, "the router says it is down"),
+            (State::Init | State::Up, State::AdminDown) => self
+                .enter(State::Down, Diagnostic::NEIGHBOR_SIGNALED_DOWN)
+                .then_some(Change::Disabled),
+            (State::Up, State::Down) => self.fail(
+                Diagnostic::NEIGHBOR_SIGNALED_DOWN,
+                "the router says it is down",
+            ),
             (State::Down, State::Down) => {
                 self.enter(State::Init, self.diagnostic);
                 None
@@ -108,17 +113,26 @@ impl Session {
     }
 
     fn desired_transmit(&self) -> Duration {
-        if self.state == State::Up { self.config.transmit } else { self.config.transmit.max(Self::SLOW) }
+        if self.state == State::Up {
+            self.config.transmit
+        } else {
+            self.config.transmit.max(Self::SLOW)
+        }
     }
 
     /// The slower side decides (section 6.8.7).
     fn transmit_interval(&self) -> Duration {
-        self.desired_transmit().max(self.remote.map_or(Duration::ZERO, |(remote, _)| remote.required_receive))
+        self.desired_transmit().max(
+            self.remote
+                .map_or(Duration::ZERO, |(remote, _)| remote.required_receive),
+        )
     }
 
     /// Section 6.8.4.
     fn detection_time(&self) -> Option<Duration> {
-        self.remote.map(|(remote, _)| self.config.receive.max(remote.desired_transmit) * remote.multiplier.into())
+        self.remote.map(|(remote, _)| {
+            self.config.receive.max(remote.desired_transmit) * remote.multiplier.into()
+        })
     }
 
     fn expires_at(&self) -> Option<Instant> {
@@ -128,22 +142,35 @@ impl Session {
     /// `None` while the neighbor has asked for no periodic packets (section 6.8.7).
     fn periodic_at(&self) -> Option<Instant> {
         let is_quiet = self.remote.is_some_and(|(remote, _)| {
-            let on_demand = remote.demand && remote.state == State::Up && self.state == State::Up && !self.polling;
+            let on_demand = remote.demand
+                && remote.state == State::Up
+                && self.state == State::Up
+                && !self.polling;
             on_demand || remote.required_receive.is_zero()
         });
-        self.sent_at.filter(|_| !is_quiet).map(|at| at + self.transmit_interval().mul_f64(self.jitter))
+        self.sent_at
+            .filter(|_| !is_quiet)
+            .map(|at| at + self.transmit_interval().mul_f64(self.jitter))
     }
 
     /// When `handle_timeout` or `poll_transmit` next has something to do, once `poll_transmit` has run dry.
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.periodic_at().into_iter().chain(self.expires_at()).min()
+        self.periodic_at()
+            .into_iter()
+            .chain(self.expires_at())
+            .min()
     }
 
     pub fn handle_timeout(&mut self, now: Instant) -> Option<Change> {
         self.expires_at().filter(|at| now >= *at)?;
         self.remote = None;
         let is_talking = matches!(self.state, State::Init | State::Up);
-        is_talking.then(|| self.fail(Diagnostic::DETECTION_TIME_EXPIRED, "no packet within the detection time"))?
+        is_talking.then(|| {
+            self.fail(
+                Diagnostic::DETECTION_TIME_EXPIRED,
+                "no packet within the detection time",
+            )
+        })?
     }
 
     pub fn poll_transmit(&mut self, now: Instant) -> Option<Packet> {
@@ -153,7 +180,11 @@ impl Session {
             if self.sent_at.is_some() && self.periodic_at().is_none_or(|at| now < at) {
                 return None;
             }
-            let most = if self.config.multiplier == 1 { 0.9 } else { 1.0 };
+            let most = if self.config.multiplier == 1 {
+                0.9
+            } else {
+                1.0
+            };
             (self.sent_at, self.jitter) = (Some(now), 0.75 + self.random.f64() * (most - 0.75));
         }
         Some(Packet {

@@ -34,12 +34,19 @@ pub struct Speaker {
 
 impl Speaker {
     pub fn bind(neighbors: &[Neighbor], network: host::Shared) -> Result<Self> {
-        let mut speaker = Self { peers: Vec::new(), listeners: BTreeMap::new(), network };
+        let mut speaker = Self {
+            peers: Vec::new(),
+            listeners: BTreeMap::new(),
+            network,
+        };
         // Unique, and hard to guess (RFC 5880, section 6.8.1).
         let first = NonZeroU32::MIN.saturating_add(fastrand::u32(..1 << 31));
         for ((position, neighbor), offset) in neighbors.iter().enumerate().zip(0..) {
             let Some(bfd) = neighbor.bfd else { continue };
-            if let Entry::Vacant(entry) = speaker.listeners.entry((neighbor.address.ip.is_ipv4(), bfd.port)) {
+            if let Entry::Vacant(entry) = speaker
+                .listeners
+                .entry((neighbor.address.ip.is_ipv4(), bfd.port))
+            {
                 entry.insert(network::listen(neighbor.address.ip, bfd.port)?);
             }
             let session = Session::new(bfd, first.saturating_add(offset));
@@ -57,7 +64,10 @@ impl Speaker {
     }
 
     pub fn status(&self, position: usize) -> Option<watch::Receiver<Status>> {
-        self.peers.iter().find(|peer| peer.position == position).map(|peer| peer.status.subscribe())
+        self.peers
+            .iter()
+            .find(|peer| peer.position == position)
+            .map(|peer| peer.status.subscribe())
     }
 
     /// Runs until it is dropped. `on_change` is given the neighbor's position.
@@ -79,8 +89,14 @@ impl Speaker {
                 peer.transmit(&self.network, now);
             }
             let readable = std::future::poll_fn(|context| {
-                let is_ready = listeners.iter().any(|(_, socket)| socket.poll_recv_ready(context).is_ready());
-                if is_ready { Poll::Ready(()) } else { Poll::Pending }
+                let is_ready = listeners
+                    .iter()
+                    .any(|(_, socket)| socket.poll_recv_ready(context).is_ready());
+                if is_ready {
+                    Poll::Ready(())
+                } else {
+                    Poll::Pending
+                }
             });
             tokio::select! {
                 () = readable => tokio::task::yield_now().await,
@@ -89,23 +105,32 @@ impl Speaker {
         }
     }
 
-    fn receive(&mut self, port: u16, socket: &tokio::net::UdpSocket, on_change: &impl Fn(usize, Change)) {
+    fn receive(
+        &mut self,
+        port: u16,
+        socket: &tokio::net::UdpSocket,
+        on_change: &impl Fn(usize, Change),
+    ) {
         const MOST_AT_ONCE: usize = 512;
         let mut buffer = [0; 256];
         for _ in 0..MOST_AT_ONCE {
             // Asks the kernel even if tokio has not heard of a packet yet; the second call only clears readiness.
-            let datagram = network::receive(socket, &mut buffer)
-                .or_else(|_| socket.try_io(Interest::READABLE, || network::receive(socket, &mut buffer)));
+            let datagram = network::receive(socket, &mut buffer).or_else(|_| {
+                socket.try_io(Interest::READABLE, || network::receive(socket, &mut buffer))
+            });
             let Ok(datagram) = datagram else { return };
             let is_sender = |peer: &&mut Peer| {
                 // A single-hop packet has crossed no router (RFC 5881, section 5). Multihop ones start with any TTL.
                 (peer.neighbor.address.ip, peer.port) == (datagram.from.ip(), port)
                     && (datagram.ttl == u8::MAX || peer.neighbor.multihop)
-                    && self.network.read(|network| network.is(&peer.neighbor.address, datagram.from))
+                    && self
+                        .network
+                        .read(|network| network.is(&peer.neighbor.address, datagram.from))
             };
-            if let (Some(peer), Some(packet)) =
-                (self.peers.iter_mut().find(is_sender), Packet::decode(&buffer[..datagram.length]))
-                && let Some(change) = peer.session.receive(&packet, Instant::now())
+            if let (Some(peer), Some(packet)) = (
+                self.peers.iter_mut().find(is_sender),
+                Packet::decode(&buffer[..datagram.length]),
+            ) && let Some(change) = peer.session.receive(&packet, Instant::now())
             {
                 on_change(peer.position, change);
             }
@@ -128,16 +153,19 @@ impl Peer {
             if let Err(error) = self.send(&packet, network) {
                 tracing::debug!(neighbor = &*self.neighbor.name, %error, "cannot send a BFD packet");
                 // Its address or its interface may be gone.
-                self.sender.take_if(|_| self.session.status().state != super::State::Up);
+                self.sender
+                    .take_if(|_| self.session.status().state != super::State::Up);
             }
         }
         let status = self.session.status();
-        self.status.send_if_modified(|known| std::mem::replace(known, status) != status);
+        self.status
+            .send_if_modified(|known| std::mem::replace(known, status) != status);
     }
 
     fn send(&mut self, packet: &Packet, network: &host::Shared) -> std::io::Result<usize> {
-        let (remote, source) =
-            network.read(|network| network.path(&self.neighbor.address, self.port, self.neighbor.source))?;
+        let (remote, source) = network.read(|network| {
+            network.path(&self.neighbor.address, self.port, self.neighbor.source)
+        })?;
         let sender = match &self.sender {
             Some(sender) => sender,
             None => self.sender.insert(network::sender(source)?),

@@ -121,18 +121,28 @@ impl Connection {
         let unexpected = |code: Code| Err(Failure::Sent(code.into()));
         match (&mut self.phase, message) {
             (_, Message::Notification(notification)) => Err(Failure::Received(notification)),
-            (Phase::OpenSent, Message::Open(theirs)) => self.accept(theirs, neighbor, now).map(Some),
+            (Phase::OpenSent, Message::Open(theirs)) => {
+                self.accept(theirs, neighbor, now).map(Some)
+            }
             (Phase::OpenSent, _) => unexpected(Code::UNEXPECTED_IN_OPEN_SENT),
             (&mut Phase::OpenConfirm(theirs), Message::Keepalive) => {
-                let four_byte_asn = theirs.capabilities.four_byte_asn && self.ours.capabilities.four_byte_asn;
-                let dialect = Dialect { asn: self.ours.asn, is_internal: theirs.asn == self.ours.asn, four_byte_asn };
-                let advertised = Advertised::new(neighbor.name.clone(), dialect, self.families(&theirs));
+                let four_byte_asn =
+                    theirs.capabilities.four_byte_asn && self.ours.capabilities.four_byte_asn;
+                let dialect = Dialect {
+                    asn: self.ours.asn,
+                    is_internal: theirs.asn == self.ours.asn,
+                    four_byte_asn,
+                };
+                let advertised =
+                    Advertised::new(neighbor.name.clone(), dialect, self.families(&theirs));
                 self.phase = Phase::Established(theirs, advertised.into());
                 self.set_addresses(self.addresses, rib);
                 Ok(Some(Progress::Established))
             }
             (Phase::OpenConfirm(_), _) => unexpected(Code::UNEXPECTED_IN_OPEN_CONFIRM),
-            (Phase::Established(..), Message::Open(_)) => unexpected(Code::UNEXPECTED_IN_ESTABLISHED),
+            (Phase::Established(..), Message::Open(_)) => {
+                unexpected(Code::UNEXPECTED_IN_ESTABLISHED)
+            }
             (Phase::Established(_, advertised), Message::RouteRefresh(Some(family))) => {
                 advertised.ask_again(family);
                 Ok(None)
@@ -141,7 +151,12 @@ impl Connection {
         }
     }
 
-    fn accept(&mut self, theirs: Open, neighbor: &Neighbor, now: Instant) -> Result<Progress, Failure> {
+    fn accept(
+        &mut self,
+        theirs: Open,
+        neighbor: &Neighbor,
+        now: Instant,
+    ) -> Result<Progress, Failure> {
         if theirs.asn != neighbor.asn {
             return Err(Failure::WrongAsn(theirs.asn));
         } else if theirs.id == self.ours.id && theirs.asn == self.ours.asn {
@@ -161,31 +176,57 @@ impl Connection {
 
     /// A speaker that names no family speaks IPv4.
     fn families(&self, theirs: &Open) -> PerFamily<bool> {
-        let offers = |open: &Open, family| open.capabilities.families.map_or(family == Family::Ipv4, |all| all[family]);
+        let offers = |open: &Open, family| {
+            open.capabilities
+                .families
+                .map_or(family == Family::Ipv4, |all| all[family])
+        };
         PerFamily::from_fn(|family| offers(&self.ours, family) && offers(theirs, family))
     }
 
     /// Each family's next hop, or why its routes cannot be sent.
     fn next_hops(&self, theirs: &Open) -> PerFamily<Result<NextHop, &'static str>> {
-        let Addresses { local, ipv4, ipv4_is_configured, ipv6 } = self.addresses;
-        let link_local =
-            if let IpAddr::V6(own) = local { Some(own).filter(Ipv6Addr::is_unicast_link_local) } else { None };
-        let ipv6 = ipv6.or(link_local).map(|global| NextHop::Ipv6 { global, link_local });
-        let extended =
-            ipv6.filter(|_| self.ours.capabilities.extended_next_hop && theirs.capabilities.extended_next_hop);
+        let Addresses {
+            local,
+            ipv4,
+            ipv4_is_configured,
+            ipv6,
+        } = self.addresses;
+        let link_local = if let IpAddr::V6(own) = local {
+            Some(own).filter(Ipv6Addr::is_unicast_link_local)
+        } else {
+            None
+        };
+        let ipv6 = ipv6
+            .or(link_local)
+            .map(|global| NextHop::Ipv6 { global, link_local });
+        let extended = ipv6.filter(|_| {
+            self.ours.capabilities.extended_next_hop && theirs.capabilities.extended_next_hop
+        });
         let ipv4 = ipv4.map(NextHop::Ipv4);
-        let (families, ipv4) = (self.families(theirs), if ipv4_is_configured { ipv4 } else { extended.or(ipv4) });
+        let (families, ipv4) = (
+            self.families(theirs),
+            if ipv4_is_configured {
+                ipv4
+            } else {
+                extended.or(ipv4)
+            },
+        );
         PerFamily::from_fn(|family| match family {
             Family::Ipv4 if !families[family] => Err("the session does not carry IPv4"),
             Family::Ipv6 if !families[family] => Err("the session does not carry IPv6"),
-            Family::Ipv4 => ipv4.ok_or("no IPv4 next hop: set router.local_address, or enable RFC 8950 on the router"),
+            Family::Ipv4 => ipv4.ok_or(
+                "no IPv4 next hop: set router.local_address, or enable RFC 8950 on the router",
+            ),
             Family::Ipv6 => ipv6.ok_or("no IPv6 next hop: set router.local_address_ipv6"),
         })
     }
 
     pub fn set_addresses(&mut self, addresses: Addresses, rib: &Rib) {
         self.addresses = addresses;
-        let Phase::Established(theirs, _) = &self.phase else { return };
+        let Phase::Established(theirs, _) = &self.phase else {
+            return;
+        };
         let next_hops = self.next_hops(theirs);
         if let Phase::Established(_, advertised) = &mut self.phase {
             advertised.set_next_hops(PerFamily::from_fn(|family| next_hops[family].ok()), rib);
@@ -200,7 +241,8 @@ impl Connection {
 
     /// The bytes to write next. UPDATEs are made only when the last have been taken, from what is wanted by then.
     pub fn transmit(&mut self, rib: &Rib, now: Instant) -> &[u8] {
-        if let (true, Phase::Established(_, advertised)) = (self.outbox.is_empty(), &mut self.phase) {
+        if let (true, Phase::Established(_, advertised)) = (self.outbox.is_empty(), &mut self.phase)
+        {
             advertised.write(rib, &mut self.outbox);
         }
         self.stalled_since = (!self.outbox.is_empty()).then(|| self.stalled_since.unwrap_or(now));
@@ -222,7 +264,11 @@ impl Connection {
     /// How long the neighbor may refuse to read. It must exceed the hold time (RFC 9687, section 4.4); the sooner
     /// after that the better, since a withdrawal may be waiting.
     pub fn send_hold(&self) -> Duration {
-        if self.hold.is_zero() { Duration::from_mins(8) } else { 2 * self.hold }
+        if self.hold.is_zero() {
+            Duration::from_mins(8)
+        } else {
+            2 * self.hold
+        }
     }
 
     /// The hold, send hold and keepalive deadlines.
@@ -247,7 +293,8 @@ impl Connection {
             [.., true] => {
                 self.send_keepalive();
                 // Never more than one a second (section 4.4).
-                self.keepalive_at = now + self.keepalive.mul_f64(jitter).max(Duration::from_secs(1));
+                self.keepalive_at =
+                    now + self.keepalive.mul_f64(jitter).max(Duration::from_secs(1));
             }
             _ => {}
         }
@@ -256,21 +303,31 @@ impl Connection {
 
     /// The last bytes to write: what was under way, then the notification.
     pub fn farewell(mut self, notification: Option<&Notification>) -> Vec<u8> {
-        let Some(notification) = notification else { return Vec::new() };
+        let Some(notification) = notification else {
+            return Vec::new();
+        };
         packet::encode_notification(notification, &mut self.outbox);
         self.outbox
     }
 
     /// What was agreed, and how many routes the neighbor has been sent.
     pub fn established(&self) -> Option<(Negotiated, usize)> {
-        let Phase::Established(theirs, advertised) = &self.phase else { return None };
-        let both = |has: fn(&packet::Capabilities) -> bool| has(&self.ours.capabilities) && has(&theirs.capabilities);
+        let Phase::Established(theirs, advertised) = &self.phase else {
+            return None;
+        };
+        let both = |has: fn(&packet::Capabilities) -> bool| {
+            has(&self.ours.capabilities) && has(&theirs.capabilities)
+        };
         let next_hops = self.next_hops(theirs);
         let negotiated = Negotiated {
             router_id: theirs.id,
             local_address: self.addresses.local,
             hold: self.hold,
-            keepalive: if self.hold.is_zero() { Duration::ZERO } else { self.keepalive },
+            keepalive: if self.hold.is_zero() {
+                Duration::ZERO
+            } else {
+                self.keepalive
+            },
             families: self.families(theirs),
             obstacles: PerFamily::from_fn(|family| next_hops[family].err()),
             capabilities: [

@@ -30,7 +30,11 @@ impl Failure {
     }
 
     pub(super) fn code(&self) -> Option<Code> {
-        if let Self::Sent(notification) | Self::Received(notification) = self { Some(notification.code) } else { None }
+        if let Self::Sent(notification) | Self::Received(notification) = self {
+            Some(notification.code)
+        } else {
+            None
+        }
     }
 
     /// Whether `next` adds nothing: it is the same, or a router that has said why it refuses now just hangs up.
@@ -62,7 +66,9 @@ impl fmt::Display for Failure {
             Self::Unreachable { cause, .. } => write!(f, "cannot connect: {cause}"),
             Self::Lost(None) => f.write_str("the router closed the connection"),
             Self::Lost(Some(cause)) => write!(f, "the connection broke: {cause}"),
-            Self::WrongAsn(Asn(asn)) => write!(f, "sent {}: the router is AS {asn}", Code::BAD_PEER_AS),
+            Self::WrongAsn(Asn(asn)) => {
+                write!(f, "sent {}: the router is AS {asn}", Code::BAD_PEER_AS)
+            }
             Self::Sent(notification) => write!(f, "sent {notification}"),
             Self::Received(notification) => write!(f, "received {notification}"),
         }
@@ -71,32 +77,51 @@ impl fmt::Display for Failure {
 
 /// The likely cause of the failures that say little by themselves.
 pub(super) fn hint(failure: Option<&Failure>, neighbor: &Neighbor) -> Option<&'static str> {
-    use io::ErrorKind::{AddrNotAvailable, ConnectionRefused, ConnectionReset, HostUnreachable, TimedOut};
+    use io::ErrorKind::{
+        AddrNotAvailable, ConnectionRefused, ConnectionReset, HostUnreachable, TimedOut,
+    };
     let has_key = neighbor.password.is_some();
     Some(match failure {
         Some(Failure::WrongAsn(_)) => "`peer_asn` is not the router's ASN",
         Some(Failure::Received(notification)) if notification.code == Code::BAD_PEER_AS => {
             "the router expects another ASN of us than `router.asn`"
         }
-        Some(failure) if failure.code() == Some(Code::BAD_IDENTIFIER) => "the router may have the same router ID",
-        Some(Failure::Unreachable { cause: HostUnreachable | TimedOut, on_link: false })
-            if !neighbor.multihop && (neighbor.ttl == 1 || neighbor.min_ttl > 0) =>
-        {
+        Some(failure) if failure.code() == Some(Code::BAD_IDENTIFIER) => {
+            "the router may have the same router ID"
+        }
+        Some(Failure::Unreachable {
+            cause: HostUnreachable | TimedOut,
+            on_link: false,
+        }) if !neighbor.multihop && (neighbor.ttl == 1 || neighbor.min_ttl > 0) => {
             "the router is on none of our subnets; if it is more than one hop away, set `enable_multihop`"
         }
-        Some(Failure::Unreachable { cause: TimedOut, .. }) if has_key => {
+        Some(Failure::Unreachable {
+            cause: TimedOut, ..
+        }) if has_key => {
             "a wrong MD5 key is met with silence; check that `auth_password` is the router's"
         }
-        Some(Failure::Unreachable { cause: TimedOut, .. }) => {
+        Some(Failure::Unreachable {
+            cause: TimedOut, ..
+        }) => {
             "the router is down or filtered, or expects an MD5 key (`auth_password`) or `ttl_security`"
         }
-        Some(Failure::Unreachable { cause: ConnectionRefused, .. }) => "nothing listens there; check `port`",
-        Some(Failure::Unreachable { cause: AddrNotAvailable, .. }) => "`local_address` is not an address of this host",
+        Some(Failure::Unreachable {
+            cause: ConnectionRefused,
+            ..
+        }) => "nothing listens there; check `port`",
+        Some(Failure::Unreachable {
+            cause: AddrNotAvailable,
+            ..
+        }) => "`local_address` is not an address of this host",
         _ if neighbor.passive && has_key => {
             "waiting for the router to connect; it must not be passive too, and must have the same MD5 key"
         }
-        _ if neighbor.passive => "waiting for the router to connect; if it is passive too, neither end ever will",
-        Some(Failure::Lost(None | Some(ConnectionReset))) => "if this repeats, the router does not know our address",
+        _ if neighbor.passive => {
+            "waiting for the router to connect; if it is passive too, neither end ever will"
+        }
+        Some(Failure::Lost(None | Some(ConnectionReset))) => {
+            "if this repeats, the router does not know our address"
+        }
         _ => return None,
     })
 }

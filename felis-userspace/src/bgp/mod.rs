@@ -42,7 +42,11 @@ impl Family {
     pub const BOTH: [Self; 2] = [Self::Ipv4, Self::Ipv6];
 
     pub fn of(prefix: &IpNet) -> Self {
-        if matches!(prefix, IpNet::V4(_)) { Self::Ipv4 } else { Self::Ipv6 }
+        if matches!(prefix, IpNet::V4(_)) {
+            Self::Ipv4
+        } else {
+            Self::Ipv6
+        }
     }
 
     pub const fn as_str(self) -> &'static str {

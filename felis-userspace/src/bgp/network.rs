@@ -18,25 +18,44 @@ use crate::{
 
 /// Binds the listening sockets. That may take privileges, so it is done before they are given up.
 pub fn listen(bgp: &Bgp) -> Result<Vec<std::net::TcpListener>> {
-    let Some(address) = bgp.listen else { return Ok(Vec::new()) };
-    let is_spoken = |ip: &IpAddr| bgp.neighbors.iter().any(|neighbor| neighbor.address.ip.is_ipv4() == ip.is_ipv4());
+    let Some(address) = bgp.listen else {
+        return Ok(Vec::new());
+    };
+    let is_spoken = |ip: &IpAddr| {
+        bgp.neighbors
+            .iter()
+            .any(|neighbor| neighbor.address.ip.is_ipv4() == ip.is_ipv4())
+    };
     let ips: Vec<IpAddr> = match address.ip() {
-        ip if ip == Ipv6Addr::UNSPECIFIED => [Ipv4Addr::UNSPECIFIED.into(), ip].into_iter().filter(is_spoken).collect(),
+        ip if ip == Ipv6Addr::UNSPECIFIED => [Ipv4Addr::UNSPECIFIED.into(), ip]
+            .into_iter()
+            .filter(is_spoken)
+            .collect(),
         ip => vec![ip],
     };
-    ips.into_iter().map(|ip| listen_on(SocketAddr::new(ip, address.port()), &bgp.neighbors)).collect()
+    ips.into_iter()
+        .map(|ip| listen_on(SocketAddr::new(ip, address.port()), &bgp.neighbors))
+        .collect()
 }
 
 fn listen_on(address: SocketAddr, neighbors: &[Neighbor]) -> Result<std::net::TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    let socket = Socket::new(
+        Domain::for_address(address),
+        Type::STREAM.nonblocking(),
+        None,
+    )?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
         socket.set_only_v6(true)?;
     }
     // A neighbor that checks the TTL checks the handshake's too.
     host::set_ttl(&socket, address.ip(), u8::MAX)?;
-    for neighbor in neighbors.iter().filter(|neighbor| neighbor.address.ip.is_ipv4() == address.is_ipv4()) {
-        sign(&socket, neighbor).with_context(|| format!("cannot set neighbor {}'s TCP MD5 key", neighbor.name))?;
+    for neighbor in neighbors
+        .iter()
+        .filter(|neighbor| neighbor.address.ip.is_ipv4() == address.is_ipv4())
+    {
+        sign(&socket, neighbor)
+            .with_context(|| format!("cannot set neighbor {}'s TCP MD5 key", neighbor.name))?;
     }
     socket.bind(&address.into()).and_then(|()| socket.listen(128)).map_err(|error| {
         let remedy = match error.kind() {
@@ -53,7 +72,9 @@ fn listen_on(address: SocketAddr, neighbors: &[Neighbor]) -> Result<std::net::Tc
 
 fn sign(socket: &Socket, neighbor: &Neighbor) -> io::Result<()> {
     let key = neighbor.password.as_ref();
-    key.map_or(Ok(()), |key| host::set_md5_key(socket, neighbor.address.ip, key.expose().as_bytes()))
+    key.map_or(Ok(()), |key| {
+        host::set_md5_key(socket, neighbor.address.ip, key.expose().as_bytes())
+    })
 }
 
 /// Sets what both directions share.
@@ -68,32 +89,64 @@ pub fn tune(socket: &Socket, neighbor: &Neighbor) -> io::Result<()> {
 
 /// Extends the send hold timer to bytes that the kernel has taken and cannot deliver.
 pub fn limit_stalls(stream: &TcpStream, send_hold: Duration) {
-    SockRef::from(stream).set_tcp_user_timeout(Some(send_hold)).ok();
+    SockRef::from(stream)
+        .set_tcp_user_timeout(Some(send_hold))
+        .ok();
 }
 
 pub async fn dial(neighbor: &Neighbor, network: &host::Shared) -> io::Result<TcpStream> {
     // Long enough for the first SYN and two more.
     const PATIENCE: Duration = Duration::from_secs(4);
-    let (remote, source) = network.read(|network| network.path(&neighbor.address, neighbor.port, neighbor.source))?;
-    let socket = Socket::new(Domain::for_address(remote), Type::STREAM.nonblocking(), None)?;
+    let (remote, source) =
+        network.read(|network| network.path(&neighbor.address, neighbor.port, neighbor.source))?;
+    let socket = Socket::new(
+        Domain::for_address(remote),
+        Type::STREAM.nonblocking(),
+        None,
+    )?;
     sign(&socket, neighbor)?;
     tune(&socket, neighbor)?;
     socket.bind(&source.into())?;
-    tokio::time::timeout(PATIENCE, TcpSocket::from_std_stream(socket.into()).connect(remote)).await?
+    tokio::time::timeout(
+        PATIENCE,
+        TcpSocket::from_std_stream(socket.into()).connect(remote),
+    )
+    .await?
 }
 
 /// The next hops: what the file says, or else the connection's own address, or else its interface's.
-pub fn addresses(local: SocketAddr, router: &Router, neighbor: &Neighbor, network: &Network) -> Addresses {
+pub fn addresses(
+    local: SocketAddr,
+    router: &Router,
+    neighbor: &Neighbor,
+    network: &Network,
+) -> Addresses {
     let own = Some(local.ip()).filter(|ip| !is_link_local(*ip));
     // A neighbor's own `local_address` outranks the router's, unless no other host could use it.
-    let chosen = neighbor.source.filter(|ip| !ip.is_loopback() && !is_link_local(*ip));
-    let configured =
-        chosen.into_iter().chain(router.local_ipv4.map(IpAddr::from)).chain(router.local_ipv6.map(IpAddr::from));
+    let chosen = neighbor
+        .source
+        .filter(|ip| !ip.is_loopback() && !is_link_local(*ip));
+    let configured = chosen
+        .into_iter()
+        .chain(router.local_ipv4.map(IpAddr::from))
+        .chain(router.local_ipv6.map(IpAddr::from));
     let all: Vec<IpAddr> = configured.chain(own).chain(network.beside(local)).collect();
     Addresses {
         local: local.ip(),
-        ipv4: all.iter().find_map(|ip| if let IpAddr::V4(ip) = ip { Some(*ip) } else { None }),
+        ipv4: all.iter().find_map(|ip| {
+            if let IpAddr::V4(ip) = ip {
+                Some(*ip)
+            } else {
+                None
+            }
+        }),
         ipv4_is_configured: router.local_ipv4.is_some(),
-        ipv6: all.iter().find_map(|ip| if let IpAddr::V6(ip) = ip { Some(*ip) } else { None }),
+        ipv6: all.iter().find_map(|ip| {
+            if let IpAddr::V6(ip) = ip {
+                Some(*ip)
+            } else {
+                None
+            }
+        }),
     }
 }

@@ -35,7 +35,12 @@ impl Code {
 
     /// Each code's name, then its subcodes' from 1 on.
     const NAMES: [&[&str]; 8] = [
-        &["Message Header Error", "Connection Not Synchronized", "Bad Message Length", "Bad Message Type"],
+        &[
+            "Message Header Error",
+            "Connection Not Synchronized",
+            "Bad Message Length",
+            "Bad Message Type",
+        ],
         &[
             "OPEN Message Error",
             "Unsupported Version Number",
@@ -89,17 +94,26 @@ impl Code {
     ];
 
     pub fn with(self, data: impl Into<Vec<u8>>) -> Notification {
-        Notification { code: self, data: data.into() }
+        Notification {
+            code: self,
+            data: data.into(),
+        }
     }
 }
 
 impl fmt::Display for Code {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(code, subcode) = *self;
-        let names = usize::from(code).checked_sub(1).and_then(|code| Self::NAMES.get(code)).copied();
+        let names = usize::from(code)
+            .checked_sub(1)
+            .and_then(|code| Self::NAMES.get(code))
+            .copied();
         let names = names.unwrap_or(&["Unknown Error"]);
         f.write_str(names[0])?;
-        if let Some(name) = names.get(usize::from(subcode)).filter(|name| subcode != 0 && !name.is_empty()) {
+        if let Some(name) = names
+            .get(usize::from(subcode))
+            .filter(|name| subcode != 0 && !name.is_empty())
+        {
             write!(f, ": {name}")?;
         }
         write!(f, " ({code}/{subcode})")
@@ -127,8 +141,13 @@ impl Notification {
     }
 
     fn message(&self) -> Option<String> {
-        let (length, text) = self.data.split_first().filter(|_| matches!(self.code, Code::SHUTDOWN | Code::RESET))?;
-        let text = text.get(..usize::from(*length)).filter(|text| !text.is_empty())?;
+        let (length, text) = self
+            .data
+            .split_first()
+            .filter(|_| matches!(self.code, Code::SHUTDOWN | Code::RESET))?;
+        let text = text
+            .get(..usize::from(*length))
+            .filter(|text| !text.is_empty())?;
         Some(one_line(&String::from_utf8_lossy(text)))
     }
 }
@@ -136,6 +155,7 @@ impl Notification {
 impl fmt::Display for Notification {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.code.fmt(f)?;
-        self.message().map_or(Ok(()), |message| write!(f, ": \"{message}\""))
+        self.message()
+            .map_or(Ok(()), |message| write!(f, ": \"{message}\""))
     }
 }

@@ -5,8 +5,8 @@ use std::net::Ipv4Addr;
 use netgauze_bgp_pkt::{
     BgpMessage,
     capabilities::{
-        BgpCapability, ExtendedNextHopEncoding, ExtendedNextHopEncodingCapability, FourOctetAsCapability,
-        GracefulRestartCapability, MultiProtocolExtensionsCapability,
+        BgpCapability, ExtendedNextHopEncoding, ExtendedNextHopEncodingCapability,
+        FourOctetAsCapability, GracefulRestartCapability, MultiProtocolExtensionsCapability,
     },
     open::{BgpOpenMessage, BgpOpenMessageParameter},
 };
@@ -47,7 +47,10 @@ pub struct Open {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[allow(clippy::struct_excessive_bools, reason = "each is a capability that is there or not")]
+#[allow(
+    clippy::struct_excessive_bools,
+    reason = "each is a capability that is there or not"
+)]
 pub struct Capabilities {
     /// `None` if no family at all is named, which means IPv4.
     pub families: Option<PerFamily<bool>>,
@@ -61,7 +64,9 @@ pub struct Capabilities {
 /// Takes the first message off `bytes`, if all of it is there. A bad header is refused as soon as the header is
 /// (RFC 4271, section 6.1).
 pub fn decode(bytes: &mut &[u8]) -> Result<Option<Message>, Notification> {
-    let Some([marker @ .., high, low, kind]) = bytes.first_chunk::<HEADER_LENGTH>() else { return Ok(None) };
+    let Some([marker @ .., high, low, kind]) = bytes.first_chunk::<HEADER_LENGTH>() else {
+        return Ok(None);
+    };
     if *marker != MARKER {
         return Err(Code::NOT_SYNCHRONIZED.into());
     }
@@ -77,16 +82,24 @@ pub fn decode(bytes: &mut &[u8]) -> Result<Option<Message>, Notification> {
     if !allowed {
         return Err(Code::BAD_LENGTH.with([*high, *low]));
     }
-    let Some(message) = bytes.split_off(..length) else { return Ok(None) };
+    let Some(message) = bytes.split_off(..length) else {
+        return Ok(None);
+    };
     Ok(Some(match (*kind, &message[HEADER_LENGTH..]) {
         (OPEN, body) => Message::Open(Open::decode(body)?),
         (UPDATE, mut body) => {
             // The withdrawn routes and the attributes must both fit (section 6.3).
-            counted::<2>(&mut body).and_then(|_| counted::<2>(&mut body)).ok_or(Code::MALFORMED_ATTRIBUTES)?;
+            counted::<2>(&mut body)
+                .and_then(|_| counted::<2>(&mut body))
+                .ok_or(Code::MALFORMED_ATTRIBUTES)?;
             Message::Update
         }
-        (NOTIFICATION, [code, subcode, data @ ..]) => Message::Notification(Code(*code, *subcode).with(data)),
-        (ROUTE_REFRESH, [high, low, 0, safi, ..]) => Message::RouteRefresh(unicast([*high, *low], *safi)),
+        (NOTIFICATION, [code, subcode, data @ ..]) => {
+            Message::Notification(Code(*code, *subcode).with(data))
+        }
+        (ROUTE_REFRESH, [high, low, 0, safi, ..]) => {
+            Message::RouteRefresh(unicast([*high, *low], *safi))
+        }
         (ROUTE_REFRESH, _) => Message::RouteRefresh(None),
         _ => Message::Keepalive,
     }))
@@ -98,7 +111,9 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
 
 /// A field that starts with its length in `N` bytes.
 fn counted<'a, const N: usize>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let length = take::<N>(bytes)?.iter().fold(0, |length, byte| length << 8 | usize::from(*byte));
+    let length = take::<N>(bytes)?
+        .iter()
+        .fold(0, |length, byte| length << 8 | usize::from(*byte));
     bytes.split_off(..length)
 }
 
@@ -117,8 +132,16 @@ impl Open {
         const CAPABILITIES: u8 = 2;
         let malformed = Code::MALFORMED_OPEN;
         let [version, a, b, c, d, id @ ..] = take::<9>(&mut body).ok_or(malformed)?;
-        let (asn, hold_seconds) = (Asn(u16::from_be_bytes([a, b]).into()), u16::from_be_bytes([c, d]));
-        let mut open = Self { asn, hold_seconds, id: id.into(), capabilities: Capabilities::default() };
+        let (asn, hold_seconds) = (
+            Asn(u16::from_be_bytes([a, b]).into()),
+            u16::from_be_bytes([c, d]),
+        );
+        let mut open = Self {
+            asn,
+            hold_seconds,
+            id: id.into(),
+            capabilities: Capabilities::default(),
+        };
         if version != 4 {
             return Err(Code::UNSUPPORTED_VERSION.with([0, 4]));
         } else if matches!(hold_seconds, 1 | 2) {
@@ -132,14 +155,17 @@ impl Open {
         let is_long = matches!(body, [1..=255, 255, ..]);
         let field = if is_long { counted::<2> } else { counted::<1> };
         body = &body[if is_long { 2 } else { 0 }..];
-        let mut parameters = field(&mut body).filter(|_| body.is_empty()).ok_or(malformed)?;
+        let mut parameters = field(&mut body)
+            .filter(|_| body.is_empty())
+            .ok_or(malformed)?;
         while let Some([kind]) = take(&mut parameters) {
             let mut capabilities = field(&mut parameters).ok_or(malformed)?;
             if kind != CAPABILITIES {
                 return Err(Code::UNSUPPORTED_PARAMETER.into());
             }
             while let Some([code]) = take(&mut capabilities) {
-                open.learn(code, counted::<1>(&mut capabilities).ok_or(malformed)?).ok_or(malformed)?;
+                open.learn(code, counted::<1>(&mut capabilities).ok_or(malformed)?)
+                    .ok_or(malformed)?;
             }
         }
         Ok(open)
@@ -157,20 +183,34 @@ impl Open {
                 }
             }
             2 => capabilities.route_refresh = true,
-            5 => capabilities.extended_next_hop |= value.as_chunks().0.contains(&[0, 1, 0, 1, 0, 2]),
+            5 => {
+                capabilities.extended_next_hop |= value.as_chunks().0.contains(&[0, 1, 0, 1, 0, 2])
+            }
             64 => capabilities.graceful_restart = true,
-            65 => (capabilities.four_byte_asn, self.asn) = (true, Asn(u32::from_be_bytes(value.try_into().ok()?))),
+            65 => {
+                (capabilities.four_byte_asn, self.asn) =
+                    (true, Asn(u32::from_be_bytes(value.try_into().ok()?)))
+            }
             _ => {}
         }
         Some(())
     }
 
     pub fn encode(&self, out: &mut Vec<u8>) {
-        let Capabilities { families, four_byte_asn, route_refresh, extended_next_hop, graceful_restart } =
-            self.capabilities;
+        let Capabilities {
+            families,
+            four_byte_asn,
+            route_refresh,
+            extended_next_hop,
+            graceful_restart,
+        } = self.capabilities;
         let family = |family, kind| {
-            let capability = BgpCapability::MultiProtocolExtensions(MultiProtocolExtensionsCapability::new(kind));
-            families.is_some_and(|families: PerFamily<bool>| families[family]).then_some(capability)
+            let capability = BgpCapability::MultiProtocolExtensions(
+                MultiProtocolExtensionsCapability::new(kind),
+            );
+            families
+                .is_some_and(|families: PerFamily<bool>| families[family])
+                .then_some(capability)
         };
         let encoding = ExtendedNextHopEncoding::new(AddressType::Ipv4Unicast, AddressFamily::IPv6);
         // With no family in it, it asks the router to keep nothing when the session drops (RFC 4724, section 3).
@@ -179,20 +219,33 @@ impl Open {
             family(Family::Ipv4, AddressType::Ipv4Unicast),
             family(Family::Ipv6, AddressType::Ipv6Unicast),
             route_refresh.then_some(BgpCapability::RouteRefresh),
-            extended_next_hop
-                .then(|| BgpCapability::ExtendedNextHopEncoding(ExtendedNextHopEncodingCapability::new([encoding]))),
+            extended_next_hop.then(|| {
+                BgpCapability::ExtendedNextHopEncoding(ExtendedNextHopEncodingCapability::new([
+                    encoding,
+                ]))
+            }),
             graceful_restart.then_some(BgpCapability::GracefulRestartCapability(restart)),
-            four_byte_asn.then_some(BgpCapability::FourOctetAs(FourOctetAsCapability::new(self.asn.0))),
+            four_byte_asn.then_some(BgpCapability::FourOctetAs(FourOctetAsCapability::new(
+                self.asn.0,
+            ))),
         ];
         let capabilities: Vec<_> = capabilities.into_iter().flatten().collect();
-        let parameters = (!capabilities.is_empty()).then(|| BgpOpenMessageParameter::new_capabilities(capabilities));
-        let open = BgpOpenMessage::new(self.asn.as_two_bytes(), self.hold_seconds, self.id, Vec::from_iter(parameters));
+        let parameters = (!capabilities.is_empty())
+            .then(|| BgpOpenMessageParameter::new_capabilities(capabilities));
+        let open = BgpOpenMessage::new(
+            self.asn.as_two_bytes(),
+            self.hold_seconds,
+            self.id,
+            Vec::from_iter(parameters),
+        );
         encode(&BgpMessage::Open(open), out);
     }
 }
 
 pub fn encode(message: &BgpMessage, out: &mut Vec<u8>) {
-    message.write(out).expect("felis builds only messages that fit, and memory takes any write");
+    message
+        .write(out)
+        .expect("felis builds only messages that fit, and memory takes any write");
 }
 
 pub fn encode_keepalive(out: &mut Vec<u8>) {
@@ -200,7 +253,18 @@ pub fn encode_keepalive(out: &mut Vec<u8>) {
 }
 
 /// By hand, because netgauze has no name for the newer codes.
-pub fn encode_notification(Notification { code: Code(code, subcode), data }: &Notification, out: &mut Vec<u8>) {
+pub fn encode_notification(
+    Notification {
+        code: Code(code, subcode),
+        data,
+    }: &Notification,
+    out: &mut Vec<u8>,
+) {
     let [.., high, low] = (HEADER_LENGTH + 2 + data.len()).to_be_bytes();
-    out.extend(MARKER.iter().chain(&[high, low, NOTIFICATION, *code, *subcode]).chain(data));
+    out.extend(
+        MARKER
+            .iter()
+            .chain(&[high, low, NOTIFICATION, *code, *subcode])
+            .chain(data),
+    );
 }

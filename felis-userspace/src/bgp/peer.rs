@@ -42,7 +42,13 @@ pub struct Driver<'a> {
 impl<'a> Driver<'a> {
     /// Returns when the session has been stopped and has said so.
     pub async fn run(peer: &'a Peer, speaker: &'a Speaker) {
-        let mut driver = Self { peer, speaker, streams: [None, None], dial: None, farewells: JoinSet::new() };
+        let mut driver = Self {
+            peer,
+            speaker,
+            streams: [None, None],
+            dial: None,
+            farewells: JoinSet::new(),
+        };
         loop {
             let wants_to_write = driver.step();
             if speaker.stopping.get() {
@@ -50,8 +56,12 @@ impl<'a> Driver<'a> {
                 return;
             }
             let deadline = peer.session.borrow().poll_timeout();
-            let [outgoing, incoming] =
-                Side::BOTH.map(|s| ready(driver.streams[s as usize].as_ref(), wants_to_write[s as usize]));
+            let [outgoing, incoming] = Side::BOTH.map(|s| {
+                ready(
+                    driver.streams[s as usize].as_ref(),
+                    wants_to_write[s as usize],
+                )
+            });
             tokio::select! {
                 () = peer.wake.notified() => {}
                 () = clock::sleep_until(deadline) => {}
@@ -72,11 +82,19 @@ impl<'a> Driver<'a> {
         }
         let mut session = self.peer.session.borrow_mut();
         let addresses_changed = self.peer.addresses_changed.take();
-        let open = || Side::BOTH.into_iter().filter_map(|side| Some((side, self.streams[side as usize].as_ref()?)));
+        let open = || {
+            Side::BOTH
+                .into_iter()
+                .filter_map(|side| Some((side, self.streams[side as usize].as_ref()?)))
+        };
         // Reading comes before the timers: after a stall of ours, the neighbor's KEEPALIVE may be waiting.
         for (side, stream) in open() {
             if let (true, Ok(local)) = (addresses_changed, stream.local_addr()) {
-                session.set_addresses(side, self.speaker.addresses(local, &self.peer.neighbor), &rib);
+                session.set_addresses(
+                    side,
+                    self.speaker.addresses(local, &self.peer.neighbor),
+                    &rib,
+                );
             }
             let mut buffer = [0; 16 << 10];
             match stream.try_read(&mut buffer) {
@@ -90,7 +108,11 @@ impl<'a> Driver<'a> {
         let mut wants_to_write = [false; 2];
         for (side, stream) in open() {
             let bytes = session.transmit(side, &rib, now);
-            match if bytes.is_empty() { Ok(0) } else { stream.try_write(bytes) } {
+            match if bytes.is_empty() {
+                Ok(0)
+            } else {
+                stream.try_write(bytes)
+            } {
                 Ok(count) => session.written(side, count),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => session.fail(side, Failure::Lost(Some(error.kind())), now),
@@ -99,7 +121,9 @@ impl<'a> Driver<'a> {
         }
         let status = session.status();
         drop(session);
-        self.peer.status.send_if_modified(|known| std::mem::replace(known, status.clone()) != status);
+        self.peer
+            .status
+            .send_if_modified(|known| std::mem::replace(known, status.clone()) != status);
         self.act();
         wants_to_write
     }
@@ -109,7 +133,9 @@ impl<'a> Driver<'a> {
         while self.farewells.try_join_next().is_some() {}
         while let Some(action) = { peer.session.borrow_mut().poll_action() } {
             match action {
-                Action::Dial => self.dial = Some(Box::pin(network::dial(&peer.neighbor, &speaker.network))),
+                Action::Dial => {
+                    self.dial = Some(Box::pin(network::dial(&peer.neighbor, &speaker.network)))
+                }
                 Action::Close(side, bytes) => {
                     if let Some(stream) = self.streams[side as usize].take() {
                         self.farewells.spawn_local(part(stream, bytes));
@@ -124,7 +150,11 @@ impl<'a> Driver<'a> {
                 Action::Down(failure) => (speaker.on_change)(&peer.neighbor, Some(&failure)),
                 Action::Failed(error) => {
                     let hint = peer.session.borrow().status().hint;
-                    tracing::warn!(neighbor = &*peer.neighbor.name, hint, "no BGP session: {error}");
+                    tracing::warn!(
+                        neighbor = &*peer.neighbor.name,
+                        hint,
+                        "no BGP session: {error}"
+                    );
                 }
             }
         }
@@ -140,18 +170,31 @@ impl<'a> Driver<'a> {
     }
 
     fn unreachable(&self, error: &io::Error) {
-        let on_link = self.speaker.network.read(|network| network.is_on_link(self.peer.neighbor.address.ip));
-        self.peer
-            .session
-            .borrow_mut()
-            .dial_failed(Failure::Unreachable { cause: error.kind(), on_link }, Instant::now());
+        let on_link = self
+            .speaker
+            .network
+            .read(|network| network.is_on_link(self.peer.neighbor.address.ip));
+        self.peer.session.borrow_mut().dial_failed(
+            Failure::Unreachable {
+                cause: error.kind(),
+                on_link,
+            },
+            Instant::now(),
+        );
     }
 
     fn adopt(&mut self, side: Side, stream: TcpStream) {
-        match network::tune(&SockRef::from(&stream), &self.peer.neighbor).and_then(|()| stream.local_addr()) {
+        match network::tune(&SockRef::from(&stream), &self.peer.neighbor)
+            .and_then(|()| stream.local_addr())
+        {
             Ok(local) => {
                 let addresses = self.speaker.addresses(local, &self.peer.neighbor);
-                if self.peer.session.borrow_mut().connected(side, addresses, Instant::now()) {
+                if self
+                    .peer
+                    .session
+                    .borrow_mut()
+                    .connected(side, addresses, Instant::now())
+                {
                     self.streams[side as usize] = Some(stream);
                 }
             }
@@ -162,8 +205,14 @@ impl<'a> Driver<'a> {
 }
 
 async fn ready(stream: Option<&TcpStream>, wants_to_write: bool) {
-    let Some(stream) = stream else { return pending().await };
-    let interest = if wants_to_write { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+    let Some(stream) = stream else {
+        return pending().await;
+    };
+    let interest = if wants_to_write {
+        Interest::READABLE | Interest::WRITABLE
+    } else {
+        Interest::READABLE
+    };
     stream.ready(interest).await.ok();
 }
 
@@ -175,7 +224,10 @@ async fn part(mut stream: TcpStream, bytes: Vec<u8>) {
         stream.shutdown().await?;
         tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
     };
-    if tokio::time::timeout(Duration::from_millis(500), politely).await.is_err() {
+    if tokio::time::timeout(Duration::from_millis(500), politely)
+        .await
+        .is_err()
+    {
         // A neighbor that does not read would never get to a FIN, and would keep our routes.
         SockRef::from(&stream).set_linger(Some(Duration::ZERO)).ok();
     }

@@ -34,7 +34,10 @@ impl Rib {
     }
 
     fn wanted(&self, prefix: &IpNet, neighbor: &str) -> Option<&Arc<Attributes>> {
-        let route = self.routes.get(prefix).filter(|route| !self.lease_expired && route.is_for(neighbor));
+        let route = self
+            .routes
+            .get(prefix)
+            .filter(|route| !self.lease_expired && route.is_for(neighbor));
         route.map(|route| &route.attributes)
     }
 }
@@ -61,7 +64,16 @@ impl Advertised {
 
     pub fn new(neighbor: Name, dialect: Dialect, families: PerFamily<bool>) -> Self {
         let (next_hops, sent, to_withdraw, to_announce, owes_refresh) = Default::default();
-        Self { neighbor, dialect, next_hops, sent, to_withdraw, to_announce, owes_end_of_rib: families, owes_refresh }
+        Self {
+            neighbor,
+            dialect,
+            next_hops,
+            sent,
+            to_withdraw,
+            to_announce,
+            owes_end_of_rib: families,
+            owes_refresh,
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -70,7 +82,10 @@ impl Advertised {
 
     pub fn set_next_hops(&mut self, next_hops: PerFamily<Option<NextHop>>, rib: &Rib) {
         let before = std::mem::replace(&mut self.next_hops, next_hops);
-        Family::BOTH.into_iter().filter(|f| before[*f] != next_hops[*f]).for_each(|family| self.resend(family, rib));
+        Family::BOTH
+            .into_iter()
+            .filter(|f| before[*f] != next_hops[*f])
+            .for_each(|family| self.resend(family, rib));
     }
 
     /// A route refresh (RFC 2918). It is only noted, so that a flood of requests costs no more than one.
@@ -79,12 +94,19 @@ impl Advertised {
     }
 
     fn resend(&mut self, family: Family, rib: &Rib) {
-        self.sent.iter_mut().filter(|(prefix, _)| Family::of(prefix) == family).for_each(|(_, sent)| *sent = None);
-        rib.prefixes().filter(|prefix| Family::of(prefix) == family).for_each(|prefix| self.reconsider(prefix, rib));
+        self.sent
+            .iter_mut()
+            .filter(|(prefix, _)| Family::of(prefix) == family)
+            .for_each(|(_, sent)| *sent = None);
+        rib.prefixes()
+            .filter(|prefix| Family::of(prefix) == family)
+            .for_each(|prefix| self.reconsider(prefix, rib));
     }
 
     pub fn reconsider(&mut self, prefix: IpNet, rib: &Rib) {
-        let wanted = rib.wanted(&prefix, &self.neighbor).filter(|_| self.next_hops[Family::of(&prefix)].is_some());
+        let wanted = rib
+            .wanted(&prefix, &self.neighbor)
+            .filter(|_| self.next_hops[Family::of(&prefix)].is_some());
         self.to_withdraw.remove(&prefix);
         self.to_announce.remove(&prefix);
         match (wanted, self.sent.get(&prefix)) {
@@ -97,10 +119,15 @@ impl Advertised {
 
     /// Writes the next batch of differences, withdrawals first.
     pub fn write(&mut self, rib: &Rib, out: &mut Vec<u8>) {
-        let batch =
-            |set: &mut BTreeSet<IpNet>| std::iter::from_fn(|| set.pop_first()).take(Self::BATCH).collect::<Vec<_>>();
+        let batch = |set: &mut BTreeSet<IpNet>| {
+            std::iter::from_fn(|| set.pop_first())
+                .take(Self::BATCH)
+                .collect::<Vec<_>>()
+        };
         if !self.to_withdraw.is_empty() {
-            for prefixes in batch(&mut self.to_withdraw).chunk_by(|a, b| Family::of(a) == Family::of(b)) {
+            for prefixes in
+                batch(&mut self.to_withdraw).chunk_by(|a, b| Family::of(a) == Family::of(b))
+            {
                 let family = Family::of(&prefixes[0]);
                 for prefix in prefixes {
                     self.sent.remove(prefix);
@@ -113,12 +140,17 @@ impl Advertised {
 
         if self.to_announce.is_empty() {
             let owed = std::mem::take(&mut self.owes_refresh);
-            Family::BOTH.into_iter().filter(|family| owed[*family]).for_each(|family| self.resend(family, rib));
+            Family::BOTH
+                .into_iter()
+                .filter(|family| owed[*family])
+                .for_each(|family| self.resend(family, rib));
         }
         let mut groups: Vec<(Family, &Attributes, Vec<IpNet>)> = Vec::new();
         let mut positions = HashMap::new();
         for prefix in batch(&mut self.to_announce) {
-            let (family, Some(attributes)) = (Family::of(&prefix), rib.wanted(&prefix, &self.neighbor)) else {
+            let (family, Some(attributes)) =
+                (Family::of(&prefix), rib.wanted(&prefix, &self.neighbor))
+            else {
                 continue;
             };
             let position = *positions.entry((family, attributes)).or_insert_with(|| {
@@ -130,12 +162,16 @@ impl Advertised {
         }
         for (family, attributes, prefixes) in groups {
             if let Some(next_hop) = self.next_hops[family] {
-                self.dialect.announce(family, next_hop, attributes, &prefixes, out);
+                self.dialect
+                    .announce(family, next_hop, attributes, &prefixes, out);
             }
         }
         if self.to_announce.is_empty() {
             let owed = std::mem::take(&mut self.owes_end_of_rib);
-            Family::BOTH.into_iter().filter(|family| owed[*family]).for_each(|family| update::end_of_rib(family, out));
+            Family::BOTH
+                .into_iter()
+                .filter(|family| owed[*family])
+                .for_each(|family| update::end_of_rib(family, out));
         }
     }
 }

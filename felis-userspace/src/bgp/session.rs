@@ -46,7 +46,10 @@ pub enum Action {
     Failed(Failure),
 }
 
-#[allow(clippy::struct_excessive_bools, reason = "they are independent of one another")]
+#[allow(
+    clippy::struct_excessive_bools,
+    reason = "they are independent of one another"
+)]
 pub struct Session {
     neighbor: Neighbor,
     ours: Open,
@@ -82,7 +85,12 @@ impl Session {
         };
         Self {
             neighbor,
-            ours: Open { asn: router.asn, hold_seconds: bgp.hold_seconds, id: router.id, capabilities },
+            ours: Open {
+                asn: router.asn,
+                hold_seconds: bgp.hold_seconds,
+                id: router.id,
+                capabilities,
+            },
             keepalive: bgp.keepalive,
             connections: [None, None],
             dialing: false,
@@ -109,14 +117,18 @@ impl Session {
         self.dialing &= side != Side::Outgoing;
         if self.up || self.stopped {
             // The established one stays (RFC 4271, section 6.8). If the router has rebooted, this finds out at once.
-            self.connections.iter_mut().flatten().for_each(Connection::send_keepalive);
+            self.connections
+                .iter_mut()
+                .flatten()
+                .for_each(Connection::send_keepalive);
             return false;
         }
         let mut ours = self.ours;
         if std::mem::take(&mut self.dislikes_capabilities) {
             ours.capabilities = Capabilities::default();
         }
-        self.connections[side as usize] = Some(Connection::new(ours, self.keepalive, addresses, now));
+        self.connections[side as usize] =
+            Some(Connection::new(ours, self.keepalive, addresses, now));
         true
     }
 
@@ -126,7 +138,9 @@ impl Session {
     }
 
     pub fn receive(&mut self, side: Side, bytes: &[u8], rib: &Rib, now: Instant) {
-        let Some(connection) = &mut self.connections[side as usize] else { return };
+        let Some(connection) = &mut self.connections[side as usize] else {
+            return;
+        };
         let (progress, failure) = connection.receive(bytes, &self.neighbor, rib, now);
         let send_hold = connection.send_hold();
         for step in progress {
@@ -150,7 +164,14 @@ impl Session {
         let other = self.connections[side.other() as usize].as_ref();
         if other.is_some_and(|other| other.state() == SessionState::OpenConfirm) {
             let we_rank_higher = (self.ours.id, self.ours.asn.0) > (theirs.id, theirs.asn.0);
-            self.discard(if we_rank_higher { Side::Incoming } else { Side::Outgoing }, Some(&Code::COLLISION.into()));
+            self.discard(
+                if we_rank_higher {
+                    Side::Incoming
+                } else {
+                    Side::Outgoing
+                },
+                Some(&Code::COLLISION.into()),
+            );
         }
     }
 
@@ -159,14 +180,18 @@ impl Session {
         if !self.discard(side, failure.notification().as_ref()) {
             return;
         }
-        self.dislikes_capabilities = failure == Failure::Received(Code::UNSUPPORTED_PARAMETER.into());
+        self.dislikes_capabilities =
+            failure == Failure::Received(Code::UNSUPPORTED_PARAMETER.into());
         let was_up = std::mem::take(&mut self.up);
         self.note(failure, was_up, now);
     }
 
     fn discard(&mut self, side: Side, notification: Option<&Notification>) -> bool {
-        let Some(connection) = self.connections[side as usize].take() else { return false };
-        self.actions.push_back(Action::Close(side, connection.farewell(notification)));
+        let Some(connection) = self.connections[side as usize].take() else {
+            return false;
+        };
+        self.actions
+            .push_back(Action::Close(side, connection.farewell(notification)));
         true
     }
 
@@ -175,9 +200,17 @@ impl Session {
             self.refusals = 0;
         }
         let (count, first, longest) = if failure.is_refusal(was_up) {
-            (&mut self.refusals, Duration::from_secs(1), Duration::from_secs(30))
+            (
+                &mut self.refusals,
+                Duration::from_secs(1),
+                Duration::from_secs(30),
+            )
         } else {
-            (&mut self.misses, Duration::from_millis(200), Duration::from_secs(2))
+            (
+                &mut self.misses,
+                Duration::from_millis(200),
+                Duration::from_secs(2),
+            )
         };
         let delay = (first * 2_u32.pow((*count).min(8))).min(longest);
         *count = count.saturating_add(1);
@@ -189,7 +222,11 @@ impl Session {
         } else if self.up || self.connections.iter().any(Option::is_some) {
             // The other connection is the one that matters.
             return;
-        } else if self.last_failure.as_ref().is_some_and(|last| last.explains(&failure)) {
+        } else if self
+            .last_failure
+            .as_ref()
+            .is_some_and(|last| last.explains(&failure))
+        {
             return;
         } else {
             self.actions.push_back(Action::Failed(failure.clone()));
@@ -219,7 +256,10 @@ impl Session {
 
     /// What `rib` wants for `prefix` may have changed.
     pub fn reconsider(&mut self, prefix: IpNet, rib: &Rib) {
-        self.connections.iter_mut().flatten().for_each(|connection| connection.reconsider(prefix, rib));
+        self.connections
+            .iter_mut()
+            .flatten()
+            .for_each(|connection| connection.reconsider(prefix, rib));
     }
 
     pub fn set_addresses(&mut self, side: Side, addresses: Addresses, rib: &Rib) {
@@ -230,7 +270,9 @@ impl Session {
 
     /// The bytes that wait to be written. `written` says how many were.
     pub fn transmit(&mut self, side: Side, rib: &Rib, now: Instant) -> &[u8] {
-        self.connections[side as usize].as_mut().map_or(&[], |connection| connection.transmit(rib, now))
+        self.connections[side as usize]
+            .as_mut()
+            .map_or(&[], |connection| connection.transmit(rib, now))
     }
 
     pub fn written(&mut self, side: Side, count: usize) {
@@ -240,18 +282,26 @@ impl Session {
     }
 
     fn dial_at(&self) -> Option<Instant> {
-        let is_busy = self.up || self.dialing || self.connections[Side::Outgoing as usize].is_some();
+        let is_busy =
+            self.up || self.dialing || self.connections[Side::Outgoing as usize].is_some();
         (!is_busy && !self.stopped && !self.neighbor.passive).then_some(self.retry_at)
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.connections.iter().flatten().filter_map(Connection::poll_timeout).chain(self.dial_at()).min()
+        self.connections
+            .iter()
+            .flatten()
+            .filter_map(Connection::poll_timeout)
+            .chain(self.dial_at())
+            .min()
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
         for side in Side::BOTH {
             let jitter = self.jitter();
-            if let Some(Err(failure)) = self.connections[side as usize].as_mut().map(|c| c.handle_timeout(now, jitter))
+            if let Some(Err(failure)) = self.connections[side as usize]
+                .as_mut()
+                .map(|c| c.handle_timeout(now, jitter))
             {
                 self.fail(side, failure, now);
             }
@@ -268,9 +318,19 @@ impl Session {
             () if self.dialing => SessionState::Connect,
             () => SessionState::Active,
         };
-        let established = self.connections.iter().flatten().find_map(Connection::established);
+        let established = self
+            .connections
+            .iter()
+            .flatten()
+            .find_map(Connection::established);
         NeighborStatus {
-            state: self.connections.iter().flatten().map(Connection::state).max().unwrap_or(waiting),
+            state: self
+                .connections
+                .iter()
+                .flatten()
+                .map(Connection::state)
+                .max()
+                .unwrap_or(waiting),
             since: self.since,
             flaps: self.flaps,
             routes: established.map_or(0, |(_, routes)| routes),

@@ -45,7 +45,13 @@ pub struct Speaker {
 impl Speaker {
     pub fn new(router: Router, bgp: &Bgp, network: host::Shared, on_change: OnChange) -> Self {
         let peers = bgp.neighbors.iter().map(|neighbor| {
-            let session = Session::new(&router, bgp, neighbor.clone(), fastrand::u64(..), Instant::now());
+            let session = Session::new(
+                &router,
+                bgp,
+                neighbor.clone(),
+                fastrand::u64(..),
+                Instant::now(),
+            );
             Peer {
                 neighbor: neighbor.clone(),
                 status: watch::Sender::new(session.status()),
@@ -55,26 +61,46 @@ impl Speaker {
                 wake: Notify::new(),
             }
         });
-        Self { router, peers: peers.collect(), rib: RefCell::default(), network, on_change, stopping: Cell::new(false) }
+        Self {
+            router,
+            peers: peers.collect(),
+            rib: RefCell::default(),
+            network,
+            on_change,
+            stopping: Cell::new(false),
+        }
     }
 
     /// In the order of `bgp.neighbors`.
     pub fn statuses(&self) -> Vec<watch::Receiver<NeighborStatus>> {
-        self.peers.iter().map(|peer| peer.status.subscribe()).collect()
+        self.peers
+            .iter()
+            .map(|peer| peer.status.subscribe())
+            .collect()
     }
 
     /// BFD has lost the path to the neighbor at this position.
     pub fn bfd_down(&self, neighbor: usize) {
-        self.peers[neighbor].session.borrow_mut().bfd_down(Instant::now());
+        self.peers[neighbor]
+            .session
+            .borrow_mut()
+            .bfd_down(Instant::now());
         self.peers[neighbor].wake.notify_one();
     }
 
     /// Announces `routes` for as long as the engine's pulse beats, until `stop`. Must run in a `LocalSet`.
-    pub async fn run(self: Rc<Self>, listeners: Vec<TcpListener>, routes: &Routes, engine: &Pulse, stop: impl Future) {
+    pub async fn run(
+        self: Rc<Self>,
+        listeners: Vec<TcpListener>,
+        routes: &Routes,
+        engine: &Pulse,
+        stop: impl Future,
+    ) {
         let mut sessions = JoinSet::new();
         for position in 0..self.peers.len() {
             let speaker = self.clone();
-            sessions.spawn_local(async move { Driver::run(&speaker.peers[position], &speaker).await });
+            sessions
+                .spawn_local(async move { Driver::run(&speaker.peers[position], &speaker).await });
         }
         for listener in listeners {
             spawn_local(self.clone().accept(listener));
@@ -106,13 +132,19 @@ impl Speaker {
     }
 
     /// Applies changes a slice at a time, so that BFD's timers are served in between.
-    async fn revise<T>(&self, mut changes: impl ExactSizeIterator<Item = T>, apply: impl Fn(&mut Rib, T) -> IpNet) {
+    async fn revise<T>(
+        &self,
+        mut changes: impl ExactSizeIterator<Item = T>,
+        apply: impl Fn(&mut Rib, T) -> IpNet,
+    ) {
         let slice = (4096 / self.peers.len()).max(1);
         loop {
             for change in changes.by_ref().take(slice) {
                 let mut rib = self.rib.borrow_mut();
                 let prefix = apply(&mut rib, change);
-                self.peers.iter().for_each(|peer| peer.session.borrow_mut().reconsider(prefix, &rib));
+                self.peers
+                    .iter()
+                    .for_each(|peer| peer.session.borrow_mut().reconsider(prefix, &rib));
             }
             self.peers.iter().for_each(|peer| peer.wake.notify_one());
             if changes.len() == 0 {
@@ -125,11 +157,16 @@ impl Speaker {
     /// Counts our own ticks without a beat rather than the time, so that a pause of the whole process is not taken
     /// for a stuck engine.
     async fn hold_lease(&self, engine: &Pulse) {
-        let (mut ticker, mut last_beat, mut silent_ticks) = (Pulse::ticker(), engine.last_beat(), 0_u32);
+        let (mut ticker, mut last_beat, mut silent_ticks) =
+            (Pulse::ticker(), engine.last_beat(), 0_u32);
         loop {
             ticker.tick().await;
             let before = std::mem::replace(&mut last_beat, engine.last_beat());
-            silent_ticks = if before == last_beat { silent_ticks.saturating_add(1) } else { 0 };
+            silent_ticks = if before == last_beat {
+                silent_ticks.saturating_add(1)
+            } else {
+                0
+            };
             let expired = Pulse::INTERVAL * silent_ticks >= Pulse::PATIENCE;
             if std::mem::replace(&mut self.rib.borrow_mut().lease_expired, expired) == expired {
                 continue;
@@ -157,7 +194,8 @@ impl Speaker {
     }
 
     pub(super) fn addresses(&self, local: SocketAddr, neighbor: &Neighbor) -> Addresses {
-        self.network.read(|network| network::addresses(local, &self.router, neighbor, network))
+        self.network
+            .read(|network| network::addresses(local, &self.router, neighbor, network))
     }
 
     async fn accept(self: Rc<Self>, listener: TcpListener) {
@@ -167,7 +205,10 @@ impl Speaker {
                 tokio::time::sleep(Pulse::INTERVAL).await;
                 continue;
             };
-            let is_remote = |peer: &&Peer| self.network.read(|network| network.is(&peer.neighbor.address, remote));
+            let is_remote = |peer: &&Peer| {
+                self.network
+                    .read(|network| network.is(&peer.neighbor.address, remote))
+            };
             if let Some(peer) = self.peers.iter().find(is_remote) {
                 peer.accepted.set(Some(stream));
                 peer.wake.notify_one();

@@ -23,7 +23,14 @@ pub enum SessionState {
 
 impl SessionState {
     pub const fn as_str(self) -> &'static str {
-        ["idle", "active", "connect", "opensent", "openconfirm", "established"][self as usize]
+        [
+            "idle",
+            "active",
+            "connect",
+            "opensent",
+            "openconfirm",
+            "established",
+        ][self as usize]
     }
 }
 

@@ -13,8 +13,12 @@ use super::{
 use crate::config::{Asn, tests::with_vips};
 
 const OURS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
-const ADDRESSES: Addresses =
-    Addresses { local: std::net::IpAddr::V4(OURS), ipv4: Some(OURS), ipv4_is_configured: false, ipv6: None };
+const ADDRESSES: Addresses = Addresses {
+    local: std::net::IpAddr::V4(OURS),
+    ipv4: Some(OURS),
+    ipv4_is_configured: false,
+    ipv6: None,
+};
 
 struct Bench {
     session: Session,
@@ -26,7 +30,13 @@ impl Bench {
     fn new() -> Self {
         let (config, now) = (with_vips("[]"), Instant::now());
         Self {
-            session: Session::new(&config.router, &config.bgp, config.bgp.neighbors[0].clone(), 0, now),
+            session: Session::new(
+                &config.router,
+                &config.bgp,
+                config.bgp.neighbors[0].clone(),
+                0,
+                now,
+            ),
             rib: Rib::default(),
             now,
         }
@@ -40,8 +50,12 @@ impl Bench {
 
     fn open(&mut self, side: Side, id: u8, hold_seconds: u16) {
         assert!(self.session.connected(side, ADDRESSES, self.now));
-        let open =
-            Open { asn: Asn(65000), hold_seconds, id: [192, 0, 2, id].into(), capabilities: Capabilities::default() };
+        let open = Open {
+            asn: Asn(65000),
+            hold_seconds,
+            id: [192, 0, 2, id].into(),
+            capabilities: Capabilities::default(),
+        };
         self.hear(side, |bytes| open.encode(bytes));
     }
 
@@ -53,7 +67,10 @@ impl Bench {
     }
 
     fn sent(&mut self) -> Vec<Message> {
-        let bytes = self.session.transmit(Side::Outgoing, &self.rib, self.now).to_vec();
+        let bytes = self
+            .session
+            .transmit(Side::Outgoing, &self.rib, self.now)
+            .to_vec();
         self.session.written(Side::Outgoing, bytes.len());
         let mut rest = &bytes[..];
         std::iter::from_fn(|| packet::decode(&mut rest).unwrap()).collect()
@@ -86,10 +103,17 @@ fn of_two_connections_the_one_opened_by_the_higher_identifier_stays() {
             bench.hear(side, packet::encode_keepalive);
         }
         assert_eq!(
-            (bench.session.status().state, bench.session.status().last_failure),
+            (
+                bench.session.status().state,
+                bench.session.status().last_failure
+            ),
             (SessionState::Established, None)
         );
-        assert!(!bench.session.connected(Side::Incoming, ADDRESSES, bench.now));
+        assert!(
+            !bench
+                .session
+                .connected(Side::Incoming, ADDRESSES, bench.now)
+        );
     }
 }
 
@@ -98,23 +122,48 @@ fn backoff_stays_short_for_a_router_that_is_down_and_grows_for_one_that_refuses(
     let delays = |fail: fn(&mut Bench)| {
         let mut bench = Bench::new();
         bench.wait();
-        let delays: Vec<_> = (0..10).map(|_| (fail(&mut bench), bench.wait().as_secs_f64()).1).collect();
+        let delays: Vec<_> = (0..10)
+            .map(|_| (fail(&mut bench), bench.wait().as_secs_f64()).1)
+            .collect();
         assert_eq!(
-            bench.actions().iter().filter(|action| matches!(action, Action::Failed(_))).count(),
+            bench
+                .actions()
+                .iter()
+                .filter(|action| matches!(action, Action::Failed(_)))
+                .count(),
             1,
             "it is logged once"
         );
         delays
     };
     let down = delays(|bench| {
-        bench.session.dial_failed(Failure::Unreachable { cause: ErrorKind::TimedOut, on_link: true }, bench.now);
+        bench.session.dial_failed(
+            Failure::Unreachable {
+                cause: ErrorKind::TimedOut,
+                on_link: true,
+            },
+            bench.now,
+        );
     });
-    assert!(down[0] <= 0.2 && down[5..].iter().all(|delay| (1.5..=2.0).contains(delay)), "{down:?}");
+    assert!(
+        down[0] <= 0.2 && down[5..].iter().all(|delay| (1.5..=2.0).contains(delay)),
+        "{down:?}"
+    );
     let refused = delays(|bench| {
-        bench.session.connected(Side::Outgoing, ADDRESSES, bench.now);
-        bench.hear(Side::Outgoing, |bytes| packet::encode_notification(&Code::BAD_PEER_AS.into(), bytes));
+        bench
+            .session
+            .connected(Side::Outgoing, ADDRESSES, bench.now);
+        bench.hear(Side::Outgoing, |bytes| {
+            packet::encode_notification(&Code::BAD_PEER_AS.into(), bytes)
+        });
     });
-    assert!(refused[0] >= 0.75 && refused[5..].iter().all(|delay| (22.5..=30.0).contains(delay)), "{refused:?}");
+    assert!(
+        refused[0] >= 0.75
+            && refused[5..]
+                .iter()
+                .all(|delay| (22.5..=30.0).contains(delay)),
+        "{refused:?}"
+    );
     assert!((refused[8] - refused[9]).abs() > 0.001, "no jitter");
 }
 
@@ -129,7 +178,10 @@ fn the_smaller_hold_time_sets_both_timers_and_zero_sets_none() {
     }
     assert_eq!(
         (bench.now - started, bench.session.status().last_failure),
-        (Duration::from_secs(9), Some(Failure::Sent(Code::HOLD_TIMER_EXPIRED.into())))
+        (
+            Duration::from_secs(9),
+            Some(Failure::Sent(Code::HOLD_TIMER_EXPIRED.into()))
+        )
     );
     bench.establish(0);
     assert_eq!(bench.session.poll_timeout(), None);
@@ -139,26 +191,47 @@ fn the_smaller_hold_time_sets_both_timers_and_zero_sets_none() {
 fn a_stalled_neighbor_piles_nothing_up_and_meets_the_send_hold_timer() {
     let mut bench = Bench::new();
     bench.establish(9);
-    let vip = with_vips("[{ name: v, prefix: 198.51.100.1, check: { type: always } }]").vips["v"].clone();
+    let vip =
+        with_vips("[{ name: v, prefix: 198.51.100.1, check: { type: always } }]").vips["v"].clone();
     let (started, mut most) = (bench.now, 0);
     while bench.session.status().state == SessionState::Established {
-        for route in [Some(vip.policy.normal.clone()), None].into_iter().cycle().take(1000) {
+        for route in [Some(vip.policy.normal.clone()), None]
+            .into_iter()
+            .cycle()
+            .take(1000)
+        {
             bench.rib.set(vip.prefixes[0], route);
             bench.session.reconsider(vip.prefixes[0], &bench.rib);
-            most = most.max(bench.session.transmit(Side::Outgoing, &bench.rib, bench.now).len());
+            most = most.max(
+                bench
+                    .session
+                    .transmit(Side::Outgoing, &bench.rib, bench.now)
+                    .len(),
+            );
         }
         bench.hear(Side::Outgoing, packet::encode_keepalive);
         bench.wait();
     }
     assert_eq!((most, bench.now - started), (46, Duration::from_secs(18)));
-    assert_eq!(bench.session.status().last_failure.unwrap().to_string(), "sent Send Hold Timer Expired (8/0)");
+    assert_eq!(
+        bench.session.status().last_failure.unwrap().to_string(),
+        "sent Send Hold Timer Expired (8/0)"
+    );
 }
 
 #[test]
 fn a_router_that_refuses_capabilities_is_offered_none() {
     let mut bench = Bench::new();
-    bench.session.connected(Side::Outgoing, ADDRESSES, bench.now);
-    bench.hear(Side::Outgoing, |bytes| packet::encode_notification(&Code::UNSUPPORTED_PARAMETER.into(), bytes));
-    bench.session.connected(Side::Outgoing, ADDRESSES, bench.now);
-    assert!(matches!(bench.sent()[..], [Message::Open(open)] if open.capabilities == Capabilities::default()));
+    bench
+        .session
+        .connected(Side::Outgoing, ADDRESSES, bench.now);
+    bench.hear(Side::Outgoing, |bytes| {
+        packet::encode_notification(&Code::UNSUPPORTED_PARAMETER.into(), bytes)
+    });
+    bench
+        .session
+        .connected(Side::Outgoing, ADDRESSES, bench.now);
+    assert!(
+        matches!(bench.sent()[..], [Message::Open(open)] if open.capabilities == Capabilities::default())
+    );
 }

@@ -7,8 +7,8 @@ use netgauze_bgp_pkt::{
     BgpMessage, community,
     nlri::{Ipv4UnicastAddress, Ipv6UnicastAddress},
     path_attribute::{
-        self as wire, As2PathSegment, As4Path, As4PathSegment, AsPath, AsPathSegmentType, MpReach, MpUnreach, Origin,
-        PathAttribute, PathAttributeValue as Value,
+        self as wire, As2PathSegment, As4Path, As4PathSegment, AsPath, AsPathSegmentType, MpReach,
+        MpUnreach, Origin, PathAttribute, PathAttributeValue as Value,
     },
     update::BgpUpdateMessage,
 };
@@ -37,54 +37,112 @@ pub struct Dialect {
 
 impl Dialect {
     /// Announces `prefixes`, all of `family`, in as few messages as will hold them.
-    pub fn announce(self, family: Family, next_hop: NextHop, with: &Attributes, prefixes: &[IpNet], out: &mut Vec<u8>) {
+    pub fn announce(
+        self,
+        family: Family,
+        next_hop: NextHop,
+        with: &Attributes,
+        prefixes: &[IpNet],
+        out: &mut Vec<u8>,
+    ) {
         let shared = self.attributes(with);
         pack(prefixes, out, |prefixes| {
             let (reach, nlri) = match (family, next_hop) {
-                (_, NextHop::Ipv4(address)) => (Value::NextHop(wire::NextHop::new(address)), ipv4(prefixes)),
-                (Family::Ipv4, NextHop::Ipv6 { global, link_local: next_hop_local }) => {
-                    let reach =
-                        MpReach::Ipv4Unicast { next_hop: IpAddr::V6(global), next_hop_local, nlri: ipv4(prefixes) };
+                (_, NextHop::Ipv4(address)) => {
+                    (Value::NextHop(wire::NextHop::new(address)), ipv4(prefixes))
+                }
+                (
+                    Family::Ipv4,
+                    NextHop::Ipv6 {
+                        global,
+                        link_local: next_hop_local,
+                    },
+                ) => {
+                    let reach = MpReach::Ipv4Unicast {
+                        next_hop: IpAddr::V6(global),
+                        next_hop_local,
+                        nlri: ipv4(prefixes),
+                    };
                     (Value::MpReach(reach), Box::default())
                 }
-                (Family::Ipv6, NextHop::Ipv6 { global: next_hop_global, link_local: next_hop_local }) => {
-                    let reach = MpReach::Ipv6Unicast { next_hop_global, next_hop_local, nlri: ipv6(prefixes) };
+                (
+                    Family::Ipv6,
+                    NextHop::Ipv6 {
+                        global: next_hop_global,
+                        link_local: next_hop_local,
+                    },
+                ) => {
+                    let reach = MpReach::Ipv6Unicast {
+                        next_hop_global,
+                        next_hop_local,
+                        nlri: ipv6(prefixes),
+                    };
                     (Value::MpReach(reach), Box::default())
                 }
             };
             // In order of type (RFC 4271, section 5), but with MP_REACH_NLRI first (RFC 7606, section 5.1).
             let mut attributes = shared.clone();
-            attributes.insert(if matches!(reach, Value::NextHop(_)) { 2 } else { 0 }, attribute(reach));
+            attributes.insert(
+                if matches!(reach, Value::NextHop(_)) {
+                    2
+                } else {
+                    0
+                },
+                attribute(reach),
+            );
             BgpUpdateMessage::new([], attributes, nlri)
         });
     }
 
     fn attributes(self, attributes: &Attributes) -> Vec<PathAttribute> {
         // An internal route's path is empty (RFC 4271, section 5.1.2).
-        let hops = if self.is_internal { 0 } else { 1 + usize::from(attributes.prepend) };
+        let hops = if self.is_internal {
+            0
+        } else {
+            1 + usize::from(attributes.prepend)
+        };
         let sequence = AsPathSegmentType::AsSequence;
-        let long = || Box::from_iter((hops > 0).then(|| As4PathSegment::new(sequence, vec![self.asn.0; hops])));
-        let short =
-            || Box::from_iter((hops > 0).then(|| As2PathSegment::new(sequence, vec![self.asn.as_two_bytes(); hops])));
-        let path = if self.four_byte_asn { AsPath::As4PathSegments(long()) } else { AsPath::As2PathSegments(short()) };
+        let long = || {
+            Box::from_iter(
+                (hops > 0).then(|| As4PathSegment::new(sequence, vec![self.asn.0; hops])),
+            )
+        };
+        let short = || {
+            Box::from_iter(
+                (hops > 0)
+                    .then(|| As2PathSegment::new(sequence, vec![self.asn.as_two_bytes(); hops])),
+            )
+        };
+        let path = if self.four_byte_asn {
+            AsPath::As4PathSegments(long())
+        } else {
+            AsPath::As2PathSegments(short())
+        };
         // RFC 6793, section 4.2.2.
-        let needs_as4_path = hops > 0 && !self.four_byte_asn && self.asn.as_two_bytes() == Asn::TRANS;
+        let needs_as4_path =
+            hops > 0 && !self.four_byte_asn && self.asn.as_two_bytes() == Asn::TRANS;
 
         let (mut standard, mut large) = (Vec::new(), Vec::new());
         for community in &attributes.communities {
             match *community {
                 Community::Standard(value) => standard.push(community::Community::new(value)),
-                Community::Large([global, a, b]) => large.push(community::LargeCommunity::new(global, a, b)),
+                Community::Large([global, a, b]) => {
+                    large.push(community::LargeCommunity::new(global, a, b))
+                }
             }
         }
         let values = [
             Some(Value::Origin(Origin::IGP)),
             Some(Value::AsPath(path)),
-            attributes.med.map(|med| Value::MultiExitDiscriminator(wire::MultiExitDiscriminator::new(med))),
-            self.is_internal.then(|| Value::LocalPreference(wire::LocalPreference::new(attributes.local_pref))),
+            attributes
+                .med
+                .map(|med| Value::MultiExitDiscriminator(wire::MultiExitDiscriminator::new(med))),
+            self.is_internal
+                .then(|| Value::LocalPreference(wire::LocalPreference::new(attributes.local_pref))),
             (!standard.is_empty()).then(|| Value::Communities(wire::Communities::new(standard))),
             needs_as4_path.then(|| Value::As4Path(As4Path::new(long()))),
-            (!large.is_empty()).then(|| Value::LargeCommunities(wire::LargeCommunities::new(large))),
+            (!large.is_empty())
+                .then(|| Value::LargeCommunities(wire::LargeCommunities::new(large))),
         ];
         values.into_iter().flatten().map(attribute).collect()
     }
@@ -92,7 +150,9 @@ impl Dialect {
 
 /// Withdraws `prefixes`, all of `family`, the way that they were announced.
 pub fn withdraw(family: Family, multiprotocol: bool, prefixes: &[IpNet], out: &mut Vec<u8>) {
-    pack(prefixes, out, |prefixes| withdrawal(family, multiprotocol, prefixes));
+    pack(prefixes, out, |prefixes| {
+        withdrawal(family, multiprotocol, prefixes)
+    });
 }
 
 /// A withdrawal of nothing marks the end of the first batch of routes (RFC 4724, section 2).
@@ -103,8 +163,12 @@ pub fn end_of_rib(family: Family, out: &mut Vec<u8>) {
 fn withdrawal(family: Family, multiprotocol: bool, prefixes: &[IpNet]) -> BgpUpdateMessage {
     let unreach = match family {
         Family::Ipv4 if !multiprotocol => return BgpUpdateMessage::new(ipv4(prefixes), [], []),
-        Family::Ipv4 => MpUnreach::Ipv4Unicast { nlri: ipv4(prefixes) },
-        Family::Ipv6 => MpUnreach::Ipv6Unicast { nlri: ipv6(prefixes) },
+        Family::Ipv4 => MpUnreach::Ipv4Unicast {
+            nlri: ipv4(prefixes),
+        },
+        Family::Ipv6 => MpUnreach::Ipv6Unicast {
+            nlri: ipv6(prefixes),
+        },
     };
     BgpUpdateMessage::new([], [attribute(Value::MpUnreach(unreach))], [])
 }
@@ -117,7 +181,8 @@ fn pack(mut prefixes: &[IpNet], out: &mut Vec<u8>, build: impl Fn(&[IpNet]) -> B
             Some(*used)
         });
         // The configuration has made sure that there is room for one.
-        let (fitting, rest) = prefixes.split_at(sizes.take_while(|used| *used <= room).count().max(1));
+        let (fitting, rest) =
+            prefixes.split_at(sizes.take_while(|used| *used <= room).count().max(1));
         packet::encode(&BgpMessage::Update(build(fitting)), out);
         prefixes = rest;
     }
@@ -132,17 +197,28 @@ fn attribute(value: Value) -> PathAttribute {
         Value::As4Path(_) => (true, true, false),
         _ => (false, true, false),
     };
-    PathAttribute::from(optional, transitive, false, is_long, value).expect("these are each attribute's own flags")
+    PathAttribute::from(optional, transitive, false, is_long, value)
+        .expect("these are each attribute's own flags")
 }
 
 fn ipv4(prefixes: &[IpNet]) -> Box<[Ipv4UnicastAddress]> {
-    let nets =
-        prefixes.iter().filter_map(|prefix| if let IpNet::V4(net) = prefix { (*net).try_into().ok() } else { None });
+    let nets = prefixes.iter().filter_map(|prefix| {
+        if let IpNet::V4(net) = prefix {
+            (*net).try_into().ok()
+        } else {
+            None
+        }
+    });
     nets.map(Ipv4UnicastAddress::new_no_path_id).collect()
 }
 
 fn ipv6(prefixes: &[IpNet]) -> Box<[Ipv6UnicastAddress]> {
-    let nets =
-        prefixes.iter().filter_map(|prefix| if let IpNet::V6(net) = prefix { (*net).try_into().ok() } else { None });
+    let nets = prefixes.iter().filter_map(|prefix| {
+        if let IpNet::V6(net) = prefix {
+            (*net).try_into().ok()
+        } else {
+            None
+        }
+    });
     nets.map(|net| Ipv6UnicastAddress::new(None, net)).collect()
 }

@@ -42,21 +42,39 @@ pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
             ..Check::clone(check)
         }))?);
     }
-    let mut reports = threads::runtime()?.block_on(probe(&config, probes))?.into_iter();
-    let verdicts = selected
-        .iter()
-        .map(|(vip, checks)| verdict(vip, checks, &reports.by_ref().take(checks.len()).collect::<Vec<_>>()));
+    let mut reports = threads::runtime()?
+        .block_on(probe(&config, probes))?
+        .into_iter();
+    let verdicts = selected.iter().map(|(vip, checks)| {
+        verdict(
+            vip,
+            checks,
+            &reports.by_ref().take(checks.len()).collect::<Vec<_>>(),
+        )
+    });
     let verdicts: Vec<_> = verdicts.collect();
-    let healthy = verdicts.iter().all(|vip| vip.health_name == Health::Healthy);
+    let healthy = verdicts
+        .iter()
+        .all(|vip| vip.health_name == Health::Healthy);
 
     if options.format == Format::Json {
-        writeln!(out, "{:#}", serde_json::json!({ "healthy": healthy, "vips": verdicts }))?;
+        writeln!(
+            out,
+            "{:#}",
+            serde_json::json!({ "healthy": healthy, "vips": verdicts })
+        )?;
         return Ok(healthy.into());
     }
     let rows = verdicts.iter().flat_map(|vip| {
         let checks = vip.checks.iter().map(|probe| {
             let took = format!("{:.1}ms", probe.duration_seconds * 1e3);
-            [vip.name.to_string(), probe.name.to_string(), probe.result.clone(), took, probe.detail.clone()]
+            [
+                vip.name.to_string(),
+                probe.name.to_string(),
+                probe.result.clone(),
+                took,
+                probe.detail.clone(),
+            ]
         });
         checks.chain([[
             vip.name.to_string(),
@@ -70,20 +88,49 @@ pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
     Ok(healthy.into())
 }
 
-fn select<'a>(config: &'a Config, options: &arguments::Check) -> Result<Vec<(&'a Vip, Vec<&'a Check>)>> {
-    let is_among = |names: &[String], name: &str| names.is_empty() || names.iter().any(|wanted| wanted == name);
-    let vips = config.vips.values().filter(|vip| is_among(&options.vips, &vip.name));
-    let checks = |vip: &'a Vip| {
-        vip.checks.iter().map(|check| &**check).filter(|check| is_among(&options.names, &check.name)).collect()
+fn select<'a>(
+    config: &'a Config,
+    options: &arguments::Check,
+) -> Result<Vec<(&'a Vip, Vec<&'a Check>)>> {
+    let is_among = |names: &[String], name: &str| {
+        names.is_empty() || names.iter().any(|wanted| wanted == name)
     };
-    let selected: Vec<(&Vip, Vec<&Check>)> =
-        vips.map(|vip| (&**vip, checks(vip))).filter(|(_, checks): &(_, Vec<_>)| !checks.is_empty()).collect();
-    if let Some(name) = options.vips.iter().find(|name| !config.vips.contains_key(name.as_str())) {
-        bail!(Misuse(format!("the file has no VIP named `{}`", one_line(name))));
+    let vips = config
+        .vips
+        .values()
+        .filter(|vip| is_among(&options.vips, &vip.name));
+    let checks = |vip: &'a Vip| {
+        vip.checks
+            .iter()
+            .map(|check| &**check)
+            .filter(|check| is_among(&options.names, &check.name))
+            .collect()
+    };
+    let selected: Vec<(&Vip, Vec<&Check>)> = vips
+        .map(|vip| (&**vip, checks(vip)))
+        .filter(|(_, checks): &(_, Vec<_>)| !checks.is_empty())
+        .collect();
+    if let Some(name) = options
+        .vips
+        .iter()
+        .find(|name| !config.vips.contains_key(name.as_str()))
+    {
+        bail!(Misuse(format!(
+            "the file has no VIP named `{}`",
+            one_line(name)
+        )));
     }
-    let is_found = |name: &&String| selected.iter().flat_map(|(_, checks)| checks).any(|check| *check.name == ***name);
+    let is_found = |name: &&String| {
+        selected
+            .iter()
+            .flat_map(|(_, checks)| checks)
+            .any(|check| *check.name == ***name)
+    };
     if let Some(name) = options.names.iter().find(|name| !is_found(name)) {
-        bail!(Misuse(format!("no VIP in question has a check named `{}`", one_line(name))));
+        bail!(Misuse(format!(
+            "no VIP in question has a check named `{}`",
+            one_line(name)
+        )));
     }
     Ok(selected)
 }
@@ -106,7 +153,18 @@ fn verdict(vip: &Vip, checks: &[&Check], reports: &[Report]) -> Verdict {
         Outcome::Unmade => None,
     };
     let all = || Some(reports.iter().all(|report| report.outcome == Outcome::Pass));
-    let verdict = if checks.len() == vip.checks.len() { vip.checks_policy.evaluate(&value) } else { all() };
-    let checks = checks.iter().zip(reports).map(|(check, report)| view::Probe::new(check.name.clone(), report));
-    Verdict { name: vip.name.clone(), health_name: Health::of(verdict), checks: checks.collect() }
+    let verdict = if checks.len() == vip.checks.len() {
+        vip.checks_policy.evaluate(&value)
+    } else {
+        all()
+    };
+    let checks = checks
+        .iter()
+        .zip(reports)
+        .map(|(check, report)| view::Probe::new(check.name.clone(), report));
+    Verdict {
+        name: vip.name.clone(),
+        health_name: Health::of(verdict),
+        checks: checks.collect(),
+    }
 }

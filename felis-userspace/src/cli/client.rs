@@ -35,37 +35,81 @@ pub struct Client {
 impl Client {
     pub fn new(arguments: &arguments::Daemon) -> Result<Self> {
         let address = match arguments {
-            arguments::Daemon { addr: Some(address), .. } => {
+            arguments::Daemon {
+                addr: Some(address),
+                ..
+            } => {
                 let address = address.trim_start_matches("http://").trim_end_matches('/');
-                let Some((host, port)) = address.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok())
+                let Some((host, port)) = address
+                    .rsplit_once(':')
+                    .filter(|(_, port)| port.parse::<u16>().is_ok())
                 else {
-                    bail!(Misuse("--addr takes a host and a port, such as 127.0.0.1:59179".into()));
+                    bail!(Misuse(
+                        "--addr takes a host and a port, such as 127.0.0.1:59179".into()
+                    ));
                 };
-                Address::Tcp(format!("{}:{port}", if host.is_empty() { "127.0.0.1" } else { host }))
+                Address::Tcp(format!(
+                    "{}:{port}",
+                    if host.is_empty() { "127.0.0.1" } else { host }
+                ))
             }
-            arguments::Daemon { socket: Some(path), .. } => Address::Socket(path.clone()),
-            arguments::Daemon { config: Some(path), .. } => Address::Socket(config::load_api(path)?.socket),
-            _ if Path::new(config::DEFAULT_SOCKET).exists() => Address::Socket(config::DEFAULT_SOCKET.into()),
+            arguments::Daemon {
+                socket: Some(path), ..
+            } => Address::Socket(path.clone()),
+            arguments::Daemon {
+                config: Some(path), ..
+            } => Address::Socket(config::load_api(path)?.socket),
+            _ if Path::new(config::DEFAULT_SOCKET).exists() => {
+                Address::Socket(config::DEFAULT_SOCKET.into())
+            }
             _ => Address::Socket(
-                config::load_api(config::DEFAULT_PATH.as_ref()).map_or(config::DEFAULT_SOCKET.into(), |api| api.socket),
+                config::load_api(config::DEFAULT_PATH.as_ref())
+                    .map_or(config::DEFAULT_SOCKET.into(), |api| api.socket),
             ),
         };
-        Ok(Self { address, runtime: threads::runtime()? })
+        Ok(Self {
+            address,
+            runtime: threads::runtime()?,
+        })
     }
 
     /// Any reply, whole.
-    pub fn fetch(&self, method: Method, path: &str, body: Option<Vec<u8>>) -> Result<(StatusCode, Bytes)> {
+    pub fn fetch(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<Vec<u8>>,
+    ) -> Result<(StatusCode, Bytes)> {
         let patience = Duration::from_secs(if method == Method::GET { 10 } else { 120 });
         let exchange = async {
-            let response = self.send(method, path, "application/json", body.unwrap_or_default()).await?;
-            Ok((response.status(), response.into_body().collect().await.context("the reply was cut short")?.to_bytes()))
+            let response = self
+                .send(method, path, "application/json", body.unwrap_or_default())
+                .await?;
+            Ok((
+                response.status(),
+                response
+                    .into_body()
+                    .collect()
+                    .await
+                    .context("the reply was cut short")?
+                    .to_bytes(),
+            ))
         };
-        let answered = self.runtime.block_on(async { tokio::time::timeout(patience, exchange).await });
-        answered.map_err(|_| anyhow!("felis did not answer within {patience:?}; it may be stopped or stuck"))?
+        let answered = self
+            .runtime
+            .block_on(async { tokio::time::timeout(patience, exchange).await });
+        answered.map_err(|_| {
+            anyhow!("felis did not answer within {patience:?}; it may be stopped or stuck")
+        })?
     }
 
     /// A successful reply's JSON.
-    pub fn json<T: DeserializeOwned>(&self, method: Method, path: &str, body: Option<Vec<u8>>) -> Result<T> {
+    pub fn json<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<Vec<u8>>,
+    ) -> Result<T> {
         let (status, body) = self.fetch(method, path, body)?;
         if status.is_success() {
             serde_json::from_slice(&body).context("the reply is not felis's")
@@ -81,16 +125,23 @@ impl Client {
     /// Hands over the data of each event of a stream, until the daemon ends it.
     pub fn follow(&self, path: &str, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         self.runtime.block_on(async {
-            let (head, mut body) = self.send(Method::GET, path, "text/event-stream", Vec::new()).await?.into_parts();
+            let (head, mut body) = self
+                .send(Method::GET, path, "text/event-stream", Vec::new())
+                .await?
+                .into_parts();
             if !head.status.is_success() {
                 return Err(refusal(head.status, &body.collect().await?.to_bytes()));
             }
             let mut buffer = Vec::new();
             while let Some(Ok(frame)) = body.frame().await {
                 buffer.extend(frame.into_data().unwrap_or_default());
-                let whole = buffer.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
-                let mut data =
-                    buffer[..whole].split(|byte| *byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
+                let whole = buffer
+                    .iter()
+                    .rposition(|byte| *byte == b'\n')
+                    .map_or(0, |end| end + 1);
+                let mut data = buffer[..whole]
+                    .split(|byte| *byte == b'\n')
+                    .filter_map(|line| line.strip_prefix(b"data:"));
                 data.try_for_each(&mut each)?;
                 buffer.drain(..whole);
             }
@@ -98,8 +149,17 @@ impl Client {
         })
     }
 
-    async fn send(&self, method: Method, path: &str, accept: &str, body: Vec<u8>) -> Result<Response<Incoming>> {
-        let request = Request::builder().method(method).uri(path).header(header::ACCEPT, accept);
+    async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        accept: &str,
+        body: Vec<u8>,
+    ) -> Result<Response<Incoming>> {
+        let request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header(header::ACCEPT, accept);
         let body = Full::new(Bytes::from(body));
         match &self.address {
             Address::Socket(path) => {
@@ -115,14 +175,22 @@ impl Client {
                     };
                     anyhow!("cannot reach felis at {}: {advice}", path.display())
                 })?;
-                exchange(stream, request.header(header::HOST, "localhost").body(body)?).await
+                exchange(
+                    stream,
+                    request.header(header::HOST, "localhost").body(body)?,
+                )
+                .await
             }
             Address::Tcp(address) => {
                 let stream = TcpStream::connect(address).await;
-                let stream =
-                    stream.map_err(|error| anyhow!("cannot reach felis at {address}: {error}; see its api.listen"))?;
+                let stream = stream.map_err(|error| {
+                    anyhow!("cannot reach felis at {address}: {error}; see its api.listen")
+                })?;
                 let mut request = request.header(header::HOST, stream.peer_addr()?.to_string());
-                if let Some(token) = std::env::var("FELIS_TOKEN").ok().filter(|token| !token.is_empty()) {
+                if let Some(token) = std::env::var("FELIS_TOKEN")
+                    .ok()
+                    .filter(|token| !token.is_empty())
+                {
                     request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
                 }
                 exchange(stream, request.body(body)?).await
@@ -137,11 +205,22 @@ async fn exchange(
 ) -> Result<Response<Incoming>> {
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
-    sender.send_request(request).await.context("felis did not reply")
+    sender
+        .send_request(request)
+        .await
+        .context("felis did not reply")
 }
 
 pub fn refusal(status: StatusCode, body: &[u8]) -> anyhow::Error {
-    let reason =
-        serde_json::from_slice::<view::Error>(body).map_or_else(|_| status.to_string(), |refusal| refusal.error);
-    anyhow!("{}{}", one_line(&reason), if status == StatusCode::UNAUTHORIZED { "; set FELIS_TOKEN" } else { "" })
+    let reason = serde_json::from_slice::<view::Error>(body)
+        .map_or_else(|_| status.to_string(), |refusal| refusal.error);
+    anyhow!(
+        "{}{}",
+        one_line(&reason),
+        if status == StatusCode::UNAUTHORIZED {
+            "; set FELIS_TOKEN"
+        } else {
+            ""
+        }
+    )
 }

@@ -18,28 +18,63 @@ use crate::{
 
 /// The routes of the VIPs' locks or, with none, of the node's.
 fn paths(vips: &[String]) -> Vec<String> {
-    let each = vips.iter().map(|vip| format!("/api/v1/vips/{}/drain", utf8_percent_encode(vip, NON_ALPHANUMERIC)));
-    if vips.is_empty() { vec!["/api/v1/drain".into()] } else { each.collect() }
+    let each = vips.iter().map(|vip| {
+        format!(
+            "/api/v1/vips/{}/drain",
+            utf8_percent_encode(vip, NON_ALPHANUMERIC)
+        )
+    });
+    if vips.is_empty() {
+        vec!["/api/v1/drain".into()]
+    } else {
+        each.collect()
+    }
 }
 
 fn subject(vips: &[String]) -> String {
-    if vips.is_empty() { "the node".into() } else { printable(&some_of(vips)) }
+    if vips.is_empty() {
+        "the node".into()
+    } else {
+        printable(&some_of(vips))
+    }
 }
 
 pub fn drain(options: &arguments::Drain, out: &mut impl Write) -> Result<Answer> {
     let client = Client::new(&options.daemon)?;
     // A mistyped name should not leave the others half done.
     let known: TrafficSample = client.get("/api/v1/traffic")?;
-    if let Some(unknown) = options.vips.iter().find(|name| known.vips.iter().all(|vip| *vip.name != ***name)) {
-        bail!("there is no VIP named `{}`; nothing was drained", printable(unknown));
+    if let Some(unknown) = options
+        .vips
+        .iter()
+        .find(|name| known.vips.iter().all(|vip| *vip.name != ***name))
+    {
+        bail!(
+            "there is no VIP named `{}`; nothing was drained",
+            printable(unknown)
+        );
     }
-    let request = serde_json::to_vec(&DrainRequest { withdraw: options.withdraw, reason: options.reason.clone() })?;
+    let request = serde_json::to_vec(&DrainRequest {
+        withdraw: options.withdraw,
+        reason: options.reason.clone(),
+    })?;
     for path in paths(&options.vips) {
         client.json::<Drains>(Method::PUT, &path, Some(request.clone()))?;
     }
-    let how = if options.withdraw { "withdrawn" } else { "at lower priority" };
-    writeln!(out, "drained {}: its routes are {how} until `felis undrain`", subject(&options.vips))?;
-    if options.wait { wait(&client, options, out) } else { Ok(Answer::Yes) }
+    let how = if options.withdraw {
+        "withdrawn"
+    } else {
+        "at lower priority"
+    };
+    writeln!(
+        out,
+        "drained {}: its routes are {how} until `felis undrain`",
+        subject(&options.vips)
+    )?;
+    if options.wait {
+        wait(&client, options, out)
+    } else {
+        Ok(Answer::Yes)
+    }
 }
 
 /// Counts dropped packets too: while they come, a router still sends traffic here.
@@ -48,14 +83,18 @@ fn wait(client: &Client, options: &arguments::Drain, out: &mut impl Write) -> Re
     const QUIET_SECONDS: u32 = 2;
     let sample = || {
         let sample: TrafficSample = client.get("/api/v1/traffic")?;
-        ensure!(sample.counting, "cannot wait for the traffic, because the filter is not attached; the drain stays");
-        let drained = sample
-            .vips
-            .iter()
-            .filter(|vip| options.vips.is_empty() || options.vips.iter().any(|name| **name == *vip.name));
+        ensure!(
+            sample.counting,
+            "cannot wait for the traffic, because the filter is not attached; the drain stays"
+        );
+        let drained = sample.vips.iter().filter(|vip| {
+            options.vips.is_empty() || options.vips.iter().any(|name| **name == *vip.name)
+        });
         Ok((
             sample.uptime_seconds,
-            drained.map(|vip| vip.traffic.passed_packets + vip.traffic.dropped_packets).sum::<u64>(),
+            drained
+                .map(|vip| vip.traffic.passed_packets + vip.traffic.dropped_packets)
+                .sum::<u64>(),
         ))
     };
     let (deadline, mut before, mut quiet) = (Instant::now() + options.timeout, sample()?, 0);
@@ -63,19 +102,33 @@ fn wait(client: &Client, options: &arguments::Drain, out: &mut impl Write) -> Re
         std::thread::sleep(Duration::from_secs(1));
         let now = sample()?;
         // Counters that went back, through a reload or a restart, say nothing.
-        let rate =
-            now.1.checked_sub(before.1).filter(|_| now.0 > before.0).map(|packets| packets as f64 / (now.0 - before.0));
+        let rate = now
+            .1
+            .checked_sub(before.1)
+            .filter(|_| now.0 > before.0)
+            .map(|packets| packets as f64 / (now.0 - before.0));
         before = now;
         let Some(rate) = rate else { continue };
         writeln!(out, "  {} packets/s", quantity(rate))?;
-        quiet = if rate <= options.threshold.into() { quiet + 1 } else { 0 };
+        quiet = if rate <= options.threshold.into() {
+            quiet + 1
+        } else {
+            0
+        };
         if quiet == QUIET_SECONDS {
             writeln!(out, "the traffic has stopped")?;
             return Ok(Answer::Yes);
         } else if quiet == 0 && Instant::now() >= deadline {
-            let advice =
-                if options.withdraw { "" } else { "; if no other node announces it, only --withdraw will stop it" };
-            bail!("{} packets/s still arrive after {:?}, and the drain stays{advice}", quantity(rate), options.timeout);
+            let advice = if options.withdraw {
+                ""
+            } else {
+                "; if no other node announces it, only --withdraw will stop it"
+            };
+            bail!(
+                "{} packets/s still arrive after {:?}, and the drain stays{advice}",
+                quantity(rate),
+                options.timeout
+            );
         }
     }
 }
@@ -87,10 +140,17 @@ pub fn undrain(client: &Client, vips: &[String], out: &mut impl Write) -> Result
     }
     writeln!(out, "undrained {}", subject(vips))?;
     if left.node.is_some() {
-        writeln!(out, "the whole node is still drained; `felis undrain` lifts that")?;
+        writeln!(
+            out,
+            "the whole node is still drained; `felis undrain` lifts that"
+        )?;
     }
     if !left.vips.is_empty() {
-        writeln!(out, "still drained by name: {}", printable(&some_of(left.vips.keys())))?;
+        writeln!(
+            out,
+            "still drained by name: {}",
+            printable(&some_of(left.vips.keys()))
+        )?;
     }
     Ok(())
 }

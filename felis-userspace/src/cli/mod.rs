@@ -61,10 +61,16 @@ pub fn main() -> ExitCode {
     let (message, status) = match error.downcast_ref::<Invalid>() {
         Some(invalid) => (invalid.illustrated(), 2),
         // Whoever was reading, such as `head`, has had enough.
-        None if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) => {
+        None if error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) =>
+        {
             return ExitCode::FAILURE;
         }
-        None => (format!("error: {error:#}"), if error.is::<Misuse>() { 2 } else { 1 }),
+        None => (
+            format!("error: {error:#}"),
+            if error.is::<Misuse>() { 2 } else { 1 },
+        ),
     };
     writeln!(io::stderr(), "{message}").ok();
     ExitCode::from(status)
@@ -88,20 +94,34 @@ fn dispatch(command: Command) -> Result<Answer> {
         }
         Command::Validate { file } => {
             let config = load(&file.config, &mut Builder::default())?;
-            let (vips, prefixes) = (count(config.vips.len(), "VIP"), count(config.prefixes().count(), "prefix"));
+            let (vips, prefixes) = (
+                count(config.vips.len(), "VIP"),
+                count(config.prefixes().count(), "prefix"),
+            );
             let neighbors = count(config.bgp.neighbors.len(), "neighbor");
-            writeln!(out, "{} is valid: {vips}, {prefixes}, {neighbors}", file.config.display())?;
+            writeln!(
+                out,
+                "{} is valid: {vips}, {prefixes}, {neighbors}",
+                file.config.display()
+            )?;
         }
         Command::Check(options) => return check::run(&options, out),
         Command::Reload(options) => return reload::run(&options, out),
         Command::Status { daemon, format } => status::run(&Client::new(&daemon)?, format, out)?,
         Command::Top { daemon } => top::run(&Client::new(&daemon)?)?,
-        Command::Events { daemon, follow, format } => events::run(&Client::new(&daemon)?, follow, format, out)?,
+        Command::Events {
+            daemon,
+            follow,
+            format,
+        } => events::run(&Client::new(&daemon)?, follow, format, out)?,
         Command::Drain(options) => return drain::drain(&options, out),
         Command::Undrain { daemon, vips } => drain::undrain(&Client::new(&daemon)?, &vips, out)?,
         Command::Healthcheck { daemon, live } => {
-            let (status, body) =
-                Client::new(&daemon)?.fetch(http::Method::GET, if live { "/healthz" } else { "/readyz" }, None)?;
+            let (status, body) = Client::new(&daemon)?.fetch(
+                http::Method::GET,
+                if live { "/healthz" } else { "/readyz" },
+                None,
+            )?;
             out.write_all(&body)?;
             return Ok(status.is_success().into());
         }
@@ -111,7 +131,9 @@ fn dispatch(command: Command) -> Result<Answer> {
             clap_complete::generate(shell, &mut Arguments::command(), "felis", &mut script);
             out.write_all(&script)?;
         }
-        Command::Manpages { directory } => clap_mangen::generate_to(Arguments::command(), directory)?,
+        Command::Manpages { directory } => {
+            clap_mangen::generate_to(Arguments::command(), directory)?
+        }
     }
     Ok(Answer::Yes)
 }

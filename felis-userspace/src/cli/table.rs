@@ -16,18 +16,30 @@ pub fn has_colour() -> bool {
 /// The colour of a word that names a state.
 pub fn tone(word: &str) -> Option<Color> {
     match word {
-        "announced" | "healthy" | "established" | "attached" | "up" | "pass" => Some(Color::DarkGreen),
+        "announced" | "healthy" | "established" | "attached" | "up" | "pass" => {
+            Some(Color::DarkGreen)
+        }
         "pessimized" | "unknown" | "connect" | "opensent" | "openconfirm" | "init" | "unmade" => {
             Some(Color::DarkYellow)
         }
-        "withdrawn" | "unhealthy" | "active" | "idle" | "detached" | "down" | "fail" => Some(Color::DarkRed),
+        "withdrawn" | "unhealthy" | "active" | "idle" | "detached" | "down" | "fail" => {
+            Some(Color::DarkRed)
+        }
         _ => None,
     }
 }
 
 /// Whatever sent the text, it cannot steer the terminal.
 pub fn printable(text: &str) -> String {
-    text.chars().map(|character| if is_unprintable(character) { '\u{fffd}' } else { character }).collect()
+    text.chars()
+        .map(|character| {
+            if is_unprintable(character) {
+                '\u{fffd}'
+            } else {
+                character
+            }
+        })
+        .collect()
 }
 
 /// The first column holds names, and is never coloured. The last is not padded.
@@ -40,18 +52,26 @@ pub fn print<const N: usize>(
         .chain(rows.into_iter().map(|row| row.map(|cell| printable(&cell))))
         .collect();
     let width = |cell: &str| Span::raw(cell).width();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| width(&row[column])).max().unwrap_or(0));
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter()
+            .map(|row| width(&row[column]))
+            .max()
+            .unwrap_or(0)
+    });
     let (colour, mut out) = (has_colour(), io::BufWriter::new(out));
     for (number, row) in rows.iter().enumerate() {
-        let cells = row.iter().zip(widths).enumerate().map(|(column, (cell, room))| {
-            let padding = " ".repeat(room - width(cell) + 2);
-            match tone(cell).filter(|_| column > 0) {
-                _ if colour && number == 0 => format!("{}{padding}", cell.as_str().bold()),
-                Some(tone) if colour => format!("{}{padding}", cell.as_str().with(tone)),
-                _ => format!("{cell}{padding}"),
-            }
-        });
+        let cells = row
+            .iter()
+            .zip(widths)
+            .enumerate()
+            .map(|(column, (cell, room))| {
+                let padding = " ".repeat(room - width(cell) + 2);
+                match tone(cell).filter(|_| column > 0) {
+                    _ if colour && number == 0 => format!("{}{padding}", cell.as_str().bold()),
+                    Some(tone) if colour => format!("{}{padding}", cell.as_str().with(tone)),
+                    _ => format!("{cell}{padding}"),
+                }
+            });
         writeln!(out, "{}", cells.collect::<String>().trim_end())?;
     }
     out.flush()

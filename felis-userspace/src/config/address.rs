@@ -11,8 +11,13 @@ use super::value::Scalar;
 
 impl Scalar for IpAddr {
     fn parse(text: &str) -> Result<Self, String> {
-        let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text);
-        bare.parse().map(|address: Self| address.to_canonical()).map_err(|_| "expected an IPv4 or IPv6 address".into())
+        let bare = text
+            .strip_prefix('[')
+            .and_then(|text| text.strip_suffix(']'))
+            .unwrap_or(text);
+        bare.parse()
+            .map(|address: Self| address.to_canonical())
+            .map_err(|_| "expected an IPv4 or IPv6 address".into())
     }
 }
 
@@ -30,17 +35,31 @@ impl Scalar for Ipv6Addr {
 
 impl Scalar for IpNet {
     fn parse(text: &str) -> Result<Self, String> {
-        let (address, length) = text.split_once('/').map_or((text, None), |(address, length)| (address, Some(length)));
-        let address: IpAddr =
-            address.trim().parse().map_err(|_| "expected an address or a prefix such as 192.0.2.0/24")?;
+        let (address, length) = text
+            .split_once('/')
+            .map_or((text, None), |(address, length)| (address, Some(length)));
+        let address: IpAddr = address
+            .trim()
+            .parse()
+            .map_err(|_| "expected an address or a prefix such as 192.0.2.0/24")?;
         let host = Self::from(address);
-        let Some(length) = length else { return Ok(host) };
-        let prefix = length.trim().parse().ok().and_then(|length| Self::new(address, length).ok());
-        let prefix = prefix.ok_or_else(|| format!("expected a prefix length from 0 to {}", host.prefix_len()))?;
+        let Some(length) = length else {
+            return Ok(host);
+        };
+        let prefix = length
+            .trim()
+            .parse()
+            .ok()
+            .and_then(|length| Self::new(address, length).ok());
+        let prefix = prefix
+            .ok_or_else(|| format!("expected a prefix length from 0 to {}", host.prefix_len()))?;
         if prefix == prefix.trunc() {
             Ok(prefix)
         } else {
-            Err(format!("host bits are set; write {} for the prefix or {host} for the host", prefix.trunc()))
+            Err(format!(
+                "host bits are set; write {} for the prefix or {host} for the host",
+                prefix.trunc()
+            ))
         }
     }
 }
@@ -63,9 +82,9 @@ pub fn parse_listen_address(text: &str) -> Result<SocketAddr, String> {
         Some((host, port)) if host.eq_ignore_ascii_case("localhost") => format!("127.0.0.1:{port}"),
         _ => text.to_owned(),
     };
-    spelled_out
-        .parse()
-        .map_err(|_| "expected an address and a port, such as 127.0.0.1:59179, [::1]:59179 or :59179".into())
+    spelled_out.parse().map_err(|_| {
+        "expected an address and a port, such as 127.0.0.1:59179, [::1]:59179 or :59179".into()
+    })
 }
 
 /// A network interface's name.
@@ -102,13 +121,22 @@ pub fn is_link_local(address: IpAddr) -> bool {
 
 impl Scalar for ScopedAddress {
     fn parse(text: &str) -> Result<Self, String> {
-        let (address, zone) = text.split_once('%').map_or((text, None), |(address, zone)| (address, Some(zone)));
+        let (address, zone) = text
+            .split_once('%')
+            .map_or((text, None), |(address, zone)| (address, Some(zone)));
         let ip = IpAddr::parse(address)?;
         match (is_link_local(ip), zone) {
-            _ if ip.is_unspecified() || ip.is_multicast() => Err("expected one host's address".into()),
-            (true, None) => Err("a link-local address needs its interface, as in fe80::1%eth0".into()),
+            _ if ip.is_unspecified() || ip.is_multicast() => {
+                Err("expected one host's address".into())
+            }
+            (true, None) => {
+                Err("a link-local address needs its interface, as in fe80::1%eth0".into())
+            }
             (false, Some(_)) => Err("only an IPv6 link-local address takes an interface".into()),
-            _ => Ok(Self { ip, interface: zone.map(Interface::parse).transpose()? }),
+            _ => Ok(Self {
+                ip,
+                interface: zone.map(Interface::parse).transpose()?,
+            }),
         }
     }
 }
@@ -116,7 +144,9 @@ impl Scalar for ScopedAddress {
 impl fmt::Display for ScopedAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.ip.fmt(f)?;
-        self.interface.as_ref().map_or(Ok(()), |interface| write!(f, "%{interface}"))
+        self.interface
+            .as_ref()
+            .map_or(Ok(()), |interface| write!(f, "%{interface}"))
     }
 }
 
@@ -133,11 +163,15 @@ impl Scalar for Host {
             return Ok(Self::Address(address));
         }
         let is_label = |label: &str| {
-            (1..64).contains(&label.len()) && label.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_".contains(&c))
+            (1..64).contains(&label.len())
+                && label
+                    .bytes()
+                    .all(|c| c.is_ascii_alphanumeric() || b"-_".contains(&c))
         };
         let labels = text.strip_suffix('.').unwrap_or(text);
         // All digits is a mistyped address, not a name.
-        if text.len() < 255 && labels.split('.').all(is_label) && text.contains(char::is_alphabetic) {
+        if text.len() < 255 && labels.split('.').all(is_label) && text.contains(char::is_alphabetic)
+        {
             Ok(Self::Name(text.to_ascii_lowercase()))
         } else {
             Err("expected an IP address or a host name, with no port or scheme".into())

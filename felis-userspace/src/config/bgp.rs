@@ -48,34 +48,77 @@ impl BgpTable {
 
     /// The neighbors' names, those with errors elsewhere included.
     pub fn names(&self) -> Vec<Name> {
-        self.neighbors.value.iter().flatten().filter_map(|neighbor| neighbor.name.value.clone()).collect()
+        self.neighbors
+            .value
+            .iter()
+            .flatten()
+            .filter_map(|neighbor| neighbor.name.value.clone())
+            .collect()
     }
 
     pub fn resolve(self, router: Option<&Router>, reader: &mut Reader) -> Bgp {
         let hold = self.hold_time.value.unwrap_or(Duration::from_secs(90));
         let hold_seconds = u16::try_from(hold.as_secs()).unwrap_or(1);
         if matches!(hold_seconds, 1 | 2) || hold.subsec_nanos() != 0 {
-            reader.error(self.hold_time.span, "a hold time is 0, or whole seconds from 3s to 65535s");
+            reader.error(
+                self.hold_time.span,
+                "a hold time is 0, or whole seconds from 3s to 65535s",
+            );
         }
-        let keepalive = self.keepalive_time.value.filter(|time| !time.is_zero()).unwrap_or(hold / 3);
-        if self.keepalive_time.given && !hold.is_zero() && !(Duration::from_secs(1)..hold).contains(&keepalive) {
+        let keepalive = self
+            .keepalive_time
+            .value
+            .filter(|time| !time.is_zero())
+            .unwrap_or(hold / 3);
+        if self.keepalive_time.given
+            && !hold.is_zero()
+            && !(Duration::from_secs(1)..hold).contains(&keepalive)
+        {
             reader.error(
                 self.keepalive_time.span,
                 format!("expected at least 1s and less than the hold time ({hold:?})"),
             );
         }
-        if self.gobgp_api.value.is_some_and(|api| api.enabled == Some(true)) {
-            reader.warn(self.gobgp_api.span, "`gobgp_api` has no effect: see the sessions with `felis status`");
+        if self
+            .gobgp_api
+            .value
+            .is_some_and(|api| api.enabled == Some(true))
+        {
+            reader.warn(
+                self.gobgp_api.span,
+                "`gobgp_api` has no effect: see the sessions with `felis status`",
+            );
         }
-        let port = self.listen_port.value.map(|port| port.0).filter(|port| *port != 0);
-        let usual = router.and_then(|router| router.local_ipv4).map(IpAddr::from);
+        let port = self
+            .listen_port
+            .value
+            .map(|port| port.0)
+            .filter(|port| *port != 0);
+        let usual = router
+            .and_then(|router| router.local_ipv4)
+            .map(IpAddr::from);
         let uses_usual = |neighbor: &NeighborTable| {
-            let is_ipv4 = neighbor.address.value.as_ref().is_some_and(|address| address.ip.is_ipv4());
-            is_ipv4 && neighbor.local_address.value.is_none_or(|source| Some(source) == usual)
+            let is_ipv4 = neighbor
+                .address
+                .value
+                .as_ref()
+                .is_some_and(|address| address.ip.is_ipv4());
+            is_ipv4
+                && neighbor
+                    .local_address
+                    .value
+                    .is_none_or(|source| Some(source) == usual)
         };
         let usual = usual.filter(|_| self.neighbors.value.iter().flatten().all(uses_usual));
-        let address = self.listen_address.value.or(usual).unwrap_or(Ipv6Addr::UNSPECIFIED.into());
-        let listen = port.map_or(Ok(Self::PORT), u16::try_from).ok().map(|port| SocketAddr::new(address, port));
+        let address = self
+            .listen_address
+            .value
+            .or(usual)
+            .unwrap_or(Ipv6Addr::UNSPECIFIED.into());
+        let listen = port
+            .map_or(Ok(Self::PORT), u16::try_from)
+            .ok()
+            .map(|port| SocketAddr::new(address, port));
         Bgp {
             hold_seconds,
             keepalive,

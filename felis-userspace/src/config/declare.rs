@@ -61,7 +61,11 @@ pub(super) use table;
 
 /// A field's name without the `r#` that a keyword needs.
 pub(super) const fn key_name(field: &str) -> &str {
-    if let [b'r', b'#', ..] = field.as_bytes() { field.split_at(2).1 } else { field }
+    if let [b'r', b'#', ..] = field.as_bytes() {
+        field.split_at(2).1
+    } else {
+        field
+    }
 }
 
 /// Declares an enum that a file spells as words, in any letter case.

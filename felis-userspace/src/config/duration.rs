@@ -29,9 +29,16 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let mut rest = text;
     let mut nanoseconds = 0.0;
     loop {
-        let (number, after) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(rest.len()));
+        let (number, after) = rest.split_at(
+            rest.find(|c: char| !c.is_ascii_digit() && c != '.')
+                .unwrap_or(rest.len()),
+        );
         let after = after.trim_start();
-        let (unit, after) = after.split_at(after.find(|c: char| !c.is_alphabetic()).unwrap_or(after.len()));
+        let (unit, after) = after.split_at(
+            after
+                .find(|c: char| !c.is_alphabetic())
+                .unwrap_or(after.len()),
+        );
         let scale = match unit.to_lowercase().as_str() {
             "ns" => 1.0,
             "us" | "µs" | "μs" => 1e3,
@@ -46,7 +53,9 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         rest = after.trim_start();
         if rest.is_empty() {
             let duration = Duration::try_from_secs_f64(nanoseconds.round() / 1e9).ok();
-            return duration.filter(|d| *d <= limits::LONGEST_DURATION).ok_or("past the limit of 30 days".into());
+            return duration
+                .filter(|d| *d <= limits::LONGEST_DURATION)
+                .ok_or("past the limit of 30 days".into());
         }
     }
 }

@@ -20,12 +20,19 @@ impl Expression {
         match text.trim().to_ascii_lowercase().as_str() {
             "all" => return Ok(Self::join(Self::All, every())),
             "any" => return Ok(Self::join(Self::Any, every())),
-            _ if text.len() > 1 << 16 => return Err("past the limit of 64 KiB for an expression".into()),
+            _ if text.len() > 1 << 16 => {
+                return Err("past the limit of 64 KiB for an expression".into());
+            }
             _ => {}
         }
-        let mut parser = Parser { tokens: tokens(text).peekable(), names };
+        let mut parser = Parser {
+            tokens: tokens(text).peekable(),
+            names,
+        };
         let expression = parser.any(0)?;
-        parser.tokens.next().map_or(Ok(expression), |token| Err(format!("expected `&&` or `||` before `{token}`")))
+        parser.tokens.next().map_or(Ok(expression), |token| {
+            Err(format!("expected `&&` or `||` before `{token}`"))
+        })
     }
 
     /// Three-valued: `None` while the result depends on a check that has no verdict. `check` is told whether its
@@ -56,7 +63,11 @@ impl Expression {
     fn join(operator: fn(Vec<Self>) -> Self, mut terms: Vec<Self>) -> Self {
         terms.sort();
         terms.dedup();
-        if terms.len() == 1 { terms.remove(0) } else { operator(terms) }
+        if terms.len() == 1 {
+            terms.remove(0)
+        } else {
+            operator(terms)
+        }
     }
 }
 
@@ -66,7 +77,10 @@ fn tokens(mut text: &str) -> impl Iterator<Item = &str> {
         let length = match text.as_bytes() {
             [] => return None,
             [b'&', b'&', ..] | [b'|', b'|', ..] => 2,
-            _ => text.find(|c: char| c.is_whitespace() || "()!&|".contains(c)).unwrap_or(text.len()).max(1),
+            _ => text
+                .find(|c: char| c.is_whitespace() || "()!&|".contains(c))
+                .unwrap_or(text.len())
+                .max(1),
         };
         let token;
         (token, text) = text.split_at(length);
@@ -81,7 +95,9 @@ struct Parser<'a, I: Iterator> {
 
 impl<'a, I: Iterator<Item = &'a str>> Parser<'a, I> {
     fn take(&mut self, symbol: &str, word: &str) -> bool {
-        self.tokens.next_if(|token| *token == symbol || token.eq_ignore_ascii_case(word)).is_some()
+        self.tokens
+            .next_if(|token| *token == symbol || token.eq_ignore_ascii_case(word))
+            .is_some()
     }
 
     fn any(&mut self, depth: usize) -> Result<Expression, String> {
@@ -111,12 +127,21 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<'a, I> {
             None => Err("the expression ends where a check's name should be".into()),
             Some("(") => {
                 let inner = self.any(depth + 1)?;
-                if self.tokens.next() == Some(")") { Ok(inner) } else { Err("a bracket is not closed".into()) }
+                if self.tokens.next() == Some(")") {
+                    Ok(inner)
+                } else {
+                    Err("a bracket is not closed".into())
+                }
             }
-            Some(name) => self.names.iter().position(|known| *known == name).map(Expression::Check).ok_or_else(|| {
-                let nearest = nearest(name, self.names.iter().copied()).unwrap_or_default();
-                format!("this VIP has no check named `{name}`; the nearest is `{nearest}`")
-            }),
+            Some(name) => self
+                .names
+                .iter()
+                .position(|known| *known == name)
+                .map(Expression::Check)
+                .ok_or_else(|| {
+                    let nearest = nearest(name, self.names.iter().copied()).unwrap_or_default();
+                    format!("this VIP has no check named `{name}`; the nearest is `{nearest}`")
+                }),
         }
     }
 }
@@ -128,21 +153,32 @@ mod tests {
     const NAMES: &[&str] = &["db-1", "maintenance", "web"];
 
     fn verdict(text: &str, checks: [Option<bool>; 3]) -> Option<bool> {
-        Expression::compile(text, NAMES).unwrap().evaluate(&|position, _| checks[position])
+        Expression::compile(text, NAMES)
+            .unwrap()
+            .evaluate(&|position, _| checks[position])
     }
 
     #[test]
     fn and_binds_tighter_than_or_and_not_tighter_than_both() {
         let checks = [Some(true), Some(false), Some(false)];
         assert_eq!(verdict("db-1 || maintenance && web", checks), Some(true));
-        assert_eq!(verdict("(db-1 OR maintenance) and web", checks), Some(false));
+        assert_eq!(
+            verdict("(db-1 OR maintenance) and web", checks),
+            Some(false)
+        );
         assert_eq!(verdict("not web&&!maintenance", checks), Some(true));
     }
 
     #[test]
     fn there_is_no_verdict_while_it_depends_on_an_unknown_check() {
-        assert_eq!(verdict("web && !maintenance", [None, None, Some(true)]), None);
-        assert_eq!(verdict("web && !maintenance", [None, None, Some(false)]), Some(false));
+        assert_eq!(
+            verdict("web && !maintenance", [None, None, Some(true)]),
+            None
+        );
+        assert_eq!(
+            verdict("web && !maintenance", [None, None, Some(false)]),
+            Some(false)
+        );
         assert_eq!(verdict("ANY", [None, None, Some(true)]), Some(true));
         assert_eq!(verdict("all", [Some(true), None, Some(true)]), None);
     }
@@ -150,7 +186,10 @@ mod tests {
     #[test]
     fn mistakes_are_named() {
         let error = |text: &str| Expression::compile(text, NAMES).unwrap_err();
-        assert_eq!(error("wbe"), "this VIP has no check named `wbe`; the nearest is `web`");
+        assert_eq!(
+            error("wbe"),
+            "this VIP has no check named `wbe`; the nearest is `web`"
+        );
         assert_eq!(error("web & db-1"), "expected `&&` or `||` before `&`");
         assert_eq!(error("(web"), "a bracket is not closed");
         assert_eq!(error(&"(".repeat(9999)), limits::TOO_DEEP);

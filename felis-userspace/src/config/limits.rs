@@ -21,4 +21,5 @@ pub(super) const TOO_DEEP: &str = "past the limit of 64 levels of nesting";
 pub(super) const TOO_MANY_VALUES: &str = "past the limit of 4,000,000 keys and values";
 pub(super) const TOO_MANY_KEYS: &str = "past the limit of 1,024 keys in a table";
 pub(super) const TOO_MANY_PREFIXES: &str = "past the limit of 65,536 prefixes";
-pub(super) const TOO_LONG_A_LIST: &str = "past the limit of 65,536 prefixes, VIPs or other items in a list";
+pub(super) const TOO_LONG_A_LIST: &str =
+    "past the limit of 65,536 prefixes, VIPs or other items in a list";

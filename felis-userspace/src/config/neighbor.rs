@@ -24,17 +24,29 @@ pub(super) fn resolve(
 ) -> Vec<Neighbor> {
     let mut neighbors: Vec<Neighbor> = Vec::new();
     match key.value {
-        Some(tables) if tables.is_empty() => reader.error(key.span, "at least one neighbor is required"),
-        Some(tables) if tables.len() > limits::NEIGHBORS => reader.error(key.span, "past the limit of 256 neighbors"),
+        Some(tables) if tables.is_empty() => {
+            reader.error(key.span, "at least one neighbor is required")
+        }
+        Some(tables) if tables.len() > limits::NEIGHBORS => {
+            reader.error(key.span, "past the limit of 256 neighbors")
+        }
         tables => {
             for table in tables.into_iter().flatten() {
                 let (name_span, address_span) = (table.name.span, table.address.span);
-                let Some(neighbor) = table.resolve(router, listen, reader) else { continue };
+                let Some(neighbor) = table.resolve(router, listen, reader) else {
+                    continue;
+                };
                 if neighbors.iter().any(|other| other.name == neighbor.name) {
                     reader.error(name_span, "another neighbor has this name");
                 }
-                if let Some(other) = neighbors.iter().find(|other| other.address == neighbor.address) {
-                    reader.error(address_span, format!("neighbor {} has this address too", other.name));
+                if let Some(other) = neighbors
+                    .iter()
+                    .find(|other| other.address == neighbor.address)
+                {
+                    reader.error(
+                        address_span,
+                        format!("neighbor {} has this address too", other.name),
+                    );
                 }
                 neighbors.push(neighbor);
             }
@@ -72,7 +84,10 @@ table!(NeighborTable {
 });
 
 #[derive(Clone, Debug, PartialEq)]
-#[allow(clippy::struct_excessive_bools, reason = "each is a switch of its own in the file")]
+#[allow(
+    clippy::struct_excessive_bools,
+    reason = "each is a switch of its own in the file"
+)]
 pub struct Neighbor {
     pub name: Name,
     pub address: ScopedAddress,
@@ -91,34 +106,65 @@ pub struct Neighbor {
 }
 
 impl NeighborTable {
-    fn resolve(self, router: Option<&Router>, listen: Option<SocketAddr>, reader: &mut Reader) -> Option<Neighbor> {
+    fn resolve(
+        self,
+        router: Option<&Router>,
+        listen: Option<SocketAddr>,
+        reader: &mut Reader,
+    ) -> Option<Neighbor> {
         let multihop = self.enable_multihop.is_on();
         let bfd = self.bfd.value.and_then(|bfd| bfd.resolve(multihop, reader));
         // The most that Linux takes.
-        if self.auth_password.value.as_ref().is_some_and(|key| key.expose().len() > 80) {
-            reader.error(self.auth_password.span, "past the limit of 80 bytes for a TCP MD5 key");
+        if self
+            .auth_password
+            .value
+            .as_ref()
+            .is_some_and(|key| key.expose().len() > 80)
+        {
+            reader.error(
+                self.auth_password.span,
+                "past the limit of 80 bytes for a TCP MD5 key",
+            );
         }
         if self.multihop_ttl.given && !multihop {
-            reader.warn(self.multihop_ttl.span, "`multihop_ttl` has no effect without `enable_multihop`");
+            reader.warn(
+                self.multihop_ttl.span,
+                "`multihop_ttl` has no effect without `enable_multihop`",
+            );
         }
         let address = self.address.value?;
-        let hears = |at: SocketAddr| at.ip() == Ipv6Addr::UNSPECIFIED || at.is_ipv4() == address.ip.is_ipv4();
+        let hears = |at: SocketAddr| {
+            at.ip() == Ipv6Addr::UNSPECIFIED || at.is_ipv4() == address.ip.is_ipv4()
+        };
         if self.passive.is_on() && !listen.is_some_and(hears) {
             reader.error(
                 self.passive.span,
                 "a passive neighbor needs `listen_address` and `listen_port` that it can reach",
             );
         }
-        let source = self.local_address.value.filter(|source| !source.is_unspecified());
+        let source = self
+            .local_address
+            .value
+            .filter(|source| !source.is_unspecified());
         if source.is_some_and(|source| source.is_ipv4() != address.ip.is_ipv4()) {
-            reader.error(self.local_address.span, "`local_address` and `address` must be of one family");
+            reader.error(
+                self.local_address.span,
+                "`local_address` and `address` must be of one family",
+            );
         }
         let (router, asn) = (router?, self.peer_asn.value?);
         let usual_source = match address.ip {
             IpAddr::V4(_) => router.local_ipv4.map(IpAddr::from),
-            IpAddr::V6(_) => router.local_ipv6.map(IpAddr::from).filter(|_| address.interface.is_none()),
+            IpAddr::V6(_) => router
+                .local_ipv6
+                .map(IpAddr::from)
+                .filter(|_| address.interface.is_none()),
         };
-        let hops = if multihop { self.multihop_ttl.or(Positive(u8::MAX)).0 } else { 1 };
+        let hops = if multihop {
+            self.multihop_ttl.or(Positive(u8::MAX)).0
+        } else {
+            1
+        };
         let (ttl, min_ttl) = match self.ttl_security.is_on() {
             true => (u8::MAX, u8::MAX - (hops - 1)),
             false if asn == router.asn && !multihop => (u8::MAX, 0),
@@ -148,7 +194,11 @@ impl Scalar for BfdInterval {
     const ZERO_IS_UNSET: bool = true;
 
     fn parse(text: &str) -> Result<Self, String> {
-        let interval = text.replace('_', "").parse().map(Duration::from_micros).or_else(|_| parse_duration(text))?;
+        let interval = text
+            .replace('_', "")
+            .parse()
+            .map(Duration::from_micros)
+            .or_else(|_| parse_duration(text))?;
         if (limits::SHORTEST_INTERVAL..=Duration::from_hours(1)).contains(&interval) {
             Ok(Self(interval))
         } else {

@@ -58,18 +58,39 @@ pub struct Timeouts {
 impl ApiTable {
     pub fn resolve(self, reader: &mut Reader) -> Api {
         // What `sockaddr_un` holds.
-        if self.socket.value.as_ref().is_some_and(|path| path.as_os_str().len() > 107) {
-            reader.error(self.socket.span, "past the limit of 107 bytes for a socket's path");
+        if self
+            .socket
+            .value
+            .as_ref()
+            .is_some_and(|path| path.as_os_str().len() > 107)
+        {
+            reader.error(
+                self.socket.span,
+                "past the limit of 107 bytes for a socket's path",
+            );
         }
-        if self.token.value.as_ref().is_some_and(|token| !token.expose().bytes().all(|c| c.is_ascii_graphic())) {
+        if self
+            .token
+            .value
+            .as_ref()
+            .is_some_and(|token| !token.expose().bytes().all(|c| c.is_ascii_graphic()))
+        {
             reader.error(self.token.span, "a token is printable ASCII with no spaces");
         }
-        let timeout = |key: Key<Duration>, seconds| Some(key.or(Duration::from_secs(seconds))).filter(|t| !t.is_zero());
+        let timeout = |key: Key<Duration>, seconds| {
+            Some(key.or(Duration::from_secs(seconds))).filter(|t| !t.is_zero())
+        };
         Api {
             listen: self.listen.or((Ipv4Addr::LOCALHOST, 59179).into()),
             socket: self.socket.or(DEFAULT_SOCKET.into()),
             token: self.token.value,
-            allowed_hosts: self.allowed_hosts.value.iter().flatten().map(ToString::to_string).collect(),
+            allowed_hosts: self
+                .allowed_hosts
+                .value
+                .iter()
+                .flatten()
+                .map(ToString::to_string)
+                .collect(),
             timeouts: Timeouts {
                 read_header: timeout(self.read_header_timeout, 10),
                 read: timeout(self.read_timeout, 30),
@@ -110,9 +131,15 @@ pub struct Logging {
 impl LoggingTable {
     pub fn resolve(self, reader: &mut Reader) -> Logging {
         if self.otel_level.given {
-            reader.warn(self.otel_level.span, "`otel_level` has no effect: felis does not export OpenTelemetry");
+            reader.warn(
+                self.otel_level.span,
+                "`otel_level` has no effect: felis does not export OpenTelemetry",
+            );
         }
-        Logging { level: self.level.or(LogLevel::Info), format: self.format.or(LogFormat::Text) }
+        Logging {
+            level: self.level.or(LogLevel::Info),
+            format: self.format.or(LogFormat::Text),
+        }
     }
 }
 
@@ -131,7 +158,10 @@ pub struct Paths {
 
 impl PathsTable {
     pub fn resolve(self) -> Paths {
-        Paths { state_dir: self.state_dir.or("/var/lib/felis".into()), procfs: self.procfs.or("/proc".into()) }
+        Paths {
+            state_dir: self.state_dir.or("/var/lib/felis".into()),
+            procfs: self.procfs.or("/proc".into()),
+        }
     }
 }
 
@@ -173,12 +203,17 @@ impl XdpTable {
         let enabled = self.enabled.or(true);
         let max_prefixes = self.max_prefixes.value.map(|number| number.0);
         if let Some(most) = max_prefixes.filter(|most| enabled && prefixes > *most) {
-            reader
-                .error(self.max_prefixes.span, format!("{prefixes} prefixes are more than xdp.max_prefixes ({most})"));
+            reader.error(
+                self.max_prefixes.span,
+                format!("{prefixes} prefixes are more than xdp.max_prefixes ({most})"),
+            );
         }
         if enabled && self.interfaces.value.as_ref().is_some_and(Vec::is_empty) {
             let remedy = "name an interface, leave the key out, or set `enabled = false`";
-            reader.error(self.interfaces.span, format!("`interfaces` is empty: {remedy}"));
+            reader.error(
+                self.interfaces.span,
+                format!("`interfaces` is empty: {remedy}"),
+            );
         }
         Xdp {
             enabled,

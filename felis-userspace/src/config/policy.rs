@@ -37,13 +37,22 @@ impl Community {
 
 impl Scalar for Community {
     fn parse(text: &str) -> Result<Self, String> {
-        if let Some((_, value)) = Self::WELL_KNOWN.iter().find(|(name, _)| same_word(name, text)) {
+        if let Some((_, value)) = Self::WELL_KNOWN
+            .iter()
+            .find(|(name, _)| same_word(name, text))
+        {
             return Ok(Self::Standard(*value));
         }
-        let parts: Option<Vec<u32>> = text.split(':').map(|part| part.trim().parse().ok()).collect();
+        let parts: Option<Vec<u32>> = text
+            .split(':')
+            .map(|part| part.trim().parse().ok())
+            .collect();
         match parts.as_deref() {
             Some(&[high @ ..=0xffff, low @ ..=0xffff]) => Ok(Self::Standard(high << 16 | low)),
-            Some([_, _]) => Err("each half of a community is at most 65535; a large community has three parts".into()),
+            Some([_, _]) => Err(
+                "each half of a community is at most 65535; a large community has three parts"
+                    .into(),
+            ),
             Some(&[global, first, second]) => Ok(Self::Large([global, first, second])),
             _ => Err("expected a community such as 65001:100, 65001:1:2 or no-export".into()),
         }
@@ -60,7 +69,9 @@ pub struct Route {
 
 impl Route {
     pub fn is_for(&self, neighbor: &str) -> bool {
-        self.neighbors.as_ref().is_none_or(|names| names.contains(neighbor))
+        self.neighbors
+            .as_ref()
+            .is_none_or(|names| names.contains(neighbor))
     }
 }
 
@@ -80,7 +91,16 @@ impl Attributes {
     pub const COMMUNITY_BYTES: usize = 4096 - 310;
 
     fn community_bytes(&self) -> usize {
-        self.communities.iter().map(|community| if matches!(community, Community::Large(_)) { 12 } else { 4 }).sum()
+        self.communities
+            .iter()
+            .map(|community| {
+                if matches!(community, Community::Large(_)) {
+                    12
+                } else {
+                    4
+                }
+            })
+            .sum()
     }
 }
 
@@ -94,7 +114,10 @@ pub(in crate::config) struct DropAfter(Option<Duration>);
 impl Scalar for DropAfter {
     fn parse(text: &str) -> Result<Self, String> {
         let delay = (!same_word(text, "never")).then(|| parse_duration(text));
-        delay.transpose().map(Self).map_err(|error| format!("{error}, or \"never\""))
+        delay
+            .transpose()
+            .map(Self)
+            .map_err(|error| format!("{error}, or \"never\""))
     }
 
     fn schema() -> serde_json::Value {
@@ -149,9 +172,20 @@ pub struct Policy {
 }
 
 impl PolicyTable {
-    pub fn resolve(self, neighbors: Option<&BTreeSet<Name>>, reader: &mut Reader) -> Option<Policy> {
-        let (announce, worse) = (self.announce.or_empty(reader)?, self.lower_priority.or_empty(reader)?);
-        let span = if worse.communities.given { worse.communities.span } else { announce.communities.span };
+    pub fn resolve(
+        self,
+        neighbors: Option<&BTreeSet<Name>>,
+        reader: &mut Reader,
+    ) -> Option<Policy> {
+        let (announce, worse) = (
+            self.announce.or_empty(reader)?,
+            self.lower_priority.or_empty(reader)?,
+        );
+        let span = if worse.communities.given {
+            worse.communities.span
+        } else {
+            announce.communities.span
+        };
         let normal = Attributes {
             prepend: announce.as_path_prepend.or(Number(0)).0,
             communities: announce.communities.value.into_iter().flatten().collect(),
@@ -160,7 +194,12 @@ impl PolicyTable {
         };
         let lower = Attributes {
             prepend: normal.prepend + worse.as_path_prepend.or(Number(6)).0,
-            communities: normal.communities.iter().chain(worse.communities.value.iter().flatten()).copied().collect(),
+            communities: normal
+                .communities
+                .iter()
+                .chain(worse.communities.value.iter().flatten())
+                .copied()
+                .collect(),
             med: worse.med.value.map(|med| med.0).or(normal.med),
             local_pref: worse.local_pref.or(Number(50)).0,
         };
@@ -168,11 +207,16 @@ impl PolicyTable {
         drained.communities.insert(Community::GRACEFUL_SHUTDOWN);
         if drained.community_bytes() > Attributes::COMMUNITY_BYTES {
             let (needed, room) = (drained.community_bytes(), Attributes::COMMUNITY_BYTES);
-            let message = format!("these communities take {needed} bytes, and a 4,096-byte UPDATE has room for {room}");
+            let message = format!(
+                "these communities take {needed} bytes, and a 4,096-byte UPDATE has room for {room}"
+            );
             return reader.refuse(span, message);
         }
         let mut share = |attributes| {
-            let route = Route { attributes: Arc::new(attributes), neighbors: neighbors.cloned() };
+            let route = Route {
+                attributes: Arc::new(attributes),
+                neighbors: neighbors.cloned(),
+            };
             reader.routes.get(&route).cloned().unwrap_or_else(|| {
                 let route = Arc::new(route);
                 reader.routes.insert(route.clone());

@@ -29,10 +29,20 @@ pub struct Place {
 impl Problem {
     /// The problem over several lines, with the offending text underlined.
     pub fn illustrated(&self) -> String {
-        let Some(place) = self.place.as_ref().filter(|place| !place.is_blank()) else { return self.to_string() };
-        let Place { line, column, before, offending } = place;
+        let Some(place) = self.place.as_ref().filter(|place| !place.is_blank()) else {
+            return self.to_string();
+        };
+        let Place {
+            line,
+            column,
+            before,
+            offending,
+        } = place;
         let gutter = " ".repeat(line.to_string().len());
-        let (indent, marks) = (" ".repeat(before.chars().count()), "^".repeat(offending.chars().count().max(1)));
+        let (indent, marks) = (
+            " ".repeat(before.chars().count()),
+            "^".repeat(offending.chars().count().max(1)),
+        );
         let heading = format!("{}:{line}:{column}: {}", self.file.display(), self.message);
         format!("{heading}\n  {line} | {before}{offending}\n  {gutter} | {indent}{marks}")
     }
@@ -48,9 +58,20 @@ impl Place {
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.file.display())?;
-        let Some(place) = &self.place else { return write!(f, ": {}", self.message) };
+        let Some(place) = &self.place else {
+            return write!(f, ": {}", self.message);
+        };
         write!(f, ":{}:{}: {}", place.line, place.column, self.message)?;
-        if place.is_blank() { Ok(()) } else { write!(f, " (at `{}{}`)", place.before.trim_start(), place.offending) }
+        if place.is_blank() {
+            Ok(())
+        } else {
+            write!(
+                f,
+                " (at `{}{}`)",
+                place.before.trim_start(),
+                place.offending
+            )
+        }
     }
 }
 
@@ -64,12 +85,25 @@ pub struct Invalid {
 
 impl Invalid {
     pub(super) fn whole_file(file: &Path, message: impl Into<String>) -> Self {
-        Self { errors: vec![Problem { file: file.to_owned(), message: message.into(), place: None }], omitted: 0 }
+        Self {
+            errors: vec![Problem {
+                file: file.to_owned(),
+                message: message.into(),
+                place: None,
+            }],
+            omitted: 0,
+        }
     }
 
     pub fn illustrated(&self) -> String {
-        let mut parts: Vec<_> = self.errors.iter().map(|error| format!("error: {}", error.illustrated())).collect();
-        parts.extend((self.omitted > 0).then(|| format!("and {}", count(self.omitted, "more error"))));
+        let mut parts: Vec<_> = self
+            .errors
+            .iter()
+            .map(|error| format!("error: {}", error.illustrated()))
+            .collect();
+        parts.extend(
+            (self.omitted > 0).then(|| format!("and {}", count(self.omitted, "more error"))),
+        );
         parts.join("\n")
     }
 }
@@ -77,7 +111,12 @@ impl Invalid {
 impl fmt::Display for Invalid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 5;
-        let shown: Vec<_> = self.errors.iter().take(SHOWN).map(ToString::to_string).collect();
+        let shown: Vec<_> = self
+            .errors
+            .iter()
+            .take(SHOWN)
+            .map(ToString::to_string)
+            .collect();
         f.write_str(&shown.join("; "))?;
         match self.errors.len().saturating_sub(SHOWN) + self.omitted {
             0 => Ok(()),
@@ -105,8 +144,13 @@ impl Excerpts<'_> {
             let start = self.source.floor_char_boundary(span.range().start);
             line += self.source[counted..start].matches('\n').count();
             counted = start;
-            let place = (span != Span::default()).then(|| self.place(line, start, span.range().end));
-            Problem { file: self.file.to_owned(), message: one_line(&message), place }
+            let place =
+                (span != Span::default()).then(|| self.place(line, start, span.range().end));
+            Problem {
+                file: self.file.to_owned(),
+                message: one_line(&message),
+                place,
+            }
         });
         problems.collect()
     }
@@ -115,17 +159,34 @@ impl Excerpts<'_> {
     fn place(&self, line: usize, start: usize, end: usize) -> Place {
         const CONTEXT: usize = 80;
         let bounds = line_around(self.source, start);
-        let from = self.source.floor_char_boundary(bounds.start.max(start.saturating_sub(CONTEXT)));
-        let end = self.source.floor_char_boundary(end.min(bounds.end).min(start + CONTEXT).max(start));
+        let from = self
+            .source
+            .floor_char_boundary(bounds.start.max(start.saturating_sub(CONTEXT)));
+        let end = self
+            .source
+            .floor_char_boundary(end.min(bounds.end).min(start + CONTEXT).max(start));
         let column = self.source[bounds.start..start].chars().count() + 1;
         let (before, offending) = (self.blanked(from, start), self.blanked(start, end));
-        let before = before.strip_suffix("***").filter(|_| offending.starts_with("***")).unwrap_or(&before).to_owned();
-        Place { line, column, before, offending }
+        let before = before
+            .strip_suffix("***")
+            .filter(|_| offending.starts_with("***"))
+            .unwrap_or(&before)
+            .to_owned();
+        Place {
+            line,
+            column,
+            before,
+            offending,
+        }
     }
 
     fn blanked(&self, from: usize, to: usize) -> String {
-        let hidden: Vec<_> =
-            self.hidden.iter().map(|span| span.range()).filter(|r| r.start < to && r.end > from).collect();
+        let hidden: Vec<_> = self
+            .hidden
+            .iter()
+            .map(|span| span.range())
+            .filter(|r| r.start < to && r.end > from)
+            .collect();
         let mut text = String::new();
         for (offset, character) in self.source[from..to].char_indices() {
             if !hidden.iter().any(|range| range.contains(&(from + offset))) {
@@ -140,19 +201,31 @@ impl Excerpts<'_> {
 
 fn line_around(source: &str, at: usize) -> std::ops::Range<usize> {
     let start = source[..at].rfind('\n').map_or(0, |newline| newline + 1);
-    start..source[at..].find(['\r', '\n']).map_or(source.len(), |length| at + length)
+    start
+        ..source[at..]
+            .find(['\r', '\n'])
+            .map_or(source.len(), |length| at + length)
 }
 
 /// Names what a copy from a web page leaves behind, on the line of a syntax error or the one before: the parser's
 /// own words would puzzle, since it cannot be seen.
 pub(super) fn with_paste_hint(message: String, source: &str, at: usize) -> String {
     let line = line_around(source, source.floor_char_boundary(at));
-    let before = line_around(source, source[..line.start].trim_end_matches(['\r', '\n']).len());
+    let before = line_around(
+        source,
+        source[..line.start].trim_end_matches(['\r', '\n']).len(),
+    );
     let near = &source[before.start..line.end];
-    match near.chars().find(|c| !c.is_ascii() && c.is_whitespace() || matches!(c, '\u{200b}'..='\u{200d}' | '\u{feff}'))
-    {
-        Some(odd) => format!("{message}; there is an invisible U+{:04X} on or just before this line", u32::from(odd)),
-        None if near.contains("```") => format!("{message}; a Markdown fence does not belong in the file"),
+    match near.chars().find(|c| {
+        !c.is_ascii() && c.is_whitespace() || matches!(c, '\u{200b}'..='\u{200d}' | '\u{feff}')
+    }) {
+        Some(odd) => format!(
+            "{message}; there is an invisible U+{:04X} on or just before this line",
+            u32::from(odd)
+        ),
+        None if near.contains("```") => {
+            format!("{message}; a Markdown fence does not belong in the file")
+        }
         None => message,
     }
 }
@@ -163,14 +236,26 @@ pub(super) fn doubtful_part(source: &str, at: usize, harmless: &BTreeSet<String>
     let bounds = line_around(source, source.floor_char_boundary(at));
     let line = &source[bounds.clone()];
     let is_word = |c: char| c.is_alphanumeric() || matches!(c, '_' | '-');
-    let separators = || line.match_indices('=').chain(line.match_indices(": ")).map(|(at, _)| at);
-    let key_before = |at: usize| line[..at].trim_end().rsplit(|c| !is_word(c)).next().unwrap_or_default();
+    let separators = || {
+        line.match_indices('=')
+            .chain(line.match_indices(": "))
+            .map(|(at, _)| at)
+    };
+    let key_before = |at: usize| {
+        line[..at]
+            .trim_end()
+            .rsplit(|c| !is_word(c))
+            .next()
+            .unwrap_or_default()
+    };
     let first = separators().min();
     let is_header = line.starts_with('[') && line.chars().all(|c| is_word(c) || "[]. ".contains(c));
     let is_plain = first.is_some() && separators().all(|at| harmless.contains(key_before(at)));
     if is_header || is_plain && !line.contains(['@', '#']) {
         return Span::default();
     }
-    let shown = first.filter(|at| !line[..*at].contains(['"', '\''])).map_or(0, |at| at + 1);
+    let shown = first
+        .filter(|at| !line[..*at].contains(['"', '\'']))
+        .map_or(0, |at| at + 1);
     Span::from(bounds.start + shown..bounds.end)
 }

@@ -108,12 +108,17 @@ impl<'a> Reader<'a> {
 
     pub fn mismatch<T>(&mut self, node: &Node, expected: &str) -> Option<T> {
         self.hide(node);
-        self.refuse(node.span, format!("expected {expected}, found {}", node.describe()))
+        self.refuse(
+            node.span,
+            format!("expected {expected}, found {}", node.describe()),
+        )
     }
 
     /// A scalar's text, with its placeholders expanded.
     pub fn text<'n>(&mut self, node: &'n Node) -> Option<Cow<'n, str>> {
-        let Some(raw) = node.raw() else { return self.mismatch(node, "a single value") };
+        let Some(raw) = node.raw() else {
+            return self.mismatch(node, "a single value");
+        };
         let mut complete = true;
         let text = placeholder::expand(raw, |name| {
             let value = (self.context.environment)(name);
@@ -123,7 +128,10 @@ impl<'a> Reader<'a> {
             if self.expanded_bytes > 2 * limits::FILE_BYTES {
                 self.error(node.span, "past the limit of 64 MiB from placeholders");
             } else if value.is_none() && self.missing.insert(name.to_owned()) {
-                self.errors.push((node.span, format!("the environment variable {name} is not set")));
+                self.errors.push((
+                    node.span,
+                    format!("the environment variable {name} is not set"),
+                ));
             }
             value.unwrap_or_default()
         });
@@ -146,12 +154,24 @@ impl<'a> Reader<'a> {
         let name = whole.split([':', '=']).next().unwrap_or_default();
         if name != whole {
             self.hidden.push(key.span);
-            return self.error(key.span, format!("`{}` needs a colon and a space after it", shortened(name)));
+            return self.error(
+                key.span,
+                format!("`{}` needs a colon and a space after it", shortened(name)),
+            );
         }
         if let Some(nearest) = nearest(name, known.iter().copied()) {
-            self.error(key.span, format!("unknown key `{}`; the nearest known key is `{nearest}`", shortened(name)));
+            self.error(
+                key.span,
+                format!(
+                    "unknown key `{}`; the nearest known key is `{nearest}`",
+                    shortened(name)
+                ),
+            );
         } else {
-            self.error(key.span, format!("unknown key `{}`; this table takes none", shortened(name)));
+            self.error(
+                key.span,
+                format!("unknown key `{}`; this table takes none", shortened(name)),
+            );
         }
     }
 }
@@ -161,12 +181,18 @@ fn shortened(name: &str) -> &str {
 }
 
 /// The candidate that is most like `name`.
-pub(super) fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub(super) fn nearest<'a>(
+    name: &str,
+    candidates: impl IntoIterator<Item = &'a str>,
+) -> Option<&'a str> {
     let name = shortened(name).to_lowercase();
     let likeness = |candidate: &str| {
-        strsim::normalized_damerau_levenshtein(&name, candidate) + strsim::sorensen_dice(&name, candidate)
+        strsim::normalized_damerau_levenshtein(&name, candidate)
+            + strsim::sorensen_dice(&name, candidate)
     };
-    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    candidates
+        .into_iter()
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
 /// One key of a table, as the file has it.
@@ -180,7 +206,11 @@ pub(super) struct Key<T> {
 
 impl<T> Key<T> {
     pub fn absent(span: Span) -> Self {
-        Self { span, given: false, value: None }
+        Self {
+            span,
+            given: false,
+            value: None,
+        }
     }
 
     pub fn or(self, default: T) -> T {
@@ -201,17 +231,35 @@ impl Key<bool> {
 
 impl<T: Value> Key<T> {
     pub fn read(key: &Node, node: &Node, reader: &mut Reader) -> Self {
-        let span = if node.raw().is_some() { node.span } else { key.span };
+        let span = if node.raw().is_some() {
+            node.span
+        } else {
+            key.span
+        };
         let unset = match node.kind {
             Kind::Null => true,
             Kind::Text(_) => reader.text(node).is_some_and(|text| T::is_unset(&text)),
             _ => false,
         };
-        Self { span, given: !unset, value: if unset { None } else { T::read(node, reader) } }
+        Self {
+            span,
+            given: !unset,
+            value: if unset { None } else { T::read(node, reader) },
+        }
     }
 
     /// The table, or an empty one in its absence. `None` if it was wrong.
     pub fn or_empty(self, reader: &mut Reader) -> Option<T> {
-        if self.given { self.value } else { T::read(&Node { span: self.span, kind: Kind::Null }, reader) }
+        if self.given {
+            self.value
+        } else {
+            T::read(
+                &Node {
+                    span: self.span,
+                    kind: Kind::Null,
+                },
+                reader,
+            )
+        }
     }
 }

@@ -21,15 +21,21 @@ impl Asn {
 
 impl Scalar for Asn {
     fn parse(text: &str) -> Result<Self, String> {
-        let digits = text.trim_start_matches(['A', 'a', 'S', 's']).replace('_', "");
+        let digits = text
+            .trim_start_matches(['A', 'a', 'S', 's'])
+            .replace('_', "");
         let half = |half: &str| half.parse::<u16>().ok().map(u32::from);
         let number = match digits.split_once('.') {
-            Some((high, low)) => half(high).zip(half(low)).map(|(high, low)| high << 16 | low),
+            Some((high, low)) => half(high)
+                .zip(half(low))
+                .map(|(high, low)| high << 16 | low),
             None => digits.parse().ok(),
         };
         match number {
             None | Some(0) => Err("expected an ASN from 1 to 4294967295, plain or dotted".into()),
-            Some(number) if number == u32::from(Self::TRANS) => Err("ASN 23456 is reserved as AS_TRANS".into()),
+            Some(number) if number == u32::from(Self::TRANS) => {
+                Err("ASN 23456 is reserved as AS_TRANS".into())
+            }
             Some(number) => Ok(Self(number)),
         }
     }
@@ -66,8 +72,14 @@ impl RouterTable {
         Some(Router {
             asn: self.asn.value?,
             id: self.router_id.value?,
-            local_ipv4: self.local_address.value.filter(|address| !address.is_unspecified()),
-            local_ipv6: self.local_address_ipv6.value.filter(|address| !address.is_unspecified()),
+            local_ipv4: self
+                .local_address
+                .value
+                .filter(|address| !address.is_unspecified()),
+            local_ipv6: self
+                .local_address_ipv6
+                .value
+                .filter(|address| !address.is_unspecified()),
         })
     }
 }

@@ -42,7 +42,10 @@ pub(super) fn keywords(words: &[&str]) -> Json {
         '_' => "[-_]?".to_owned(),
         _ => format!("[{}{}]", c.to_ascii_lowercase(), c.to_ascii_uppercase()),
     };
-    let spellings: Vec<String> = words.iter().map(|word| word.chars().map(letter).collect()).collect();
+    let spellings: Vec<String> = words
+        .iter()
+        .map(|word| word.chars().map(letter).collect())
+        .collect();
     let pattern = format!("^({})?$|%\\{{", spellings.join("|"));
     json!({ "anyOf": [{ "enum": words }, { "type": "string", "pattern": pattern }] })
 }

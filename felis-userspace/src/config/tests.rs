@@ -11,12 +11,22 @@ fn read(name: &str, text: impl AsRef<[u8]>) -> Result<Loaded, Invalid> {
         "ODD" => Some("a\"b' #{x}: %{ASN}\\".to_owned()),
         _ => None,
     };
-    parse(name.as_ref(), text.as_ref(), Context { environment: &environment, running: None, verify: &mut |_| Ok(()) })
+    parse(
+        name.as_ref(),
+        text.as_ref(),
+        Context {
+            environment: &environment,
+            running: None,
+            verify: &mut |_| Ok(()),
+        },
+    )
 }
 
 /// A file with one neighbor, and these VIPs in YAML.
 pub fn with_vips(vips: &str) -> Config {
-    read("felis.yaml", format!("{HEAD}vips: {vips}")).unwrap_or_else(|error| panic!("{error}")).config
+    read("felis.yaml", format!("{HEAD}vips: {vips}"))
+        .unwrap_or_else(|error| panic!("{error}"))
+        .config
 }
 
 #[track_caller]
@@ -63,26 +73,45 @@ fn the_defaults_are_the_documented_ones() {
 
 #[test]
 fn the_way_a_file_was_saved_does_not_matter() {
-    for (name, text) in
-        [("a.toml", include_str!("../../dist/felis.toml")), ("a.YAML", include_str!("../../dist/felis.yaml"))]
-    {
-        let utf16: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for variant in [format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes(), text.trim_end().into(), utf16] {
-            assert_eq!(read(name, variant).unwrap().config, read(name, text).unwrap().config);
+    for (name, text) in [
+        ("a.toml", include_str!("../../dist/felis.toml")),
+        ("a.YAML", include_str!("../../dist/felis.yaml")),
+    ] {
+        let utf16: Vec<u8> = format!("\u{feff}{text}")
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect();
+        for variant in [
+            format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes(),
+            text.trim_end().into(),
+            utf16,
+        ] {
+            assert_eq!(
+                read(name, variant).unwrap().config,
+                read(name, text).unwrap().config
+            );
         }
     }
 }
 
 #[test]
 fn yaml_merges_and_bare_communities_mean_what_their_author_meant() {
-    let config = read("a.yaml", include_str!("../../dist/felis.yaml")).unwrap().config;
+    let config = read("a.yaml", include_str!("../../dist/felis.yaml"))
+        .unwrap()
+        .config;
     let second = &config.bgp.neighbors[1];
     assert_eq!(
         (&*second.name, second.asn, second.bfd.unwrap().transmit),
         ("tor-b", Asn(65000), Duration::from_millis(100))
     );
-    let communities = [Community::Standard(0xfde9_029a), Community::Standard(0xffff_ff01)];
-    assert_eq!(config.vips["dns"].policy.lower.attributes.communities, communities.into());
+    let communities = [
+        Community::Standard(0xfde9_029a),
+        Community::Standard(0xffff_ff01),
+    ];
+    assert_eq!(
+        config.vips["dns"].policy.lower.attributes.communities,
+        communities.into()
+    );
 }
 
 #[test]
@@ -91,10 +120,17 @@ fn placeholders_hold_any_text_work_without_quotes_and_are_not_sought_in_comments
         bgp.neighbors = [{ name = '%%{ASN}', address = '192.0.2.1', peer_asn = 1.10, auth_password = \"<%{ODD}>\" }]";
     let yaml = "schema: v1 # %{NONE}\nvips: []\nrouter: { asn: %{ASN}, router_id: 192.0.2.2 }\nbgp:\n  neighbors:\n  \
         - name: %%{ASN}\n    address: 192.0.2.1\n    peer_asn: 1.10\n    auth_password: <%{ODD}>";
-    for config in [read("a.toml", toml), read("a.yaml", yaml)].map(|loaded| loaded.unwrap().config) {
+    for config in [read("a.toml", toml), read("a.yaml", yaml)].map(|loaded| loaded.unwrap().config)
+    {
         let neighbor = &config.bgp.neighbors[0];
-        assert_eq!((config.router.asn, neighbor.asn, &*neighbor.name), (Asn(65001), Asn(65546), "%{ASN}"));
-        assert_eq!(neighbor.password.as_ref().unwrap().expose(), "<a\"b' #{x}: %{ASN}\\>");
+        assert_eq!(
+            (config.router.asn, neighbor.asn, &*neighbor.name),
+            (Asn(65001), Asn(65546), "%{ASN}")
+        );
+        assert_eq!(
+            neighbor.password.as_ref().unwrap().expose(),
+            "<a\"b' #{x}: %{ASN}\\>"
+        );
     }
 }
 
@@ -134,7 +170,9 @@ fn what_a_paste_leaves_behind_is_named() {
 #[test]
 fn no_error_shows_a_secret() {
     let neighbor = |keys: &str| format!("bgp.neighbors = [{{ {keys}, port = 'x' }}]");
-    let http = |keys: &str| format!("vips = [{{ check = {{ type = 'http', http = {{ {keys}, port = 'x' }} }} }}]");
+    let http = |keys: &str| {
+        format!("vips = [{{ check = {{ type = 'http', http = {{ {keys}, port = 'x' }} }} }}]")
+    };
     let toml = [
         neighbor("auth_password = 'hunter2'"),
         neighbor("auth_pasword = 'hunter2'"),
@@ -156,19 +194,48 @@ fn no_error_shows_a_secret() {
         "api:\n  token:hunter2",
         "api: { token:hunter2 }",
     ];
-    for (name, text) in toml.iter().map(|text| ("a.toml", &**text)).chain(yaml.map(|text| ("a.yaml", text))) {
-        assert!(!refusal(name, text).contains("hunter2"), "{}", refusal(name, text));
+    for (name, text) in toml
+        .iter()
+        .map(|text| ("a.toml", &**text))
+        .chain(yaml.map(|text| ("a.yaml", text)))
+    {
+        assert!(
+            !refusal(name, text).contains("hunter2"),
+            "{}",
+            refusal(name, text)
+        );
     }
 }
 
 #[test]
 fn pathosds_own_sections_load_and_warn_only_if_they_are_on() {
-    let warnings = |more: &str| read("a.yaml", format!("{HEAD}vips: []\n{more}")).unwrap().warnings.len();
-    assert_eq!(warnings("otel: { endpoint: 'grpc://collector.example:4317', headers: { key: '%{UNSET}' } }"), 1);
-    assert_eq!(warnings("otel: { endpoint: 'grpc://collector.example:4317', enabled: false }"), 0);
+    let warnings = |more: &str| {
+        read("a.yaml", format!("{HEAD}vips: []\n{more}"))
+            .unwrap()
+            .warnings
+            .len()
+    };
+    assert_eq!(
+        warnings(
+            "otel: { endpoint: 'grpc://collector.example:4317', headers: { key: '%{UNSET}' } }"
+        ),
+        1
+    );
+    assert_eq!(
+        warnings("otel: { endpoint: 'grpc://collector.example:4317', enabled: false }"),
+        0
+    );
     assert_eq!(warnings("logging: { otel_level: debug }"), 1);
-    let gobgp = |enabled| HEAD.replace("bgp: {", &format!("bgp: {{ gobgp_api: {{ enabled: {enabled} }},")) + "vips: []";
-    assert_eq!([true, false].map(|enabled| read("a.yaml", gobgp(enabled)).unwrap().warnings.len()), [1, 0]);
+    let gobgp = |enabled| {
+        HEAD.replace(
+            "bgp: {",
+            &format!("bgp: {{ gobgp_api: {{ enabled: {enabled} }},"),
+        ) + "vips: []"
+    };
+    assert_eq!(
+        [true, false].map(|enabled| read("a.yaml", gobgp(enabled)).unwrap().warnings.len()),
+        [1, 0]
+    );
 }
 
 #[test]
@@ -176,10 +243,25 @@ fn a_full_url_names_the_server_and_the_connection_goes_to_the_vip() {
     let config = with_vips(
         "[{ name: a, prefix: '2001:db8:f::1', check: { type: http, http: { url: 'HTTPS://Web.example:8443?x=1' } } }]",
     );
-    let Probe::Http(http) = &config.vips["a"].checks[0].probe else { panic!() };
-    assert_eq!((http.server.to_string(), http.target.to_string()), ("[2001:db8:f::1]:8443".into(), "/?x=1".into()));
-    assert_eq!(http.tls.as_ref().unwrap().server_name.to_string(), "web.example");
-    assert_eq!(http.headers.iter().find(|(name, _)| name == "host").unwrap().1, "web.example:8443");
+    let Probe::Http(http) = &config.vips["a"].checks[0].probe else {
+        panic!()
+    };
+    assert_eq!(
+        (http.server.to_string(), http.target.to_string()),
+        ("[2001:db8:f::1]:8443".into(), "/?x=1".into())
+    );
+    assert_eq!(
+        http.tls.as_ref().unwrap().server_name.to_string(),
+        "web.example"
+    );
+    assert_eq!(
+        http.headers
+            .iter()
+            .find(|(name, _)| name == "host")
+            .unwrap()
+            .1,
+        "web.example:8443"
+    );
 }
 
 proptest::proptest! {
@@ -197,26 +279,49 @@ proptest::proptest! {
 fn what_a_reload_leaves_alone_is_shared_with_what_runs() {
     let vips = |med| {
         let policy = format!("policy: {{ announce: {{ med: {med} }} }}");
-        let vip = |name, host| format!("name: {name}, prefix: 198.51.100.{host}, check: {{ type: always }}");
-        format!("[{{ {} }}, {{ {}, {policy} }}]", vip("same", 1), vip("edited", 2))
+        let vip = |name, host| {
+            format!("name: {name}, prefix: 198.51.100.{host}, check: {{ type: always }}")
+        };
+        format!(
+            "[{{ {} }}, {{ {}, {policy} }}]",
+            vip("same", 1),
+            vip("edited", 2)
+        )
     };
     let (old, file) = (with_vips(&vips(1)), format!("{HEAD}vips: {}", vips(2)));
-    let context = Context { environment: &|_| None, running: Some(&old), verify: &mut |_| Ok(()) };
-    let new = parse("felis.yaml".as_ref(), file.as_bytes(), context).unwrap().config;
+    let context = Context {
+        environment: &|_| None,
+        running: Some(&old),
+        verify: &mut |_| Ok(()),
+    };
+    let new = parse("felis.yaml".as_ref(), file.as_bytes(), context)
+        .unwrap()
+        .config;
     assert_eq!(new, with_vips(&vips(2)));
     assert!(Arc::ptr_eq(&new.vips["same"], &old.vips["same"]));
-    assert!(Arc::ptr_eq(&new.vips["edited"].checks[0], &old.vips["edited"].checks[0]));
+    assert!(Arc::ptr_eq(
+        &new.vips["edited"].checks[0],
+        &old.vips["edited"].checks[0]
+    ));
 }
 
 #[test]
 fn an_error_far_into_a_long_toml_file_has_its_line() {
     let head = "schema = 'v1'\nrouter = { asn = 1, router_id = '192.0.2.2' }\n\
         bgp.neighbors = [{ name = 'tor', address = '192.0.2.1', peer_asn = 2 }]\n";
-    let vip = |n: u32| format!("[[vips]]\nname = 'v{n}'\nprefix = '2001:db8::{n}'\ncheck.type = 'always'\n");
+    let vip = |n: u32| {
+        format!("[[vips]]\nname = 'v{n}'\nprefix = '2001:db8::{n}'\ncheck.type = 'always'\n")
+    };
     let file = format!("{head}{}", (0..1000).map(vip).collect::<String>());
     assert_eq!(read("a.toml", &file).unwrap().config.vips.len(), 1000);
-    for (edit, error) in [("'v1'", "a.toml:3605:8: another VIP has this name"), ("'v900", "a.toml:3605:13: ")] {
+    for (edit, error) in [
+        ("'v1'", "a.toml:3605:8: another VIP has this name"),
+        ("'v900", "a.toml:3605:13: "),
+    ] {
         let found = refusal("a.toml", file.replace("'v900'", edit));
-        assert!(found.contains(error) && found.matches("error:").count() == 1, "{found}");
+        assert!(
+            found.contains(error) && found.matches("error:").count() == 1,
+            "{found}"
+        );
     }
 }

@@ -34,7 +34,9 @@ impl<T: Scalar> Value for T {
         }
         let text = reader.text(node)?;
         let parsed = T::parse(if T::VERBATIM { &text } else { text.trim() });
-        parsed.map_err(|message| reader.error(node.span, message)).ok()
+        parsed
+            .map_err(|message| reader.error(node.span, message))
+            .ok()
     }
 
     fn schema() -> Json {
@@ -53,7 +55,9 @@ impl<T: Scalar> Value for T {
 /// Whether two words differ only in letter case, hyphens and underscores.
 pub(super) fn same_word(a: &str, b: &str) -> bool {
     fn letters(word: &str) -> impl Iterator<Item = u8> {
-        word.bytes().filter(|c| !b"-_".contains(c)).map(|c| c.to_ascii_lowercase())
+        word.bytes()
+            .filter(|c| !b"-_".contains(c))
+            .map(|c| c.to_ascii_lowercase())
     }
     letters(a).eq(letters(b))
 }
@@ -77,15 +81,27 @@ impl<T: Value> Value for Vec<T> {
         let items = match &node.kind {
             Kind::List(items) => items,
             Kind::Text(_) => std::slice::from_ref(node),
-            _ => return reader.mismatch(node, "a list (in TOML, `[[name]]` starts each table of a list)"),
+            _ => {
+                return reader.mismatch(
+                    node,
+                    "a list (in TOML, `[[name]]` starts each table of a list)",
+                );
+            }
         };
-        let list: Self = items.iter().filter_map(|item| T::read(item, reader)).collect();
+        let list: Self = items
+            .iter()
+            .filter_map(|item| T::read(item, reader))
+            .collect();
         (items.is_empty() || !list.is_empty()).then_some(list)
     }
 
     fn schema() -> Json {
         let item = T::schema();
-        let types = if item["properties"].is_object() { json!("array") } else { json!(["array", "string", "integer"]) };
+        let types = if item["properties"].is_object() {
+            json!("array")
+        } else {
+            json!(["array", "string", "integer"])
+        };
         json!({ "type": types, "items": item })
     }
 }
@@ -93,10 +109,12 @@ impl<T: Value> Value for Vec<T> {
 impl<T: Value> Value for BTreeMap<String, At<T>> {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         reader.hide(node);
-        let entries = reader
-            .entries(node)?
-            .iter()
-            .filter_map(|(key, value)| Some((reader.text(key)?.into_owned(), At(T::read(value, reader)?, key.span))));
+        let entries = reader.entries(node)?.iter().filter_map(|(key, value)| {
+            Some((
+                reader.text(key)?.into_owned(),
+                At(T::read(value, reader)?, key.span),
+            ))
+        });
         Some(entries.collect())
     }
 
@@ -119,7 +137,11 @@ impl Scalar for String {
 
 impl Scalar for PathBuf {
     fn parse(text: &str) -> Result<Self, String> {
-        if text.contains('\0') { Err("a path cannot hold a NUL".into()) } else { Ok(text.into()) }
+        if text.contains('\0') {
+            Err("a path cannot hold a NUL".into())
+        } else {
+            Ok(text.into())
+        }
     }
 }
 
@@ -144,9 +166,16 @@ pub(super) struct Number<T, const MIN: i64, const MAX: i64>(pub T);
 impl<T: TryFrom<i64>, const MIN: i64, const MAX: i64> Scalar for Number<T, MIN, MAX> {
     fn parse(text: &str) -> Result<Self, String> {
         let digits = text.strip_suffix(".0").unwrap_or(text).replace('_', "");
-        let number = digits.strip_prefix("0x").map_or_else(|| digits.parse(), |hex| i64::from_str_radix(hex, 16));
-        let number = number.ok().filter(|number| (MIN..=MAX).contains(number)).and_then(|n| T::try_from(n).ok());
-        number.map(Self).ok_or_else(|| format!("expected a whole number from {MIN} to {MAX}"))
+        let number = digits
+            .strip_prefix("0x")
+            .map_or_else(|| digits.parse(), |hex| i64::from_str_radix(hex, 16));
+        let number = number
+            .ok()
+            .filter(|number| (MIN..=MAX).contains(number))
+            .and_then(|n| T::try_from(n).ok());
+        number
+            .map(Self)
+            .ok_or_else(|| format!("expected a whole number from {MIN} to {MAX}"))
     }
 
     fn schema() -> Json {
@@ -181,8 +210,12 @@ impl Scalar for Name {
     fn parse(text: &str) -> Result<Self, String> {
         match text.len() {
             0 => Err("a name cannot be empty".into()),
-            length if length > limits::NAME_BYTES => Err("past the limit of 128 bytes for a name".into()),
-            _ if text.contains(text::is_unprintable) => Err("a name cannot hold control characters".into()),
+            length if length > limits::NAME_BYTES => {
+                Err("past the limit of 128 bytes for a name".into())
+            }
+            _ if text.contains(text::is_unprintable) => {
+                Err("a name cannot hold control characters".into())
+            }
             _ => Ok(text.into()),
         }
     }
@@ -238,13 +271,26 @@ impl Value for Pattern {
             return Some(known.clone());
         }
         if text.len() > 1 << 16 {
-            return reader.refuse(node.span, "past the limit of 64 KiB for a regular expression");
+            return reader.refuse(
+                node.span,
+                "past the limit of 64 KiB for a regular expression",
+            );
         }
         match regex::bytes::Regex::new(&text) {
-            Ok(regex) => Some(reader.patterns.entry(text.into_owned()).or_insert(Self(regex.into())).clone()),
+            Ok(regex) => Some(
+                reader
+                    .patterns
+                    .entry(text.into_owned())
+                    .or_insert(Self(regex.into()))
+                    .clone(),
+            ),
             Err(error) => {
                 let error = error.to_string();
-                let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+                let cause = error
+                    .lines()
+                    .last()
+                    .unwrap_or_default()
+                    .trim_start_matches("error: ");
                 reader.refuse(node.span, format!("not a regular expression: {cause}"))
             }
         }
@@ -264,9 +310,23 @@ pub(super) struct Ignored {
 impl Value for Ignored {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         reader.hide(node);
-        let has_endpoint = |table: &Node| table.get("endpoint").and_then(Node::raw).is_some_and(|url| !url.is_empty());
-        let has_endpoint = has_endpoint(node) || reader.entries(node)?.iter().any(|(_, signal)| has_endpoint(signal));
-        Some(Self { enabled: node.get("enabled").and_then(|value| bool::read(value, reader)), has_endpoint })
+        let has_endpoint = |table: &Node| {
+            table
+                .get("endpoint")
+                .and_then(Node::raw)
+                .is_some_and(|url| !url.is_empty())
+        };
+        let has_endpoint = has_endpoint(node)
+            || reader
+                .entries(node)?
+                .iter()
+                .any(|(_, signal)| has_endpoint(signal));
+        Some(Self {
+            enabled: node
+                .get("enabled")
+                .and_then(|value| bool::read(value, reader)),
+            has_endpoint,
+        })
     }
 
     fn schema() -> Json {

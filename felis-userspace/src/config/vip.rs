@@ -60,7 +60,9 @@ impl Eq for Vip {}
 
 impl Vip {
     fn shared_with(mut self, running: Option<&Config>) -> Arc<Self> {
-        let Some(before) = running.and_then(|running| running.vips.get(&self.name)) else { return Arc::new(self) };
+        let Some(before) = running.and_then(|running| running.vips.get(&self.name)) else {
+            return Arc::new(self);
+        };
         if self == **before {
             return before.clone();
         }
@@ -69,7 +71,10 @@ impl Vip {
                 check.clone_from(same);
             }
         }
-        Arc::new(Self { name: before.name.clone(), ..self })
+        Arc::new(Self {
+            name: before.name.clone(),
+            ..self
+        })
     }
 }
 
@@ -79,7 +84,8 @@ pub struct Prefixes(pub Arc<[IpNet]>);
 
 impl PartialEq for Prefixes {
     fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0 || self.iter().collect::<BTreeSet<_>>() == other.iter().collect::<BTreeSet<_>>()
+        self.0 == other.0
+            || self.iter().collect::<BTreeSet<_>>() == other.iter().collect::<BTreeSet<_>>()
     }
 }
 
@@ -104,7 +110,11 @@ pub(super) struct List;
 
 impl Value for List {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        if matches!(node.kind, Kind::List(_)) { Some(Self) } else { Vec::<VipTable>::read(node, reader).map(|_| Self) }
+        if matches!(node.kind, Kind::List(_)) {
+            Some(Self)
+        } else {
+            Vec::<VipTable>::read(node, reader).map(|_| Self)
+        }
     }
 
     fn schema() -> serde_json::Value {
@@ -120,48 +130,110 @@ pub(super) fn resolve(
     let (mut vips, mut names, mut owners) = (Vec::new(), HashSet::new(), HashMap::new());
     document.each_vip(|node| {
         // Read even past the limit, since that is what finds its secrets.
-        let Some(table) = VipTable::read(node, reader).filter(|_| owners.len() <= limits::PREFIXES) else { return };
-        if table.name.value.clone().is_some_and(|name| !names.insert(name)) {
+        let Some(table) = VipTable::read(node, reader).filter(|_| owners.len() <= limits::PREFIXES)
+        else {
+            return;
+        };
+        if table
+            .name
+            .value
+            .clone()
+            .is_some_and(|name| !names.insert(name))
+        {
             reader.error(table.name.span, "another VIP has this name");
         }
-        let vip = table.resolve(neighbors, &mut owners, reader).map(|vip| vip.shared_with(reader.context.running));
+        let vip = table
+            .resolve(neighbors, &mut owners, reader)
+            .map(|vip| vip.shared_with(reader.context.running));
         vips.extend(vip.map(|vip| (vip.name.clone(), vip)));
     })?;
     Ok(vips.into_iter().collect())
 }
 
 impl VipTable {
-    fn resolve(self, neighbors: &[Name], owners: &mut HashMap<IpNet, Name>, reader: &mut Reader) -> Option<Vip> {
+    fn resolve(
+        self,
+        neighbors: &[Name],
+        owners: &mut HashMap<IpNet, Name>,
+        reader: &mut Reader,
+    ) -> Option<Vip> {
         let name = self.name.value.unwrap_or_else(|| "?".into());
-        let prefixes = one_or_more(self.prefix, self.prefixes, ["prefix", "prefixes"], self.span, reader);
-        let prefixes = prefixes.into_iter().map(|prefix| claim(&prefix, &name, owners, reader));
+        let prefixes = one_or_more(
+            self.prefix,
+            self.prefixes,
+            ["prefix", "prefixes"],
+            self.span,
+            reader,
+        );
+        let prefixes = prefixes
+            .into_iter()
+            .map(|prefix| claim(&prefix, &name, owners, reader));
         let prefixes = Prefixes(prefixes.collect());
         let audience = audience(self.neighbors, neighbors, reader);
-        let policy = self.policy.or_empty(reader).and_then(|policy| policy.resolve(audience.as_ref(), reader));
+        let policy = self
+            .policy
+            .or_empty(reader)
+            .and_then(|policy| policy.resolve(audience.as_ref(), reader));
 
         let (managed, interface) = (self.manage_address.is_on(), self.local_interface.value);
         if managed && prefixes.iter().any(|prefix| host_address(prefix).is_none()) {
-            reader.error(self.manage_address.span, "`manage_address` needs host prefixes: /32 or /128");
+            reader.error(
+                self.manage_address.span,
+                "`manage_address` needs host prefixes: /32 or /128",
+            );
         }
-        let guard = AddressGuard { prefixes: prefixes.clone(), interface: interface.clone() };
+        let guard = AddressGuard {
+            prefixes: prefixes.clone(),
+            interface: interface.clone(),
+        };
         let guard = (managed || self.require_local_address.is_on()).then(|| Arc::new(guard));
         if interface.is_some() && guard.is_none() {
             let message = "`local_interface` has no effect without `require_local_address` or `manage_address`";
             reader.warn(self.local_interface.span, message);
         }
 
-        let tables = one_or_more(self.check, self.checks, ["check", "checks"], self.span, reader);
-        let checks = checks(tables, &Subject { name: &name, prefixes: &prefixes, guard }, reader)?;
+        let tables = one_or_more(
+            self.check,
+            self.checks,
+            ["check", "checks"],
+            self.span,
+            reader,
+        );
+        let checks = checks(
+            tables,
+            &Subject {
+                name: &name,
+                prefixes: &prefixes,
+                guard,
+            },
+            reader,
+        )?;
         let names: Vec<_> = checks.iter().map(|check| &*check.name).collect();
-        let checks_policy = Expression::compile(self.checks_policy.value.as_deref().unwrap_or("all"), &names);
-        let checks_policy = checks_policy.map_err(|message| reader.error(self.checks_policy.span, message)).ok()?;
+        let checks_policy =
+            Expression::compile(self.checks_policy.value.as_deref().unwrap_or("all"), &names);
+        let checks_policy = checks_policy
+            .map_err(|message| reader.error(self.checks_policy.span, message))
+            .ok()?;
         let managed_on = managed.then(|| interface.unwrap_or_else(|| Interface("lo".into())));
-        Some(Vip { name, prefixes, checks, checks_policy, managed_on, policy: policy? })
+        Some(Vip {
+            name,
+            prefixes,
+            checks,
+            checks_policy,
+            managed_on,
+            policy: policy?,
+        })
     }
 }
 
 /// A key that has a singular and a plural form, of which exactly one is given.
-fn one_or_more<T>(one: Key<T>, more: Key<Vec<T>>, [a, b]: [&str; 2], table: Span, reader: &mut Reader) -> Vec<T> {
+fn one_or_more<T>(
+    one: Key<T>,
+    more: Key<Vec<T>>,
+    [a, b]: [&str; 2],
+    table: Span,
+    reader: &mut Reader,
+) -> Vec<T> {
     if one.given && more.given {
         reader.error(more.span, format!("give `{a}` or `{b}`, not both"));
     } else if !one.given && !more.given {
@@ -172,9 +244,16 @@ fn one_or_more<T>(one: Key<T>, more: Key<Vec<T>>, [a, b]: [&str; 2], table: Span
     more.value.unwrap_or_else(|| Vec::from_iter(one.value))
 }
 
-fn claim(&At(prefix, span): &At<IpNet>, vip: &Name, owners: &mut HashMap<IpNet, Name>, reader: &mut Reader) -> IpNet {
+fn claim(
+    &At(prefix, span): &At<IpNet>,
+    vip: &Name,
+    owners: &mut HashMap<IpNet, Name>,
+    reader: &mut Reader,
+) -> IpNet {
     let is_broadcast = |address| address == std::net::Ipv4Addr::BROADCAST;
-    if prefix.addr().is_multicast() || matches!(prefix, IpNet::V4(prefix) if is_broadcast(prefix.addr())) {
+    if prefix.addr().is_multicast()
+        || matches!(prefix, IpNet::V4(prefix) if is_broadcast(prefix.addr()))
+    {
         reader.error(span, "a VIP is a unicast prefix");
     }
     if let Some(owner) = owners.insert(prefix, vip.clone()) {
@@ -185,20 +264,34 @@ fn claim(&At(prefix, span): &At<IpNet>, vip: &Name, owners: &mut HashMap<IpNet, 
     prefix
 }
 
-fn audience(key: Key<Vec<At<Name>>>, neighbors: &[Name], reader: &mut Reader) -> Option<BTreeSet<Name>> {
+fn audience(
+    key: Key<Vec<At<Name>>>,
+    neighbors: &[Name],
+    reader: &mut Reader,
+) -> Option<BTreeSet<Name>> {
     let names = key.value?;
     if names.is_empty() {
-        reader.error(key.span, "`neighbors` is empty; leave it out to announce to all");
+        reader.error(
+            key.span,
+            "`neighbors` is empty; leave it out to announce to all",
+        );
     }
     for At(name, span) in names.iter().filter(|name| !neighbors.contains(&name.0)) {
         let nearest = nearest(name, neighbors.iter().map(|name| &**name)).unwrap_or_default();
-        reader.error(*span, format!("no neighbor has this name; the nearest is `{nearest}`"));
+        reader.error(
+            *span,
+            format!("no neighbor has this name; the nearest is `{nearest}`"),
+        );
     }
     let names: BTreeSet<_> = names.into_iter().map(|name| name.0).collect();
     (names.len() != neighbors.len()).then_some(names)
 }
 
-fn checks(tables: Vec<CheckTable>, subject: &Subject, reader: &mut Reader) -> Option<Vec<Arc<Check>>> {
+fn checks(
+    tables: Vec<CheckTable>,
+    subject: &Subject,
+    reader: &mut Reader,
+) -> Option<Vec<Arc<Check>>> {
     if let Some(excess) = tables.get(limits::CHECKS_IN_A_VIP) {
         return reader.refuse(excess.span, "past the limit of 32 checks for a VIP");
     }
@@ -206,9 +299,17 @@ fn checks(tables: Vec<CheckTable>, subject: &Subject, reader: &mut Reader) -> Op
     let mut checks: Vec<Arc<Check>> = Vec::with_capacity(wanted);
     for table in tables {
         let span = table.name.span;
-        let Some(check) = table.resolve(subject, reader) else { continue };
+        let Some(check) = table.resolve(subject, reader) else {
+            continue;
+        };
         if checks.iter().any(|other| other.name == check.name) {
-            reader.error(span, format!("this VIP has two checks named `{}`; give each its own `name`", check.name));
+            reader.error(
+                span,
+                format!(
+                    "this VIP has two checks named `{}`; give each its own `name`",
+                    check.name
+                ),
+            );
         }
         checks.push(Arc::new(check));
     }

@@ -24,7 +24,9 @@ impl Addresses {
     const GRACE: Duration = Duration::from_millis(500);
 
     pub fn new(keeper: Keeper) -> Self {
-        Self { keeper: Arc::new(keeper.into()) }
+        Self {
+            keeper: Arc::new(keeper.into()),
+        }
     }
 
     /// Adds a plan's addresses now, before their checks begin. Returns what could not be done.
@@ -60,11 +62,20 @@ impl Addresses {
             }
             let mut keeper = self.keeper.lock().await;
             let until = |held: bool| (!held).then(|| Instant::now() + Self::GRACE);
-            keeper.wanted.extend(claims.addresses.take().into_iter().map(|(address, held)| (address, until(held))));
+            keeper.wanted.extend(
+                claims
+                    .addresses
+                    .take()
+                    .into_iter()
+                    .map(|(address, held)| (address, until(held))),
+            );
             let errors = keeper.converge().await;
             drop(keeper);
             if errors != known_errors && !errors.is_empty() {
-                tracing::error!("manage_address: {}; felis keeps trying", text::some_of(&errors));
+                tracing::error!(
+                    "manage_address: {}; felis keeps trying",
+                    text::some_of(&errors)
+                );
             }
             known_errors = errors;
             tokio::time::sleep(Duration::from_millis(20)).await;

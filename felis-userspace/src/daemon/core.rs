@@ -88,12 +88,25 @@ impl Core {
 
     fn count(&mut self, findings: &mut Vec<Finding>) {
         let mut answers = Vec::new();
-        for Finding { vip, id, kind, report, askers } in findings.drain(..) {
+        for Finding {
+            vip,
+            id,
+            kind,
+            report,
+            askers,
+        } in findings.drain(..)
+        {
             let (result, detail) = (report.outcome.as_str(), &report.detail);
             tracing::debug!(vip = &*vip, r#type = kind.as_str(), result, took = ?report.took, "probed: {detail}");
             if report.outcome != Outcome::Unmade {
-                let create = || self.board.check_durations.with_label_values(&[kind.as_str()]);
-                self.durations[kind as usize].get_or_insert_with(create).observe(report.took.as_secs_f64());
+                let create = || {
+                    self.board
+                        .check_durations
+                        .with_label_values(&[kind.as_str()])
+                };
+                self.durations[kind as usize]
+                    .get_or_insert_with(create)
+                    .observe(report.took.as_secs_f64());
             }
             answers.extend(askers.into_iter().map(|asker| (asker, report.clone())));
             self.engine.handle_report(&vip, id, report, Instant::now());
@@ -134,16 +147,26 @@ impl Core {
         for output in outputs {
             match output {
                 Output::Start { id, vip, check } => {
-                    let built = probes.iter().position(|probe| Arc::ptr_eq(&probe.check, &check));
-                    let probe = probes.swap_remove(built.expect("an edit brings a probe for each check"));
+                    let built = probes
+                        .iter()
+                        .position(|probe| Arc::ptr_eq(&probe.check, &check));
+                    let probe =
+                        probes.swap_remove(built.expect("an edit brings a probe for each check"));
                     self.scheduler.start(id, vip, probe);
                 }
                 Output::Stop(id) => self.scheduler.stop(id),
                 Output::Claim(claim) => self.claim(claim, true),
                 Output::Release(claim) => self.claim(claim, false),
-                Output::Transition { vip, from, to, reason } => self.tell_of_transition(vip, from, to, &reason),
+                Output::Transition {
+                    vip,
+                    from,
+                    to,
+                    reason,
+                } => self.tell_of_transition(vip, from, to, &reason),
                 Output::Switched { vip, health } => self.tell_of_switch(vip, health),
-                Output::Touched(name) => touched.push((name.clone(), self.engine.vip(&name).cloned().map(Arc::new))),
+                Output::Touched(name) => {
+                    touched.push((name.clone(), self.engine.vip(&name).cloned().map(Arc::new)))
+                }
                 Output::Open(_) | Output::Route(..) | Output::Close(_) => {}
             }
         }
@@ -160,7 +183,10 @@ impl Core {
                 Output::Open(prefix) => {
                     // One batch can hold a prefix's closing and then its opening.
                     if !closing.is_empty() {
-                        self.post_then_close(std::mem::take(&mut routes), &std::mem::take(&mut closing));
+                        self.post_then_close(
+                            std::mem::take(&mut routes),
+                            &std::mem::take(&mut closing),
+                        );
                     }
                     self.set_closed(*prefix, false);
                 }
@@ -185,7 +211,10 @@ impl Core {
 
     fn claim(&self, claim: Claim, held: bool) {
         match claim {
-            Claim::Address(interface, address) => self.claims.addresses.post(vec![((interface, address), held)]),
+            Claim::Address(interface, address) => self
+                .claims
+                .addresses
+                .post(vec![((interface, address), held)]),
             Claim::File(path) => self.claims.files.post(vec![(path, held)]),
         }
     }
@@ -197,11 +226,21 @@ impl Core {
         } else {
             tracing::warn!(vip = name, from = was, to = now, reason, "VIP {now}");
         }
-        self.board.events.record("transition", Some(vip), format!("{was} → {now}: {reason}"));
+        self.board
+            .events
+            .record("transition", Some(vip), format!("{was} → {now}: {reason}"));
     }
 
     fn tell_of_switch(&self, vip: Name, health: Health) {
-        tracing::info!(vip = &*vip, health = health.as_str(), "the new checks now govern");
-        self.board.events.record("reload", Some(vip), format!("its new checks now govern: {}", health.as_str()));
+        tracing::info!(
+            vip = &*vip,
+            health = health.as_str(),
+            "the new checks now govern"
+        );
+        self.board.events.record(
+            "reload",
+            Some(vip),
+            format!("its new checks now govern: {}", health.as_str()),
+        );
     }
 }

@@ -40,11 +40,23 @@ impl DrainLock {
         let path = state_dir.join("drain.json");
         let drains = match std::fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Drains::default()),
-            content => content.map_err(Into::into).and_then(|content| decode(&content)),
+            content => content
+                .map_err(Into::into)
+                .and_then(|content| decode(&content)),
         };
-        let advice =
-            || format!("cannot read the drain lock {}; repair it, or remove it to start undrained", path.display());
-        Ok((Self { path: path.clone(), turn: ().into() }, drains.with_context(advice)?))
+        let advice = || {
+            format!(
+                "cannot read the drain lock {}; repair it, or remove it to start undrained",
+                path.display()
+            )
+        };
+        Ok((
+            Self {
+                path: path.clone(),
+                turn: ().into(),
+            },
+            drains.with_context(advice)?,
+        ))
     }
 
     /// The disk first: a drain that a crash could undo is not one to reboot on.
@@ -62,18 +74,48 @@ impl DrainLock {
         if drains == before {
             return Ok(());
         }
-        let (path, stored) = (self.path.clone(), Stored { version: VERSION, drains: drains.clone() });
-        let write = move || host::write_atomically(&path, &[serde_json::to_vec_pretty(&stored)?, vec![b'\n']].concat());
-        let written = tokio::task::spawn_blocking(write).await.map_err(io::Error::other).flatten();
-        written.map_err(|error| format!("cannot write {}: {error}; nothing has changed", self.path.display()))?;
+        let (path, stored) = (
+            self.path.clone(),
+            Stored {
+                version: VERSION,
+                drains: drains.clone(),
+            },
+        );
+        let write = move || {
+            host::write_atomically(
+                &path,
+                &[serde_json::to_vec_pretty(&stored)?, vec![b'\n']].concat(),
+            )
+        };
+        let written = tokio::task::spawn_blocking(write)
+            .await
+            .map_err(io::Error::other)
+            .flatten();
+        written.map_err(|error| {
+            format!(
+                "cannot write {}: {error}; nothing has changed",
+                self.path.display()
+            )
+        })?;
 
-        let what = drain.as_ref().map_or_else(|| "undrained".into(), ToString::to_string);
-        let message = if vip.is_some() { what } else { format!("node {what}") };
+        let what = drain
+            .as_ref()
+            .map_or_else(|| "undrained".into(), ToString::to_string);
+        let message = if vip.is_some() {
+            what
+        } else {
+            format!("node {what}")
+        };
         tracing::info!(vip = vip.as_deref(), "{message}");
         board.events.record("drain", vip.clone(), message);
         *lock(&board.drains) = drains;
-        let applied = core.call(move |core| core.engine.handle_drain(vip.as_ref(), drain, Instant::now()));
-        applied.await.map_err(|_| "the lock is written, and felis is stopping".into())
+        let applied = core.call(move |core| {
+            core.engine
+                .handle_drain(vip.as_ref(), drain, Instant::now())
+        });
+        applied
+            .await
+            .map_err(|_| "the lock is written, and felis is stopping".into())
     }
 }
 
@@ -92,6 +134,14 @@ fn format_version_1_opens_whole() {
         "vips": {"web": {"withdraw": true, "reason": null, "since": "2026-01-02T03:04:06.5Z"}}}"#;
     let drains = decode(stored).unwrap();
     assert_eq!(drains.on("dns").unwrap().to_string(), "drained: kernel");
-    assert_eq!(drains.on("web").unwrap().to_string(), "drained with --withdraw");
-    assert!(decode(br#"{"version": 2}"#).unwrap_err().to_string().contains("format version 2"));
+    assert_eq!(
+        drains.on("web").unwrap().to_string(),
+        "drained with --withdraw"
+    );
+    assert!(
+        decode(br#"{"version": 2}"#)
+            .unwrap_err()
+            .to_string()
+            .contains("format version 2")
+    );
 }

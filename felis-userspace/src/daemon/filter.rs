@@ -42,10 +42,15 @@ pub fn load(options: &Options, config: &Config, scout: Scout, service: &Runtime)
     let wanted = wanted(config);
     let multi_buffer = xdp::Options::kernel_has_multi_buffer();
     if !multi_buffer {
-        tracing::warn!("this kernel lacks multi-buffer XDP (Linux 5.18): with jumbo frames, only generic mode will do");
+        tracing::warn!(
+            "this kernel lacks multi-buffer XDP (Linux 5.18): with jumbo frames, only generic mode will do"
+        );
     }
     let mut filter = Filter::load(xdp::Options {
-        max_prefixes: config.xdp.max_prefixes.unwrap_or((2 * wanted.len()).clamp(1024, limits::PREFIXES)),
+        max_prefixes: config
+            .xdp
+            .max_prefixes
+            .unwrap_or((2 * wanted.len()).clamp(1024, limits::PREFIXES)),
         exempt: config.xdp.exempt.clone(),
         debug: options.debug || config.logging.level == LogLevel::Debug,
         multi_buffer,
@@ -54,7 +59,13 @@ pub fn load(options: &Options, config: &Config, scout: Scout, service: &Runtime)
     filter.pin(&pins)?;
     let interfaces = service.block_on(Interfaces::choose(config, filter.program.clone(), scout))?;
     filter.install(&wanted, &interfaces.own)?;
-    let Filter { gate, stager, meter, log, .. } = filter;
+    let Filter {
+        gate,
+        stager,
+        meter,
+        log,
+        ..
+    } = filter;
     let own = interfaces.own.clone();
     Ok(Parts {
         pins: Some(pins),
@@ -70,7 +81,11 @@ pub fn load(options: &Options, config: &Config, scout: Scout, service: &Runtime)
 pub fn wanted(config: &Config) -> Vec<Wanted> {
     let prefixes = config.vips.values().flat_map(|vip| {
         let starts_closed = vip.policy.drop_after.is_some();
-        vip.prefixes.iter().map(move |&prefix| Wanted { prefix, vip: vip.name.clone(), starts_closed })
+        vip.prefixes.iter().map(move |&prefix| Wanted {
+            prefix,
+            vip: vip.name.clone(),
+            starts_closed,
+        })
     });
     prefixes.collect()
 }

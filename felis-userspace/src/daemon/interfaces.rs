@@ -27,14 +27,28 @@ pub struct Scout {
 
 impl Scout {
     pub fn new(config: &Config, netlink: Netlink, network: host::Shared) -> Self {
-        let listen = config.bgp.listen.map(|address| address.ip()).filter(|ip| !ip.is_unspecified());
-        Self { netlink, network, neighbors: config.bgp.neighbors.clone(), listen }
+        let listen = config
+            .bgp
+            .listen
+            .map(|address| address.ip())
+            .filter(|ip| !ip.is_unspecified());
+        Self {
+            netlink,
+            network,
+            neighbors: config.bgp.neighbors.clone(),
+            listen,
+        }
     }
 
     /// Whether no interface can ever lead to a neighbor.
     pub fn all_are_local(&self) -> bool {
-        let is_local = |neighbor: &Neighbor| self.network.read(|network| network.is_local(neighbor.address.ip));
-        self.neighbors.iter().all(|neighbor| neighbor.address.interface.is_none() && is_local(neighbor))
+        let is_local = |neighbor: &Neighbor| {
+            self.network
+                .read(|network| network.is_local(neighbor.address.ip))
+        };
+        self.neighbors
+            .iter()
+            .all(|neighbor| neighbor.address.interface.is_none() && is_local(neighbor))
     }
 
     async fn look(&self) -> (Vec<String>, Own) {
@@ -43,11 +57,22 @@ impl Scout {
         for neighbor in &self.neighbors {
             own.sessions.extend(neighbor.source);
             if let Some(interface) = &neighbor.address.interface {
-                names.extend(self.network.read(|network| Some(network.link(&interface.0)?.name.clone())));
-            } else if let Some(way) = self.netlink.way_to(neighbor.address.ip, neighbor.source).await {
+                names.extend(
+                    self.network
+                        .read(|network| Some(network.link(&interface.0)?.name.clone())),
+                );
+            } else if let Some(way) = self
+                .netlink
+                .way_to(neighbor.address.ip, neighbor.source)
+                .await
+            {
                 own.sessions.extend(way.source);
                 let name = |index| {
-                    self.network.read(|n| n.link_at(index).filter(|link| !link.is_loopback).map(|l| l.name.clone()))
+                    self.network.read(|n| {
+                        n.link_at(index)
+                            .filter(|link| !link.is_loopback)
+                            .map(|l| l.name.clone())
+                    })
                 };
                 names.extend(way.interfaces.into_iter().filter_map(name));
             }
@@ -76,10 +101,19 @@ impl Interfaces {
     /// Decides where to attach, and does not attach yet.
     pub async fn choose(config: &Config, program: Arc<Program>, scout: Scout) -> Result<Self> {
         let (mode, is_automatic) = (config.xdp.mode, config.xdp.interfaces.is_none());
-        let mut chosen = Self { program, scout, mode, is_automatic, slots: BTreeMap::new(), own: Own::default() };
+        let mut chosen = Self {
+            program,
+            scout,
+            mode,
+            is_automatic,
+            slots: BTreeMap::new(),
+            own: Own::default(),
+        };
         for name in config.xdp.interfaces.iter().flatten() {
             if chosen.link(&name.0).is_none() {
-                bail!("xdp.interfaces: there is no interface {name}; `ip link` lists those that there are");
+                bail!(
+                    "xdp.interfaces: there is no interface {name}; `ip link` lists those that there are"
+                );
             }
             chosen.want(name.0.clone());
         }
@@ -90,11 +124,15 @@ impl Interfaces {
     /// Attaches for the first time, when a failure stops the daemon.
     pub fn attach(&mut self, board: &Board) -> Result<()> {
         for name in self.slots.keys().cloned().collect::<Vec<_>>() {
-            let link = self.link(&name).ok_or_else(|| anyhow!("interface {name} is gone"))?;
+            let link = self
+                .link(&name)
+                .ok_or_else(|| anyhow!("interface {name} is gone"))?;
             self.settle(&name, Ok(self.program.attach(&link, self.mode)?), board);
         }
         if self.slots.is_empty() {
-            tracing::warn!("no interface leads to a neighbor: running unfiltered until one does; see xdp.interfaces");
+            tracing::warn!(
+                "no interface leads to a neighbor: running unfiltered until one does; see xdp.interfaces"
+            );
         }
         self.post(board);
         Ok(())
@@ -104,11 +142,18 @@ impl Interfaces {
         let mut changes = self.scout.network.changes();
         loop {
             // Routes are polled: following their news would be costly on a host that has a full table.
-            tokio::time::timeout(Duration::from_secs(2), changes.changed()).await.ok();
+            tokio::time::timeout(Duration::from_secs(2), changes.changed())
+                .await
+                .ok();
             let before = self.own.clone();
             self.survey().await;
-            let sessions = board.neighbors.iter().filter_map(|feed| feed.bgp.borrow().negotiated);
-            self.own.sessions.extend(sessions.map(|session| session.local_address));
+            let sessions = board
+                .neighbors
+                .iter()
+                .filter_map(|feed| feed.bgp.borrow().negotiated);
+            self.own
+                .sessions
+                .extend(sessions.map(|session| session.local_address));
             if self.own != before {
                 reloader.send(Message::Own(self.own.clone())).ok();
             }
@@ -123,13 +168,20 @@ impl Interfaces {
     async fn repair(&mut self, name: &str, board: &Board) {
         let attachment = match self.link(name) {
             None => Err("there is no such interface".into()),
-            Some(link) if self.slots[name].attachment.as_ref().is_ok_and(|attachment| attachment.is_on(&link)) => {
+            Some(link)
+                if self.slots[name]
+                    .attachment
+                    .as_ref()
+                    .is_ok_and(|attachment| attachment.is_on(&link)) =>
+            {
                 return;
             }
             Some(link) => {
                 // A driver may take seconds.
                 let (program, mode) = (self.program.clone(), self.mode);
-                let Ok(attached) = tokio::task::spawn_blocking(move || program.attach(&link, mode)).await else {
+                let Ok(attached) =
+                    tokio::task::spawn_blocking(move || program.attach(&link, mode)).await
+                else {
                     return;
                 };
                 attached.map_err(|error| error.to_string())
@@ -139,11 +191,18 @@ impl Interfaces {
     }
 
     fn settle(&mut self, name: &str, attachment: Result<Attachment, String>, board: &Board) {
-        let Some(slot) = self.slots.get_mut(name) else { return };
+        let Some(slot) = self.slots.get_mut(name) else {
+            return;
+        };
         let message = match &attachment {
             Ok(Attachment { mode, fallback, .. }) => {
                 slot.mode = *mode;
-                tracing::info!(interface = name, mode = mode.as_str(), why_not_native = fallback, "filter attached");
+                tracing::info!(
+                    interface = name,
+                    mode = mode.as_str(),
+                    why_not_native = fallback,
+                    "filter attached"
+                );
                 format!("filter attached in {} mode", mode.as_str())
             }
             Err(reason) if slot.attachment.as_ref().err() == Some(reason) => return,
@@ -165,17 +224,23 @@ impl Interfaces {
         }
         self.scout.network.read(|network| {
             let links = self.slots.keys().filter_map(|name| network.link(name));
-            own.interfaces.extend(links.flat_map(|link| network.addresses_on(link.index)));
+            own.interfaces
+                .extend(links.flat_map(|link| network.addresses_on(link.index)));
         });
         self.own = own;
     }
 
     fn want(&mut self, name: String) {
-        self.slots.entry(name).or_insert(Slot { attachment: Err("not yet tried".into()), mode: self.mode });
+        self.slots.entry(name).or_insert(Slot {
+            attachment: Err("not yet tried".into()),
+            mode: self.mode,
+        });
     }
 
     fn link(&self, name: &str) -> Option<Link> {
-        self.scout.network.read(|network| network.link(name).cloned())
+        self.scout
+            .network
+            .read(|network| network.link(name).cloned())
     }
 
     fn post(&self, board: &Board) {
@@ -184,10 +249,10 @@ impl Interfaces {
             attached: slot.attachment.is_ok(),
             up: self.link(name).is_some_and(|link| link.is_up),
             mode: slot.mode.as_str().into(),
-            detail: slot
-                .attachment
-                .as_ref()
-                .map_or_else(|reason| Some(reason.clone()), |attached| attached.fallback.clone()),
+            detail: slot.attachment.as_ref().map_or_else(
+                |reason| Some(reason.clone()),
+                |attached| attached.fallback.clone(),
+            ),
         });
         *lock(&board.interfaces) = views.collect();
     }

@@ -27,7 +27,11 @@ struct Backlog {
     writing: bool,
 }
 
-static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog { bytes: Vec::new(), dropped: 0, writing: false });
+static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog {
+    bytes: Vec::new(),
+    dropped: 0,
+    writing: false,
+});
 static CHANGED: Condvar = Condvar::new();
 
 /// Changes the level of a running daemon.
@@ -47,7 +51,9 @@ fn targets(level: LogLevel) -> Targets {
         LogLevel::Warn => LevelFilter::WARN,
         LogLevel::Error => LevelFilter::ERROR,
     };
-    Targets::new().with_default(LevelFilter::ERROR).with_target("felis", level)
+    Targets::new()
+        .with_default(LevelFilter::ERROR)
+        .with_target("felis", level)
 }
 
 pub fn start(level: LogLevel, format: LogFormat) -> io::Result<Level> {
@@ -57,8 +63,14 @@ pub fn start(level: LogLevel, format: LogFormat) -> io::Result<Level> {
         LogFormat::Text => lines.boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
-    tracing_subscriber::registry().with(filter).with(lines).try_init().map_err(io::Error::other)?;
-    std::thread::Builder::new().name("felis-log".into()).spawn(write_out)?;
+    tracing_subscriber::registry()
+        .with(filter)
+        .with(lines)
+        .try_init()
+        .map_err(io::Error::other)?;
+    std::thread::Builder::new()
+        .name("felis-log".into())
+        .spawn(write_out)?;
     Ok(Level(handle))
 }
 
@@ -91,19 +103,28 @@ fn write_out() {
         let mut backlog = lock(&BACKLOG);
         backlog.writing = false;
         CHANGED.notify_all();
-        let mut backlog =
-            CHANGED.wait_while(backlog, |backlog| backlog.bytes.is_empty()).unwrap_or_else(PoisonError::into_inner);
-        let (bytes, dropped) = (std::mem::take(&mut backlog.bytes), std::mem::take(&mut backlog.dropped));
+        let mut backlog = CHANGED
+            .wait_while(backlog, |backlog| backlog.bytes.is_empty())
+            .unwrap_or_else(PoisonError::into_inner);
+        let (bytes, dropped) = (
+            std::mem::take(&mut backlog.bytes),
+            std::mem::take(&mut backlog.dropped),
+        );
         backlog.writing = true;
         drop(backlog);
         // Past the standard library's lock on standard output, which the process would wait for as it exits. If the
         // output is closed or full, there is nobody to tell.
         let mut rest = &bytes[..];
-        while let Ok(count @ 1..) = rustix::io::retry_on_intr(|| rustix::io::write(io::stdout(), rest)) {
+        while let Ok(count @ 1..) =
+            rustix::io::retry_on_intr(|| rustix::io::write(io::stdout(), rest))
+        {
             rest = &rest[count..];
         }
         if dropped > 0 {
-            tracing::warn!(lines = dropped, "dropped log lines, because standard output was not being read");
+            tracing::warn!(
+                lines = dropped,
+                "dropped log lines, because standard output was not being read"
+            );
         }
     }
 }
@@ -138,17 +159,26 @@ fn a_panic_in_a_task_on_another_thread_ends_the_process() {
     use std::os::unix::process::ExitStatusExt;
     const NAME: &str = "daemon::logging::a_panic_in_a_task_on_another_thread_ends_the_process";
     if std::env::var_os("FELIS_TEST_PANIC").is_some() {
-        let none = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
+        let none = rustix::process::Rlimit {
+            current: Some(0),
+            maximum: Some(0),
+        };
         rustix::process::setrlimit(rustix::process::Resource::Core, none).unwrap();
         start(LogLevel::Info, LogFormat::Text).unwrap();
         abort_on_panic();
         // Left to itself, tokio would catch this and carry on.
         let task = async { tokio::spawn(async { panic!("planted") }).await.ok() };
-        std::thread::spawn(|| crate::host::threads::runtime().unwrap().block_on(task)).join().ok();
+        std::thread::spawn(|| crate::host::threads::runtime().unwrap().block_on(task))
+            .join()
+            .ok();
         return;
     }
     let mut again = std::process::Command::new(std::env::current_exe().unwrap());
-    let output = again.args(["--exact", NAME]).env("FELIS_TEST_PANIC", "1").output().unwrap();
+    let output = again
+        .args(["--exact", NAME])
+        .env("FELIS_TEST_PANIC", "1")
+        .output()
+        .unwrap();
     assert_eq!(output.status.signal(), Some(libc::SIGABRT));
     assert!(String::from_utf8_lossy(&output.stdout).contains("planted"));
 }

@@ -79,15 +79,31 @@ pub fn run(options: &Options) -> Result<()> {
     let mut signals = Signals::listen()?;
     let (mut builder, mut watch) = (Builder::default(), Watch::default());
     watch.has_moved(&options.path);
-    let Loaded { config, warnings } = config::load(&options.path, None, &mut |check| builder.verify(check))?;
-    let level =
-        logging::start(if options.debug { LogLevel::Debug } else { config.logging.level }, config.logging.format)?;
+    let Loaded { config, warnings } =
+        config::load(&options.path, None, &mut |check| builder.verify(check))?;
+    let level = logging::start(
+        if options.debug {
+            LogLevel::Debug
+        } else {
+            config.logging.level
+        },
+        config.logging.format,
+    )?;
     logging::abort_on_panic();
     for warning in &warnings {
         tracing::warn!("{warning}");
     }
 
-    let result = startup::start(options, Setup { config, builder, watch }, level).and_then(|daemon| {
+    let result = startup::start(
+        options,
+        Setup {
+            config,
+            builder,
+            watch,
+        },
+        level,
+    )
+    .and_then(|daemon| {
         host::memory::release_unused();
         threads::wake_promptly();
         systemd::ready();
@@ -105,7 +121,12 @@ impl Daemon {
         let reloads = self.reloads.clone();
         let until_stopped = async {
             while signals.next().await == Request::Reload {
-                reloads.send(Message::Reload { dry_run: false, reply: None }).ok();
+                reloads
+                    .send(Message::Reload {
+                        dry_run: false,
+                        reply: None,
+                    })
+                    .ok();
             }
         };
         tokio::select! {

@@ -17,16 +17,26 @@ pub async fn take(
     while let Some(order) = orders.recv().await {
         let (drain_lock, core, board) = (drain_lock.clone(), core.clone(), board.clone());
         match order {
-            Order::Reload { dry_run, reply } => drop(reloader.send(Message::Reload { dry_run, reply: Some(reply) })),
+            Order::Reload { dry_run, reply } => drop(reloader.send(Message::Reload {
+                dry_run,
+                reply: Some(reply),
+            })),
             Order::Drain { vip, drain, reply } => {
-                tokio::spawn(async move { reply.send(drain_lock.set(vip, drain, &board, &core).await) });
+                tokio::spawn(
+                    async move { reply.send(drain_lock.set(vip, drain, &board, &core).await) },
+                );
             }
             Order::Check { vip, check, reply } => {
                 let asked = core.call(move |core| {
-                    let runs =
-                        core.engine.vip(&vip).into_iter().flat_map(|vip| vip.runs.iter().chain(vip.shadow_runs()));
-                    let runs = runs.filter(|run| check.as_ref().is_none_or(|name| **name == *run.check.name));
-                    runs.map(|run| (run.check.name.clone(), core.scheduler.ask(run.id))).collect::<Vec<_>>()
+                    let runs = core
+                        .engine
+                        .vip(&vip)
+                        .into_iter()
+                        .flat_map(|vip| vip.runs.iter().chain(vip.shadow_runs()));
+                    let runs = runs
+                        .filter(|run| check.as_ref().is_none_or(|name| **name == *run.check.name));
+                    runs.map(|run| (run.check.name.clone(), core.scheduler.ask(run.id)))
+                        .collect::<Vec<_>>()
                 });
                 tokio::spawn(async move {
                     let mut probes = Vec::new();

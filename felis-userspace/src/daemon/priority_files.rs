@@ -20,7 +20,9 @@ pub async fn follow(claims: Arc<Claims>, core: Handle) {
         }
         let paths: Vec<_> = known.keys().cloned().collect();
         let look = move || paths.iter().map(|path| path.exists()).collect::<Vec<_>>();
-        let Ok(found) = tokio::task::spawn_blocking(look).await else { return };
+        let Ok(found) = tokio::task::spawn_blocking(look).await else {
+            return;
+        };
         for ((path, before), exists) in known.iter_mut().zip(found) {
             news.extend((before.replace(exists) != Some(exists)).then(|| (path.clone(), exists)));
         }

@@ -65,7 +65,9 @@ struct Prepared {
 
 /// `None` without the filter, or if its table would be the same.
 fn stage(stager: Option<&mut Stager>, config: &Config, own: &Own) -> Result<Option<Staged>> {
-    stager.map_or(Ok(None), |stager| stager.stage(&filter::wanted(config), own))
+    stager.map_or(Ok(None), |stager| {
+        stager.stage(&filter::wanted(config), own)
+    })
 }
 
 impl Reloader {
@@ -74,7 +76,9 @@ impl Reloader {
         loop {
             match messages.recv_timeout(Duration::from_secs(1)) {
                 // Whoever asked has stopped waiting, and others may not have.
-                Ok(Message::Reload { reply: Some(reply), .. }) if reply.is_closed() => {}
+                Ok(Message::Reload {
+                    reply: Some(reply), ..
+                }) if reply.is_closed() => {}
                 Ok(Message::Reload { dry_run, reply }) => {
                     let report = self.attempt(dry_run);
                     if let Some(reply) = reply {
@@ -110,13 +114,19 @@ impl Reloader {
     }
 
     fn attempt(&mut self, dry_run: bool) -> view::Reload {
-        let mut report = view::Reload::new(clock::wall(Instant::now()), dry_run, lock(&self.board.config).generation);
+        let mut report = view::Reload::new(
+            clock::wall(Instant::now()),
+            dry_run,
+            lock(&self.board.config).generation,
+        );
         if !dry_run {
             systemd::reloading();
             self.watch.has_moved(&self.path);
         }
         match self.prepare(&mut report) {
-            Err(error) => (report.outcome, report.error) = (Outcome::Rejected, Some(format!("{error:#}"))),
+            Err(error) => {
+                (report.outcome, report.error) = (Outcome::Rejected, Some(format!("{error:#}")))
+            }
             Ok(None) => report.outcome = Outcome::Unchanged,
             Ok(Some(_)) if dry_run => {}
             Ok(Some(prepared)) => {
@@ -128,7 +138,10 @@ impl Reloader {
         }
         if !dry_run {
             report.pending = self.board.with_vips(|vips| {
-                vips.iter().filter(|(_, vip)| vip.shadow.is_some()).map(|(name, _)| name.clone()).collect()
+                vips.iter()
+                    .filter(|(_, vip)| vip.shadow.is_some())
+                    .map(|(name, _)| name.clone())
+                    .collect()
             });
             self.publish(&report);
             systemd::ready();
@@ -138,16 +151,28 @@ impl Reloader {
 
     /// Changes nothing. `None` if the file means what already runs.
     fn prepare(&mut self, report: &mut view::Reload) -> Result<Option<Prepared>> {
-        ensure!(!self.board.stopping.load(Ordering::Relaxed), "felis is stopping");
+        ensure!(
+            !self.board.stopping.load(Ordering::Relaxed),
+            "felis is stopping"
+        );
         let mut builder = Builder::default();
         let Loaded { config, warnings } =
-            config::load(&self.path, Some(&self.config), &mut |check| builder.verify(check))?;
+            config::load(&self.path, Some(&self.config), &mut |check| {
+                builder.verify(check)
+            })?;
         if let sections @ [_, ..] = &self.config.fixed_differences(&config)[..] {
             bail!("restart required: {} changed", sections.join(", "));
         }
-        let (prefixes, most) =
-            (config.prefixes().count(), self.stager.as_ref().map_or(usize::MAX, Stager::max_prefixes));
-        ensure!(prefixes <= most, "restart required: {prefixes} prefixes are more than xdp.max_prefixes ({most})");
+        let (prefixes, most) = (
+            config.prefixes().count(),
+            self.stager
+                .as_ref()
+                .map_or(usize::MAX, Stager::max_prefixes),
+        );
+        ensure!(
+            prefixes <= most,
+            "restart required: {prefixes} prefixes are more than xdp.max_prefixes ({most})"
+        );
 
         let plan = Plan::between(&self.config.vips, &config.vips);
         let level = Some(config.logging.level).filter(|level| *level != self.config.logging.level);
@@ -161,18 +186,38 @@ impl Reloader {
         report.log_level = level.map(|level| level.as_str().into());
         report.added = plan.added.iter().map(|vip| vip.name.clone()).collect();
         report.removed = plan.removed.iter().map(|vip| vip.name.clone()).collect();
-        report.changed = plan.changed.iter().map(|(_, vip)| vip.name.clone()).collect();
-        for (vip, prefixes, is_pending) in
-            plan.forecast(|name| self.board.vip(name).map(Arc::unwrap_or_clone), Instant::now())
-        {
+        report.changed = plan
+            .changed
+            .iter()
+            .map(|(_, vip)| vip.name.clone())
+            .collect();
+        for (vip, prefixes, is_pending) in plan.forecast(
+            |name| self.board.vip(name).map(Arc::unwrap_or_clone),
+            Instant::now(),
+        ) {
             report.pending.extend(is_pending.then(|| vip.clone()));
-            report.withdrawn.extend((!prefixes.is_empty()).then_some(view::Withdrawal { vip, prefixes }));
+            report
+                .withdrawn
+                .extend((!prefixes.is_empty()).then_some(view::Withdrawal { vip, prefixes }));
         }
-        Ok(Some(Prepared { config, plan, arrivals, staged }))
+        Ok(Some(Prepared {
+            config,
+            plan,
+            arrivals,
+            staged,
+        }))
     }
 
     /// Past the point of no return: every step is taken, whatever became of those before it.
-    fn commit(&mut self, Prepared { config, plan, arrivals, staged }: Prepared) -> Result<()> {
+    fn commit(
+        &mut self,
+        Prepared {
+            config,
+            plan,
+            arrivals,
+            staged,
+        }: Prepared,
+    ) -> Result<()> {
         self.config = config;
         if let Some(level) = &self.level {
             level.set(self.config.logging.level);
@@ -185,17 +230,34 @@ impl Reloader {
         let mut errors = self.service.block_on(self.addresses.hold(&plan));
         errors.extend(switched.err().map(|error| format!("{error:#}")));
         self.on_core(arrivals.errands())?;
-        ensure!(errors.is_empty(), "{}; felis keeps trying", text::some_of(errors));
+        ensure!(
+            errors.is_empty(),
+            "{}; felis keeps trying",
+            text::some_of(errors)
+        );
         Ok(())
     }
 
     fn switch_table(&mut self, staged: Option<Staged>) -> Result<()> {
-        let Some(staged) = staged.map(Arc::new) else { return Ok(()) };
+        let Some(staged) = staged.map(Arc::new) else {
+            return Ok(());
+        };
         let table = staged.clone();
-        let commit: Errand = Box::new(move |core| core.gate.iter_mut().for_each(|gate| gate.commit(&table)));
-        let label = |core: &mut Core, prefixes: Vec<_>| core.gate.iter_mut().for_each(|gate| gate.relabel(&prefixes));
-        self.on_core([commit].into_iter().chain(in_steps(staged.to_relabel(), label)))?;
-        self.stager.as_mut().map_or(Ok(()), |stager| stager.retire(&staged))
+        let commit: Errand =
+            Box::new(move |core| core.gate.iter_mut().for_each(|gate| gate.commit(&table)));
+        let label = |core: &mut Core, prefixes: Vec<_>| {
+            core.gate
+                .iter_mut()
+                .for_each(|gate| gate.relabel(&prefixes))
+        };
+        self.on_core(
+            [commit]
+                .into_iter()
+                .chain(in_steps(staged.to_relabel(), label)),
+        )?;
+        self.stager
+            .as_mut()
+            .map_or(Ok(()), |stager| stager.retire(&staged))
     }
 
     /// One at a time, so that no check result waits behind more than one; and with a rest as long as each took, since
@@ -207,23 +269,36 @@ impl Reloader {
                 errand(core);
                 started.elapsed()
             };
-            let took = self.core.call(timed).blocking_recv().context("felis is stopping")?;
+            let took = self
+                .core
+                .call(timed)
+                .blocking_recv()
+                .context("felis is stopping")?;
             std::thread::sleep(took.min(Duration::from_millis(1)));
         }
         Ok(())
     }
 
     fn publish(&self, report: &view::Reload) {
-        let view::Reload { outcome, generation, error, .. } = report;
+        let view::Reload {
+            outcome,
+            generation,
+            error,
+            ..
+        } = report;
         lock(&self.board.reloads)[*outcome as usize] += 1;
         let mut config = lock(&self.board.config);
         if config.generation != *generation {
             (config.generation, config.loaded_at) = (*generation, report.at);
         }
-        (config.file_changed, config.last_reload) = (*outcome == Outcome::Rejected, Some(report.clone()));
+        (config.file_changed, config.last_reload) =
+            (*outcome == Outcome::Rejected, Some(report.clone()));
         drop(config);
 
-        report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        report
+            .warnings
+            .iter()
+            .for_each(|warning| tracing::warn!("{warning}"));
         let lists = [
             ("added", &report.added),
             ("removed", &report.removed),
@@ -235,8 +310,12 @@ impl Reloader {
             .filter(|(_, names)| !names.is_empty())
             .map(|(what, names)| format!("{what} {}", text::some_of(*names)));
         let details: Vec<_> = error.clone().into_iter().chain(lists).collect();
-        let summary =
-            format!("reload {}{}{}", outcome.as_str(), if details.is_empty() { "" } else { ": " }, details.join("; "));
+        let summary = format!(
+            "reload {}{}{}",
+            outcome.as_str(),
+            if details.is_empty() { "" } else { ": " },
+            details.join("; ")
+        );
         if outcome.is_success() {
             tracing::info!(outcome = outcome.as_str(), generation, "{summary}");
         } else {

@@ -23,7 +23,9 @@ pub struct Routing {
 
 impl Routing {
     pub fn bind(config: &Config, network: &host::Shared, events: Arc<Events>) -> Result<Self> {
-        let tell = move |neighbor: &Neighbor, failure: Option<&Failure>| tell_of_bgp(&events, neighbor, failure);
+        let tell = move |neighbor: &Neighbor, failure: Option<&Failure>| {
+            tell_of_bgp(&events, neighbor, failure)
+        };
         Ok(Self {
             listeners: bgp::listen(&config.bgp)?,
             bgp: bgp::Speaker::new(config.router, &config.bgp, network.clone(), Box::new(tell)),
@@ -32,15 +34,27 @@ impl Routing {
     }
 
     pub fn feeds(&self, neighbors: &[Neighbor]) -> Vec<NeighborFeed> {
-        let feeds = neighbors.iter().cloned().zip(self.bgp.statuses()).enumerate();
+        let feeds = neighbors
+            .iter()
+            .cloned()
+            .zip(self.bgp.statuses())
+            .enumerate();
         feeds
-            .map(|(position, (neighbor, bgp))| NeighborFeed { neighbor, bgp, bfd: self.bfd.status(position) })
+            .map(|(position, (neighbor, bgp))| NeighborFeed {
+                neighbor,
+                bgp,
+                bfd: self.bfd.status(position),
+            })
             .collect()
     }
 
     /// Runs on this thread until `stop`, and then says goodbye to every router.
     pub fn run(self, routes: &Routes, board: &Board, stop: oneshot::Receiver<()>) -> Result<()> {
-        let Self { bgp, mut bfd, listeners } = self;
+        let Self {
+            bgp,
+            mut bfd,
+            listeners,
+        } = self;
         let bgp = Rc::new(bgp);
         let on_change = |position: usize, change| {
             tell_of_bfd(&board.events, &board.neighbors[position].neighbor, change);
@@ -57,7 +71,10 @@ impl Routing {
         };
         threads::wake_promptly();
         LocalSet::new().block_on(&threads::runtime()?, async {
-            let listeners = listeners.into_iter().map(tokio::net::TcpListener::from_std).collect::<Result<_, _>>()?;
+            let listeners = listeners
+                .into_iter()
+                .map(tokio::net::TcpListener::from_std)
+                .collect::<Result<_, _>>()?;
             tokio::select! {
                 () = bgp.clone().run(listeners, routes, &board.pulses.engine, stop) => {}
                 result = bfd.run(on_change) => result?,
@@ -72,10 +89,19 @@ impl Routing {
 fn tell_of_bgp(events: &Events, neighbor: &Neighbor, failure: Option<&Failure>) {
     let name = &*neighbor.name;
     match failure {
-        None => tracing::info!(neighbor = name, address = %neighbor.address, "BGP session established"),
-        Some(failure) => tracing::warn!(neighbor = name, reason = failure.to_string(), "BGP session down"),
+        None => {
+            tracing::info!(neighbor = name, address = %neighbor.address, "BGP session established")
+        }
+        Some(failure) => tracing::warn!(
+            neighbor = name,
+            reason = failure.to_string(),
+            "BGP session down"
+        ),
     }
-    let message = failure.map_or_else(|| "BGP established".into(), |failure| format!("BGP down: {failure}"));
+    let message = failure.map_or_else(
+        || "BGP established".into(),
+        |failure| format!("BGP down: {failure}"),
+    );
     events.record("neighbor", Some(neighbor.name.clone()), message);
 }
 

@@ -38,9 +38,15 @@ impl Daemon {
         self.stop_routing.send(()).ok();
         let last_steps = async {
             self.routing_done.await.ok();
-            self.addresses.clear().await.iter().for_each(|error| tracing::error!("manage_address: {error}"));
+            self.addresses
+                .clear()
+                .await
+                .iter()
+                .for_each(|error| tracing::error!("manage_address: {error}"));
         };
-        tokio::time::timeout(Duration::from_secs(20), last_steps).await.context("stopping took too long")?;
+        tokio::time::timeout(Duration::from_secs(20), last_steps)
+            .await
+            .context("stopping took too long")?;
         tracing::info!("stopped");
         Ok(())
     }
@@ -48,10 +54,19 @@ impl Daemon {
 
 /// Returns once the withdrawals are out and, if that matters, no VIP's packet has passed for half a second.
 async fn until_quiet(board: &Board, watch_traffic: bool) {
-    while board.neighbors.iter().any(|feed| feed.bgp.borrow().routes > 0) {
+    while board
+        .neighbors
+        .iter()
+        .any(|feed| feed.bgp.borrow().routes > 0)
+    {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
-    let passed = || board.traffic().filter(|_| board.is_counting()).map(|reading| reading.grand_total().passed_packets);
+    let passed = || {
+        board
+            .traffic()
+            .filter(|_| board.is_counting())
+            .map(|reading| reading.grand_total().passed_packets)
+    };
     let mut before = passed();
     if !watch_traffic {
         return;

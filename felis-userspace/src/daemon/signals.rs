@@ -24,7 +24,9 @@ impl Signals {
     pub async fn next(&mut self) -> Request {
         std::future::poll_fn(|context| {
             let mut signals = self.0.iter_mut();
-            let ready = signals.find_map(|(request, signal)| signal.poll_recv(context).is_ready().then_some(*request));
+            let ready = signals.find_map(|(request, signal)| {
+                signal.poll_recv(context).is_ready().then_some(*request)
+            });
             ready.map_or(Poll::Pending, Poll::Ready)
         })
         .await

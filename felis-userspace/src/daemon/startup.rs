@@ -37,7 +37,11 @@ use crate::{
 
 /// Must be called within the engine's runtime.
 pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> Result<Daemon> {
-    let Setup { config, mut builder, watch } = setup;
+    let Setup {
+        config,
+        mut builder,
+        watch,
+    } = setup;
     let descriptors = privileges::raise_limits();
     let state_lock = host::lock_directory(&config.paths.state_dir).context("paths.state_dir")?;
     let (drain_lock, drains) = DrainLock::open(&config.paths.state_dir)?;
@@ -47,26 +51,51 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
     network.set_vips(config.prefixes());
     let netlink = service.block_on(async {
         let netlink = Netlink::open()?;
-        tokio::spawn(Follower::start(netlink.clone(), network.clone()).await?.run());
+        tokio::spawn(
+            Follower::start(netlink.clone(), network.clone())
+                .await?
+                .run(),
+        );
         anyhow::Ok(netlink)
     })?;
-    let mut filter = filter::load(options, &config, Scout::new(&config, netlink.clone(), network.clone()), &service)?;
+    let mut filter = filter::load(
+        options,
+        &config,
+        Scout::new(&config, netlink.clone(), network.clone()),
+        &service,
+    )?;
     let mut listeners = bind_http(options, &config)?;
     listeners.push((socket, Scope::Everything));
     let events = Arc::new(Events::default());
     let routing = Routing::bind(&config, &network, events.clone())?;
 
     let (feeds, meter) = (routing.feeds(&config.bgp.neighbors), filter.meter.take());
-    let board = Arc::new(Board::new(config.router, &options.path, feeds, meter, network.clone(), events));
+    let board = Arc::new(Board::new(
+        config.router,
+        &options.path,
+        feeds,
+        meter,
+        network.clone(),
+        events,
+    ));
     *lock(&board.drains) = drains.clone();
-    filter.interfaces.as_mut().map(|interfaces| interfaces.attach(&board)).transpose()?;
+    filter
+        .interfaces
+        .as_mut()
+        .map(|interfaces| interfaces.attach(&board))
+        .transpose()?;
     reduce_privileges(options, &config, filter.gate.is_some())?;
 
     let plan = Plan::between(&BTreeMap::new(), &config.vips);
-    let addresses = Addresses::new(Keeper::new(netlink, network.clone(), &config.paths.state_dir));
+    let addresses = Addresses::new(Keeper::new(
+        netlink,
+        network.clone(),
+        &config.paths.state_dir,
+    ));
     // What fails here is logged, and tried again, once the service thread runs.
     service.block_on(addresses.hold(&plan));
-    let (scheduler, findings) = Scheduler::new(Environment::new(network.clone(), &config, descriptors))?;
+    let (scheduler, findings) =
+        Scheduler::new(Environment::new(network.clone(), &config, descriptors))?;
     let (handle, inputs) = core::channel(findings);
     let (routes, claims) = (Arc::new(Routes::default()), Arc::new(Claims::default()));
     let mut core = Core {
@@ -78,14 +107,29 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         board: board.clone(),
         durations: Default::default(),
     };
-    Arrivals::build(&plan, &mut builder)?.errands().for_each(|errand| errand(&mut core));
+    Arrivals::build(&plan, &mut builder)?
+        .errands()
+        .for_each(|errand| errand(&mut core));
 
-    let ((reloads, messages), (orders, order_queue)) = (mpsc::channel(), tokio::sync::mpsc::channel(16));
+    let ((reloads, messages), (orders, order_queue)) =
+        (mpsc::channel(), tokio::sync::mpsc::channel(16));
     for (listener, scope) in listeners {
-        let serving = api::serve(listener, scope, board.clone(), config.api.clone(), orders.clone());
+        let serving = api::serve(
+            listener,
+            scope,
+            board.clone(),
+            config.api.clone(),
+            orders.clone(),
+        );
         service.spawn(async { serving.await.expect("a bound socket can be polled") });
     }
-    service.spawn(orders::take(order_queue, drain_lock, reloads.clone(), handle.clone(), board.clone()));
+    service.spawn(orders::take(
+        order_queue,
+        drain_lock,
+        reloads.clone(),
+        handle.clone(),
+        board.clone(),
+    ));
     service.spawn(addresses.clone().keep(claims.clone(), network));
     service.spawn(priority_files::follow(claims, handle.clone()));
     service.spawn(supervisor::report(board.clone()));
@@ -96,8 +140,10 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         service.spawn(filter::relay_log(logger));
     }
 
-    let (vips, neighbors) =
-        (text::count(config.vips.len(), "VIP"), text::count(config.bgp.neighbors.len(), "neighbor"));
+    let (vips, neighbors) = (
+        text::count(config.vips.len(), "VIP"),
+        text::count(config.bgp.neighbors.len(), "neighbor"),
+    );
     tracing::info!(version = crate::VERSION, api = %config.api.listen, "started with {vips} and {neighbors}");
     let shutdown_wait = config.bgp.shutdown_wait;
     let reloader = Reloader {
@@ -114,37 +160,75 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
     };
     let ((stop_routing, stop), (done, routing_done)) = (oneshot::channel(), oneshot::channel());
     threads::spawn("felis-reload", move || reloader.run(&messages))?;
-    threads::spawn("felis-service", move || service.block_on(std::future::pending()))?;
-    threads::spawn("felis-routing", move || drop(done.send(routing.run(&routes, &board, stop))))?;
+    threads::spawn("felis-service", move || {
+        service.block_on(std::future::pending())
+    })?;
+    threads::spawn("felis-routing", move || {
+        drop(done.send(routing.run(&routes, &board, stop)))
+    })?;
     let held = (state_lock, socket_claim, filter.pins);
-    Ok(Daemon { core, inputs, reloads, addresses, shutdown_wait, stop_routing, routing_done, _held: held })
+    Ok(Daemon {
+        core,
+        inputs,
+        reloads,
+        addresses,
+        shutdown_wait,
+        stop_routing,
+        routing_done,
+        _held: held,
+    })
 }
 
 fn bind_http(options: &Options, config: &Config) -> Result<Vec<(Listener, Scope)>> {
     let wanted = [
         (Some(config.api.listen), "api.listen", Scope::Everything),
-        (options.metrics_address, "--metrics-bind-address", Scope::Metrics),
-        (options.health_address, "--health-probe-bind-address", Scope::Health),
+        (
+            options.metrics_address,
+            "--metrics-bind-address",
+            Scope::Metrics,
+        ),
+        (
+            options.health_address,
+            "--health-probe-bind-address",
+            Scope::Health,
+        ),
     ];
-    let wanted: Vec<_> =
-        wanted.into_iter().filter_map(|(address, setting, scope)| Some((address?, setting, scope))).collect();
+    let wanted: Vec<_> = wanted
+        .into_iter()
+        .filter_map(|(address, setting, scope)| Some((address?, setting, scope)))
+        .collect();
     let overlap = |a: SocketAddr, b: SocketAddr| {
-        let covers = |a: SocketAddr, b: SocketAddr| a.ip().is_unspecified() && (a.is_ipv6() || b.is_ipv4());
+        let covers =
+            |a: SocketAddr, b: SocketAddr| a.ip().is_unspecified() && (a.is_ipv6() || b.is_ipv4());
         a.port() == b.port() && a.port() != 0 && (a.ip() == b.ip() || covers(a, b) || covers(b, a))
     };
     for (at, (address, setting, _)) in wanted.iter().enumerate() {
-        if let Some((other, earlier, _)) = wanted[..at].iter().find(|(other, ..)| overlap(*address, *other)) {
-            bail!("{setting} ({address}) clashes with {earlier} ({other}); give each a port of its own");
+        if let Some((other, earlier, _)) = wanted[..at]
+            .iter()
+            .find(|(other, ..)| overlap(*address, *other))
+        {
+            bail!(
+                "{setting} ({address}) clashes with {earlier} ({other}); give each a port of its own"
+            );
         }
     }
-    wanted.into_iter().map(|(address, setting, scope)| Ok((Listener::tcp(address, setting)?, scope))).collect()
+    wanted
+        .into_iter()
+        .map(|(address, setting, scope)| Ok((Listener::tcp(address, setting)?, scope)))
+        .collect()
 }
 
 fn reduce_privileges(options: &Options, config: &Config, filter: bool) -> Result<()> {
-    let mut files = vec![(options.path.as_path(), Access::READ_OK), (&config.paths.state_dir, Access::WRITE_OK)];
+    let mut files = vec![
+        (options.path.as_path(), Access::READ_OK),
+        (&config.paths.state_dir, Access::WRITE_OK),
+    ];
     let vips = config.vips.values();
-    files.extend(vips.filter_map(|vip| Some((vip.policy.lower_priority_file.as_deref()?, Access::EXISTS))));
-    let kept = privileges::reduce(&privileges::Needs { filter, files }).context("cannot give up privileges")?;
+    files.extend(
+        vips.filter_map(|vip| Some((vip.policy.lower_priority_file.as_deref()?, Access::EXISTS))),
+    );
+    let kept = privileges::reduce(&privileges::Needs { filter, files })
+        .context("cannot give up privileges")?;
     let names: Vec<_> = kept.iter_names().map(|(name, _)| name).collect();
     tracing::debug!(kept = names.join(" "), "gave up the other capabilities");
     Ok(())

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::{api::Board, bgp::SessionState, clock::Pulse, engine::State, host::systemd, sync::lock, text};
+use crate::{
+    api::Board, bgp::SessionState, clock::Pulse, engine::State, host::systemd, sync::lock, text,
+};
 
 /// Keeps the status line current, and feeds the watchdog for as long as `/healthz` would pass.
 pub async fn report(board: Arc<Board>) {
@@ -31,13 +33,25 @@ fn status_line(board: &Board) -> String {
     });
     let counts = [State::Announced, State::Pessimized, State::Withdrawn]
         .map(|s| format!("{} {}", states[s as usize], s.as_str()));
-    let up = board.neighbors.iter().filter(|feed| feed.bgp.borrow().state == SessionState::Established).count();
+    let up = board
+        .neighbors
+        .iter()
+        .filter(|feed| feed.bgp.borrow().state == SessionState::Established)
+        .count();
     let parts = [
         Some(format!("VIPs: {}", counts.join(", "))),
-        Some(format!("neighbors: {up} of {} established", board.neighbors.len())),
-        lock(&board.drains).node.is_some().then(|| "node drained".into()),
+        Some(format!(
+            "neighbors: {up} of {} established",
+            board.neighbors.len()
+        )),
+        lock(&board.drains)
+            .node
+            .is_some()
+            .then(|| "node drained".into()),
         (pending > 0).then(|| format!("{} pending", text::count(pending, "VIP"))),
-        lock(&board.config).file_changed.then(|| "the file is edited and not loaded".into()),
+        lock(&board.config)
+            .file_changed
+            .then(|| "the file is edited and not loaded".into()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }

@@ -12,7 +12,12 @@ pub struct Watch {
 #[derive(PartialEq)]
 enum Signature {
     Missing,
-    File { device: u64, inode: u64, size: u64, changed: (i64, i64) },
+    File {
+        device: u64,
+        inode: u64,
+        size: u64,
+        changed: (i64, i64),
+    },
 }
 
 impl Watch {
@@ -22,8 +27,10 @@ impl Watch {
         /// must not read before it has passed.
         const GRAIN: Duration = Duration::from_millis(20);
         let about = std::fs::metadata(path).ok();
-        let is_fresh =
-            about.as_ref().and_then(|about| about.modified().ok()?.elapsed().ok()).is_some_and(|age| age < GRAIN);
+        let is_fresh = about
+            .as_ref()
+            .and_then(|about| about.modified().ok()?.elapsed().ok())
+            .is_some_and(|age| age < GRAIN);
         if is_fresh {
             std::thread::sleep(GRAIN);
         }

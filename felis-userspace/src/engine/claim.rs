@@ -19,15 +19,25 @@ pub enum Claim {
 
 impl Claim {
     pub fn of(vip: &Vip) -> impl Iterator<Item = Self> {
-        let on = |interface: &Interface, prefix: &ipnet::IpNet| Self::Address(interface.clone(), prefix.addr());
-        let addresses =
-            vip.managed_on.iter().flat_map(move |interface| vip.prefixes.iter().map(move |p| on(interface, p)));
+        let on = |interface: &Interface, prefix: &ipnet::IpNet| {
+            Self::Address(interface.clone(), prefix.addr())
+        };
+        let addresses = vip
+            .managed_on
+            .iter()
+            .flat_map(move |interface| vip.prefixes.iter().map(move |p| on(interface, p)));
         addresses.chain(vip.policy.lower_priority_file.clone().map(Self::File))
     }
 
     /// A governing definition keeps its claims while another is in shadow: its checks may depend on them.
     pub(super) fn held_by(vip: &VipStatus) -> BTreeSet<Self> {
-        Self::of(&vip.definition).chain(vip.shadow.iter().flat_map(|shadow| Self::of(&shadow.definition))).collect()
+        Self::of(&vip.definition)
+            .chain(
+                vip.shadow
+                    .iter()
+                    .flat_map(|shadow| Self::of(&shadow.definition)),
+            )
+            .collect()
     }
 }
 
@@ -40,14 +50,24 @@ impl Claims {
         self.0.get(claim).into_iter().flatten().cloned().collect()
     }
 
-    pub fn exchange(&mut self, vip: &Name, old: &BTreeSet<Claim>, new: &BTreeSet<Claim>, outputs: &mut Vec<Output>) {
+    pub fn exchange(
+        &mut self,
+        vip: &Name,
+        old: &BTreeSet<Claim>,
+        new: &BTreeSet<Claim>,
+        outputs: &mut Vec<Output>,
+    ) {
         for claim in new.difference(old) {
             let holders = self.0.entry(claim.clone()).or_default();
             outputs.extend(holders.is_empty().then(|| Output::Claim(claim.clone())));
             holders.insert(vip.clone());
         }
         for claim in old.difference(new) {
-            if self.0.get_mut(claim).is_some_and(|holders| holders.remove(vip) && holders.is_empty()) {
+            if self
+                .0
+                .get_mut(claim)
+                .is_some_and(|holders| holders.remove(vip) && holders.is_empty())
+            {
                 self.0.remove(claim);
                 outputs.push(Output::Release(claim.clone()));
             }

@@ -24,8 +24,19 @@ pub struct Cohort {
 
 impl Cohort {
     pub(super) fn new(prefixes: Arc<[IpNet]>, dropping: bool, outputs: &mut Vec<Output>) -> Self {
-        outputs.extend(prefixes.iter().copied().map(if dropping { Output::Close } else { Output::Open }));
-        Self { prefixes, route: None, dropping, probation: Some(Vec::new()), awaits_switch: true, withdrawn_at: None }
+        outputs.extend(prefixes.iter().copied().map(if dropping {
+            Output::Close
+        } else {
+            Output::Open
+        }));
+        Self {
+            prefixes,
+            route: None,
+            dropping,
+            probation: Some(Vec::new()),
+            awaits_switch: true,
+            withdrawn_at: None,
+        }
     }
 
     pub fn has_earned(&self) -> bool {
@@ -33,7 +44,9 @@ impl Cohort {
     }
 
     pub(super) fn count(&mut self, run: &Run, outcome: Outcome) {
-        let Some(tallies) = &mut self.probation else { return };
+        let Some(tallies) = &mut self.probation else {
+            return;
+        };
         let known = tallies.iter().position(|(id, _)| *id == run.id);
         let position = known.unwrap_or_else(|| {
             tallies.push((run.id, Tally::default()));
@@ -50,8 +63,16 @@ impl Cohort {
 
     /// Ends the probation if the results since it began satisfy the policy by themselves.
     pub(super) fn try_to_earn(&mut self, policy: &Expression, runs: &[Run]) {
-        let Some(tallies) = self.probation.as_ref().filter(|_| !self.awaits_switch) else { return };
-        let verdict = |at: usize, negated| tallies.iter().find(|(id, _)| *id == runs[at].id)?.1.verdict(negated);
+        let Some(tallies) = self.probation.as_ref().filter(|_| !self.awaits_switch) else {
+            return;
+        };
+        let verdict = |at: usize, negated| {
+            tallies
+                .iter()
+                .find(|(id, _)| *id == runs[at].id)?
+                .1
+                .verdict(negated)
+        };
         if policy.evaluate(&verdict) == Some(true) {
             self.probation = None;
         }
@@ -76,7 +97,11 @@ impl Cohort {
             outputs.extend(prefixes.clone().map(Output::Open));
         }
         if route != self.route.as_ref() {
-            outputs.extend(prefixes.clone().map(|prefix| Output::Route(prefix, route.cloned())));
+            outputs.extend(
+                prefixes
+                    .clone()
+                    .map(|prefix| Output::Route(prefix, route.cloned())),
+            );
             self.route = route.cloned();
         }
         if dropping && !self.dropping {
@@ -92,7 +117,8 @@ impl Cohort {
 
     /// Withdraws and forgets the prefixes that `stays` refuses.
     pub(super) fn retain(&mut self, stays: impl Fn(&IpNet) -> bool, outputs: &mut Vec<Output>) {
-        let (kept, gone): (Vec<IpNet>, Vec<IpNet>) = self.prefixes.iter().partition(|prefix| stays(prefix));
+        let (kept, gone): (Vec<IpNet>, Vec<IpNet>) =
+            self.prefixes.iter().partition(|prefix| stays(prefix));
         if self.route.is_some() {
             outputs.extend(gone.iter().map(|prefix| Output::Route(*prefix, None)));
         }

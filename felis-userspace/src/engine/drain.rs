@@ -16,8 +16,14 @@ pub struct Drain {
 
 impl fmt::Display for Drain {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.withdraw { "drained with --withdraw" } else { "drained" })?;
-        self.reason.as_ref().map_or(Ok(()), |reason| write!(f, ": {}", crate::text::one_line(reason)))
+        f.write_str(if self.withdraw {
+            "drained with --withdraw"
+        } else {
+            "drained"
+        })?;
+        self.reason.as_ref().map_or(Ok(()), |reason| {
+            write!(f, ": {}", crate::text::one_line(reason))
+        })
     }
 }
 
@@ -31,7 +37,10 @@ pub struct Drains {
 impl Drains {
     /// The stronger of the two locks that can hold a VIP.
     pub fn on(&self, vip: &str) -> Option<&Arc<Drain>> {
-        self.node.iter().chain(self.vips.get(vip)).max_by_key(|drain| drain.withdraw)
+        self.node
+            .iter()
+            .chain(self.vips.get(vip))
+            .max_by_key(|drain| drain.withdraw)
     }
 
     /// Sets or lifts a VIP's lock or, without one, the node's.

@@ -110,7 +110,8 @@ impl Tally {
             Outcome::Fail | Outcome::NoAddress => {
                 (self.passes, self.failures) = (0, self.failures.saturating_add(1));
                 if self.failures >= check.fall {
-                    (self.health, self.by_default) = (Health::Unhealthy, outcome == Outcome::NoAddress);
+                    (self.health, self.by_default) =
+                        (Health::Unhealthy, outcome == Outcome::NoAddress);
                 }
             }
         }
@@ -136,7 +137,9 @@ pub struct Latency {
 }
 
 impl Latency {
-    pub const BOUNDS: [f64; 12] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0];
+    pub const BOUNDS: [f64; 12] = [
+        0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0,
+    ];
 
     fn observe(&mut self, took: Duration) {
         let seconds = took.as_secs_f64();
@@ -169,7 +172,16 @@ impl Run {
 
     pub(super) fn new(id: CheckId, check: Arc<Check>, now: Instant) -> Self {
         let latency = check.detailed_metrics.then(Box::default);
-        Self { id, check, tally: Tally::default(), totals: [0; 3], last: None, latency, started: now, evidence_at: now }
+        Self {
+            id,
+            check,
+            tally: Tally::default(),
+            totals: [0; 3],
+            last: None,
+            latency,
+            started: now,
+            evidence_at: now,
+        }
     }
 
     pub(super) fn record(&mut self, report: Report, now: Instant) {
@@ -180,7 +192,9 @@ impl Run {
             if let Some(latency) = &mut self.latency {
                 latency.observe(report.took);
             }
-        } else if now.duration_since(self.evidence_at) >= Self::EVIDENCE_LIFE.max(3 * self.check.interval) {
+        } else if now.duration_since(self.evidence_at)
+            >= Self::EVIDENCE_LIFE.max(3 * self.check.interval)
+        {
             self.tally = Tally::default();
         }
         self.last = Some((now, report));
@@ -189,7 +203,9 @@ impl Run {
     /// When a check in shadow that is still unknown counts as unhealthy.
     pub(super) fn deadline(&self) -> Option<Instant> {
         let patience = self.check.interval * 4 * self.check.rise.max(self.check.fall);
-        self.started.checked_add(patience).filter(|_| self.tally.health == Health::Unknown)
+        self.started
+            .checked_add(patience)
+            .filter(|_| self.tally.health == Health::Unknown)
     }
 
     pub(super) fn give_up(&mut self) {
@@ -201,10 +217,17 @@ impl Run {
         let (name, health) = (&self.check.name, self.tally.health);
         match (&self.last, health) {
             (None, _) => format!("check {name} has no result yet"),
-            (Some((_, last)), Health::Unknown | Health::Unhealthy) if last.outcome == Outcome::Pass => {
-                format!("check {name} has passed {} of {} times in a row", self.tally.passes, self.check.rise)
+            (Some((_, last)), Health::Unknown | Health::Unhealthy)
+                if last.outcome == Outcome::Pass =>
+            {
+                format!(
+                    "check {name} has passed {} of {} times in a row",
+                    self.tally.passes, self.check.rise
+                )
             }
-            (Some((_, last)), Health::Unknown) => format!("check {name} has no verdict: {}", last.detail),
+            (Some((_, last)), Health::Unknown) => {
+                format!("check {name} has no verdict: {}", last.detail)
+            }
             (Some((_, last)), _) => format!("check {name} is {}: {}", health.as_str(), last.detail),
         }
     }

@@ -87,7 +87,10 @@ impl Engine {
     pub fn new(drains: Drains) -> Self {
         Self {
             vips: BTreeMap::new(),
-            around: Surroundings { drains, ..Surroundings::default() },
+            around: Surroundings {
+                drains,
+                ..Surroundings::default()
+            },
             claims: Claims::default(),
             timers: BTreeSet::new(),
             last_id: CheckId(0),
@@ -125,13 +128,23 @@ impl Engine {
     /// Sets or lifts a VIP's lock or, without one, the node's.
     pub fn handle_drain(&mut self, vip: Option<&Name>, drain: Option<Arc<Drain>>, now: Instant) {
         self.around.drains.set(vip, drain);
-        self.revisit(vip.map_or_else(|| self.vips.keys().cloned().collect(), |vip| vec![vip.clone()]), now);
+        self.revisit(
+            vip.map_or_else(
+                || self.vips.keys().cloned().collect(),
+                |vip| vec![vip.clone()],
+            ),
+            now,
+        );
     }
 
     /// A lower-priority file is there, or is not. It may be reported before any VIP claims it.
     pub fn handle_file(&mut self, path: &Path, exists: bool, now: Instant) {
         let files = &mut self.around.files;
-        let is_news = if exists { files.insert(path.to_owned()) } else { files.remove(path) };
+        let is_news = if exists {
+            files.insert(path.to_owned())
+        } else {
+            files.remove(path)
+        };
         if is_news {
             self.revisit(self.claims.holders(&Claim::File(path.to_owned())), now);
         }
@@ -141,7 +154,10 @@ impl Engine {
     pub fn handle_stop(&mut self, now: Instant) {
         self.around.stopping = true;
         self.revisit(self.vips.keys().cloned().collect(), now);
-        let runs = self.vips.values().flat_map(|vip| vip.runs.iter().chain(vip.shadow_runs()));
+        let runs = self
+            .vips
+            .values()
+            .flat_map(|vip| vip.runs.iter().chain(vip.shadow_runs()));
         self.outputs.extend(runs.map(|run| Output::Stop(run.id)));
         self.timers.clear();
     }
@@ -167,7 +183,9 @@ impl Engine {
         // Until `update` has seen what is still needed, the VIP holds both the old claims and the new.
         let both = old.iter().cloned().chain(Claim::of(&vip)).collect();
         self.claims.exchange(&name, &old, &both, &mut self.outputs);
-        self.vips.entry(name.clone()).or_insert_with(|| VipStatus::new(vip.clone(), now));
+        self.vips
+            .entry(name.clone())
+            .or_insert_with(|| VipStatus::new(vip.clone(), now));
         self.update(&name, now, |status, ids, outputs| {
             status.redefine(vip, ids, now, outputs);
             true
@@ -176,7 +194,9 @@ impl Engine {
     }
 
     fn remove(&mut self, name: &Name) {
-        let Some(mut status) = self.vips.remove(name) else { return };
+        let Some(mut status) = self.vips.remove(name) else {
+            return;
+        };
         let held = Claim::held_by(&status);
         if let Some(at) = status.deadline() {
             self.timers.remove(&(at, name.clone()));
@@ -208,16 +228,24 @@ impl Engine {
         now: Instant,
         change: impl FnOnce(&mut VipStatus, &mut CheckId, &mut Vec<Output>) -> bool,
     ) {
-        let Some(status) = self.vips.get_mut(name) else { return };
+        let Some(status) = self.vips.get_mut(name) else {
+            return;
+        };
         let timer = status.deadline();
         if !change(status, &mut self.last_id, &mut self.outputs) {
             return;
         }
-        let in_shadow = status.shadow.as_ref().map(|shadow| [status.definition.clone(), shadow.definition.clone()]);
+        let in_shadow = status
+            .shadow
+            .as_ref()
+            .map(|shadow| [status.definition.clone(), shadow.definition.clone()]);
         status.promote(now, &mut self.outputs);
         status.settle(&self.around, now, &mut self.outputs);
 
-        let (next, switched) = (status.deadline().filter(|_| !self.around.stopping), status.shadow.is_none());
+        let (next, switched) = (
+            status.deadline().filter(|_| !self.around.stopping),
+            status.shadow.is_none(),
+        );
         if next != timer {
             if let Some(at) = timer {
                 self.timers.remove(&(at, name.clone()));
@@ -225,7 +253,10 @@ impl Engine {
             self.timers.extend(next.map(|at| (at, name.clone())));
         }
         if let Some(definitions) = in_shadow.filter(|_| switched) {
-            self.release_unneeded(name, &definitions.iter().flat_map(|vip| Claim::of(vip)).collect());
+            self.release_unneeded(
+                name,
+                &definitions.iter().flat_map(|vip| Claim::of(vip)).collect(),
+            );
         }
         self.outputs.push(Output::Touched(name.clone()));
     }

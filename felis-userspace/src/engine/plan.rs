@@ -35,7 +35,11 @@ impl Plan {
                 Some(_) => {}
             }
         }
-        plan.removed.extend(old.values().filter(|vip| !new.contains_key(&vip.name)).cloned());
+        plan.removed.extend(
+            old.values()
+                .filter(|vip| !new.contains_key(&vip.name))
+                .cloned(),
+        );
         plan
     }
 
@@ -50,17 +54,31 @@ impl Plan {
 
     /// How many checks are new in this plan.
     pub fn new_checks(&self) -> usize {
-        let changed =
-            self.changed.iter().map(|(old, new)| new.checks.iter().filter(|c| !old.checks.contains(c)).count());
-        changed.chain(self.added.iter().map(|vip| vip.checks.len())).sum()
+        let changed = self.changed.iter().map(|(old, new)| {
+            new.checks
+                .iter()
+                .filter(|c| !old.checks.contains(c))
+                .count()
+        });
+        changed
+            .chain(self.added.iter().map(|vip| vip.checks.len()))
+            .sum()
     }
 
     /// The edits to make before the filter's table changes: a prefix is withdrawn while the filter still knows it,
     /// and before another VIP takes it.
     pub fn releases(&self) -> Vec<Edit> {
-        let trims = self.changed.iter().filter(|(old, new)| old.prefixes != new.prefixes);
-        let removals = self.removed.iter().map(|vip| Edit::Remove(vip.name.clone()));
-        removals.chain(trims.map(|(_, new)| Edit::Trim(new.clone()))).collect()
+        let trims = self
+            .changed
+            .iter()
+            .filter(|(old, new)| old.prefixes != new.prefixes);
+        let removals = self
+            .removed
+            .iter()
+            .map(|vip| Edit::Remove(vip.name.clone()));
+        removals
+            .chain(trims.map(|(_, new)| Edit::Trim(new.clone())))
+            .collect()
     }
 
     /// What making the plan would do to the VIPs that it removes or changes, given how they are now: the prefixes
@@ -70,11 +88,21 @@ impl Plan {
         status: impl Fn(&Name) -> Option<VipStatus> + 'a,
         now: Instant,
     ) -> impl Iterator<Item = (Name, Vec<IpNet>, bool)> + 'a {
-        let removals = self.removed.iter().map(|vip| (&vip.name, Edit::Remove(vip.name.clone())));
-        let edits = removals.chain(self.changed.iter().map(|(_, new)| (&new.name, Edit::Put(new.clone()))));
+        let removals = self
+            .removed
+            .iter()
+            .map(|vip| (&vip.name, Edit::Remove(vip.name.clone())));
+        let edits = removals.chain(
+            self.changed
+                .iter()
+                .map(|(_, new)| (&new.name, Edit::Put(new.clone()))),
+        );
         edits.filter_map(move |(name, edit)| {
             let status = status(name)?;
-            let mut engine = Engine::new(Drains { node: status.drain.clone(), ..Drains::default() });
+            let mut engine = Engine::new(Drains {
+                node: status.drain.clone(),
+                ..Drains::default()
+            });
             engine.last_id = CheckId(u64::MAX / 2);
             engine.vips.insert(name.clone(), status);
             engine.handle_edit(edit, now);
@@ -82,7 +110,11 @@ impl Plan {
                 Output::Route(prefix, None) => Some(*prefix),
                 _ => None,
             });
-            Some((name.clone(), withdrawn.collect(), engine.vip(name).is_some_and(|vip| vip.shadow.is_some())))
+            Some((
+                name.clone(),
+                withdrawn.collect(),
+                engine.vip(name).is_some_and(|vip| vip.shadow.is_some()),
+            ))
         })
     }
 }

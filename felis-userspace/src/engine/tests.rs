@@ -13,7 +13,10 @@ struct Bench {
 impl Bench {
     /// One VIP, `v`, with these keys.
     fn new(keys: &str) -> Self {
-        let mut bench = Self { engine: Engine::new(Drains::default()), now: Instant::now() };
+        let mut bench = Self {
+            engine: Engine::new(Drains::default()),
+            now: Instant::now(),
+        };
         bench.put(keys);
         bench
     }
@@ -26,8 +29,14 @@ impl Bench {
 
     /// Checks are numbered from 1 as they start, in order of name.
     fn report(&mut self, check: u64, outcome: Outcome) -> State {
-        let report = Report { outcome, detail: "detail".into(), took: Duration::ZERO, facts: Facts::default() };
-        self.engine.handle_report(&"v".into(), CheckId(check), report, self.now);
+        let report = Report {
+            outcome,
+            detail: "detail".into(),
+            took: Duration::ZERO,
+            facts: Facts::default(),
+        };
+        self.engine
+            .handle_report(&"v".into(), CheckId(check), report, self.now);
         self.vip().state
     }
 
@@ -41,14 +50,18 @@ const WITHDRAWN_ON_FAILURE: &str = "prefix: 198.51.100.1, policy: { fail_action:
 #[test]
 fn only_results_in_a_row_count() {
     use Outcome::{Fail, Pass, Unmade};
-    let mut bench = Bench::new(&format!("{WITHDRAWN_ON_FAILURE}, check: {{ type: always, rise: 2, fall: 2 }}"));
-    let states = [Pass, Fail, Pass, Unmade, Pass, Fail, Pass, Fail, Fail].map(|outcome| bench.report(1, outcome) as u8);
+    let mut bench = Bench::new(&format!(
+        "{WITHDRAWN_ON_FAILURE}, check: {{ type: always, rise: 2, fall: 2 }}"
+    ));
+    let states = [Pass, Fail, Pass, Unmade, Pass, Fail, Pass, Fail, Fail]
+        .map(|outcome| bench.report(1, outcome) as u8);
     assert_eq!(states, [0, 0, 0, 0, 1, 1, 1, 1, 0]);
 }
 
 #[test]
 fn a_negated_check_must_have_a_verdict_of_its_targets_own() {
-    let checks = "checks: [{ type: always, name: maintenance, fall: 1 }], checks_policy: '!maintenance'";
+    let checks =
+        "checks: [{ type: always, name: maintenance, fall: 1 }], checks_policy: '!maintenance'";
     let mut bench = Bench::new(&format!("{WITHDRAWN_ON_FAILURE}, {checks}"));
     assert_eq!(bench.vip().reason(), "check maintenance has no result yet");
     assert_eq!(bench.report(1, Outcome::NoAddress), State::Withdrawn);
@@ -59,40 +72,63 @@ fn a_negated_check_must_have_a_verdict_of_its_targets_own() {
 
 #[test]
 fn a_verdict_outlives_its_evidence_by_thirty_seconds() {
-    let mut bench = Bench::new(&format!("{WITHDRAWN_ON_FAILURE}, check: {{ type: always, fall: 1 }}"));
+    let mut bench = Bench::new(&format!(
+        "{WITHDRAWN_ON_FAILURE}, check: {{ type: always, fall: 1 }}"
+    ));
     bench.report(1, Outcome::Pass);
     bench.now += Duration::from_secs(29);
     assert_eq!(bench.report(1, Outcome::Unmade), State::Announced);
     bench.now += Duration::from_secs(1);
-    assert_eq!((bench.report(1, Outcome::Unmade), bench.vip().health), (State::Withdrawn, Health::Unknown));
+    assert_eq!(
+        (bench.report(1, Outcome::Unmade), bench.vip().health),
+        (State::Withdrawn, Health::Unknown)
+    );
     assert_eq!(bench.report(1, Outcome::Pass), State::Announced);
 }
 
 #[test]
 fn stopping_withdraws_and_leaves_the_filter_open() {
-    let mut bench = Bench::new(&format!("{WITHDRAWN_ON_FAILURE}, check: {{ type: always }}"));
+    let mut bench = Bench::new(&format!(
+        "{WITHDRAWN_ON_FAILURE}, check: {{ type: always }}"
+    ));
     bench.report(1, Outcome::Pass);
     bench.engine.take_outputs();
     bench.engine.handle_stop(bench.now);
     assert_eq!(bench.report(1, Outcome::Pass), State::Withdrawn);
     let outputs = bench.engine.take_outputs();
     assert!(
-        matches!(outputs[..], [Output::Route(_, None), Output::Transition { .. }, Output::Touched(_), Output::Stop(_)]),
+        matches!(
+            outputs[..],
+            [
+                Output::Route(_, None),
+                Output::Transition { .. },
+                Output::Touched(_),
+                Output::Stop(_)
+            ]
+        ),
         "{outputs:?}"
     );
 }
 
 #[test]
 fn a_managed_address_stays_while_the_checks_that_need_it_govern() {
-    let keys = |prefixes| format!("prefixes: [{prefixes}], manage_address: true, check: {{ type: always }}");
-    let released =
-        |outputs: Vec<Output>| outputs.into_iter().filter(|output| matches!(output, Output::Release(_))).count();
+    let keys = |prefixes| {
+        format!("prefixes: [{prefixes}], manage_address: true, check: {{ type: always }}")
+    };
+    let released = |outputs: Vec<Output>| {
+        outputs
+            .into_iter()
+            .filter(|output| matches!(output, Output::Release(_)))
+            .count()
+    };
     let mut bench = Bench::new(&keys("198.51.100.1, 198.51.100.2"));
     bench.report(1, Outcome::Pass);
     assert_eq!(released(bench.put(&keys("198.51.100.2"))), 0);
     assert_eq!(bench.report(2, Outcome::Pass), State::Announced);
     assert_eq!(released(bench.engine.take_outputs()), 1);
-    bench.engine.handle_edit(Edit::Remove("v".into()), bench.now);
+    bench
+        .engine
+        .handle_edit(Edit::Remove("v".into()), bench.now);
     assert_eq!(released(bench.engine.take_outputs()), 1);
 }
 
@@ -105,7 +141,10 @@ fn only_checks_that_will_start_are_counted_as_new() {
         with_vips(&format!("[{policy}, {{ name: b, prefix: 198.51.100.2, check: {{ type: always, rise: {rise} }} }}]"))
             .vips
     };
-    assert_eq!([BTreeMap::new(), file(1, 1)].map(|old| Plan::between(&old, &file(2, 2)).new_checks()), [2, 1]);
+    assert_eq!(
+        [BTreeMap::new(), file(1, 1)].map(|old| Plan::between(&old, &file(2, 2)).new_checks()),
+        [2, 1]
+    );
 }
 
 #[test]

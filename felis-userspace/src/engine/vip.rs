@@ -76,7 +76,9 @@ impl VipStatus {
 
     /// The definition in the file.
     pub fn latest(&self) -> &Arc<Vip> {
-        self.shadow.as_ref().map_or(&self.definition, |shadow| &shadow.definition)
+        self.shadow
+            .as_ref()
+            .map_or(&self.definition, |shadow| &shadow.definition)
     }
 
     /// The checks that run in shadow.
@@ -87,26 +89,42 @@ impl VipStatus {
     /// Returns whether the check is still one of this VIP's.
     pub(super) fn record(&mut self, id: CheckId, report: Report, now: Instant) -> bool {
         let shadows = self.shadow.iter_mut().flat_map(|shadow| &mut shadow.runs);
-        let Some(run) = self.runs.iter_mut().chain(shadows).find(|run| run.id == id) else { return false };
-        self.cohorts.iter_mut().for_each(|cohort| cohort.count(run, report.outcome));
+        let Some(run) = self.runs.iter_mut().chain(shadows).find(|run| run.id == id) else {
+            return false;
+        };
+        self.cohorts
+            .iter_mut()
+            .for_each(|cohort| cohort.count(run, report.outcome));
         run.record(report, now);
         true
     }
 
     /// Brings the routes and the filter into line with all that is known.
-    pub(super) fn settle(&mut self, around: &Surroundings, now: Instant, outputs: &mut Vec<Output>) {
+    pub(super) fn settle(
+        &mut self,
+        around: &Surroundings,
+        now: Instant,
+        outputs: &mut Vec<Output>,
+    ) {
         let definition = self.definition.clone();
-        let verdict = definition.checks_policy.evaluate(&|at, negated| self.runs[at].tally.verdict(negated));
+        let verdict = definition
+            .checks_policy
+            .evaluate(&|at, negated| self.runs[at].tally.verdict(negated));
         self.health = Health::of(verdict);
         self.drain = around.drains.on(&definition.name).cloned();
         if self.health == Health::Healthy {
-            self.cohorts.iter_mut().for_each(|cohort| cohort.try_to_earn(&definition.checks_policy, &self.runs));
+            self.cohorts
+                .iter_mut()
+                .for_each(|cohort| cohort.try_to_earn(&definition.checks_policy, &self.runs));
         }
 
         let (state, route, cause) = self.decide(&definition, around);
         for cohort in &mut self.cohorts {
             // A daemon that stops keeps passing traffic until the routers have moved it.
-            let drop_after = definition.policy.drop_after.filter(|_| !around.stopping || cohort.dropping);
+            let drop_after = definition
+                .policy
+                .drop_after
+                .filter(|_| !around.stopping || cohort.dropping);
             cohort.converge(route, drop_after, now, outputs);
         }
         cohort::merge(&mut self.cohorts);
@@ -117,23 +135,43 @@ impl VipStatus {
             self.transitions[state as usize] += 1;
             (self.since, self.transition_reason) = (now, self.reason().into());
             let (vip, reason) = (definition.name.clone(), self.transition_reason.clone());
-            outputs.push(Output::Transition { vip, from, to: state, reason });
+            outputs.push(Output::Transition {
+                vip,
+                from,
+                to: state,
+                reason,
+            });
         }
     }
 
-    fn decide<'a>(&self, definition: &'a Vip, around: &Surroundings) -> (State, Option<&'a Arc<Route>>, Cause) {
+    fn decide<'a>(
+        &self,
+        definition: &'a Vip,
+        around: &Surroundings,
+    ) -> (State, Option<&'a Arc<Route>>, Cause) {
         let policy = &definition.policy;
         let withdrawn = |cause| (State::Withdrawn, None, cause);
-        let lower = if self.drain.is_some() { &policy.drained } else { &policy.lower };
+        let lower = if self.drain.is_some() {
+            &policy.drained
+        } else {
+            &policy.lower
+        };
         let pessimized = |cause| (State::Pessimized, Some(lower), cause);
-        let (healthy, earned) = (self.health == Health::Healthy, self.cohorts.iter().any(Cohort::has_earned));
+        let (healthy, earned) = (
+            self.health == Health::Healthy,
+            self.cohorts.iter().any(Cohort::has_earned),
+        );
 
         if around.stopping {
             withdrawn(Cause::Stopping)
         } else if self.drain.as_ref().is_some_and(|drain| drain.withdraw) {
             withdrawn(Cause::Drain)
         } else if !earned {
-            withdrawn(if healthy { Cause::NewPrefixes } else { Cause::Checks })
+            withdrawn(if healthy {
+                Cause::NewPrefixes
+            } else {
+                Cause::Checks
+            })
         } else if !healthy {
             match policy.fail_action {
                 FailAction::Withdraw => withdrawn(Cause::Checks),
@@ -141,7 +179,11 @@ impl VipStatus {
             }
         } else if self.drain.is_some() {
             pessimized(Cause::Drain)
-        } else if policy.lower_priority_file.as_ref().is_some_and(|path| around.files.contains(path)) {
+        } else if policy
+            .lower_priority_file
+            .as_ref()
+            .is_some_and(|path| around.files.contains(path))
+        {
             pessimized(Cause::LowerPriorityFile)
         } else {
             (State::Announced, Some(&policy.normal), Cause::Checks)
@@ -150,10 +192,16 @@ impl VipStatus {
 
     /// Why the VIP is in its state, as of now.
     pub fn reason(&self) -> String {
-        match (self.cause, &self.drain, &self.definition.policy.lower_priority_file) {
+        match (
+            self.cause,
+            &self.drain,
+            &self.definition.policy.lower_priority_file,
+        ) {
             (Cause::Stopping, ..) => "felis is stopping".into(),
             (Cause::Drain, Some(drain), _) => drain.to_string(),
-            (Cause::NewPrefixes, ..) => "its prefixes are new, and have yet to earn their route".into(),
+            (Cause::NewPrefixes, ..) => {
+                "its prefixes are new, and have yet to earn their route".into()
+            }
             (Cause::LowerPriorityFile, _, Some(path)) => {
                 format!("{} exists", crate::text::one_line(&path.to_string_lossy()))
             }
@@ -164,9 +212,16 @@ impl VipStatus {
     /// The checks that agree with the verdict or, under a negation, all of them.
     fn blame_checks(&self) -> String {
         let agrees = |run: &&Run| run.tally.health == self.health;
-        let plain = |at: usize, negated: bool| self.runs[at].tally.verdict(false).filter(|_| !negated);
+        let plain =
+            |at: usize, negated: bool| self.runs[at].tally.verdict(false).filter(|_| !negated);
         let is_plain = Health::of(self.definition.checks_policy.evaluate(&plain)) == self.health;
-        let blamed: Vec<_> = match self.runs.iter().filter(agrees).map(Run::describe).collect::<Vec<_>>() {
+        let blamed: Vec<_> = match self
+            .runs
+            .iter()
+            .filter(agrees)
+            .map(Run::describe)
+            .collect::<Vec<_>>()
+        {
             agreeing if is_plain && !agreeing.is_empty() => agreeing,
             _ => self.runs.iter().map(Run::describe).collect(),
         };
@@ -175,7 +230,10 @@ impl VipStatus {
 
     /// When the passing of time alone next changes something.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        let closings = self.cohorts.iter().filter_map(|cohort| cohort.deadline(self.definition.policy.drop_after));
+        let closings = self
+            .cohorts
+            .iter()
+            .filter_map(|cohort| cohort.deadline(self.definition.policy.drop_after));
         closings.chain(self.shadow_deadline()).min()
     }
 }

@@ -17,7 +17,8 @@ pub fn lock_directory(path: &Path) -> Result<File> {
 /// The same for a file, which is left behind so that two daemons never lock two different files.
 pub fn lock_file(path: &Path) -> Result<File> {
     if let Some(directory) = path.parent() {
-        fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
+        fs::create_dir_all(directory)
+            .with_context(|| format!("cannot create {}", directory.display()))?;
     }
     lock(File::open(path).or_else(|_| File::create(path)), path)
 }
@@ -27,9 +28,14 @@ fn lock(file: io::Result<File>, path: &Path) -> Result<File> {
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => {
-            bail!("another felis is using {}; stop it, or give this one its own", path.display())
+            bail!(
+                "another felis is using {}; stop it, or give this one its own",
+                path.display()
+            )
         }
-        Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
+        Err(TryLockError::Error(error)) => {
+            Err(error).with_context(|| format!("cannot lock {}", path.display()))
+        }
     }
 }
 
@@ -41,7 +47,8 @@ pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
         file.write_all(content)?;
         file.sync_all()?;
         fs::rename(&aside, path)?;
-        path.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
+        path.parent()
+            .map_or(Ok(()), |directory| File::open(directory)?.sync_all())
     };
     write().inspect_err(|_| drop(fs::remove_file(&aside)))
 }

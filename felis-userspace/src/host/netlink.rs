@@ -30,20 +30,32 @@ pub struct Way {
 
 impl Netlink {
     pub fn open() -> Result<Self> {
-        let (connection, handle, _) = rtnetlink::new_connection().context("cannot open a netlink socket")?;
+        let (connection, handle, _) =
+            rtnetlink::new_connection().context("cannot open a netlink socket")?;
         tokio::spawn(connection);
         Ok(Self(handle))
     }
 
     /// Reads all interfaces and addresses into `shared`.
     pub async fn survey(&self, shared: &Shared) -> Result<()> {
-        let links: Vec<_> = self.0.link().get().execute().try_collect().await.context("cannot list interfaces")?;
+        let links: Vec<_> = self
+            .0
+            .link()
+            .get()
+            .execute()
+            .try_collect()
+            .await
+            .context("cannot list interfaces")?;
         let mut fresh = Network::default();
         for link in links {
             apply(&mut fresh, Message::NewLink(link));
         }
         let mut addresses = self.0.address().get().execute();
-        while let Some(address) = addresses.try_next().await.context("cannot list addresses")? {
+        while let Some(address) = addresses
+            .try_next()
+            .await
+            .context("cannot list addresses")?
+        {
             apply(&mut fresh, Message::NewAddress(address));
         }
         shared.change(|network| {
@@ -56,7 +68,9 @@ impl Netlink {
     /// `None` if there is no route.
     pub async fn way_to(&self, target: IpAddr, source: Option<IpAddr>) -> Option<Way> {
         let host = |address: IpAddr| if address.is_ipv4() { 32 } else { 128 };
-        let mut query = RouteMessageBuilder::<IpAddr>::new().destination_prefix(target, host(target)).ok()?;
+        let mut query = RouteMessageBuilder::<IpAddr>::new()
+            .destination_prefix(target, host(target))
+            .ok()?;
         if let Some(source) = source {
             query = query.source_prefix(source, host(source)).ok()?;
         }
@@ -64,17 +78,29 @@ impl Netlink {
         let chosen = self.ask(query.clone()).await?;
         // The route itself, which shows every path of several.
         query.header.flags |= RouteFlags::FibMatch;
-        let paths = self.ask(query).await.into_iter().flat_map(|route| route.attributes);
-        let mut way = Way { interfaces: Vec::new(), source };
-        for attribute in
-            chosen.attributes.into_iter().chain(paths.filter(|a| matches!(a, RouteAttribute::MultiPath(_))))
+        let paths = self
+            .ask(query)
+            .await
+            .into_iter()
+            .flat_map(|route| route.attributes);
+        let mut way = Way {
+            interfaces: Vec::new(),
+            source,
+        };
+        for attribute in chosen
+            .attributes
+            .into_iter()
+            .chain(paths.filter(|a| matches!(a, RouteAttribute::MultiPath(_))))
         {
             match attribute {
                 RouteAttribute::Oif(index) => way.interfaces.push(index),
                 RouteAttribute::MultiPath(paths) => {
-                    way.interfaces.extend(paths.iter().map(|path| path.interface_index));
+                    way.interfaces
+                        .extend(paths.iter().map(|path| path.interface_index));
                 }
-                RouteAttribute::PrefSource(RouteAddress::Inet(address)) => way.source = source.or(Some(address.into())),
+                RouteAttribute::PrefSource(RouteAddress::Inet(address)) => {
+                    way.source = source.or(Some(address.into()))
+                }
                 RouteAttribute::PrefSource(RouteAddress::Inet6(address)) => {
                     way.source = source.or(Some(address.into()));
                 }
@@ -100,7 +126,11 @@ pub struct Follower {
 impl Follower {
     /// Returns once `shared` is whole. It subscribes first, so nothing falls between the survey and the news.
     pub async fn start(netlink: Netlink, shared: Shared) -> Result<Self> {
-        let groups = [MulticastGroup::Link, MulticastGroup::Ipv4Ifaddr, MulticastGroup::Ipv6Ifaddr];
+        let groups = [
+            MulticastGroup::Link,
+            MulticastGroup::Ipv4Ifaddr,
+            MulticastGroup::Ipv6Ifaddr,
+        ];
         let (connection, handle, news) =
             rtnetlink::new_multicast_connection(&groups).context("cannot follow netlink")?;
         let mut task = JoinSet::new();
@@ -109,7 +139,12 @@ impl Follower {
             drop(handle);
         });
         netlink.survey(&shared).await?;
-        Ok(Self { netlink, shared, news: news.map(|(message, _)| message.payload).boxed(), _connection: task })
+        Ok(Self {
+            netlink,
+            shared,
+            news: news.map(|(message, _)| message.payload).boxed(),
+            _connection: task,
+        })
     }
 
     pub async fn run(mut self) {
@@ -131,12 +166,18 @@ impl Follower {
 
 pub(super) fn apply(network: &mut Network, message: Message) {
     // A bridge tells of its ports with the same messages, under its own family.
-    let is_device = |link: &LinkMessage| link.header.interface_family == rtnetlink::packet_route::AddressFamily::Unspec;
+    let is_device = |link: &LinkMessage| {
+        link.header.interface_family == rtnetlink::packet_route::AddressFamily::Unspec
+    };
     match message {
         Message::NewLink(message) if is_device(&message) => {
-            network.links.extend(link(&message).map(|link| (link.index, link)));
+            network
+                .links
+                .extend(link(&message).map(|link| (link.index, link)));
         }
-        Message::DelLink(message) if is_device(&message) => drop(network.links.remove(&message.header.index)),
+        Message::DelLink(message) if is_device(&message) => {
+            drop(network.links.remove(&message.header.index))
+        }
         Message::NewAddress(message) => network.addresses.extend(address(&message)),
         Message::DelAddress(message) => {
             if let Some((key, _)) = address(&message) {
@@ -148,14 +189,25 @@ pub(super) fn apply(network: &mut Network, message: Message) {
 }
 
 fn link(message: &LinkMessage) -> Option<Link> {
-    let name =
-        message.attributes.iter().find_map(|a| if let LinkAttribute::IfName(name) = a { Some(name) } else { None })?;
+    let name = message.attributes.iter().find_map(|a| {
+        if let LinkAttribute::IfName(name) = a {
+            Some(name)
+        } else {
+            None
+        }
+    })?;
     Some(Link {
         index: message.header.index,
         name: name.clone(),
-        is_up: message.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
+        is_up: message
+            .header
+            .flags
+            .contains(LinkFlags::Up | LinkFlags::LowerUp),
         is_loopback: message.header.flags.contains(LinkFlags::Loopback),
-        has_ethernet_header: matches!(message.header.link_layer_type, LinkLayerType::Ether | LinkLayerType::Loopback),
+        has_ethernet_header: matches!(
+            message.header.link_layer_type,
+            LinkLayerType::Ether | LinkLayerType::Loopback
+        ),
     })
 }
 
@@ -170,6 +222,12 @@ fn address(message: &AddressMessage) -> Option<((u32, IpAddr, u8), Address)> {
             _ => {}
         }
     }
-    let tentative = message.header.flags.intersects(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed);
-    Some(((message.header.index, ip?, message.header.prefix_len), Address { tentative, metric }))
+    let tentative = message
+        .header
+        .flags
+        .intersects(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed);
+    Some((
+        (message.header.index, ip?, message.header.prefix_len),
+        Address { tentative, metric },
+    ))
 }

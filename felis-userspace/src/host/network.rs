@@ -48,18 +48,32 @@ impl Network {
 
     /// Whether the filter may drop packets to this address.
     pub fn is_vip(&self, address: IpAddr) -> bool {
-        let covering = self.vip_lengths.iter().filter_map(|length| IpNet::new(address, *length).ok());
-        covering.into_iter().any(|prefix| self.vips.contains(&prefix.trunc()))
+        let covering = self
+            .vip_lengths
+            .iter()
+            .filter_map(|length| IpNet::new(address, *length).ok());
+        covering
+            .into_iter()
+            .any(|prefix| self.vips.contains(&prefix.trunc()))
     }
 
-    fn within(&self, link: u32, from: IpAddr, to: IpAddr) -> impl Iterator<Item = (IpAddr, u8, &Address)> {
+    fn within(
+        &self,
+        link: u32,
+        from: IpAddr,
+        to: IpAddr,
+    ) -> impl Iterator<Item = (IpAddr, u8, &Address)> {
         self.addresses
             .range((link, from, 0)..=(link, to, u8::MAX))
             .map(|((_, ip, length), about)| (*ip, *length, about))
     }
 
     fn all_on(&self, link: u32) -> impl Iterator<Item = (IpAddr, u8, &Address)> {
-        self.within(link, Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::from_bits(u128::MAX).into())
+        self.within(
+            link,
+            Ipv4Addr::UNSPECIFIED.into(),
+            Ipv6Addr::from_bits(u128::MAX).into(),
+        )
     }
 
     pub fn addresses_on(&self, link: u32) -> impl Iterator<Item = IpAddr> {
@@ -67,19 +81,26 @@ impl Network {
     }
 
     pub(super) fn find(&self, link: u32, address: IpAddr) -> Option<&Address> {
-        self.within(link, address, address).next().map(|(.., about)| about)
+        self.within(link, address, address)
+            .next()
+            .map(|(.., about)| about)
     }
 
     /// Fails, saying why, unless the host or the interface has a usable address in `prefix`.
     pub fn require(&self, prefix: IpNet, interface: Option<&Interface>) -> Result<(), String> {
-        let links = self.links.values().filter(|link| interface.is_none_or(|wanted| link.name == wanted.0));
-        let mut found = links.flat_map(|link| self.within(link.index, prefix.network(), prefix.broadcast())).peekable();
+        let links = self
+            .links
+            .values()
+            .filter(|link| interface.is_none_or(|wanted| link.name == wanted.0));
+        let mut found = links
+            .flat_map(|link| self.within(link.index, prefix.network(), prefix.broadcast()))
+            .peekable();
         let is_there = found.peek().is_some();
         if found.any(|(.., about)| !about.tentative) {
             return Ok(());
         }
-        let what =
-            crate::config::host_address(&prefix).map_or_else(|| format!("an address in {prefix}"), |ip| ip.to_string());
+        let what = crate::config::host_address(&prefix)
+            .map_or_else(|| format!("an address in {prefix}"), |ip| ip.to_string());
         Err(match interface {
             _ if is_there => format!("{what} is still tentative"),
             Some(interface) => format!("{interface} does not have {what}"),
@@ -89,40 +110,65 @@ impl Network {
 
     /// Whether packets to this address stay in the host, and so never meet the filter.
     pub fn is_local(&self, address: IpAddr) -> bool {
-        address.is_loopback() || self.links.keys().any(|link| self.find(*link, address).is_some())
+        address.is_loopback()
+            || self
+                .links
+                .keys()
+                .any(|link| self.find(*link, address).is_some())
     }
 
     /// The addresses that are the host's own and no VIP's, and that other hosts can use.
     fn plain(&self, link: u32) -> impl Iterator<Item = IpAddr> {
-        let usable =
-            self.all_on(link).filter(|(ip, _, about)| !about.tentative && !ip.is_loopback() && !is_link_local(*ip));
-        usable.filter(|(ip, ..)| !self.vips.contains(&IpNet::from(*ip))).map(|(ip, ..)| ip)
+        let usable = self
+            .all_on(link)
+            .filter(|(ip, _, about)| !about.tentative && !ip.is_loopback() && !is_link_local(*ip));
+        usable
+            .filter(|(ip, ..)| !self.vips.contains(&IpNet::from(*ip)))
+            .map(|(ip, ..)| ip)
     }
 
     /// The first plain address of each family on the interface that has `local`.
     pub fn beside(&self, local: SocketAddr) -> impl Iterator<Item = IpAddr> {
         let link = match local {
             SocketAddr::V6(local) if local.scope_id() != 0 => Some(local.scope_id()),
-            _ => self.links.keys().copied().find(|link| self.find(*link, local.ip()).is_some()),
+            _ => self
+                .links
+                .keys()
+                .copied()
+                .find(|link| self.find(*link, local.ip()).is_some()),
         };
-        [true, false].into_iter().filter_map(move |is_ipv4| self.plain(link?).find(|ip| ip.is_ipv4() == is_ipv4))
+        [true, false]
+            .into_iter()
+            .filter_map(move |is_ipv4| self.plain(link?).find(|ip| ip.is_ipv4() == is_ipv4))
     }
 
     /// A source for packets to `target` whose replies the filter does not drop: by preference one on the target's
     /// subnet, then one on a real interface.
     pub fn plain_source(&self, target: IpAddr) -> Option<IpAddr> {
         let candidates = |loopback: bool| {
-            let links = self.links.values().filter(move |link| link.is_up && link.is_loopback == loopback);
-            let addresses = links.flat_map(|link| self.plain(link.index)).filter(|ip| ip.is_ipv4() == target.is_ipv4());
+            let links = self
+                .links
+                .values()
+                .filter(move |link| link.is_up && link.is_loopback == loopback);
+            let addresses = links
+                .flat_map(|link| self.plain(link.index))
+                .filter(|ip| ip.is_ipv4() == target.is_ipv4());
             addresses.filter(move |ip| !loopback || !self.is_vip(*ip))
         };
-        let on_subnet =
-            self.subnets().find(|(ip, subnet)| subnet.contains(&target) && !self.vips.contains(&(*ip).into()));
-        on_subnet.map(|(ip, _)| ip).or_else(|| candidates(false).chain(candidates(true)).next())
+        let on_subnet = self
+            .subnets()
+            .find(|(ip, subnet)| subnet.contains(&target) && !self.vips.contains(&(*ip).into()));
+        on_subnet
+            .map(|(ip, _)| ip)
+            .or_else(|| candidates(false).chain(candidates(true)).next())
     }
 
     fn subnets(&self) -> impl Iterator<Item = (IpAddr, IpNet)> {
-        let addresses = self.links.values().filter(|link| !link.is_loopback).flat_map(|link| self.all_on(link.index));
+        let addresses = self
+            .links
+            .values()
+            .filter(|link| !link.is_loopback)
+            .flat_map(|link| self.all_on(link.index));
         addresses.filter_map(|(ip, length, _)| Some((ip, IpNet::new(ip, length).ok()?)))
     }
 
@@ -131,25 +177,43 @@ impl Network {
     }
 
     /// The remote address of a connection to a neighbor, and the local one to bind.
-    pub fn path(&self, to: &ScopedAddress, port: u16, from: Option<IpAddr>) -> io::Result<(SocketAddr, SocketAddr)> {
-        let index =
-            |interface: &Interface| self.link(&interface.0).map(|link| link.index).ok_or(io::ErrorKind::NetworkDown);
+    pub fn path(
+        &self,
+        to: &ScopedAddress,
+        port: u16,
+        from: Option<IpAddr>,
+    ) -> io::Result<(SocketAddr, SocketAddr)> {
+        let index = |interface: &Interface| {
+            self.link(&interface.0)
+                .map(|link| link.index)
+                .ok_or(io::ErrorKind::NetworkDown)
+        };
         let scope = to.interface.as_ref().map(index).transpose()?.unwrap_or(0);
         let scoped = |ip, port| match ip {
-            IpAddr::V6(v6) if is_link_local(ip) => std::net::SocketAddrV6::new(v6, port, 0, scope).into(),
+            IpAddr::V6(v6) if is_link_local(ip) => {
+                std::net::SocketAddrV6::new(v6, port, 0, scope).into()
+            }
             _ => SocketAddr::new(ip, port),
         };
-        let any = if to.ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let any = if to.ip.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
         Ok((scoped(to.ip, port), scoped(from.unwrap_or(any), 0)))
     }
 
     /// Whether `remote` is `address`, on the right link.
     pub fn is(&self, address: &ScopedAddress, remote: SocketAddr) -> bool {
         address.ip == remote.ip()
-            && self.path(address, remote.port(), None).is_ok_and(|(expected, _)| match (expected, remote) {
-                (SocketAddr::V6(expected), SocketAddr::V6(remote)) => expected.scope_id() == remote.scope_id(),
-                _ => true,
-            })
+            && self
+                .path(address, remote.port(), None)
+                .is_ok_and(|(expected, _)| match (expected, remote) {
+                    (SocketAddr::V6(expected), SocketAddr::V6(remote)) => {
+                        expected.scope_id() == remote.scope_id()
+                    }
+                    _ => true,
+                })
     }
 }
 

@@ -25,11 +25,20 @@ pub fn reduce(needs: &Needs) -> io::Result<CapabilitySet> {
 
     // Root without CAP_DAC_OVERRIDE cannot open another user's private files, so see whether it has to.
     let held = thread::capabilities(None)?;
-    thread::set_capabilities(None, CapabilitySets { effective: held.effective & keep, ..held })?;
+    thread::set_capabilities(
+        None,
+        CapabilitySets {
+            effective: held.effective & keep,
+            ..held
+        },
+    )?;
     let is_denied = |(path, access): &(&Path, Access)| {
         accessat(CWD, *path, *access, AtFlags::EACCESS) == Err(rustix::io::Errno::ACCESS)
     };
-    keep.set(CapabilitySet::DAC_OVERRIDE, needs.files.iter().any(is_denied));
+    keep.set(
+        CapabilitySet::DAC_OVERRIDE,
+        needs.files.iter().any(is_denied),
+    );
     thread::set_capabilities(None, held)?;
 
     // Keeps `exec` checks, which run as the same user, out of our memory and environment.
@@ -51,7 +60,11 @@ pub fn keep_only(keep: CapabilitySet) -> io::Result<CapabilitySet> {
     let kept = held.permitted & keep;
     thread::set_capabilities(
         None,
-        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
+        CapabilitySets {
+            effective: kept,
+            permitted: kept,
+            inheritable: CapabilitySet::empty(),
+        },
     )?;
     Ok(kept)
 }
@@ -61,7 +74,14 @@ pub fn keep_only(keep: CapabilitySet) -> io::Result<CapabilitySet> {
 pub fn raise_limits() -> u64 {
     for resource in [Resource::Nofile, Resource::Memlock] {
         let maximum = getrlimit(resource).maximum;
-        setrlimit(resource, Rlimit { current: maximum, maximum }).ok();
+        setrlimit(
+            resource,
+            Rlimit {
+                current: maximum,
+                maximum,
+            },
+        )
+        .ok();
     }
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }

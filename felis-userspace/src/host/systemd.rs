@@ -13,7 +13,12 @@ pub fn ready() {
 }
 
 pub fn reloading() {
-    notify(&[NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()).collect::<Vec<_>>());
+    notify(
+        &[NotifyState::Reloading]
+            .into_iter()
+            .chain(NotifyState::monotonic_usec_now())
+            .collect::<Vec<_>>(),
+    );
 }
 
 pub fn stopping() {

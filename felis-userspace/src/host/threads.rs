@@ -16,7 +16,11 @@ pub fn runtime() -> io::Result<Runtime> {
 }
 
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    std::thread::Builder::new().name(name.into()).spawn(work).map(drop).context("cannot start a thread")
+    std::thread::Builder::new()
+        .name(name.into())
+        .spawn(work)
+        .map(drop)
+        .context("cannot start a thread")
 }
 
 /// Asks for short time slices. From Linux 6.12 on, this thread then runs as it wakes, rather than when a busy
@@ -28,7 +32,9 @@ pub fn wake_promptly() {
     if unsafe { libc::sched_getscheduler(0) } != libc::SCHED_OTHER {
         return;
     }
-    let Ok(sched_nice) = rustix::process::getpriority_process(None) else { return };
+    let Ok(sched_nice) = rustix::process::getpriority_process(None) else {
+        return;
+    };
     let attributes = libc::sched_attr {
         size: 0,
         sched_policy: libc::SCHED_OTHER.cast_unsigned(),

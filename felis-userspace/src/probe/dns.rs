@@ -20,7 +20,11 @@ impl Measure for Dns {
                     ResponseCode::NoError => "NOERROR with no answer".into(),
                     code => format!("{code:?}").to_uppercase(),
                 };
-                return failed(format!("{} {}: {problem}", query.name(), query.query_type()));
+                return failed(format!(
+                    "{} {}: {problem}",
+                    query.name(),
+                    query.query_type()
+                ));
             }
             Ok("answered".into())
         })
@@ -29,11 +33,17 @@ impl Measure for Dns {
 
 /// Asks over UDP and, if the reply is truncated, over TCP. A datagram that does not answer this very question is
 /// passed over (RFC 5452, section 9.1).
-pub async fn exchange(server: SocketAddr, query: &Query, attempt: &mut Attempt) -> Result<Message, Error> {
+pub async fn exchange(
+    server: SocketAddr,
+    query: &Query,
+    attempt: &mut Attempt,
+) -> Result<Message, Error> {
     let mut request = Message::new(fastrand::u16(..), MessageType::Query, OpCode::Query);
     request.metadata.recursion_desired = true;
     request.add_query(query.clone());
-    let bytes = request.to_vec().map_err(|error| Error::Failed(format!("cannot ask for {}: {error}", query.name())))?;
+    let bytes = request
+        .to_vec()
+        .map_err(|error| Error::Failed(format!("cannot ask for {}: {error}", query.name())))?;
     let broken = |error| Error::io(format_args!("query {server}"), &error);
 
     let socket = net::datagrams(server, attempt)?;
@@ -45,7 +55,9 @@ pub async fn exchange(server: SocketAddr, query: &Query, attempt: &mut Attempt) 
         socket.recv_buf(&mut datagram).await.map_err(broken)?;
         // A truncated reply may end in the middle of a record.
         let header = Header::from_bytes(&datagram).ok();
-        if header.is_some_and(|header| header.metadata.id == request.metadata.id && header.metadata.truncation) {
+        if header.is_some_and(|header| {
+            header.metadata.id == request.metadata.id && header.metadata.truncation
+        }) {
             drop(socket);
             return Box::pin(over_tcp(server, &request, &bytes, attempt)).await;
         } else if let Some(reply) = answer_to(&request, &datagram) {
@@ -68,14 +80,20 @@ async fn over_tcp(
         let mut reply = vec![0; stream.read_u16().await?.into()];
         stream.read_exact(&mut reply).await.map(|_| reply)
     };
-    let reply = reply.await.map_err(|error| Error::io(format_args!("query {server} over TCP"), &error))?;
-    answer_to(request, &reply).map_or_else(|| failed("the reply over TCP does not answer the question"), Ok)
+    let reply = reply
+        .await
+        .map_err(|error| Error::io(format_args!("query {server} over TCP"), &error))?;
+    answer_to(request, &reply).map_or_else(
+        || failed("the reply over TCP does not answer the question"),
+        Ok,
+    )
 }
 
 fn answer_to(request: &Message, bytes: &[u8]) -> Option<Message> {
     Message::from_vec(bytes).ok().filter(|reply| {
         // A refusal need not repeat the question.
-        let is_bare_error = reply.queries.is_empty() && reply.metadata.response_code != ResponseCode::NoError;
+        let is_bare_error =
+            reply.queries.is_empty() && reply.metadata.response_code != ResponseCode::NoError;
         reply.metadata.id == request.metadata.id
             && reply.metadata.message_type == MessageType::Response
             && (reply.queries == request.queries || is_bare_error)

@@ -27,7 +27,8 @@ pub struct Exec {
 }
 
 fn search_path() -> std::ffi::OsString {
-    std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin".into())
+    std::env::var_os("PATH")
+        .unwrap_or_else(|| "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin".into())
 }
 
 impl Exec {
@@ -36,17 +37,27 @@ impl Exec {
         let candidates: Vec<PathBuf> = if name.contains('/') {
             vec![name.into()]
         } else {
-            std::env::split_paths(&search_path()).map(|directory| directory.join(name)).collect()
+            std::env::split_paths(&search_path())
+                .map(|directory| directory.join(name))
+                .collect()
         };
         let is_program = |path: &Path| path.is_file() && access(path, Access::EXEC_OK).is_ok();
-        let program = candidates.into_iter().find(|path| is_program(path)).ok_or_else(|| {
-            let reason = match name.split_once(' ') {
-                // What follows the space may be a password.
-                Some((first, _)) => format!("no shell splits `{first} …` into words; give them as a list"),
-                None => format!("there is no program `{name}` that felis may run"),
-            };
-            Unbuildable { key: "command", reason }
-        })?;
+        let program = candidates
+            .into_iter()
+            .find(|path| is_program(path))
+            .ok_or_else(|| {
+                let reason = match name.split_once(' ') {
+                    // What follows the space may be a password.
+                    Some((first, _)) => {
+                        format!("no shell splits `{first} …` into words; give them as a list")
+                    }
+                    None => format!("there is no program `{name}` that felis may run"),
+                };
+                Unbuildable {
+                    key: "command",
+                    reason,
+                }
+            })?;
         Ok(Self { spec, program })
     }
 
@@ -63,13 +74,26 @@ impl Exec {
             .stdout(input.try_clone()?)
             .stderr(input)
             .spawn()?;
-        let id = child.id().and_then(|id| Pid::from_raw(id.cast_signed())).ok_or(io::ErrorKind::NotFound)?;
-        Ok((Group { leader: Some(child), id }, pipe::Receiver::from_owned_fd(output.into())?))
+        let id = child
+            .id()
+            .and_then(|id| Pid::from_raw(id.cast_signed()))
+            .ok_or(io::ErrorKind::NotFound)?;
+        Ok((
+            Group {
+                leader: Some(child),
+                id,
+            },
+            pipe::Receiver::from_owned_fd(output.into())?,
+        ))
     }
 
     async fn run(&self) -> Result<Detail, Error> {
-        let (mut group, mut pipe) = self.spawn().map_err(|error| Error::io("start the command", &error))?;
-        let Some(leader) = &mut group.leader else { return failed("the command is gone") };
+        let (mut group, mut pipe) = self
+            .spawn()
+            .map_err(|error| Error::io("start the command", &error))?;
+        let Some(leader) = &mut group.leader else {
+            return failed("the command is gone");
+        };
         let mut output = Output::default();
         let mut chunk = vec![0; 4096];
         let status = loop {
@@ -117,11 +141,19 @@ impl Output {
         self.total += bytes.len();
         self.tail.drain(..self.tail.len().saturating_sub(4096));
         self.tail.extend(bytes);
-        if self.total > limits::REPLY_BYTES { failed("the output is past the limit of 1 MiB") } else { Ok(()) }
+        if self.total > limits::REPLY_BYTES {
+            failed("the output is past the limit of 1 MiB")
+        } else {
+            Ok(())
+        }
     }
 
     fn last_line(&self) -> Option<String> {
-        String::from_utf8_lossy(&self.tail).lines().map(str::trim).rfind(|line| !line.is_empty()).map(one_line)
+        String::from_utf8_lossy(&self.tail)
+            .lines()
+            .map(str::trim)
+            .rfind(|line| !line.is_empty())
+            .map(one_line)
     }
 }
 
@@ -134,7 +166,10 @@ struct Group {
 impl Drop for Group {
     fn drop(&mut self) {
         let id = self.id;
-        let (Ok(()), Some(mut leader)) = (kill_process_group(id, Signal::KILL), self.leader.take()) else { return };
+        let (Ok(()), Some(mut leader)) = (kill_process_group(id, Signal::KILL), self.leader.take())
+        else {
+            return;
+        };
         tokio::spawn(async move {
             leader.wait().await.ok();
             // As a container's first process, felis inherits the orphans too.

@@ -11,7 +11,9 @@ use hyper::{body::Incoming, client::conn::http2};
 use hyper_util::rt::TokioIo;
 use tokio::task::JoinSet;
 use tonic::{Code, Request, Status, body::Body, metadata::MetadataMap};
-use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
+use tonic_health::pb::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+};
 
 use super::{Attempt, Detail, Error, Measure, failed, http::cause, net, tls};
 use crate::{
@@ -32,7 +34,14 @@ impl Measure for Grpc {
 
 impl Grpc {
     pub fn new(spec: Arc<config::Grpc>, tls: &mut tls::Configs) -> Result<Self, Unbuildable> {
-        Ok(Self { tls: spec.tls.as_ref().map(|spec| tls.client(spec, "h2")).transpose()?, spec })
+        Ok(Self {
+            tls: spec
+                .tls
+                .as_ref()
+                .map(|spec| tls.client(spec, "h2"))
+                .transpose()?,
+            spec,
+        })
     }
 
     async fn probe(&self, attempt: &mut Attempt) -> Result<Detail, Error> {
@@ -43,16 +52,25 @@ impl Grpc {
         let tasks = Arc::default();
         let executor = Scoped(Arc::downgrade(&tasks));
         let handshake = http2::handshake(executor.clone(), stream).await;
-        let (sender, driver) = handshake.map_err(|error| Error::Failed(format!("no HTTP/2: {}", cause(&error))))?;
+        let (sender, driver) =
+            handshake.map_err(|error| Error::Failed(format!("no HTTP/2: {}", cause(&error))))?;
         hyper::rt::Executor::execute(&executor, driver);
 
         match &self.spec.call {
             GrpcCall::Health { service } => {
                 let client = HealthClient::with_origin(Channel(sender), self.origin()?);
-                let request = self.request(HealthCheckRequest { service: service.clone() });
-                let reply = client.max_decoding_message_size(limits::REPLY_BYTES).check(request).await;
+                let request = self.request(HealthCheckRequest {
+                    service: service.clone(),
+                });
+                let reply = client
+                    .max_decoding_message_size(limits::REPLY_BYTES)
+                    .check(request)
+                    .await;
                 accept(reply.as_ref().err(), &[Code::Ok], attempt)?;
-                match reply.map(|reply| reply.get_ref().status()).unwrap_or_default() {
+                match reply
+                    .map(|reply| reply.get_ref().status())
+                    .unwrap_or_default()
+                {
                     ServingStatus::Serving => Ok("SERVING".into()),
                     status => failed(format!("the health service says {}", status.as_str_name())),
                 }
@@ -62,16 +80,25 @@ impl Grpc {
                 let codec = tonic_prost::ProstCodec::<(), ()>::default();
                 let mut client = client.max_decoding_message_size(limits::REPLY_BYTES);
                 let reply = client.unary(self.request(()), path.clone(), codec).await;
-                accept(reply.as_ref().err(), ok_codes, attempt).map(|code| format!("code {code:?}").into())
+                accept(reply.as_ref().err(), ok_codes, attempt)
+                    .map(|code| format!("code {code:?}").into())
             }
         }
     }
 
     fn origin(&self) -> Result<http::Uri, Error> {
         let (server, tls) = (&self.spec.server, self.spec.tls.as_ref());
-        let named = tls.map(|tls| Endpoint { host: tls.server_name.clone(), port: server.port });
-        let origin = named.map_or_else(|| format!("http://{server}"), |named| format!("https://{named}"));
-        origin.parse().or_else(|error| failed(format!("{origin}: {error}")))
+        let named = tls.map(|tls| Endpoint {
+            host: tls.server_name.clone(),
+            port: server.port,
+        });
+        let origin = named.map_or_else(
+            || format!("http://{server}"),
+            |named| format!("https://{named}"),
+        );
+        origin
+            .parse()
+            .or_else(|error| failed(format!("{origin}: {error}")))
     }
 
     fn request<T>(&self, message: T) -> Request<T> {
@@ -91,8 +118,15 @@ fn accept(error: Option<&Status>, codes: &[Code], attempt: &mut Attempt) -> Resu
         return Ok(code);
     }
     let expected: Vec<_> = codes.iter().map(|code| format!("{code:?}")).collect();
-    let message = error.map(Status::message).filter(|text| !text.is_empty()).map(|text| format!(" ({text})"));
-    failed(format!("code {code:?}{}, expected {}", message.unwrap_or_default(), expected.join(" or ")))
+    let message = error
+        .map(Status::message)
+        .filter(|text| !text.is_empty())
+        .map(|text| format!(" ({text})"));
+    failed(format!(
+        "code {code:?}{}, expected {}",
+        message.unwrap_or_default(),
+        expected.join(" or ")
+    ))
 }
 
 /// Runs hyper's tasks for as long as the probe lasts, and no longer.

@@ -21,7 +21,12 @@ pub(super) const JQ: &str = "jq";
 pub(super) fn command(role: &str) -> tokio::process::Command {
     // Not the path that we were started by: an upgrade may have replaced that.
     let mut command = tokio::process::Command::new("/proc/self/exe");
-    command.arg0("felis").args([MARKER, role]).env_clear().process_group(0).kill_on_drop(true);
+    command
+        .arg0("felis")
+        .args([MARKER, role])
+        .env_clear()
+        .process_group(0)
+        .kill_on_drop(true);
     command
 }
 
@@ -47,11 +52,21 @@ fn disinherit() -> io::Result<()> {
     privileges::keep_only(CapabilitySet::empty())?;
     set_parent_process_death_signal(Some(Signal::KILL))?;
     // The daemon's own close on exec, but those that it inherited may not.
-    let open = std::fs::read_dir("/proc/self/fd")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    for descriptor in open.filter(|descriptor| *descriptor > 2).collect::<Vec<std::os::fd::RawFd>>() {
+    let open = std::fs::read_dir("/proc/self/fd")?
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    for descriptor in open
+        .filter(|descriptor| *descriptor > 2)
+        .collect::<Vec<std::os::fd::RawFd>>()
+    {
         nix::unistd::close(descriptor).ok();
     }
     // Programs that use select() break under the limit that the daemon has raised.
     let limit = getrlimit(Resource::Nofile);
-    Ok(setrlimit(Resource::Nofile, Rlimit { current: limit.current.map(|current| current.min(1024)), ..limit })?)
+    Ok(setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: limit.current.map(|current| current.min(1024)),
+            ..limit
+        },
+    )?)
 }

@@ -47,14 +47,32 @@ impl Http {
     /// About how long a connection is kept. A new one looks up the host's name and sees its certificate again.
     const CONNECTION_LIFE: Duration = Duration::from_mins(1);
 
-    pub fn new(spec: Arc<config::Http>, tls: &mut tls::Configs, jq: &mut jq::Compiler) -> Result<Self, Unbuildable> {
-        spec.jq.as_deref().map(|filter| jq.verify(filter)).transpose()?;
-        let tls = spec.tls.as_ref().map(|spec| tls.client(spec, "http/1.1")).transpose()?;
-        Ok(Self { spec, tls, kept: None })
+    pub fn new(
+        spec: Arc<config::Http>,
+        tls: &mut tls::Configs,
+        jq: &mut jq::Compiler,
+    ) -> Result<Self, Unbuildable> {
+        spec.jq
+            .as_deref()
+            .map(|filter| jq.verify(filter))
+            .transpose()?;
+        let tls = spec
+            .tls
+            .as_ref()
+            .map(|spec| tls.client(spec, "http/1.1"))
+            .transpose()?;
+        Ok(Self {
+            spec,
+            tls,
+            kept: None,
+        })
     }
 
     async fn probe(&mut self, attempt: &mut Attempt) -> Result<Detail, Error> {
-        let kept = self.kept.take().filter(|kept| Instant::now() < kept.retire_at);
+        let kept = self
+            .kept
+            .take()
+            .filter(|kept| Instant::now() < kept.retire_at);
         // The server may have closed a kept connection while it was idle, which is no failure.
         let reused = match kept {
             Some(kept) => kept.request(&self.spec, attempt).await.ok(),
@@ -62,20 +80,33 @@ impl Http {
         };
         let (mut connection, response) = match reused {
             Some(answered) => answered,
-            None => connect(&self.spec, self.tls.as_ref(), attempt).await?.request(&self.spec, attempt).await?,
+            None => {
+                connect(&self.spec, self.tls.as_ref(), attempt)
+                    .await?
+                    .request(&self.spec, attempt)
+                    .await?
+            }
         };
 
         let status = response.status().as_u16();
         attempt.facts.status_code = Some(status);
         if !self.spec.codes.contains(&status) {
             let expected: Vec<_> = self.spec.codes.iter().map(u16::to_string).collect();
-            return failed(format!("status {status}, expected {}", expected.join(" or ")));
+            return failed(format!(
+                "status {status}, expected {}",
+                expected.join(" or ")
+            ));
         }
         attempt.doing = "reading the body";
-        let body = drive(&mut connection.driver, Limited::new(response.into_body(), limits::REPLY_BYTES).collect());
+        let body = drive(
+            &mut connection.driver,
+            Limited::new(response.into_body(), limits::REPLY_BYTES).collect(),
+        );
         let body = match body.await {
             Ok(body) => body.to_bytes(),
-            Err(error) if error.is::<LengthLimitError>() => return failed("the body is past the limit of 1 MiB"),
+            Err(error) if error.is::<LengthLimitError>() => {
+                return failed("the body is past the limit of 1 MiB");
+            }
             Err(error) => return failed(format!("cannot read the body: {}", cause(&*error))),
         };
         self.kept = self.spec.keep_alive.then_some(connection);
@@ -86,18 +117,36 @@ impl Http {
             attempt.doing = "running `response_jq`";
             Box::pin(attempt.environment.jq.evaluate(filter, &body)).await?;
         }
-        Ok(if status == 200 { "status 200".into() } else { format!("status {status}").into() })
+        Ok(if status == 200 {
+            "status 200".into()
+        } else {
+            format!("status {status}").into()
+        })
     }
 }
 
-async fn connect(spec: &config::Http, tls: Option<&tls::Client>, attempt: &mut Attempt) -> Result<Connection, Error> {
-    let mut stream = net::connect(spec.proxy.as_ref().map_or(&spec.server, |proxy| &proxy.server), attempt).await?;
+async fn connect(
+    spec: &config::Http,
+    tls: Option<&tls::Client>,
+    attempt: &mut Attempt,
+) -> Result<Connection, Error> {
+    let mut stream = net::connect(
+        spec.proxy
+            .as_ref()
+            .map_or(&spec.server, |proxy| &proxy.server),
+        attempt,
+    )
+    .await?;
     if let (Some(proxy), Some(_)) = (&spec.proxy, tls) {
         attempt.doing = "waiting for the proxy's tunnel";
         Box::pin(tunnel(&mut stream, proxy, &spec.server)).await?;
     }
     let stream = TokioIo::new(tls::secure(tls, stream, attempt).await?);
-    let handshake = http1::Builder::new().title_case_headers(true).max_buf_size(64 << 10).handshake(stream).await;
+    let handshake = http1::Builder::new()
+        .title_case_headers(true)
+        .max_buf_size(64 << 10)
+        .handshake(stream)
+        .await;
     let (sender, driver) = handshake.map_err(|error| Error::Failed(cause(&error)))?;
     let driver = Box::pin(async move {
         // Its error reaches whoever waits for the response.
@@ -106,7 +155,12 @@ async fn connect(spec: &config::Http, tls: Option<&tls::Client>, attempt: &mut A
     });
     // Uneven, so that connections that were made together are not all made again together.
     let retire_at = Instant::now() + Http::CONNECTION_LIFE.mul_f64(0.5 + fastrand::f64() / 2.0);
-    Ok(Connection { sender, driver, retire_at, certificate_expiry: attempt.facts.certificate_expiry })
+    Ok(Connection {
+        sender,
+        driver,
+        retire_at,
+        certificate_expiry: attempt.facts.certificate_expiry,
+    })
 }
 
 impl Connection {
@@ -142,26 +196,47 @@ async fn drive<T>(driver: &mut BoxFuture<'static, ()>, work: impl Future<Output 
 
 /// The innermost error, which is the one that says something.
 pub(super) fn cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+    std::iter::successors(Some(error), |error| error.source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
 }
 
 /// RFC 9110, section 9.3.6. In TLS the client speaks first, so nothing can follow the proxy's reply.
 async fn tunnel(stream: &mut TcpStream, proxy: &Proxy, server: &Endpoint) -> Result<(), Error> {
-    let credentials = proxy.authorization.as_ref().and_then(|value| value.to_str().ok());
-    let credentials = credentials.map(|value| format!("Proxy-Authorization: {value}\r\n")).unwrap_or_default();
+    let credentials = proxy
+        .authorization
+        .as_ref()
+        .and_then(|value| value.to_str().ok());
+    let credentials = credentials
+        .map(|value| format!("Proxy-Authorization: {value}\r\n"))
+        .unwrap_or_default();
     let mut reply = Vec::new();
     let exchange = async {
         stream
-            .write_all(format!("CONNECT {server} HTTP/1.1\r\nHost: {server}\r\n{credentials}\r\n").as_bytes())
+            .write_all(
+                format!("CONNECT {server} HTTP/1.1\r\nHost: {server}\r\n{credentials}\r\n")
+                    .as_bytes(),
+            )
             .await?;
         let mut head = stream.take(16 << 10);
-        while !reply.windows(4).any(|end| end == b"\r\n\r\n") && head.read_buf(&mut reply).await? > 0 {}
+        while !reply.windows(4).any(|end| end == b"\r\n\r\n")
+            && head.read_buf(&mut reply).await? > 0
+        {}
         Ok(())
     };
-    exchange.await.map_err(|error| Error::io("talk to the proxy", &error))?;
-    match String::from_utf8_lossy(&reply).split_whitespace().nth(1).and_then(|status| status.parse::<u16>().ok()) {
+    exchange
+        .await
+        .map_err(|error| Error::io("talk to the proxy", &error))?;
+    match String::from_utf8_lossy(&reply)
+        .split_whitespace()
+        .nth(1)
+        .and_then(|status| status.parse::<u16>().ok())
+    {
         Some(200..300) => Ok(()),
-        Some(status) => failed(format!("the proxy refused a tunnel to {server} with status {status}")),
+        Some(status) => failed(format!(
+            "the proxy refused a tunnel to {server} with status {status}"
+        )),
         None => failed("the proxy's reply is not HTTP"),
     }
 }
@@ -169,9 +244,17 @@ async fn tunnel(stream: &mut TcpStream, proxy: &Proxy, server: &Endpoint) -> Res
 /// Applies `response_text` and `response_regex`; to a long body, on another thread.
 async fn search(spec: &Arc<config::Http>, body: &Bytes) -> Result<(), Error> {
     fn apply(spec: &config::Http, body: &[u8]) -> Result<(), Error> {
-        if spec.text.as_ref().is_some_and(|text| !String::from_utf8_lossy(body).contains(text)) {
+        if spec
+            .text
+            .as_ref()
+            .is_some_and(|text| !String::from_utf8_lossy(body).contains(text))
+        {
             failed("the body does not contain `response_text`")
-        } else if spec.regex.as_ref().is_some_and(|regex| !regex.0.is_match(body)) {
+        } else if spec
+            .regex
+            .as_ref()
+            .is_some_and(|regex| !regex.0.is_match(body))
+        {
             failed("the body does not match `response_regex`")
         } else {
             Ok(())
@@ -181,5 +264,7 @@ async fn search(spec: &Arc<config::Http>, body: &Bytes) -> Result<(), Error> {
         return apply(spec, body);
     }
     let (spec, body) = (spec.clone(), body.clone());
-    tokio::task::spawn_blocking(move || apply(&spec, &body)).await.map_err(|error| Error::Unmade(error.to_string()))?
+    tokio::task::spawn_blocking(move || apply(&spec, &body))
+        .await
+        .map_err(|error| Error::Unmade(error.to_string()))?
 }

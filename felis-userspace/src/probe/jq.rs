@@ -33,13 +33,27 @@ const MOST_IDLE_WORKERS: usize = 4;
 
 fn compile(code: &str) -> Result<Filter, String> {
     let arena = Arena::default();
-    let loader = Loader::new(jaq_core::defs().chain(jaq_std::defs()).chain(jaq_json::defs()));
-    let modules = loader.load(&arena, File { code, path: () }).map_err(|_| "not a valid jq filter")?;
-    let functions = jaq_core::funs().chain(jaq_std::funs()).chain(jaq_json::funs());
-    jaq_core::Compiler::default().with_funs(functions).compile(modules).map_err(|errors| {
-        let names = errors.iter().flat_map(|(_, errors)| errors).map(|(name, _)| *name);
-        format!("jq has no `{}`", names.collect::<Vec<_>>().join("`, `"))
-    })
+    let loader = Loader::new(
+        jaq_core::defs()
+            .chain(jaq_std::defs())
+            .chain(jaq_json::defs()),
+    );
+    let modules = loader
+        .load(&arena, File { code, path: () })
+        .map_err(|_| "not a valid jq filter")?;
+    let functions = jaq_core::funs()
+        .chain(jaq_std::funs())
+        .chain(jaq_json::funs());
+    jaq_core::Compiler::default()
+        .with_funs(functions)
+        .compile(modules)
+        .map_err(|errors| {
+            let names = errors
+                .iter()
+                .flat_map(|(_, errors)| errors)
+                .map(|(name, _)| *name);
+            format!("jq has no `{}`", names.collect::<Vec<_>>().join("`, `"))
+        })
 }
 
 /// Tries each filter once, when the file is read.
@@ -56,10 +70,18 @@ impl Compiler {
             Err("past the limit of 4,096 bytes for a jq filter".into())
         } else {
             // The parser recurses as deep as the filter is long.
-            let thread = std::thread::Builder::new().stack_size(256 << 20).spawn(move || compile(&code).map(drop));
-            thread.map_or_else(|error| Err(error.to_string()), |thread| thread.join().unwrap_or(Ok(())))
+            let thread = std::thread::Builder::new()
+                .stack_size(256 << 20)
+                .spawn(move || compile(&code).map(drop));
+            thread.map_or_else(
+                |error| Err(error.to_string()),
+                |thread| thread.join().unwrap_or(Ok(())),
+            )
         };
-        result.map_err(|reason| Unbuildable { key: "response_jq", reason })?;
+        result.map_err(|reason| Unbuildable {
+            key: "response_jq",
+            reason,
+        })?;
         self.0.insert(filter.to_owned());
         Ok(())
     }
@@ -78,17 +100,29 @@ pub struct Workers {
 
 impl Default for Workers {
     fn default() -> Self {
-        Self { idle: Mutex::default(), busy: Semaphore::new(MOST_WORKERS) }
+        Self {
+            idle: Mutex::default(),
+            busy: Semaphore::new(MOST_WORKERS),
+        }
     }
 }
 
 impl Workers {
     /// Passes if the filter's first output is `true`.
     pub async fn evaluate(&self, filter: &str, body: &[u8]) -> Result<(), Error> {
-        let _turn = self.busy.try_acquire().map_err(|_| Error::Unmade("too many jq filters are running".into()))?;
+        let _turn = self
+            .busy
+            .try_acquire()
+            .map_err(|_| Error::Unmade("too many jq filters are running".into()))?;
         let idle = lock(&self.idle).pop();
-        let mut worker = idle.map_or_else(Worker::spawn, Ok).map_err(|error| Error::io("start jq", &error))?;
-        let request = [format!("{} {}\n{filter}", filter.len(), body.len()).as_bytes(), body].concat();
+        let mut worker = idle
+            .map_or_else(Worker::spawn, Ok)
+            .map_err(|error| Error::io("start jq", &error))?;
+        let request = [
+            format!("{} {}\n{filter}", filter.len(), body.len()).as_bytes(),
+            body,
+        ]
+        .concat();
         let mut reply = String::new();
         if worker.requests.write_all(&request).await.is_err() {
             return Err(Error::Unmade("the jq helper is gone".into()));
@@ -99,17 +133,28 @@ impl Workers {
         if idle.len() < MOST_IDLE_WORKERS {
             idle.push(worker);
         }
-        if reply.trim().is_empty() { Ok(()) } else { failed(reply.trim()) }
+        if reply.trim().is_empty() {
+            Ok(())
+        } else {
+            failed(reply.trim())
+        }
     }
 }
 
 impl Worker {
     fn spawn() -> io::Result<Self> {
-        let mut process =
-            helper::command(helper::JQ).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let mut process = helper::command(helper::JQ)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()?;
         let pipes = process.stdin.take().zip(process.stdout.take());
         let (requests, replies) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
-        Ok(Self { _process: process, requests, replies: BufReader::new(replies) })
+        Ok(Self {
+            _process: process,
+            requests,
+            replies: BufReader::new(replies),
+        })
     }
 }
 
@@ -117,7 +162,13 @@ impl Worker {
 /// wrong, or an empty one.
 pub(super) fn serve() -> io::Result<()> {
     for (resource, most) in [(Resource::Data, MOST_WORKER_BYTES), (Resource::Core, 0)] {
-        setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?;
+        setrlimit(
+            resource,
+            Rlimit {
+                current: Some(most),
+                maximum: Some(most),
+            },
+        )?;
     }
     // A filter that spins must not take the daemon's processor.
     rustix::process::nice(10)?;
@@ -127,22 +178,39 @@ pub(super) fn serve() -> io::Result<()> {
         if input.read_line(&mut lengths)? == 0 {
             return Ok(());
         }
-        let mut lengths = lengths.split_whitespace().map(|length| length.parse().unwrap_or(0));
+        let mut lengths = lengths
+            .split_whitespace()
+            .map(|length| length.parse().unwrap_or(0));
         let (mut code, mut body) = (String::new(), Vec::new());
-        input.by_ref().take(lengths.next().unwrap_or(0)).read_to_string(&mut code)?;
-        input.by_ref().take(lengths.next().unwrap_or(0)).read_to_end(&mut body)?;
+        input
+            .by_ref()
+            .take(lengths.next().unwrap_or(0))
+            .read_to_string(&mut code)?;
+        input
+            .by_ref()
+            .take(lengths.next().unwrap_or(0))
+            .read_to_end(&mut body)?;
         if filters.len() > 256 {
             filters.clear();
         }
         let filter = filters.entry(code).or_insert_with_key(|code| compile(code));
-        let problem = filter.as_ref().map_err(String::clone).and_then(|filter| apply(filter, &body)).err();
+        let problem = filter
+            .as_ref()
+            .map_err(String::clone)
+            .and_then(|filter| apply(filter, &body))
+            .err();
         writeln!(io::stdout(), "{}", one_line(&problem.unwrap_or_default()))?;
     }
 }
 
 fn apply(filter: &Filter, body: &[u8]) -> Result<(), String> {
-    let json = jaq_json::read::parse_single(body).map_err(|error| format!("the body is not JSON: {error}"))?;
-    match filter.id.run((Ctx::<JustLut<Val>>::new(&filter.lut, Vars::new([])), json)).next() {
+    let json = jaq_json::read::parse_single(body)
+        .map_err(|error| format!("the body is not JSON: {error}"))?;
+    match filter
+        .id
+        .run((Ctx::<JustLut<Val>>::new(&filter.lut, Vars::new([])), json))
+        .next()
+    {
         Some(Ok(Val::Bool(true))) => Ok(()),
         Some(Ok(other)) => Err(format!("`response_jq` gave {other}, expected true")),
         Some(Err(exception)) => match exception.get_err() {

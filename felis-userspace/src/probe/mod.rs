@@ -69,12 +69,18 @@ impl Error {
     fn io(action: impl std::fmt::Display, error: &io::Error) -> Self {
         use libc::{EADDRINUSE, EADDRNOTAVAIL, EAGAIN, EMFILE, ENFILE, ENOBUFS, ENOMEM};
         let text = error.to_string();
-        let cause = text.split(" (os error").next().unwrap_or_default().to_lowercase();
+        let cause = text
+            .split(" (os error")
+            .next()
+            .unwrap_or_default()
+            .to_lowercase();
         match error.raw_os_error() {
             Some(EADDRINUSE | EADDRNOTAVAIL) => {
                 Self::Unmade(format!("cannot {action}: no local port or address is free"))
             }
-            Some(EAGAIN | EMFILE | ENFILE | ENOBUFS | ENOMEM) => Self::Unmade(format!("cannot {action}: {cause}")),
+            Some(EAGAIN | EMFILE | ENFILE | ENOBUFS | ENOMEM) => {
+                Self::Unmade(format!("cannot {action}: {cause}"))
+            }
             _ => Self::Failed(format!("cannot {action}: {cause}")),
         }
     }
@@ -96,16 +102,28 @@ pub struct Environment {
 impl Environment {
     /// `descriptors` is the process's limit. Some are held back for BGP, the API and reloads.
     pub fn new(network: host::Shared, config: &config::Config, descriptors: u64) -> Arc<Self> {
-        let descriptors = usize::try_from(descriptors).unwrap_or(usize::MAX).min(1 << 20);
+        let descriptors = usize::try_from(descriptors)
+            .unwrap_or(usize::MAX)
+            .min(1 << 20);
         let reserve = (512 + 4 * config.bgp.neighbors.len()).min(descriptors / 2);
         let budget = Arc::new(Semaphore::new(descriptors - reserve));
-        Arc::new(Self { network, procfs: config.paths.procfs.clone(), budget, jq: jq::Workers::default() })
+        Arc::new(Self {
+            network,
+            procfs: config.paths.procfs.clone(),
+            budget,
+            jq: jq::Workers::default(),
+        })
     }
 
     /// Fails, saying why, while the host lacks an address that `guard` needs.
     fn admit(&self, guard: &AddressGuard) -> Result<(), String> {
         let interface = guard.interface.as_ref();
-        self.network.read(|network| guard.prefixes.iter().try_for_each(|prefix| network.require(*prefix, interface)))
+        self.network.read(|network| {
+            guard
+                .prefixes
+                .iter()
+                .try_for_each(|prefix| network.require(*prefix, interface))
+        })
     }
 }
 
@@ -119,7 +137,11 @@ pub struct Builder {
 
 impl Builder {
     pub fn build(&mut self, check: &Arc<Check>) -> Result<Probe, Unbuildable> {
-        Ok(Probe { measure: self.measure(check)?, check: check.clone(), descriptors: None })
+        Ok(Probe {
+            measure: self.measure(check)?,
+            check: check.clone(),
+            descriptors: None,
+        })
     }
 
     /// For `config::load`.
@@ -130,7 +152,9 @@ impl Builder {
     fn measure(&mut self, check: &Check) -> Result<Box<dyn Measure>, Unbuildable> {
         use config::Probe as Spec;
         Ok(match &check.probe {
-            Spec::Http(spec) => Box::new(http::Http::new(spec.clone(), &mut self.tls, &mut self.jq)?),
+            Spec::Http(spec) => {
+                Box::new(http::Http::new(spec.clone(), &mut self.tls, &mut self.jq)?)
+            }
             Spec::Tcp(server) => Box::new(tcp::Tcp(server.clone())),
             Spec::Udp(spec) => Box::new(spec.clone()),
             Spec::Dns(spec) => Box::new(spec.clone()),
@@ -154,26 +178,54 @@ impl Probe {
     /// Probes once. The timeout covers everything.
     pub async fn run(&mut self, environment: &Arc<Environment>) -> Report {
         let (started, timeout) = (Instant::now(), self.check.timeout);
-        let report = |outcome, detail, facts| Report { outcome, detail, took: started.elapsed(), facts };
-        if let Some(Err(reason)) = self.check.guard.as_ref().map(|guard| environment.admit(guard)) {
-            return report(Outcome::NoAddress, one_line(&reason).into(), Facts::default());
+        let report = |outcome, detail, facts| Report {
+            outcome,
+            detail,
+            took: started.elapsed(),
+            facts,
+        };
+        if let Some(Err(reason)) = self
+            .check
+            .guard
+            .as_ref()
+            .map(|guard| environment.admit(guard))
+        {
+            return report(
+                Outcome::NoAddress,
+                one_line(&reason).into(),
+                Facts::default(),
+            );
         }
-        let acquire = || environment.budget.clone().try_acquire_many_owned(self.measure.descriptors()).ok();
+        let acquire = || {
+            environment
+                .budget
+                .clone()
+                .try_acquire_many_owned(self.measure.descriptors())
+                .ok()
+        };
         let Some(descriptors) = self.descriptors.take().or_else(acquire) else {
             let detail = "not probed: too many probes are under way for the limit on open files";
             return report(Outcome::Unmade, detail.into(), Facts::default());
         };
 
         let deadline = started + timeout;
-        let mut attempt =
-            Attempt { environment: environment.clone(), deadline, doing: "probing", facts: Facts::default() };
-        let result = tokio::time::timeout_at(deadline.into(), self.measure.measure(&mut attempt)).await;
+        let mut attempt = Attempt {
+            environment: environment.clone(),
+            deadline,
+            doing: "probing",
+            facts: Facts::default(),
+        };
+        let result =
+            tokio::time::timeout_at(deadline.into(), self.measure.measure(&mut attempt)).await;
         self.descriptors = self.measure.holds_connection().then_some(descriptors);
         let (outcome, detail) = match result {
             Ok(Ok(detail)) => return report(Outcome::Pass, detail, attempt.facts),
             Ok(Err(Error::Failed(detail))) => (Outcome::Fail, detail),
             Ok(Err(Error::Unmade(detail))) => (Outcome::Unmade, format!("not probed: {detail}")),
-            Err(_) => (Outcome::Fail, format!("timed out after {timeout:?} while {}", attempt.doing)),
+            Err(_) => (
+                Outcome::Fail,
+                format!("timed out after {timeout:?} while {}", attempt.doing),
+            ),
         };
         report(outcome, one_line(&detail).into(), attempt.facts)
     }

@@ -27,7 +27,11 @@ pub async fn connect(server: &Endpoint, attempt: &mut Attempt) -> Result<TcpStre
 pub async fn connect_to(server: SocketAddr, attempt: &mut Attempt) -> Result<TcpStream, Error> {
     attempt.doing = "connecting";
     let connected = match open(server, Type::STREAM, attempt) {
-        Ok(socket) => TcpSocket::from_std_stream(socket.into()).connect(server).await,
+        Ok(socket) => {
+            TcpSocket::from_std_stream(socket.into())
+                .connect(server)
+                .await
+        }
         Err(error) => Err(error),
     };
     connected.map_err(|error| Error::io(format_args!("connect to {server}"), &error))
@@ -48,7 +52,11 @@ fn open(server: SocketAddr, kind: Type, attempt: &mut Attempt) -> io::Result<Soc
     let socket = Socket::new(Domain::for_address(server), kind.nonblocking(), None)?;
     if let Some(source) = source {
         // Lets `connect` choose the port, which it can share between servers.
-        nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::IpBindAddressNoPort, &true)?;
+        nix::sys::socket::setsockopt(
+            &socket,
+            nix::sys::socket::sockopt::IpBindAddressNoPort,
+            &true,
+        )?;
         socket.bind(&SocketAddr::new(source, 0).into())?;
     }
     Ok(socket)

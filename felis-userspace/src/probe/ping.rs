@@ -16,16 +16,25 @@ impl Measure for Ping {
     fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
         Box::pin(async {
             let target = resolve::first(&self.destination, self.source, attempt).await?;
-            let trips = Echo::open(self, target)?.volley(self, attempt.deadline).await?;
+            let trips = Echo::open(self, target)?
+                .volley(self, attempt.deadline)
+                .await?;
             let missing = usize::from(self.count) - trips.len();
             let loss = missing as f64 / f64::from(self.count);
-            let mean = trips.iter().sum::<Duration>().checked_div(trips.len().try_into().unwrap_or(0));
+            let mean = trips
+                .iter()
+                .sum::<Duration>()
+                .checked_div(trips.len().try_into().unwrap_or(0));
             (attempt.facts.loss_ratio, attempt.facts.round_trip) = (Some(loss), mean);
             let detail = format!("{} of {} replies from {target}", trips.len(), self.count);
             if loss <= self.max_loss_ratio {
                 Ok(detail.into())
             } else {
-                failed(format!("{detail}: {:.0}% loss, {:.0}% allowed", loss * 100.0, self.max_loss_ratio * 100.0))
+                failed(format!(
+                    "{detail}: {:.0}% loss, {:.0}% allowed",
+                    loss * 100.0,
+                    self.max_loss_ratio * 100.0
+                ))
             }
         })
     }
@@ -44,10 +53,26 @@ impl Echo {
     /// Whichever kind of ICMP socket this process may open.
     fn open(spec: &Ping, target: IpAddr) -> Result<Self, Error> {
         let remote = SocketAddr::new(target, 0);
-        let protocol = if target.is_ipv4() { Protocol::ICMPV4 } else { Protocol::ICMPV6 };
-        let open =
-            |kind: Type| Ok((Socket::new(Domain::for_address(remote), kind.nonblocking(), Some(protocol))?, kind));
-        let [first, second] = if spec.prefer_raw { [Type::RAW, Type::DGRAM] } else { [Type::DGRAM, Type::RAW] };
+        let protocol = if target.is_ipv4() {
+            Protocol::ICMPV4
+        } else {
+            Protocol::ICMPV6
+        };
+        let open = |kind: Type| {
+            Ok((
+                Socket::new(
+                    Domain::for_address(remote),
+                    kind.nonblocking(),
+                    Some(protocol),
+                )?,
+                kind,
+            ))
+        };
+        let [first, second] = if spec.prefer_raw {
+            [Type::RAW, Type::DGRAM]
+        } else {
+            [Type::DGRAM, Type::RAW]
+        };
         let (socket, kind) = open(first).or_else(|_| open(second)).map_err(|error: std::io::Error| {
             if error.kind() == std::io::ErrorKind::PermissionDenied {
                 Error::Unmade("no ICMP socket is allowed; grant CAP_NET_RAW or widen net.ipv4.ping_group_range".into())
@@ -59,10 +84,17 @@ impl Echo {
             let bound = socket.bind(&SocketAddr::new(source, 0).into());
             bound.map_err(|error| Error::Failed(format!("cannot send from {source}: {error}")))?;
         }
-        let socket = socket.connect(&remote.into()).and_then(|()| UdpSocket::from_std(socket.into()));
+        let socket = socket
+            .connect(&remote.into())
+            .and_then(|()| UdpSocket::from_std(socket.into()));
         let socket = socket.map_err(|error| Error::io(format_args!("ping {target}"), &error))?;
         let token = fastrand::u128(..).to_be_bytes();
-        Ok(Self { socket, target, has_ip_header: kind == Type::RAW && target.is_ipv4(), token })
+        Ok(Self {
+            socket,
+            target,
+            has_ip_header: kind == Type::RAW && target.is_ipv4(),
+            token,
+        })
     }
 
     /// Returns the round-trip time of each request that was answered in time.
@@ -74,7 +106,8 @@ impl Echo {
             unanswered.push(Some(Instant::now()));
             // A request that the network refuses is a request lost.
             let sent = self.socket.send(&self.request(sequence)).await;
-            if let Err(unmade @ Error::Unmade(_)) = sent.map_err(|error| Error::io("ping", &error)) {
+            if let Err(unmade @ Error::Unmade(_)) = sent.map_err(|error| Error::io("ping", &error))
+            {
                 return Err(unmade);
             }
             let is_last = sequence + 1 == spec.count;
@@ -84,12 +117,22 @@ impl Echo {
                 started + spec.interval * (u32::from(sequence) + 1)
             };
             while trips.len() < spec.count.into()
-                && let Ok(received) =
-                    tokio::time::timeout_at(until.min(deadline).into(), self.socket.recv(&mut buffer)).await
+                && let Ok(received) = tokio::time::timeout_at(
+                    until.min(deadline).into(),
+                    self.socket.recv(&mut buffer),
+                )
+                .await
             {
-                let answered = received.ok().and_then(|length| self.answered(&buffer[..length]));
-                let sent_at = answered.and_then(|sequence| unanswered.get_mut(usize::from(sequence))?.take());
-                trips.extend(sent_at.map(|at| at.elapsed()).filter(|trip| *trip <= spec.timeout));
+                let answered = received
+                    .ok()
+                    .and_then(|length| self.answered(&buffer[..length]));
+                let sent_at =
+                    answered.and_then(|sequence| unanswered.get_mut(usize::from(sequence))?.take());
+                trips.extend(
+                    sent_at
+                        .map(|at| at.elapsed())
+                        .filter(|trip| *trip <= spec.timeout),
+                );
             }
         }
         Ok(trips)
@@ -97,9 +140,19 @@ impl Echo {
 
     fn request(&self, sequence: u16) -> Vec<u8> {
         let kind = if self.target.is_ipv4() { 8 } else { 128 };
-        let mut packet = [&[kind, 0, 0, 0], &self.token[..2], &sequence.to_be_bytes(), &self.token].concat();
+        let mut packet = [
+            &[kind, 0, 0, 0],
+            &self.token[..2],
+            &sequence.to_be_bytes(),
+            &self.token,
+        ]
+        .concat();
         // The kernel does this for every socket but a raw IPv4 one (RFC 1071).
-        let words = packet.as_chunks().0.iter().map(|word| u16::from_be_bytes(*word));
+        let words = packet
+            .as_chunks()
+            .0
+            .iter()
+            .map(|word| u16::from_be_bytes(*word));
         let sum = words.fold(0_u16, |sum, word| {
             let (sum, carry) = sum.overflowing_add(word);
             sum + u16::from(carry)
@@ -110,8 +163,14 @@ impl Echo {
 
     /// The sequence number of the request that `packet` answers.
     fn answered(&self, packet: &[u8]) -> Option<u16> {
-        let start = if self.has_ip_header { usize::from(packet.first()? & 0x0f) * 4 } else { 0 };
-        let [kind, _, _, _, _, _, high, low, token @ ..] = packet.get(start..)? else { return None };
+        let start = if self.has_ip_header {
+            usize::from(packet.first()? & 0x0f) * 4
+        } else {
+            0
+        };
+        let [kind, _, _, _, _, _, high, low, token @ ..] = packet.get(start..)? else {
+            return None;
+        };
         let reply = if self.target.is_ipv4() { 0 } else { 129 };
         (*kind == reply && token == self.token).then(|| u16::from_be_bytes([*high, *low]))
     }

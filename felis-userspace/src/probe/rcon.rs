@@ -29,34 +29,61 @@ pub struct Packet {
 impl Packet {
     pub fn encode(&self) -> Vec<u8> {
         let size = i32::try_from(self.body.len() + OVERHEAD).unwrap_or(i32::MAX);
-        [[size, self.id, self.kind].map(i32::to_le_bytes).as_flattened(), &self.body, &[0, 0]].concat()
+        [
+            [size, self.id, self.kind]
+                .map(i32::to_le_bytes)
+                .as_flattened(),
+            &self.body,
+            &[0, 0],
+        ]
+        .concat()
     }
 
     /// Takes the first packet off `bytes`, if all of it is there.
     pub fn decode(bytes: &mut &[u8]) -> Result<Option<Self>, &'static str> {
-        let Some((size, rest)) = bytes.split_first_chunk() else { return Ok(None) };
+        let Some((size, rest)) = bytes.split_first_chunk() else {
+            return Ok(None);
+        };
         let size = u32::from_le_bytes(*size) as usize;
         if !(OVERHEAD..=limits::REPLY_BYTES).contains(&size) {
             return Err("the reply is not RCON");
         }
-        let Some((packet, rest)) = rest.split_at_checked(size) else { return Ok(None) };
-        let ([id, kind, ..], _) = packet.as_chunks() else { return Ok(None) };
-        let (id, kind, body) = (i32::from_le_bytes(*id), i32::from_le_bytes(*kind), &packet[8..size - 2]);
+        let Some((packet, rest)) = rest.split_at_checked(size) else {
+            return Ok(None);
+        };
+        let ([id, kind, ..], _) = packet.as_chunks() else {
+            return Ok(None);
+        };
+        let (id, kind, body) = (
+            i32::from_le_bytes(*id),
+            i32::from_le_bytes(*kind),
+            &packet[8..size - 2],
+        );
         *bytes = rest;
-        Ok(Some(Self { id, kind, body: body.to_vec() }))
+        Ok(Some(Self {
+            id,
+            kind,
+            body: body.to_vec(),
+        }))
     }
 }
 
 impl Measure for std::sync::Arc<Rcon> {
     fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
         Box::pin(async {
-            let mut link = Link { stream: net::connect(&self.server, attempt).await?, received: Vec::new(), used: 0 };
+            let mut link = Link {
+                stream: net::connect(&self.server, attempt).await?,
+                received: Vec::new(),
+                used: 0,
+            };
             attempt.doing = "logging in";
             link.send(1, LOGIN, self.password.expose()).await?;
             if link.receive(LOGIN_RESPONSE).await?.id != 1 {
                 return failed("the server refused the password");
             }
-            let Some(command) = &self.command else { return Ok("logged in".into()) };
+            let Some(command) = &self.command else {
+                return Ok("logged in".into());
+            };
             attempt.doing = "waiting for the command's reply";
             link.send(2, COMMAND, command.expose()).await?;
             let mut reply = Vec::new();
@@ -66,7 +93,11 @@ impl Measure for std::sync::Arc<Rcon> {
                     continue;
                 }
                 reply.extend(&packet.body);
-                if self.regex.as_ref().is_none_or(|regex| regex.0.is_match(&reply)) {
+                if self
+                    .regex
+                    .as_ref()
+                    .is_none_or(|regex| regex.0.is_match(&reply))
+                {
                     return Ok("the command was answered".into());
                 } else if packet.body.len() < FULL_PACKET {
                     return failed(format!(
@@ -87,7 +118,17 @@ struct Link {
 
 impl Link {
     async fn send(&mut self, id: i32, kind: i32, body: &str) -> Result<(), Error> {
-        let sent = self.stream.write_all(&Packet { id, kind, body: body.into() }.encode()).await;
+        let sent = self
+            .stream
+            .write_all(
+                &Packet {
+                    id,
+                    kind,
+                    body: body.into(),
+                }
+                .encode(),
+            )
+            .await;
         sent.map_err(|error| Error::io("send", &error))
     }
 
@@ -105,7 +146,11 @@ impl Link {
                 }
                 None => {
                     self.received.reserve(8 << 10);
-                    if self.stream.read_buf(&mut self.received).await.map_err(|error| Error::io("receive", &error))?
+                    if self
+                        .stream
+                        .read_buf(&mut self.received)
+                        .await
+                        .map_err(|error| Error::io("receive", &error))?
                         == 0
                     {
                         return failed("the server closed the connection");

@@ -17,9 +17,14 @@ use super::{Attempt, Error, dns, failed};
 use crate::config::Host;
 
 /// The first address, of the family of `like` if that is given.
-pub async fn first(host: &Host, like: Option<IpAddr>, attempt: &mut Attempt) -> Result<IpAddr, Error> {
+pub async fn first(
+    host: &Host,
+    like: Option<IpAddr>,
+    attempt: &mut Attempt,
+) -> Result<IpAddr, Error> {
     let mut addresses = all(host, attempt).await?.into_iter();
-    let found = addresses.find(|address| like.is_none_or(|like| like.is_ipv4() == address.is_ipv4()));
+    let found =
+        addresses.find(|address| like.is_none_or(|like| like.is_ipv4() == address.is_ipv4()));
     found.ok_or_else(|| Error::Failed(format!("{host} has no address of the right family")))
 }
 
@@ -42,22 +47,39 @@ async fn look_up(name: &str, attempt: &mut Attempt) -> Result<Vec<IpAddr>, Error
     };
     let bare = name.trim_end_matches('.').to_owned();
     let local = tokio::task::spawn_blocking(move || {
-        Ok((in_hosts(&String::from_utf8_lossy(&read("/etc/hosts")?), &bare), read("/etc/resolv.conf")?))
+        Ok((
+            in_hosts(&String::from_utf8_lossy(&read("/etc/hosts")?), &bare),
+            read("/etc/resolv.conf")?,
+        ))
     });
-    let (known, resolv_conf) = local.await.map_err(|error| Error::Unmade(error.to_string()))??;
+    let (known, resolv_conf) = local
+        .await
+        .map_err(|error| Error::Unmade(error.to_string()))??;
     if !known.is_empty() {
         return Ok(known);
     }
 
     let (config, _) = resolv_conf::Config::parse_with_errors(&resolv_conf);
     let mut servers: Vec<IpAddr> = config.nameservers.iter().map(IpAddr::from).collect();
-    servers.extend(servers.is_empty().then_some(IpAddr::from(Ipv4Addr::LOCALHOST)));
-    let domains = config.get_last_search_or_domain().filter(|_| !name.ends_with('.'));
+    servers.extend(
+        servers
+            .is_empty()
+            .then_some(IpAddr::from(Ipv4Addr::LOCALHOST)),
+    );
+    let domains = config
+        .get_last_search_or_domain()
+        .filter(|_| !name.ends_with('.'));
     let mut candidates: Vec<_> = domains.map(|domain| format!("{name}.{domain}")).collect();
     let is_qualified = name.matches('.').count() >= config.ndots as usize;
-    candidates.insert(if is_qualified { 0 } else { candidates.len() }, name.to_owned());
+    candidates.insert(
+        if is_qualified { 0 } else { candidates.len() },
+        name.to_owned(),
+    );
 
-    for mut candidate in candidates.iter().filter_map(|candidate| Name::from_str_relaxed(candidate).ok()) {
+    for mut candidate in candidates
+        .iter()
+        .filter_map(|candidate| Name::from_str_relaxed(candidate).ok())
+    {
         candidate.set_fqdn(true);
         for kind in [RecordType::A, RecordType::AAAA] {
             let addresses = ask(&servers, &Query::query(candidate.clone(), kind), attempt).await?;
@@ -70,12 +92,33 @@ async fn look_up(name: &str, attempt: &mut Attempt) -> Result<Vec<IpAddr>, Error
 }
 
 /// Each server gets a share of the time that is left, so that a dead first one leaves some for the next.
-async fn ask(servers: &[IpAddr], query: &Query, attempt: &mut Attempt) -> Result<Vec<IpAddr>, Error> {
-    for (server, sharers) in servers.iter().zip((1..=u32::try_from(servers.len()).unwrap_or(1)).rev()) {
+async fn ask(
+    servers: &[IpAddr],
+    query: &Query,
+    attempt: &mut Attempt,
+) -> Result<Vec<IpAddr>, Error> {
+    for (server, sharers) in servers
+        .iter()
+        .zip((1..=u32::try_from(servers.len()).unwrap_or(1)).rev())
+    {
         let share = attempt.deadline.saturating_duration_since(Instant::now()) / (sharers + 1);
-        match tokio::time::timeout(share, dns::exchange(SocketAddr::new(*server, 53), query, attempt)).await {
-            Ok(Ok(reply)) if matches!(reply.metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain) => {
-                return Ok(reply.answers.iter().filter_map(|record| record.data.ip_addr()).collect());
+        match tokio::time::timeout(
+            share,
+            dns::exchange(SocketAddr::new(*server, 53), query, attempt),
+        )
+        .await
+        {
+            Ok(Ok(reply))
+                if matches!(
+                    reply.metadata.response_code,
+                    ResponseCode::NoError | ResponseCode::NXDomain
+                ) =>
+            {
+                return Ok(reply
+                    .answers
+                    .iter()
+                    .filter_map(|record| record.data.ip_addr())
+                    .collect());
             }
             Ok(Err(unmade @ Error::Unmade(_))) => return Err(unmade),
             _ => {}
@@ -88,10 +131,14 @@ fn in_hosts(hosts: &str, name: &str) -> Vec<IpAddr> {
     let entries = hosts.lines().filter_map(|line| {
         let mut words = line.split('#').next()?.split_whitespace();
         let address = words.next()?;
-        words.any(|word| word.eq_ignore_ascii_case(name)).then(|| address.parse().ok())?
+        words
+            .any(|word| word.eq_ignore_ascii_case(name))
+            .then(|| address.parse().ok())?
     });
     let mut addresses: Vec<IpAddr> = entries.collect();
-    addresses.extend((addresses.is_empty() && name == "localhost").then_some(IpAddr::from(Ipv4Addr::LOCALHOST)));
+    addresses.extend(
+        (addresses.is_empty() && name == "localhost").then_some(IpAddr::from(Ipv4Addr::LOCALHOST)),
+    );
     addresses.sort_by_key(IpAddr::is_ipv6);
     addresses
 }

@@ -60,13 +60,26 @@ struct Requests {
 }
 
 impl Scheduler {
-    pub fn new(environment: Arc<Environment>) -> io::Result<(Self, mpsc::UnboundedReceiver<Finding>)> {
+    pub fn new(
+        environment: Arc<Environment>,
+    ) -> io::Result<(Self, mpsc::UnboundedReceiver<Finding>)> {
         let (findings, receiver) = mpsc::unbounded_channel();
         let continued = Arc::default();
         signal_hook::flag::register(libc::SIGCONT, Arc::clone(&continued))?;
-        let shared = Arc::new(Shared { environment, findings, continued, pauses: AtomicU64::new(0) });
+        let shared = Arc::new(Shared {
+            environment,
+            findings,
+            continued,
+            pauses: AtomicU64::new(0),
+        });
         Ok((
-            Self { shared, tasks: HashMap::new(), epoch: Instant::now(), started: 0, opening: Duration::ZERO },
+            Self {
+                shared,
+                tasks: HashMap::new(),
+                epoch: Instant::now(),
+                started: 0,
+                opening: Duration::ZERO,
+            },
             receiver,
         ))
     }
@@ -84,8 +97,17 @@ impl Scheduler {
         let grid = self.epoch + interval.mul_f64(phase);
         let catch_up = self.opening.max(Duration::from_secs(5)).mul_f64(phase);
         let requests = Arc::<Requests>::default();
-        let task = Task { shared: self.shared.clone(), requests: requests.clone(), id, vip, probe, grid, catch_up };
-        self.tasks.insert(id, (tokio::spawn(task.run(first)).abort_handle(), requests));
+        let task = Task {
+            shared: self.shared.clone(),
+            requests: requests.clone(),
+            id,
+            vip,
+            probe,
+            grid,
+            catch_up,
+        };
+        self.tasks
+            .insert(id, (tokio::spawn(task.run(first)).abort_handle(), requests));
     }
 
     /// Ends the check wherever it is, and closes its sockets.
@@ -148,11 +170,14 @@ impl Task {
         let (interval, mut may_skip) = (self.probe.check.interval, true);
         loop {
             let pauses = self.shared.pauses();
-            let was_asked = tokio::time::timeout_at(due.into(), self.requests.asked.notified()).await.is_ok();
+            let was_asked = tokio::time::timeout_at(due.into(), self.requests.asked.notified())
+                .await
+                .is_ok();
             // After a pause every check is overdue. Each waits its turn, or all would go at once; but
             // only once, or an overloaded host would never probe.
             let late = due.elapsed();
-            let was_paused = late > STALL || late > Duration::from_millis(2) && self.shared.pauses() != pauses;
+            let was_paused =
+                late > STALL || late > Duration::from_millis(2) && self.shared.pauses() != pauses;
             let skips = !was_asked && was_paused && may_skip;
             may_skip = !skips;
             if !skips {
@@ -161,10 +186,21 @@ impl Task {
                     continue;
                 }
                 let (report, kind) = (self.probe().await, self.probe.check.probe.kind());
-                self.shared.findings.send(Finding { vip: self.vip.clone(), id: self.id, kind, report, askers }).ok();
+                self.shared
+                    .findings
+                    .send(Finding {
+                        vip: self.vip.clone(),
+                        id: self.id,
+                        kind,
+                        report,
+                        askers,
+                    })
+                    .ok();
             }
             if skips {
-                due = self.turn_after(Instant::now()).min(Instant::now() + self.catch_up);
+                due = self
+                    .turn_after(Instant::now())
+                    .min(Instant::now() + self.catch_up);
             } else if !was_asked {
                 // Half an interval at least, also between the first turn and the grid.
                 due = self.turn_after(Instant::now().max(due + interval / 2));
@@ -173,7 +209,9 @@ impl Task {
     }
 
     fn turn_after(&self, time: Instant) -> Instant {
-        let Some(since) = time.checked_duration_since(self.grid) else { return self.grid };
+        let Some(since) = time.checked_duration_since(self.grid) else {
+            return self.grid;
+        };
         let interval = self.probe.check.interval;
         let past_last_turn = u64::try_from(since.as_nanos() % interval.as_nanos()).unwrap_or(0);
         time + interval.saturating_sub(Duration::from_nanos(past_last_turn))
@@ -183,8 +221,14 @@ impl Task {
     async fn probe(&mut self) -> Report {
         let (pauses, timeout) = (self.shared.pauses(), self.probe.check.timeout);
         let report = self.probe.run(&self.shared.environment).await;
-        if report.outcome == Outcome::Fail && (report.took > timeout + STALL || self.shared.pauses() != pauses) {
-            return Report { outcome: Outcome::Unmade, detail: "not probed: felis was paused".into(), ..report };
+        if report.outcome == Outcome::Fail
+            && (report.took > timeout + STALL || self.shared.pauses() != pauses)
+        {
+            return Report {
+                outcome: Outcome::Unmade,
+                detail: "not probed: felis was paused".into(),
+                ..report
+            };
         }
         report
     }
@@ -195,9 +239,17 @@ fn checks_spread_over_their_interval_a_few_to_a_turn() {
     for (checks, turns) in [(8, 8), (100, 24), (10_000, 2000)] {
         let mut phases: Vec<_> = (0..checks).map(phase).collect();
         phases.sort_by(f64::total_cmp);
-        assert!(phases.chunk_by(|a, b| a.total_cmp(b).is_eq()).all(|sharers| sharers.len() <= 5));
+        assert!(
+            phases
+                .chunk_by(|a, b| a.total_cmp(b).is_eq())
+                .all(|sharers| sharers.len() <= 5)
+        );
         phases.dedup();
         assert_eq!(phases.len(), turns);
-        assert!(phases.windows(2).all(|pair| (0.4..2.0).contains(&((pair[1] - pair[0]) * turns as f64))));
+        assert!(
+            phases
+                .windows(2)
+                .all(|pair| (0.4..2.0).contains(&((pair[1] - pair[0]) * turns as f64)))
+        );
     }
 }

@@ -9,6 +9,10 @@ pub struct Tcp(pub Endpoint);
 
 impl Measure for Tcp {
     fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
-        Box::pin(async { net::connect(&self.0, attempt).await.map(|_| "connected".into()) })
+        Box::pin(async {
+            net::connect(&self.0, attempt)
+                .await
+                .map(|_| "connected".into())
+        })
     }
 }

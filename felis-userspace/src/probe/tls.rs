@@ -27,8 +27,12 @@ use x509_cert::der::Decode;
 use super::{Attempt, Error};
 use crate::config::{Host, Tls, Trust, Unbuildable};
 
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, and the provider that has needs CMake to build")]
-static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| crypto::ring::default_provider().into());
+#[allow(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, and the provider that has needs CMake to build"
+)]
+static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| crypto::ring::default_provider().into());
 
 /// Loaded once, and only if a check needs them.
 static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> =
@@ -59,34 +63,56 @@ impl Configs {
     pub fn client(&mut self, tls: &Tls, protocol: &'static str) -> Result<Client, Unbuildable> {
         let name = match &tls.server_name {
             Host::Address(address) => ServerName::from(*address),
-            Host::Name(name) => ServerName::try_from(name.clone())
-                .map_err(|error| Unbuildable { key: "tls_server_name", reason: error.to_string() })?,
+            Host::Name(name) => {
+                ServerName::try_from(name.clone()).map_err(|error| Unbuildable {
+                    key: "tls_server_name",
+                    reason: error.to_string(),
+                })?
+            }
         };
         let key = (tls.trust.clone(), protocol);
         if !self.0.contains_key(&key) {
-            let config = config(&tls.trust, protocol).map_err(|reason| Unbuildable { key: "tls_ca_cert", reason })?;
+            let config = config(&tls.trust, protocol).map_err(|reason| Unbuildable {
+                key: "tls_ca_cert",
+                reason,
+            })?;
             self.0.insert(key.clone(), config.into());
         }
-        Ok(Client { config: self.0[&key].clone(), name })
+        Ok(Client {
+            config: self.0[&key].clone(),
+            name,
+        })
     }
 }
 
 fn config(trust: &Trust, protocol: &str) -> Result<ClientConfig, String> {
     let verifier = match trust {
-        Trust::Anyone => Verifier { roots: None, listed: Vec::new() },
+        Trust::Anyone => Verifier {
+            roots: None,
+            listed: Vec::new(),
+        },
         Trust::System if SYSTEM_ROOTS.is_empty() => {
             return Err("this system has no CA certificates; name a file".into());
         }
-        Trust::System => Verifier { roots: Some(SYSTEM_ROOTS.clone()), listed: Vec::new() },
+        Trust::System => Verifier {
+            roots: Some(SYSTEM_ROOTS.clone()),
+            listed: Vec::new(),
+        },
         Trust::Pem(pem) => {
             let listed: Vec<_> = CertificateDer::pem_slice_iter(pem).flatten().collect();
             let roots = Some(roots(listed.clone())).filter(|roots| !roots.is_empty());
-            Verifier { roots: Some(roots.ok_or("the file holds no PEM certificate")?), listed }
+            Verifier {
+                roots: Some(roots.ok_or("the file holds no PEM certificate")?),
+                listed,
+            }
         }
     };
-    let builder = ClientConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions();
+    let builder =
+        ClientConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions();
     let builder = builder.map_err(|error| error.to_string())?.dangerous();
-    let mut config = builder.with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth();
+    let mut config = builder
+        .with_custom_certificate_verifier(Arc::new(verifier))
+        .with_no_client_auth();
     config.alpn_protocols = vec![protocol.into()];
     // A resumed session shows no certificate, so an expired one would go unnoticed.
     config.resumption = Resumption::disabled();
@@ -99,40 +125,59 @@ pub async fn secure(
     stream: TcpStream,
     attempt: &mut Attempt,
 ) -> Result<Box<dyn Stream>, Error> {
-    let Some(client) = client else { return Ok(Box::new(stream)) };
+    let Some(client) = client else {
+        return Ok(Box::new(stream));
+    };
     attempt.doing = "in the TLS handshake";
     // Or the request would wait for the acknowledgement of the handshake's last flight.
     stream.set_nodelay(true).ok();
-    let handshake = Box::pin(TlsConnector::from(client.config.clone()).connect(client.name.clone(), stream));
+    let handshake =
+        Box::pin(TlsConnector::from(client.config.clone()).connect(client.name.clone(), stream));
     let stream = handshake.await.map_err(|error| explain(&error, attempt))?;
-    let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-    attempt.facts.certificate_expiry = certificate.and_then(validity).map(|(_, until)| until.as_secs());
+    let certificate = stream
+        .get_ref()
+        .1
+        .peer_certificates()
+        .and_then(<[_]>::first);
+    attempt.facts.certificate_expiry = certificate
+        .and_then(validity)
+        .map(|(_, until)| until.as_secs());
     Ok(Box::new(stream))
 }
 
 fn explain(error: &io::Error, attempt: &mut Attempt) -> Error {
-    let date = |time: &UnixTime| jiff::Timestamp::from_second(time.as_secs().cast_signed()).unwrap_or_default();
+    let date = |time: &UnixTime| {
+        jiff::Timestamp::from_second(time.as_secs().cast_signed()).unwrap_or_default()
+    };
     let Some(error) = error.get_ref().and_then(|inner| inner.downcast_ref()) else {
         return Error::io("complete the TLS handshake", error);
     };
     Error::Failed(match error {
-        rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { not_after, .. }) => {
+        rustls::Error::InvalidCertificate(CertificateError::ExpiredContext {
+            not_after, ..
+        }) => {
             attempt.facts.certificate_expiry = Some(not_after.as_secs());
             format!("certificate expired on {}", date(not_after))
         }
-        rustls::Error::InvalidCertificate(CertificateError::NotValidYetContext { not_before, .. }) => {
+        rustls::Error::InvalidCertificate(CertificateError::NotValidYetContext {
+            not_before,
+            ..
+        }) => {
             format!("certificate is not valid until {}", date(not_before))
         }
-        rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer | CertificateError::BadSignature) => {
-            "certificate is not from a trusted CA; see `tls_ca_cert`".into()
-        }
+        rustls::Error::InvalidCertificate(
+            CertificateError::UnknownIssuer | CertificateError::BadSignature,
+        ) => "certificate is not from a trusted CA; see `tls_ca_cert`".into(),
         rustls::Error::InvalidMessage(_) => "the server does not speak TLS on this port".into(),
         _ => format!("TLS: {error}"),
     })
 }
 
 fn validity(certificate: &CertificateDer) -> Option<(UnixTime, UnixTime)> {
-    let validity = x509_cert::Certificate::from_der(certificate).ok()?.tbs_certificate.validity;
+    let validity = x509_cert::Certificate::from_der(certificate)
+        .ok()?
+        .tbs_certificate
+        .validity;
     let time = |time: x509_cert::time::Time| UnixTime::since_unix_epoch(time.to_unix_duration());
     Some((time(validity.not_before), time(validity.not_after)))
 }
@@ -154,12 +199,18 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         time: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let Some(roots) = &self.roots else { return Ok(ServerCertVerified::assertion()) };
+        let Some(roots) = &self.roots else {
+            return Ok(ServerCertVerified::assertion());
+        };
         let parsed = ParsedCertificate::try_from(certificate)?;
         if self.listed.iter().any(|listed| listed == certificate) {
             match validity(certificate).ok_or(CertificateError::BadEncoding)? {
-                (not_before, _) if time < not_before => Err(CertificateError::NotValidYetContext { time, not_before })?,
-                (_, not_after) if time > not_after => Err(CertificateError::ExpiredContext { time, not_after })?,
+                (not_before, _) if time < not_before => {
+                    Err(CertificateError::NotValidYetContext { time, not_before })?
+                }
+                (_, not_after) if time > not_after => {
+                    Err(CertificateError::ExpiredContext { time, not_after })?
+                }
                 _ => {}
             }
         } else {
@@ -175,7 +226,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.check_signature(|algorithms| crypto::verify_tls12_signature(message, certificate, signature, algorithms))
+        self.check_signature(|algorithms| {
+            crypto::verify_tls12_signature(message, certificate, signature, algorithms)
+        })
     }
 
     fn verify_tls13_signature(
@@ -184,11 +237,15 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.check_signature(|algorithms| crypto::verify_tls13_signature(message, certificate, signature, algorithms))
+        self.check_signature(|algorithms| {
+            crypto::verify_tls13_signature(message, certificate, signature, algorithms)
+        })
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        PROVIDER.signature_verification_algorithms.supported_schemes()
+        PROVIDER
+            .signature_verification_algorithms
+            .supported_schemes()
     }
 }
 
@@ -197,7 +254,9 @@ impl Verifier {
     /// parse.
     fn check_signature(
         &self,
-        verify: impl FnOnce(&crypto::WebPkiSupportedAlgorithms) -> Result<HandshakeSignatureValid, rustls::Error>,
+        verify: impl FnOnce(
+            &crypto::WebPkiSupportedAlgorithms,
+        ) -> Result<HandshakeSignatureValid, rustls::Error>,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
         match self.roots {
             Some(_) => verify(&PROVIDER.signature_verification_algorithms),

@@ -47,13 +47,29 @@ impl Program {
                 "{name} has no Ethernet header, so felis cannot filter it; name the card beneath it in xdp.interfaces"
             );
         }
-        let attached = |mode, fallback| move |link| Attachment { mode, fallback, link };
-        let generic = |fallback| self.link(link, GENERIC).map(attached(XdpMode::Generic, fallback));
+        let attached = |mode, fallback| {
+            move |link| Attachment {
+                mode,
+                fallback,
+                link,
+            }
+        };
+        let generic = |fallback| {
+            self.link(link, GENERIC)
+                .map(attached(XdpMode::Generic, fallback))
+        };
         let result = match mode {
             XdpMode::Generic => generic(None),
-            _ => self.link(link, NATIVE).map(attached(XdpMode::Native, None)).or_else(|error| {
-                if mode == XdpMode::Native || is_occupied(&error) { Err(error) } else { generic(Some(refusal(&error))) }
-            }),
+            _ => self
+                .link(link, NATIVE)
+                .map(attached(XdpMode::Native, None))
+                .or_else(|error| {
+                    if mode == XdpMode::Native || is_occupied(&error) {
+                        Err(error)
+                    } else {
+                        generic(Some(refusal(&error)))
+                    }
+                }),
         };
         result.map_err(|error| match error {
             _ if is_occupied(&error) => anyhow!(
@@ -87,7 +103,11 @@ fn is_occupied(error: &io::Error) -> bool {
 
 fn refusal(error: &io::Error) -> String {
     match error.raw_os_error() {
-        Some(libc::EOPNOTSUPP) => "the driver has no native XDP, or none with its present settings".into(),
-        _ => format!("the driver refused ({error}); the usual causes are the MTU and too few queues"),
+        Some(libc::EOPNOTSUPP) => {
+            "the driver has no native XDP, or none with its present settings".into()
+        }
+        _ => {
+            format!("the driver refused ({error}); the usual causes are the MTU and too few queues")
+        }
     }
 }

@@ -18,14 +18,22 @@ pub struct Gate {
 
 impl Gate {
     pub(super) fn new(root: SharedRoot, labels: HashMap<MapData, u32, Vip>, slots: u32) -> Self {
-        Self { root, labels, closed: vec![false; slots as usize], layout: Arc::default() }
+        Self {
+            root,
+            labels,
+            closed: vec![false; slots as usize],
+            layout: Arc::default(),
+        }
     }
 
     /// Drops or passes a prefix's packets from now on: a store of one byte, and then its label.
     pub fn set(&mut self, prefix: IpNet, closed: bool) {
-        let Some(slot) = self.layout.slots.get(&prefix) else { return };
+        let Some(slot) = self.layout.slots.get(&prefix) else {
+            return;
+        };
         if std::mem::replace(&mut self.closed[slot.number as usize], closed) != closed {
-            self.root.set_closed(slot.number, closed && !slot.never_drop);
+            self.root
+                .set_closed(slot.number, closed && !slot.never_drop);
             self.label(prefix);
         }
     }
@@ -36,7 +44,8 @@ impl Gate {
         for change in &staged.changes {
             let closed = &mut self.closed[change.slot as usize];
             *closed = change.starts_closed.unwrap_or(*closed);
-            self.root.set_closed(change.slot, *closed && !change.never_drop);
+            self.root
+                .set_closed(change.slot, *closed && !change.never_drop);
         }
         self.root.switch_to(staged.half, &staged.bank);
         self.layout = staged.layout.clone();
@@ -51,9 +60,24 @@ impl Gate {
 
     /// It is only for show, so a failure is only logged.
     fn label(&mut self, prefix: IpNet) {
-        let Some(Slot { number, vip, never_drop }) = self.layout.slots.get(&prefix) else { return };
-        let action = if self.closed[*number as usize] && !never_drop { Action::drop } else { Action::pass };
-        let label = Vip { name: padded(vip), prefix: padded(&prefix.to_string()), action };
+        let Some(Slot {
+            number,
+            vip,
+            never_drop,
+        }) = self.layout.slots.get(&prefix)
+        else {
+            return;
+        };
+        let action = if self.closed[*number as usize] && !never_drop {
+            Action::drop
+        } else {
+            Action::pass
+        };
+        let label = Vip {
+            name: padded(vip),
+            prefix: padded(&prefix.to_string()),
+            action,
+        };
         if let Err(error) = self.labels.insert(number, label, 0) {
             tracing::warn!(%prefix, %error, "cannot update the pinned `vips` map");
         }
@@ -63,6 +87,9 @@ impl Gate {
 /// In ASCII, or bpftool would print numbers.
 fn padded<const N: usize>(text: &str) -> [Char; N] {
     let mut bytes = [0; N];
-    bytes[..N - 1].iter_mut().zip(text.escape_default()).for_each(|(to, from)| *to = (from as u8).cast_signed());
+    bytes[..N - 1]
+        .iter_mut()
+        .zip(text.escape_default())
+        .for_each(|(to, from)| *to = (from as u8).cast_signed());
     bytes
 }

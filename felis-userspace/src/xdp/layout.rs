@@ -49,24 +49,54 @@ impl Layout {
         let taken: HashSet<u32> = self.slots.values().map(|slot| slot.number).collect();
         let mut free = (0..).filter(|number| !taken.contains(number));
         let exempt_lengths = lengths(exempt);
-        let is_exempt = |prefix: &IpNet| covering(prefix, &exempt_lengths).any(|wider| exempt.contains(&wider));
-        let is_session = |prefix| crate::config::host_address(prefix).is_some_and(|host| own.sessions.contains(&host));
+        let is_exempt =
+            |prefix: &IpNet| covering(prefix, &exempt_lengths).any(|wider| exempt.contains(&wider));
+        let is_session = |prefix| {
+            crate::config::host_address(prefix).is_some_and(|host| own.sessions.contains(&host))
+        };
         let slots = wanted.iter().map(|Wanted { prefix, vip, .. }| {
-            let number = self.slots.get(prefix).map(|slot| slot.number).or_else(|| free.next()).unwrap_or(HOLE);
-            (*prefix, Slot { number, vip: vip.clone(), never_drop: is_exempt(prefix) || is_session(prefix) })
+            let number = self
+                .slots
+                .get(prefix)
+                .map(|slot| slot.number)
+                .or_else(|| free.next())
+                .unwrap_or(HOLE);
+            (
+                *prefix,
+                Slot {
+                    number,
+                    vip: vip.clone(),
+                    never_drop: is_exempt(prefix) || is_session(prefix),
+                },
+            )
         });
         let slots: HashMap<_, _> = slots.collect();
 
         let vip_lengths = lengths(slots.keys());
-        let is_inside = |hole: &IpNet| covering(hole, &vip_lengths).any(|wider| slots.contains_key(&wider));
-        let hosts = own.interfaces.iter().chain(&own.sessions).map(|address| IpNet::from(*address));
-        let holes = exempt.iter().copied().chain(hosts).filter(|hole| !slots.contains_key(hole) && is_inside(hole));
-        Self { holes: holes.collect(), slots }
+        let is_inside =
+            |hole: &IpNet| covering(hole, &vip_lengths).any(|wider| slots.contains_key(&wider));
+        let hosts = own
+            .interfaces
+            .iter()
+            .chain(&own.sessions)
+            .map(|address| IpNet::from(*address));
+        let holes = exempt
+            .iter()
+            .copied()
+            .chain(hosts)
+            .filter(|hole| !slots.contains_key(hole) && is_inside(hole));
+        Self {
+            holes: holes.collect(),
+            slots,
+        }
     }
 
     /// What goes into the table.
     pub fn entries(&self) -> impl Iterator<Item = (IpNet, u32)> {
-        let slots = self.slots.iter().map(|(prefix, slot)| (*prefix, slot.number));
+        let slots = self
+            .slots
+            .iter()
+            .map(|(prefix, slot)| (*prefix, slot.number));
         slots.chain(self.holes.iter().map(|hole| (*hole, HOLE)))
     }
 }
@@ -77,5 +107,7 @@ fn lengths<'a>(prefixes: impl IntoIterator<Item = &'a IpNet>) -> BTreeSet<u8> {
 
 /// The prefixes of the given lengths that contain `prefix`, itself included.
 fn covering(prefix: &IpNet, lengths: &BTreeSet<u8>) -> impl Iterator<Item = IpNet> {
-    lengths.range(..=prefix.prefix_len()).filter_map(|length| Some(IpNet::new(prefix.addr(), *length).ok()?.trunc()))
+    lengths
+        .range(..=prefix.prefix_len())
+        .filter_map(|length| Some(IpNet::new(prefix.addr(), *length).ok()?.trunc()))
 }

@@ -19,12 +19,19 @@ pub type Level = HashMap<IpNet, u32>;
 pub fn levels(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> Vec<Level> {
     let mut by_length: BTreeMap<_, Level> = BTreeMap::new();
     for (prefix, slot) in prefixes {
-        by_length.entry(Reverse(prefix.prefix_len())).or_default().insert(prefix, slot);
+        by_length
+            .entry(Reverse(prefix.prefix_len()))
+            .or_default()
+            .insert(prefix, slot);
     }
     let (mut levels, mut spare) = (Vec::<(u8, Level)>::new(), SPARE_ENTRIES);
     for (Reverse(length), prefixes) in by_length {
-        let cost = |longer: u8| (1_usize.checked_shl((longer - length).into())? - 1).checked_mul(prefixes.len());
-        let left = levels.last().and_then(|(longer, _)| spare.checked_sub(cost(*longer)?));
+        let cost = |longer: u8| {
+            (1_usize.checked_shl((longer - length).into())? - 1).checked_mul(prefixes.len())
+        };
+        let left = levels
+            .last()
+            .and_then(|(longer, _)| spare.checked_sub(cost(*longer)?));
         let (Some(left), Some((longer, level))) = (left, levels.last_mut()) else {
             levels.push((length, prefixes));
             continue;
@@ -42,10 +49,27 @@ pub fn levels(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> Vec<Level> {
 
 #[test]
 fn near_lengths_share_a_level_and_the_longest_match_wins() {
-    let prefixes = ["198.51.100.7/32", "198.51.100.0/28", "198.51.100.0/24", "198.18.0.0/15", "198.16.0.0/13"];
-    let levels = levels(prefixes.map(|prefix| prefix.parse().unwrap()).into_iter().zip(0..));
+    let prefixes = [
+        "198.51.100.7/32",
+        "198.51.100.0/28",
+        "198.51.100.0/24",
+        "198.18.0.0/15",
+        "198.16.0.0/13",
+    ];
+    let levels = levels(
+        prefixes
+            .map(|prefix| prefix.parse().unwrap())
+            .into_iter()
+            .zip(0..),
+    );
     assert_eq!(levels.iter().map(Level::len).collect::<Vec<_>>(), [256, 4]);
     let slot = |level: usize, prefix: &str| levels[level][&prefix.parse().unwrap()];
-    assert_eq!(["198.51.100.7/32", "198.51.100.8/32", "198.51.100.16/32"].map(|host| slot(0, host)), [0, 1, 2]);
-    assert_eq!(["198.18.0.0/15", "198.20.0.0/15"].map(|wide| slot(1, wide)), [3, 4]);
+    assert_eq!(
+        ["198.51.100.7/32", "198.51.100.8/32", "198.51.100.16/32"].map(|host| slot(0, host)),
+        [0, 1, 2]
+    );
+    assert_eq!(
+        ["198.18.0.0/15", "198.20.0.0/15"].map(|wide| slot(1, wide)),
+        [3, 4]
+    );
 }

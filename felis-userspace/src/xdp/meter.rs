@@ -25,7 +25,10 @@ pub struct Reading {
 
 impl Meter {
     pub(super) fn new(counters: MapData) -> Self {
-        Self { counters, layout: RwLock::default() }
+        Self {
+            counters,
+            layout: RwLock::default(),
+        }
     }
 
     pub(super) fn follow(&self, layout: Arc<Layout>) {
@@ -35,16 +38,28 @@ impl Meter {
     pub fn read(&self) -> io::Result<Reading> {
         // Held throughout, so that no slot passes to another prefix in the middle of a reading.
         let layout = self.layout.read().unwrap_or_else(PoisonError::into_inner);
-        let count = layout.slots.values().map(|slot| slot.number as usize + 1).max().unwrap_or(0);
+        let count = layout
+            .slots
+            .values()
+            .map(|slot| slot.number as usize + 1)
+            .max()
+            .unwrap_or(0);
         let mut by_slot = Vec::with_capacity(count);
-        sys::read_per_cpu_array(&self.counters, count, |cpus: &[Counters]| by_slot.push(sum(cpus.iter().copied())))?;
-        Ok(Reading { layout: layout.clone(), by_slot })
+        sys::read_per_cpu_array(&self.counters, count, |cpus: &[Counters]| {
+            by_slot.push(sum(cpus.iter().copied()))
+        })?;
+        Ok(Reading {
+            layout: layout.clone(),
+            by_slot,
+        })
     }
 }
 
 impl Reading {
     pub fn of(&self, prefix: &IpNet) -> Option<Counters> {
-        self.by_slot.get(self.layout.slots.get(prefix)?.number as usize).copied()
+        self.by_slot
+            .get(self.layout.slots.get(prefix)?.number as usize)
+            .copied()
     }
 
     pub fn total<'a>(&self, prefixes: impl IntoIterator<Item = &'a IpNet>) -> Counters {
@@ -57,7 +72,10 @@ impl Reading {
 
     /// Whether the prefix is exempt, or a BGP session's address.
     pub fn never_drops(&self, prefix: &IpNet) -> bool {
-        self.layout.slots.get(prefix).is_some_and(|slot| slot.never_drop)
+        self.layout
+            .slots
+            .get(prefix)
+            .is_some_and(|slot| slot.never_drop)
     }
 }
 

@@ -76,9 +76,16 @@ impl Sizes {
 
     fn new(options: &Options) -> Result<Self> {
         let prefixes = options.max_prefixes;
-        ensure!(2 * prefixes <= SLOTS as usize, "the filter cannot hold {prefixes} prefixes");
+        ensure!(
+            2 * prefixes <= SLOTS as usize,
+            "the filter cannot hold {prefixes} prefixes"
+        );
         let bank = table::most_positions(prefixes + options.exempt.len() + Self::HOLES);
-        Ok(Self { prefixes, slots: (2 * prefixes).try_into()?, bank: bank.try_into()? })
+        Ok(Self {
+            prefixes,
+            slots: (2 * prefixes).try_into()?,
+            bank: bank.try_into()?,
+        })
     }
 }
 
@@ -97,7 +104,11 @@ impl Filter {
     /// Loads the program with an empty table.
     pub fn load(options: Options) -> Result<Self> {
         let sizes = Sizes::new(&options)?;
-        let level = if options.debug { aya_log::Level::Debug as u8 } else { 0 };
+        let level = if options.debug {
+            aya_log::Level::Debug as u8
+        } else {
+            0
+        };
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global(aya_log::LEVEL, &level, true)
@@ -107,15 +118,28 @@ impl Filter {
             .map_max_entries("felis_vips", sizes.slots)
             .load(OBJECT)
             .map_err(|error| explain("create the BPF maps", &error.into()))?;
-        let log = options.debug.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
+        let log = options
+            .debug
+            .then(|| EbpfLogger::init(&mut ebpf))
+            .transpose()?;
 
-        let name = if options.multi_buffer { "felis_filter" } else { "felis_linear" };
-        let program: &mut Xdp = ebpf.program_mut(name).context("the object lacks its program")?.try_into()?;
-        program.load().map_err(|error| explain("load the XDP program", &error.into()))?;
+        let name = if options.multi_buffer {
+            "felis_filter"
+        } else {
+            "felis_linear"
+        };
+        let program: &mut Xdp = ebpf
+            .program_mut(name)
+            .context("the object lacks its program")?
+            .try_into()?;
+        program
+            .load()
+            .map_err(|error| explain("load the XDP program", &error.into()))?;
         let program = Arc::new(Program(program.fd()?.as_fd().try_clone_to_owned()?));
 
         let map = |name| duplicate(&ebpf, name).and_then(|data| Ok(Map::from_map_data(data)?));
-        let root = SharedRoot::map(&duplicate(&ebpf, "felis_root")?).context("cannot map the filter's root")?;
+        let root = SharedRoot::map(&duplicate(&ebpf, "felis_root")?)
+            .context("cannot map the filter's root")?;
         let mut gate = Gate::new(root, map("felis_vips")?.try_into()?, sizes.slots);
         let meter = Arc::new(Meter::new(duplicate(&ebpf, "felis_counters")?));
         let maps = StagerMaps {
@@ -127,12 +151,26 @@ impl Filter {
             token: map("felis_token")?.try_into()?,
         };
         let (active, layout) = (Half::Lower, Arc::default());
-        let mut stager = Stager { maps, meter: meter.clone(), sizes, exempt: options.exempt, active, layout };
+        let mut stager = Stager {
+            maps,
+            meter: meter.clone(),
+            sizes,
+            exempt: options.exempt,
+            active,
+            layout,
+        };
         // Maps of zeros are not an empty table: they give every address slot 0.
         let empty = stager.fill(Layout::default(), &[])?;
         gate.commit(&empty);
         stager.retire(&empty)?;
-        Ok(Self { program, gate, stager, meter, log, shown: [map("felis_vips")?, map("felis_counters")?] })
+        Ok(Self {
+            program,
+            gate,
+            stager,
+            meter,
+            log,
+            shown: [map("felis_vips")?, map("felis_counters")?],
+        })
     }
 
     pub fn pin(&self, pins: &Pins) -> Result<()> {
@@ -141,7 +179,9 @@ impl Filter {
 
     /// Stages, commits and retires in one go, for when nothing else is waiting.
     pub fn install(&mut self, wanted: &[Wanted], own: &Own) -> Result<()> {
-        let Some(staged) = self.stager.stage(wanted, own)? else { return Ok(()) };
+        let Some(staged) = self.stager.stage(wanted, own)? else {
+            return Ok(());
+        };
         self.gate.commit(&staged);
         self.gate.relabel(&staged.to_relabel());
         self.stager.retire(&staged)
@@ -150,7 +190,9 @@ impl Filter {
 
 /// Another handle on a map, since several parts share some.
 fn duplicate(ebpf: &Ebpf, name: &str) -> Result<MapData> {
-    let Some(Map::Array(data) | Map::PerCpuArray(data) | Map::HashMap(data) | Map::ArrayOfMaps(data)) = ebpf.map(name)
+    let Some(
+        Map::Array(data) | Map::PerCpuArray(data) | Map::HashMap(data) | Map::ArrayOfMaps(data),
+    ) = ebpf.map(name)
     else {
         return Err(anyhow!("the object lacks the map {name}"));
     };
@@ -159,17 +201,26 @@ fn duplicate(ebpf: &Ebpf, name: &str) -> Result<MapData> {
 
 /// Names the feature that a kernel lacks, where its version tells.
 fn explain(action: &str, error: &anyhow::Error) -> anyhow::Error {
-    const NEEDS: [(u8, u8, &str); 4] =
-        [(5, 3, "bounded loops"), (5, 6, "batched map operations"), (5, 8, "BPF ring buffers"), (5, 9, "XDP links")];
+    const NEEDS: [(u8, u8, &str); 4] = [
+        (5, 3, "bounded loops"),
+        (5, 6, "batched map operations"),
+        (5, 8, "BPF ring buffers"),
+        (5, 9, "XDP links"),
+    ];
     let kernel = KernelVersion::current().ok();
-    let lacking =
-        NEEDS.iter().find(|(major, minor, _)| kernel.is_some_and(|k| k < KernelVersion::new(*major, *minor, 0)));
-    let errno = error.chain().find_map(|cause| cause.downcast_ref::<std::io::Error>()?.raw_os_error());
+    let lacking = NEEDS.iter().find(|(major, minor, _)| {
+        kernel.is_some_and(|k| k < KernelVersion::new(*major, *minor, 0))
+    });
+    let errno = error
+        .chain()
+        .find_map(|cause| cause.downcast_ref::<std::io::Error>()?.raw_os_error());
     let cause = match (lacking, errno) {
         (Some((major, minor, feature)), _) => {
             format!("this kernel lacks {feature}, which came in Linux {major}.{minor}")
         }
-        (_, Some(libc::ENOSYS)) => "this kernel has no bpf() system call (CONFIG_BPF_SYSCALL)".into(),
+        (_, Some(libc::ENOSYS)) => {
+            "this kernel has no bpf() system call (CONFIG_BPF_SYSCALL)".into()
+        }
         (_, Some(libc::EPERM)) => {
             "not permitted; run felis as root or with CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON".into()
         }

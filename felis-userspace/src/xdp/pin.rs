@@ -21,13 +21,23 @@ pub struct Pins {
 impl Pins {
     /// Takes the directory, mounting a BPF file system if it is not on one, and clears what a crash left there.
     pub fn claim(directory: &Path) -> Result<Self> {
-        let mount_point = if directory.starts_with(BPFFS) { Path::new(BPFFS) } else { directory };
-        let existing = directory.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+        let mount_point = if directory.starts_with(BPFFS) {
+            Path::new(BPFFS)
+        } else {
+            directory
+        };
+        let existing = directory
+            .ancestors()
+            .find(|path| path.exists())
+            .unwrap_or(Path::new("."));
         if !is_bpffs(existing) {
             let name = mount_point.display();
-            fs::create_dir_all(mount_point).with_context(|| format!("cannot create {name} for xdp.pin_path"))?;
+            fs::create_dir_all(mount_point)
+                .with_context(|| format!("cannot create {name} for xdp.pin_path"))?;
             if fs::read_dir(mount_point)?.next().is_some() {
-                bail!("xdp.pin_path: {name} is not on a BPF file system, and mounting one would hide the files in it");
+                bail!(
+                    "xdp.pin_path: {name} is not on a BPF file system, and mounting one would hide the files in it"
+                );
             }
             let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
             mount("bpf", mount_point, "bpf", flags, c"mode=0700").with_context(|| {
@@ -36,7 +46,10 @@ impl Pins {
             tracing::info!(path = %name, "mounted a BPF file system");
         }
         let lock = crate::host::lock_directory(directory).context("xdp.pin_path")?;
-        let pins = Self { directory: directory.to_owned(), _lock: lock };
+        let pins = Self {
+            directory: directory.to_owned(),
+            _lock: lock,
+        };
         pins.remove();
         Ok(pins)
     }
@@ -44,7 +57,8 @@ impl Pins {
     pub(super) fn pin(&self, maps: &[Map; 2]) -> Result<()> {
         for (name, map) in NAMES.into_iter().zip(maps) {
             let path = self.directory.join(name);
-            map.pin(&path).with_context(|| format!("cannot pin a map at {}", path.display()))?;
+            map.pin(&path)
+                .with_context(|| format!("cannot pin a map at {}", path.display()))?;
         }
         Ok(())
     }

@@ -44,7 +44,16 @@ impl SharedRoot {
         sys::ensure_holds::<Root>(map)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an address that is not in use.
-        let root = unsafe { mmap(ptr::null_mut(), size_of::<Root>(), access, MapFlags::SHARED, map.fd().as_fd(), 0) };
+        let root = unsafe {
+            mmap(
+                ptr::null_mut(),
+                size_of::<Root>(),
+                access,
+                MapFlags::SHARED,
+                map.fd().as_fd(),
+                0,
+            )
+        };
         Ok(Self(root?.cast()))
     }
 

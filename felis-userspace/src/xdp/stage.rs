@@ -62,9 +62,15 @@ impl Stager {
 
     /// Fills the idle bank, unless the table would be the same. Nothing that a packet or an operator sees changes.
     pub fn stage(&mut self, wanted: &[Wanted], own: &Own) -> Result<Option<Staged>> {
-        ensure!(wanted.len() <= self.sizes.prefixes, "more prefixes than xdp.max_prefixes ({})", self.sizes.prefixes);
+        ensure!(
+            wanted.len() <= self.sizes.prefixes,
+            "more prefixes than xdp.max_prefixes ({})",
+            self.sizes.prefixes
+        );
         let layout = self.layout.followed_by(wanted, &self.exempt, own);
-        (layout != *self.layout).then(|| self.fill(layout, wanted)).transpose()
+        (layout != *self.layout)
+            .then(|| self.fill(layout, wanted))
+            .transpose()
     }
 
     pub(super) fn fill(&mut self, layout: Layout, wanted: &[Wanted]) -> Result<Staged> {
@@ -76,21 +82,48 @@ impl Stager {
             ipv4.entries.len().max(ipv6.entries.len()) <= self.sizes.bank as usize,
             "too many of this host's own addresses lie inside VIP prefixes; raise xdp.max_prefixes and restart"
         );
-        sys::write_array(&self.maps.ipv4, base, &ipv4.entries).context("cannot fill the IPv4 table")?;
-        sys::write_array(&self.maps.ipv6, base, &ipv6.entries).context("cannot fill the IPv6 table")?;
+        sys::write_array(&self.maps.ipv4, base, &ipv4.entries)
+            .context("cannot fill the IPv4 table")?;
+        sys::write_array(&self.maps.ipv6, base, &ipv6.entries)
+            .context("cannot fill the IPv6 table")?;
 
-        let changes = wanted.iter().filter_map(|&Wanted { prefix, starts_closed, .. }| {
-            let (old, new) = (self.layout.slots.get(&prefix), layout.slots.get(&prefix)?);
-            let starts_closed = old.is_none().then_some(starts_closed);
-            (old != Some(new)).then_some(Change { prefix, slot: new.number, never_drop: new.never_drop, starts_closed })
-        });
+        let changes = wanted.iter().filter_map(
+            |&Wanted {
+                 prefix,
+                 starts_closed,
+                 ..
+             }| {
+                let (old, new) = (self.layout.slots.get(&prefix), layout.slots.get(&prefix)?);
+                let starts_closed = old.is_none().then_some(starts_closed);
+                (old != Some(new)).then_some(Change {
+                    prefix,
+                    slot: new.number,
+                    never_drop: new.never_drop,
+                    starts_closed,
+                })
+            },
+        );
         let changes: Vec<_> = changes.collect();
         let zeros = vec![Counters::default(); aya::util::nr_cpus().map_err(|(_, error)| error)?];
-        for new in changes.iter().filter(|change| change.starts_closed.is_some()) {
+        for new in changes
+            .iter()
+            .filter(|change| change.starts_closed.is_some())
+        {
             let zeros = PerCpuValues::try_from(zeros.clone())?;
-            self.maps.counters.set(new.slot, zeros, 0).context("cannot clear a prefix's counters")?;
+            self.maps
+                .counters
+                .set(new.slot, zeros, 0)
+                .context("cannot clear a prefix's counters")?;
         }
-        Ok(Staged { half, bank: Bank { ipv4: ipv4.index, ipv6: ipv6.index }, layout: Arc::new(layout), changes })
+        Ok(Staged {
+            half,
+            bank: Bank {
+                ipv4: ipv4.index,
+                ipv6: ipv6.index,
+            },
+            layout: Arc::new(layout),
+            changes,
+        })
     }
 
     /// After the gate has committed `staged`: waits until no packet uses the old table, so that its bank and its
@@ -99,10 +132,17 @@ impl Stager {
         let old = std::mem::replace(&mut self.layout, staged.layout.clone());
         self.active = staged.half;
         self.meter.follow(self.layout.clone());
-        for (_, slot) in old.slots.iter().filter(|(prefix, _)| !self.layout.slots.contains_key(prefix)) {
+        for (_, slot) in old
+            .slots
+            .iter()
+            .filter(|(prefix, _)| !self.layout.slots.contains_key(prefix))
+        {
             // It has none if it could not be labelled.
             self.maps.labels.remove(&slot.number).ok();
         }
-        self.maps.barrier.set(0, &self.maps.token, 0).context("cannot wait for packets to leave the old table")
+        self.maps
+            .barrier
+            .set(0, &self.maps.token, 0)
+            .context("cannot wait for packets to leave the old table")
     }
 }

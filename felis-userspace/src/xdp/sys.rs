@@ -19,16 +19,33 @@ const ATTACH_XDP: u32 = 37;
 /// command does through it.
 unsafe fn bpf<T>(command: libc::c_int, attributes: &mut T) -> io::Result<libc::c_long> {
     // SAFETY: the caller's promise.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attributes), size_of::<T>()) };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            command,
+            std::ptr::from_mut(attributes),
+            size_of::<T>(),
+        )
+    };
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
 }
 
 /// Attaches through a link, which ends with the process and never replaces another program. aya would fall back to
 /// netlink, which does neither.
 pub fn attach(program: BorrowedFd, interface: u32, flags: u32) -> io::Result<OwnedFd> {
-    let mut attributes = [program.as_raw_fd().cast_unsigned(), interface, ATTACH_XDP, flags];
+    let mut attributes = [
+        program.as_raw_fd().cast_unsigned(),
+        interface,
+        ATTACH_XDP,
+        flags,
+    ];
     // SAFETY: these are the first four fields of `link_create`, and none is a pointer.
-    let link = RawFd::try_from(unsafe { bpf(LINK_CREATE, &mut attributes) }?).map_err(io::Error::other)?;
+    let link =
+        RawFd::try_from(unsafe { bpf(LINK_CREATE, &mut attributes) }?).map_err(io::Error::other)?;
     // SAFETY: the kernel has just made this descriptor for us.
     Ok(unsafe { OwnedFd::from_raw_fd(link) })
 }
@@ -43,7 +60,11 @@ pub fn linked_interface(link: BorrowedFd) -> io::Result<u32> {
     }
     // `struct bpf_link_info` as far as `xdp.ifindex`.
     let mut answer = [0_u32; 5];
-    let mut query = Query { link: link.as_raw_fd(), length: 5 * 4, answer: answer.as_mut_ptr() as u64 };
+    let mut query = Query {
+        link: link.as_raw_fd(),
+        length: 5 * 4,
+        answer: answer.as_mut_ptr() as u64,
+    };
     // SAFETY: the kernel writes no more than `length` bytes to `answer`.
     unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut query) }?;
     Ok(answer[4])
@@ -65,8 +86,11 @@ struct Batch {
 /// Fails unless the map has `u32` keys and values of `V`'s size, which is all that the kernel goes by.
 pub fn ensure_holds<V>(map: &MapData) -> io::Result<()> {
     let info = map.info().map_err(io::Error::other)?;
-    if (info.key_size() as usize, info.value_size() as usize) != (size_of::<u32>(), size_of::<V>()) {
-        return Err(io::Error::other("the map's layout is not the daemon's: run `cargo xtask ebpf`"));
+    if (info.key_size() as usize, info.value_size() as usize) != (size_of::<u32>(), size_of::<V>())
+    {
+        return Err(io::Error::other(
+            "the map's layout is not the daemon's: run `cargo xtask ebpf`",
+        ));
     }
     Ok(())
 }
@@ -74,29 +98,46 @@ pub fn ensure_holds<V>(map: &MapData) -> io::Result<()> {
 impl Batch {
     fn on<V>(map: &MapData, count: usize) -> io::Result<Self> {
         ensure_holds::<V>(map)?;
-        let map = std::os::fd::AsFd::as_fd(map.fd()).as_raw_fd().cast_unsigned();
-        Ok(Self { map, count: count.try_into().map_err(io::Error::other)?, ..Self::default() })
+        let map = std::os::fd::AsFd::as_fd(map.fd())
+            .as_raw_fd()
+            .cast_unsigned();
+        Ok(Self {
+            map,
+            count: count.try_into().map_err(io::Error::other)?,
+            ..Self::default()
+        })
     }
 }
 
 /// Writes `values` to a plain array, from the index `first` on, in one call.
 pub fn write_array<V: Pod>(map: &MapData, first: u32, values: &[V]) -> io::Result<()> {
     let keys: Vec<u32> = (first..).take(values.len()).collect();
-    let mut batch =
-        Batch { keys: keys.as_ptr() as u64, values: values.as_ptr() as u64, ..Batch::on::<V>(map, keys.len())? };
+    let mut batch = Batch {
+        keys: keys.as_ptr() as u64,
+        values: values.as_ptr() as u64,
+        ..Batch::on::<V>(map, keys.len())?
+    };
     // SAFETY: the kernel only reads, `count` keys and as many values, of the sizes that `on` has checked.
     unsafe { bpf(MAP_UPDATE_BATCH, &mut batch) }.map(drop)
 }
 
 /// Reads the first `count` elements of a per-CPU array, and gives `each` one's values in order.
-pub fn read_per_cpu_array<V: Pod + Default>(map: &MapData, count: usize, mut each: impl FnMut(&[V])) -> io::Result<()> {
+pub fn read_per_cpu_array<V: Pod + Default>(
+    map: &MapData,
+    count: usize,
+    mut each: impl FnMut(&[V]),
+) -> io::Result<()> {
     const AT_ONCE: usize = 256;
     // The kernel pads each CPU's value to eight bytes.
     const { assert!(size_of::<V>().is_multiple_of(8)) };
     let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
-    let (mut keys, mut values, mut cursor) = ([0_u32; AT_ONCE], vec![V::default(); AT_ONCE * cpus], 0_u32);
+    let (mut keys, mut values, mut cursor) =
+        ([0_u32; AT_ONCE], vec![V::default(); AT_ONCE * cpus], 0_u32);
     for start in (0..count).step_by(AT_ONCE) {
-        let (wanted, cursor) = (AT_ONCE.min(count - start), std::ptr::from_mut(&mut cursor) as u64);
+        let (wanted, cursor) = (
+            AT_ONCE.min(count - start),
+            std::ptr::from_mut(&mut cursor) as u64,
+        );
         let mut batch = Batch {
             resume_from: if start == 0 { 0 } else { cursor },
             resume_to: cursor,

@@ -37,15 +37,29 @@ pub trait Family: Address {
 
 impl Family for Ipv4 {
     fn of(address: IpAddr) -> Option<Self> {
-        if let IpAddr::V4(address) = address { Some(Self(address.to_bits())) } else { None }
+        if let IpAddr::V4(address) = address {
+            Some(Self(address.to_bits()))
+        } else {
+            None
+        }
     }
 }
 
 impl Family for Ipv6 {
-    #[allow(clippy::cast_possible_truncation, reason = "each half is meant to lose the other")]
+    #[allow(
+        clippy::cast_possible_truncation,
+        reason = "each half is meant to lose the other"
+    )]
     fn of(address: IpAddr) -> Option<Self> {
-        let halves = |bits: u128| Self { high: (bits >> 64) as u64, low: bits as u64 };
-        if let IpAddr::V6(address) = address { Some(halves(Ipv6Addr::to_bits(address))) } else { None }
+        let halves = |bits: u128| Self {
+            high: (bits >> 64) as u64,
+            low: bits as u64,
+        };
+        if let IpAddr::V6(address) = address {
+            Some(halves(Ipv6Addr::to_bits(address)))
+        } else {
+            None
+        }
     }
 }
 
@@ -55,14 +69,32 @@ impl<A: Family, const N: usize> Table<A, N> {
     pub fn build(prefixes: impl Iterator<Item = (IpNet, u32)>, base: u32) -> Option<Self> {
         let levels = levels::levels(prefixes.filter(|(prefix, _)| A::of(prefix.addr()).is_some()));
         // With no prefixes, every address is masked down to one that is a hole.
-        let empty = Level { multiplier: 0, shift: 0, base, mask: A::default() };
-        let mut index = Index { further: levels.len().saturating_sub(1) as u64, levels: [empty; N] };
-        let mut entries = Vec::from_iter(levels.is_empty().then(|| Entry::new(A::default(), HOLE, false)));
+        let empty = Level {
+            multiplier: 0,
+            shift: 0,
+            base,
+            mask: A::default(),
+        };
+        let mut index = Index {
+            further: levels.len().saturating_sub(1) as u64,
+            levels: [empty; N],
+        };
+        let mut entries = Vec::from_iter(
+            levels
+                .is_empty()
+                .then(|| Entry::new(A::default(), HOLE, false)),
+        );
         for (level, prefixes) in index.levels.iter_mut().zip(levels) {
             let mask = A::of(prefixes.keys().next()?.netmask())?;
-            let keys: Vec<_> = prefixes.iter().filter_map(|(p, slot)| Some((A::of(p.addr())?, *slot))).collect();
+            let keys: Vec<_> = prefixes
+                .iter()
+                .filter_map(|(p, slot)| Some((A::of(p.addr())?, *slot)))
+                .collect();
             let best = Placement::best(&keys, mask)?;
-            *level = Level { base: base + u32::try_from(entries.len()).ok()?, ..best.level };
+            *level = Level {
+                base: base + u32::try_from(entries.len()).ok()?,
+                ..best.level
+            };
             entries.extend(best.entries(keys[0]));
         }
         Some(Self { index, entries })
@@ -90,31 +122,63 @@ impl<A: Address> Placement<A> {
     const MOST_EVICTIONS: usize = 500;
 
     fn best(keys: &[Key<A>], mask: A) -> Option<Self> {
-        let (shift, mut random) = (64 - positions(keys.len()).ilog2(), fastrand::Rng::with_seed(0));
+        let (shift, mut random) = (
+            64 - positions(keys.len()).ilog2(),
+            fastrand::Rng::with_seed(0),
+        );
         // A run of addresses often fits half the room without one collision, and then takes half as much of the cache.
-        let snug = Self::new(keys, Level { multiplier: Self::GOLDEN, shift: shift + 1, base: 0, mask });
+        let snug = Self::new(
+            keys,
+            Level {
+                multiplier: Self::GOLDEN,
+                shift: shift + 1,
+                base: 0,
+                mask,
+            },
+        );
         if let Some(snug) = snug.filter(|snug| snug.spills == 0) {
             return Some(snug);
         }
         let multipliers = std::iter::successors(Some(Self::GOLDEN), |_| Some(random.u64(..) | 1));
-        let levels = multipliers.take(Self::ATTEMPTS).map(|multiplier| Level { multiplier, shift, base: 0, mask });
-        let mut candidates = levels.filter_map(|level| Self::new(keys, level)).take(Self::CANDIDATES);
+        let levels = multipliers.take(Self::ATTEMPTS).map(|multiplier| Level {
+            multiplier,
+            shift,
+            base: 0,
+            mask,
+        });
+        let mut candidates = levels
+            .filter_map(|level| Self::new(keys, level))
+            .take(Self::CANDIDATES);
         let first = candidates.next()?;
-        if first.spills == 0 { Some(first) } else { candidates.chain([first]).min_by_key(|other| other.spills) }
+        if first.spills == 0 {
+            Some(first)
+        } else {
+            candidates.chain([first]).min_by_key(|other| other.spills)
+        }
     }
 
     fn new(keys: &[Key<A>], level: Level<A>) -> Option<Self> {
-        let (first, second) = (|key: Key<A>| level.first(key.0) as usize, |key: Key<A>| level.second(key.0) as usize);
+        let (first, second) = (
+            |key: Key<A>| level.first(key.0) as usize,
+            |key: Key<A>| level.second(key.0) as usize,
+        );
         let mut positions = vec![None; 1 << (64 - level.shift)];
 
         // Every first position that can be had is taken before anything spills.
-        let homeless: Vec<_> = keys.iter().filter_map(|key| positions[first(*key)].replace(*key)).collect();
+        let homeless: Vec<_> = keys
+            .iter()
+            .filter_map(|key| positions[first(*key)].replace(*key))
+            .collect();
         for mut key in homeless {
             let (mut at, mut evictions) = (second(key), 0..Self::MOST_EVICTIONS);
             while let Some(evicted) = positions[at].replace(key) {
                 evictions.next()?;
                 key = evicted;
-                at = if at == first(key) { second(key) } else { first(key) };
+                at = if at == first(key) {
+                    second(key)
+                } else {
+                    first(key)
+                };
             }
         }
 
@@ -124,14 +188,22 @@ impl<A: Address> Placement<A> {
                 spills += usize::from(!mem::replace(&mut has_spilled[home], true));
             }
         }
-        Some(Self { level, positions, has_spilled, spills })
+        Some(Self {
+            level,
+            positions,
+            has_spilled,
+            spills,
+        })
     }
 
     fn entries(self, filler: Key<A>) -> impl Iterator<Item = Entry<A>> {
-        self.positions.into_iter().zip(self.has_spilled).map(move |(key, has_spilled)| {
-            let (prefix, slot) = key.unwrap_or(filler);
-            Entry::new(prefix, slot, has_spilled)
-        })
+        self.positions
+            .into_iter()
+            .zip(self.has_spilled)
+            .map(move |(key, has_spilled)| {
+                let (prefix, slot) = key.unwrap_or(filler);
+                Entry::new(prefix, slot, has_spilled)
+            })
     }
 }
 
@@ -144,14 +216,22 @@ mod tests {
     fn finds<A: Family, const N: usize>(prefixes: &[IpNet]) -> Vec<Option<u32>> {
         let table = Table::<A, N>::build(prefixes.iter().copied().zip(0..), 0).unwrap();
         assert!(table.entries.len() <= most_positions(prefixes.len()));
-        let addresses = prefixes.iter().filter_map(|prefix| A::of(prefix.broadcast()));
-        addresses.map(|address| table.index.lookup(&table.entries[..], address)).collect()
+        let addresses = prefixes
+            .iter()
+            .filter_map(|prefix| A::of(prefix.broadcast()));
+        addresses
+            .map(|address| table.index.lookup(&table.entries[..], address))
+            .collect()
     }
 
     #[track_caller]
     fn assert_each_finds_its_own_slot(prefixes: &[IpNet]) {
         let found = [finds::<Ipv4, 33>(prefixes), finds::<Ipv6, 129>(prefixes)].concat();
-        assert!(found.into_iter().eq((0..).map(Some).take(prefixes.len())), "from {}", prefixes[0]);
+        assert!(
+            found.into_iter().eq((0..).map(Some).take(prefixes.len())),
+            "from {}",
+            prefixes[0]
+        );
     }
 
     #[test]
@@ -162,22 +242,36 @@ mod tests {
             &|n| v4(0xc612_0000 + n),
             &|n| v4(n << 16),
             &|n| v4((n >> 8) << 20 | (n & 0xff)),
-            &|n| v4((n ^ n >> 7).wrapping_mul(0x2c1b_3c6d).rotate_left(13).wrapping_mul(0x297a_2d39)),
+            &|n| {
+                v4((n ^ n >> 7)
+                    .wrapping_mul(0x2c1b_3c6d)
+                    .rotate_left(13)
+                    .wrapping_mul(0x297a_2d39))
+            },
             &|n| v6(n.into()),
             &|n| v6(u128::from(n) << 64 | 0x53),
             &|n| v6(u128::from(n >> 8) << 120 | u128::from(n & 0xff) << 56),
             &|n| v6(fastrand::Rng::with_seed(n.into()).u128(..)),
         ];
         // 6,553 and 3 are as full as a level gets.
-        for (pattern, count) in patterns.iter().flat_map(|pattern| [65_536, 6_553, 3, 1].map(|n| (pattern, n))) {
-            assert_each_finds_its_own_slot(&(0..count).map(|n| pattern(n).into()).collect::<Vec<_>>());
+        for (pattern, count) in patterns
+            .iter()
+            .flat_map(|pattern| [65_536, 6_553, 3, 1].map(|n| (pattern, n)))
+        {
+            assert_each_finds_its_own_slot(
+                &(0..count).map(|n| pattern(n).into()).collect::<Vec<_>>(),
+            );
         }
     }
 
     #[test]
     fn a_run_of_addresses_takes_two_positions_each_at_the_limit() {
-        let run = (0..65_536).map(|n| (IpAddr::from(Ipv4Addr::from_bits(0xc612_0001 + n)).into(), n));
-        assert_eq!(Table::<Ipv4, 33>::build(run, 0).unwrap().entries.len(), 2 * 65_536);
+        let run =
+            (0..65_536).map(|n| (IpAddr::from(Ipv4Addr::from_bits(0xc612_0001 + n)).into(), n));
+        assert_eq!(
+            Table::<Ipv4, 33>::build(run, 0).unwrap().entries.len(),
+            2 * 65_536
+        );
     }
 
     #[test]

@@ -17,13 +17,22 @@ fn dnsmasq(host: &Host, records: &str) -> Process {
 #[test]
 fn dns_against_dnsmasq_and_a_server_that_answers_another_question_first() {
     let site = site();
-    let long = ["x", "y", "z", "w"].map(|letter| format!("--txt-record=long.example,{} ", letter.repeat(250))).concat();
-    let _dnsmasq = dnsmasq(&site.edge, &format!("--listen-address=::1 --host-record=a.example,192.0.2.7 {long}"));
+    let long = ["x", "y", "z", "w"]
+        .map(|letter| format!("--txt-record=long.example,{} ", letter.repeat(250)))
+        .concat();
+    let _dnsmasq = dnsmasq(
+        &site.edge,
+        &format!("--listen-address=::1 --host-record=a.example,192.0.2.7 {long}"),
+    );
     let liar = site.edge.enter(|| UdpSocket::bind("127.0.0.1:54")).unwrap();
     std::thread::spawn(move || {
         let mut query = [0; 512];
         let (length, client) = liar.recv_from(&mut query).unwrap();
-        let mut answer = [&query[..length], &[0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, 192, 0, 2, 7]].concat();
+        let mut answer = [
+            &query[..length],
+            &[0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, 192, 0, 2, 7],
+        ]
+        .concat();
         (answer[2], answer[7]) = (0x81, 1);
         for wrong in [1, 13] {
             answer[wrong] ^= 2;
@@ -37,17 +46,37 @@ fn dns_against_dnsmasq_and_a_server_that_answers_another_question_first() {
         &site.edge,
         "10s",
         &[
-            ("dns", "names = ['a.example', 'A.example.'], resolver = '127.0.0.1'", "pass"),
+            (
+                "dns",
+                "names = ['a.example', 'A.example.'], resolver = '127.0.0.1'",
+                "pass",
+            ),
             ("dns", "names = 'a.example', resolver = '[::1]:53'", "pass"),
-            ("dns", "names = ['a.example', 'b.example'], resolver = '::1'", "fail: b.example. A: NXDOMAIN"),
+            (
+                "dns",
+                "names = ['a.example', 'b.example'], resolver = '::1'",
+                "fail: b.example. A: NXDOMAIN",
+            ),
             (
                 "dns",
                 "names = ['a.example'], resolver = '::1', query_type = 'aaaa'",
                 "fail: a.example. AAAA: NOERROR with no answer",
             ),
-            ("dns", "names = ['long.example'], resolver = '127.0.0.1', query_type = 'TXT'", "pass"),
-            ("dns", "names = ['a.example'], resolver = '127.0.0.1:54'", "fail: a.example. A: SERVFAIL"),
-            ("dns", "names = ['a.example'], port = 55", "fail: cannot query 198.18.0.7:55: connection refused"),
+            (
+                "dns",
+                "names = ['long.example'], resolver = '127.0.0.1', query_type = 'TXT'",
+                "pass",
+            ),
+            (
+                "dns",
+                "names = ['a.example'], resolver = '127.0.0.1:54'",
+                "fail: a.example. A: SERVFAIL",
+            ),
+            (
+                "dns",
+                "names = ['a.example'], port = 55",
+                "fail: cannot query 198.18.0.7:55: connection refused",
+            ),
         ],
     );
 }
@@ -55,10 +84,17 @@ fn dns_against_dnsmasq_and_a_server_that_answers_another_question_first() {
 #[test]
 fn host_names_are_looked_up_again() {
     let site = site();
-    site.edge.write("resolv.conf", "nameserver 127.0.0.1\nsearch example\n");
+    site.edge
+        .write("resolv.conf", "nameserver 127.0.0.1\nsearch example\n");
     site.edge.run("mount --bind resolv.conf /etc/resolv.conf");
     let first = dnsmasq(&site.edge, "--host-record=app.example,127.0.0.1");
-    let felis = start(&site, &format!("{HEAD}{}", Site::vip("web", "198.51.100.10").replace("127.0.0.1", "app")));
+    let felis = start(
+        &site,
+        &format!(
+            "{HEAD}{}",
+            Site::vip("web", "198.51.100.10").replace("127.0.0.1", "app")
+        ),
+    );
     felis.wait_for_state("web", "announced");
     drop(first);
     let _second = dnsmasq(&site.edge, "--host-record=app.example,2001:db8::1");

@@ -12,7 +12,9 @@ use crate::{HEAD, start};
 
 fn nginx(host: &Host) -> Process {
     certificates(host);
-    let tls = |port, file| format!("server {{ listen {port} ssl; ssl_certificate {file}.pem; return 200 tls; }}");
+    let tls = |port, file| {
+        format!("server {{ listen {port} ssl; ssl_certificate {file}.pem; return 200 tls; }}")
+    };
     let servers = [tls(444, "expired"), tls(445, "own")].concat();
     let config = format!(
         r#"ssl_certificate_key key.pem; keepalive_timeout 300ms; {servers}
@@ -30,7 +32,10 @@ fn nginx(host: &Host) -> Process {
 fn http_against_nginx_and_through_a_proxy() {
     let site = site();
     let _nginx = nginx(&site.edge);
-    site.edge.write("proxy.conf", "Port 3128\nBasicAuth probe pa55\nLogLevel Critical\n");
+    site.edge.write(
+        "proxy.conf",
+        "Port 3128\nBasicAuth probe pa55\nLogLevel Critical\n",
+    );
     let _proxy = site.edge.start("proxy", "tinyproxy -d -c proxy.conf");
     site.edge.wait_for_port("127.0.0.1:3128");
     let json = "url = 'http://web.example:8080/json'";
@@ -40,47 +45,111 @@ fn http_against_nginx_and_through_a_proxy() {
         "10s",
         &[
             ("http", json, "pass: status 200"),
-            ("http", &format!("{json}, host = '::1', method = 'head'"), "pass"),
-            ("http", "url = '/json', port = 8080", "fail: status 404, expected 200"),
-            ("http", "url = '/json', port = 8080, headers = { host = 'web.example' }", "pass"),
+            (
+                "http",
+                &format!("{json}, host = '::1', method = 'head'"),
+                "pass",
+            ),
+            (
+                "http",
+                "url = '/json', port = 8080",
+                "fail: status 404, expected 200",
+            ),
+            (
+                "http",
+                "url = '/json', port = 8080, headers = { host = 'web.example' }",
+                "pass",
+            ),
             (
                 "http",
                 "url = 'http://web.example:8080/moved', response_codes = [200, 204]",
                 "fail: status 301, expected 200 or 204",
             ),
-            ("http", "port = 81", "fail: cannot connect to 198.18.0.6:81: connection refused"),
             (
                 "http",
-                &format!("{json}, response_text = '\"ok\"', response_regex = 'lag.: \\d', response_jq = '.lag < 5'"),
+                "port = 81",
+                "fail: cannot connect to 198.18.0.6:81: connection refused",
+            ),
+            (
+                "http",
+                &format!(
+                    "{json}, response_text = '\"ok\"', response_regex = 'lag.: \\d', response_jq = '.lag < 5'"
+                ),
                 "pass",
             ),
-            ("http", &format!("{json}, response_text = 'OK'"), "fail: the body does not contain"),
-            ("http", &format!("{json}, response_regex = '^ok'"), "fail: the body does not match"),
-            ("http", &format!("{json}, response_jq = '.status'"), "fail: `response_jq` gave \"ok\", expected true"),
+            (
+                "http",
+                &format!("{json}, response_text = 'OK'"),
+                "fail: the body does not contain",
+            ),
+            (
+                "http",
+                &format!("{json}, response_regex = '^ok'"),
+                "fail: the body does not match",
+            ),
+            (
+                "http",
+                &format!("{json}, response_jq = '.status'"),
+                "fail: `response_jq` gave \"ok\", expected true",
+            ),
             ("http", "response_jq = '.'", "fail: the body is not JSON"),
             (
                 "http",
-                &format!("{tls}, headers = {{ X-Token = '%{{SECRET}}' }}, response_text = 'GET s3cret  web.example'"),
+                &format!(
+                    "{tls}, headers = {{ X-Token = '%{{SECRET}}' }}, response_text = 'GET s3cret  web.example'"
+                ),
                 "pass",
             ),
-            ("http", "url = 'http://a:b@web.example:8080/echo?c d', response_text = 'Basic YTpi  c%20d'", "pass"),
-            ("http", "url = 'https://web.example/echo'", "fail: certificate is not from a trusted CA"),
+            (
+                "http",
+                "url = 'http://a:b@web.example:8080/echo?c d', response_text = 'Basic YTpi  c%20d'",
+                "pass",
+            ),
+            (
+                "http",
+                "url = 'https://web.example/echo'",
+                "fail: certificate is not from a trusted CA",
+            ),
             (
                 "http",
                 &format!("{tls}, tls_server_name = 'other.example'"),
                 "fail: TLS: invalid peer certificate: certificate not valid for name",
             ),
-            ("http", &format!("{tls}, port = 444"), "fail: certificate expired on 2020-01-02T03:04:05Z"),
-            ("http", "proto = 'HTTPS', port = 444, tls_insecure = true", "pass"),
-            ("http", "url = 'https://web.example:445', tls_ca_cert = 'own.pem'", "pass"),
-            ("http", &format!("{tls}, port = 8080"), "fail: the server does not speak TLS"),
+            (
+                "http",
+                &format!("{tls}, port = 444"),
+                "fail: certificate expired on 2020-01-02T03:04:05Z",
+            ),
+            (
+                "http",
+                "proto = 'HTTPS', port = 444, tls_insecure = true",
+                "pass",
+            ),
+            (
+                "http",
+                "url = 'https://web.example:445', tls_ca_cert = 'own.pem'",
+                "pass",
+            ),
+            (
+                "http",
+                &format!("{tls}, port = 8080"),
+                "fail: the server does not speak TLS",
+            ),
             (
                 "http",
                 "url = 'http://127.0.0.1/', proxy = 'http://probe:pa55@127.0.0.1:3128', response_text = 'edge'",
                 "pass",
             ),
-            ("http", "url = 'http://127.0.0.1/', proxy = 'http://127.0.0.1:3128'", "fail: status 407"),
-            ("http", &format!("{tls}, host = '127.0.0.1', proxy = 'http://probe:pa55@localhost:3128'"), "pass"),
+            (
+                "http",
+                "url = 'http://127.0.0.1/', proxy = 'http://127.0.0.1:3128'",
+                "fail: status 407",
+            ),
+            (
+                "http",
+                &format!("{tls}, host = '127.0.0.1', proxy = 'http://probe:pa55@localhost:3128'"),
+                "pass",
+            ),
             (
                 "http",
                 &format!("{tls}, proxy = 'http://127.0.0.1:3128'"),
@@ -99,16 +168,30 @@ fn kept_connections_are_reused_or_replaced_and_a_new_ca_file_is_picked_up() {
         let check = format!(
             "type = 'http', interval = '500ms', timeout = '490ms', detailed_metrics = true, http = {{ keep_alive = true, {keys} }}"
         );
-        format!("[[vips]]\nname = '{name}'\nprefix = '{}'\ncheck = {{ {check} }}\n", Site::address(number))
+        format!(
+            "[[vips]]\nname = '{name}'\nprefix = '{}'\ncheck = {{ {check} }}\n",
+            Site::address(number)
+        )
     };
-    let tls = vip("tls", 2, "url = 'https://web.example/json', tls_ca_cert = 'trusted.pem'");
+    let tls = vip(
+        "tls",
+        2,
+        "url = 'https://web.example/json', tls_ca_cert = 'trusted.pem'",
+    );
     let felis = start(
         &site,
-        &format!("{HEAD}{}{}{tls}", vip("kept", 0, ""), vip("closed", 1, "url = 'http://web.example:8080/json'")),
+        &format!(
+            "{HEAD}{}{}{tls}",
+            vip("kept", 0, ""),
+            vip("closed", 1, "url = 'http://web.example:8080/json'")
+        ),
     );
     felis.wait_for_probes("closed", 4);
     assert_eq!(
-        (site.service.connections(), felis.metric(r#"felis_check_total{vip="closed",check="http",result="fail"}"#)),
+        (
+            site.service.connections(),
+            felis.metric(r#"felis_check_total{vip="closed",check="http",result="fail"}"#)
+        ),
         ((1, 1), Some(0.0))
     );
 
@@ -116,7 +199,10 @@ fn kept_connections_are_reused_or_replaced_and_a_new_ca_file_is_picked_up() {
     site.edge.run("cp ca.pem trusted.pem");
     felis.cli("reload").expect(0, "changed tls");
     felis.wait_for_state("tls", "announced");
-    assert_eq!(felis.metric("felis_check_certificate_expiry_timestamp_seconds"), Some(4_102_358_400.0));
+    assert_eq!(
+        felis.metric("felis_check_certificate_expiry_timestamp_seconds"),
+        Some(4_102_358_400.0)
+    );
 }
 
 #[test]
@@ -124,7 +210,9 @@ fn a_hostile_server_or_filter_costs_one_failed_check() {
     let site = site();
     let serve = |port, head: &'static str, filler: &'static [u8], pause| {
         Service::custom(&site.edge, port, move |mut stream| {
-            let mut sent = stream.read(&mut [0; 1024]).and_then(|_| stream.write_all(head.as_bytes()));
+            let mut sent = stream
+                .read(&mut [0; 1024])
+                .and_then(|_| stream.write_all(head.as_bytes()));
             while sent.is_ok() {
                 std::thread::sleep(Duration::from_millis(pause));
                 sent = stream.write_all(filler);
@@ -134,25 +222,55 @@ fn a_hostile_server_or_filter_costs_one_failed_check() {
     let _servers = [
         serve(81, "HTTP/1.1 200 OK\r\nX: ", b"x", 20),
         serve(82, "HTTP/1.1 200 OK\r\n\r\n", b"x", 20),
-        serve(83, "HTTP/1.1 200 OK\r\nContent-Length: 9000000000\r\n\r\n", &[b'x'; 16000], 0),
+        serve(
+            83,
+            "HTTP/1.1 200 OK\r\nContent-Length: 9000000000\r\n\r\n",
+            &[b'x'; 16000],
+            0,
+        ),
         serve(84, "HTTP/1.1 200 OK\r\nX: ", &[b'x'; 16000], 0),
-        serve(85, "HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\n1", b"", 9000),
+        serve(
+            85,
+            "HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\n1",
+            b"",
+            9000,
+        ),
     ];
     expect(
         &site.edge,
         "2s",
         &[
-            ("http", "port = 81", "fail: timed out after 2s while waiting for the response"),
-            ("http", "port = 82", "fail: timed out after 2s while reading the body"),
-            ("http", "port = 83", "fail: the body is past the limit of 1 MiB"),
-            ("http", "port = 84", "fail: no HTTP response: message head is too large"),
+            (
+                "http",
+                "port = 81",
+                "fail: timed out after 2s while waiting for the response",
+            ),
+            (
+                "http",
+                "port = 82",
+                "fail: timed out after 2s while reading the body",
+            ),
+            (
+                "http",
+                "port = 83",
+                "fail: the body is past the limit of 1 MiB",
+            ),
+            (
+                "http",
+                "port = 84",
+                "fail: no HTTP response: message head is too large",
+            ),
             (
                 "http",
                 "port = 85, response_jq = 'last(repeat(1))'",
                 "fail: timed out after 2s while running `response_jq`",
             ),
             ("grpc", "port = 82", "fail"),
-            ("rcon", "port = 83, password = 'x'", "fail: the reply is not RCON"),
+            (
+                "rcon",
+                "port = 83, password = 'x'",
+                "fail: the reply is not RCON",
+            ),
             ("http", "", "pass"),
         ],
     );

@@ -15,9 +15,15 @@ use crate::{HEAD, assert_has, binary, cli, start};
 fn expect(host: &Host, timeout: &str, cases: &[(&str, &str, &str)]) {
     let mut config = HEAD.to_owned();
     for (number, (kind, keys, _)) in (0..).zip(cases) {
-        let check = format!("type = '{kind}', interval = '1m', timeout = '{timeout}', {kind} = {{ {keys} }}");
-        writeln!(config, "[[vips]]\nname = '{number:03}'\nprefix = '{}'\ncheck = {{ {check} }}", Site::address(number))
-            .unwrap();
+        let check = format!(
+            "type = '{kind}', interval = '1m', timeout = '{timeout}', {kind} = {{ {keys} }}"
+        );
+        writeln!(
+            config,
+            "[[vips]]\nname = '{number:03}'\nprefix = '{}'\ncheck = {{ {check} }}",
+            Site::address(number)
+        )
+        .unwrap();
     }
     Felis::configure(host, &config);
     let mut command = host.command(binary());
@@ -26,7 +32,8 @@ fn expect(host: &Host, timeout: &str, cases: &[(&str, &str, &str)]) {
         .env("SECRET", "s3cret")
         .env("http_proxy", "http://127.0.0.1:1");
     let ran = Ran::of(&mut command);
-    let report: serde_json::Value = serde_json::from_str(&ran.text).unwrap_or_else(|_| panic!("{}", ran.text));
+    let report: serde_json::Value =
+        serde_json::from_str(&ran.text).unwrap_or_else(|_| panic!("{}", ran.text));
     let mut wrong = String::new();
     for (vip, (kind, keys, expected)) in report["vips"].as_array().unwrap().iter().zip(cases) {
         let found = format!(
@@ -35,11 +42,18 @@ fn expect(host: &Host, timeout: &str, cases: &[(&str, &str, &str)]) {
             vip["checks"][0]["detail"].as_str().unwrap()
         );
         if !found.starts_with(expected) {
-            writeln!(wrong, "{kind} {{ {keys} }}\n  expected {expected}\n  found    {found}").unwrap();
+            writeln!(
+                wrong,
+                "{kind} {{ {keys} }}\n  expected {expected}\n  found    {found}"
+            )
+            .unwrap();
         }
     }
     assert!(wrong.is_empty(), "{wrong}");
-    assert_eq!(ran.code == 0, cases.iter().all(|case| case.2.starts_with("pass")));
+    assert_eq!(
+        ran.code == 0,
+        cases.iter().all(|case| case.2.starts_with("pass"))
+    );
 }
 
 /// A site whose edge has all the VIPs' addresses.
@@ -53,15 +67,22 @@ fn site() -> Site {
 fn certificates(host: &Host) {
     let key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
     let name = "-subj /CN=web.example -addext subjectAltName=DNS:web.example";
-    host.run(&format!("openssl req -x509 {key} -keyout ca.key -out ca.pem -subj /CN=lab"));
-    host.run(&format!("openssl req {key} -keyout key.pem -out request.pem {name}"));
-    host.run(&format!("openssl req -x509 -key key.pem -out own.pem {name}"));
+    host.run(&format!(
+        "openssl req -x509 {key} -keyout ca.key -out ca.pem -subj /CN=lab"
+    ));
+    host.run(&format!(
+        "openssl req {key} -keyout key.pem -out request.pem {name}"
+    ));
+    host.run(&format!(
+        "openssl req -x509 -key key.pem -out own.pem {name}"
+    ));
     host.write("index.txt", "");
     host.write("ca.cnf", "[ca]\ndefault_ca=c\n[c]\ndatabase=index.txt\nunique_subject=no\nrand_serial=yes\npolicy=p\ncopy_extensions=copy\n[p]\nCN=supplied\n");
     for (file, until) in [("good", "20991231000000Z"), ("expired", "20200102030405Z")] {
-        let signing =
-            "ca -batch -notext -config ca.cnf -md sha256 -outdir . -cert ca.pem -keyfile ca.key -in request.pem";
-        host.run(&format!("openssl {signing} -startdate 20200101000000Z -enddate {until} -out {file}.pem"));
+        let signing = "ca -batch -notext -config ca.cnf -md sha256 -outdir . -cert ca.pem -keyfile ca.key -in request.pem";
+        host.run(&format!(
+            "openssl {signing} -startdate 20200101000000Z -enddate {until} -out {file}.pem"
+        ));
     }
 }
 
@@ -69,12 +90,17 @@ fn certificates(host: &Host) {
 fn a_withdrawn_vip_recovers_where_the_kernel_would_send_from_it() {
     let site = Site::new();
     let _remote = Service::http(&site.router, 80);
-    for (vip, subnet) in [("198.51.100.10", "192.0.2.1"), ("2001:db8:f::10", "2001:db8::1")] {
+    for (vip, subnet) in [
+        ("198.51.100.10", "192.0.2.1"),
+        ("2001:db8:f::10", "2001:db8::1"),
+    ] {
         site.edge.run(&format!("ip address add {vip} dev lo"));
-        site.edge.run(&format!("ip route add {subnet} dev eth0 src {vip}"));
+        site.edge
+            .run(&format!("ip route add {subnet} dev eth0 src {vip}"));
     }
-    let checks = [("a", "192.0.2.1"), ("b", "2001:db8::1")]
-        .map(|(name, host)| format!("{{ name = '{name}', type = 'http', timeout = '900ms', http.host = '{host}' }}"));
+    let checks = [("a", "192.0.2.1"), ("b", "2001:db8::1")].map(|(name, host)| {
+        format!("{{ name = '{name}', type = 'http', timeout = '900ms', http.host = '{host}' }}")
+    });
     let vip = format!(
         "[[vips]]\nname = 'web'\nprefixes = ['198.51.100.10', '2001:db8:f::10']\nchecks = [{}]",
         checks.join(", ")
@@ -87,8 +113,7 @@ fn a_withdrawn_vip_recovers_where_the_kernel_would_send_from_it() {
 #[test]
 fn check_prints_each_result_and_the_verdict_of_the_policy() {
     let site = site();
-    let checks =
-        "[{ name = 'web', type = 'http', timeout = '900ms' }, { name = 'maintenance', type = 'tcp', tcp.port = 1 }]";
+    let checks = "[{ name = 'web', type = 'http', timeout = '900ms' }, { name = 'maintenance', type = 'tcp', tcp.port = 1 }]";
     Felis::configure(
         &site.edge,
         &format!(
@@ -98,6 +123,10 @@ fn check_prints_each_result_and_the_verdict_of_the_policy() {
     let ran = cli(&site.edge, "check --config felis.toml");
     ran.expect(0, "v    (verdict)    healthy");
     assert_has(&ran.text, "v    maintenance  fail");
-    cli(&site.edge, "check --config felis.toml --vip v --check maintenance --timeout 2s").expect(1, "unhealthy");
+    cli(
+        &site.edge,
+        "check --config felis.toml --vip v --check maintenance --timeout 2s",
+    )
+    .expect(1, "unhealthy");
     cli(&site.edge, "check --config felis.toml --vip w").expect(2, "no VIP named `w`");
 }

@@ -2,7 +2,9 @@
 
 use std::{fmt::Debug, fs, path::Path};
 
-use felis::config::{self, Check, Config, Context, GrpcCall, Pattern, Probe, Route, Secret, Tls, Trust, Vip};
+use felis::config::{
+    self, Check, Config, Context, GrpcCall, Pattern, Probe, Route, Secret, Tls, Trust, Vip,
+};
 use felis_lab::Site;
 use serde_json::Value;
 
@@ -12,12 +14,21 @@ use crate::{HEAD, start};
 #[test]
 fn every_released_config_file_loads_and_means_the_same() {
     for release in releases() {
-        let files = fs::read_dir(&release).unwrap().map(|entry| entry.unwrap().path());
-        let is_config = |path: &Path| path.extension().is_some_and(|ending| ending == "toml" || ending == "yaml");
+        let files = fs::read_dir(&release)
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        let is_config = |path: &Path| {
+            path.extension()
+                .is_some_and(|ending| ending == "toml" || ending == "yaml")
+        };
         let mut facts = Facts::new();
         for file in files.filter(|path| is_config(path)) {
             let path = file.file_name().unwrap().display().to_string();
-            Description { path, facts: &mut facts }.config(&load(&file));
+            Description {
+                path,
+                facts: &mut facts,
+            }
+            .config(&load(&file));
         }
         assert_still_true(&release, "meaning", || facts.clone());
     }
@@ -30,7 +41,8 @@ fn every_released_drain_lock_holds_whole() {
         let stored = fs::read(release.join("drain.json")).unwrap();
         site.edge.run("mkdir state");
         site.edge.write("state/drain.json", &stored);
-        let vips = Site::constant_vip("web", "198.51.100.1") + &Site::constant_vip("dns", "198.51.100.2");
+        let vips =
+            Site::constant_vip("web", "198.51.100.1") + &Site::constant_vip("dns", "198.51.100.2");
         let felis = start(&site, &format!("{HEAD}{vips}"));
 
         felis.wait_for_state("dns", "pessimized");
@@ -49,8 +61,14 @@ fn load(file: &Path) -> Config {
         "ASN" => Some("65001".into()),
         _ => Some(format!("value-of-{name}")),
     };
-    let context = Context { environment: &environment, running: None, verify: &mut |_| Ok(()) };
-    config::parse(file, &fs::read(file).unwrap(), context).unwrap().config
+    let context = Context {
+        environment: &environment,
+        running: None,
+        verify: &mut |_| Ok(()),
+    };
+    config::parse(file, &fs::read(file).unwrap(), context)
+        .unwrap()
+        .config
 }
 
 /// Spells out what a config means, in words that do not change when the types behind them do.
@@ -61,16 +79,26 @@ struct Description<'a> {
 
 impl Description<'_> {
     fn within(&mut self, name: &str) -> Description<'_> {
-        Description { path: format!("{} {name}", self.path), facts: self.facts }
+        Description {
+            path: format!("{} {name}", self.path),
+            facts: self.facts,
+        }
     }
 
     fn note(&mut self, name: &str, value: impl Debug) -> &mut Self {
-        self.facts.insert(format!("{}: {name} = {value:?}", self.path));
+        self.facts
+            .insert(format!("{}: {name} = {value:?}", self.path));
         self
     }
 
     fn config(&mut self, config: &Config) {
-        let Config { router, api, xdp, bgp, .. } = config;
+        let Config {
+            router,
+            api,
+            xdp,
+            bgp,
+            ..
+        } = config;
         self.within("router")
             .note("asn", router.asn.0)
             .note("id", router.id)
@@ -81,9 +109,23 @@ impl Description<'_> {
             .note("socket", &api.socket)
             .note("token", api.token.as_ref().map(Secret::expose))
             .note("hosts", &api.allowed_hosts)
-            .note("timeouts", [timeouts.read_header, timeouts.read, timeouts.write, timeouts.idle]);
-        self.note("logging", [config.logging.level.as_str(), config.logging.format.as_str()])
-            .note("paths", [&config.paths.state_dir, &config.paths.procfs]);
+            .note(
+                "timeouts",
+                [
+                    timeouts.read_header,
+                    timeouts.read,
+                    timeouts.write,
+                    timeouts.idle,
+                ],
+            );
+        self.note(
+            "logging",
+            [
+                config.logging.level.as_str(),
+                config.logging.format.as_str(),
+            ],
+        )
+        .note("paths", [&config.paths.state_dir, &config.paths.procfs]);
         self.within("xdp")
             .note("enabled", xdp.enabled)
             .note("interfaces", xdp.interfaces.as_ref().map(words))
@@ -92,18 +134,29 @@ impl Description<'_> {
             .note("exempt", &xdp.exempt)
             .note("most prefixes", xdp.max_prefixes);
         self.within("bgp")
-            .note("timers", (bgp.hold_seconds, bgp.keepalive, bgp.shutdown_wait))
+            .note(
+                "timers",
+                (bgp.hold_seconds, bgp.keepalive, bgp.shutdown_wait),
+            )
             .note("listen", bgp.listen)
             .note("graceful restart", bgp.graceful_restart);
         for neighbor in &bgp.neighbors {
             self.within(&format!("neighbor {}", neighbor.name))
-                .note("remote", (neighbor.address.to_string(), neighbor.port, neighbor.asn.0))
+                .note(
+                    "remote",
+                    (neighbor.address.to_string(), neighbor.port, neighbor.asn.0),
+                )
                 .note("source", neighbor.source)
                 .note("passive", neighbor.passive)
                 .note("required", neighbor.required)
                 .note("key", neighbor.password.as_ref().map(Secret::expose))
                 .note("hops", (neighbor.multihop, neighbor.ttl, neighbor.min_ttl))
-                .note("bfd", neighbor.bfd.map(|bfd| (bfd.port, bfd.transmit, bfd.receive, bfd.multiplier)));
+                .note(
+                    "bfd",
+                    neighbor
+                        .bfd
+                        .map(|bfd| (bfd.port, bfd.transmit, bfd.receive, bfd.multiplier)),
+                );
         }
         self.note("vips", words(config.vips.keys()));
         for vip in config.vips.values() {
@@ -114,13 +167,22 @@ impl Description<'_> {
     fn vip(&mut self, vip: &Vip) {
         let policy = &vip.policy;
         // Which of the first 16 combinations of passing checks make it healthy.
-        let is_healthy =
-            |passing: &usize| vip.checks_policy.evaluate(&|at, _| Some(passing >> at & 1 == 1)) == Some(true);
+        let is_healthy = |passing: &usize| {
+            vip.checks_policy
+                .evaluate(&|at, _| Some(passing >> at & 1 == 1))
+                == Some(true)
+        };
         self.note("prefixes", &*vip.prefixes)
             .note("checks", words(vip.checks.iter().map(|check| &check.name)))
-            .note("healthy when", (0..16).filter(is_healthy).collect::<Vec<_>>())
+            .note(
+                "healthy when",
+                (0..16).filter(is_healthy).collect::<Vec<_>>(),
+            )
             .note("managed on", words(&vip.managed_on))
-            .note("on failure", (policy.fail_action.as_str(), policy.drop_after))
+            .note(
+                "on failure",
+                (policy.fail_action.as_str(), policy.drop_after),
+            )
             .note("lower priority file", &policy.lower_priority_file);
         self.route("normal route", &policy.normal);
         self.route("lower route", &policy.lower);
@@ -135,15 +197,31 @@ impl Description<'_> {
         self.within(name)
             .note("neighbors", &route.neighbors)
             .note("communities", &attributes.communities)
-            .note("prepend, MED, preference", (attributes.prepend, attributes.med, attributes.local_pref));
+            .note(
+                "prepend, MED, preference",
+                (attributes.prepend, attributes.med, attributes.local_pref),
+            );
     }
 
     fn check(&mut self, check: &Check) {
         self.note("type", check.probe.kind().as_str())
-            .note("timing", (check.interval, check.timeout, check.rise, check.fall))
+            .note(
+                "timing",
+                (check.interval, check.timeout, check.rise, check.fall),
+            )
             .note("detailed", check.detailed_metrics)
-            .note("guard", check.guard.as_ref().map(|guard| (&*guard.prefixes, words(&guard.interface))));
-        let pattern = |pattern: &Option<Pattern>| pattern.as_ref().map(|pattern| pattern.0.as_str().to_owned());
+            .note(
+                "guard",
+                check
+                    .guard
+                    .as_ref()
+                    .map(|guard| (&*guard.prefixes, words(&guard.interface))),
+            );
+        let pattern = |pattern: &Option<Pattern>| {
+            pattern
+                .as_ref()
+                .map(|pattern| pattern.0.as_str().to_owned())
+        };
         match &check.probe {
             Probe::Http(http) => {
                 for (name, value) in http.headers.iter().filter(|(name, _)| name != "user-agent") {
@@ -153,19 +231,37 @@ impl Description<'_> {
                 self.note("server", http.server.to_string())
                     .note("request", (&http.method, &http.target, http.keep_alive))
                     .note("proxy", words(proxy.map(|proxy| &proxy.server)))
-                    .note("proxy login", proxy.and_then(|proxy| proxy.authorization.as_ref()?.to_str().ok()))
-                    .note("expects", (&http.codes, &http.text, pattern(&http.regex), &http.jq))
+                    .note(
+                        "proxy login",
+                        proxy.and_then(|proxy| proxy.authorization.as_ref()?.to_str().ok()),
+                    )
+                    .note(
+                        "expects",
+                        (&http.codes, &http.text, pattern(&http.regex), &http.jq),
+                    )
                     .tls(http.tls.as_ref())
             }
             Probe::Tcp(server) => self.note("server", server.to_string()),
-            Probe::Udp(udp) => self.note("server", udp.server.to_string()).note("payload", &udp.payload),
+            Probe::Udp(udp) => self
+                .note("server", udp.server.to_string())
+                .note("payload", &udp.payload),
             Probe::Dns(dns) => {
-                let questions = dns.queries.iter().map(|query| format!("{} {}", query.name(), query.query_type()));
-                self.note("server", dns.server).note("questions", words(questions))
+                let questions = dns
+                    .queries
+                    .iter()
+                    .map(|query| format!("{} {}", query.name(), query.query_type()));
+                self.note("server", dns.server)
+                    .note("questions", words(questions))
             }
             Probe::Ping(ping) => self
-                .note("path", (ping.source, ping.destination.to_string(), ping.prefer_raw))
-                .note("requests", (ping.count, ping.interval, ping.timeout, ping.max_loss_ratio)),
+                .note(
+                    "path",
+                    (ping.source, ping.destination.to_string(), ping.prefer_raw),
+                )
+                .note(
+                    "requests",
+                    (ping.count, ping.interval, ping.timeout, ping.max_loss_ratio),
+                ),
             Probe::Grpc(grpc) => {
                 for (name, value) in &grpc.metadata {
                     self.note(name.as_str(), value.to_str().unwrap());
@@ -174,16 +270,27 @@ impl Description<'_> {
                     GrpcCall::Health { service } => self.note("service", service),
                     GrpcCall::Method { path, ok_codes } => self.note("method", (path, ok_codes)),
                 };
-                self.note("server", grpc.server.to_string()).tls(grpc.tls.as_ref())
+                self.note("server", grpc.server.to_string())
+                    .tls(grpc.tls.as_ref())
             }
-            Probe::Listen(listen) => self.note("socket", (listen.transport.as_str(), listen.address, listen.pid)),
-            Probe::Exec(exec) => {
-                self.note("program", &exec.program).note("arguments", words(exec.arguments.iter().map(Secret::expose)))
-            }
+            Probe::Listen(listen) => self.note(
+                "socket",
+                (listen.transport.as_str(), listen.address, listen.pid),
+            ),
+            Probe::Exec(exec) => self.note("program", &exec.program).note(
+                "arguments",
+                words(exec.arguments.iter().map(Secret::expose)),
+            ),
             Probe::Rcon(rcon) => self
                 .note("server", rcon.server.to_string())
                 .note("password", rcon.password.expose())
-                .note("command", (rcon.command.as_ref().map(Secret::expose), pattern(&rcon.regex))),
+                .note(
+                    "command",
+                    (
+                        rcon.command.as_ref().map(Secret::expose),
+                        pattern(&rcon.regex),
+                    ),
+                ),
             Probe::Always => self,
         };
     }
@@ -194,7 +301,10 @@ impl Description<'_> {
             Trust::Pem(pem) => format!("a file of {} bytes", pem.len()),
             Trust::Anyone => "anyone".to_owned(),
         };
-        self.note("tls", tls.map(|tls| (tls.server_name.to_string(), trust(tls))))
+        self.note(
+            "tls",
+            tls.map(|tls| (tls.server_name.to_string(), trust(tls))),
+        )
     }
 }
 

@@ -43,5 +43,9 @@ fn assert_still_true(release: &Path, record: &str, mut observe: impl FnMut() -> 
         missing = &missing - &observe();
         (missing.is_empty() || Instant::now() > deadline).then_some(())
     });
-    assert!(missing.is_empty(), "these facts of {} no longer hold: {missing:#?}", path.display());
+    assert!(
+        missing.is_empty(),
+        "these facts of {} no longer hold: {missing:#?}",
+        path.display()
+    );
 }

@@ -17,18 +17,34 @@ pub fn milliseconds(duration: Duration) -> f64 {
 pub fn spin_until(what: &str, look: impl Fn() -> bool) {
     let started = Instant::now();
     while !look() {
-        assert!(started.elapsed() < felis_lab::PATIENCE, "waited in vain for {what}");
+        assert!(
+            started.elapsed() < felis_lab::PATIENCE,
+            "waited in vain for {what}"
+        );
     }
 }
 
 /// Breaks these VIPs' services, and returns for each the time from its failing reply to its withdrawal's arrival.
 pub fn reactions(site: &Site, observer: &Observer, vips: std::ops::Range<u32>) -> Vec<f64> {
-    wait_until("the routes", || vips.clone().all(|n| observer.table().routes.contains(&Site::address(n))));
+    wait_until("the routes", || {
+        vips.clone()
+            .all(|n| observer.table().routes.contains(&Site::address(n)))
+    });
     observer.table().withdrawn_at.clear();
-    vips.clone().for_each(|n| site.service.fail(&format!("/v{n}")));
+    vips.clone()
+        .for_each(|n| site.service.fail(&format!("/v{n}")));
     let times = vips.map(|n| {
-        let withdrawn_at = wait_for("a withdrawal", || observer.table().withdrawn_at.get(&Site::address(n)).copied());
-        let failed_at = site.service.failed_at(&format!("/v{n}")).expect("it was withdrawn before it failed");
+        let withdrawn_at = wait_for("a withdrawal", || {
+            observer
+                .table()
+                .withdrawn_at
+                .get(&Site::address(n))
+                .copied()
+        });
+        let failed_at = site
+            .service
+            .failed_at(&format!("/v{n}"))
+            .expect("it was withdrawn before it failed");
         site.service.mend(&format!("/v{n}"));
         milliseconds(withdrawn_at - failed_at)
     });
@@ -40,9 +56,12 @@ pub fn beside_peers(felis: &Path, healthchecker: &Path, report: &mut Report) {
     let subjects: [(&str, Start); 3] = [
         ("felis", &|site| peers::felis(site, felis)),
         ("ExaBGP", &peers::exabgp),
-        ("anycast-healthchecker with BIRD", &|site| peers::healthchecker(site, healthchecker)),
+        ("anycast-healthchecker with BIRD", &|site| {
+            peers::healthchecker(site, healthchecker)
+        }),
     ];
-    for (round, (name, start)) in (0..3).flat_map(|round| subjects.map(|subject| (round, subject))) {
+    for (round, (name, start)) in (0..3).flat_map(|round| subjects.map(|subject| (round, subject)))
+    {
         eprintln!("100 VIPs: {name}, round {}", round + 1);
         let site = Site::new();
         let (observer, processes) = (Observer::start(&site.router), start(&site));
@@ -51,8 +70,19 @@ pub fn beside_peers(felis: &Path, healthchecker: &Path, report: &mut Report) {
             wait_until("the routes", || observer.table().routes.len() >= goal);
         }
 
-        let usage = || processes.iter().flat_map(Process::family).map(Usage::of).collect::<Vec<_>>();
-        let read = || (usage().iter().map(|usage| usage.cpu).sum::<Duration>(), site.service.requests("/v").len());
+        let usage = || {
+            processes
+                .iter()
+                .flat_map(Process::family)
+                .map(Usage::of)
+                .collect::<Vec<_>>()
+        };
+        let read = || {
+            (
+                usage().iter().map(|usage| usage.cpu).sum::<Duration>(),
+                site.service.requests("/v").len(),
+            )
+        };
         let before = read();
         for n in round * 5..round * 5 + 5 {
             report.add(
@@ -62,11 +92,15 @@ pub fn beside_peers(felis: &Path, healthchecker: &Path, report: &mut Report) {
                 reactions(&site, &observer, n * 7..n * 7 + 1)[0],
             );
             // The least of several looks leaves out the checks that happen to be running.
-            let memory =
-                (0..3).map(|_| usage().iter().map(|usage| usage.pss_bytes).sum::<u64>()).min().unwrap_or_default();
+            let memory = (0..3)
+                .map(|_| usage().iter().map(|usage| usage.pss_bytes).sum::<u64>())
+                .min()
+                .unwrap_or_default();
             report.add("Memory (PSS), 100 VIPs", "MB", name, memory as f64 / 1e6);
         }
-        wait_until("500 checks", || site.service.requests("/v").len() >= before.1 + 500);
+        wait_until("500 checks", || {
+            site.service.requests("/v").len() >= before.1 + 500
+        });
         let after = read();
         report.add(
             "CPU an HTTP check, 100 VIPs",
@@ -82,17 +116,29 @@ pub fn bfd(binary: &Path, report: &mut Report) {
     eprintln!("BFD");
     let site = Site::new();
     let protocol = "protocol bfd { interface \"*\" { interval 50 ms; multiplier 3; }; }";
-    let bird = site.bird_with("local as 65000; neighbor 192.0.2.2 as 65001; bfd;", "", protocol);
+    let bird = site.bird_with(
+        "local as 65000; neighbor 192.0.2.2 as 65001; bfd;",
+        "",
+        protocol,
+    );
     let keys = "bfd = { enabled = true, desired_minimum_tx_interval = '50ms', required_minimum_receive = '50ms' }\n";
     let felis = Felis::start(
         &site.edge,
         binary,
-        &format!("{}{keys}{}", Site::HEAD, Site::constant_vip("web", "198.51.100.10")),
+        &format!(
+            "{}{keys}{}",
+            Site::HEAD,
+            Site::constant_vip("web", "198.51.100.10")
+        ),
     );
-    site.edge
-        .write("cut.nft", "table inet cut { chain out { type filter hook output priority 0; oifname eth0 drop; }; }");
+    site.edge.write(
+        "cut.nft",
+        "table inet cut { chain out { type filter hook output priority 0; oifname eth0 drop; }; }",
+    );
     for is_frozen in [true, false].repeat(4) {
-        wait_until("BFD to speed up", || bird.ask("show bfd sessions").contains("0.150"));
+        wait_until("BFD to speed up", || {
+            bird.ask("show bfd sessions").contains("0.150")
+        });
         wait_eq(|| bird.count("edge"), 1);
         let started = Instant::now();
         if is_frozen {
@@ -101,8 +147,17 @@ pub fn bfd(binary: &Path, report: &mut Report) {
             drop(site.edge.run("nft -f cut.nft"));
         }
         spin_until("BFD to take the routes", || bird.count("edge") == 0);
-        let subject = if is_frozen { "felis frozen" } else { "link cut" };
-        report.add("Routes gone at BIRD, BFD at 50 ms × 3", "ms", subject, milliseconds(started.elapsed()));
+        let subject = if is_frozen {
+            "felis frozen"
+        } else {
+            "link cut"
+        };
+        report.add(
+            "Routes gone at BIRD, BFD at 50 ms × 3",
+            "ms",
+            subject,
+            milliseconds(started.elapsed()),
+        );
         felis.process.signal(Signal::CONT);
         site.edge.run("nft flush ruleset");
     }

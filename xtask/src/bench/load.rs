@@ -27,18 +27,38 @@ pub fn run(binary: &Path, report: &mut Report) {
 fn throughput(binary: &Path, check: &str, name: &str, report: &mut Report) {
     let site = Site::new();
     let _servers = servers::start(&site);
-    Felis::configure(&site.edge, &format!("{}required = false\n{}", Site::HEAD, vips(0..10_000, check, "")));
+    Felis::configure(
+        &site.edge,
+        &format!(
+            "{}required = false\n{}",
+            Site::HEAD,
+            vips(0..10_000, check, "")
+        ),
+    );
     let felis = Felis::launch(
         &site.edge,
         binary,
-        site.edge.line(&format!("taskset -c 0 {} run --config felis.toml", binary.display())),
+        site.edge.line(&format!(
+            "taskset -c 0 {} run --config felis.toml",
+            binary.display()
+        )),
     );
-    wait_eq(|| felis.http("GET /status?limit=0").json()["totals"]["announced"].clone(), 10_000);
+    wait_eq(
+        || felis.http("GET /status?limit=0").json()["totals"]["announced"].clone(),
+        10_000,
+    );
     // Each scrape reads the counts at its start, so the time from one start to the next is the window.
     let read = || {
         let (at, page) = (Instant::now(), felis.http("GET /metrics").body);
-        let passes = page.lines().filter(|line| line.starts_with("felis_check_total") && line.contains("\"pass\""));
-        (at, passes.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum::<f64>())
+        let passes = page
+            .lines()
+            .filter(|line| line.starts_with("felis_check_total") && line.contains("\"pass\""));
+        (
+            at,
+            passes
+                .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+                .sum::<f64>(),
+        )
     };
     let mut before = read();
     for _ in 0..3 {
@@ -76,7 +96,11 @@ fn reaction(binary: &Path, report: &mut Report) {
     });
     let watched: String = watched.collect();
     let config = |round: u32| {
-        format!("{}{watched}{}", Site::HEAD, vips(200..10_000, KEPT_ALIVE, &format!("announce.med = {round}")))
+        format!(
+            "{}{watched}{}",
+            Site::HEAD,
+            vips(200..10_000, KEPT_ALIVE, &format!("announce.med = {round}"))
+        )
     };
     let felis = Felis::start(&site.edge, binary, &config(0));
     wait_eq(|| observer.table().routes.len(), 10_000);

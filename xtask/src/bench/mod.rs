@@ -54,7 +54,15 @@ pub fn run(options: &Options) -> Result<()> {
     if !cfg!(feature = "packets") && (wants(Part::Xdp) || wants(Part::Veth)) {
         let mut again = shell::cargo();
         again
-            .args(["run", "--quiet", "--package", "xtask", "--features", "packets", "--"])
+            .args([
+                "run",
+                "--quiet",
+                "--package",
+                "xtask",
+                "--features",
+                "packets",
+                "--",
+            ])
             .args(std::env::args_os().skip(1));
         return Err(again.exec()).context("cannot start cargo");
     }
@@ -69,9 +77,14 @@ pub fn run(options: &Options) -> Result<()> {
             Package("dnsmasq-base", "dnsmasq"),
         ];
         install::packages(&[install::LAB, &tools].concat())?;
-        let needed = |is_needed: bool, make: fn() -> Result<PathBuf>| if is_needed { make() } else { Ok("-".into()) };
+        let needed = |is_needed: bool, make: fn() -> Result<PathBuf>| {
+            if is_needed { make() } else { Ok("-".into()) }
+        };
         Ok(vec![
-            needed(wants(Part::Daemon) || wants(Part::Scale) || wants(Part::Load), || shell::build(true))?,
+            needed(
+                wants(Part::Daemon) || wants(Part::Scale) || wants(Part::Load),
+                || shell::build(true),
+            )?,
             needed(wants(Part::Daemon), peers::install_healthchecker)?,
             needed(wants(Part::Xdp) || wants(Part::Veth), ebpf::build_rivals)?,
         ])
@@ -79,8 +92,13 @@ pub fn run(options: &Options) -> Result<()> {
 
     let mut report = Report::default();
     #[cfg(feature = "packets")]
-    for (part, measure) in [(Part::Xdp, packets::cost::run as fn(&_, &mut _) -> _), (Part::Veth, packets::wire::run)] {
-        wants(part).then(|| measure(&files[2], &mut report)).transpose()?;
+    for (part, measure) in [
+        (Part::Xdp, packets::cost::run as fn(&_, &mut _) -> _),
+        (Part::Veth, packets::wire::run),
+    ] {
+        wants(part)
+            .then(|| measure(&files[2], &mut report))
+            .transpose()?;
     }
     if wants(Part::Daemon) {
         daemon::beside_peers(&files[0], &files[1], &mut report);
@@ -94,11 +112,22 @@ pub fn run(options: &Options) -> Result<()> {
     }
 
     let json = report.json();
-    println!("{}", if options.json { format!("{json:#}") } else { report.tables() });
+    println!(
+        "{}",
+        if options.json {
+            format!("{json:#}")
+        } else {
+            report.tables()
+        }
+    );
     if let Some(directory) = &options.save {
         let file = directory.join("performance.json");
-        let json =
-            report::merged(std::fs::read(&file).ok().and_then(|saved| serde_json::from_slice(&saved).ok()), json);
+        let json = report::merged(
+            std::fs::read(&file)
+                .ok()
+                .and_then(|saved| serde_json::from_slice(&saved).ok()),
+            json,
+        );
         std::fs::write(file, format!("{json:#}\n"))?;
         std::fs::write(directory.join("performance.svg"), report::chart(&json))?;
     }

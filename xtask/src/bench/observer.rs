@@ -31,7 +31,10 @@ impl Observer {
             follow(stream, &shared).ok();
             shared.lock().expect("not poisoned").routes.clear();
         });
-        Self { table, _listener: listener }
+        Self {
+            table,
+            _listener: listener,
+        }
     }
 
     pub fn table(&self) -> MutexGuard<'_, Table> {
@@ -41,7 +44,9 @@ impl Observer {
 
 fn follow(mut stream: TcpStream, table: &Mutex<Table>) -> std::io::Result<()> {
     // AS 65000, no hold time, IPv4 unicast; then a KEEPALIVE.
-    let open = [0, 37, 1, 4, 0xfd, 0xe8, 0, 0, 192, 0, 2, 1, 8, 2, 6, 1, 4, 0, 1, 0, 1];
+    let open = [
+        0, 37, 1, 4, 0xfd, 0xe8, 0, 0, 192, 0, 2, 1, 8, 2, 6, 1, 4, 0, 1, 0, 1,
+    ];
     stream.write_all(&[&[0xff; 16][..], &open, &[0xff; 16], &[0, 19, 4]].concat())?;
     let (mut stream, mut header) = (BufReader::new(stream), [0; 19]);
     loop {
@@ -65,5 +70,9 @@ fn counted(bytes: &[u8]) -> (&[u8], &[u8]) {
 }
 
 fn hosts(prefixes: &[u8]) -> impl Iterator<Item = Ipv4Addr> {
-    prefixes.as_chunks::<5>().0.iter().map(|[_, address @ ..]| Ipv4Addr::from(*address))
+    prefixes
+        .as_chunks::<5>()
+        .0
+        .iter()
+        .map(|[_, address @ ..]| Ipv4Addr::from(*address))
 }

@@ -17,8 +17,14 @@ pub fn install_healthchecker() -> Result<PathBuf> {
     let environment = tools().join("anycast-healthchecker");
     let program = environment.join("bin/anycast-healthchecker");
     if !program.exists() {
-        eprintln!("Installing anycast-healthchecker into {}", environment.display());
-        Command::new("/usr/bin/python3").args(["-m", "venv"]).arg(&environment).run()?;
+        eprintln!(
+            "Installing anycast-healthchecker into {}",
+            environment.display()
+        );
+        Command::new("/usr/bin/python3")
+            .args(["-m", "venv"])
+            .arg(&environment)
+            .run()?;
         Command::new(environment.join("bin/pip"))
             .args(["install", "--quiet", "anycast-healthchecker==0.9.10"])
             .run()?;
@@ -32,25 +38,47 @@ fn curl(number: u32) -> String {
 
 pub fn felis(site: &Site, binary: &Path) -> Vec<Process> {
     let check = "interval = '1s', timeout = '900ms', fall = 1";
-    let vips = (0..VIPS)
-        .map(|n| Site::vip_with(&format!("v{n}"), &Site::address(n).to_string(), check, "fail_action = 'withdraw'"));
-    vec![Felis::start(&site.edge, binary, &format!("{}{}", Site::HEAD, vips.collect::<String>())).process]
+    let vips = (0..VIPS).map(|n| {
+        Site::vip_with(
+            &format!("v{n}"),
+            &Site::address(n).to_string(),
+            check,
+            "fail_action = 'withdraw'",
+        )
+    });
+    vec![
+        Felis::start(
+            &site.edge,
+            binary,
+            &format!("{}{}", Site::HEAD, vips.collect::<String>()),
+        )
+        .process,
+    ]
 }
 
 pub fn exabgp(site: &Site) -> Vec<Process> {
     let mut config = String::new();
     for n in 0..VIPS {
-        let options =
-            "--silent --no-ip-setup --withdraw-on-down --interval 1 --fast-interval 1 --timeout 20 --rise 1 --fall 1";
-        let run =
-            format!("/usr/bin/python3 -m exabgp healthcheck {options} --ip {} --cmd \"{}\"", Site::address(n), curl(n));
+        let options = "--silent --no-ip-setup --withdraw-on-down --interval 1 --fast-interval 1 --timeout 20 --rise 1 --fall 1";
+        let run = format!(
+            "/usr/bin/python3 -m exabgp healthcheck {options} --ip {} --cmd \"{}\"",
+            Site::address(n),
+            curl(n)
+        );
         writeln!(config, "process v{n} {{\n  run {run};\n  encoder text;\n}}").ok();
     }
     let processes: Vec<_> = (0..VIPS).map(|n| format!("v{n}")).collect();
-    let session =
-        "router-id 192.0.2.2; local-address 192.0.2.2; local-as 65001; peer-as 65000; family { ipv4 unicast; }";
-    writeln!(config, "neighbor 192.0.2.1 {{\n{session}\napi {{ processes [ {} ]; }}\n}}", processes.join(" ")).ok();
-    site.edge.write("exabgp.conf", config.replace("; ", ";\n").replace("{ ", "{\n"));
+    let session = "router-id 192.0.2.2; local-address 192.0.2.2; local-as 65001; peer-as 65000; family { ipv4 unicast; }";
+    writeln!(
+        config,
+        "neighbor 192.0.2.1 {{\n{session}\napi {{ processes [ {} ]; }}\n}}",
+        processes.join(" ")
+    )
+    .ok();
+    site.edge.write(
+        "exabgp.conf",
+        config.replace("; ", ";\n").replace("{ ", "{\n"),
+    );
     vec![site.edge.start(
         "exabgp",
         "env exabgp.daemon.user=root exabgp.api.cli=false exabgp.log.level=WARNING exabgp ./exabgp.conf",
@@ -65,11 +93,21 @@ pub fn healthchecker(site: &Site, program: &Path) -> Vec<Process> {
     );
     for n in 0..VIPS {
         let timing = "check_interval = 1\ncheck_timeout = 20\ncheck_fail = 1\ncheck_rise = 1\ncheck_disabled = false\non_disabled = withdraw";
-        writeln!(config, "[v{n}]\ncheck_cmd = {}\n{timing}\nip_prefix = {}/32", curl(n), Site::address(n)).ok();
-        site.edge.run(&format!("ip address add {}/32 dev lo", Site::address(n)));
+        writeln!(
+            config,
+            "[v{n}]\ncheck_cmd = {}\n{timing}\nip_prefix = {}/32",
+            curl(n),
+            Site::address(n)
+        )
+        .ok();
+        site.edge
+            .run(&format!("ip address add {}/32 dev lo", Site::address(n)));
     }
     site.edge.write("checker.conf", config);
-    site.edge.write("prefixes.conf", "define ACAST_PS_ADVERTISE =\n    [\n        203.0.113.255/32\n    ];\n");
+    site.edge.write(
+        "prefixes.conf",
+        "define ACAST_PS_ADVERTISE =\n    [\n        203.0.113.255/32\n    ];\n",
+    );
     site.edge.run("mkdir services");
     let bird = Bird::start(
         &site.edge,
@@ -77,5 +115,11 @@ pub fn healthchecker(site: &Site, program: &Path) -> Vec<Process> {
          protocol bgp { local as 65001; neighbor 192.0.2.1 as 65000; connect delay time 1;\n\
          ipv4 { import none; export where net ~ ACAST_PS_ADVERTISE; }; }",
     );
-    vec![site.edge.start("checker", &format!("{} -f checker.conf -d services", program.display())), bird.process]
+    vec![
+        site.edge.start(
+            "checker",
+            &format!("{} -f checker.conf -d services", program.display()),
+        ),
+        bird.process,
+    ]
 }

@@ -15,7 +15,11 @@ impl Figure {
     pub fn of(mut samples: Vec<f64>) -> Self {
         samples.sort_by(f64::total_cmp);
         let at = |percent: usize| samples[((samples.len() - 1) * percent + 50) / 100];
-        Self { median: at(50), spread: [at(10), at(90)], p99: at(99) }
+        Self {
+            median: at(50),
+            spread: [at(10), at(90)],
+            p99: at(99),
+        }
     }
 }
 
@@ -31,11 +35,27 @@ pub struct Report(Vec<Row>);
 
 impl Report {
     pub fn add(&mut self, measure: &str, unit: &'static str, subject: &str, sample: f64) {
-        if let Some(row) = self.0.iter_mut().find(|row| row.measure == measure && row.subject == subject) {
+        if let Some(row) = self
+            .0
+            .iter_mut()
+            .find(|row| row.measure == measure && row.subject == subject)
+        {
             row.samples.push(sample);
         } else {
-            let after = self.0.iter().rposition(|row| row.measure == measure).map_or(self.0.len(), |at| at + 1);
-            self.0.insert(after, Row { measure: measure.into(), unit, subject: subject.into(), samples: vec![sample] });
+            let after = self
+                .0
+                .iter()
+                .rposition(|row| row.measure == measure)
+                .map_or(self.0.len(), |at| at + 1);
+            self.0.insert(
+                after,
+                Row {
+                    measure: measure.into(),
+                    unit,
+                    subject: subject.into(),
+                    samples: vec![sample],
+                },
+            );
         }
     }
 
@@ -43,10 +63,23 @@ impl Report {
         let mut text = String::new();
         for rows in self.0.chunk_by(|a, b| a.measure == b.measure) {
             let heading = format!("{} ({})", rows[0].measure, rows[0].unit);
-            writeln!(text, "\n{heading}\n  {:34}{:>10}{:>22}{:>9}", "", "median", "10% to 90%", "samples").ok();
+            writeln!(
+                text,
+                "\n{heading}\n  {:34}{:>10}{:>22}{:>9}",
+                "", "median", "10% to 90%", "samples"
+            )
+            .ok();
             for row in rows {
-                let Figure { median, spread: [low, high], p99 } = Figure::of(row.samples.clone());
-                let tail = if row.samples.len() >= 100 { format!("   99%: {p99:.2}") } else { String::new() };
+                let Figure {
+                    median,
+                    spread: [low, high],
+                    p99,
+                } = Figure::of(row.samples.clone());
+                let tail = if row.samples.len() >= 100 {
+                    format!("   99%: {p99:.2}")
+                } else {
+                    String::new()
+                };
                 writeln!(
                     text,
                     "  {:34}{median:10.2}{:>22}{:9}{tail}",
@@ -67,15 +100,24 @@ impl Report {
             json!({ "measure": measure, "unit": unit, "subject": subject, "median": median, "p10": p10, "p90": p90, "p99": p99, "samples": samples.len() })
         });
         let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let mut models = processors.lines().filter_map(|line| line.strip_prefix("model name")?.split(": ").nth(1));
-        let kernel = rustix::system::uname().release().to_string_lossy().split('-').next().map(str::to_owned);
+        let mut models = processors
+            .lines()
+            .filter_map(|line| line.strip_prefix("model name")?.split(": ").nth(1));
+        let kernel = rustix::system::uname()
+            .release()
+            .to_string_lossy()
+            .split('-')
+            .next()
+            .map(str::to_owned);
         json!({ "processors": models.clone().count(), "processor": models.next(), "kernel": kernel, "results": rows.collect::<Vec<_>>() })
     }
 }
 
 /// `new`, with the results in `saved` of the measures that it lacks.
 pub fn merged(saved: Option<Value>, mut new: Value) -> Value {
-    let mut rows = saved.and_then(|saved| saved["results"].as_array().cloned()).unwrap_or_default();
+    let mut rows = saved
+        .and_then(|saved| saved["results"].as_array().cloned())
+        .unwrap_or_default();
     let fresh = new["results"].as_array().cloned().unwrap_or_default();
     rows.retain(|row| fresh.iter().all(|other| other["measure"] != row["measure"]));
     new["results"] = [rows, fresh].concat().into();
@@ -84,19 +126,48 @@ pub fn merged(saved: Option<Value>, mut new: Value) -> Value {
 
 /// The own cost of a packet, as bars.
 pub fn chart(json: &Value) -> String {
-    let rows: Vec<_> = json["results"].as_array().into_iter().flatten().filter(|row| row["unit"] == "ns").collect();
+    let rows: Vec<_> = json["results"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter(|row| row["unit"] == "ns")
+        .collect();
     let median = |row: &Value| row["median"].as_f64().unwrap_or_default();
     let longest = rows.iter().map(|row| median(row)).fold(1.0, f64::max);
     let (mut bars, mut y) = (String::new(), 34);
-    for group in rows.chunk_by(|a, b| a["measure"] == b["measure"]).filter(|group| group.len() > 1) {
-        let measure = group[0]["measure"].as_str().unwrap_or_default().trim_start_matches("Own cost: ");
+    for group in rows
+        .chunk_by(|a, b| a["measure"] == b["measure"])
+        .filter(|group| group.len() > 1)
+    {
+        let measure = group[0]["measure"]
+            .as_str()
+            .unwrap_or_default()
+            .trim_start_matches("Own cost: ");
         write!(bars, r#"<text x="12" y="{}">{measure}</text>"#, y + 20).ok();
         for row in group {
-            let (subject, width) =
-                (row["subject"].as_str().unwrap_or_default(), median(row).max(0.0) / longest * 330.0);
-            let colour = if subject == "felis" { "#14783f" } else { "#97a2b2" };
-            write!(bars, r#"<rect x="270" y="{}" width="{width:.0}" height="12" fill="{colour}"/>"#, y + 2).ok();
-            writeln!(bars, r#"<text x="{:.0}" y="{}">{:.1} {subject}</text>"#, width + 276.0, y + 12, median(row)).ok();
+            let (subject, width) = (
+                row["subject"].as_str().unwrap_or_default(),
+                median(row).max(0.0) / longest * 330.0,
+            );
+            let colour = if subject == "felis" {
+                "#14783f"
+            } else {
+                "#97a2b2"
+            };
+            write!(
+                bars,
+                r#"<rect x="270" y="{}" width="{width:.0}" height="12" fill="{colour}"/>"#,
+                y + 2
+            )
+            .ok();
+            writeln!(
+                bars,
+                r#"<text x="{:.0}" y="{}">{:.1} {subject}</text>"#,
+                width + 276.0,
+                y + 12,
+                median(row)
+            )
+            .ok();
             y += 15;
         }
         y += 9;

@@ -22,12 +22,19 @@ fn timed(work: impl FnOnce()) -> f64 {
 pub fn run(binary: &Path, report: &mut Report) {
     const ROUNDS: u32 = 7;
     std::thread::scope(|scope| {
-        let nodes = [(100, "100 VIPs"), (10_000, "10,000 VIPs"), (65_536, "65,536 VIPs")].map(|(count, name)| {
+        let nodes = [
+            (100, "100 VIPs"),
+            (10_000, "10,000 VIPs"),
+            (65_536, "65,536 VIPs"),
+        ]
+        .map(|(count, name)| {
             let ((turn, turns), (done, samples)) = (mpsc::channel(), mpsc::channel());
             // A lab belongs to its thread.
             scope.spawn(move || {
                 let node = LazyCell::new(|| Node::start(binary, count));
-                turns.iter().try_for_each(|round| done.send(node.measure(round)))
+                turns
+                    .iter()
+                    .try_for_each(|round| done.send(node.measure(round)))
             });
             (name, turn, samples)
         });
@@ -61,19 +68,33 @@ impl Node {
         for goal in [count / 2, count] {
             wait_until("the routes", || bird.count("edge") >= goal.into());
         }
-        Self { count, felis, bird, _rest: (servers, site) }
+        Self {
+            count,
+            felis,
+            bird,
+            _rest: (servers, site),
+        }
     }
 
     /// Each round gives every VIP another route, and the first also replaces one in a hundred.
     fn config(count: u32, round: u32) -> String {
         let first = round.min(1) * count / 100;
-        let (check, policy) = (format!("interval = '1m', {HTTP}"), format!("announce.med = {round}"));
-        format!("{}{}", Site::HEAD, vips(first..first + count, &check, &policy))
+        let (check, policy) = (
+            format!("interval = '1m', {HTTP}"),
+            format!("announce.med = {round}"),
+        );
+        format!(
+            "{}{}",
+            Site::HEAD,
+            vips(first..first + count, &check, &policy)
+        )
     }
 
     fn measure(&self, round: u32) -> Vec<(&'static str, &'static str, f64)> {
         let Self { felis, bird, .. } = self;
-        let (count, megabytes) = (u64::from(self.count), || felis.process.usage().pss_bytes as f64 / 1e6);
+        let (count, megabytes) = (u64::from(self.count), || {
+            felis.process.usage().pss_bytes as f64 / 1e6
+        });
         if round == 0 {
             return vec![("Memory (PSS)", "MB", megabytes())];
         }
@@ -81,14 +102,22 @@ impl Node {
         let reload = timed(|| felis.cli("reload").expect(0, "applied"));
         wait_eq(|| bird.count("edge"), count);
         let validate = timed(|| felis.cli("validate").expect(0, "is valid"));
-        let scrape = timed(|| drop(felis.host.run("curl -fso /dev/null 127.0.0.1:59179/metrics")));
+        let scrape = timed(|| {
+            drop(
+                felis
+                    .host
+                    .run("curl -fso /dev/null 127.0.0.1:59179/metrics"),
+            )
+        });
 
         bird.ask("restart edge");
         wait_until("the old routes to go", || bird.count("edge") == 0);
         let routing = Pid::from_raw(felis.process.thread("felis-routing")).expect("a thread's ID");
         let worked = || milliseconds(threads::runs(routing).expect("felis runs").0);
         let before = worked();
-        spin_until("the session", || bird.ask("show protocols edge").contains("Established"));
+        spin_until("the session", || {
+            bird.ask("show protocols edge").contains("Established")
+        });
         let announce = timed(|| spin_until("the routes", || bird.count("edge") == count));
         vec![
             ("Validate", "ms", validate),

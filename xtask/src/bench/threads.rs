@@ -9,12 +9,19 @@ use crate::shell::Run;
 
 /// Has a thread run before every ordinary one.
 pub fn make_real_time(thread: Pid) -> Result<()> {
-    Command::new("chrt").args(["--fifo", "--pid", "1", &thread.to_string()]).run()
+    Command::new("chrt")
+        .args(["--fifo", "--pid", "1", &thread.to_string()])
+        .run()
 }
 
 /// How long a thread has had a processor, and how often.
 pub fn runs(thread: Pid) -> Result<(Duration, u64)> {
     let text = fs::read_to_string(format!("/proc/{thread}/schedstat"))?;
-    let field = |at| text.split_whitespace().nth(at).and_then(|field| field.parse().ok()).context("odd schedstat");
+    let field = |at| {
+        text.split_whitespace()
+            .nth(at)
+            .and_then(|field| field.parse().ok())
+            .context("odd schedstat")
+    };
     Ok((Duration::from_nanos(field(0)?), field(2)?))
 }

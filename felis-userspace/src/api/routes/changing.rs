@@ -22,21 +22,36 @@ use crate::{
 const REASON_LIMIT: usize = 256;
 
 impl App {
-    async fn order<T>(&self, order: impl FnOnce(oneshot::Sender<T>) -> Order) -> Result<T, Refusal> {
+    async fn order<T>(
+        &self,
+        order: impl FnOnce(oneshot::Sender<T>) -> Order,
+    ) -> Result<T, Refusal> {
         let (reply, answer) = oneshot::channel();
-        self.orders.send(order(reply)).await.map_err(|_| stopping())?;
+        self.orders
+            .send(order(reply))
+            .await
+            .map_err(|_| stopping())?;
         answer.await.map_err(|_| stopping())
     }
 
-    async fn set_drain(&self, vip: Option<Name>, drain: Option<Drain>) -> Result<Response, Refusal> {
-        let written = self.order(|reply| Order::Drain { vip, drain, reply }).await?;
+    async fn set_drain(
+        &self,
+        vip: Option<Name>,
+        drain: Option<Drain>,
+    ) -> Result<Response, Refusal> {
+        let written = self
+            .order(|reply| Order::Drain { vip, drain, reply })
+            .await?;
         written.map_err(|error| Refusal(StatusCode::INTERNAL_SERVER_ERROR, error))?;
         Ok(Json(lock(&self.board.drains).clone()).into_response())
     }
 }
 
 fn no_such_vip(name: &str) -> Refusal {
-    Refusal(StatusCode::NOT_FOUND, format!("there is no VIP named `{}`", one_line(name)))
+    Refusal(
+        StatusCode::NOT_FOUND,
+        format!("there is no VIP named `{}`", one_line(name)),
+    )
 }
 
 #[derive(Deserialize)]
@@ -73,15 +88,27 @@ pub async fn check(
     Query(query): Query<CheckQuery>,
 ) -> Result<Response, Refusal> {
     let vip = app.board.vip(&name).ok_or_else(|| no_such_vip(&name))?;
-    let has = |wanted: &&String| vip.runs.iter().chain(vip.shadow_runs()).any(|run| *run.check.name == ***wanted);
+    let has = |wanted: &&String| {
+        vip.runs
+            .iter()
+            .chain(vip.shadow_runs())
+            .any(|run| *run.check.name == ***wanted)
+    };
     if let Some(unknown) = query.check.as_ref().filter(|wanted| !has(wanted)) {
-        return Err(Refusal(StatusCode::NOT_FOUND, format!("VIP {name} has no check named `{}`", one_line(unknown))));
+        return Err(Refusal(
+            StatusCode::NOT_FOUND,
+            format!("VIP {name} has no check named `{}`", one_line(unknown)),
+        ));
     }
-    let checks =
-        app.order(|reply| Order::Check { vip: vip.definition.name.clone(), check: query.check, reply }).await?;
+    let checks = app
+        .order(|reply| Order::Check {
+            vip: vip.definition.name.clone(),
+            check: query.check,
+            reply,
+        })
+        .await?;
     let now = app.board.vip(&name).ok_or_else(|| no_such_vip(&name))?;
-    let reply =
-        serde_json::json!({ "vip": name, "checks": checks, "state_name": now.state, "health_name": now.health });
+    let reply = serde_json::json!({ "vip": name, "checks": checks, "state_name": now.state, "health_name": now.health });
     Ok(Json(reply).into_response())
 }
 
@@ -93,11 +120,20 @@ pub async fn drain(
     body: Bytes,
 ) -> Result<Response, Refusal> {
     let bad = |reason| Refusal(StatusCode::BAD_REQUEST, reason);
-    let request = if body.trim_ascii().is_empty() { Ok(query) } else { serde_json::from_slice(&body) };
+    let request = if body.trim_ascii().is_empty() {
+        Ok(query)
+    } else {
+        serde_json::from_slice(&body)
+    };
     let view::DrainRequest { withdraw, reason } =
         request.map_err(|error| bad(one_line(&format!("not a drain request: {error}"))))?;
-    if reason.as_ref().is_some_and(|reason| reason.chars().count() > REASON_LIMIT) {
-        return Err(bad(format!("the reason is past the limit of {REASON_LIMIT} characters")));
+    if reason
+        .as_ref()
+        .is_some_and(|reason| reason.chars().count() > REASON_LIMIT)
+    {
+        return Err(bad(format!(
+            "the reason is past the limit of {REASON_LIMIT} characters"
+        )));
     }
     if let Some(name) = name.as_ref().filter(|name| app.board.vip(name).is_none()) {
         return Err(no_such_vip(name));
@@ -107,12 +143,15 @@ pub async fn drain(
         reason: reason.filter(|text| !text.is_empty()),
         since: crate::clock::wall(std::time::Instant::now()),
     };
-    app.set_drain(name.map(|name| name.0.into()), Some(drain)).await
+    app.set_drain(name.map(|name| name.0.into()), Some(drain))
+        .await
 }
 
 /// A lock can be lifted even if its VIP has left the file.
 pub async fn undrain(State(app): Shared, name: Option<Path<String>>) -> Result<Response, Refusal> {
-    let is_known = |name: &str| app.board.vip(name).is_some() || lock(&app.board.drains).vips.contains_key(name);
+    let is_known = |name: &str| {
+        app.board.vip(name).is_some() || lock(&app.board.drains).vips.contains_key(name)
+    };
     if let Some(name) = name.as_ref().filter(|name| !is_known(name)) {
         return Err(no_such_vip(name));
     }

@@ -51,16 +51,27 @@ struct Refusal(StatusCode, String);
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        let challenge = (self.0 == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        let challenge =
+            (self.0 == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
         (self.0, challenge, Json(view::Error { error: self.1 })).into_response()
     }
 }
 
 pub fn router(scope: Scope, board: Arc<Board>, api: Api, orders: mpsc::Sender<Order>) -> Router {
-    let app = Arc::new(App { board, api, orders, makers: Semaphore::new(1), holders: Semaphore::new(8).into() });
-    let health = Router::new().route("/healthz", get(healthz)).route("/readyz", get(readyz));
+    let app = Arc::new(App {
+        board,
+        api,
+        orders,
+        makers: Semaphore::new(1),
+        holders: Semaphore::new(8).into(),
+    });
+    let health = Router::new()
+        .route("/healthz", get(healthz))
+        .route("/readyz", get(readyz));
     let metrics = Router::new().route("/metrics", get(metrics));
-    let asset = |kind, content: &'static str| get(move || async move { ([(header::CONTENT_TYPE, kind)], content) });
+    let asset = |kind, content: &'static str| {
+        get(move || async move { ([(header::CONTENT_TYPE, kind)], content) })
+    };
     let routes = match scope {
         Scope::Health => health,
         Scope::Metrics => metrics,
@@ -91,7 +102,12 @@ const PAGE: &str = concat!(
     "</script>\n"
 );
 
-async fn guard(State(app): Shared, Extension(caller): Extension<Caller>, request: Request, next: Next) -> Response {
+async fn guard(
+    State(app): Shared,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+    next: Next,
+) -> Response {
     const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; \
         connect-src 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'";
     let (parts, body) = request.into_parts();
@@ -104,7 +120,9 @@ async fn guard(State(app): Shared, Extension(caller): Extension<Caller>, request
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
     ];
-    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
 }
 

@@ -21,9 +21,16 @@ use crate::api::{Board, metrics, status, view};
 
 impl App {
     /// Makes a large reply on another thread, so that this one stays free for `/healthz`.
-    async fn bulky(&self, kind: &'static str, make: impl FnOnce(&Board) -> Vec<u8> + Send + 'static) -> Response {
+    async fn bulky(
+        &self,
+        kind: &'static str,
+        make: impl FnOnce(&Board) -> Vec<u8> + Send + 'static,
+    ) -> Response {
         /// Holds its place until the client has taken the last byte.
-        struct Held(Vec<u8>, #[allow(dead_code, reason = "it is only dropped")] Option<OwnedSemaphorePermit>);
+        struct Held(
+            Vec<u8>,
+            #[allow(dead_code, reason = "it is only dropped")] Option<OwnedSemaphorePermit>,
+        );
         impl AsRef<[u8]> for Held {
             fn as_ref(&self) -> &[u8] {
                 &self.0
@@ -45,8 +52,14 @@ impl App {
         }
     }
 
-    async fn bulky_json<T: Serialize>(&self, make: impl FnOnce(&Board) -> T + Send + 'static) -> Response {
-        self.bulky("application/json", move |board| serde_json::to_vec(&make(board)).unwrap_or_default()).await
+    async fn bulky_json<T: Serialize>(
+        &self,
+        make: impl FnOnce(&Board) -> T + Send + 'static,
+    ) -> Response {
+        self.bulky("application/json", move |board| {
+            serde_json::to_vec(&make(board)).unwrap_or_default()
+        })
+        .await
     }
 }
 
@@ -67,11 +80,15 @@ pub async fn readyz(State(app): Shared) -> impl IntoResponse {
 }
 
 pub async fn metrics(State(app): Shared) -> Response {
-    app.bulky("text/plain; version=0.0.4; charset=utf-8", |board| metrics::render(board).into_bytes()).await
+    app.bulky("text/plain; version=0.0.4; charset=utf-8", |board| {
+        metrics::render(board).into_bytes()
+    })
+    .await
 }
 
 pub async fn status(State(app): Shared, Query(selection): Query<status::Selection>) -> Response {
-    app.bulky_json(move |board| status::status(board, &selection)).await
+    app.bulky_json(move |board| status::status(board, &selection))
+        .await
 }
 
 pub async fn traffic(State(app): Shared) -> Response {
@@ -83,25 +100,49 @@ pub struct EventsQuery {
     after: Option<u64>,
 }
 
-pub async fn events(State(app): Shared, Query(query): Query<EventsQuery>, headers: HeaderMap) -> Response {
+pub async fn events(
+    State(app): Shared,
+    Query(query): Query<EventsQuery>,
+    headers: HeaderMap,
+) -> Response {
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
-    let after = text("last-event-id").and_then(|id| id.parse().ok()).or(query.after).unwrap_or(0);
+    let after = text("last-event-id")
+        .and_then(|id| id.parse().ok())
+        .or(query.after)
+        .unwrap_or(0);
     let events = app.board.events.clone();
     if !text("accept").is_some_and(|accept| accept.contains("text/event-stream")) {
-        return Json(view::EventList { events: events.after(after) }).into_response();
+        return Json(view::EventList {
+            events: events.after(after),
+        })
+        .into_response();
     }
     // An ID from the future is one from before a restart.
-    let after = if events.after(after.saturating_sub(1)).is_empty() { 0 } else { after };
-    let batches = stream::unfold((events.changes(), events, after), |(mut changes, events, after)| async move {
-        changes.wait_for(|history| history.back().is_some_and(|last| last.id > after)).await.ok()?;
-        let batch = events.after(after);
-        let last = batch.last()?.id;
-        Some((stream::iter(batch), (changes, events, last)))
-    });
+    let after = if events.after(after.saturating_sub(1)).is_empty() {
+        0
+    } else {
+        after
+    };
+    let batches = stream::unfold(
+        (events.changes(), events, after),
+        |(mut changes, events, after)| async move {
+            changes
+                .wait_for(|history| history.back().is_some_and(|last| last.id > after))
+                .await
+                .ok()?;
+            let batch = events.after(after);
+            let last = batch.last()?.id;
+            Some((stream::iter(batch), (changes, events, last)))
+        },
+    );
     let frames = batches.flatten().map(|event| {
         Ok::<_, Infallible>(
-            sse::Event::default().id(event.id.to_string()).data(serde_json::to_string(&event).unwrap_or_default()),
+            sse::Event::default()
+                .id(event.id.to_string())
+                .data(serde_json::to_string(&event).unwrap_or_default()),
         )
     });
-    Sse::new(frames).keep_alive(KeepAlive::default()).into_response()
+    Sse::new(frames)
+        .keep_alive(KeepAlive::default())
+        .into_response()
 }

@@ -35,15 +35,24 @@ pub(in crate::config) struct Resolver(IpAddr, Option<u16>);
 
 impl Scalar for Resolver {
     fn parse(text: &str) -> Result<Self, String> {
-        let with_port = || text.parse().map(|server: SocketAddr| Self(server.ip(), Some(server.port())));
-        let resolver = IpAddr::parse(text).map(|address| Self(address, None)).or_else(|_| with_port());
-        resolver.map_err(|_| "expected an address such as 192.0.2.53, 192.0.2.53:5353 or [2001:db8::53]:5353".into())
+        let with_port = || {
+            text.parse()
+                .map(|server: SocketAddr| Self(server.ip(), Some(server.port())))
+        };
+        let resolver = IpAddr::parse(text)
+            .map(|address| Self(address, None))
+            .or_else(|_| with_port());
+        resolver.map_err(|_| {
+            "expected an address such as 192.0.2.53, 192.0.2.53:5353 or [2001:db8::53]:5353".into()
+        })
     }
 }
 
 impl Scalar for Name {
     fn parse(text: &str) -> Result<Self, String> {
-        let name = Self::from_str_relaxed(text).ok().filter(|_| !text.is_empty());
+        let name = Self::from_str_relaxed(text)
+            .ok()
+            .filter(|_| !text.is_empty());
         let mut name = name.ok_or("expected a domain name")?;
         name.set_fqdn(true);
         Ok(name)
@@ -52,14 +61,17 @@ impl Scalar for Name {
 
 impl Scalar for RecordType {
     fn parse(text: &str) -> Result<Self, String> {
-        let word = Some(text.to_ascii_uppercase()).filter(|word| word.bytes().all(|c| c.is_ascii_alphanumeric()));
-        word.and_then(|word| word.parse().ok()).ok_or_else(|| "expected a record type such as A, AAAA or SOA".into())
+        let word = Some(text.to_ascii_uppercase())
+            .filter(|word| word.bytes().all(|c| c.is_ascii_alphanumeric()));
+        word.and_then(|word| word.parse().ok())
+            .ok_or_else(|| "expected a record type such as A, AAAA or SOA".into())
     }
 }
 
 impl DnsTable {
     pub fn resolve(self, subject: &Subject, reader: &mut Reader) -> Option<Dns> {
-        let Resolver(address, port) = subject.target(self.resolver, "resolver", |ip| Resolver(ip, None), reader)?;
+        let Resolver(address, port) =
+            subject.target(self.resolver, "resolver", |ip| Resolver(ip, None), reader)?;
         let mut names = self.names.value?;
         if names.is_empty() {
             return reader.refuse(self.names.span, "`names` is empty");
@@ -69,7 +81,10 @@ impl DnsTable {
         let kind = self.query_type.or(RecordType::A);
         Some(Dns {
             server: SocketAddr::new(address, port.unwrap_or(self.port.or(Positive(53)).0)),
-            queries: names.into_iter().map(|name| Query::query(name, kind)).collect(),
+            queries: names
+                .into_iter()
+                .map(|name| Query::query(name, kind))
+                .collect(),
         })
     }
 }

@@ -93,10 +93,21 @@ impl Scalar for Proxy {
     const SECRET: bool = true;
 
     fn parse(text: &str) -> Result<Self, String> {
-        let origin = Url::parse(text).ok().and_then(|url| url.origin).filter(|origin| origin.scheme == Scheme::Http);
-        let origin = origin.ok_or("expected a proxy such as http://192.0.2.8:3128; other schemes are not supported")?;
-        let server = Endpoint { host: origin.host, port: origin.port.unwrap_or(80) };
-        Ok(Self { server, authorization: origin.authorization })
+        let origin = Url::parse(text)
+            .ok()
+            .and_then(|url| url.origin)
+            .filter(|origin| origin.scheme == Scheme::Http);
+        let origin = origin.ok_or(
+            "expected a proxy such as http://192.0.2.8:3128; other schemes are not supported",
+        )?;
+        let server = Endpoint {
+            host: origin.host,
+            port: origin.port.unwrap_or(80),
+        };
+        Ok(Self {
+            server,
+            authorization: origin.authorization,
+        })
     }
 }
 
@@ -118,13 +129,24 @@ impl Url {
         let (origin, path) = match text.split_once("://").filter(|_| !text.starts_with('/')) {
             Some((scheme, rest)) => {
                 let (authority, path) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
-                (Some(Origin::parse(scheme, authority).ok_or("not a valid http or https URL")?), path)
+                (
+                    Some(Origin::parse(scheme, authority).ok_or("not a valid http or https URL")?),
+                    path,
+                )
             }
             None if text.starts_with('/') => (None, text),
-            None => return Err("expected a path such as /healthz, or a URL such as https://example.com/healthz".into()),
+            None => return Err(
+                "expected a path such as /healthz, or a URL such as https://example.com/healthz"
+                    .into(),
+            ),
         };
-        let encoded = utf8_percent_encode(path.strip_prefix('/').unwrap_or(path), const { &CONTROLS.add(b' ') });
-        let path = format!("/{encoded}").parse().map_err(|error| format!("not a valid URL: {error}"))?;
+        let encoded = utf8_percent_encode(
+            path.strip_prefix('/').unwrap_or(path),
+            const { &CONTROLS.add(b' ') },
+        );
+        let path = format!("/{encoded}")
+            .parse()
+            .map_err(|error| format!("not a valid URL: {error}"))?;
         Ok(Self { origin, path })
     }
 }
@@ -135,7 +157,9 @@ impl Value for Url {
         if node.raw().is_some_and(|url| url.contains(['@', '?'])) {
             reader.hide(node);
         }
-        Self::parse(reader.text(node)?.trim()).map_err(|message| reader.error(node.span, message)).ok()
+        Self::parse(reader.text(node)?.trim())
+            .map_err(|message| reader.error(node.span, message))
+            .ok()
     }
 
     fn schema() -> serde_json::Value {
@@ -145,18 +169,26 @@ impl Value for Url {
 
 impl Origin {
     fn parse(scheme: &str, authority: &str) -> Option<Self> {
-        let (user, server) =
-            authority.rsplit_once('@').map_or((None, authority), |(user, server)| (Some(user), server));
+        let (user, server) = authority
+            .rsplit_once('@')
+            .map_or((None, authority), |(user, server)| (Some(user), server));
         let parsed: Authority = server.parse().ok()?;
         let has_port = parsed.host().len() < server.len();
         let authorization = user.and_then(|user| {
             let credentials = percent_decode_str(user).chain((!user.contains(':')).then_some(b':'));
-            sensitive(&format!("Basic {}", BASE64_STANDARD.encode(credentials.collect::<Vec<_>>())))
+            sensitive(&format!(
+                "Basic {}",
+                BASE64_STANDARD.encode(credentials.collect::<Vec<_>>())
+            ))
         });
         Some(Self {
             scheme: Scheme::parse(scheme).ok()?,
             host: Host::parse(parsed.host()).ok()?,
-            port: if has_port { Some(parsed.port_u16().filter(|port| *port != 0)?) } else { None },
+            port: if has_port {
+                Some(parsed.port_u16().filter(|port| *port != 0)?)
+            } else {
+                None
+            },
             authorization,
         })
     }
@@ -173,8 +205,13 @@ pub(super) fn headers(key: Key<BTreeMap<String, At<Secret>>>, reader: &mut Reade
     for (name, At(value, span)) in key.value.into_iter().flatten() {
         match (HeaderName::try_from(name), sensitive(value.expose())) {
             (Err(_), _) => reader.error(span, "not a valid header name"),
-            (_, None) => reader.error(span, "a header's value cannot hold a line break or a control character"),
-            (Ok(name), _) if headers.iter().any(|known| known.0 == name) => reader.error(span, "duplicate header"),
+            (_, None) => reader.error(
+                span,
+                "a header's value cannot hold a line break or a control character",
+            ),
+            (Ok(name), _) if headers.iter().any(|known| known.0 == name) => {
+                reader.error(span, "duplicate header")
+            }
             (Ok(name), Some(value)) => headers.push((name, value)),
         }
     }
@@ -184,47 +221,108 @@ pub(super) fn headers(key: Key<BTreeMap<String, At<Secret>>>, reader: &mut Reade
 
 /// `host:port` as in a URL, where the scheme's own port goes unsaid.
 fn authority(host: &Host, port: u16, usual_port: u16) -> String {
-    let whole = Endpoint { host: host.clone(), port }.to_string();
-    whole.strip_suffix(&format!(":{usual_port}")).unwrap_or(&whole).to_owned()
+    let whole = Endpoint {
+        host: host.clone(),
+        port,
+    }
+    .to_string();
+    whole
+        .strip_suffix(&format!(":{usual_port}"))
+        .unwrap_or(&whole)
+        .to_owned()
 }
 
 impl HttpTable {
-    pub fn resolve(self, subject: &Subject, places: &mut Vec<(&str, Span)>, reader: &mut Reader) -> Option<Http> {
-        places.extend([("response_jq", self.response_jq.span), ("tls_ca_cert", self.tls_ca_cert.span)]);
+    pub fn resolve(
+        self,
+        subject: &Subject,
+        places: &mut Vec<(&str, Span)>,
+        reader: &mut Reader,
+    ) -> Option<Http> {
+        places.extend([
+            ("response_jq", self.response_jq.span),
+            ("tls_ca_cert", self.tls_ca_cert.span),
+        ]);
         let mut headers = headers(self.headers, reader);
         let head = self.method.value == Some(Verb::Head);
-        if head && (self.response_text.given || self.response_regex.given || self.response_jq.given) {
-            reader.error(self.method.span, "a HEAD request gets no body to match; use GET");
+        if head && (self.response_text.given || self.response_regex.given || self.response_jq.given)
+        {
+            reader.error(
+                self.method.span,
+                "a HEAD request gets no body to match; use GET",
+            );
         }
-        let Url { origin, path } =
-            if self.url.given { self.url.value? } else { Url { origin: None, path: Uri::default() } };
-        let scheme = self.proto.value.or(origin.as_ref().map(|origin| origin.scheme)).unwrap_or(Scheme::Http);
+        let Url { origin, path } = if self.url.given {
+            self.url.value?
+        } else {
+            Url {
+                origin: None,
+                path: Uri::default(),
+            }
+        };
+        let scheme = self
+            .proto
+            .value
+            .or(origin.as_ref().map(|origin| origin.scheme))
+            .unwrap_or(Scheme::Http);
         let usual_port = if scheme == Scheme::Https { 443 } else { 80 };
-        let url_port = origin.as_ref().and_then(|origin| origin.port).unwrap_or(usual_port);
+        let url_port = origin
+            .as_ref()
+            .and_then(|origin| origin.port)
+            .unwrap_or(usual_port);
         let host = match (&self.proxy.value, &origin) {
             (Some(_), None) => return reader.refuse(self.url.span, "`proxy` needs a full `url`"),
             (Some(_), Some(origin)) => self.host.or(origin.host.clone()),
             (None, _) => subject.target(self.host, "host", Host::Address, reader)?,
         };
-        let server = Endpoint { host, port: self.port.value.map_or(url_port, |port| port.0) };
-        let (name, port) = origin.as_ref().map_or((&server.host, server.port), |origin| (&origin.host, url_port));
+        let server = Endpoint {
+            host,
+            port: self.port.value.map_or(url_port, |port| port.0),
+        };
+        let (name, port) = origin
+            .as_ref()
+            .map_or((&server.host, server.port), |origin| {
+                (&origin.host, url_port)
+            });
 
-        let keys =
-            TlsKeys { ca_cert: self.tls_ca_cert, insecure: self.tls_insecure, server_name: self.tls_server_name };
+        let keys = TlsKeys {
+            ca_cert: self.tls_ca_cert,
+            insecure: self.tls_insecure,
+            server_name: self.tls_server_name,
+        };
         let tls = keys.resolve((scheme == Scheme::Https).then(|| name.clone()), reader);
         let fetching = self.proxy.value.as_ref().filter(|_| tls.is_none());
         let target = match fetching {
-            Some(_) => format!("http://{}{path}", authority(&server.host, server.port, usual_port)).parse(),
+            Some(_) => format!(
+                "http://{}{path}",
+                authority(&server.host, server.port, usual_port)
+            )
+            .parse(),
             None => Ok(path),
         };
         let fixed = |text| Some(HeaderValue::from_static(text));
         let usual = [
             (header::HOST, sensitive(&authority(name, port, usual_port))),
-            (header::USER_AGENT, fixed(concat!("felis/", env!("CARGO_PKG_VERSION")))),
-            (header::ACCEPT, fixed("application/json").filter(|_| self.response_jq.given)),
-            (header::CONNECTION, fixed("close").filter(|_| !self.keep_alive.is_on())),
-            (header::AUTHORIZATION, origin.and_then(|origin| origin.authorization)),
-            (header::PROXY_AUTHORIZATION, fetching.and_then(|proxy| proxy.authorization.clone())),
+            (
+                header::USER_AGENT,
+                fixed(concat!("felis/", env!("CARGO_PKG_VERSION"))),
+            ),
+            (
+                header::ACCEPT,
+                fixed("application/json").filter(|_| self.response_jq.given),
+            ),
+            (
+                header::CONNECTION,
+                fixed("close").filter(|_| !self.keep_alive.is_on()),
+            ),
+            (
+                header::AUTHORIZATION,
+                origin.and_then(|origin| origin.authorization),
+            ),
+            (
+                header::PROXY_AUTHORIZATION,
+                fetching.and_then(|proxy| proxy.authorization.clone()),
+            ),
         ];
         for (name, value) in usual {
             let value = value.filter(|_| headers.iter().all(|given| given.0 != name));
@@ -233,15 +331,27 @@ impl HttpTable {
         headers.sort_by(|a, b| a.0.as_str().cmp(b.0.as_str()));
         headers.shrink_to_fit();
 
-        let codes: BTreeSet<_> = self.response_codes.value.iter().flatten().map(|code| code.0).collect();
+        let codes: BTreeSet<_> = self
+            .response_codes
+            .value
+            .iter()
+            .flatten()
+            .map(|code| code.0)
+            .collect();
         Some(Http {
             server,
             tls,
             proxy: self.proxy.value,
             method: if head { Method::HEAD } else { Method::GET },
-            target: target.map_err(|error| reader.error(self.url.span, format!("not a valid URL: {error}"))).ok()?,
+            target: target
+                .map_err(|error| reader.error(self.url.span, format!("not a valid URL: {error}")))
+                .ok()?,
             headers,
-            codes: if codes.is_empty() { vec![200] } else { codes.into_iter().collect() },
+            codes: if codes.is_empty() {
+                vec![200]
+            } else {
+                codes.into_iter().collect()
+            },
             text: self.response_text.value,
             regex: self.response_regex.value,
             jq: self.response_jq.value,

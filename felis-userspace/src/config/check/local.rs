@@ -60,13 +60,26 @@ pub struct Exec {
 }
 
 impl ExecTable {
-    pub fn resolve(self, subject: &Subject, places: &mut Vec<(&str, Span)>, reader: &mut Reader) -> Option<Exec> {
+    pub fn resolve(
+        self,
+        subject: &Subject,
+        places: &mut Vec<(&str, Span)>,
+        reader: &mut Reader,
+    ) -> Option<Exec> {
         places.push(("command", self.command.span));
         let mut arguments = self.command.value?;
         if arguments.is_empty() || arguments.iter().any(|word| word.expose().contains('\0')) {
-            return reader.refuse(self.command.span, "a command is a program and its arguments, with no NUL in them");
+            return reader.refuse(
+                self.command.span,
+                "a command is a program and its arguments, with no NUL in them",
+            );
         }
         let program = arguments.remove(0).expose().to_owned();
-        Some(Exec { program, arguments, vip: subject.name.clone(), prefixes: subject.prefixes.clone() })
+        Some(Exec {
+            program,
+            arguments,
+            vip: subject.name.clone(),
+            prefixes: subject.prefixes.clone(),
+        })
     }
 }

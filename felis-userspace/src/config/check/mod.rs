@@ -94,9 +94,9 @@ pub(in crate::config) struct Supported(CheckType);
 impl Scalar for Supported {
     fn parse(text: &str) -> Result<Self, String> {
         match ["sql", "kafka"].iter().find(|name| same_word(name, text)) {
-            Some(name) => {
-                Err(format!("felis has no `{name}` check; use `tcp`, or `exec` with the service's own client"))
-            }
+            Some(name) => Err(format!(
+                "felis has no `{name}` check; use `tcp`, or `exec` with the service's own client"
+            )),
             None => CheckType::parse(text).map(Self),
         }
     }
@@ -158,17 +158,33 @@ pub(super) struct Subject<'a> {
 
 impl Subject<'_> {
     /// What `key` gives, or else the VIP's own address.
-    fn target<T>(&self, key: Key<T>, name: &str, wrap: fn(IpAddr) -> T, reader: &mut Reader) -> Option<T> {
+    fn target<T>(
+        &self,
+        key: Key<T>,
+        name: &str,
+        wrap: fn(IpAddr) -> T,
+        reader: &mut Reader,
+    ) -> Option<T> {
         if key.given {
             return key.value;
         }
         let first = self.prefixes.first()?;
         let missing = || format!("`{name}` is required, because {first} is not one address");
-        host_address(first).map(wrap).or_else(|| reader.refuse(key.span, missing()))
+        host_address(first)
+            .map(wrap)
+            .or_else(|| reader.refuse(key.span, missing()))
     }
 
-    fn endpoint(&self, host: Key<Host>, port: Option<Port>, reader: &mut Reader) -> Option<Endpoint> {
-        Some(Endpoint { host: self.target(host, "host", Host::Address, reader)?, port: port?.0 })
+    fn endpoint(
+        &self,
+        host: Key<Host>,
+        port: Option<Port>,
+        reader: &mut Reader,
+    ) -> Option<Endpoint> {
+        Some(Endpoint {
+            host: self.target(host, "host", Host::Address, reader)?,
+            port: port?.0,
+        })
     }
 }
 
@@ -176,21 +192,53 @@ impl CheckTable {
     pub fn resolve(self, subject: &Subject, reader: &mut Reader) -> Option<Check> {
         let (interval, timeout) = self.timing(reader);
         let kind = self.r#type.value.as_ref()?.0;
-        for (name, _, span) in self.tables().iter().filter(|(name, given, _)| *given && *name != kind.as_str()) {
-            reader.error(*span, format!("a `{name}` table does not belong in a check of type `{}`", kind.as_str()));
+        for (name, _, span) in self
+            .tables()
+            .iter()
+            .filter(|(name, given, _)| *given && *name != kind.as_str())
+        {
+            reader.error(
+                *span,
+                format!(
+                    "a `{name}` table does not belong in a check of type `{}`",
+                    kind.as_str()
+                ),
+            );
         }
         // The places of the keys for which a probe may turn out not to be buildable.
         let mut places: Vec<(&str, Span)> = Vec::new();
         let probe = match kind {
-            CheckType::Http => Probe::Http(self.http.or_empty(reader)?.resolve(subject, &mut places, reader)?.into()),
+            CheckType::Http => Probe::Http(
+                self.http
+                    .or_empty(reader)?
+                    .resolve(subject, &mut places, reader)?
+                    .into(),
+            ),
             CheckType::Tcp => Probe::Tcp(self.tcp.or_empty(reader)?.resolve(subject, reader)?),
             CheckType::Udp => Probe::Udp(self.udp.or_empty(reader)?.resolve(subject, reader)?),
             CheckType::Dns => Probe::Dns(self.dns.or_empty(reader)?.resolve(subject, reader)?),
-            CheckType::Ping => Probe::Ping(self.ping.or_empty(reader)?.resolve(subject, timeout, reader)?),
-            CheckType::Grpc => Probe::Grpc(self.grpc.or_empty(reader)?.resolve(subject, &mut places, reader)?.into()),
-            CheckType::Listen => Probe::Listen(self.listen.or_empty(reader)?.resolve(subject, reader)?),
-            CheckType::Exec => Probe::Exec(self.exec.or_empty(reader)?.resolve(subject, &mut places, reader)?),
-            CheckType::Rcon => Probe::Rcon(self.rcon.or_empty(reader)?.resolve(subject, reader)?.into()),
+            CheckType::Ping => Probe::Ping(
+                self.ping
+                    .or_empty(reader)?
+                    .resolve(subject, timeout, reader)?,
+            ),
+            CheckType::Grpc => Probe::Grpc(
+                self.grpc
+                    .or_empty(reader)?
+                    .resolve(subject, &mut places, reader)?
+                    .into(),
+            ),
+            CheckType::Listen => {
+                Probe::Listen(self.listen.or_empty(reader)?.resolve(subject, reader)?)
+            }
+            CheckType::Exec => Probe::Exec(self.exec.or_empty(reader)?.resolve(
+                subject,
+                &mut places,
+                reader,
+            )?),
+            CheckType::Rcon => {
+                Probe::Rcon(self.rcon.or_empty(reader)?.resolve(subject, reader)?.into())
+            }
             CheckType::Always => Probe::Always,
         };
         let check = Check {
@@ -204,7 +252,10 @@ impl CheckTable {
             probe,
         };
         if let Err(error) = (reader.context.verify)(&check) {
-            let place = places.iter().find(|(key, _)| *key == error.key).map_or(self.span, |place| place.1);
+            let place = places
+                .iter()
+                .find(|(key, _)| *key == error.key)
+                .map_or(self.span, |place| place.1);
             reader.error(place, error.to_string());
         }
         Some(check)
@@ -214,12 +265,22 @@ impl CheckTable {
         let interval = self.interval.value.unwrap_or(Duration::from_secs(1));
         let timeout = self.timeout.value.unwrap_or(Duration::from_millis(100));
         if interval < limits::SHORTEST_INTERVAL {
-            reader.error(self.interval.span, "below the limit of 10ms for an interval");
+            reader.error(
+                self.interval.span,
+                "below the limit of 10ms for an interval",
+            );
         } else if timeout < Duration::from_millis(1) {
             reader.error(self.timeout.span, "a timeout is at least 1ms");
         } else if timeout >= interval && !self.interval.is_wrong() && !self.timeout.is_wrong() {
-            let span = if self.timeout.given { self.timeout.span } else { self.interval.span };
-            reader.error(span, format!("`timeout` ({timeout:?}) must be less than `interval` ({interval:?})"));
+            let span = if self.timeout.given {
+                self.timeout.span
+            } else {
+                self.interval.span
+            };
+            reader.error(
+                span,
+                format!("`timeout` ({timeout:?}) must be less than `interval` ({interval:?})"),
+            );
         }
         (interval, timeout)
     }
@@ -228,6 +289,8 @@ impl CheckTable {
         macro_rules! tables {
             ($($name:ident),*) => { [$((stringify!($name), self.$name.given, self.$name.span)),*] };
         }
-        tables!(http, tcp, udp, dns, ping, grpc, listen, exec, rcon, always, sql, kafka)
+        tables!(
+            http, tcp, udp, dns, ping, grpc, listen, exec, rcon, always, sql, kafka
+        )
     }
 }

@@ -42,8 +42,13 @@ pub(in crate::config) struct Ratio(f64);
 
 impl Scalar for Ratio {
     fn parse(text: &str) -> Result<Self, String> {
-        let ratio = text.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio));
-        ratio.map(Self).ok_or_else(|| "expected a number from 0 to 1, such as 0.25".into())
+        let ratio = text
+            .parse()
+            .ok()
+            .filter(|ratio| (0.0..=1.0).contains(ratio));
+        ratio
+            .map(Self)
+            .ok_or_else(|| "expected a number from 0 to 1, such as 0.25".into())
     }
 
     fn schema() -> serde_json::Value {
@@ -55,13 +60,19 @@ impl PingTable {
     pub fn resolve(self, subject: &Subject, whole: Duration, reader: &mut Reader) -> Option<Ping> {
         let destination = subject.target(self.dst_ip, "dst_ip", Host::Address, reader)?;
         let source = self.src_ip.value.filter(|source| !source.is_unspecified());
-        if matches!((&destination, source), (Host::Address(to), Some(from)) if to.is_ipv4() != from.is_ipv4()) {
-            reader.error(self.src_ip.span, "`src_ip` and `dst_ip` must be of one family");
+        if matches!((&destination, source), (Host::Address(to), Some(from)) if to.is_ipv4() != from.is_ipv4())
+        {
+            reader.error(
+                self.src_ip.span,
+                "`src_ip` and `dst_ip` must be of one family",
+            );
         }
         let count = self.count.or(Positive(1)).0;
         let interval = self.interval.value.unwrap_or(whole / 2 / u32::from(count));
         if count > 1 && interval * u32::from(count - 1) >= whole {
-            let message = format!("{count} requests {interval:?} apart do not fit in the check's timeout ({whole:?})");
+            let message = format!(
+                "{count} requests {interval:?} apart do not fit in the check's timeout ({whole:?})"
+            );
             reader.error(self.interval.span, message);
         }
         Some(Ping {
@@ -70,7 +81,11 @@ impl PingTable {
             prefer_raw: self.privileged.is_on(),
             count,
             interval,
-            timeout: self.timeout.value.filter(|timeout| !timeout.is_zero()).unwrap_or(whole),
+            timeout: self
+                .timeout
+                .value
+                .filter(|timeout| !timeout.is_zero())
+                .unwrap_or(whole),
             max_loss_ratio: self.max_loss_ratio.or(Ratio(0.0)).0,
         })
     }

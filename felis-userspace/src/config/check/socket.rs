@@ -42,7 +42,10 @@ pub(in crate::config) struct Payload(Vec<u8>);
 impl Value for Payload {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let bytes = match node.kind {
-            Kind::List(_) => Vec::<Number<u8, 0, 255>>::read(node, reader)?.iter().map(|byte| byte.0).collect(),
+            Kind::List(_) => Vec::<Number<u8, 0, 255>>::read(node, reader)?
+                .iter()
+                .map(|byte| byte.0)
+                .collect(),
             _ => reader.text(node)?.as_bytes().to_vec(),
         };
         if bytes.len() > 65_507 {
@@ -59,7 +62,10 @@ impl Value for Payload {
 impl UdpTable {
     pub fn resolve(self, subject: &Subject, reader: &mut Reader) -> Option<Udp> {
         let payload = self.payload.or(Payload(vec![0])).0;
-        Some(Udp { server: subject.endpoint(self.host, self.port.value, reader)?, payload })
+        Some(Udp {
+            server: subject.endpoint(self.host, self.port.value, reader)?,
+            payload,
+        })
     }
 }
 
@@ -87,11 +93,21 @@ pub struct Rcon {
 impl RconTable {
     pub fn resolve(self, subject: &Subject, reader: &mut Reader) -> Option<Rcon> {
         if self.response_regex.given && !self.command.given {
-            reader.error(self.response_regex.span, "`response_regex` needs a `command` whose reply it can match");
+            reader.error(
+                self.response_regex.span,
+                "`response_regex` needs a `command` whose reply it can match",
+            );
         }
         for key in [&self.password, &self.command] {
-            if key.value.as_ref().is_some_and(|text| text.expose().len() > 4000 || text.expose().contains('\0')) {
-                reader.error(key.span, "an RCON packet holds at most 4,000 bytes, and no NUL");
+            if key
+                .value
+                .as_ref()
+                .is_some_and(|text| text.expose().len() > 4000 || text.expose().contains('\0'))
+            {
+                reader.error(
+                    key.span,
+                    "an RCON packet holds at most 4,000 bytes, and no NUL",
+                );
             }
         }
         Some(Rcon {

@@ -25,10 +25,19 @@ impl Format {
     }
 
     /// Hands the tree to `read`. The tree borrows from a copy of `source` that lives only that long.
-    pub(super) fn parse<T>(self, source: &str, read: impl FnOnce(&Document) -> T) -> Result<T, Malformed> {
+    pub(super) fn parse<T>(
+        self,
+        source: &str,
+        read: impl FnOnce(&Document) -> T,
+    ) -> Result<T, Malformed> {
         match self {
             Self::Toml => toml::parse(source, read),
-            Self::Yaml => yaml::parse(source, |root| read(&Document { root, unparsed: toml::Unparsed::default() })),
+            Self::Yaml => yaml::parse(source, |root| {
+                read(&Document {
+                    root,
+                    unparsed: toml::Unparsed::default(),
+                })
+            }),
         }
     }
 }
@@ -55,17 +64,23 @@ impl Document<'_> {
 /// The text of a file as editors save it: UTF-8 with or without a BOM, or UTF-16 with one.
 pub(super) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let text = char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)).collect::<Result<String, _>>();
-        text.map(Cow::Owned).map_err(|_| "the file is not valid UTF-16; save it as UTF-8".to_owned())
+        let text = char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit))
+            .collect::<Result<String, _>>();
+        text.map(Cow::Owned)
+            .map_err(|_| "the file is not valid UTF-16; save it as UTF-8".to_owned())
     };
     match bytes {
         _ if bytes.len() > limits::FILE_BYTES => Err(limits::TOO_LARGE.into()),
         [0xff, 0xfe, text @ ..] => utf16(text, u16::from_le_bytes),
         [0xfe, 0xff, text @ ..] => utf16(text, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, text @ ..] | text => str::from_utf8(text).map(Cow::Borrowed).map_err(|error| {
-            let line = text[..error.valid_up_to()].split(|byte| *byte == b'\n').count();
-            format!("line {line} is not UTF-8; save the file as UTF-8")
-        }),
+        [0xef, 0xbb, 0xbf, text @ ..] | text => {
+            str::from_utf8(text).map(Cow::Borrowed).map_err(|error| {
+                let line = text[..error.valid_up_to()]
+                    .split(|byte| *byte == b'\n')
+                    .count();
+                format!("line {line} is not UTF-8; save the file as UTF-8")
+            })
+        }
     }
 }
 
@@ -85,7 +100,10 @@ impl Span {
 impl From<Range<usize>> for Span {
     fn from(range: Range<usize>) -> Self {
         let offset = |offset| u32::try_from(offset).unwrap_or(u32::MAX);
-        Self { start: offset(range.start), end: offset(range.end) }
+        Self {
+            start: offset(range.start),
+            end: offset(range.end),
+        }
     }
 }
 
@@ -97,7 +115,10 @@ pub(super) struct Malformed {
 
 impl Malformed {
     fn new(span: impl Into<Span>, message: impl Into<String>) -> Self {
-        Self { span: span.into(), message: message.into() }
+        Self {
+            span: span.into(),
+            message: message.into(),
+        }
     }
 }
 
@@ -126,12 +147,21 @@ impl Node<'_> {
     }
 
     pub fn get(&self, key: &str) -> Option<&Self> {
-        let Kind::Table(entries) = &self.kind else { return None };
-        entries.iter().find(|(name, _)| name.raw() == Some(key)).map(|(_, value)| value)
+        let Kind::Table(entries) = &self.kind else {
+            return None;
+        };
+        entries
+            .iter()
+            .find(|(name, _)| name.raw() == Some(key))
+            .map(|(_, value)| value)
     }
 
     fn vips(&self) -> &[Self] {
-        if let Some(Kind::List(items)) = self.get("vips").map(|list| &list.kind) { items } else { &[] }
+        if let Some(Kind::List(items)) = self.get("vips").map(|list| &list.kind) {
+            items
+        } else {
+            &[]
+        }
     }
 
     pub fn describe(&self) -> &'static str {

@@ -27,12 +27,17 @@ impl Cutter {
             self.open = Some(if is_full { at..at } else { start..at });
         } else if !header.trim_start_matches('[').starts_with("vips.") {
             // A header further on may still add to the last VIP, so that stays with the rest.
-            self.pieces.extend(self.open.take().filter(|before_last| !before_last.is_empty()));
+            self.pieces.extend(
+                self.open
+                    .take()
+                    .filter(|before_last| !before_last.is_empty()),
+            );
         }
     }
 
     pub fn finish(mut self, source: &str) -> Vec<Range<usize>> {
-        self.pieces.extend(self.open.map(|open| open.start..source.len()));
+        self.pieces
+            .extend(self.open.map(|open| open.start..source.len()));
         self.pieces
     }
 }

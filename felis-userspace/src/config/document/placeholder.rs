@@ -5,7 +5,8 @@ use std::borrow::Cow;
 /// The name in the placeholder that `text` starts with.
 pub fn name_at(text: &str) -> Option<&str> {
     let inside = text.strip_prefix("%{")?;
-    let length = inside.find(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '_' | '.' | '-'))?;
+    let length =
+        inside.find(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '_' | '.' | '-'))?;
     (length > 0 && inside[length..].starts_with('}')).then(|| &inside[..length])
 }
 
@@ -35,6 +36,9 @@ pub fn expand(text: &str, mut lookup: impl FnMut(&str) -> String) -> Cow<'_, str
 fn placeholders_expand_once_and_escapes_stay_literal() {
     let expanded = |text| expand(text, |name| format!("<%{{{name}}}>")).into_owned();
     assert_eq!(expanded("a%{X}b%{Y_1}"), "a<%{X}>b<%{Y_1}>");
-    assert_eq!(expanded("%%{X} 100% %{} %{a b} %{X"), "%{X} 100% %{} %{a b} %{X");
+    assert_eq!(
+        expanded("%%{X} 100% %{} %{a b} %{X"),
+        "%{X} 100% %{} %{a b} %{X"
+    );
     assert_eq!(expanded("fe80::1%eth0"), "fe80::1%eth0");
 }

@@ -25,7 +25,14 @@ pub fn parse<T>(source: &str, read: impl FnOnce(&Document) -> T) -> Result<T, Ma
     }
     let rest = pieces::without(&text, &pieces);
     let root = Origin { source, offset: 0 }.parse(&rest)?;
-    Ok(read(&Document { root, unparsed: Unparsed { source, text: &text, pieces } }))
+    Ok(read(&Document {
+        root,
+        unparsed: Unparsed {
+            source,
+            text: &text,
+            pieces,
+        },
+    }))
 }
 
 /// The pieces of a file that have been left for later.
@@ -39,9 +46,18 @@ pub struct Unparsed<'a> {
 impl<'a> Unparsed<'a> {
     /// The piece that starts with this header, if one does.
     pub fn parse_at(&self, header: Span) -> Result<Option<Node<'a>>, Malformed> {
-        let found = self.pieces.binary_search_by_key(&header.range().start, |piece| piece.start);
-        let Ok(piece) = found.map(|at| self.pieces[at].clone()) else { return Ok(None) };
-        Origin { source: self.source, offset: piece.start }.parse(&self.text[piece]).map(Some)
+        let found = self
+            .pieces
+            .binary_search_by_key(&header.range().start, |piece| piece.start);
+        let Ok(piece) = found.map(|at| self.pieces[at].clone()) else {
+            return Ok(None);
+        };
+        Origin {
+            source: self.source,
+            offset: piece.start,
+        }
+        .parse(&self.text[piece])
+        .map(Some)
     }
 }
 
@@ -63,7 +79,8 @@ fn survey(source: &str) -> Result<Survey, Malformed> {
         if token.kind() == TokenKind::LeftSquareBracket && starts_line && depth == 0 {
             cutter.header(source, range.start);
         }
-        starts_line = token.kind() == TokenKind::Newline || starts_line && token.kind() == TokenKind::Whitespace;
+        starts_line = token.kind() == TokenKind::Newline
+            || starts_line && token.kind() == TokenKind::Whitespace;
         match token.kind() {
             TokenKind::LeftSquareBracket | TokenKind::LeftCurlyBracket => {
                 depth += 1;
@@ -93,7 +110,10 @@ fn survey(source: &str) -> Result<Survey, Malformed> {
         }
         let past = [
             (depth + dots > limits::DEPTH, limits::TOO_DEEP),
-            (prefixes.max(vips) > limits::PREFIXES, limits::TOO_MANY_PREFIXES),
+            (
+                prefixes.max(vips) > limits::PREFIXES,
+                limits::TOO_MANY_PREFIXES,
+            ),
             (items[depth] > limits::PREFIXES, limits::TOO_LONG_A_LIST),
             (values > limits::VALUES, limits::TOO_MANY_VALUES),
         ];
@@ -101,7 +121,10 @@ fn survey(source: &str) -> Result<Survey, Malformed> {
             return Err(Malformed::new(range, *message));
         }
     }
-    Ok(Survey { bare, pieces: cutter.finish(source) })
+    Ok(Survey {
+        bare,
+        pieces: cutter.finish(source),
+    })
 }
 
 /// Where in the file the text that is being parsed starts.
@@ -117,8 +140,12 @@ impl<'a> Origin<'a> {
     }
 
     fn parse(self, text: &'a str) -> Result<Node<'a>, Malformed> {
-        let malformed =
-            |error: toml::de::Error| Malformed::new(self.place(error.span().unwrap_or_default()), error.message());
+        let malformed = |error: toml::de::Error| {
+            Malformed::new(
+                self.place(error.span().unwrap_or_default()),
+                error.message(),
+            )
+        };
         let root = DeTable::parse(text).map_err(malformed)?;
         self.convert(Spanned::new(0..0, DeValue::Table(root.into_inner())), 0)
     }
@@ -131,19 +158,26 @@ impl<'a> Origin<'a> {
         let written = self.source.get(span.clone()).unwrap_or_default();
         let kind = match value.into_inner() {
             DeValue::String(text) if !written.starts_with('%') => Kind::Text(text),
-            DeValue::Integer(number) => match i128::from_str_radix(number.as_str(), number.radix()) {
+            DeValue::Integer(number) => match i128::from_str_radix(number.as_str(), number.radix())
+            {
                 Ok(number) => Kind::Text(number.to_string().into()),
                 Err(_) => Kind::Text(written.into()),
             },
-            DeValue::Array(items) => {
-                Kind::List(items.into_iter().map(|item| self.convert(item, depth + 1)).collect::<Result<_, _>>()?)
-            }
+            DeValue::Array(items) => Kind::List(
+                items
+                    .into_iter()
+                    .map(|item| self.convert(item, depth + 1))
+                    .collect::<Result<_, _>>()?,
+            ),
             DeValue::Table(table) if table.len() > limits::KEYS_IN_A_TABLE => {
                 return Err(Malformed::new(span, limits::TOO_MANY_KEYS));
             }
             DeValue::Table(table) => {
                 let entries = table.into_iter().map(|(key, value)| {
-                    let key = Node { span: self.place(key.span()).into(), kind: Kind::Text(key.into_inner()) };
+                    let key = Node {
+                        span: self.place(key.span()).into(),
+                        kind: Kind::Text(key.into_inner()),
+                    };
                     Ok((key, self.convert(value, depth + 1)?))
                 });
                 Kind::Table(entries.collect::<Result<_, _>>()?)
@@ -151,7 +185,10 @@ impl<'a> Origin<'a> {
             // As written, so that the dotted ASN 1.10 is not the number 1.1.
             _ => Kind::Text(written.into()),
         };
-        Ok(Node { span: span.into(), kind })
+        Ok(Node {
+            span: span.into(),
+            kind,
+        })
     }
 }
 
@@ -165,7 +202,10 @@ mod tests {
             Kind::Null => String::new(),
             Kind::Text(text) => text.to_string(),
             Kind::List(items) => items.iter().map(outline).collect(),
-            Kind::Table(entries) => entries.iter().map(|(key, value)| outline(key) + &outline(value)).collect(),
+            Kind::Table(entries) => entries
+                .iter()
+                .map(|(key, value)| outline(key) + &outline(value))
+                .collect(),
         };
         format!("{}({inside})", node.span.start)
     }
@@ -173,8 +213,14 @@ mod tests {
     #[test]
     fn a_file_means_the_same_in_pieces_as_whole() {
         let filler = format!("# {}", "é".repeat(9000));
-        let headers =
-            ["[[vips]]", "  [[vips]] # a", "[[ vips ]]", "[vips.check]", "[[vips.checks]]", "[[bgp.neighbors]]"];
+        let headers = [
+            "[[vips]]",
+            "  [[vips]] # a",
+            "[[ vips ]]",
+            "[vips.check]",
+            "[[vips.checks]]",
+            "[[bgp.neighbors]]",
+        ];
         let odd = [
             "[vips]",
             "[[vips]] x",
@@ -188,7 +234,10 @@ mod tests {
         let (mut valid, mut in_pieces) = (0, 0);
         for seed in 0..2000 {
             let random = &mut fastrand::Rng::with_seed(seed);
-            let (count, end) = (random.usize(..14), if random.bool() { "\n" } else { "\r\n" });
+            let (count, end) = (
+                random.usize(..14),
+                if random.bool() { "\n" } else { "\r\n" },
+            );
             let lines = (0..count).map(|_| match random.u8(..6) {
                 0 | 1 => headers[0],
                 2..5 => random.choice(headers).unwrap(),
@@ -196,8 +245,14 @@ mod tests {
             });
             let source = lines.collect::<Vec<_>>().join(end);
 
-            let whole = Origin { source: &source, offset: 0 }.parse(&source);
-            let whole = whole.ok().map(|root| root.vips().iter().map(outline).collect::<Vec<_>>());
+            let whole = Origin {
+                source: &source,
+                offset: 0,
+            }
+            .parse(&source);
+            let whole = whole
+                .ok()
+                .map(|root| root.vips().iter().map(outline).collect::<Vec<_>>());
             let mut vips = Vec::new();
             let read = parse(&source, |document| {
                 in_pieces += usize::from(!document.unparsed.pieces.is_empty());
@@ -206,6 +261,9 @@ mod tests {
             assert_eq!(read.flatten().ok().map(|()| vips), whole, "seed {seed}");
             valid += usize::from(whole.is_some());
         }
-        assert!(valid > 500 && in_pieces > 500, "{valid} were valid, and {in_pieces} had pieces");
+        assert!(
+            valid > 500 && in_pieces > 500,
+            "{valid} were valid, and {in_pieces} had pieces"
+        );
     }
 }

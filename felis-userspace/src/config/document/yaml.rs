@@ -15,19 +15,32 @@ const CLOSE: &str = "~";
 
 pub fn parse<T>(source: &str, read: impl FnOnce(Node) -> T) -> Result<T, Malformed> {
     let text = disguise(source);
-    let mut builder = Builder { disguised: matches!(text, Cow::Owned(_)), ..Builder::default() };
+    let mut builder = Builder {
+        disguised: matches!(text, Cow::Owned(_)),
+        ..Builder::default()
+    };
     for event in Parser::new_from_str(&text) {
         let (event, span) = event.map_err(|error| {
             let at = error.marker().byte_offset().unwrap_or_default();
             let message = error.info();
             // The scanner looks ahead, and so meets its own, wider limit before the builder meets ours.
             let too_deep = message.contains("recursion limit") || message.contains("nesting limit");
-            Malformed::new(at..at, if too_deep { limits::TOO_DEEP.to_owned() } else { message })
+            Malformed::new(
+                at..at,
+                if too_deep {
+                    limits::TOO_DEEP.to_owned()
+                } else {
+                    message
+                },
+            )
         })?;
         let span = Span::from(span.byte_range().unwrap_or_default());
         builder.event(event, span)?;
     }
-    Ok(read(builder.root.unwrap_or(Node { span: Span::default(), kind: Kind::Null })))
+    Ok(read(builder.root.unwrap_or(Node {
+        span: Span::default(),
+        kind: Kind::Null,
+    })))
 }
 
 fn disguise(source: &str) -> Cow<'_, str> {
@@ -37,9 +50,15 @@ fn disguise(source: &str) -> Cow<'_, str> {
     let mut text = String::with_capacity(source.len());
     let mut copied = 0;
     for (at, _) in source.match_indices("%{") {
-        let Some(name) = placeholder::name_at(&source[at..]) else { continue };
+        let Some(name) = placeholder::name_at(&source[at..]) else {
+            continue;
+        };
         let before = &source[copied..at];
-        text.extend(before.strip_suffix('%').map_or([before, OPEN], |before| [before, ESCAPED_OPEN]));
+        text.extend(
+            before
+                .strip_suffix('%')
+                .map_or([before, OPEN], |before| [before, ESCAPED_OPEN]),
+        );
         text.extend([name, CLOSE]);
         copied = at + name.len() + "%{}".len();
     }
@@ -50,7 +69,9 @@ fn undisguise(text: &str) -> String {
     let text = text.replace(ESCAPED_OPEN, &format!("%{OPEN}"));
     let mut parts = text.split(OPEN);
     let first = parts.next().unwrap_or_default().to_owned();
-    parts.fold(first, |text, part| text + "%{" + &part.replacen(CLOSE, "}", 1))
+    parts.fold(first, |text, part| {
+        text + "%{" + &part.replacen(CLOSE, "}", 1)
+    })
 }
 
 /// What a node would take if its aliases were written out.
@@ -81,9 +102,21 @@ struct Builder<'a> {
 impl<'a> Builder<'a> {
     fn event(&mut self, event: Event<'a>, span: Span) -> Result<(), Malformed> {
         match event {
-            Event::Scalar { value, style, anchor_id, .. } => {
+            Event::Scalar {
+                value,
+                style,
+                anchor_id,
+                ..
+            } => {
                 let size_before = self.size;
-                self.grow(Size { values: 1, bytes: value.len() }, span, limits::TOO_MANY_VALUES)?;
+                self.grow(
+                    Size {
+                        values: 1,
+                        bytes: value.len(),
+                    },
+                    span,
+                    limits::TOO_MANY_VALUES,
+                )?;
                 let is_plain = matches!(style, ScalarStyle::Plain { .. });
                 let kind = if is_plain && matches!(&*value, "" | "~" | "null" | "Null" | "NULL") {
                     Kind::Null
@@ -96,40 +129,92 @@ impl<'a> Builder<'a> {
             }
             Event::Alias { anchor_id, .. } => {
                 let anchored = self.anchors.get(&anchor_id).cloned();
-                let (node, size, depth) =
-                    anchored.ok_or_else(|| Malformed::new(span, "an alias inside its own anchor"))?;
-                self.grow(size, span, "past the limit on alias expansion: 4,000,000 keys and values, or 64 MiB")?;
+                let (node, size, depth) = anchored
+                    .ok_or_else(|| Malformed::new(span, "an alias inside its own anchor"))?;
+                self.grow(
+                    size,
+                    span,
+                    "past the limit on alias expansion: 4,000,000 keys and values, or 64 MiB",
+                )?;
                 self.add(node, 0, self.size, depth)
             }
-            Event::SequenceStart { anchor_id: anchor, .. } | Event::MappingStart { anchor_id: anchor, .. } => {
+            Event::SequenceStart {
+                anchor_id: anchor, ..
+            }
+            | Event::MappingStart {
+                anchor_id: anchor, ..
+            } => {
                 if self.open.len() > limits::DEPTH {
                     return Err(Malformed::new(span, limits::TOO_DEEP));
                 }
-                self.open.push(Open { span, anchor, size_before: self.size, depth_below: 0, items: Vec::new() });
-                self.grow(Size { values: 1, bytes: 0 }, span, limits::TOO_MANY_VALUES)
+                self.open.push(Open {
+                    span,
+                    anchor,
+                    size_before: self.size,
+                    depth_below: 0,
+                    items: Vec::new(),
+                });
+                self.grow(
+                    Size {
+                        values: 1,
+                        bytes: 0,
+                    },
+                    span,
+                    limits::TOO_MANY_VALUES,
+                )
             }
             Event::SequenceEnd { .. } | Event::MappingEnd { .. } => {
-                let Some(open) = self.open.pop() else { return Ok(()) };
+                let Some(open) = self.open.pop() else {
+                    return Ok(());
+                };
                 let is_list = matches!(event, Event::SequenceEnd { .. });
-                let kind = if is_list { Kind::List(open.items.into()) } else { table(open.items, open.span)? };
-                self.add(Node { span: open.span, kind }, open.anchor, open.size_before, open.depth_below + 1)
+                let kind = if is_list {
+                    Kind::List(open.items.into())
+                } else {
+                    table(open.items, open.span)?
+                };
+                self.add(
+                    Node {
+                        span: open.span,
+                        kind,
+                    },
+                    open.anchor,
+                    open.size_before,
+                    open.depth_below + 1,
+                )
             }
             _ => Ok(()),
         }
     }
 
     fn grow(&mut self, by: Size, span: Span, excess: &str) -> Result<(), Malformed> {
-        self.size = Size { values: self.size.values + by.values, bytes: self.size.bytes + by.bytes };
+        self.size = Size {
+            values: self.size.values + by.values,
+            bytes: self.size.bytes + by.bytes,
+        };
         let fits = self.size.values <= limits::VALUES && self.size.bytes <= limits::FILE_BYTES;
-        if fits { Ok(()) } else { Err(Malformed::new(span, excess)) }
+        if fits {
+            Ok(())
+        } else {
+            Err(Malformed::new(span, excess))
+        }
     }
 
-    fn add(&mut self, node: Node<'a>, anchor: usize, before: Size, depth: usize) -> Result<(), Malformed> {
+    fn add(
+        &mut self,
+        node: Node<'a>,
+        anchor: usize,
+        before: Size,
+        depth: usize,
+    ) -> Result<(), Malformed> {
         if self.open.len() + depth > limits::DEPTH + 1 {
             return Err(Malformed::new(node.span, limits::TOO_DEEP));
         }
         if anchor != 0 {
-            let size = Size { values: self.size.values - before.values, bytes: self.size.bytes - before.bytes };
+            let size = Size {
+                values: self.size.values - before.values,
+                bytes: self.size.bytes - before.bytes,
+            };
             self.anchors.insert(anchor, (node.clone(), size, depth));
         }
         match self.open.last_mut() {
@@ -143,7 +228,10 @@ impl<'a> Builder<'a> {
             // A stray `---` makes an empty document, which says nothing.
             None if matches!(node.kind, Kind::Null) => {}
             None if self.root.is_some() => {
-                return Err(Malformed::new(node.span, "a second YAML document; the file must be one"));
+                return Err(Malformed::new(
+                    node.span,
+                    "a second YAML document; the file must be one",
+                ));
             }
             None => self.root = Some(node),
         }

@@ -45,23 +45,38 @@ fn scattered(number: u32) -> IpAddr {
 
 /// 128 addresses apart: /25, /26, /27 and /28 in turn.
 fn near_lengths(number: u32) -> Ipv4Net {
-    Ipv4Net::new_assert((0xc612_0000 + number * 128).into(), [25, 26, 27, 28][number as usize % 4])
+    Ipv4Net::new_assert(
+        (0xc612_0000 + number * 128).into(),
+        [25, 26, 27, 28][number as usize % 4],
+    )
 }
 
 /// The same but too far apart to share a level: /25, /27, /30 and /32.
 fn far_lengths(number: u32) -> Ipv4Net {
-    Ipv4Net::new_assert(near_lengths(number).addr(), [25, 27, 30, 32][number as usize % 4])
+    Ipv4Net::new_assert(
+        near_lengths(number).addr(),
+        [25, 27, 30, 32][number as usize % 4],
+    )
 }
 
 pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
     let (lab, empty) = (Lab::new(), rival(&mut Ebpf::load_file(rivals)?, "empty")?);
     let mut bench = Bench { empty, report };
     let sizes = [(1, "1 VIP"), (1000, "1,000 VIPs"), (65_536, "65,536 VIPs")];
-    let runs = [("IPv4", ipv4 as fn(u32) -> IpAddr), ("IPv6", ipv6)].map(|family| sizes.map(|size| (family, size)));
-    let sets = runs.into_iter().flatten().chain([(("IPv4", scattered as _), (1000, "1,000 scattered VIPs"))]);
+    let runs = [("IPv4", ipv4 as fn(u32) -> IpAddr), ("IPv6", ipv6)]
+        .map(|family| sizes.map(|size| (family, size)));
+    let sets = runs
+        .into_iter()
+        .flatten()
+        .chain([(("IPv4", scattered as _), (1000, "1,000 scattered VIPs"))]);
     for ((family, address), (count, vips)) in sets {
-        let (ours, theirs) = (felis((0..count).map(address))?, xdp_filter(&lab, address, count)?);
-        let (peer, to_vip) = (("xdp-filter", &theirs), |n| address(n % count.min(XDP_FILTER_LIMIT)));
+        let (ours, theirs) = (
+            felis((0..count).map(address))?,
+            xdp_filter(&lab, address, count)?,
+        );
+        let (peer, to_vip) = (("xdp-filter", &theirs), |n| {
+            address(n % count.min(XDP_FILTER_LIMIT))
+        });
         bench.compare(&format!("{family} drop, {vips}"), to_vip, DROP, &ours, peer)?;
         if count == 1000 {
             bench.compare(
@@ -74,15 +89,32 @@ pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
         }
     }
 
-    for (prefix, lengths) in [(near_lengths as fn(u32) -> Ipv4Net, "/25 to /28"), (far_lengths, "/25, /27, /30, /32")] {
+    for (prefix, lengths) in [
+        (near_lengths as fn(u32) -> Ipv4Net, "/25 to /28"),
+        (far_lengths, "/25, /27, /30, /32"),
+    ] {
         let mut rivals = Ebpf::load_file(rivals)?;
-        let mut table: LpmTrie<_, [u8; 4], u32> = rivals.map_mut("TRIE").context("no trie")?.try_into()?;
+        let mut table: LpmTrie<_, [u8; 4], u32> =
+            rivals.map_mut("TRIE").context("no trie")?.try_into()?;
         for number in 0..1000 {
-            table.insert(&Key::new(prefix(number).prefix_len().into(), prefix(number).addr().octets()), number, 0)?;
+            table.insert(
+                &Key::new(
+                    prefix(number).prefix_len().into(),
+                    prefix(number).addr().octets(),
+                ),
+                number,
+                0,
+            )?;
         }
         let (ours, trie) = (felis((0..1000).map(prefix))?, rival(&mut rivals, "trie")?);
         let measure = format!("drop, 1,000 prefixes, {lengths}");
-        bench.compare(&measure, |n| prefix(n % 1000).addr().into(), DROP, &ours, ("LPM trie", &trie))?;
+        bench.compare(
+            &measure,
+            |n| prefix(n % 1000).addr().into(),
+            DROP,
+            &ours,
+            ("LPM trie", &trie),
+        )?;
     }
     Ok(())
 }
@@ -102,8 +134,16 @@ impl Bench<'_> {
         peer: (&str, &OwnedFd),
     ) -> Result<()> {
         eprintln!("{measure}");
-        let programs = [(self.empty.as_fd(), DROP), (ours.program.as_fd(), verdict), (peer.1.as_fd(), verdict)];
-        let dropped = || ours.meter.read().map(|reading| reading.grand_total().dropped_packets);
+        let programs = [
+            (self.empty.as_fd(), DROP),
+            (ours.program.as_fd(), verdict),
+            (peer.1.as_fd(), verdict),
+        ];
+        let dropped = || {
+            ours.meter
+                .read()
+                .map(|reading| reading.grand_total().dropped_packets)
+        };
         let before = dropped()?;
         for round in 0..ROUNDS {
             let mut means = [0.0; 3];
@@ -111,17 +151,29 @@ impl Bench<'_> {
                 let frame = frame(&[], to(number * 7919), UDP, &[], 64);
                 for (mean, (program, expected)) in means.iter_mut().zip(programs) {
                     let (found, nanoseconds) = test_run(program, &frame, REPEAT);
-                    ensure!(found == expected, "{measure}: a program gave the verdict {found}");
+                    ensure!(
+                        found == expected,
+                        "{measure}: a program gave the verdict {found}"
+                    );
                     *mean += f64::from(nanoseconds) / f64::from(DESTINATIONS);
                 }
             }
-            self.report.add("An empty program", "ns", "the harness itself", means[0]);
+            self.report
+                .add("An empty program", "ns", "the harness itself", means[0]);
             for (name, mean) in [("felis", means[1]), (peer.0, means[2])] {
-                self.report.add(&format!("Own cost: {measure}"), "ns", name, mean - means[0]);
+                self.report
+                    .add(&format!("Own cost: {measure}"), "ns", name, mean - means[0]);
             }
         }
-        let expected = if verdict == DROP { ROUNDS * DESTINATIONS * REPEAT } else { 0 };
-        ensure!(dropped()? - before == u64::from(expected), "{measure}: felis miscounted");
+        let expected = if verdict == DROP {
+            ROUNDS * DESTINATIONS * REPEAT
+        } else {
+            0
+        };
+        ensure!(
+            dropped()? - before == u64::from(expected),
+            "{measure}: felis miscounted"
+        );
         Ok(())
     }
 }

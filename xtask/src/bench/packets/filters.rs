@@ -17,17 +17,29 @@ pub const XDP_FILTER_LIMIT: u32 = 10_000;
 
 /// As the daemon loads it, with every prefix closed.
 pub fn felis(prefixes: impl Iterator<Item = impl Into<IpNet>>) -> Result<Filter> {
-    let closed = |prefix: IpNet| Wanted { prefix, vip: "vip".into(), starts_closed: true };
+    let closed = |prefix: IpNet| Wanted {
+        prefix,
+        vip: "vip".into(),
+        starts_closed: true,
+    };
     let wanted: Vec<_> = prefixes.map(|prefix| closed(prefix.into())).collect();
     let max_prefixes = (2 * wanted.len()).clamp(1024, 65_536);
-    let mut filter = Filter::load(xdp::Options { max_prefixes, exempt: [].into(), debug: false, multi_buffer: true })?;
+    let mut filter = Filter::load(xdp::Options {
+        max_prefixes,
+        exempt: [].into(),
+        debug: false,
+        multi_buffer: true,
+    })?;
     filter.install(&wanted, &Own::default())?;
     Ok(filter)
 }
 
 /// One of the programs in `felis-ebpf/rivals`.
 pub fn rival(rivals: &mut Ebpf, name: &str) -> Result<OwnedFd> {
-    let program: &mut Xdp = rivals.program_mut(name).context("no such program")?.try_into()?;
+    let program: &mut Xdp = rivals
+        .program_mut(name)
+        .context("no such program")?
+        .try_into()?;
     program.load()?;
     Ok(program.fd()?.as_fd().try_clone_to_owned()?)
 }
@@ -46,11 +58,20 @@ pub fn xdp_filter(lab: &Lab, address: fn(u32) -> IpAddr, count: u32) -> Result<O
         };
         // 2 is "drop by destination", as `xdp-filter ip` would write it.
         let key = key.iter().map(u8::to_string).collect::<Vec<_>>().join(" ");
-        writeln!(updates, "map update pinned /sys/fs/bpf/xdp-filter/filter_{map} key {key} value 2 0 0 0 0 0 0 0")?;
+        writeln!(
+            updates,
+            "map update pinned /sys/fs/bpf/xdp-filter/filter_{map} key {key} value 2 0 0 0 0 0 0 0"
+        )?;
     }
     host.write("updates", updates);
     host.run("bpftool batch file updates");
     let id = host.link("eth0")["xdp"]["prog"]["id"].clone();
-    let program = aya::programs::loaded_programs().flatten().find(|program| id == program.id());
-    Ok(program.context("xdp-filter is not loaded")?.fd()?.as_fd().try_clone_to_owned()?)
+    let program = aya::programs::loaded_programs()
+        .flatten()
+        .find(|program| id == program.id());
+    Ok(program
+        .context("xdp-filter is not loaded")?
+        .fd()?
+        .as_fd()
+        .try_clone_to_owned()?)
 }

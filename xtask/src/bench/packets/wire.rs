@@ -46,7 +46,11 @@ pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
     let (lab, mut rivals) = (Lab::new(), Ebpf::load_file(rivals)?);
     let (empty, floor) = (rival(&mut rivals, "empty")?, rival(&mut rivals, "counter")?);
     let wire = Wire::new(&lab, &mut rivals)?;
-    for (count, vips) in [(100, "100"), (XDP_FILTER_LIMIT, "10,000"), (65_536, "65,536")] {
+    for (count, vips) in [
+        (100, "100"),
+        (XDP_FILTER_LIMIT, "10,000"),
+        (65_536, "65,536"),
+    ] {
         let (ours, theirs) = (felis((0..count).map(ipv4))?, xdp_filter(&lab, ipv4, count)?);
         wire.load_nftables(count);
         let subjects = [
@@ -56,10 +60,17 @@ pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
             ("xdp-filter", Some(theirs.as_fd())),
             ("nftables", None),
         ];
-        let dropped = || ours.meter.read().map(|reading| reading.grand_total().dropped_packets);
+        let dropped = || {
+            ours.meter
+                .read()
+                .map(|reading| reading.grand_total().dropped_packets)
+        };
         for round in 1..=ROUNDS {
             eprintln!("veth, {vips} VIPs: round {round} of {ROUNDS}");
-            for (name, program) in subjects.into_iter().filter(|s| s.0 != "xdp-filter" || count <= XDP_FILTER_LIMIT) {
+            for (name, program) in subjects
+                .into_iter()
+                .filter(|s| s.0 != "xdp-filter" || count <= XDP_FILTER_LIMIT)
+            {
                 attach(&wire.receiver, "bench0", program);
                 let before = dropped()?;
                 let (delivered, seconds) = wire.blast(count)?;
@@ -68,7 +79,12 @@ pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
                     name != "felis" || counted == delivered,
                     "{delivered} frames came, and felis counted {counted}"
                 );
-                report.add(&format!("Dropped on veth, {vips} VIPs"), "Mpps", name, delivered as f64 / seconds / 1e6);
+                report.add(
+                    &format!("Dropped on veth, {vips} VIPs"),
+                    "Mpps",
+                    name,
+                    delivered as f64 / seconds / 1e6,
+                );
             }
         }
     }
@@ -77,7 +93,10 @@ pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
 
 fn attach(host: &Host, interface: &str, program: Option<BorrowedFd>) {
     host.run(&match program {
-        Some(program) => format!("bpftool net attach xdpdrv id {} dev {interface} overwrite", program_id(program)),
+        Some(program) => format!(
+            "bpftool net attach xdpdrv id {} dev {interface} overwrite",
+            program_id(program)
+        ),
         None => format!("bpftool net detach xdpdrv dev {interface}"),
     });
 }
@@ -107,26 +126,45 @@ impl Wire {
         fs::write(receiver.path("sys/class/net/bench0/threaded"), "1")?;
 
         let out = relay.link("out0")["ifindex"].as_u64().context("no out0")?;
-        Array::try_from(rivals.map_mut("RELAY_TO").context("no relay")?)?.set(0, u32::try_from(out)?, 0)?;
+        Array::try_from(rivals.map_mut("RELAY_TO").context("no relay")?)?.set(
+            0,
+            u32::try_from(out)?,
+            0,
+        )?;
         attach(&relay, "in0", Some(rival(rivals, "relay")?.as_fd()));
         let socket = sender.enter(|| UdpSocket::bind("0.0.0.0:0"))?;
         setsockopt(&socket, UdpGsoSegment, &PAYLOAD.into())?;
         socket.connect((ipv4(0), 9))?;
-        Ok(Self { socket, receiver, _others: [sender, relay] })
+        Ok(Self {
+            socket,
+            receiver,
+            _others: [sender, relay],
+        })
     }
 
     fn load_nftables(&self, count: u32) {
-        let elements = (0..count).map(|n| ipv4(n).to_string()).collect::<Vec<_>>().join(",");
+        let elements = (0..count)
+            .map(|n| ipv4(n).to_string())
+            .collect::<Vec<_>>()
+            .join(",");
         let set = format!("set vips {{ type ipv4_addr; counter; elements = {{ {elements} }}; }}");
-        let chain = "chain c { type filter hook ingress device bench0 priority 0; ip daddr @vips drop; }";
-        self.receiver.write("rules.nft", format!("flush ruleset\ntable netdev t {{ {set}; {chain}; }}\n"));
+        let chain =
+            "chain c { type filter hook ingress device bench0 priority 0; ip daddr @vips drop; }";
+        self.receiver.write(
+            "rules.nft",
+            format!("flush ruleset\ntable netdev t {{ {set}; {chain}; }}\n"),
+        );
         self.receiver.run("nft -f rules.nft");
     }
 
     /// Returns how many frames the receiver took, and how many seconds its thread ran.
     fn blast(&self, destinations: u32) -> Result<(u64, f64)> {
         let thread = named("napi/bench0").context("the receive ring has no thread")?;
-        let received = || self.receiver.link("bench0")["stats64"]["rx"]["packets"].as_u64().unwrap_or_default();
+        let received = || {
+            self.receiver.link("bench0")["stats64"]["rx"]["packets"]
+                .as_u64()
+                .unwrap_or_default()
+        };
         let send = || {
             // At one real-time priority, neither takes the processor until the other gives it up.
             for task in [thread, gettid()] {
@@ -151,16 +189,29 @@ impl Wire {
         std::thread::scope(|scope| scope.spawn(send).join()).expect("sending does not panic")?;
         let (delivered, (time, turns)) = (received() - before.0, runs(thread)?);
         let (time, turns) = (time.saturating_sub(before.1.0), turns - before.1.1);
-        ensure!(delivered >= RING * turns * 9 / 10, "{delivered} frames in {turns} turns: the ring was not full");
+        ensure!(
+            delivered >= RING * turns * 9 / 10,
+            "{delivered} frames in {turns} turns: the ring was not full"
+        );
         Ok((delivered, time.as_secs_f64()))
     }
 }
 
 /// The first process whose name starts so.
 fn named(start: &str) -> Option<Pid> {
-    let is_it =
-        |task: &fs::DirEntry| fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.starts_with(start));
-    Pid::from_raw(fs::read_dir("/proc").ok()?.flatten().find(is_it)?.file_name().to_str()?.parse().ok()?)
+    let is_it = |task: &fs::DirEntry| {
+        fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.starts_with(start))
+    };
+    Pid::from_raw(
+        fs::read_dir("/proc")
+            .ok()?
+            .flatten()
+            .find(is_it)?
+            .file_name()
+            .to_str()?
+            .parse()
+            .ok()?,
+    )
 }
 
 /// To the first processor.
