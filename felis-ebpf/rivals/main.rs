@@ -29,7 +29,8 @@ static RELAY_TO: Array<u32> = Array::with_max_entries(1, 0);
 
 /// Drops an IPv4 packet that `slot_of` gives a slot, with the counters that felis keeps.
 fn drop_counted(context: &XdpContext, slot_of: impl Fn([u8; 4]) -> Option<u32>) -> Option<u32> {
-    let (start, end) = (context.data(), context.data_end());
+    let start = context.data();
+    let end = context.data_end();
     // SAFETY: the destination is the last of the 34 bytes of an Ethernet and an IPv4 header.
     let destination = (start + 34 <= end).then(|| unsafe { *((start + 30) as *const [u8; 4]) })?;
     // SAFETY: the counters are this CPU's own.
@@ -78,7 +79,8 @@ pub fn relay(context: XdpContext) -> u32 {
             &mut *(context.data() as *mut [u16; 22]);
         // RFC 1624, section 3.
         let (sum, carried) = (!*checksum).overflowing_add(*payload);
-        (*checksum, *host) = (!(sum + u16::from(carried)), *payload);
+        *checksum = !(sum + u16::from(carried));
+        *host = *payload;
         u32::try_from(bpf_redirect(*interface, 0)).unwrap_or(XDP_DROP)
     }
 }

@@ -78,7 +78,8 @@ pub fn felis_linear(context: XdpContext) -> u32 {
 #[inline(always)]
 fn quickly(context: &XdpContext) -> Option<u32> {
     let root = felis_root.get(0)?;
-    let (bank, frame) = (root.bank(), Buffer::of(context));
+    let bank = root.bank();
+    let frame = Buffer::of(context);
     match packet::parse_untagged(&frame)? {
         Packet::Ipv4(packet) => decide_quickly(
             root,
@@ -117,7 +118,8 @@ fn decide_quickly(
 #[inline(always)]
 fn thoroughly<const FRAGS: bool>(context: &XdpContext) -> Option<u32> {
     let root = felis_root.get(0)?;
-    let (bank, frame) = (root.bank(), Buffer::of(context));
+    let bank = root.bank();
+    let frame = Buffer::of(context);
     match packet::parse(&frame)? {
         Packet::Ipv4(packet) => {
             let slot = bank

@@ -192,7 +192,8 @@ impl IpPacket for Ipv6Packet<'_> {
 
     #[inline(always)]
     fn is_spared(&self, frame: &(impl Frame + ?Sized)) -> bool {
-        let (mut next, mut offset) = (self.header[6], self.offset + IPV6_LENGTH);
+        let mut next = self.header[6];
+        let mut offset = self.offset + IPV6_LENGTH;
         for _ in 0..=MAX_EXTENSION_HEADERS {
             if !leads_to_icmpv6(next) {
                 return false;

@@ -16,10 +16,8 @@ use crate::sync::lock;
 pub fn wall(instant: Instant) -> Timestamp {
     static ANCHOR: Mutex<Option<(Instant, Timestamp)>> = Mutex::new(None);
     let convert = |(base, wall): (Instant, Timestamp), instant: Instant| {
-        let (later, earlier) = (
-            instant.saturating_duration_since(base),
-            base.saturating_duration_since(instant),
-        );
+        let later = instant.saturating_duration_since(base);
+        let earlier = base.saturating_duration_since(instant);
         wall.checked_add(later)
             .and_then(|time| time.checked_sub(earlier))
             .unwrap_or(wall)

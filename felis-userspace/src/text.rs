@@ -84,14 +84,11 @@ mod tests {
 
     #[test]
     fn quantities_are_brief() {
-        assert_eq!([quantity(950.0), quantity(14_880_952.0)], ["950", "14.9M"]);
-        assert_eq!(
-            [age(Duration::from_secs(200)), age(Duration::from_hours(52))],
-            ["3m20s", "2d4h"]
-        );
-        assert_eq!(
-            [count(1, "VIP"), count(2, "prefix")],
-            ["1 VIP", "2 prefixes"]
-        );
+        assert_eq!(quantity(950.0), "950");
+        assert_eq!(quantity(14_880_952.0), "14.9M");
+        assert_eq!(age(Duration::from_secs(200)), "3m20s");
+        assert_eq!(age(Duration::from_hours(52)), "2d4h");
+        assert_eq!(count(1, "VIP"), "1 VIP");
+        assert_eq!(count(2, "prefix"), "2 prefixes");
     }
 }

@@ -9,7 +9,8 @@ use felis::{
 };
 
 libfuzzer_sys::fuzz_target!(|inputs: Vec<(u16, &[u8])>| {
-    let (mut now, interval) = (Instant::now(), Duration::from_millis(50));
+    let mut now = Instant::now();
+    let interval = Duration::from_millis(50);
     let mut session = Session::new(
         Bfd {
             port: 3784,

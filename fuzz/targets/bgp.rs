@@ -9,14 +9,12 @@ use felis::{
 };
 
 static CONFIG: std::sync::LazyLock<Config> = std::sync::LazyLock::new(|| {
-    let (file, context) = (
-        include_bytes!("../../felis-userspace/dist/felis.toml"),
-        Context {
-            environment: &|_| None,
-            running: None,
-            verify: &mut |_| Ok(()),
-        },
-    );
+    let file = include_bytes!("../../felis-userspace/dist/felis.toml");
+    let context = Context {
+        environment: &|_| None,
+        running: None,
+        verify: &mut |_| Ok(()),
+    };
     config::parse("felis.toml".as_ref(), file, context)
         .unwrap()
         .config
@@ -24,11 +22,11 @@ static CONFIG: std::sync::LazyLock<Config> = std::sync::LazyLock::new(|| {
 
 // Each input is a side, whether to give the bytes a sound header, a type, the seconds that pass, and the bytes.
 libfuzzer_sys::fuzz_target!(|inputs: Vec<(bool, bool, u8, u8, &[u8])>| {
-    let (mut now, mut rib) = (Instant::now(), Rib::default());
-    CONFIG
-        .vips
-        .values()
-        .for_each(|vip| rib.set(vip.prefixes[0], Some(vip.policy.normal.clone())));
+    let mut now = Instant::now();
+    let mut rib = Rib::default();
+    for vip in CONFIG.vips.values() {
+        rib.set(vip.prefixes[0], Some(vip.policy.normal.clone()));
+    }
     let mut session = Session::new(
         &CONFIG.router,
         &CONFIG.bgp,
@@ -60,8 +58,9 @@ libfuzzer_sys::fuzz_target!(|inputs: Vec<(bool, bool, u8, u8, &[u8])>| {
                 now,
             );
         }
-        body.chunks(usize::from(kind) + 1)
-            .for_each(|chunk| session.receive(side, chunk, &rib, now));
+        for chunk in body.chunks(usize::from(kind) + 1) {
+            session.receive(side, chunk, &rib, now);
+        }
         now += Duration::from_secs(seconds.into());
         session.handle_timeout(now);
         let count = session.transmit(side, &rib, now).len();

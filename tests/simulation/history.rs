@@ -136,7 +136,8 @@ fn vip(name: &str, sketch: &Sketch, own: u8) -> Vip {
         .iter()
         .zip(["x", "y"])
         .map(|(&(rise, fall), name)| {
-            let (interval, timeout) = (Duration::from_secs(1), Duration::from_millis(100));
+            let interval = Duration::from_secs(1);
+            let timeout = Duration::from_millis(100);
             Arc::new(Check {
                 name: name.into(),
                 interval,

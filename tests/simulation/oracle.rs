@@ -111,10 +111,9 @@ impl Oracle {
     }
 
     pub fn result(&mut self, id: CheckId, passes: bool) {
-        self.running
-            .get_mut(&id)
-            .into_iter()
-            .for_each(|run| run.results.push((self.step, Some(passes))));
+        for run in self.running.get_mut(&id).into_iter() {
+            run.results.push((self.step, Some(passes)));
+        }
     }
 
     pub fn reload(&mut self, file: &BTreeMap<Name, Arc<Vip>>) {
@@ -146,10 +145,12 @@ impl Oracle {
     /// Ends a step. Returns what should be so, and how many checks should be running.
     pub fn conclude(&mut self, now: Instant) -> (Expected, usize) {
         self.step += 1;
-        let (mut expected, mut checks) = (Expected::new(), 0);
+        let mut expected = Expected::new();
+        let mut checks = 0;
         for (name, model) in &mut self.vips {
             checks += model.switch(&mut self.running, self.step, now);
-            let (vip, running) = (&model.governing, &self.running);
+            let vip = &model.governing;
+            let running = &self.running;
             let healthy = verdict(running, vip, 0) == Some(true);
             let drain = self
                 .drains
@@ -221,9 +222,9 @@ impl Model {
             return self.governing.checks.len() + new.len();
         }
         self.governing = self.latest.clone();
-        self.members
-            .values_mut()
-            .for_each(|member| member.waits = false);
+        for member in self.members.values_mut() {
+            member.waits = false;
+        }
         self.governing.checks.len()
     }
 }

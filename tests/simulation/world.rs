@@ -85,7 +85,8 @@ fn ensure(holds: bool, complaint: impl FnOnce() -> String) -> Result<(), String>
 
 impl World {
     pub fn new(bug: Option<Bug>) -> Self {
-        let (now, neighbors) = (Instant::now(), &CONFIG.bgp.neighbors);
+        let now = Instant::now();
+        let neighbors = &CONFIG.bgp.neighbors;
         let links = [0, 1].map(|n| {
             let session = Session::new(
                 &CONFIG.router,
@@ -244,9 +245,9 @@ impl World {
             &history::vips(&std::mem::replace(&mut self.file, file)),
             &vips,
         );
-        plan.releases()
-            .into_iter()
-            .for_each(|edit| self.engine.handle_edit(edit, self.now));
+        for edit in plan.releases().into_iter() {
+            self.engine.handle_edit(edit, self.now);
+        }
         let stopped = self.carry_out()?;
         self.forget(stopped);
         let prefixes = vips.values().flat_map(|vip| {
@@ -263,20 +264,26 @@ impl World {
                 .all(|prefix| self.filter.contains_key(prefix)),
             || "a prefix left the filter before its route".into(),
         )?;
-        plan.definitions()
-            .for_each(|vip| self.engine.handle_edit(Edit::Put(vip.clone()), self.now));
+        for vip in plan.definitions() {
+            self.engine.handle_edit(Edit::Put(vip.clone()), self.now);
+        }
         self.oracle.reload(&vips);
         Ok(())
     }
 
     /// Returns the checks that were stopped.
     fn carry_out(&mut self) -> Result<Vec<CheckId>, String> {
-        let (mut stopped, mut changed) = (Vec::new(), Vec::new());
+        let mut stopped = Vec::new();
+        let mut changed = Vec::new();
         for output in self.engine.take_outputs() {
             match output {
                 Output::Open(_) if self.bug == Some(Bug::NeverOpensTheFilter) => {}
-                Output::Open(prefix) => drop(self.filter.insert(prefix, false)),
-                Output::Close(prefix) => drop(self.filter.insert(prefix, true)),
+                Output::Open(prefix) => {
+                    self.filter.insert(prefix, false);
+                }
+                Output::Close(prefix) => {
+                    self.filter.insert(prefix, true);
+                }
                 Output::Route(prefix, route) => {
                     ensure(!changed.contains(&prefix), || {
                         format!("{prefix} flapped within one step")
@@ -305,9 +312,9 @@ impl World {
             .extend(route.clone().map(|route| (prefix, route)));
         if route.is_some() || self.bug != Some(Bug::LosesWithdrawals) {
             self.rib.set(prefix, route);
-            self.links
-                .iter_mut()
-                .for_each(|link| link.session.reconsider(prefix, &self.rib));
+            for link in &mut self.links {
+                link.session.reconsider(prefix, &self.rib);
+            }
         }
     }
 
@@ -362,23 +369,19 @@ impl World {
     }
 
     fn exchange_bgp(&mut self, link: usize) -> Result<(), String> {
-        let (
-            Link {
-                session,
-                router,
-                bytes_at_a_time,
-            },
-            now,
-            rib,
-        ) = (&mut self.links[link], self.now, &self.rib);
+        let Link {
+            session,
+            router,
+            bytes_at_a_time,
+        } = &mut self.links[link];
+        let now = self.now;
+        let rib = &self.rib;
         session.handle_timeout(now);
         while let Some(action) = session.poll_action() {
             match action {
                 Action::Dial => {
-                    let (ipv4, ipv6) = (
-                        Some(CONFIG.router.id),
-                        Some([0x2001, 0xdb8, 0, 0, 0, 0, 0, 2].into()),
-                    );
+                    let ipv4 = Some(CONFIG.router.id);
+                    let ipv6 = Some([0x2001, 0xdb8, 0, 0, 0, 0, 0, 2].into());
                     router.connected = session.connected(
                         SIDE,
                         Addresses {

@@ -60,7 +60,8 @@ impl Bird {
 
     /// The routes from one neighbor, by prefix.
     pub fn routes(&self, protocol: &str) -> BTreeMap<String, Route> {
-        let (mut routes, mut prefix) = (BTreeMap::<String, Route>::new(), String::new());
+        let mut routes = BTreeMap::<String, Route>::new();
+        let mut prefix = String::new();
         for line in self
             .ask(&format!("show route all protocol {protocol}"))
             .lines()

@@ -80,10 +80,8 @@ pub fn test_run(program: impl AsFd, frame: &[u8], repeat: u32) -> (u32, u32) {
         nanoseconds: u32,
     }
     const PROG_TEST_RUN: libc::c_int = 10;
-    let (program, sizes) = (
-        program.as_fd().as_raw_fd(),
-        [frame.len().try_into().expect("a frame's length"), 0],
-    );
+    let program = program.as_fd().as_raw_fd();
+    let sizes = [frame.len().try_into().expect("a frame's length"), 0];
     let mut test = Test {
         program,
         sizes,

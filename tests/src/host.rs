@@ -126,7 +126,8 @@ impl Host {
 
     /// Replaces a file in one step.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
-        let (aside, path) = (self.path(&format!("{name}.tmp")), self.path(name));
+        let aside = self.path(&format!("{name}.tmp"));
+        let path = self.path(name);
         fs::write(&aside, content)
             .and_then(|()| fs::rename(&aside, &path))
             .expect("a file in the lab");

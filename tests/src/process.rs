@@ -117,7 +117,8 @@ impl Process {
 
     /// Its own ID, and those of all its descendants.
     pub fn family(&self) -> Vec<u32> {
-        let (mut family, mut at) = (vec![self.id()], 0);
+        let mut family = vec![self.id()];
+        let mut at = 0;
         while let Some(id) = family.get(at) {
             let tasks = fs::read_dir(format!("/proc/{id}/task"))
                 .into_iter()
@@ -148,7 +149,8 @@ impl Usage {
                 .flatten()
                 .flatten()
         };
-        let (memory, stat) = (read("smaps_rollup"), read("stat"));
+        let memory = read("smaps_rollup");
+        let stat = read("stat");
         let bytes = |field: &str| {
             memory.lines().find_map(|l| {
                 l.strip_prefix(field)?

@@ -52,10 +52,8 @@ impl Service {
                     .filter(|line| line == "Connection: close")
                     .count()
                     > 0;
-                let (path, mut state) = (
-                    request.split(' ').nth(1).unwrap_or("/"),
-                    state.lock().expect("not poisoned"),
-                );
+                let path = request.split(' ').nth(1).unwrap_or("/");
+                let mut state = state.lock().expect("not poisoned");
                 if state.requests.len() < 100_000 {
                     state.requests.push((Instant::now(), path.to_owned()));
                 }
@@ -81,19 +79,20 @@ impl Service {
         serve: impl Fn(TcpStream, &Mutex<State>) + Send + Sync + 'static,
     ) -> Self {
         let listener = listen(host, port);
-        let (state, serve) = (Arc::<Mutex<State>>::default(), Arc::new(serve));
-        let (incoming, shared) = (
-            listener.try_clone().expect("a second handle"),
-            state.clone(),
-        );
+        let state = Arc::<Mutex<State>>::default();
+        let serve = Arc::new(serve);
+        let incoming = listener.try_clone().expect("a second handle");
+        let shared = state.clone();
         std::thread::spawn(move || {
             for stream in incoming.incoming().map_while(Result::ok) {
-                let (state, serve) = (shared.clone(), serve.clone());
+                let state = shared.clone();
+                let serve = serve.clone();
                 std::thread::spawn(move || {
                     let count =
                         |change: fn(&mut State)| change(&mut state.lock().expect("not poisoned"));
                     count(|state| {
-                        (state.connections, state.open) = (state.connections + 1, state.open + 1)
+                        state.connections = state.connections + 1;
+                        state.open = state.open + 1;
                     });
                     serve(stream, &state);
                     count(|state| state.open -= 1);

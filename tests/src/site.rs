@@ -26,7 +26,8 @@ impl Site {
     )]
     pub fn new() -> Self {
         let lab = Lab::new();
-        let (edge, router) = (lab.host("edge"), lab.host("router"));
+        let edge = lab.host("edge");
+        let router = lab.host("router");
         lab.cable(
             (&edge, "eth0", "192.0.2.2/24 2001:db8::2/64"),
             (&router, "eth0", "192.0.2.1/24 2001:db8::1/64"),

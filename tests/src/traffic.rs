@@ -23,7 +23,8 @@ struct Worker {
 
 impl Worker {
     fn start(mut work: impl FnMut() -> u64 + Send + 'static) -> Self {
-        let (stop, total) = (Arc::<AtomicBool>::default(), Arc::<AtomicU64>::default());
+        let stop = Arc::<AtomicBool>::default();
+        let total = Arc::<AtomicU64>::default();
         let shared = (stop.clone(), total.clone());
         let thread = std::thread::spawn(move || {
             while !shared.0.load(Relaxed) {

@@ -32,7 +32,8 @@ fn status(from: &Host, request: &str, headers: &[&str]) -> u16 {
 fn without_a_token_tcp_takes_only_reload_and_check_from_loopback_and_not_from_other_sites() {
     let site = Site::new();
     let _felis = start(&site, &config("api.allowed_hosts = ['Edge.example']"));
-    let (near, far) = (&site.edge, &site.router);
+    let near = &site.edge;
+    let far = &site.router;
     for (from, request, headers, expected) in [
         (near, "POST /api/v1/reload", &[][..], 200),
         (
@@ -249,8 +250,6 @@ fn the_extra_listeners_serve_only_their_own_routes_and_may_not_clash() {
                 .status
         })
     };
-    assert_eq!(
-        [serves("127.0.0.1:8080"), serves("127.0.0.1:8081")],
-        [[200, 404, 404, 404], [404, 200, 404, 404]]
-    );
+    assert_eq!(serves("127.0.0.1:8080"), [200, 404, 404, 404]);
+    assert_eq!(serves("127.0.0.1:8081"), [404, 200, 404, 404]);
 }

@@ -43,10 +43,8 @@ fn a_managed_address_is_added_kept_restored_and_removed_after_its_route() {
     let bird = site.bird();
     site.edge.run("ip address add 198.51.100.99/32 dev lo");
     let managed = |name, prefixes| crate::patient_vip(name, prefixes) + "manage_address = true\n";
-    let (web, theirs) = (
-        managed("web", "198.51.100.10 2001:db8:f::10"),
-        managed("theirs", "198.51.100.99"),
-    );
+    let web = managed("web", "198.51.100.10 2001:db8:f::10");
+    let theirs = managed("theirs", "198.51.100.99");
     let felis = start(
         &site,
         &format!("{HEAD}{web}{theirs}{}", managed("old", "198.51.100.11")),
@@ -96,10 +94,8 @@ fn a_reload_that_cannot_add_an_address_has_failed_and_keeps_trying() {
     let web = Site::vip("web", "198.51.100.10") + "manage_address = true\nlocal_interface = 'br0'";
     felis_lab::Felis::configure(&site.edge, &format!("{HEAD}{web}"));
     let reply = felis.http("POST /api/v1/reload");
-    assert_eq!(
-        (reply.status, &reply.json()["outcome"]),
-        (500, &"failed".into())
-    );
+    assert_eq!(reply.status, 500);
+    assert_eq!(reply.json()["outcome"], "failed");
     assert_has(&reply.json()["error"], "there is no interface br0");
     site.edge.run("ip link add br0 type bridge");
     felis.wait_for_state("web", "announced");
@@ -108,7 +104,8 @@ fn a_reload_that_cannot_add_an_address_has_failed_and_keeps_trying() {
 #[test]
 fn the_lower_priority_file_counts_from_the_start_whatever_the_interval() {
     let site = Site::new();
-    let (bird, file) = (site.bird(), site.edge.write("maintenance", ""));
+    let bird = site.bird();
+    let file = site.edge.write("maintenance", "");
     let policy = format!("lower_priority_file = '{}'", file.display());
     let felis = start(
         &site,
@@ -128,12 +125,10 @@ fn the_lower_priority_file_counts_from_the_start_whatever_the_interval() {
             .split(' ')
             .count()
     };
+    assert_eq!(hops(), 7);
     assert_eq!(
-        (
-            hops(),
-            felis.metric(r#"felis_vip_transitions_total{vip="web",to="announced"}"#)
-        ),
-        (7, Some(0.0))
+        felis.metric(r#"felis_vip_transitions_total{vip="web",to="announced"}"#),
+        Some(0.0)
     );
     std::fs::remove_file(file).unwrap();
     wait_eq(hops, 1);

@@ -28,7 +28,8 @@ fn source(path: &Path) -> String {
 fn imports(source: &str) -> BTreeSet<&str> {
     let mut found = BTreeSet::new();
     for path in source.split("crate::").skip(1) {
-        let (mut depth, mut starts) = (0, vec![0]);
+        let mut depth = 0;
+        let mut starts = vec![0];
         for (at, character) in path.char_indices() {
             depth += i32::from(character == '{') - i32::from(character == '}');
             match (depth, character) {
@@ -63,10 +64,8 @@ fn each_module_imports_just_what_the_map_says() {
         .collect();
     for directory in entries(&repository().join("felis-userspace/src")).filter(|path| path.is_dir())
     {
-        let (module, source) = (
-            directory.file_name().unwrap().to_str().unwrap(),
-            source(&directory),
-        );
+        let module = directory.file_name().unwrap().to_str().unwrap();
+        let source = source(&directory);
         let mut imported = imports(&source);
         imported.retain(|name| !name.is_empty() && *name != module && !HELPERS.contains(name));
         assert_eq!(

@@ -127,13 +127,8 @@ fn bfd_that_never_came_up_or_is_switched_off_or_is_spoofed_leaves_bgp_alone() {
     );
     say(0x00, 255);
     wait_eq(state, "down");
-    assert_eq!(
-        (
-            felis.metric("felis_bgp_session_flaps_total"),
-            bird.changes("edge")
-        ),
-        (Some(0.0), (1, 0))
-    );
+    assert_eq!(felis.metric("felis_bgp_session_flaps_total"), Some(0.0));
+    assert_eq!(bird.changes("edge"), (1, 0));
 }
 
 #[test]

@@ -116,14 +116,14 @@ fn files_past_a_limit_are_refused_by_name_within_256_mb() {
         |count: u32, item: &dyn Fn(u32) -> String| (0..count).map(item).collect::<String>();
     let toml = |rest: String| format!("schema = 'v1'\n{HEAD}{rest}");
     let mut bomb = "x-0: &a0 [x, x, x, x, x, x, x, x, x]\n".to_owned();
-    (1..30).for_each(|n| {
+    for n in 1..30 {
         writeln!(
             bomb,
             "x-{n}: &a{n} [{}]",
             format!("*a{}, ", n - 1).repeat(9)
         )
-        .unwrap()
-    });
+        .unwrap();
+    }
     let neighbor = |n| {
         format!(
             "[[bgp.neighbors]]\nname = 'n{n}'\naddress = '{}'\npeer_asn = 1\n",

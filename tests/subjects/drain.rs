@@ -19,7 +19,8 @@ fn config() -> String {
 #[test]
 fn a_drain_lowers_priority_or_withdraws_and_keeps_the_session() {
     let site = Site::new();
-    let (bird, felis) = (site.bird(), start(&site, &config()));
+    let bird = site.bird();
+    let felis = start(&site, &config());
     wait_eq(|| bird.count("edge"), 2);
     felis
         .cli("drain web wbe")
@@ -40,19 +41,15 @@ fn a_drain_lowers_priority_or_withdraws_and_keeps_the_session() {
         .expect(0, "still drained by name: dns/ü 1, web");
     felis.cli("undrain web").expect(0, "undrained web");
     wait_eq(|| bird.wait_for_route("edge", WEB).path, "65001");
-    assert_eq!(
-        (
-            felis.metric("felis_bgp_session_flaps_total"),
-            felis.metric("felis_vip_drained")
-        ),
-        (Some(0.0), Some(1.0))
-    );
+    assert_eq!(felis.metric("felis_bgp_session_flaps_total"), Some(0.0));
+    assert_eq!(felis.metric("felis_vip_drained"), Some(1.0));
 }
 
 #[test]
 fn the_lock_survives_reload_and_kill_with_no_full_priority_in_between() {
     let site = Site::new();
-    let (bird, felis) = (site.bird(), start(&site, &config()));
+    let bird = site.bird();
+    let felis = start(&site, &config());
     felis.cli("drain --reason kernel").expect(0, "drained");
     let lock = felis.status()["drains"].clone();
     felis.reload(&(config() + &Site::constant_vip("new", "198.51.100.11")));
@@ -63,10 +60,8 @@ fn the_lock_survives_reload_and_kill_with_no_full_priority_in_between() {
 
     let felis = start(&site, &config());
     wait_eq(|| bird.count("edge"), 2);
-    assert_eq!(
-        (&felis.status()["drains"], bird.changes("edge")),
-        (&lock, (2, 0))
-    );
+    assert_eq!(felis.status()["drains"], lock);
+    assert_eq!(bird.changes("edge"), (2, 0));
     assert!(
         bird.routes("edge")
             .values()
@@ -129,7 +124,8 @@ fn sigterm_withdraws_and_keeps_passing_until_the_traffic_stops_or_time_is_up_or_
     type Ending = fn(&Felis, &mut Option<Flow>);
     let site = Site::new();
     site.edge.run("ip address add 198.51.100.10/32 dev lo");
-    let (bird, sink) = (site.bird(), Sink::open(&site.edge, "198.51.100.10"));
+    let bird = site.bird();
+    let sink = Sink::open(&site.edge, "198.51.100.10");
     let endings: [(&str, Ending); 3] = [
         ("1h", |_, flow| *flow = None),
         ("1h", |felis, _| felis.process.signal(Signal::TERM)),
@@ -150,10 +146,8 @@ fn sigterm_withdraws_and_keeps_passing_until_the_traffic_stops_or_time_is_up_or_
         wait_eq(|| bird.changes("edge"), (2, 2));
         let before = sink.received();
         wait_until("a second of packets", || sink.received() > before + 200);
-        assert_eq!(
-            (felis.packets("web").1, felis.http("GET /readyz").status),
-            (0, 503)
-        );
+        assert_eq!(felis.packets("web").1, 0);
+        assert_eq!(felis.http("GET /readyz").status, 503);
         end(&felis, &mut flow);
         assert!(felis.process.wait().success());
     }

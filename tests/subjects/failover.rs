@@ -10,20 +10,16 @@ const BOTH: &str = "198.51.100.10/32 2001:db8:f::10/128";
 fn a_failing_service_loses_its_routes_and_its_packets_and_gets_them_back() {
     let site = Site::new();
     site.edge.run("ip address add 198.51.100.10/32 dev lo");
-    let (bird, sink) = (site.bird(), Sink::open(&site.edge, "198.51.100.10"));
+    let bird = site.bird();
+    let sink = Sink::open(&site.edge, "198.51.100.10");
     let felis = start(&site, &format!("{HEAD}{}", Site::vip("web", BOTH)));
     wait_eq(
         || bird.prefixes("edge"),
         ["198.51.100.10/32", "2001:db8:f::10/128"],
     );
     let routes = bird.routes("edge");
-    assert_eq!(
-        (
-            &*routes["198.51.100.10/32"].path,
-            &*routes["198.51.100.10/32"].next_hop
-        ),
-        ("65001", "192.0.2.2")
-    );
+    assert_eq!(&*routes["198.51.100.10/32"].path, "65001");
+    assert_eq!(&*routes["198.51.100.10/32"].next_hop, "192.0.2.2");
     assert_eq!(routes["2001:db8:f::10/128"].next_hop, "2001:db8::2");
     felis.wait_until_ready();
     Flow::burst(&site.router, "198.51.100.10", 10, 22);
@@ -68,10 +64,8 @@ fn a_vip_that_was_healthy_is_pessimized_and_one_that_never_was_is_not_announced(
         + &Site::vip_with("never", "198.51.100.11", "", "");
     let felis = start(&site, &format!("{HEAD}{vips}"));
     let route = bird.wait_for_route("edge", "198.51.100.10/32");
-    assert_eq!(
-        (&*route.path, &*route.communities),
-        ("65001 65001", "(65001,100)")
-    );
+    assert_eq!(&*route.path, "65001 65001");
+    assert_eq!(&*route.communities, "(65001,100)");
 
     site.service.fail("/web");
     wait_eq(

@@ -20,7 +20,8 @@ fn web() -> String {
 #[test]
 fn kill_at_any_moment_leaves_no_route_no_filter_and_the_drain() {
     let site = Site::new();
-    let (bird, mut random) = (site.bird(), fastrand::Rng::with_seed(1));
+    let bird = site.bird();
+    let mut random = fastrand::Rng::with_seed(1);
     let _flow = Flow::start(&site.router, WEB, Duration::from_millis(1));
     let config = |round: u32| {
         format!(
@@ -68,10 +69,8 @@ fn kill_at_any_moment_leaves_no_route_no_filter_and_the_drain() {
 #[test]
 fn a_stuck_engine_fails_healthz_starves_the_watchdog_and_loses_its_routes() {
     let site = Site::new();
-    let (bird, systemd) = (
-        site.bird(),
-        UnixDatagram::bind(site.edge.path("notify")).unwrap(),
-    );
+    let bird = site.bird();
+    let systemd = UnixDatagram::bind(site.edge.path("notify")).unwrap();
     Felis::configure(&site.edge, &web());
     let mut command = Felis::run_command(&site.edge, binary());
     command.env("NOTIFY_SOCKET", site.edge.path("notify"));
@@ -205,13 +204,8 @@ fn a_link_that_flaps_and_a_wall_clock_that_steps_change_no_verdict() {
         wait_until("the step to be seen", || (year() - now - years).abs() <= 1);
         felis.wait_for_probes("web", 6);
     }
-    assert_eq!(
-        (
-            bird.changes("edge"),
-            felis.metric("felis_bgp_session_flaps_total")
-        ),
-        ((1, 0), Some(0.0))
-    );
+    assert_eq!(bird.changes("edge"), (1, 0));
+    assert_eq!(felis.metric("felis_bgp_session_flaps_total"), Some(0.0));
 
     site.router.run("ip link set eth0 down");
     wait_eq(|| felis.metric("felis_bgp_session_up"), Some(0.0));
@@ -259,10 +253,8 @@ fn routing_carries_on_when_the_log_is_unread_closed_or_full() {
 #[test]
 fn a_probe_that_cannot_be_made_is_not_the_services_failure() {
     let site = Site::new();
-    let (bird, felis) = (
-        site.bird(),
-        start(&site, &format!("{HEAD}{}", crate::patient_vip("web", WEB))),
-    );
+    let bird = site.bird();
+    let felis = start(&site, &format!("{HEAD}{}", crate::patient_vip("web", WEB)));
     wait_eq(|| bird.count("edge"), 1);
     let check = || {
         serde_json::from_str::<serde_json::Value>(&felis.cli("status --format json").text).unwrap()
@@ -331,7 +323,8 @@ fn five_thousand_services_that_hang_hold_up_no_other_check() {
     command
         .arg(binary())
         .args(["run", "--config", "felis.toml"]);
-    let (bird, felis) = (site.bird(), Felis::launch(&site.edge, binary(), command));
+    let bird = site.bird();
+    let felis = Felis::launch(&site.edge, binary(), command);
     wait_until("all to hang", || felis.process.usage().descriptors > 5000);
     let before = site.service.requests("/web").len();
     wait_until("more probes", || {

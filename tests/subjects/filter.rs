@@ -26,17 +26,10 @@ fn bpftool_shows_named_fields_that_one_number_joins() {
             .find(|entry| entry["value"]["name"] == name)
             .unwrap_or_else(|| panic!("{vips:?}"))
     };
-    assert_eq!(
-        (
-            &entry("up")["value"]["prefix"],
-            &entry("up")["value"]["action"]
-        ),
-        (&"198.51.100.10/32".into(), &"pass".into())
-    );
-    assert_eq!(
-        (vips.len(), &entry("down")["value"]["action"]),
-        (2, &"drop".into())
-    );
+    assert_eq!(entry("up")["value"]["prefix"], "198.51.100.10/32");
+    assert_eq!(entry("up")["value"]["action"], "pass");
+    assert_eq!(vips.len(), 2);
+    assert_eq!(entry("down")["value"]["action"], "drop");
     let counters = felis
         .pinned("counters")
         .into_iter()
@@ -50,14 +43,9 @@ fn bpftool_shows_named_fields_that_one_number_joins() {
             .map(|cpu| cpu["value"][field].as_u64().unwrap())
             .sum::<u64>()
     };
-    assert_eq!(
-        (
-            sum("dropped_packets"),
-            sum("dropped_bytes"),
-            sum("passed_packets")
-        ),
-        (3, 300, 0)
-    );
+    assert_eq!(sum("dropped_packets"), 3);
+    assert_eq!(sum("dropped_bytes"), 300);
+    assert_eq!(sum("passed_packets"), 0);
     assert_has(
         site.edge.run("bpftool map show pinned pins/counters"),
         "felis_counters",

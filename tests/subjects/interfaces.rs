@@ -63,7 +63,8 @@ fn auto_mode_falls_back_to_generic_and_says_why() {
 #[test]
 fn an_interface_that_comes_late_or_is_made_again_gets_the_filter() {
     let lab = felis_lab::Lab::new();
-    let (edge, router) = (lab.host("edge"), lab.host("router"));
+    let edge = lab.host("edge");
+    let router = lab.host("router");
     let felis = Felis::start(
         &edge,
         binary(),

@@ -58,10 +58,8 @@ fn readiness_names_what_is_missing_and_a_probe_on_demand_counts() {
     felis.wait_until_ready();
 
     let probe = || felis.http("POST /api/v1/vips/web/check?check=http").json();
-    assert_eq!(
-        [probe()["state_name"].clone(), probe()["state_name"].clone()],
-        ["withdrawn", "announced"]
-    );
+    assert_eq!(probe()["state_name"].clone(), "withdrawn");
+    assert_eq!(probe()["state_name"].clone(), "announced");
     assert_eq!(probe()["checks"][0]["detail"], "status 200");
     assert_eq!(
         [
@@ -175,15 +173,16 @@ fn the_metrics_pass_promtool_and_hold_every_series_of_the_alerts_and_the_dashboa
             .collect()
     };
     let served = names(&page);
-    users
-        .iter()
-        .flat_map(|text| names(text))
-        .for_each(|name| assert!(served.contains(&name), "{name} is used and not served"));
+    for name in users.iter().flat_map(|text| names(text)) {
+        assert!(served.contains(&name), "{name} is used and not served");
+    }
     let families = page
         .lines()
         .filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
         .filter(|name| name.starts_with("felis_"));
-    families.for_each(|name| assert_has(&users[2], name));
+    for name in families {
+        assert_has(&users[2], name);
+    }
 }
 
 #[test]

@@ -224,12 +224,10 @@ fn with_ten_thousand_vips_the_page_shows_a_hundred_and_filters_them_all() {
     wait_until("every VIP", || {
         browser.text("states").contains("9999 announced")
     });
+    assert_eq!(browser.rows(), json!(100));
     assert_eq!(
-        (
-            browser.rows(),
-            browser.eval("document.querySelector('#vips b').innerText")
-        ),
-        (json!(100), json!("v7777"))
+        browser.eval("document.querySelector('#vips b').innerText"),
+        json!("v7777")
     );
     browser.act("[data-state=pessimized]", "click", &json!({}));
     wait_eq(|| browser.rows(), 1);

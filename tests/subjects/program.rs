@@ -168,13 +168,11 @@ fn the_program_agrees_with_a_plain_model_across_reloads() {
                         && !exempt.iter().any(|exempt| exempt.contains(&to))
                     {
                         expected = DROP;
-                        (counters.dropped_packets, counters.dropped_bytes) = (
-                            counters.dropped_packets + 1,
-                            counters.dropped_bytes + length,
-                        );
+                        counters.dropped_packets = counters.dropped_packets + 1;
+                        counters.dropped_bytes = counters.dropped_bytes + length;
                     } else {
-                        (counters.passed_packets, counters.passed_bytes) =
-                            (counters.passed_packets + 1, counters.passed_bytes + length);
+                        counters.passed_packets = counters.passed_packets + 1;
+                        counters.passed_bytes = counters.passed_bytes + length;
                     }
                 }
                 assert_eq!(
@@ -203,10 +201,8 @@ fn truncated_and_foreign_frames_pass_uncounted() {
         .unwrap();
     for (to, header) in [("198.51.100.1", 20), ("2001:db8:f::1", 40)] {
         for tags in [&[][..], &[0x8100], &[0x88a8, 0x8100]] {
-            let (whole, start) = (
-                frame(tags, to.parse().unwrap(), UDP, &[], 100),
-                14 + 4 * tags.len(),
-            );
+            let whole = frame(tags, to.parse().unwrap(), UDP, &[], 100);
+            let start = 14 + 4 * tags.len();
             for length in 14..start + header {
                 assert_eq!(
                     test_run(&*filter.program, &whole[..length], 1).0,
@@ -224,7 +220,8 @@ fn truncated_and_foreign_frames_pass_uncounted() {
         }
     }
     let total = filter.meter.read().unwrap().grand_total();
-    assert_eq!((total.passed_packets, total.dropped_packets), (0, 6));
+    assert_eq!(total.passed_packets, 0);
+    assert_eq!(total.dropped_packets, 6);
 }
 
 #[test]
@@ -266,9 +263,7 @@ fn a_family_with_no_prefixes_passes_uncounted() {
             );
         }
         let total = filter.meter.read().unwrap().grand_total();
-        assert_eq!(
-            (total.passed_packets, total.dropped_packets),
-            (0, vip.is_some().into())
-        );
+        assert_eq!(total.passed_packets, 0);
+        assert_eq!(total.dropped_packets, u64::from(vip.is_some()));
     }
 }

@@ -52,21 +52,14 @@ fn a_rejected_reload_changes_nothing_and_says_why() {
     std::fs::remove_file(site.edge.path("felis.toml")).unwrap();
     crate::cli(&site.edge, "reload --socket felis.sock").expect(1, "cannot read the file");
 
-    assert_eq!(
-        (
-            felis.metric("felis_config_generation"),
-            felis.metric("felis_config_last_reload_success")
-        ),
-        (Some(1.0), Some(0.0))
-    );
+    assert_eq!(felis.metric("felis_config_generation"), Some(1.0));
+    assert_eq!(felis.metric("felis_config_last_reload_success"), Some(0.0));
     assert_eq!(
         felis.metric(r#"felis_config_reload_total{result="rejected"}"#),
         Some(8.0)
     );
-    assert_eq!(
-        (bird.changes("edge"), felis.pinned("vips").len()),
-        ((1, 0), 1)
-    );
+    assert_eq!(bird.changes("edge"), (1, 0));
+    assert_eq!(felis.pinned("vips").len(), 1);
     let respelled = format!(
         "# a comment\nbgp.hold_time = '1m 30s'\n{HEAD}port = 179\n{}",
         web.replace("fall = 3", "rise = '1'")
@@ -103,13 +96,8 @@ fn vips_and_prefixes_come_and_go_without_touching_the_others() {
     let plan = felis.cli("reload --dry-run");
     plan.expect(0, "removed old  WITHDRAWS 198.51.100.2/32");
     plan.expect(0, "changed web  WITHDRAWS 198.51.100.11/32");
-    assert_eq!(
-        (
-            bird.changes("edge"),
-            &felis.status()["config"]["generation"]
-        ),
-        ((3, 0), &json!(1))
-    );
+    assert_eq!(bird.changes("edge"), (3, 0));
+    assert_eq!(felis.status()["config"]["generation"], json!(1));
 
     felis.process.signal(Signal::HUP);
     wait_eq(
@@ -118,10 +106,9 @@ fn vips_and_prefixes_come_and_go_without_touching_the_others() {
     );
     wait_eq(|| felis.status()["config"]["generation"].clone(), 2);
     let last = &felis.status()["config"]["last_reload"];
-    assert_eq!(
-        [&last["added"], &last["removed"], &last["changed"]],
-        [&json!(["new"]), &json!(["old"]), &json!(["web"])]
-    );
+    assert_eq!(last["added"], json!(["new"]));
+    assert_eq!(last["removed"], json!(["old"]));
+    assert_eq!(last["changed"], json!(["web"]));
     assert_eq!(bird.changes("edge"), (4, 2));
     Flow::burst(&site.router, "198.51.100.3", 2, 22);
     wait_eq(
@@ -181,15 +168,11 @@ fn new_checks_run_in_shadow_until_they_have_a_verdict() {
 #[test]
 fn an_edit_is_noticed_in_place_by_rename_and_through_a_symlink() {
     let site = Site::new();
-    let (same, other) = (
-        format!("vips = []\n{HEAD}"),
-        format!("{HEAD}{}", Site::constant_vip("web", "198.51.100.10")),
-    );
+    let same = format!("vips = []\n{HEAD}");
+    let other = format!("{HEAD}{}", Site::constant_vip("web", "198.51.100.10"));
     let felis = start(&site, &same);
-    let (path, original) = (
-        site.edge.path("felis.toml"),
-        std::fs::read(site.edge.path("felis.toml")).unwrap(),
-    );
+    let path = site.edge.path("felis.toml");
+    let original = std::fs::read(site.edge.path("felis.toml")).unwrap();
     let notices = |changed: bool| {
         wait_eq(
             || felis.metric("felis_config_file_changed"),
@@ -221,13 +204,8 @@ fn the_log_level_reloads_unless_debug_holds_it() {
     let probes_logged = |felis: &Felis| felis.process.log().matches("probed:").count();
     let felis = start(&site, &config("info"));
     felis.wait_for_probes("web", 2);
-    assert_eq!(
-        (
-            probes_logged(&felis),
-            &felis.reload(&config("debug"))["outcome"]
-        ),
-        (0, &json!("applied"))
-    );
+    assert_eq!(probes_logged(&felis), 0);
+    assert_eq!(felis.reload(&config("debug"))["outcome"], json!("applied"));
     felis.process.wait_for_log("probed:");
     drop(felis);
 
@@ -306,7 +284,8 @@ fn a_thousand_reloads_lose_no_packet_leak_no_packet_and_hold_nothing_more() {
             early = Some((felis.process.usage(), maps()));
         }
     }
-    let ((early, early_maps), late) = (early.unwrap(), felis.process.usage());
+    let (early, early_maps) = early.unwrap();
+    let late = felis.process.usage();
     let [to_open, to_shut] = flows.map(Flow::stop);
     wait_eq(
         || [felis.packets("open"), felis.packets("shut")],
@@ -314,10 +293,9 @@ fn a_thousand_reloads_lose_no_packet_leak_no_packet_and_hold_nothing_more() {
     );
     wait_eq(|| [sinks[0].received(), sinks[1].received()], [to_open, 0]);
     assert!(to_open > 1000 && to_shut > 1000);
-    assert_eq!(
-        (bird.changes("edge"), maps(), felis.pinned("vips").len()),
-        ((1, 0), early_maps, 3)
-    );
+    assert_eq!(bird.changes("edge"), (1, 0));
+    assert_eq!(maps(), early_maps);
+    assert_eq!(felis.pinned("vips").len(), 3);
     assert!(
         late.descriptors <= early.descriptors + 4 && late.threads <= early.threads + 1,
         "{early:?} {late:?}"

@@ -36,11 +36,10 @@ fn bird_holds_every_attribute_and_can_ask_for_the_routes_again() {
     );
     for prefix in [V4, V6] {
         let route = bird.wait_for_route("edge1", prefix);
-        assert_eq!([route.path, route.med], ["65001 65001 65001", "7"]);
-        assert_eq!(
-            [route.communities, route.large_communities],
-            ["(65001,100) (65535,65281)", "(65001, 1, 2)"]
-        );
+        assert_eq!(route.path, "65001 65001 65001");
+        assert_eq!(route.med, "7");
+        assert_eq!(route.communities, "(65001,100) (65535,65281)");
+        assert_eq!(route.large_communities, "(65001, 1, 2)");
     }
     assert_has(
         site.router.run("ip route show 198.51.100.10"),
@@ -49,10 +48,8 @@ fn bird_holds_every_attribute_and_can_ask_for_the_routes_again() {
     bird.ask("reload in edge1");
     wait_eq(|| bird.changes("edge1"), (4, 0));
     let negotiated = &peer(&felis)["negotiated"];
-    assert_eq!(
-        (&negotiated["families"], &negotiated["hold_time_seconds"]),
-        (&json!(["ipv4", "ipv6"]), &json!(90))
-    );
+    assert_eq!(negotiated["families"], json!(["ipv4", "ipv6"]));
+    assert_eq!(negotiated["hold_time_seconds"], json!(90));
 
     bird.ask("disable edge1 \"back at \x07noon\"");
     wait_eq(
@@ -74,7 +71,8 @@ fn ibgp_has_an_empty_path_and_a_local_preference() {
         &format!("{}{}", HEAD.replace("65000", "65001"), web()),
     );
     let route = bird.wait_for_route("edge", V4);
-    assert_eq!([route.path, route.local_pref], ["", "150"]);
+    assert_eq!(route.path, "");
+    assert_eq!(route.local_pref, "150");
     felis.cli("drain").expect(0, "drained the node");
     wait_eq(|| bird.wait_for_route("edge", V6).local_pref, "50");
     assert_eq!(bird.routes("edge")[V6].path, "");
@@ -246,17 +244,10 @@ fn frr_holds_the_routes_runs_bfd_and_keeps_nothing_of_a_killed_node() {
         let route = wait_for("a route", || {
             Some(frr.route(prefix)).filter(|route| !route.is_null())
         });
-        assert_eq!(
-            (&route["aspath"]["string"], &route["metric"]),
-            (&json!("65001 65001 65001"), &json!(7))
-        );
-        assert_eq!(
-            [
-                &route["community"]["string"],
-                &route["largeCommunity"]["string"]
-            ],
-            ["65001:100 no-export", "65001:1:2"]
-        );
+        assert_eq!(route["aspath"]["string"], json!("65001 65001 65001"));
+        assert_eq!(route["metric"], json!(7));
+        assert_eq!(&route["community"]["string"], "65001:100 no-export");
+        assert_eq!(&route["largeCommunity"]["string"], "65001:1:2");
     }
     wait_eq(|| frr.json("show bfd peers")[0]["status"].clone(), "up");
     wait_eq(|| felis.metric("felis_bfd_session_up"), Some(1.0));

@@ -94,11 +94,9 @@ fn a_peer_with_no_capabilities_gets_ipv4_with_two_byte_asns_even_byte_by_byte() 
     peer.0.write_all(&message(4, &[])).unwrap();
 
     let origin = [0x40, 1, 1, 0];
-    let (as_trans, next_hop, as4_path) = (
-        [0x40, 2, 4, 2, 1, 0x5b, 0xa0],
-        [0x40, 3, 4, 192, 0, 2, 2],
-        [0xc0, 17, 6, 2, 1, 0, 1, 0, 10],
-    );
+    let as_trans = [0x40, 2, 4, 2, 1, 0x5b, 0xa0];
+    let next_hop = [0x40, 3, 4, 192, 0, 2, 2];
+    let as4_path = [0xc0, 17, 6, 2, 1, 0, 1, 0, 10];
     assert_eq!(
         peer.next_of(2),
         [
@@ -131,7 +129,8 @@ fn each_bad_message_gets_its_notification() {
         message[at..at + bytes.len()].copy_from_slice(bytes);
         message
     };
-    let (good, keepalive) = (open(90, &[0]), message(4, &[]));
+    let good = open(90, &[0]);
+    let keepalive = message(4, &[]);
     for (bytes, notification) in [
         (edit(good.clone(), 3, &[0]), &[1, 1][..]),
         (edit(good.clone(), 16, &[0, 18]), &[1, 2, 0, 18]),

@@ -66,9 +66,9 @@ fn step(text: &str) {
 }
 
 fn quote(text: &str) {
-    text.trim_end()
-        .lines()
-        .for_each(|line| println!("   {line}"));
+    for line in text.trim_end().lines() {
+        println!("   {line}");
+    }
 }
 
 impl Demo {
@@ -77,7 +77,8 @@ impl Demo {
             "A lab in network namespaces: a client, BIRD with ECMP, and two edge nodes that run felis",
         );
         let lab = Lab::new();
-        let (client, router) = (lab.host("client"), lab.host("router"));
+        let client = lab.host("client");
+        let router = lab.host("router");
         lab.cable(
             (&client, "eth0", "203.0.113.2/24"),
             (&router, "client", "203.0.113.1/24"),
@@ -89,7 +90,9 @@ impl Demo {
             "router id 203.0.113.1; protocol device {} protocol kernel { ipv4 { export all; }; merge paths; }"
                 .to_owned();
         let edges = [("edge1", 1), ("edge2", 5)].map(|(name, first)| {
-            let (host, gateway, address) = (lab.host(name), format!("192.0.2.{first}"), format!("192.0.2.{}", first + 1));
+    let host = lab.host(name);
+    let gateway = format!("192.0.2.{first}");
+    let address = format!("192.0.2.{}", first + 1);
             lab.cable((&host, "eth0", &format!("{address}/30")), (&router, name, &format!("{gateway}/30")));
             host.run(&format!("ip route add default via {gateway}"));
             write!(config, "protocol bgp {name} {{ local as 65000; neighbor {address} as 65001; ipv4 {{ import all; export none; }}; }}").ok();
@@ -132,10 +135,8 @@ impl Demo {
             .host
             .run(&format!("ip route add {VIP} via 192.0.2.2 table 7"));
         self.bird.host.run("ip rule add iif lo table 7");
-        let (stragglers, delivered) = (
-            Flow::start(&self.bird.host, VIP, Duration::from_millis(2)),
-            first.sink.received(),
-        );
+        let stragglers = Flow::start(&self.bird.host, VIP, Duration::from_millis(2));
+        let delivered = first.sink.received();
         self.show_rates(|[one, _]| one.0 == 0.0 && one.1 > 0.0);
         let sent = stragglers.stop();
         assert_eq!(

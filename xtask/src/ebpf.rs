@@ -120,10 +120,9 @@ fn digests() -> Result<String> {
             .iter()
             .any(|name| package.starts_with(&format!("name = \"{name}")))
         {
-            package
-                .lines()
-                .take(2)
-                .for_each(|line| sources.update(line));
+            for line in package.lines().take(2) {
+                sources.update(line);
+            }
         }
     }
     let mut text = format!("sources sha256:{:x}\n", sources.finalize());

@@ -49,7 +49,8 @@ pub fn run() -> Result<PathBuf> {
     ])?;
     install::cargo_tool("cargo-deb", "3.8.0")?;
     install::cargo_tool("cargo-generate-rpm", "0.21.1")?;
-    let (binary, out) = (shell::build(true)?, root().join("target/package"));
+    let binary = shell::build(true)?;
+    let out = root().join("target/package");
     fs::remove_dir_all(&out).ok();
     lay_out(&binary, &out.join("root"))?;
 

@@ -86,7 +86,8 @@ pub fn prepare_then_be_root(
         return Ok(env::split_paths(&files).collect());
     }
     // Asked first: building may replace this program's file.
-    let (this, files) = (env::current_exe()?, prepare()?);
+    let this = env::current_exe()?;
+    let files = prepare()?;
     if is_root() {
         return Ok(files);
     }

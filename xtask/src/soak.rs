@@ -41,17 +41,16 @@ pub fn run(options: &Options) -> Result<()> {
         install::packages(install::LAB).and_then(|()| Ok(vec![shell::build(true)?]))
     })?;
     let site = Site::new();
-    let (bird, felis) = (site.bird(), Felis::start(&site.edge, &files[0], &config(0)));
+    let bird = site.bird();
+    let felis = Felis::start(&site.edge, &files[0], &config(0));
     let _flow = Flow::start(
         &site.router,
         &Site::address(500).to_string(),
         Duration::from_millis(5),
     );
 
-    let (end, mut samples) = (
-        Instant::now() + Duration::from_mins(options.minutes),
-        Vec::new(),
-    );
+    let end = Instant::now() + Duration::from_mins(options.minutes);
+    let mut samples = Vec::new();
     for round in (1..).take_while(|_| Instant::now() < end) {
         let path = format!("/{}", round % 50);
         site.service.fail(&path);
@@ -61,20 +60,22 @@ pub fn run(options: &Options) -> Result<()> {
         );
         wait_eq(|| bird.count("edge"), u64::from(VIPS - VIPS / 50));
         match round % 10 {
-            0 => drop(bird.ask("restart edge")),
+            0 => {
+                bird.ask("restart edge");
+            }
             5 => ["drain", "undrain"]
                 .into_iter()
                 .for_each(|command| felis.cli(command).expect(0, "drained")),
-            _ => drop(felis.status()),
+            _ => {
+                felis.status();
+            }
         }
         site.service.mend(&path);
         wait_eq(|| bird.count("edge"), u64::from(VIPS));
         wait_eq(|| felis.metric("felis_config_pending_vips"), Some(0.0));
 
-        let (tasks, usage) = (
-            felis.metric("felis_probe_tasks").unwrap_or_default(),
-            felis.process.usage(),
-        );
+        let tasks = felis.metric("felis_probe_tasks").unwrap_or_default();
+        let usage = felis.process.usage();
         samples.push([
             usage.heap_bytes as f64 / 1024.0,
             usage.descriptors as f64,
@@ -104,10 +105,8 @@ pub fn run(options: &Options) -> Result<()> {
         let median = |samples: &[[f64; 4]]| {
             crate::bench::Figure::of(samples.iter().map(|sample| sample[at]).collect()).median
         };
-        let (early, late) = (
-            median(&samples[quarter..2 * quarter]),
-            median(&samples[samples.len() - quarter..]),
-        );
+        let early = median(&samples[quarter..2 * quarter]);
+        let late = median(&samples[samples.len() - quarter..]);
         println!("{name}: {early:.0} in the second quarter, {late:.0} in the last");
         ensure!(late <= early + slack, "{name} grew");
     }

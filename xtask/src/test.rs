@@ -28,7 +28,8 @@ pub fn run(options: &Options) -> Result<()> {
     } else {
         install()?;
     }
-    let (this, mut test) = (std::env::current_exe()?, cargo());
+    let this = std::env::current_exe()?;
+    let mut test = cargo();
     test.args(["test", "--locked", "--workspace", "--no-fail-fast"]);
     if !is_root() {
         eprintln!(

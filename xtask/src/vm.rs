@@ -45,7 +45,8 @@ pub fn run() -> Result<()> {
         install::packages(&[install::LAB, &tools].concat())?;
         Ok(vec![package::run()?, shell::target().join("vm")])
     })?;
-    let (deb, directory) = (&files[0], &files[1]);
+    let deb = &files[0];
+    let directory = &files[1];
     build_disk(deb, directory)?;
 
     let router = Lab::new().host("router");
@@ -134,13 +135,8 @@ fn examine(guest: &mut Guest, bird: &Bird) -> Result<()> {
     guest.answer()?;
     guest.expect("felis status", "drained: kernel")?;
     wait_eq(|| bird.count("edge1"), 2);
-    assert_eq!(
-        (
-            &*bird.routes("edge1")[VIP].communities,
-            bird.changes("edge1")
-        ),
-        ("(65535,0)", (2, 0))
-    );
+    assert_eq!(&*bird.routes("edge1")[VIP].communities, "(65535,0)");
+    assert_eq!(bird.changes("edge1"), (2, 0));
     guest.expect("felis undrain; systemctl show -P NRestarts felis", "\n0")?;
     wait_eq(|| bird.wait_for_route("edge1", VIP).path, "65001");
     Ok(())

@@ -52,10 +52,8 @@ pub fn authorize(
         return Ok(());
     }
 
-    let (path, is_read) = (
-        request.uri.path(),
-        matches!(request.method, Method::GET | Method::HEAD),
-    );
+    let path = request.uri.path();
+    let is_read = matches!(request.method, Method::GET | Method::HEAD);
     // Probes and scrapers call a node by whatever name their discovery gives it.
     let by_any_name =
         matches!(path, "/healthz" | "/readyz") || path == "/metrics" && !address.is_loopback();

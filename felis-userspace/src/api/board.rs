@@ -159,11 +159,9 @@ impl Board {
     /// Why the node is not ready.
     pub fn not_ready(&self) -> Vec<String> {
         let mut reasons = self.not_alive();
-        reasons.extend(
-            self.stopping
-                .load(Ordering::Relaxed)
-                .then(|| "felis is stopping".to_owned()),
-        );
+        if self.stopping.load(Ordering::Relaxed) {
+            reasons.push("felis is stopping".to_owned());
+        }
         for interface in lock(&self.interfaces)
             .iter()
             .filter(|interface| !interface.attached)
@@ -180,9 +178,9 @@ impl Board {
                 .filter(|(_, vip)| vip.runs.iter().any(|run| run.last.is_none()));
             text::some_of(unprobed.map(|(name, _)| name))
         });
-        reasons.extend(
-            (!unprobed.is_empty()).then(|| format!("no first check result for {unprobed}")),
-        );
+        if !unprobed.is_empty() {
+            reasons.push(format!("no first check result for {unprobed}"));
+        }
         for feed in self.neighbors.iter().filter(|feed| feed.neighbor.required) {
             let status = feed.bgp.borrow().clone();
             if status.state != SessionState::Established {

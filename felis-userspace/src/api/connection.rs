@@ -91,14 +91,10 @@ async fn respond(
 
     request.extensions_mut().insert(caller);
     progress.send_modify(|(phase, since)| {
-        (*phase, *since) = (
-            Phase::Body,
-            if *phase == Phase::Head {
-                *since
-            } else {
-                Instant::now()
-            },
-        );
+        if *phase != Phase::Head {
+            *since = Instant::now();
+        }
+        *phase = Phase::Body;
     });
     let response = router
         .call(request.map(|body| watched(body, OnDrop(progress.clone(), Phase::Replying))))

@@ -29,7 +29,8 @@ pub fn check_durations() -> HistogramVec {
 }
 
 pub fn render(board: &Board) -> String {
-    let (mut page, vips) = (Page::default(), board.vips());
+    let mut page = Page::default();
+    let vips = board.vips();
     page.gauge("build_info", "The version that runs.", |add| {
         add(
             &[("version", crate::VERSION), ("commit", crate::COMMIT)],
@@ -192,9 +193,9 @@ impl Page {
             },
         );
         self.gauge("check_healthy", "Whether the check is healthy.", |add| {
-            runs(vips).for_each(|(labels, run)| {
-                add(&labels, number(run.tally.health == Health::Healthy))
-            });
+            for (labels, run) in runs(vips) {
+                add(&labels, number(run.tally.health == Health::Healthy));
+            }
         });
     }
 
@@ -289,12 +290,12 @@ impl Page {
     }
 
     fn config(&mut self, vips: &[Arc<VipStatus>], board: &Board) {
-        let (config, reloads) = (lock(&board.config).clone(), *lock(&board.reloads));
+        let config = lock(&board.config).clone();
+        let reloads = *lock(&board.reloads);
         self.counter("config_reload_total", "Reloads, by outcome.", |add| {
-            view::Outcome::ALL
-                .into_iter()
-                .zip(reloads)
-                .for_each(|(outcome, n)| add(&[("result", outcome.as_str())], n as f64));
+            for (outcome, n) in view::Outcome::ALL.into_iter().zip(reloads) {
+                add(&[("result", outcome.as_str())], n as f64);
+            }
         });
         let succeeded = config
             .last_reload

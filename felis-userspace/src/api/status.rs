@@ -46,7 +46,8 @@ impl Selection {
 }
 
 pub fn status(board: &Board, selection: &Selection) -> view::Status {
-    let (all, reading) = (board.vips(), board.traffic());
+    let all = board.vips();
+    let reading = board.traffic();
     let mut selected: Vec<_> = all.iter().filter(selection.matcher()).collect();
     let matched = selected.len();
     if let Some(limit) = selection.limit {
@@ -65,7 +66,8 @@ pub fn status(board: &Board, selection: &Selection) -> view::Status {
         .iter()
         .filter(|vip| vip.shadow.is_some())
         .map(|vip| vip.definition.name.clone());
-    let (config, drains) = (lock(&board.config).clone(), lock(&board.drains).clone());
+    let config = lock(&board.config).clone();
+    let drains = lock(&board.drains).clone();
     let interfaces = lock(&board.interfaces).clone();
     view::Status {
         version: crate::VERSION.into(),
@@ -104,7 +106,8 @@ pub fn hostname() -> String {
 }
 
 pub fn traffic(board: &Board) -> view::TrafficSample {
-    let (vips, reading) = (board.vips(), board.traffic().unwrap_or_default());
+    let vips = board.vips();
+    let reading = board.traffic().unwrap_or_default();
     let uptime_seconds = board.started.elapsed().as_secs_f64();
     let vips = vips.iter().map(|vip| view::VipTraffic {
         name: vip.definition.name.clone(),
@@ -200,10 +203,8 @@ fn check(run: &Run, shadow: bool) -> view::Check {
 }
 
 fn peer(feed: &NeighborFeed) -> view::Peer {
-    let (status, bfd) = (
-        feed.bgp.borrow().clone(),
-        feed.bfd.as_ref().map(|bfd| *bfd.borrow()),
-    );
+    let status = feed.bgp.borrow().clone();
+    let bfd = feed.bfd.as_ref().map(|bfd| *bfd.borrow());
     view::Peer {
         name: feed.neighbor.name.clone(),
         address: feed.neighbor.address.to_string(),

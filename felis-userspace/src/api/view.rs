@@ -94,7 +94,8 @@ pub struct Probe {
 
 impl Probe {
     pub fn new(name: Name, report: &Report) -> Self {
-        let (result, detail) = (report.outcome.as_str().into(), report.detail.to_string());
+        let result = report.outcome.as_str().into();
+        let detail = report.detail.to_string();
         Self {
             name,
             result,

@@ -61,7 +61,8 @@ pub struct Datagram {
 }
 
 pub fn receive(socket: &impl AsRawFd, buffer: &mut [u8]) -> io::Result<Datagram> {
-    let (mut buffers, mut control) = ([IoSliceMut::new(buffer)], nix::cmsg_space!(libc::c_int));
+    let mut buffers = [IoSliceMut::new(buffer)];
+    let mut control = nix::cmsg_space!(libc::c_int);
     let message = recvmsg::<SockaddrStorage>(
         socket.as_raw_fd(),
         &mut buffers,

@@ -94,7 +94,9 @@ impl Session {
     fn enter(&mut self, state: State, diagnostic: Diagnostic) -> bool {
         let was_up = self.state == State::Up;
         // The neighbor hears of a new state at once.
-        (self.state, self.diagnostic, self.sent_at) = (state, diagnostic, None);
+        self.state = state;
+        self.diagnostic = diagnostic;
+        self.sent_at = None;
         // Coming up changes our interval, and a change takes a poll sequence (section 6.8.3).
         self.polling = state == State::Up && self.config.transmit < Self::SLOW;
         was_up
@@ -185,7 +187,8 @@ impl Session {
             } else {
                 1.0
             };
-            (self.sent_at, self.jitter) = (Some(now), 0.75 + self.random.f64() * (most - 0.75));
+            self.sent_at = Some(now);
+            self.jitter = 0.75 + self.random.f64() * (most - 0.75);
         }
         Some(Packet {
             diagnostic: self.diagnostic,

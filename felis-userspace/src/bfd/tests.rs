@@ -49,7 +49,9 @@ impl Pair {
             while let Some((from, packet)) =
                 (0..2).find_map(|from| Some((from, self.ends[from].poll_transmit(now)?)))
             {
-                self.sent.extend((from == 0).then_some((now, packet)));
+                if from == 0 {
+                    self.sent.push((now, packet));
+                }
                 let change = connected.then(|| {
                     self.ends[1 - from].receive(&Packet::decode(&packet.encode()).unwrap(), now)
                 });
@@ -96,10 +98,8 @@ fn it_is_slow_while_down_polls_when_it_comes_up_and_then_keeps_the_slower_ends_p
             .all(|(_, packet)| packet.state == State::Up && !packet.poll)
     );
     let gaps = pair.gaps();
-    assert_eq!(
-        (gaps.iter().min(), gaps.iter().max()),
-        (Some(&75), Some(&99))
-    );
+    assert_eq!(gaps.iter().min(), Some(&75));
+    assert_eq!(gaps.iter().max(), Some(&99));
 }
 
 #[test]

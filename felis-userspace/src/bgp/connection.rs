@@ -62,7 +62,9 @@ impl Connection {
     pub fn new(ours: Open, keepalive: Duration, addresses: Addresses, now: Instant) -> Self {
         let mut outbox = Vec::new();
         ours.encode(&mut outbox);
-        let (phase, inbox, hold) = (Phase::OpenSent, Vec::new(), Self::OPEN_WAIT);
+        let phase = Phase::OpenSent;
+        let inbox = Vec::new();
+        let hold = Self::OPEN_WAIT;
         Self {
             ours,
             phase,
@@ -95,7 +97,8 @@ impl Connection {
     ) -> (Vec<Progress>, Option<Failure>) {
         let mut inbox = std::mem::take(&mut self.inbox);
         inbox.extend_from_slice(bytes);
-        let (mut rest, mut progress) = (&inbox[..], Vec::new());
+        let mut rest = &inbox[..];
+        let mut progress = Vec::new();
         let failure = loop {
             match packet::decode(&mut rest).map_err(Failure::Sent) {
                 Ok(None) => break None,
@@ -204,14 +207,12 @@ impl Connection {
             self.ours.capabilities.extended_next_hop && theirs.capabilities.extended_next_hop
         });
         let ipv4 = ipv4.map(NextHop::Ipv4);
-        let (families, ipv4) = (
-            self.families(theirs),
-            if ipv4_is_configured {
-                ipv4
-            } else {
-                extended.or(ipv4)
-            },
-        );
+        let families = self.families(theirs);
+        let ipv4 = if ipv4_is_configured {
+            ipv4
+        } else {
+            extended.or(ipv4)
+        };
         PerFamily::from_fn(|family| match family {
             Family::Ipv4 if !families[family] => Err("the session does not carry IPv4"),
             Family::Ipv6 if !families[family] => Err("the session does not carry IPv6"),

@@ -132,10 +132,8 @@ impl Open {
         const CAPABILITIES: u8 = 2;
         let malformed = Code::MALFORMED_OPEN;
         let [version, a, b, c, d, id @ ..] = take::<9>(&mut body).ok_or(malformed)?;
-        let (asn, hold_seconds) = (
-            Asn(u16::from_be_bytes([a, b]).into()),
-            u16::from_be_bytes([c, d]),
-        );
+        let asn = Asn(u16::from_be_bytes([a, b]).into());
+        let hold_seconds = u16::from_be_bytes([c, d]);
         let mut open = Self {
             asn,
             hold_seconds,
@@ -188,8 +186,8 @@ impl Open {
             }
             64 => capabilities.graceful_restart = true,
             65 => {
-                (capabilities.four_byte_asn, self.asn) =
-                    (true, Asn(u32::from_be_bytes(value.try_into().ok()?)))
+                capabilities.four_byte_asn = true;
+                self.asn = Asn(u32::from_be_bytes(value.try_into().ok()?));
             }
             _ => {}
         }

@@ -75,7 +75,8 @@ impl<'a> Driver<'a> {
 
     /// Does a bounded amount of everything that can be done now. Returns which sides have more to write.
     fn step(&mut self) -> [bool; 2] {
-        let (now, rib) = (Instant::now(), self.speaker.rib.borrow());
+        let now = Instant::now();
+        let rib = self.speaker.rib.borrow();
         self.act();
         if let Some(stream) = self.peer.accepted.take() {
             self.adopt(Side::Incoming, stream);
@@ -129,7 +130,8 @@ impl<'a> Driver<'a> {
     }
 
     fn act(&mut self) {
-        let (peer, speaker) = (self.peer, self.speaker);
+        let peer = self.peer;
+        let speaker = self.speaker;
         while self.farewells.try_join_next().is_some() {}
         while let Some(action) = { peer.session.borrow_mut().poll_action() } {
             match action {

@@ -82,10 +82,12 @@ impl Advertised {
 
     pub fn set_next_hops(&mut self, next_hops: PerFamily<Option<NextHop>>, rib: &Rib) {
         let before = std::mem::replace(&mut self.next_hops, next_hops);
-        Family::BOTH
+        for family in Family::BOTH
             .into_iter()
             .filter(|f| before[*f] != next_hops[*f])
-            .for_each(|family| self.resend(family, rib));
+        {
+            self.resend(family, rib);
+        }
     }
 
     /// A route refresh (RFC 2918). It is only noted, so that a flood of requests costs no more than one.
@@ -94,13 +96,16 @@ impl Advertised {
     }
 
     fn resend(&mut self, family: Family, rib: &Rib) {
-        self.sent
+        for (_, sent) in self
+            .sent
             .iter_mut()
             .filter(|(prefix, _)| Family::of(prefix) == family)
-            .for_each(|(_, sent)| *sent = None);
-        rib.prefixes()
-            .filter(|prefix| Family::of(prefix) == family)
-            .for_each(|prefix| self.reconsider(prefix, rib));
+        {
+            *sent = None;
+        }
+        for prefix in rib.prefixes().filter(|prefix| Family::of(prefix) == family) {
+            self.reconsider(prefix, rib);
+        }
     }
 
     pub fn reconsider(&mut self, prefix: IpNet, rib: &Rib) {
@@ -140,10 +145,9 @@ impl Advertised {
 
         if self.to_announce.is_empty() {
             let owed = std::mem::take(&mut self.owes_refresh);
-            Family::BOTH
-                .into_iter()
-                .filter(|family| owed[*family])
-                .for_each(|family| self.resend(family, rib));
+            for family in Family::BOTH.into_iter().filter(|family| owed[*family]) {
+                self.resend(family, rib);
+            }
         }
         let mut groups: Vec<(Family, &Attributes, Vec<IpNet>)> = Vec::new();
         let mut positions = HashMap::new();
@@ -168,10 +172,9 @@ impl Advertised {
         }
         if self.to_announce.is_empty() {
             let owed = std::mem::take(&mut self.owes_end_of_rib);
-            Family::BOTH
-                .into_iter()
-                .filter(|family| owed[*family])
-                .for_each(|family| update::end_of_rib(family, out));
+            for family in Family::BOTH.into_iter().filter(|family| owed[*family]) {
+                update::end_of_rib(family, out);
+            }
         }
     }
 }

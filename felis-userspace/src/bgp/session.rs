@@ -148,7 +148,9 @@ impl Session {
                 Progress::Opened(theirs) => self.resolve_collision(side, &theirs),
                 Progress::Established if self.connections[side as usize].is_some() => {
                     self.discard(side.other(), Some(&Code::COLLISION.into()));
-                    (self.up, self.since, self.misses) = (true, now, 0);
+                    self.up = true;
+                    self.since = now;
+                    self.misses = 0;
                     self.actions.push_back(Action::Up { side, send_hold });
                 }
                 Progress::Established => {}
@@ -217,7 +219,8 @@ impl Session {
         self.retry_at = now + delay.mul_f64(self.jitter());
 
         if was_up {
-            (self.since, self.flaps) = (now, self.flaps + 1);
+            self.since = now;
+            self.flaps = self.flaps + 1;
             self.actions.push_back(Action::Down(failure.clone()));
         } else if self.up || self.connections.iter().any(Option::is_some) {
             // The other connection is the one that matters.
@@ -248,7 +251,8 @@ impl Session {
 
     /// Says goodbye, and neither dials nor accepts again.
     pub fn stop(&mut self, message: &str) {
-        (self.stopped, self.up) = (true, false);
+        self.stopped = true;
+        self.up = false;
         for side in Side::BOTH {
             self.discard(side, Some(&Notification::shutdown(message)));
         }
@@ -256,10 +260,9 @@ impl Session {
 
     /// What `rib` wants for `prefix` may have changed.
     pub fn reconsider(&mut self, prefix: IpNet, rib: &Rib) {
-        self.connections
-            .iter_mut()
-            .flatten()
-            .for_each(|connection| connection.reconsider(prefix, rib));
+        for connection in self.connections.iter_mut().flatten() {
+            connection.reconsider(prefix, rib);
+        }
     }
 
     pub fn set_addresses(&mut self, side: Side, addresses: Addresses, rib: &Rib) {

@@ -142,11 +142,13 @@ impl Speaker {
             for change in changes.by_ref().take(slice) {
                 let mut rib = self.rib.borrow_mut();
                 let prefix = apply(&mut rib, change);
-                self.peers
-                    .iter()
-                    .for_each(|peer| peer.session.borrow_mut().reconsider(prefix, &rib));
+                for peer in &self.peers {
+                    peer.session.borrow_mut().reconsider(prefix, &rib);
+                }
             }
-            self.peers.iter().for_each(|peer| peer.wake.notify_one());
+            for peer in &self.peers {
+                peer.wake.notify_one();
+            }
             if changes.len() == 0 {
                 return;
             }
@@ -157,8 +159,9 @@ impl Speaker {
     /// Counts our own ticks without a beat rather than the time, so that a pause of the whole process is not taken
     /// for a stuck engine.
     async fn hold_lease(&self, engine: &Pulse) {
-        let (mut ticker, mut last_beat, mut silent_ticks) =
-            (Pulse::ticker(), engine.last_beat(), 0_u32);
+        let mut ticker = Pulse::ticker();
+        let mut last_beat = engine.last_beat();
+        let mut silent_ticks = 0_u32;
         loop {
             ticker.tick().await;
             let before = std::mem::replace(&mut last_beat, engine.last_beat());

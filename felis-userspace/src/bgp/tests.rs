@@ -28,7 +28,8 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
-        let (config, now) = (with_vips("[]"), Instant::now());
+        let config = with_vips("[]");
+        let now = Instant::now();
         Self {
             session: Session::new(
                 &config.router,
@@ -102,13 +103,8 @@ fn of_two_connections_the_one_opened_by_the_higher_identifier_stays() {
         for side in Side::BOTH {
             bench.hear(side, packet::encode_keepalive);
         }
-        assert_eq!(
-            (
-                bench.session.status().state,
-                bench.session.status().last_failure
-            ),
-            (SessionState::Established, None)
-        );
+        assert_eq!(bench.session.status().state, SessionState::Established);
+        assert_eq!(bench.session.status().last_failure, None);
         assert!(
             !bench
                 .session
@@ -176,12 +172,10 @@ fn the_smaller_hold_time_sets_both_timers_and_zero_sets_none() {
         assert!(bench.wait() <= Duration::from_secs(3));
         assert!(matches!(bench.sent()[..], [Message::Keepalive] | []));
     }
+    assert_eq!(bench.now - started, Duration::from_secs(9));
     assert_eq!(
-        (bench.now - started, bench.session.status().last_failure),
-        (
-            Duration::from_secs(9),
-            Some(Failure::Sent(Code::HOLD_TIMER_EXPIRED.into()))
-        )
+        bench.session.status().last_failure,
+        Some(Failure::Sent(Code::HOLD_TIMER_EXPIRED.into()))
     );
     bench.establish(0);
     assert_eq!(bench.session.poll_timeout(), None);
@@ -193,7 +187,8 @@ fn a_stalled_neighbor_piles_nothing_up_and_meets_the_send_hold_timer() {
     bench.establish(9);
     let vip =
         with_vips("[{ name: v, prefix: 198.51.100.1, check: { type: always } }]").vips["v"].clone();
-    let (started, mut most) = (bench.now, 0);
+    let started = bench.now;
+    let mut most = 0;
     while bench.session.status().state == SessionState::Established {
         for route in [Some(vip.policy.normal.clone()), None]
             .into_iter()
@@ -212,7 +207,8 @@ fn a_stalled_neighbor_piles_nothing_up_and_meets_the_send_hold_timer() {
         bench.hear(Side::Outgoing, packet::encode_keepalive);
         bench.wait();
     }
-    assert_eq!((most, bench.now - started), (46, Duration::from_secs(18)));
+    assert_eq!(most, 46);
+    assert_eq!(bench.now - started, Duration::from_secs(18));
     assert_eq!(
         bench.session.status().last_failure.unwrap().to_string(),
         "sent Send Hold Timer Expired (8/0)"

@@ -122,7 +122,8 @@ impl Dialect {
         let needs_as4_path =
             hops > 0 && !self.four_byte_asn && self.asn.as_two_bytes() == Asn::TRANS;
 
-        let (mut standard, mut large) = (Vec::new(), Vec::new());
+        let mut standard = Vec::new();
+        let mut large = Vec::new();
         for community in &attributes.communities {
             match *community {
                 Community::Standard(value) => standard.push(community::Community::new(value)),

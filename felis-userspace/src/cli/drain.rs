@@ -97,7 +97,9 @@ fn wait(client: &Client, options: &arguments::Drain, out: &mut impl Write) -> Re
                 .sum::<u64>(),
         ))
     };
-    let (deadline, mut before, mut quiet) = (Instant::now() + options.timeout, sample()?, 0);
+    let deadline = Instant::now() + options.timeout;
+    let mut before = sample()?;
+    let mut quiet = 0;
     loop {
         std::thread::sleep(Duration::from_secs(1));
         let now = sample()?;

@@ -94,10 +94,8 @@ fn dispatch(command: Command) -> Result<Answer> {
         }
         Command::Validate { file } => {
             let config = load(&file.config, &mut Builder::default())?;
-            let (vips, prefixes) = (
-                count(config.vips.len(), "VIP"),
-                count(config.prefixes().count(), "prefix"),
-            );
+            let vips = count(config.vips.len(), "VIP");
+            let prefixes = count(config.prefixes().count(), "prefix");
             let neighbors = count(config.bgp.neighbors.len(), "neighbor");
             writeln!(
                 out,

@@ -58,7 +58,8 @@ pub fn print<const N: usize>(
             .max()
             .unwrap_or(0)
     });
-    let (colour, mut out) = (has_colour(), io::BufWriter::new(out));
+    let colour = has_colour();
+    let mut out = io::BufWriter::new(out);
     for (number, row) in rows.iter().enumerate() {
         let cells = row
             .iter()

@@ -109,10 +109,8 @@ impl Screen {
             .map(|vip| (&vip.name, vip.traffic))
             .collect();
         let vips = now.vips.iter().map(|vip| {
-            let (old, new) = (
-                figures(before.get(&vip.name).copied().unwrap_or(vip.traffic)),
-                figures(vip.traffic),
-            );
+            let old = figures(before.get(&vip.name).copied().unwrap_or(vip.traffic));
+            let new = figures(vip.traffic);
             (
                 vip.name.clone(),
                 vip.state_name,

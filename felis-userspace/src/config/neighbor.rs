@@ -32,7 +32,8 @@ pub(super) fn resolve(
         }
         tables => {
             for table in tables.into_iter().flatten() {
-                let (name_span, address_span) = (table.name.span, table.address.span);
+                let name_span = table.name.span;
+                let address_span = table.address.span;
                 let Some(neighbor) = table.resolve(router, listen, reader) else {
                     continue;
                 };
@@ -152,7 +153,8 @@ impl NeighborTable {
                 "`local_address` and `address` must be of one family",
             );
         }
-        let (router, asn) = (router?, self.peer_asn.value?);
+        let router = router?;
+        let asn = self.peer_asn.value?;
         let usual_source = match address.ip {
             IpAddr::V4(_) => router.local_ipv4.map(IpAddr::from),
             IpAddr::V6(_) => router

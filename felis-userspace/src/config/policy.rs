@@ -177,10 +177,8 @@ impl PolicyTable {
         neighbors: Option<&BTreeSet<Name>>,
         reader: &mut Reader,
     ) -> Option<Policy> {
-        let (announce, worse) = (
-            self.announce.or_empty(reader)?,
-            self.lower_priority.or_empty(reader)?,
-        );
+        let announce = self.announce.or_empty(reader)?;
+        let worse = self.lower_priority.or_empty(reader)?;
         let span = if worse.communities.given {
             worse.communities.span
         } else {
@@ -206,7 +204,8 @@ impl PolicyTable {
         let mut drained = lower.clone();
         drained.communities.insert(Community::GRACEFUL_SHUTDOWN);
         if drained.community_bytes() > Attributes::COMMUNITY_BYTES {
-            let (needed, room) = (drained.community_bytes(), Attributes::COMMUNITY_BYTES);
+            let needed = drained.community_bytes();
+            let room = Attributes::COMMUNITY_BYTES;
             let message = format!(
                 "these communities take {needed} bytes, and a 4,096-byte UPDATE has room for {room}"
             );

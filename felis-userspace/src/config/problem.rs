@@ -39,10 +39,8 @@ impl Problem {
             offending,
         } = place;
         let gutter = " ".repeat(line.to_string().len());
-        let (indent, marks) = (
-            " ".repeat(before.chars().count()),
-            "^".repeat(offending.chars().count().max(1)),
-        );
+        let indent = " ".repeat(before.chars().count());
+        let marks = "^".repeat(offending.chars().count().max(1));
         let heading = format!("{}:{line}:{column}: {}", self.file.display(), self.message);
         format!("{heading}\n  {line} | {before}{offending}\n  {gutter} | {indent}{marks}")
     }
@@ -101,9 +99,9 @@ impl Invalid {
             .iter()
             .map(|error| format!("error: {}", error.illustrated()))
             .collect();
-        parts.extend(
-            (self.omitted > 0).then(|| format!("and {}", count(self.omitted, "more error"))),
-        );
+        if self.omitted > 0 {
+            parts.push(format!("and {}", count(self.omitted, "more error")));
+        }
         parts.join("\n")
     }
 }
@@ -139,7 +137,8 @@ impl Excerpts<'_> {
     pub fn problems(&self, mut found: Vec<(Span, String)>) -> Vec<Problem> {
         found.sort();
         found.dedup();
-        let (mut line, mut counted) = (1, 0);
+        let mut line = 1;
+        let mut counted = 0;
         let problems = found.into_iter().map(|(span, message)| {
             let start = self.source.floor_char_boundary(span.range().start);
             line += self.source[counted..start].matches('\n').count();
@@ -166,7 +165,8 @@ impl Excerpts<'_> {
             .source
             .floor_char_boundary(end.min(bounds.end).min(start + CONTEXT).max(start));
         let column = self.source[bounds.start..start].chars().count() + 1;
-        let (before, offending) = (self.blanked(from, start), self.blanked(start, end));
+        let before = self.blanked(from, start);
+        let offending = self.blanked(start, end);
         let before = before
             .strip_suffix("***")
             .filter(|_| offending.starts_with("***"))

@@ -100,10 +100,9 @@ fn yaml_merges_and_bare_communities_mean_what_their_author_meant() {
         .unwrap()
         .config;
     let second = &config.bgp.neighbors[1];
-    assert_eq!(
-        (&*second.name, second.asn, second.bfd.unwrap().transmit),
-        ("tor-b", Asn(65000), Duration::from_millis(100))
-    );
+    assert_eq!(&*second.name, "tor-b");
+    assert_eq!(second.asn, Asn(65000));
+    assert_eq!(second.bfd.unwrap().transmit, Duration::from_millis(100));
     let communities = [
         Community::Standard(0xfde9_029a),
         Community::Standard(0xffff_ff01),
@@ -123,10 +122,9 @@ fn placeholders_hold_any_text_work_without_quotes_and_are_not_sought_in_comments
     for config in [read("a.toml", toml), read("a.yaml", yaml)].map(|loaded| loaded.unwrap().config)
     {
         let neighbor = &config.bgp.neighbors[0];
-        assert_eq!(
-            (config.router.asn, neighbor.asn, &*neighbor.name),
-            (Asn(65001), Asn(65546), "%{ASN}")
-        );
+        assert_eq!(config.router.asn, Asn(65001));
+        assert_eq!(neighbor.asn, Asn(65546));
+        assert_eq!(&*neighbor.name, "%{ASN}");
         assert_eq!(
             neighbor.password.as_ref().unwrap().expose(),
             "<a\"b' #{x}: %{ASN}\\>"
@@ -246,10 +244,8 @@ fn a_full_url_names_the_server_and_the_connection_goes_to_the_vip() {
     let Probe::Http(http) = &config.vips["a"].checks[0].probe else {
         panic!()
     };
-    assert_eq!(
-        (http.server.to_string(), http.target.to_string()),
-        ("[2001:db8:f::1]:8443".into(), "/?x=1".into())
-    );
+    assert_eq!(http.server.to_string(), "[2001:db8:f::1]:8443");
+    assert_eq!(http.target.to_string(), "/?x=1");
     assert_eq!(
         http.tls.as_ref().unwrap().server_name.to_string(),
         "web.example"
@@ -288,7 +284,8 @@ fn what_a_reload_leaves_alone_is_shared_with_what_runs() {
             vip("edited", 2)
         )
     };
-    let (old, file) = (with_vips(&vips(1)), format!("{HEAD}vips: {}", vips(2)));
+    let old = with_vips(&vips(1));
+    let file = format!("{HEAD}vips: {}", vips(2));
     let context = Context {
         environment: &|_| None,
         running: Some(&old),

@@ -127,7 +127,9 @@ pub(super) fn resolve(
     neighbors: &[Name],
     reader: &mut Reader,
 ) -> Result<BTreeMap<Name, Arc<Vip>>, Malformed> {
-    let (mut vips, mut names, mut owners) = (Vec::new(), HashSet::new(), HashMap::new());
+    let mut vips = Vec::new();
+    let mut names = HashSet::new();
+    let mut owners = HashMap::new();
     document.each_vip(|node| {
         // Read even past the limit, since that is what finds its secrets.
         let Some(table) = VipTable::read(node, reader).filter(|_| owners.len() <= limits::PREFIXES)
@@ -175,7 +177,8 @@ impl VipTable {
             .or_empty(reader)
             .and_then(|policy| policy.resolve(audience.as_ref(), reader));
 
-        let (managed, interface) = (self.manage_address.is_on(), self.local_interface.value);
+        let managed = self.manage_address.is_on();
+        let interface = self.local_interface.value;
         if managed && prefixes.iter().any(|prefix| host_address(prefix).is_none()) {
             reader.error(
                 self.manage_address.span,

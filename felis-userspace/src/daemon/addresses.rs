@@ -53,7 +53,8 @@ impl Addresses {
 
     /// Follows the engine's claims, and restores what vanishes.
     pub async fn keep(self, claims: Arc<Claims>, network: host::Shared) {
-        let (mut changes, mut known_errors) = (network.changes(), Vec::new());
+        let mut changes = network.changes();
+        let mut known_errors = Vec::new();
         loop {
             tokio::select! {
                 () = claims.addresses.posted() => {}

@@ -70,7 +70,8 @@ impl Handle {
 
 impl Core {
     pub async fn run_until(&mut self, inputs: &mut Inputs, end: impl Future) {
-        let (mut end, mut ticker) = (std::pin::pin!(end), Pulse::ticker());
+        let mut end = std::pin::pin!(end);
+        let mut ticker = Pulse::ticker();
         let mut findings = Vec::new();
         loop {
             tokio::select! {
@@ -96,7 +97,8 @@ impl Core {
             askers,
         } in findings.drain(..)
         {
-            let (result, detail) = (report.outcome.as_str(), &report.detail);
+            let result = report.outcome.as_str();
+            let detail = &report.detail;
             tracing::debug!(vip = &*vip, r#type = kind.as_str(), result, took = ?report.took, "probed: {detail}");
             if report.outcome != Outcome::Unmade {
                 let create = || {
@@ -175,7 +177,8 @@ impl Core {
 
     /// Opens the filter before a route goes out, and closes it after the withdrawal is on its way.
     fn steer(&mut self, outputs: &[Output]) {
-        let (mut routes, mut closing) = (Vec::new(), Vec::new());
+        let mut routes = Vec::new();
+        let mut closing = Vec::new();
         for output in outputs {
             match output {
                 Output::Route(prefix, route) => routes.push((*prefix, route.clone())),
@@ -220,7 +223,9 @@ impl Core {
     }
 
     fn tell_of_transition(&self, vip: Name, from: State, to: State, reason: &str) {
-        let (name, was, now) = (&*vip, from.as_str(), to.as_str());
+        let name = &*vip;
+        let was = from.as_str();
+        let now = to.as_str();
         if to == State::Announced {
             tracing::info!(vip = name, from = was, to = now, reason, "VIP {now}");
         } else {

@@ -68,19 +68,18 @@ impl DrainLock {
         core: &Handle,
     ) -> Result<(), String> {
         let _turn = self.turn.lock().await;
-        let (before, drain) = (lock(&board.drains).clone(), drain.map(Arc::new));
+        let before = lock(&board.drains).clone();
+        let drain = drain.map(Arc::new);
         let mut drains = before.clone();
         drains.set(vip.as_ref(), drain.clone());
         if drains == before {
             return Ok(());
         }
-        let (path, stored) = (
-            self.path.clone(),
-            Stored {
-                version: VERSION,
-                drains: drains.clone(),
-            },
-        );
+        let path = self.path.clone();
+        let stored = Stored {
+            version: VERSION,
+            drains: drains.clone(),
+        };
         let write = move || {
             host::write_atomically(
                 &path,

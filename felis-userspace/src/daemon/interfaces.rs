@@ -52,7 +52,8 @@ impl Scout {
     }
 
     async fn look(&self) -> (Vec<String>, Own) {
-        let (mut names, mut own) = (Vec::new(), Own::default());
+        let mut names = Vec::new();
+        let mut own = Own::default();
         own.sessions.extend(self.listen);
         for neighbor in &self.neighbors {
             own.sessions.extend(neighbor.source);
@@ -100,7 +101,8 @@ pub struct Interfaces {
 impl Interfaces {
     /// Decides where to attach, and does not attach yet.
     pub async fn choose(config: &Config, program: Arc<Program>, scout: Scout) -> Result<Self> {
-        let (mode, is_automatic) = (config.xdp.mode, config.xdp.interfaces.is_none());
+        let mode = config.xdp.mode;
+        let is_automatic = config.xdp.interfaces.is_none();
         let mut chosen = Self {
             program,
             scout,
@@ -178,7 +180,8 @@ impl Interfaces {
             }
             Some(link) => {
                 // A driver may take seconds.
-                let (program, mode) = (self.program.clone(), self.mode);
+                let program = self.program.clone();
+                let mode = self.mode;
                 let Ok(attached) =
                     tokio::task::spawn_blocking(move || program.attach(&link, mode)).await
                 else {

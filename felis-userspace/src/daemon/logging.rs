@@ -106,10 +106,8 @@ fn write_out() {
         let mut backlog = CHANGED
             .wait_while(backlog, |backlog| backlog.bytes.is_empty())
             .unwrap_or_else(PoisonError::into_inner);
-        let (bytes, dropped) = (
-            std::mem::take(&mut backlog.bytes),
-            std::mem::take(&mut backlog.dropped),
-        );
+        let bytes = std::mem::take(&mut backlog.bytes);
+        let dropped = std::mem::take(&mut backlog.dropped);
         backlog.writing = true;
         drop(backlog);
         // Past the standard library's lock on standard output, which the process would wait for as it exits. If the

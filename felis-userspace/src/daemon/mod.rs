@@ -77,7 +77,8 @@ pub fn run(options: &Options) -> Result<()> {
     let context = runtime.enter();
     // First of all, or a SIGHUP during start-up would be fatal.
     let mut signals = Signals::listen()?;
-    let (mut builder, mut watch) = (Builder::default(), Watch::default());
+    let mut builder = Builder::default();
+    let mut watch = Watch::default();
     watch.has_moved(&options.path);
     let Loaded { config, warnings } =
         config::load(&options.path, None, &mut |check| builder.verify(check))?;

@@ -15,12 +15,18 @@ pub async fn take(
 ) {
     let drain_lock = Arc::new(drain_lock);
     while let Some(order) = orders.recv().await {
-        let (drain_lock, core, board) = (drain_lock.clone(), core.clone(), board.clone());
+        let drain_lock = drain_lock.clone();
+        let core = core.clone();
+        let board = board.clone();
         match order {
-            Order::Reload { dry_run, reply } => drop(reloader.send(Message::Reload {
-                dry_run,
-                reply: Some(reply),
-            })),
+            Order::Reload { dry_run, reply } => {
+                reloader
+                    .send(Message::Reload {
+                        dry_run,
+                        reply: Some(reply),
+                    })
+                    .ok();
+            }
             Order::Drain { vip, drain, reply } => {
                 tokio::spawn(
                     async move { reply.send(drain_lock.set(vip, drain, &board, &core).await) },

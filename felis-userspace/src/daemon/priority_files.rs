@@ -24,7 +24,9 @@ pub async fn follow(claims: Arc<Claims>, core: Handle) {
             return;
         };
         for ((path, before), exists) in known.iter_mut().zip(found) {
-            news.extend((before.replace(exists) != Some(exists)).then(|| (path.clone(), exists)));
+            if before.replace(exists) != Some(exists) {
+                news.push((path.clone(), exists));
+            }
         }
         if !news.is_empty() {
             drop(core.call(move |core| core.note_files(&news)));

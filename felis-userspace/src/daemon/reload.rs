@@ -125,14 +125,16 @@ impl Reloader {
         }
         match self.prepare(&mut report) {
             Err(error) => {
-                (report.outcome, report.error) = (Outcome::Rejected, Some(format!("{error:#}")))
+                report.outcome = Outcome::Rejected;
+                report.error = Some(format!("{error:#}"));
             }
             Ok(None) => report.outcome = Outcome::Unchanged,
             Ok(Some(_)) if dry_run => {}
             Ok(Some(prepared)) => {
                 report.generation += 1;
                 if let Err(error) = self.commit(prepared) {
-                    (report.outcome, report.error) = (Outcome::Failed, Some(format!("{error:#}")));
+                    report.outcome = Outcome::Failed;
+                    report.error = Some(format!("{error:#}"));
                 }
             }
         }
@@ -163,12 +165,11 @@ impl Reloader {
         if let sections @ [_, ..] = &self.config.fixed_differences(&config)[..] {
             bail!("restart required: {} changed", sections.join(", "));
         }
-        let (prefixes, most) = (
-            config.prefixes().count(),
-            self.stager
-                .as_ref()
-                .map_or(usize::MAX, Stager::max_prefixes),
-        );
+        let prefixes = config.prefixes().count();
+        let most = self
+            .stager
+            .as_ref()
+            .map_or(usize::MAX, Stager::max_prefixes);
         ensure!(
             prefixes <= most,
             "restart required: {prefixes} prefixes are more than xdp.max_prefixes ({most})"
@@ -195,10 +196,12 @@ impl Reloader {
             |name| self.board.vip(name).map(Arc::unwrap_or_clone),
             Instant::now(),
         ) {
-            report.pending.extend(is_pending.then(|| vip.clone()));
-            report
-                .withdrawn
-                .extend((!prefixes.is_empty()).then_some(view::Withdrawal { vip, prefixes }));
+            if is_pending {
+                report.pending.push(vip.clone());
+            }
+            if !prefixes.is_empty() {
+                report.withdrawn.push(view::Withdrawal { vip, prefixes });
+            }
         }
         Ok(Some(Prepared {
             config,
@@ -289,16 +292,16 @@ impl Reloader {
         lock(&self.board.reloads)[*outcome as usize] += 1;
         let mut config = lock(&self.board.config);
         if config.generation != *generation {
-            (config.generation, config.loaded_at) = (*generation, report.at);
+            config.generation = *generation;
+            config.loaded_at = report.at;
         }
-        (config.file_changed, config.last_reload) =
-            (*outcome == Outcome::Rejected, Some(report.clone()));
+        config.file_changed = *outcome == Outcome::Rejected;
+        config.last_reload = Some(report.clone());
         drop(config);
 
-        report
-            .warnings
-            .iter()
-            .for_each(|warning| tracing::warn!("{warning}"));
+        for warning in &report.warnings {
+            tracing::warn!("{warning}");
+        }
         let lists = [
             ("added", &report.added),
             ("removed", &report.removed),

@@ -38,11 +38,9 @@ impl Daemon {
         self.stop_routing.send(()).ok();
         let last_steps = async {
             self.routing_done.await.ok();
-            self.addresses
-                .clear()
-                .await
-                .iter()
-                .for_each(|error| tracing::error!("manage_address: {error}"));
+            for error in self.addresses.clear().await.iter() {
+                tracing::error!("manage_address: {error}");
+            }
         };
         tokio::time::timeout(Duration::from_secs(20), last_steps)
             .await

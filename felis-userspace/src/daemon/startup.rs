@@ -47,7 +47,8 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
     let (drain_lock, drains) = DrainLock::open(&config.paths.state_dir)?;
     let (socket, socket_claim) = Listener::unix(&config.api.socket)?;
 
-    let (service, network) = (threads::runtime()?, host::Shared::default());
+    let service = threads::runtime()?;
+    let network = host::Shared::default();
     network.set_vips(config.prefixes());
     let netlink = service.block_on(async {
         let netlink = Netlink::open()?;
@@ -69,7 +70,8 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
     let events = Arc::new(Events::default());
     let routing = Routing::bind(&config, &network, events.clone())?;
 
-    let (feeds, meter) = (routing.feeds(&config.bgp.neighbors), filter.meter.take());
+    let feeds = routing.feeds(&config.bgp.neighbors);
+    let meter = filter.meter.take();
     let board = Arc::new(Board::new(
         config.router,
         &options.path,
@@ -97,7 +99,8 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
     let (scheduler, findings) =
         Scheduler::new(Environment::new(network.clone(), &config, descriptors))?;
     let (handle, inputs) = core::channel(findings);
-    let (routes, claims) = (Arc::new(Routes::default()), Arc::new(Claims::default()));
+    let routes = Arc::new(Routes::default());
+    let claims = Arc::new(Claims::default());
     let mut core = Core {
         engine: Engine::new(drains),
         scheduler,
@@ -107,12 +110,12 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         board: board.clone(),
         durations: Default::default(),
     };
-    Arrivals::build(&plan, &mut builder)?
-        .errands()
-        .for_each(|errand| errand(&mut core));
+    for errand in Arrivals::build(&plan, &mut builder)?.errands() {
+        errand(&mut core);
+    }
 
-    let ((reloads, messages), (orders, order_queue)) =
-        (mpsc::channel(), tokio::sync::mpsc::channel(16));
+    let (reloads, messages) = mpsc::channel();
+    let (orders, order_queue) = tokio::sync::mpsc::channel(16);
     for (listener, scope) in listeners {
         let serving = api::serve(
             listener,
@@ -140,10 +143,8 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         service.spawn(filter::relay_log(logger));
     }
 
-    let (vips, neighbors) = (
-        text::count(config.vips.len(), "VIP"),
-        text::count(config.bgp.neighbors.len(), "neighbor"),
-    );
+    let vips = text::count(config.vips.len(), "VIP");
+    let neighbors = text::count(config.bgp.neighbors.len(), "neighbor");
     tracing::info!(version = crate::VERSION, api = %config.api.listen, "started with {vips} and {neighbors}");
     let shutdown_wait = config.bgp.shutdown_wait;
     let reloader = Reloader {
@@ -158,7 +159,8 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         core: handle,
         board: board.clone(),
     };
-    let ((stop_routing, stop), (done, routing_done)) = (oneshot::channel(), oneshot::channel());
+    let (stop_routing, stop) = oneshot::channel();
+    let (done, routing_done) = oneshot::channel();
     threads::spawn("felis-reload", move || reloader.run(&messages))?;
     threads::spawn("felis-service", move || {
         service.block_on(std::future::pending())

@@ -8,7 +8,8 @@ use crate::{
 
 /// Keeps the status line current, and feeds the watchdog for as long as `/healthz` would pass.
 pub async fn report(board: Arc<Board>) {
-    let (mut ticker, mut last) = (Pulse::ticker(), String::new());
+    let mut ticker = Pulse::ticker();
+    let mut last = String::new();
     loop {
         ticker.tick().await;
         if board.not_alive().is_empty() {
@@ -24,7 +25,8 @@ pub async fn report(board: Arc<Board>) {
 }
 
 fn status_line(board: &Board) -> String {
-    let (mut states, mut pending) = ([0; 3], 0);
+    let mut states = [0; 3];
+    let mut pending = 0;
     board.with_vips(|vips| {
         for vip in vips.values() {
             states[vip.state as usize] += 1;

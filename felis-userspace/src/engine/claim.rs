@@ -59,7 +59,9 @@ impl Claims {
     ) {
         for claim in new.difference(old) {
             let holders = self.0.entry(claim.clone()).or_default();
-            outputs.extend(holders.is_empty().then(|| Output::Claim(claim.clone())));
+            if holders.is_empty() {
+                outputs.push(Output::Claim(claim.clone()));
+            }
             holders.insert(vip.clone());
         }
         for claim in old.difference(new) {

@@ -47,8 +47,12 @@ impl Drains {
     pub fn set(&mut self, vip: Option<&Name>, drain: Option<Arc<Drain>>) {
         match (vip, drain) {
             (None, drain) => self.node = drain,
-            (Some(vip), Some(drain)) => drop(self.vips.insert(vip.clone(), drain)),
-            (Some(vip), None) => drop(self.vips.remove(vip)),
+            (Some(vip), Some(drain)) => {
+                self.vips.insert(vip.clone(), drain);
+            }
+            (Some(vip), None) => {
+                self.vips.remove(vip);
+            }
         }
     }
 }

@@ -102,16 +102,18 @@ impl Tally {
         match outcome {
             Outcome::Unmade => {}
             Outcome::Pass => {
-                (self.passes, self.failures) = (self.passes.saturating_add(1), 0);
+                self.passes = self.passes.saturating_add(1);
+                self.failures = 0;
                 if self.passes >= check.rise {
                     self.health = Health::Healthy;
                 }
             }
             Outcome::Fail | Outcome::NoAddress => {
-                (self.passes, self.failures) = (0, self.failures.saturating_add(1));
+                self.passes = 0;
+                self.failures = self.failures.saturating_add(1);
                 if self.failures >= check.fall {
-                    (self.health, self.by_default) =
-                        (Health::Unhealthy, outcome == Outcome::NoAddress);
+                    self.health = Health::Unhealthy;
+                    self.by_default = outcome == Outcome::NoAddress;
                 }
             }
         }
@@ -209,12 +211,14 @@ impl Run {
     }
 
     pub(super) fn give_up(&mut self) {
-        (self.tally.health, self.tally.by_default) = (Health::Unhealthy, true);
+        self.tally.health = Health::Unhealthy;
+        self.tally.by_default = true;
     }
 
     /// Such as `check http is unhealthy: status 503, expected 200`.
     pub fn describe(&self) -> String {
-        let (name, health) = (&self.check.name, self.tally.health);
+        let name = &self.check.name;
+        let health = self.tally.health;
         match (&self.last, health) {
             (None, _) => format!("check {name} has no result yet"),
             (Some((_, last)), Health::Unknown | Health::Unhealthy)

@@ -242,10 +242,8 @@ impl Engine {
         status.promote(now, &mut self.outputs);
         status.settle(&self.around, now, &mut self.outputs);
 
-        let (next, switched) = (
-            status.deadline().filter(|_| !self.around.stopping),
-            status.shadow.is_none(),
-        );
+        let next = status.deadline().filter(|_| !self.around.stopping);
+        let switched = status.shadow.is_none();
         if next != timer {
             if let Some(at) = timer {
                 self.timers.remove(&(at, name.clone()));

@@ -19,9 +19,9 @@ impl VipStatus {
     /// Withdraws and forgets every prefix but `kept`.
     pub(super) fn trim(&mut self, kept: &[IpNet], outputs: &mut Vec<Output>) {
         let kept: HashSet<_> = kept.iter().collect();
-        self.cohorts
-            .iter_mut()
-            .for_each(|cohort| cohort.retain(|prefix| kept.contains(prefix), outputs));
+        for cohort in &mut self.cohorts {
+            cohort.retain(|prefix| kept.contains(prefix), outputs);
+        }
         self.cohorts.retain(|cohort| !cohort.prefixes.is_empty());
     }
 
@@ -141,9 +141,9 @@ impl VipStatus {
             .collect();
         self.runs.shrink_to_fit();
         self.stop_runs(runs, outputs);
-        self.cohorts
-            .iter_mut()
-            .for_each(|cohort| cohort.awaits_switch = false);
+        for cohort in &mut self.cohorts {
+            cohort.awaits_switch = false;
+        }
         self.definition = definition;
     }
 
@@ -161,9 +161,9 @@ impl VipStatus {
 
     fn stop_runs(&mut self, runs: Vec<Run>, outputs: &mut Vec<Output>) {
         for run in runs {
-            self.cohorts
-                .iter_mut()
-                .for_each(|cohort| cohort.forget(run.id));
+            for cohort in &mut self.cohorts {
+                cohort.forget(run.id);
+            }
             outputs.push(Output::Stop(run.id));
         }
     }

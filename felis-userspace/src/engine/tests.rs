@@ -79,10 +79,8 @@ fn a_verdict_outlives_its_evidence_by_thirty_seconds() {
     bench.now += Duration::from_secs(29);
     assert_eq!(bench.report(1, Outcome::Unmade), State::Announced);
     bench.now += Duration::from_secs(1);
-    assert_eq!(
-        (bench.report(1, Outcome::Unmade), bench.vip().health),
-        (State::Withdrawn, Health::Unknown)
-    );
+    assert_eq!(bench.report(1, Outcome::Unmade), State::Withdrawn);
+    assert_eq!(bench.vip().health, Health::Unknown);
     assert_eq!(bench.report(1, Outcome::Pass), State::Announced);
 }
 
@@ -154,7 +152,8 @@ fn an_event_touches_only_its_own_vip() {
             "{{ name: v{n}, prefix: 198.51.100.{n}, check: {{ type: always }}, policy: {{ lower_priority_file: /f{n} }} }}"
         )
     };
-    let (mut engine, now) = (Engine::new(Drains::default()), Instant::now());
+    let mut engine = Engine::new(Drains::default());
+    let now = Instant::now();
     let vips = with_vips(&format!("[{}, {}]", vip(1), vip(2))).vips;
     for vip in vips.into_values() {
         engine.handle_edit(Edit::Put(vip), now);

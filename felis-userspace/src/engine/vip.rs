@@ -92,9 +92,9 @@ impl VipStatus {
         let Some(run) = self.runs.iter_mut().chain(shadows).find(|run| run.id == id) else {
             return false;
         };
-        self.cohorts
-            .iter_mut()
-            .for_each(|cohort| cohort.count(run, report.outcome));
+        for cohort in &mut self.cohorts {
+            cohort.count(run, report.outcome);
+        }
         run.record(report, now);
         true
     }
@@ -113,9 +113,9 @@ impl VipStatus {
         self.health = Health::of(verdict);
         self.drain = around.drains.on(&definition.name).cloned();
         if self.health == Health::Healthy {
-            self.cohorts
-                .iter_mut()
-                .for_each(|cohort| cohort.try_to_earn(&definition.checks_policy, &self.runs));
+            for cohort in &mut self.cohorts {
+                cohort.try_to_earn(&definition.checks_policy, &self.runs);
+            }
         }
 
         let (state, route, cause) = self.decide(&definition, around);
@@ -133,8 +133,10 @@ impl VipStatus {
         if state != self.state {
             let from = std::mem::replace(&mut self.state, state);
             self.transitions[state as usize] += 1;
-            (self.since, self.transition_reason) = (now, self.reason().into());
-            let (vip, reason) = (definition.name.clone(), self.transition_reason.clone());
+            self.since = now;
+            self.transition_reason = self.reason().into();
+            let vip = definition.name.clone();
+            let reason = self.transition_reason.clone();
             outputs.push(Output::Transition {
                 vip,
                 from,
@@ -157,10 +159,8 @@ impl VipStatus {
             &policy.lower
         };
         let pessimized = |cause| (State::Pessimized, Some(lower), cause);
-        let (healthy, earned) = (
-            self.health == Health::Healthy,
-            self.cohorts.iter().any(Cohort::has_earned),
-        );
+        let healthy = self.health == Health::Healthy;
+        let earned = self.cohorts.iter().any(Cohort::has_earned);
 
         if around.stopping {
             withdrawn(Cause::Stopping)

@@ -55,9 +55,11 @@ impl Keeper {
                 match network.link(&interface.0) {
                     Some(link) if network.find(link.index, *address).is_some() => {}
                     Some(link) => missing.push((link.clone(), *address)),
-                    None => drop(errors.insert(format!(
-                        "cannot add {address}: there is no interface {interface}"
-                    ))),
+                    None => {
+                        errors.insert(format!(
+                            "cannot add {address}: there is no interface {interface}"
+                        ));
+                    }
                 }
             }
             let ours = network
@@ -82,13 +84,14 @@ impl Keeper {
             .map(|change| (true, change))
             .chain(unwanted.into_iter().map(|c| (false, c)));
         for (add, (link, address)) in changes {
-            let (verb, name) = (if add { "add" } else { "remove" }, &link.name);
+            let verb = if add { "add" } else { "remove" };
+            let name = &link.name;
             match self.change(add, link.index, address).await {
                 Ok(()) => {
                     tracing::debug!(%address, interface = name, action = verb, "managed an address")
                 }
                 Err(error) => {
-                    drop(errors.insert(format!("cannot {verb} {address} on {name}: {error}")))
+                    errors.insert(format!("cannot {verb} {address} on {name}: {error}"));
                 }
             }
         }

@@ -176,7 +176,7 @@ pub(super) fn apply(network: &mut Network, message: Message) {
                 .extend(link(&message).map(|link| (link.index, link)));
         }
         Message::DelLink(message) if is_device(&message) => {
-            drop(network.links.remove(&message.header.index))
+            network.links.remove(&message.header.index);
         }
         Message::NewAddress(message) => network.addresses.extend(address(&message)),
         Message::DelAddress(message) => {
@@ -212,7 +212,8 @@ fn link(message: &LinkMessage) -> Option<Link> {
 }
 
 fn address(message: &AddressMessage) -> Option<((u32, IpAddr, u8), Address)> {
-    let (mut ip, mut metric) = (None, 0);
+    let mut ip = None;
+    let mut metric = 0;
     for attribute in &message.attributes {
         match attribute {
             // With a peer, `Address` is the other end's.

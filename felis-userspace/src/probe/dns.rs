@@ -3,8 +3,10 @@
 use std::net::SocketAddr;
 
 use futures_util::future::BoxFuture;
-use hickory_proto::op::{Header, Message, MessageType, OpCode, Query, ResponseCode};
-use hickory_proto::serialize::binary::BinDecodable;
+use hickory_proto::{
+    op::{Header, Message, MessageType, OpCode, Query, ResponseCode},
+    serialize::binary::BinDecodable,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Attempt, Detail, Error, Measure, failed, net};

@@ -87,7 +87,8 @@ impl Grpc {
     }
 
     fn origin(&self) -> Result<http::Uri, Error> {
-        let (server, tls) = (&self.spec.server, self.spec.tls.as_ref());
+        let server = &self.spec.server;
+        let tls = self.spec.tls.as_ref();
         let named = tls.map(|tls| Endpoint {
             host: tls.server_name.clone(),
             port: server.port,

@@ -172,7 +172,8 @@ impl Connection {
         attempt.doing = "waiting for the response";
         attempt.facts.certificate_expiry = self.certificate_expiry;
         let mut request = Request::new(Empty::new());
-        (*request.method_mut(), *request.uri_mut()) = (spec.method.clone(), spec.target.clone());
+        *request.method_mut() = spec.method.clone();
+        *request.uri_mut() = spec.target.clone();
         request.headers_mut().extend(spec.headers.iter().cloned());
         let exchange = async {
             self.sender.ready().await?;
@@ -263,7 +264,8 @@ async fn search(spec: &Arc<config::Http>, body: &Bytes) -> Result<(), Error> {
     if body.len() <= 4096 || spec.text.is_none() && spec.regex.is_none() {
         return apply(spec, body);
     }
-    let (spec, body) = (spec.clone(), body.clone());
+    let spec = spec.clone();
+    let body = body.clone();
     tokio::task::spawn_blocking(move || apply(&spec, &body))
         .await
         .map_err(|error| Error::Unmade(error.to_string()))?

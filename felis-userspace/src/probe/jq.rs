@@ -172,7 +172,8 @@ pub(super) fn serve() -> io::Result<()> {
     }
     // A filter that spins must not take the daemon's processor.
     rustix::process::nice(10)?;
-    let (mut input, mut filters) = (io::stdin().lock(), HashMap::new());
+    let mut input = io::stdin().lock();
+    let mut filters = HashMap::new();
     loop {
         let mut lengths = String::new();
         if input.read_line(&mut lengths)? == 0 {
@@ -181,7 +182,8 @@ pub(super) fn serve() -> io::Result<()> {
         let mut lengths = lengths
             .split_whitespace()
             .map(|length| length.parse().unwrap_or(0));
-        let (mut code, mut body) = (String::new(), Vec::new());
+        let mut code = String::new();
+        let mut body = Vec::new();
         input
             .by_ref()
             .take(lengths.next().unwrap_or(0))

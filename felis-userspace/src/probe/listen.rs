@@ -24,7 +24,8 @@ const fn waiting_state(transport: Transport) -> u8 {
 impl Measure for Listen {
     fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
         attempt.doing = "reading the socket table";
-        let (spec, procfs) = (self.clone(), attempt.environment.procfs.clone());
+        let spec = self.clone();
+        let procfs = attempt.environment.procfs.clone();
         let search = tokio::task::spawn_blocking(move || search(&spec, &procfs));
         Box::pin(async {
             search
@@ -73,7 +74,9 @@ fn bound_to(port: u16, transport: Transport, table: &Path) -> io::Result<Vec<IpA
     for line in BufReader::new(File::open(table)?).lines().skip(1) {
         match socket(&line?) {
             Some((local, state)) if state == waiting_state(transport) => {
-                addresses.extend((local.port() == port).then(|| local.ip()));
+                if local.port() == port {
+                    addresses.push(local.ip());
+                }
             }
             // Listeners come first, and a busy host has a million connections after them.
             Some(_) if transport == Transport::Tcp => break,
@@ -86,7 +89,8 @@ fn bound_to(port: u16, transport: Transport, table: &Path) -> io::Result<Vec<IpA
 /// A line's local address and state. The address is in 32-bit words of the host's byte order.
 fn socket(line: &str) -> Option<(SocketAddr, u8)> {
     let mut fields = line.split_whitespace();
-    let ((address, port), state) = (fields.nth(1)?.split_once(':')?, fields.nth(1)?);
+    let (address, port) = fields.nth(1)?.split_once(':')?;
+    let state = fields.nth(1)?;
     let words = (0..address.len())
         .step_by(8)
         .map(|at| u32::from_str_radix(address.get(at..at + 8)?, 16).ok());
@@ -135,7 +139,8 @@ fn has_dual_stack_wildcard(port: u16, transport: Transport) -> Option<bool> {
 
     let number =
         |bytes: &[u8], at: usize| Some(u16::from_ne_bytes(*bytes.get(at..)?.first_chunk()?));
-    let (mut messages, mut answer) = (&reply[..length], None);
+    let mut messages = &reply[..length];
+    let mut answer = None;
     while number(messages, 4) == Some(SOCK_DIAG_BY_FAMILY) {
         let length = u32::from_ne_bytes(*messages.first_chunk()?) as usize;
         let message = messages.split_off(..length.max(16))?;

@@ -177,7 +177,8 @@ pub struct Probe {
 impl Probe {
     /// Probes once. The timeout covers everything.
     pub async fn run(&mut self, environment: &Arc<Environment>) -> Report {
-        let (started, timeout) = (Instant::now(), self.check.timeout);
+        let started = Instant::now();
+        let timeout = self.check.timeout;
         let report = |outcome, detail, facts| Report {
             outcome,
             detail,

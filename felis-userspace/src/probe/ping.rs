@@ -25,7 +25,8 @@ impl Measure for Ping {
                 .iter()
                 .sum::<Duration>()
                 .checked_div(trips.len().try_into().unwrap_or(0));
-            (attempt.facts.loss_ratio, attempt.facts.round_trip) = (Some(loss), mean);
+            attempt.facts.loss_ratio = Some(loss);
+            attempt.facts.round_trip = mean;
             let detail = format!("{} of {} replies from {target}", trips.len(), self.count);
             if loss <= self.max_loss_ratio {
                 Ok(detail.into())
@@ -100,7 +101,8 @@ impl Echo {
     /// Returns the round-trip time of each request that was answered in time.
     async fn volley(&self, spec: &Ping, deadline: Instant) -> Result<Vec<Duration>, Error> {
         let started = Instant::now();
-        let (mut unanswered, mut trips) = (Vec::<Option<Instant>>::new(), Vec::new());
+        let mut unanswered = Vec::<Option<Instant>>::new();
+        let mut trips = Vec::new();
         let mut buffer = [0; 128];
         for sequence in 0..spec.count {
             unanswered.push(Some(Instant::now()));

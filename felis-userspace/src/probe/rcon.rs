@@ -54,11 +54,9 @@ impl Packet {
         let ([id, kind, ..], _) = packet.as_chunks() else {
             return Ok(None);
         };
-        let (id, kind, body) = (
-            i32::from_le_bytes(*id),
-            i32::from_le_bytes(*kind),
-            &packet[8..size - 2],
-        );
+        let id = i32::from_le_bytes(*id);
+        let kind = i32::from_le_bytes(*kind);
+        let body = &packet[8..size - 2];
         *bytes = rest;
         Ok(Some(Self {
             id,

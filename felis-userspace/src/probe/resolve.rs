@@ -61,11 +61,9 @@ async fn look_up(name: &str, attempt: &mut Attempt) -> Result<Vec<IpAddr>, Error
 
     let (config, _) = resolv_conf::Config::parse_with_errors(&resolv_conf);
     let mut servers: Vec<IpAddr> = config.nameservers.iter().map(IpAddr::from).collect();
-    servers.extend(
-        servers
-            .is_empty()
-            .then_some(IpAddr::from(Ipv4Addr::LOCALHOST)),
-    );
+    if servers.is_empty() {
+        servers.push(IpAddr::from(Ipv4Addr::LOCALHOST));
+    }
     let domains = config
         .get_last_search_or_domain()
         .filter(|_| !name.ends_with('.'));
@@ -136,9 +134,9 @@ fn in_hosts(hosts: &str, name: &str) -> Vec<IpAddr> {
             .then(|| address.parse().ok())?
     });
     let mut addresses: Vec<IpAddr> = entries.collect();
-    addresses.extend(
-        (addresses.is_empty() && name == "localhost").then_some(IpAddr::from(Ipv4Addr::LOCALHOST)),
-    );
+    if addresses.is_empty() && name == "localhost" {
+        addresses.push(IpAddr::from(Ipv4Addr::LOCALHOST));
+    }
     addresses.sort_by_key(IpAddr::is_ipv6);
     addresses
 }

@@ -91,7 +91,8 @@ impl Scheduler {
     }
 
     pub fn start(&mut self, id: CheckId, vip: Name, probe: Probe) {
-        let (phase, interval) = (phase(self.started), probe.check.interval);
+        let phase = phase(self.started);
+        let interval = probe.check.interval;
         self.started += 1;
         let first = Instant::now() + interval.min(self.opening).mul_f64(phase);
         let grid = self.epoch + interval.mul_f64(phase);
@@ -167,7 +168,8 @@ struct Task {
 
 impl Task {
     async fn run(mut self, mut due: Instant) {
-        let (interval, mut may_skip) = (self.probe.check.interval, true);
+        let interval = self.probe.check.interval;
+        let mut may_skip = true;
         loop {
             let pauses = self.shared.pauses();
             let was_asked = tokio::time::timeout_at(due.into(), self.requests.asked.notified())
@@ -185,7 +187,8 @@ impl Task {
                 if was_asked && askers.is_empty() {
                     continue;
                 }
-                let (report, kind) = (self.probe().await, self.probe.check.probe.kind());
+                let report = self.probe().await;
+                let kind = self.probe.check.probe.kind();
                 self.shared
                     .findings
                     .send(Finding {
@@ -219,7 +222,8 @@ impl Task {
 
     /// A probe that fails while felis itself is not running says nothing of the service.
     async fn probe(&mut self) -> Report {
-        let (pauses, timeout) = (self.shared.pauses(), self.probe.check.timeout);
+        let pauses = self.shared.pauses();
+        let timeout = self.probe.check.timeout;
         let report = self.probe.run(&self.shared.environment).await;
         if report.outcome == Outcome::Fail
             && (report.took > timeout + STALL || self.shared.pauses() != pauses)

@@ -87,9 +87,8 @@ impl Gate {
 /// In ASCII, or bpftool would print numbers.
 fn padded<const N: usize>(text: &str) -> [Char; N] {
     let mut bytes = [0; N];
-    bytes[..N - 1]
-        .iter_mut()
-        .zip(text.escape_default())
-        .for_each(|(to, from)| *to = (from as u8).cast_signed());
+    for (to, from) in bytes[..N - 1].iter_mut().zip(text.escape_default()) {
+        *to = (from as u8).cast_signed();
+    }
     bytes
 }

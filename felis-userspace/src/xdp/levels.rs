@@ -24,7 +24,8 @@ pub fn levels(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> Vec<Level> {
             .or_default()
             .insert(prefix, slot);
     }
-    let (mut levels, mut spare) = (Vec::<(u8, Level)>::new(), SPARE_ENTRIES);
+    let mut levels = Vec::<(u8, Level)>::new();
+    let mut spare = SPARE_ENTRIES;
     for (Reverse(length), prefixes) in by_length {
         let cost = |longer: u8| {
             (1_usize.checked_shl((longer - length).into())? - 1).checked_mul(prefixes.len())

@@ -150,7 +150,8 @@ impl Filter {
             barrier: map("felis_barrier")?.try_into()?,
             token: map("felis_token")?.try_into()?,
         };
-        let (active, layout) = (Half::Lower, Arc::default());
+        let active = Half::Lower;
+        let layout = Arc::default();
         let mut stager = Stager {
             maps,
             meter: meter.clone(),

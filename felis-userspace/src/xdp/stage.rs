@@ -93,7 +93,8 @@ impl Stager {
                  starts_closed,
                  ..
              }| {
-                let (old, new) = (self.layout.slots.get(&prefix), layout.slots.get(&prefix)?);
+                let old = self.layout.slots.get(&prefix);
+                let new = layout.slots.get(&prefix)?;
                 let starts_closed = old.is_none().then_some(starts_closed);
                 (old != Some(new)).then_some(Change {
                     prefix,

@@ -131,13 +131,12 @@ pub fn read_per_cpu_array<V: Pod + Default>(
     // The kernel pads each CPU's value to eight bytes.
     const { assert!(size_of::<V>().is_multiple_of(8)) };
     let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
-    let (mut keys, mut values, mut cursor) =
-        ([0_u32; AT_ONCE], vec![V::default(); AT_ONCE * cpus], 0_u32);
+    let mut keys = [0_u32; AT_ONCE];
+    let mut values = vec![V::default(); AT_ONCE * cpus];
+    let mut cursor = 0_u32;
     for start in (0..count).step_by(AT_ONCE) {
-        let (wanted, cursor) = (
-            AT_ONCE.min(count - start),
-            std::ptr::from_mut(&mut cursor) as u64,
-        );
+        let wanted = AT_ONCE.min(count - start);
+        let cursor = std::ptr::from_mut(&mut cursor) as u64;
         let mut batch = Batch {
             resume_from: if start == 0 { 0 } else { cursor },
             resume_to: cursor,

@@ -122,10 +122,8 @@ impl<A: Address> Placement<A> {
     const MOST_EVICTIONS: usize = 500;
 
     fn best(keys: &[Key<A>], mask: A) -> Option<Self> {
-        let (shift, mut random) = (
-            64 - positions(keys.len()).ilog2(),
-            fastrand::Rng::with_seed(0),
-        );
+        let shift = 64 - positions(keys.len()).ilog2();
+        let mut random = fastrand::Rng::with_seed(0);
         // A run of addresses often fits half the room without one collision, and then takes half as much of the cache.
         let snug = Self::new(
             keys,
@@ -158,10 +156,8 @@ impl<A: Address> Placement<A> {
     }
 
     fn new(keys: &[Key<A>], level: Level<A>) -> Option<Self> {
-        let (first, second) = (
-            |key: Key<A>| level.first(key.0) as usize,
-            |key: Key<A>| level.second(key.0) as usize,
-        );
+        let first = |key: Key<A>| level.first(key.0) as usize;
+        let second = |key: Key<A>| level.second(key.0) as usize;
         let mut positions = vec![None; 1 << (64 - level.shift)];
 
         // Every first position that can be had is taken before anything spills.
@@ -170,7 +166,8 @@ impl<A: Address> Placement<A> {
             .filter_map(|key| positions[first(*key)].replace(*key))
             .collect();
         for mut key in homeless {
-            let (mut at, mut evictions) = (second(key), 0..Self::MOST_EVICTIONS);
+            let mut at = second(key);
+            let mut evictions = 0..Self::MOST_EVICTIONS;
             while let Some(evicted) = positions[at].replace(key) {
                 evictions.next()?;
                 key = evicted;
@@ -182,7 +179,8 @@ impl<A: Address> Placement<A> {
             }
         }
 
-        let (mut has_spilled, mut spills) = (vec![false; positions.len()], 0);
+        let mut has_spilled = vec![false; positions.len()];
+        let mut spills = 0;
         for (at, key) in positions.iter().enumerate() {
             if let Some(home) = key.map(first).filter(|home| *home != at) {
                 spills += usize::from(!mem::replace(&mut has_spilled[home], true));

@@ -33,13 +33,15 @@ fn dns_against_dnsmasq_and_a_server_that_answers_another_question_first() {
             &[0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, 192, 0, 2, 7],
         ]
         .concat();
-        (answer[2], answer[7]) = (0x81, 1);
+        answer[2] = 0x81;
+        answer[7] = 1;
         for wrong in [1, 13] {
             answer[wrong] ^= 2;
             liar.send_to(&answer, client).unwrap();
             answer[wrong] ^= 2;
         }
-        (query[2], query[3]) = (0x81, 2);
+        query[2] = 0x81;
+        query[3] = 2;
         liar.send_to(&query[..length], client).unwrap();
     });
     expect(

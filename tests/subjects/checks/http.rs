@@ -187,12 +187,10 @@ fn kept_connections_are_reused_or_replaced_and_a_new_ca_file_is_picked_up() {
         ),
     );
     felis.wait_for_probes("closed", 4);
+    assert_eq!(site.service.connections(), (1, 1));
     assert_eq!(
-        (
-            site.service.connections(),
-            felis.metric(r#"felis_check_total{vip="closed",check="http",result="fail"}"#)
-        ),
-        ((1, 1), Some(0.0))
+        felis.metric(r#"felis_check_total{vip="closed",check="http",result="fail"}"#),
+        Some(0.0)
     );
 
     assert_eq!(felis.vip("tls")["state_name"], "withdrawn");

@@ -171,7 +171,8 @@ fn rcon_logs_in_and_matches_a_reply_in_several_packets() {
     let _server = Service::custom(&site.edge, 25575, |mut stream| {
         let mut head = [0; 12];
         while stream.read_exact(&mut head).is_ok() {
-            let (id, mut body) = (i32::from(head[4]), vec![0; usize::from(head[0]) - 8]);
+            let id = i32::from(head[4]);
+            let mut body = vec![0; usize::from(head[0]) - 8];
             stream.read_exact(&mut body).unwrap();
             if head[8] == 3 {
                 send(&mut stream, id, 0, "");

@@ -31,8 +31,9 @@ pub fn reactions(site: &Site, observer: &Observer, vips: std::ops::Range<u32>) -
             .all(|n| observer.table().routes.contains(&Site::address(n)))
     });
     observer.table().withdrawn_at.clear();
-    vips.clone()
-        .for_each(|n| site.service.fail(&format!("/v{n}")));
+    for n in vips.clone() {
+        site.service.fail(&format!("/v{n}"));
+    }
     let times = vips.map(|n| {
         let withdrawn_at = wait_for("a withdrawal", || {
             observer
@@ -64,7 +65,8 @@ pub fn beside_peers(felis: &Path, healthchecker: &Path, report: &mut Report) {
     {
         eprintln!("100 VIPs: {name}, round {}", round + 1);
         let site = Site::new();
-        let (observer, processes) = (Observer::start(&site.router), start(&site));
+        let observer = Observer::start(&site.router);
+        let processes = start(&site);
         // A hundred Python interpreters can take longer to start than the lab's patience lasts.
         for goal in [1, peers::VIPS as usize] {
             wait_until("the routes", || observer.table().routes.len() >= goal);

@@ -49,7 +49,8 @@ fn throughput(binary: &Path, check: &str, name: &str, report: &mut Report) {
     );
     // Each scrape reads the counts at its start, so the time from one start to the next is the window.
     let read = || {
-        let (at, page) = (Instant::now(), felis.http("GET /metrics").body);
+        let at = Instant::now();
+        let page = felis.http("GET /metrics").body;
         let passes = page
             .lines()
             .filter(|line| line.starts_with("felis_check_total") && line.contains("\"pass\""));
@@ -85,7 +86,8 @@ fn throughput(binary: &Path, check: &str, name: &str, report: &mut Report) {
 fn reaction(binary: &Path, report: &mut Report) {
     const MEASURE: &str = "Failing reply to withdrawal, 10,000 VIPs";
     let site = Site::new();
-    let (_servers, observer) = (servers::start(&site), Observer::start(&site.router));
+    let _servers = servers::start(&site);
+    let observer = Observer::start(&site.router);
     let watched = (0..200).map(|n| {
         Site::vip_with(
             &format!("v{n}"),
@@ -105,12 +107,13 @@ fn reaction(binary: &Path, report: &mut Report) {
     let felis = Felis::start(&site.edge, binary, &config(0));
     wait_eq(|| observer.table().routes.len(), 10_000);
     let mut sample = |subject| {
-        (0..10)
-            .flat_map(|_| reactions(&site, &observer, 0..200))
-            .for_each(|time| report.add(MEASURE, "ms", subject, time));
+        for time in (0..10).flat_map(|_| reactions(&site, &observer, 0..200)) {
+            report.add(MEASURE, "ms", subject, time);
+        }
     };
     sample("steady");
-    let (done, files) = (AtomicBool::new(false), [1, 2].map(config));
+    let done = AtomicBool::new(false);
+    let files = [1, 2].map(config);
     std::thread::scope(|scope| {
         scope.spawn(|| {
             for file in files.iter().cycle().take_while(|_| !done.load(Relaxed)) {

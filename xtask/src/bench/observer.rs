@@ -48,12 +48,14 @@ fn follow(mut stream: TcpStream, table: &Mutex<Table>) -> std::io::Result<()> {
         0, 37, 1, 4, 0xfd, 0xe8, 0, 0, 192, 0, 2, 1, 8, 2, 6, 1, 4, 0, 1, 0, 1,
     ];
     stream.write_all(&[&[0xff; 16][..], &open, &[0xff; 16], &[0, 19, 4]].concat())?;
-    let (mut stream, mut header) = (BufReader::new(stream), [0; 19]);
+    let mut stream = BufReader::new(stream);
+    let mut header = [0; 19];
     loop {
         stream.read_exact(&mut header)?;
         let mut body = vec![0; usize::from(u16::from_be_bytes([header[16], header[17]])) - 19];
         stream.read_exact(&mut body)?;
-        let (now, mut table) = (Instant::now(), table.lock().expect("not poisoned"));
+        let now = Instant::now();
+        let mut table = table.lock().expect("not poisoned");
         if header[18] == 2 {
             let (withdrawn, rest) = counted(&body);
             for host in hosts(withdrawn) {

@@ -134,7 +134,8 @@ pub fn chart(json: &Value) -> String {
         .collect();
     let median = |row: &Value| row["median"].as_f64().unwrap_or_default();
     let longest = rows.iter().map(|row| median(row)).fold(1.0, f64::max);
-    let (mut bars, mut y) = (String::new(), 34);
+    let mut bars = String::new();
+    let mut y = 34;
     for group in rows
         .chunk_by(|a, b| a["measure"] == b["measure"])
         .filter(|group| group.len() > 1)
@@ -145,10 +146,8 @@ pub fn chart(json: &Value) -> String {
             .trim_start_matches("Own cost: ");
         write!(bars, r#"<text x="12" y="{}">{measure}</text>"#, y + 20).ok();
         for row in group {
-            let (subject, width) = (
-                row["subject"].as_str().unwrap_or_default(),
-                median(row).max(0.0) / longest * 330.0,
-            );
+            let subject = row["subject"].as_str().unwrap_or_default();
+            let width = median(row).max(0.0) / longest * 330.0;
             let colour = if subject == "felis" {
                 "#14783f"
             } else {

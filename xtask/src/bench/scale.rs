@@ -28,7 +28,8 @@ pub fn run(binary: &Path, report: &mut Report) {
             (65_536, "65,536 VIPs"),
         ]
         .map(|(count, name)| {
-            let ((turn, turns), (done, samples)) = (mpsc::channel(), mpsc::channel());
+            let (turn, turns) = mpsc::channel();
+            let (done, samples) = mpsc::channel();
             // A lab belongs to its thread.
             scope.spawn(move || {
                 let node = LazyCell::new(|| Node::start(binary, count));
@@ -60,7 +61,8 @@ struct Node {
 impl Node {
     fn start(binary: &Path, count: u32) -> Self {
         let site = Site::new();
-        let (servers, bird) = (servers::start(&site), site.bird());
+        let servers = servers::start(&site);
+        let bird = site.bird();
         // A copy of its own, or the nodes would share its pages, and each seem smaller.
         let copy = site.edge.path("felis");
         std::fs::copy(binary, &copy).expect("room in the lab");
@@ -79,10 +81,8 @@ impl Node {
     /// Each round gives every VIP another route, and the first also replaces one in a hundred.
     fn config(count: u32, round: u32) -> String {
         let first = round.min(1) * count / 100;
-        let (check, policy) = (
-            format!("interval = '1m', {HTTP}"),
-            format!("announce.med = {round}"),
-        );
+        let check = format!("interval = '1m', {HTTP}");
+        let policy = format!("announce.med = {round}");
         format!(
             "{}{}",
             Site::HEAD,
@@ -92,9 +92,8 @@ impl Node {
 
     fn measure(&self, round: u32) -> Vec<(&'static str, &'static str, f64)> {
         let Self { felis, bird, .. } = self;
-        let (count, megabytes) = (u64::from(self.count), || {
-            felis.process.usage().pss_bytes as f64 / 1e6
-        });
+        let count = u64::from(self.count);
+        let megabytes = || felis.process.usage().pss_bytes as f64 / 1e6;
         if round == 0 {
             return vec![("Memory (PSS)", "MB", megabytes())];
         }

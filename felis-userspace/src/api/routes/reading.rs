@@ -37,7 +37,8 @@ impl App {
             }
         }
         let place = self.holders.clone().acquire_owned().await.ok();
-        let (_turn, board) = (self.makers.acquire().await, self.board.clone());
+        let _turn = self.makers.acquire().await;
+        let board = self.board.clone();
         let make = move || {
             let body = make(&board);
             // Making a reply takes several times its size.

@@ -23,7 +23,9 @@ impl Cutter {
         if header.starts_with(HEADER) {
             let start = self.open.as_ref().map_or(at, |open| open.start);
             let is_full = at - start >= BYTES;
-            self.pieces.extend(is_full.then_some(start..at));
+            if is_full {
+                self.pieces.push(start..at);
+            }
             self.open = Some(if is_full { at..at } else { start..at });
         } else if !header.trim_start_matches('[').starts_with("vips.") {
             // A header further on may still add to the last VIP, so that stays with the rest.

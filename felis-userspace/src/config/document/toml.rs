@@ -69,9 +69,16 @@ struct Survey {
 
 /// Refuses a file that is past a limit before the parser builds it, which takes many times its size.
 fn survey(source: &str) -> Result<Survey, Malformed> {
-    let (mut bare, mut cutter, mut starts_line) = (Vec::new(), Cutter::default(), true);
-    let (mut depth, mut dots, mut values, mut prefixes, mut vips) = (0_usize, 0, 0, 0, 0);
-    let (mut word, mut in_prefixes) = ("", false);
+    let mut bare = Vec::new();
+    let mut cutter = Cutter::default();
+    let mut starts_line = true;
+    let mut depth = 0_usize;
+    let mut dots = 0;
+    let mut values = 0;
+    let mut prefixes = 0;
+    let mut vips = 0;
+    let mut word = "";
+    let mut in_prefixes = false;
     // The items so far in each open bracket.
     let mut items = [0_usize; limits::DEPTH + 2];
     for token in Source::new(source).lex() {
@@ -89,7 +96,9 @@ fn survey(source: &str) -> Result<Survey, Malformed> {
             }
             TokenKind::RightSquareBracket | TokenKind::RightCurlyBracket => {
                 vips += usize::from(depth == 2 && word == "vips");
-                (depth, in_prefixes, word) = (depth.saturating_sub(1), false, "");
+                depth = depth.saturating_sub(1);
+                in_prefixes = false;
+                word = "";
             }
             TokenKind::Dot => dots += 1,
             TokenKind::Equals => (in_prefixes, dots) = (matches!(word, "prefix" | "prefixes"), 0),
@@ -231,13 +240,12 @@ mod tests {
             "d = 1",
             &filler,
         ];
-        let (mut valid, mut in_pieces) = (0, 0);
+        let mut valid = 0;
+        let mut in_pieces = 0;
         for seed in 0..2000 {
             let random = &mut fastrand::Rng::with_seed(seed);
-            let (count, end) = (
-                random.usize(..14),
-                if random.bool() { "\n" } else { "\r\n" },
-            );
+            let count = random.usize(..14);
+            let end = if random.bool() { "\n" } else { "\r\n" };
             let lines = (0..count).map(|_| match random.u8(..6) {
                 0 | 1 => headers[0],
                 2..5 => random.choice(headers).unwrap(),

@@ -60,7 +60,8 @@ fn far_lengths(number: u32) -> Ipv4Net {
 }
 
 pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
-    let (lab, empty) = (Lab::new(), rival(&mut Ebpf::load_file(rivals)?, "empty")?);
+    let lab = Lab::new();
+    let empty = rival(&mut Ebpf::load_file(rivals)?, "empty")?;
     let mut bench = Bench { empty, report };
     let sizes = [(1, "1 VIP"), (1000, "1,000 VIPs"), (65_536, "65,536 VIPs")];
     let runs = [("IPv4", ipv4 as fn(u32) -> IpAddr), ("IPv6", ipv6)]
@@ -70,13 +71,10 @@ pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
         .flatten()
         .chain([(("IPv4", scattered as _), (1000, "1,000 scattered VIPs"))]);
     for ((family, address), (count, vips)) in sets {
-        let (ours, theirs) = (
-            felis((0..count).map(address))?,
-            xdp_filter(&lab, address, count)?,
-        );
-        let (peer, to_vip) = (("xdp-filter", &theirs), |n| {
-            address(n % count.min(XDP_FILTER_LIMIT))
-        });
+        let ours = felis((0..count).map(address))?;
+        let theirs = xdp_filter(&lab, address, count)?;
+        let peer = ("xdp-filter", &theirs);
+        let to_vip = |n| address(n % count.min(XDP_FILTER_LIMIT));
         bench.compare(&format!("{family} drop, {vips}"), to_vip, DROP, &ours, peer)?;
         if count == 1000 {
             bench.compare(
@@ -106,7 +104,8 @@ pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
                 0,
             )?;
         }
-        let (ours, trie) = (felis((0..1000).map(prefix))?, rival(&mut rivals, "trie")?);
+        let ours = felis((0..1000).map(prefix))?;
+        let trie = rival(&mut rivals, "trie")?;
         let measure = format!("drop, 1,000 prefixes, {lengths}");
         bench.compare(
             &measure,

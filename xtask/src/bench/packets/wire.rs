@@ -43,15 +43,18 @@ fn ipv4(number: u32) -> IpAddr {
 }
 
 pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
-    let (lab, mut rivals) = (Lab::new(), Ebpf::load_file(rivals)?);
-    let (empty, floor) = (rival(&mut rivals, "empty")?, rival(&mut rivals, "counter")?);
+    let lab = Lab::new();
+    let mut rivals = Ebpf::load_file(rivals)?;
+    let empty = rival(&mut rivals, "empty")?;
+    let floor = rival(&mut rivals, "counter")?;
     let wire = Wire::new(&lab, &mut rivals)?;
     for (count, vips) in [
         (100, "100"),
         (XDP_FILTER_LIMIT, "10,000"),
         (65_536, "65,536"),
     ] {
-        let (ours, theirs) = (felis((0..count).map(ipv4))?, xdp_filter(&lab, ipv4, count)?);
+        let ours = felis((0..count).map(ipv4))?;
+        let theirs = xdp_filter(&lab, ipv4, count)?;
         wire.load_nftables(count);
         let subjects = [
             ("empty program", Some(empty.as_fd())),
@@ -187,8 +190,10 @@ impl Wire {
         };
         let before = (received(), runs(thread)?);
         std::thread::scope(|scope| scope.spawn(send).join()).expect("sending does not panic")?;
-        let (delivered, (time, turns)) = (received() - before.0, runs(thread)?);
-        let (time, turns) = (time.saturating_sub(before.1.0), turns - before.1.1);
+        let delivered = received() - before.0;
+        let (time, turns) = runs(thread)?;
+        let time = time.saturating_sub(before.1.0);
+        let turns = turns - before.1.1;
         ensure!(
             delivered >= RING * turns * 9 / 10,
             "{delivered} frames in {turns} turns: the ring was not full"
