@@ -35,7 +35,7 @@ use aya_log_ebpf::{
 use felis_ebpf::{
     maps::{Counters, Root, Vip},
     packet::{self, Frame, IpPacket, Packet},
-    table::{Entries, Entry, Glance, Ipv4, Ipv6},
+    table::{Entries, Entry, FastLookup, Ipv4, Ipv6},
 };
 
 /// The daemon sets the real number of entries when it loads the program.
@@ -86,14 +86,14 @@ fn quickly(context: &XdpContext) -> Option<u32> {
             &frame,
             &packet,
             bank.ipv4
-                .glance(&Table(&felis_ipv4), packet.destination())?,
+                .fast_lookup(&Table(&felis_ipv4), packet.destination())?,
         ),
         Packet::Ipv6(packet) => decide_quickly(
             root,
             &frame,
             &packet,
             bank.ipv6
-                .glance(&Table(&felis_ipv6), packet.destination())?,
+                .fast_lookup(&Table(&felis_ipv6), packet.destination())?,
         ),
     }
 }
@@ -103,9 +103,9 @@ fn decide_quickly(
     root: &Root,
     frame: &Buffer,
     packet: &impl IpPacket,
-    glance: Glance,
+    fast_lookup: FastLookup,
 ) -> Option<u32> {
-    let Glance::Slot(slot) = glance else {
+    let FastLookup::Slot(slot) = fast_lookup else {
         return Some(XDP_PASS);
     };
     if !packet.is_plain() || frame.may_continue(packet) || level_enabled(Level::Debug) {

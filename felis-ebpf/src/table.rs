@@ -151,7 +151,7 @@ pub struct Index<A, const N: usize> {
 
 /// What one read of the table can settle.
 #[derive(Clone, Copy)]
-pub enum Glance {
+pub enum FastLookup {
     Slot(u32),
     Nothing,
 }
@@ -159,13 +159,17 @@ pub enum Glance {
 impl<A: Address, const N: usize> Index<A, N> {
     /// `None` if it takes a `lookup`.
     #[inline(always)]
-    pub fn glance(&self, entries: &(impl Entries<A> + ?Sized), address: A) -> Option<Glance> {
+    pub fn fast_lookup(
+        &self,
+        entries: &(impl Entries<A> + ?Sized),
+        address: A,
+    ) -> Option<FastLookup> {
         let level = self.levels.first()?;
         let prefix = address.and(level.mask);
         let first = entries.at(level.first(prefix))?;
         match first.slot_of(prefix) {
-            Some(slot) => Some(Glance::Slot(slot)),
-            None => (!first.has_spilled() && self.further == 0).then_some(Glance::Nothing),
+            Some(slot) => Some(FastLookup::Slot(slot)),
+            None => (!first.has_spilled() && self.further == 0).then_some(FastLookup::Nothing),
         }
     }
 

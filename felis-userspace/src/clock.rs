@@ -42,13 +42,13 @@ pub async fn sleep_until(deadline: Option<Instant>) {
 }
 
 /// A loop's sign of life.
-pub struct Pulse {
+pub struct Heartbeat {
     born: Instant,
     /// Milliseconds after `born`.
     last: AtomicU64,
 }
 
-impl Default for Pulse {
+impl Default for Heartbeat {
     fn default() -> Self {
         Self {
             born: Instant::now(),
@@ -57,7 +57,7 @@ impl Default for Pulse {
     }
 }
 
-impl Pulse {
+impl Heartbeat {
     pub const INTERVAL: Duration = Duration::from_millis(500);
     /// How long a loop may be silent before it counts as stuck.
     pub const PATIENCE: Duration = Duration::from_secs(10);

@@ -6,24 +6,24 @@
 #[forbid(unsafe_code)]
 pub mod api;
 #[forbid(unsafe_code)]
-pub mod bfd;
-#[forbid(unsafe_code)]
-pub mod bgp;
-#[forbid(unsafe_code)]
 pub mod cli;
 pub mod clock;
 #[forbid(unsafe_code)]
 pub mod config;
 #[forbid(unsafe_code)]
 pub mod daemon;
+pub mod dataplane;
 #[forbid(unsafe_code)]
 pub mod engine;
 pub mod host;
 #[forbid(unsafe_code)]
 pub mod probe;
+#[forbid(unsafe_code)]
+pub mod routing;
+#[forbid(unsafe_code)]
+pub mod status;
 pub mod sync;
 pub mod text;
-pub mod xdp;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const COMMIT: &str = env!("FELIS_COMMIT");

@@ -3,10 +3,9 @@
 
 use std::time::{Duration, Instant};
 
-use felis::{
-    bfd::{Packet, Session},
-    config::Bfd,
-};
+use felis::config::Bfd;
+use felis::routing::bfd::Packet;
+use felis::routing::bfd::Session;
 
 libfuzzer_sys::fuzz_target!(|inputs: Vec<(u16, &[u8])>| {
     let mut now = Instant::now();

@@ -3,10 +3,13 @@
 
 use std::time::{Duration, Instant};
 
-use felis::{
-    bgp::{Addresses, Rib, Session, Side},
-    config::{self, Config, Context},
-};
+use felis::config;
+use felis::config::Config;
+use felis::config::Context;
+use felis::routing::bgp::LocalAddresses;
+use felis::routing::bgp::Rib;
+use felis::routing::bgp::Session;
+use felis::routing::bgp::Side;
 
 static CONFIG: std::sync::LazyLock<Config> = std::sync::LazyLock::new(|| {
     let file = include_bytes!("../../felis-userspace/dist/felis.toml");
@@ -34,7 +37,7 @@ libfuzzer_sys::fuzz_target!(|inputs: Vec<(bool, bool, u8, u8, &[u8])>| {
         0,
         now,
     );
-    let addresses = Addresses {
+    let addresses = LocalAddresses {
         local: CONFIG.router.id.into(),
         ipv4: Some(CONFIG.router.id),
         ipv4_is_configured: false,

@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use felis::config::{
-    Attributes, Check, Community, Expression, FailAction, Name, Policy, Prefixes, Probe, Route, Vip,
+    Attributes, Check, CheckSpec, Community, Expression, FailAction, Name, Policy, Prefixes, Route,
+    Vip,
 };
 use ipnet::IpNet;
 use proptest::{collection::vec, option, prelude::*};
@@ -146,7 +147,7 @@ fn vip(name: &str, sketch: &Sketch, own: u8) -> Vip {
                 fall,
                 detailed_metrics: false,
                 guard: None,
-                probe: Probe::Always,
+                spec: CheckSpec::Always,
             })
         });
     let route = |more: u8, communities: &[Community]| {

@@ -8,10 +8,13 @@ use std::{
 };
 
 use felis::{
-    bfd,
-    bgp::{Action, Addresses, Failure, Rib, Session, SessionState, Side},
-    config::{self, Config, Context, Name, Route},
-    engine::{CheckId, Drain, Drains, Edit, Engine, Facts, Outcome, Output, Plan, Report},
+    config,
+    config::{Config, Context, Name, Route},
+    engine::{CheckId, Drain, Drains, Edit, Effect, Engine, Measurements, Outcome, Plan, Report},
+    routing::{
+        bfd,
+        bgp::{Action, Failure, LocalAddresses, Rib, Session, SessionState, Side},
+    },
 };
 use ipnet::IpNet;
 
@@ -228,13 +231,13 @@ impl World {
                     outcome,
                     detail: "".into(),
                     took: Duration::ZERO,
-                    facts: Facts::default(),
+                    measurements: Measurements::default(),
                 },
                 self.now,
             );
         }
         self.oracle.result(*id, passes);
-        ensure(!late || self.engine.take_outputs().is_empty(), || {
+        ensure(!late || self.engine.take_effects().is_empty(), || {
             "a late result had an effect".into()
         })
     }
@@ -275,24 +278,24 @@ impl World {
     fn carry_out(&mut self) -> Result<Vec<CheckId>, String> {
         let mut stopped = Vec::new();
         let mut changed = Vec::new();
-        for output in self.engine.take_outputs() {
+        for output in self.engine.take_effects() {
             match output {
-                Output::Open(_) if self.bug == Some(Bug::NeverOpensTheFilter) => {}
-                Output::Open(prefix) => {
+                Effect::Open(_) if self.bug == Some(Bug::NeverOpensTheFilter) => {}
+                Effect::Open(prefix) => {
                     self.filter.insert(prefix, false);
                 }
-                Output::Close(prefix) => {
+                Effect::Close(prefix) => {
                     self.filter.insert(prefix, true);
                 }
-                Output::Route(prefix, route) => {
+                Effect::Route(prefix, route) => {
                     ensure(!changed.contains(&prefix), || {
                         format!("{prefix} flapped within one step")
                     })?;
                     changed.push(prefix);
                     self.route(prefix, route);
                 }
-                Output::Start { id, vip, check } => self.oracle.start(id, vip, check, self.now),
-                Output::Stop(id) => stopped.push(id),
+                Effect::Start { id, vip, check } => self.oracle.start(id, vip, check, self.now),
+                Effect::Stop(id) => stopped.push(id),
                 _ => {}
             }
             let dropped = self
@@ -384,7 +387,7 @@ impl World {
                     let ipv6 = Some([0x2001, 0xdb8, 0, 0, 0, 0, 0, 2].into());
                     router.connected = session.connected(
                         SIDE,
-                        Addresses {
+                        LocalAddresses {
                             local: CONFIG.router.id.into(),
                             ipv4,
                             ipv4_is_configured: false,

@@ -19,13 +19,13 @@ pub struct Felis {
 
 /// How a command ended.
 #[derive(Debug)]
-pub struct Ran {
+pub struct Finished {
     pub code: i32,
     /// Standard output, then standard error.
     pub text: String,
 }
 
-impl Ran {
+impl Finished {
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().expect("a command starts");
         Self {
@@ -104,8 +104,8 @@ impl Felis {
         command
     }
 
-    pub fn cli(&self, words: &str) -> Ran {
-        Ran::of(&mut self.command(words))
+    pub fn cli(&self, words: &str) -> Finished {
+        Finished::of(&mut self.command(words))
     }
 
     #[track_caller]

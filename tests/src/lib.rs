@@ -25,7 +25,7 @@ use std::{
 
 pub use self::{
     bird::{Bird, Route},
-    felis::{Felis, Ran},
+    felis::{Felis, Finished},
     frr::Frr,
     host::{Host, Lab},
     nginx::nginx,

@@ -6,7 +6,7 @@ use std::{
     os::unix::{fs::PermissionsExt, net::UnixStream},
 };
 
-use felis_lab::{Felis, Host, PATIENCE, Ran, Site, http};
+use felis_lab::{Felis, Finished, Host, PATIENCE, Site, http};
 
 use crate::{HEAD, binary, cli, start};
 
@@ -133,7 +133,7 @@ fn with_a_token_every_change_needs_it_and_it_shows_nowhere() {
     assert_eq!(felis.vip("web")["state_name"], "withdrawn");
 
     cli(&site.router, "undrain web --addr 192.0.2.2:59179").expect(1, "set FELIS_TOKEN");
-    Ran::of(
+    Finished::of(
         site.router
             .command(binary())
             .args(["undrain", "web", "--addr", "192.0.2.2:59179"])
@@ -232,7 +232,7 @@ fn the_extra_listeners_serve_only_their_own_routes_and_may_not_clash() {
         ]);
         command
     };
-    Ran::of(&mut run(":8081")).expect(
+    Finished::of(&mut run(":8081")).expect(
         1,
         "--health-probe-bind-address (127.0.0.1:8081) clashes with --metrics-bind-address",
     );

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use felis_lab::{Lab, Ran, Site};
+use felis_lab::{Finished, Lab, Site};
 
 use crate::{HEAD, binary, cli, repository, samples};
 
@@ -46,14 +46,14 @@ fn every_sample_in_the_manual_is_valid_and_fits_the_schema() {
         load = tomllib.load if sys.argv[1].endswith('toml') else yaml.safe_load\n\
         jsonschema.validate(load(open(sys.argv[1], 'rb')), json.load(open('schema.json')))";
     let fits = |file: &std::path::Path| {
-        Ran::of(
+        Finished::of(
             host.command("/usr/bin/python3")
                 .args(["-c", script])
                 .arg(file),
         )
     };
     for file in &files {
-        let ran = Ran::of(
+        let ran = Finished::of(
             host.command(binary())
                 .args(["validate", "--config"])
                 .arg(file)
@@ -194,7 +194,7 @@ fn files_past_a_limit_are_refused_by_name_within_256_mb() {
         ),
     ] {
         let file = host.write(&format!("big.{format}"), text);
-        Ran::of(
+        Finished::of(
             host.line("prlimit --data=256000000")
                 .arg(binary())
                 .args(["validate", "--config"])

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use felis_lab::{Felis, Flow, Process, Ran, Signal, Sink, Site, wait_eq, wait_until};
+use felis_lab::{Felis, Finished, Flow, Process, Signal, Sink, Site, wait_eq, wait_until};
 
 use crate::{HEAD, assert_has, refusal, start};
 
@@ -32,7 +32,7 @@ fn a_drain_lowers_priority_or_withdraws_and_keeps_the_session() {
     assert_eq!(bird.routes("edge")[WEB].path.split(' ').count(), 7);
     felis.cli("status").expect(0, "drained: disks");
 
-    Ran::of(felis.command("drain --withdraw").arg("dns/ü 1")).expect(0, "withdrawn");
+    Finished::of(felis.command("drain --withdraw").arg("dns/ü 1")).expect(0, "withdrawn");
     wait_eq(|| bird.prefixes("edge"), [WEB]);
     felis.cli("drain --withdraw").expect(0, "drained the node");
     wait_eq(|| bird.count("edge"), 0);

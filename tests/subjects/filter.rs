@@ -122,7 +122,7 @@ fn a_second_daemon_is_refused_and_the_first_is_not_harmed() {
             "felis.toml",
             config.replace(&format!("other/{name}"), &format!("edge/{name}")),
         );
-        felis_lab::Ran::of(&mut Felis::run_command(&other, binary()))
+        felis_lab::Finished::of(&mut Felis::run_command(&other, binary()))
             .expect(1, &format!("{key}: another felis is using"));
     }
     first.cli("status").expect(0, "eth0");

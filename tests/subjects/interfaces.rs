@@ -22,13 +22,13 @@ fn start_up_stops_with_the_cause_and_the_remedy() {
 #[test]
 fn someone_elses_program_is_never_replaced() {
     let site = Site::new();
-    let options = felis::xdp::Options {
+    let options = felis::dataplane::xdp::Options {
         max_prefixes: 1,
         exempt: [].into(),
         debug: false,
         multi_buffer: false,
     };
-    let other = felis::xdp::Filter::load(options).unwrap();
+    let other = felis::dataplane::xdp::Filter::load(options).unwrap();
     let id = felis_lab::frame::program_id(&*other.program);
     for kind in ["xdpdrv", "xdpgeneric"] {
         site.edge

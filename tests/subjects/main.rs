@@ -22,7 +22,7 @@ mod scripted_peer;
 
 use std::path::{Path, PathBuf};
 
-use felis_lab::{Felis, Host, Ran, Site};
+use felis_lab::{Felis, Finished, Host, Site};
 
 const HEAD: &str = Site::HEAD;
 
@@ -50,19 +50,18 @@ fn start(site: &Site, config: &str) -> Felis {
 }
 
 /// `felis run` on a config that should not start.
-fn refusal(host: &Host, config: &str) -> Ran {
+fn refusal(host: &Host, config: &str) -> Finished {
     Felis::configure(host, config);
-    Ran::of(
-        host.command("timeout")
-            .arg("20")
-            .arg(binary())
-            .args(["run", "--config", "felis.toml"]),
-    )
+    Finished::of(host.command("timeout").arg("20").arg(binary()).args([
+        "run",
+        "--config",
+        "felis.toml",
+    ]))
 }
 
 /// A command that needs no daemon.
-fn cli(host: &Host, words: &str) -> Ran {
-    Ran::of(host.command(binary()).args(words.split_whitespace()))
+fn cli(host: &Host, words: &str) -> Finished {
+    Finished::of(host.command(binary()).args(words.split_whitespace()))
 }
 
 /// The fenced blocks of a document whose opening line, after the backticks, starts with `info`.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use felis_lab::{Flow, Process, Ran, Site, wait_eq, wait_until};
+use felis_lab::{Finished, Flow, Process, Site, wait_eq, wait_until};
 use serde_json::Value;
 
 use crate::{HEAD, assert_has, binary, cli, repository, start};
@@ -90,7 +90,7 @@ fn a_transition_is_one_event_and_one_log_line_and_foreign_text_stays_text() {
     following.wait_for_log(
         "web: announced → withdrawn: check http is unhealthy: status 503, expected 200",
     );
-    Ran::of(felis.command("drain").args(["--reason", "a\nb\x1b[2J"])).expect(0, "drained");
+    Finished::of(felis.command("drain").args(["--reason", "a\nb\x1b[2J"])).expect(0, "drained");
     following.wait_for_log(r"node drained: a\nb\u{1b}[2J");
     felis.process.wait_for_log("node drained");
 
@@ -131,7 +131,7 @@ fn the_metrics_pass_promtool_and_hold_every_series_of_the_alerts_and_the_dashboa
         Some(1.0),
     );
     let page = felis.http("GET /metrics").body;
-    Ran::of(
+    Finished::of(
         site.edge
             .line("promtool check metrics")
             .stdin(std::fs::File::open(site.edge.write("page", &page)).unwrap()),
@@ -206,7 +206,7 @@ fn top_shows_live_rates_and_status_has_colour_on_a_terminal() {
         "unset NO_COLOR; {0} top -c felis.toml; {0} status -c felis.toml; sleep 60",
         binary().display()
     );
-    Ran::of(
+    Finished::of(
         site.edge
             .line("tmux -S tmux.sock new-session -d -x 100 -y 30")
             .arg(script),

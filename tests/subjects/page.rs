@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use base64::Engine;
-use felis_lab::{Flow, Host, Process, Ran, Site, http, wait_eq, wait_until, which};
+use felis_lab::{Finished, Flow, Host, Process, Site, http, wait_eq, wait_until, which};
 use serde_json::{Value, json};
 
 use crate::{HEAD, assert_has, start};
@@ -200,7 +200,7 @@ fn the_page_follows_a_failover_in_light_and_dark_and_on_a_phone() {
     browser.screenshot("phone");
 
     let markup = "<img src=x onerror=document.title=1>";
-    Ran::of(felis.command("drain").args(["--reason", markup])).expect(0, "drained");
+    Finished::of(felis.command("drain").args(["--reason", markup])).expect(0, "drained");
     wait_until("the reason, as text", || {
         browser.text("banners").contains(markup)
     });

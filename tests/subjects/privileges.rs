@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, process::Command};
 
-use felis_lab::{Felis, Ran, Site, wait_eq};
+use felis_lab::{Felis, Finished, Site, wait_eq};
 
 use crate::{HEAD, binary, start};
 
@@ -42,9 +42,9 @@ fn every_thread_gives_up_what_it_no_longer_needs() {
     // CAP_BPF, CAP_NET_RAW and CAP_NET_ADMIN.
     assert_eq!(sets, ["0000000000000000", "0000008000003000"].into());
 
-    Ran::of(&mut as_nobody(&site, "status"))
+    Finished::of(&mut as_nobody(&site, "status"))
         .expect(1, "permission denied; use sudo, or join the group");
-    Ran::of(&mut as_nobody(&site, "check")).expect(0, "healthy");
+    Finished::of(&mut as_nobody(&site, "check")).expect(0, "healthy");
 }
 
 #[test]
@@ -88,7 +88,7 @@ fn without_the_filter_and_on_a_high_port_it_needs_no_privileges() {
         Site::vip("web", "198.51.100.10")
     );
     Felis::configure(&site.edge, &config);
-    Ran::of(&mut as_nobody(&site, "run"))
+    Finished::of(&mut as_nobody(&site, "run"))
         .expect(1, "not permitted; run felis as root or with CAP_BPF");
 
     Felis::configure(&site.edge, &format!("xdp.enabled = false\n{config}"));

@@ -5,7 +5,7 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
-use felis::xdp::{Counters, Filter, Options, Own, Wanted};
+use felis::dataplane::xdp::{Counters, Filter, FilterPrefix, HostAddresses, Options};
 use felis_lab::frame::{UDP, frame, test_run};
 use ipnet::IpNet;
 
@@ -22,10 +22,10 @@ fn load(max_prefixes: usize, exempt: &BTreeSet<IpNet>, multi_buffer: bool) -> Fi
     .unwrap()
 }
 
-fn wanted(prefixes: impl IntoIterator<Item = IpNet>) -> Vec<Wanted> {
+fn wanted(prefixes: impl IntoIterator<Item = IpNet>) -> Vec<FilterPrefix> {
     prefixes
         .into_iter()
-        .map(|prefix| Wanted {
+        .map(|prefix| FilterPrefix {
             prefix,
             vip: "vip".into(),
             starts_closed: true,
@@ -128,9 +128,9 @@ fn the_program_agrees_with_a_plain_model_across_reloads() {
                     .into_iter()
                     .map(|prefix| (prefix, (true, Counters::default()))),
             );
-            let own = Own {
+            let own = HostAddresses {
                 interfaces: (0..4).map(|_| address(random)).collect(),
-                ..Own::default()
+                ..HostAddresses::default()
             };
             filter
                 .install(&wanted(model.keys().copied()), &own)
@@ -196,7 +196,7 @@ fn truncated_and_foreign_frames_pass_uncounted() {
     filter
         .install(
             &wanted(["0.0.0.0/0", "::/0"].map(|prefix| prefix.parse().unwrap())),
-            &Own::default(),
+            &HostAddresses::default(),
         )
         .unwrap();
     for (to, header) in [("198.51.100.1", 20), ("2001:db8:f::1", 40)] {
@@ -229,7 +229,10 @@ fn the_kernel_holds_the_limit_of_prefixes() {
     let mut filter = load(65_536, &BTreeSet::new(), true);
     let addresses = || (0..65_536).map(|number| IpAddr::from(felis_lab::Site::address(number)));
     filter
-        .install(&wanted(addresses().map(IpNet::from)), &Own::default())
+        .install(
+            &wanted(addresses().map(IpNet::from)),
+            &HostAddresses::default(),
+        )
         .unwrap();
     assert!(
         addresses().step_by(16).all(|to| test_run(
@@ -252,7 +255,7 @@ fn a_family_with_no_prefixes_passes_uncounted() {
     let mut filter = load(8, &BTreeSet::new(), true);
     for vip in [None, Some(hosts[0]), Some(hosts[1]), None] {
         filter
-            .install(&wanted(vip.map(IpNet::from)), &Own::default())
+            .install(&wanted(vip.map(IpNet::from)), &HostAddresses::default())
             .unwrap();
         for to in hosts.into_iter().chain(zeros) {
             let expected = if Some(to) == vip { DROP } else { PASS };

@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use http::{HeaderName, Method, StatusCode, header, request::Parts, uri::Authority};
 use subtle::ConstantTimeEq;
 
-use super::status::hostname;
-use crate::config::Api;
+use crate::{config::Api, status::snapshot::hostname};
 
 /// Where a request came from.
 #[derive(Clone, Copy, Debug)]

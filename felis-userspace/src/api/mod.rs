@@ -1,27 +1,19 @@
 //! What operators see and ask: the HTTP routes, and the board that they read from.
 
 mod access;
-mod board;
 mod connection;
-mod events;
-mod exposition;
 mod listener;
-mod metrics;
 mod routes;
 mod server;
-mod status;
-pub mod view;
 
 use tokio::sync::oneshot;
 
 pub use self::{
-    board::{Board, NeighborFeed},
-    events::Events,
     listener::{Listener, SocketClaim},
     routes::Scope,
     server::serve,
 };
-use crate::{config::Name, engine::Drain};
+use crate::{config::Name, engine::Drain, status::view};
 
 /// A request that changes something. The daemon carries it through even if the client goes away.
 pub enum Order {
@@ -39,6 +31,6 @@ pub enum Order {
     Check {
         vip: Name,
         check: Option<String>,
-        reply: oneshot::Sender<Vec<view::Probe>>,
+        reply: oneshot::Sender<Vec<view::CheckResult>>,
     },
 }

@@ -14,12 +14,15 @@ use tokio::{
 };
 
 use super::{
-    Board, Listener, Order, Scope,
+    Listener, Order, Scope,
     access::Caller,
     connection::{Phase, Progress, converse},
     routes,
 };
-use crate::config::{Api, Timeouts};
+use crate::{
+    config::{Api, Timeouts},
+    status::StatusStore,
+};
 
 /// For each listener. When all are taken, a newcomer gets the place of the least deserving.
 const CONNECTIONS: usize = 64;
@@ -28,13 +31,13 @@ const CONNECTIONS: usize = 64;
 pub async fn serve(
     listener: Listener,
     scope: Scope,
-    board: Arc<Board>,
+    store: Arc<StatusStore>,
     api: Api,
     orders: mpsc::Sender<Order>,
 ) -> io::Result<()> {
     let mut clients = Clients {
         timeouts: api.timeouts,
-        router: routes::router(scope, board, api, orders),
+        router: routes::router(scope, store, api, orders),
         open: Vec::new(),
     };
     match listener {

@@ -7,16 +7,17 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
 use super::{
-    Answer, Misuse,
+    Answer, UsageError,
     arguments::{self, Format},
     table,
 };
 use crate::{
-    api::view,
     config::{Check, Config, Name, Vip},
     engine::{Health, Outcome, Report},
-    host::{self, Netlink, privileges, threads},
-    probe::{Builder, Environment, Probe},
+    host,
+    host::{Netlink, privileges, threads},
+    probe::{Environment, Probe, ProbeBuilder},
+    status::view,
     text::one_line,
 };
 
@@ -26,11 +27,11 @@ const AT_ONCE: usize = 64;
 struct Verdict {
     name: Name,
     health_name: Health,
-    checks: Vec<view::Probe>,
+    checks: Vec<view::CheckResult>,
 }
 
 pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
-    let mut builder = Builder::default();
+    let mut builder = ProbeBuilder::default();
     let config = super::load(&options.file.config, &mut builder)?;
     let selected = select(&config, options)?;
     let mut probes = Vec::new();
@@ -115,7 +116,7 @@ fn select<'a>(
         .iter()
         .find(|name| !config.vips.contains_key(name.as_str()))
     {
-        bail!(Misuse(format!(
+        bail!(UsageError(format!(
             "the file has no VIP named `{}`",
             one_line(name)
         )));
@@ -127,7 +128,7 @@ fn select<'a>(
             .any(|check| *check.name == ***name)
     };
     if let Some(name) = options.names.iter().find(|name| !is_found(name)) {
-        bail!(Misuse(format!(
+        bail!(UsageError(format!(
             "no VIP in question has a check named `{}`",
             one_line(name)
         )));
@@ -136,7 +137,7 @@ fn select<'a>(
 }
 
 async fn probe(config: &Config, probes: Vec<Probe>) -> Result<Vec<Report>> {
-    let network = host::Shared::default();
+    let network = host::SharedNetwork::default();
     Netlink::open()?.survey(&network).await?;
     network.set_vips(config.prefixes());
     let environment = &Environment::new(network, config, privileges::raise_limits());
@@ -161,7 +162,7 @@ fn verdict(vip: &Vip, checks: &[&Check], reports: &[Report]) -> Verdict {
     let checks = checks
         .iter()
         .zip(reports)
-        .map(|(check, report)| view::Probe::new(check.name.clone(), report));
+        .map(|(check, report)| view::CheckResult::new(check.name.clone(), report));
     Verdict {
         name: vip.name.clone(),
         health_name: Health::of(verdict),

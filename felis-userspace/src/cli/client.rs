@@ -19,8 +19,8 @@ use tokio::{
     runtime::Runtime,
 };
 
-use super::{Misuse, arguments};
-use crate::{api::view, config, host::threads, text::one_line};
+use super::{UsageError, arguments};
+use crate::{config, host::threads, status::view, text::one_line};
 
 enum Address {
     Socket(PathBuf),
@@ -44,7 +44,7 @@ impl Client {
                     .rsplit_once(':')
                     .filter(|(_, port)| port.parse::<u16>().is_ok())
                 else {
-                    bail!(Misuse(
+                    bail!(UsageError(
                         "--addr takes a host and a port, such as 127.0.0.1:59179".into()
                     ));
                 };

@@ -11,8 +11,8 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::{Answer, arguments, client::Client, table::printable};
 use crate::{
-    api::view::{DrainRequest, TrafficSample},
     engine::Drains,
+    status::view::{DrainRequest, TrafficSample},
     text::{quantity, some_of},
 };
 

@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 
 use super::{arguments::Format, client::Client, table::printable};
-use crate::api::view::{Event, EventList};
+use crate::status::view::{Event, EventList};
 
 pub fn run(client: &Client, follow: bool, format: Format, out: &mut impl Write) -> Result<()> {
     const PATH: &str = "/api/v1/events";

@@ -22,9 +22,9 @@ use clap::{CommandFactory, Parser};
 pub use self::arguments::Arguments;
 use self::{arguments::Command, client::Client};
 use crate::{
-    config::{self, Config, Invalid},
+    config::{self, Config, InvalidConfig},
     daemon,
-    probe::{Builder, helper},
+    probe::{ProbeBuilder, helper},
     text::count,
 };
 
@@ -44,7 +44,7 @@ impl From<bool> for Answer {
 /// Flags that parse and make no sense: exit status 2, as for an unusable file.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Misuse(String);
+struct UsageError(String);
 
 pub fn main() -> ExitCode {
     let words: Vec<_> = std::env::args_os().collect();
@@ -58,7 +58,7 @@ pub fn main() -> ExitCode {
         Ok(Answer::No) => return ExitCode::FAILURE,
         Err(error) => error,
     };
-    let (message, status) = match error.downcast_ref::<Invalid>() {
+    let (message, status) = match error.downcast_ref::<InvalidConfig>() {
         Some(invalid) => (invalid.illustrated(), 2),
         // Whoever was reading, such as `head`, has had enough.
         None if error
@@ -69,7 +69,7 @@ pub fn main() -> ExitCode {
         }
         None => (
             format!("error: {error:#}"),
-            if error.is::<Misuse>() { 2 } else { 1 },
+            if error.is::<UsageError>() { 2 } else { 1 },
         ),
     };
     writeln!(io::stderr(), "{message}").ok();
@@ -93,7 +93,7 @@ fn dispatch(command: Command) -> Result<Answer> {
             })?;
         }
         Command::Validate { file } => {
-            let config = load(&file.config, &mut Builder::default())?;
+            let config = load(&file.config, &mut ProbeBuilder::default())?;
             let vips = count(config.vips.len(), "VIP");
             let prefixes = count(config.prefixes().count(), "prefix");
             let neighbors = count(config.bgp.neighbors.len(), "neighbor");
@@ -137,7 +137,7 @@ fn dispatch(command: Command) -> Result<Answer> {
 }
 
 /// Reads a file and tries its probes, so that what passes here also starts.
-fn load(path: &Path, builder: &mut Builder) -> Result<Config> {
+fn load(path: &Path, builder: &mut ProbeBuilder) -> Result<Config> {
     let loaded = config::load(path, None, &mut |check| builder.verify(check))?;
     for warning in &loaded.warnings {
         writeln!(io::stderr(), "warning: {}", warning.illustrated())?;

@@ -11,9 +11,9 @@ use super::{
     table::printable,
 };
 use crate::{
-    api::view::{Outcome, Reload, Status},
     config::Name,
     engine::Health,
+    status::view::{Reload, ReloadOutcome, Status},
     text::some_of,
 };
 
@@ -31,7 +31,7 @@ pub fn run(options: &arguments::Reload, out: &mut impl Write) -> Result<Answer> 
     let report: Reload = serde_json::from_slice(&body).map_err(|_| refusal(status, &body))?;
     print(&report, out)?;
     match before {
-        Some(before) if report.outcome != Outcome::Rejected => {
+        Some(before) if report.outcome != ReloadOutcome::Rejected => {
             Ok((wait(&client, &before, &report, out)? && report.outcome.is_success()).into())
         }
         _ => Ok(report.outcome.is_success().into()),
@@ -51,8 +51,8 @@ fn print(report: &Reload, out: &mut impl Write) -> Result<()> {
         )?;
     }
     let heading = match report.outcome {
-        Outcome::Rejected => "rejected: nothing has changed".into(),
-        Outcome::Unchanged => "unchanged: the file means what already runs".into(),
+        ReloadOutcome::Rejected => "rejected: nothing has changed".into(),
+        ReloadOutcome::Unchanged => "unchanged: the file means what already runs".into(),
         _ if report.dry_run => {
             "dry run: nothing has changed, and a reload would make this plan".into()
         }

@@ -11,8 +11,8 @@ use super::{
     table::{self, printable},
 };
 use crate::{
-    api::view::{Interface, Peer, Status, Vip},
-    engine::State,
+    engine::VipState,
+    status::view::{Interface, Peer, Status, Vip},
     text,
 };
 
@@ -124,11 +124,11 @@ fn vip(vip: &Vip) -> [String; 8] {
     } else {
         String::new()
     };
-    let packets = |pick: fn(&crate::api::view::Traffic) -> u64| {
+    let packets = |pick: fn(&crate::status::view::Traffic) -> u64| {
         vip.traffic
             .map_or("-".into(), |t| text::quantity(pick(&t) as f64))
     };
-    let is_announced = vip.state_name == State::Announced;
+    let is_announced = vip.state_name == VipState::Announced;
     let stumbling = vip.checks.iter().filter(|check| {
         is_announced
             && check

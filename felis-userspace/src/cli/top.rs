@@ -18,14 +18,14 @@ use ratatui::{
 };
 
 use super::{
-    Misuse,
+    UsageError,
     client::Client,
     table::{printable, tone},
 };
 use crate::{
-    api::view::{Traffic, TrafficSample},
     config::Name,
-    engine::State,
+    engine::VipState,
+    status::view::{Traffic, TrafficSample},
     text::quantity,
 };
 
@@ -43,7 +43,7 @@ type Rates = [f64; 4];
 #[derive(Default)]
 struct Screen {
     /// The busiest first.
-    vips: Vec<(Name, State, Rates)>,
+    vips: Vec<(Name, VipState, Rates)>,
     notice: String,
     scrolled: usize,
 }
@@ -51,7 +51,7 @@ struct Screen {
 pub fn run(client: &Client) -> Result<()> {
     let first = client.get(PATH)?;
     if !std::io::stdout().is_terminal() {
-        bail!(Misuse(
+        bail!(UsageError(
             "`felis top` needs a terminal; a script can use `felis status --format json`".into()
         ));
     }

@@ -45,7 +45,7 @@ pub use self::{
     neighbor::{Bfd, Neighbor},
     node::{Api, DEFAULT_SOCKET, LogFormat, LogLevel, Logging, Paths, Timeouts, Xdp, XdpMode},
     policy::{Attributes, Community, FailAction, Policy, Route},
-    problem::{Invalid, Problem},
+    problem::{InvalidConfig, Problem},
     reader::{Context, Unbuildable},
     router::{Asn, Router},
     schema::schema,
@@ -120,7 +120,7 @@ pub fn load(
     path: &Path,
     running: Option<&Config>,
     verify: &mut dyn FnMut(&Check) -> Result<(), Unbuildable>,
-) -> Result<Loaded, Invalid> {
+) -> Result<Loaded, InvalidConfig> {
     parse(
         path,
         &read(path)?,
@@ -133,7 +133,7 @@ pub fn load(
 }
 
 /// Reads only the `api` section, so that a command can find the daemon through a file that is otherwise broken.
-pub fn load_api(path: &Path) -> Result<Api, Invalid> {
+pub fn load_api(path: &Path) -> Result<Api, InvalidConfig> {
     let context = Context {
         environment: &|name| std::env::var(name).ok(),
         running: None,
@@ -163,7 +163,7 @@ pub fn load_api(path: &Path) -> Result<Api, Invalid> {
 }
 
 /// Reads `bytes` in the format that `path`'s extension names.
-pub fn parse(path: &Path, bytes: &[u8], context: Context) -> Result<Loaded, Invalid> {
+pub fn parse(path: &Path, bytes: &[u8], context: Context) -> Result<Loaded, InvalidConfig> {
     let (config, warnings) = interpret(path, bytes, context, |document, reader| {
         match &document.root.kind {
             Kind::Null => Ok(reader.refuse(Span::default(), "the file is empty")),
@@ -190,12 +190,13 @@ fn open_regular_file(path: &Path) -> io::Result<File> {
     }
 }
 
-fn read(path: &Path) -> Result<Vec<u8>, Invalid> {
-    let unreadable = |error| Invalid::whole_file(path, format!("cannot read the file: {error}"));
+fn read(path: &Path) -> Result<Vec<u8>, InvalidConfig> {
+    let unreadable =
+        |error| InvalidConfig::whole_file(path, format!("cannot read the file: {error}"));
     let file = open_regular_file(path).map_err(unreadable)?;
     let length = usize::try_from(file.metadata().map_err(unreadable)?.len()).unwrap_or(usize::MAX);
     if length > limits::FILE_BYTES {
-        return Err(Invalid::whole_file(path, limits::TOO_LARGE));
+        return Err(InvalidConfig::whole_file(path, limits::TOO_LARGE));
     }
     let mut bytes = Vec::with_capacity(length + 1);
     file.take(limits::FILE_BYTES as u64 + 1)
@@ -209,10 +210,12 @@ fn interpret<T>(
     bytes: &[u8],
     context: Context,
     read: impl FnOnce(&Document, &mut Reader) -> Result<Option<T>, Malformed>,
-) -> Result<(T, Vec<Problem>), Invalid> {
-    let format = Format::of(file)
-        .ok_or_else(|| Invalid::whole_file(file, "the name must end in .toml, .yaml or .yml"))?;
-    let source = document::decode(bytes).map_err(|message| Invalid::whole_file(file, message))?;
+) -> Result<(T, Vec<Problem>), InvalidConfig> {
+    let format = Format::of(file).ok_or_else(|| {
+        InvalidConfig::whole_file(file, "the name must end in .toml, .yaml or .yml")
+    })?;
+    let source =
+        document::decode(bytes).map_err(|message| InvalidConfig::whole_file(file, message))?;
     let mut reader = Reader::new(context);
     let value = format
         .parse(&source, |document| read(document, &mut reader))
@@ -243,7 +246,7 @@ fn interpret<T>(
     };
     match value {
         Some(value) if reader.errors.is_empty() => Ok((value, excerpts.problems(reader.warnings))),
-        _ => Err(Invalid {
+        _ => Err(InvalidConfig {
             errors: excerpts.problems(reader.errors),
             omitted: reader.omitted,
         }),

@@ -75,13 +75,13 @@ impl fmt::Display for Problem {
 
 /// Why a file cannot be used: every error that could be found in one reading.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Invalid {
+pub struct InvalidConfig {
     pub errors: Vec<Problem>,
     /// How many more there were than anyone would read.
     pub omitted: usize,
 }
 
-impl Invalid {
+impl InvalidConfig {
     pub(super) fn whole_file(file: &Path, message: impl Into<String>) -> Self {
         Self {
             errors: vec![Problem {
@@ -106,7 +106,7 @@ impl Invalid {
     }
 }
 
-impl fmt::Display for Invalid {
+impl fmt::Display for InvalidConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 5;
         let shown: Vec<_> = self
@@ -123,7 +123,7 @@ impl fmt::Display for Invalid {
     }
 }
 
-impl std::error::Error for Invalid {}
+impl std::error::Error for InvalidConfig {}
 
 /// Turns spans into places.
 pub(super) struct Excerpts<'a> {

@@ -5,7 +5,7 @@ use super::*;
 const HEAD: &str = "schema: v1\nrouter: { asn: 65001, router_id: 192.0.2.2 }\n\
     bgp: { neighbors: [{ name: tor, address: 192.0.2.1, peer_asn: 65000 }] }\n";
 
-fn read(name: &str, text: impl AsRef<[u8]>) -> Result<Loaded, Invalid> {
+fn read(name: &str, text: impl AsRef<[u8]>) -> Result<Loaded, InvalidConfig> {
     let environment = |name: &str| match name {
         "ASN" => Some("65001".to_owned()),
         "ODD" => Some("a\"b' #{x}: %{ASN}\\".to_owned()),
@@ -241,7 +241,7 @@ fn a_full_url_names_the_server_and_the_connection_goes_to_the_vip() {
     let config = with_vips(
         "[{ name: a, prefix: '2001:db8:f::1', check: { type: http, http: { url: 'HTTPS://Web.example:8443?x=1' } } }]",
     );
-    let Probe::Http(http) = &config.vips["a"].checks[0].probe else {
+    let CheckSpec::Http(http) = &config.vips["a"].checks[0].spec else {
         panic!()
     };
     assert_eq!(http.server.to_string(), "[2001:db8:f::1]:8443");

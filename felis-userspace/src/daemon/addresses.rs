@@ -10,49 +10,49 @@ use tokio::sync::Mutex;
 use super::core::Claims;
 use crate::{
     engine::{Claim, Plan},
-    host::{self, Keeper},
+    host::{self, AddressManager},
     text,
 };
 
 #[derive(Clone)]
-pub struct Addresses {
-    keeper: Arc<Mutex<Keeper>>,
+pub struct ManagedAddresses {
+    manager: Arc<Mutex<AddressManager>>,
 }
 
-impl Addresses {
+impl ManagedAddresses {
     /// How long an address outlives its route, so that the withdrawal has arrived before packets are refused.
     const GRACE: Duration = Duration::from_millis(500);
 
-    pub fn new(keeper: Keeper) -> Self {
+    pub fn new(manager: AddressManager) -> Self {
         Self {
-            keeper: Arc::new(keeper.into()),
+            manager: Arc::new(manager.into()),
         }
     }
 
     /// Adds a plan's addresses now, before their checks begin. Returns what could not be done.
     pub async fn hold(&self, plan: &Plan) -> Vec<String> {
-        let mut keeper = self.keeper.lock().await;
+        let mut manager = self.manager.lock().await;
         for claim in plan.definitions().flat_map(|vip| Claim::of(vip)) {
             if let Claim::Address(interface, address) = claim {
-                keeper.wanted.insert((interface, address), None);
+                manager.wanted.insert((interface, address), None);
             }
         }
-        keeper.converge().await
+        manager.converge().await
     }
 
     /// Removes them all.
     pub async fn clear(&self) -> Vec<String> {
-        let mut keeper = self.keeper.lock().await;
-        keeper.wanted.clear();
-        keeper.converge().await
+        let mut manager = self.manager.lock().await;
+        manager.wanted.clear();
+        manager.converge().await
     }
 
     pub async fn any(&self) -> bool {
-        !self.keeper.lock().await.wanted.is_empty()
+        !self.manager.lock().await.wanted.is_empty()
     }
 
     /// Follows the engine's claims, and restores what vanishes.
-    pub async fn keep(self, claims: Arc<Claims>, network: host::Shared) {
+    pub async fn keep(self, claims: Arc<Claims>, network: host::SharedNetwork) {
         let mut changes = network.changes();
         let mut known_errors = Vec::new();
         loop {
@@ -61,17 +61,17 @@ impl Addresses {
                 _ = changes.changed() => {}
                 () = tokio::time::sleep(Self::GRACE) => {}
             }
-            let mut keeper = self.keeper.lock().await;
+            let mut manager = self.manager.lock().await;
             let until = |held: bool| (!held).then(|| Instant::now() + Self::GRACE);
-            keeper.wanted.extend(
+            manager.wanted.extend(
                 claims
                     .addresses
                     .take()
                     .into_iter()
                     .map(|(address, held)| (address, until(held))),
             );
-            let errors = keeper.converge().await;
-            drop(keeper);
+            let errors = manager.converge().await;
+            drop(manager);
             if errors != known_errors && !errors.is_empty() {
                 tracing::error!(
                     "manage_address: {}; felis keeps trying",

@@ -8,21 +8,21 @@ use super::core::{Core, Errand};
 use crate::{
     config::Vip,
     engine::{Edit, Plan},
-    probe::{Builder, Probe},
+    probe::{Probe, ProbeBuilder},
 };
 
 /// How many VIPs to edit before the engine's thread gets to look at check results again.
 const STEP: usize = 32;
 
 /// A plan's new and changed VIPs, with all that they need built.
-pub struct Arrivals {
+pub struct PreparedVips {
     edits: Vec<(Edit, Vec<Probe>)>,
     files: BTreeSet<PathBuf>,
     new_checks: usize,
 }
 
-impl Arrivals {
-    pub fn build(plan: &Plan, builder: &mut Builder) -> Result<Self> {
+impl PreparedVips {
+    pub fn build(plan: &Plan, builder: &mut ProbeBuilder) -> Result<Self> {
         let build = |vip: &Arc<Vip>| {
             let probes = vip
                 .checks

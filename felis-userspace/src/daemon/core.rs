@@ -7,14 +7,15 @@ use prometheus::Histogram;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    api::Board,
-    bgp::{RouteChange, Routes},
-    clock::{self, Pulse},
+    clock,
+    clock::Heartbeat,
     config::{CheckType, Interface, Name},
-    engine::{Claim, Edit, Engine, Health, Outcome, Output, State},
-    probe::{Finding, Probe, Scheduler},
+    dataplane::xdp::Gate,
+    engine::{Claim, Edit, Effect, Engine, Health, Outcome, VipState},
+    probe::{Probe, ProbeResult, Scheduler},
+    routing::bgp::{RouteChange, Routes},
+    status::StatusStore,
     sync::Mailbox,
-    xdp::Gate,
 };
 
 /// What the engine wants of the host, and whether it still does.
@@ -30,7 +31,7 @@ pub struct Core {
     pub gate: Option<Gate>,
     pub routes: Arc<Routes>,
     pub claims: Arc<Claims>,
-    pub board: Arc<Board>,
+    pub store: Arc<StatusStore>,
     /// By type of check, once there has been one.
     pub durations: [Option<Histogram>; CheckType::ALL.len()],
 }
@@ -42,13 +43,13 @@ pub type Errand = Box<dyn FnOnce(&mut Core) + Send>;
 pub struct Handle(mpsc::UnboundedSender<Errand>);
 
 pub struct Inputs {
-    findings: mpsc::UnboundedReceiver<Finding>,
+    results: mpsc::UnboundedReceiver<ProbeResult>,
     errands: mpsc::UnboundedReceiver<Errand>,
 }
 
-pub fn channel(findings: mpsc::UnboundedReceiver<Finding>) -> (Handle, Inputs) {
+pub fn channel(results: mpsc::UnboundedReceiver<ProbeResult>) -> (Handle, Inputs) {
     let (handle, errands) = mpsc::unbounded_channel();
-    (Handle(handle), Inputs { findings, errands })
+    (Handle(handle), Inputs { results, errands })
 }
 
 impl Handle {
@@ -71,38 +72,38 @@ impl Handle {
 impl Core {
     pub async fn run_until(&mut self, inputs: &mut Inputs, end: impl Future) {
         let mut end = std::pin::pin!(end);
-        let mut ticker = Pulse::ticker();
-        let mut findings = Vec::new();
+        let mut ticker = Heartbeat::ticker();
+        let mut results = Vec::new();
         loop {
             tokio::select! {
-                _ = inputs.findings.recv_many(&mut findings, 64) => self.count(&mut findings),
+                _ = inputs.results.recv_many(&mut results, 64) => self.count(&mut results),
                 Some(errand) = inputs.errands.recv() => errand(self),
                 () = clock::sleep_until(self.engine.poll_timeout()) => {
                     self.engine.handle_timeout(Instant::now());
                     self.carry_out();
                 }
-                _ = ticker.tick() => self.board.pulses.engine.beat(),
+                _ = ticker.tick() => self.store.heartbeats.engine.beat(),
                 _ = &mut end => return,
             }
         }
     }
 
-    fn count(&mut self, findings: &mut Vec<Finding>) {
+    fn count(&mut self, results: &mut Vec<ProbeResult>) {
         let mut answers = Vec::new();
-        for Finding {
+        for ProbeResult {
             vip,
             id,
             kind,
             report,
             askers,
-        } in findings.drain(..)
+        } in results.drain(..)
         {
             let result = report.outcome.as_str();
             let detail = &report.detail;
             tracing::debug!(vip = &*vip, r#type = kind.as_str(), result, took = ?report.took, "probed: {detail}");
             if report.outcome != Outcome::Unmade {
                 let create = || {
-                    self.board
+                    self.store
                         .check_durations
                         .with_label_values(&[kind.as_str()])
                 };
@@ -142,13 +143,13 @@ impl Core {
 
     /// Routes and the filter come first; telling people can wait for those.
     fn carry_out_with(&mut self, mut probes: Vec<Probe>) {
-        let outputs = self.engine.take_outputs();
-        self.steer(&outputs);
+        let effects = self.engine.take_effects();
+        self.steer(&effects);
 
         let mut touched = Vec::new();
-        for output in outputs {
-            match output {
-                Output::Start { id, vip, check } => {
+        for effect in effects {
+            match effect {
+                Effect::Start { id, vip, check } => {
                     let built = probes
                         .iter()
                         .position(|probe| Arc::ptr_eq(&probe.check, &check));
@@ -156,34 +157,34 @@ impl Core {
                         probes.swap_remove(built.expect("an edit brings a probe for each check"));
                     self.scheduler.start(id, vip, probe);
                 }
-                Output::Stop(id) => self.scheduler.stop(id),
-                Output::Claim(claim) => self.claim(claim, true),
-                Output::Release(claim) => self.claim(claim, false),
-                Output::Transition {
+                Effect::Stop(id) => self.scheduler.stop(id),
+                Effect::Claim(claim) => self.claim(claim, true),
+                Effect::Release(claim) => self.claim(claim, false),
+                Effect::Transition {
                     vip,
                     from,
                     to,
                     reason,
                 } => self.tell_of_transition(vip, from, to, &reason),
-                Output::Switched { vip, health } => self.tell_of_switch(vip, health),
-                Output::Touched(name) => {
+                Effect::Switched { vip, health } => self.tell_of_switch(vip, health),
+                Effect::Touched(name) => {
                     touched.push((name.clone(), self.engine.vip(&name).cloned().map(Arc::new)))
                 }
-                Output::Open(_) | Output::Route(..) | Output::Close(_) => {}
+                Effect::Open(_) | Effect::Route(..) | Effect::Close(_) => {}
             }
         }
-        self.board.changed_vips.post(touched);
+        self.store.changed_vips.post(touched);
     }
 
     /// Opens the filter before a route goes out, and closes it after the withdrawal is on its way.
-    fn steer(&mut self, outputs: &[Output]) {
+    fn steer(&mut self, effects: &[Effect]) {
         let mut routes = Vec::new();
         let mut closing = Vec::new();
-        for output in outputs {
-            match output {
-                Output::Route(prefix, route) => routes.push((*prefix, route.clone())),
-                Output::Close(prefix) => closing.push(*prefix),
-                Output::Open(prefix) => {
+        for effect in effects {
+            match effect {
+                Effect::Route(prefix, route) => routes.push((*prefix, route.clone())),
+                Effect::Close(prefix) => closing.push(*prefix),
+                Effect::Open(prefix) => {
                     // One batch can hold a prefix's closing and then its opening.
                     if !closing.is_empty() {
                         self.post_then_close(
@@ -222,16 +223,16 @@ impl Core {
         }
     }
 
-    fn tell_of_transition(&self, vip: Name, from: State, to: State, reason: &str) {
+    fn tell_of_transition(&self, vip: Name, from: VipState, to: VipState, reason: &str) {
         let name = &*vip;
         let was = from.as_str();
         let now = to.as_str();
-        if to == State::Announced {
+        if to == VipState::Announced {
             tracing::info!(vip = name, from = was, to = now, reason, "VIP {now}");
         } else {
             tracing::warn!(vip = name, from = was, to = now, reason, "VIP {now}");
         }
-        self.board
+        self.store
             .events
             .record("transition", Some(vip), format!("{was} → {now}: {reason}"));
     }
@@ -242,7 +243,7 @@ impl Core {
             health = health.as_str(),
             "the new checks now govern"
         );
-        self.board.events.record(
+        self.store.events.record(
             "reload",
             Some(vip),
             format!("its new checks now govern: {}", health.as_str()),

@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use super::core::Handle;
 use crate::{
-    api::Board,
     config::Name,
     engine::{Drain, Drains},
     host,
+    status::StatusStore,
     sync::lock,
 };
 
@@ -64,11 +64,11 @@ impl DrainLock {
         &self,
         vip: Option<Name>,
         drain: Option<Drain>,
-        board: &Board,
+        store: &StatusStore,
         core: &Handle,
     ) -> Result<(), String> {
         let _turn = self.turn.lock().await;
-        let before = lock(&board.drains).clone();
+        let before = lock(&store.drains).clone();
         let drain = drain.map(Arc::new);
         let mut drains = before.clone();
         drains.set(vip.as_ref(), drain.clone());
@@ -106,8 +106,8 @@ impl DrainLock {
             format!("node {what}")
         };
         tracing::info!(vip = vip.as_deref(), "{message}");
-        board.events.record("drain", vip.clone(), message);
-        *lock(&board.drains) = drains;
+        store.events.record("drain", vip.clone(), message);
+        *lock(&store.drains) = drains;
         let applied = core.call(move |core| {
             core.engine
                 .handle_drain(vip.as_ref(), drain, Instant::now())

@@ -8,12 +8,15 @@ use tokio::runtime::Runtime;
 
 use super::{
     Options,
-    interfaces::{Interfaces, Scout},
+    interfaces::{Interfaces, UplinkFinder},
 };
 use crate::{
-    clock::Pulse,
+    clock::Heartbeat,
     config::{Config, LogLevel, limits},
-    xdp::{self, Filter, Gate, Meter, Own, Pins, Stager, Wanted},
+    dataplane::{
+        xdp,
+        xdp::{Filter, FilterPrefix, Gate, HostAddresses, Meter, Pins, Stager},
+    },
 };
 
 /// The filter's parts, or none of them.
@@ -25,15 +28,20 @@ pub struct Parts {
     pub meter: Option<Arc<Meter>>,
     pub interfaces: Option<Interfaces>,
     pub log: Option<EbpfLogger<&'static dyn log::Log>>,
-    pub own: Own,
+    pub own: HostAddresses,
 }
 
 /// Loads, pins and fills it, and does not attach it yet.
-pub fn load(options: &Options, config: &Config, scout: Scout, service: &Runtime) -> Result<Parts> {
+pub fn load(
+    options: &Options,
+    config: &Config,
+    finder: UplinkFinder,
+    service: &Runtime,
+) -> Result<Parts> {
     if !config.xdp.enabled {
         tracing::info!("xdp.enabled is false: running unfiltered");
         return Ok(Parts::default());
-    } else if config.xdp.interfaces.is_none() && scout.all_are_local() {
+    } else if config.xdp.interfaces.is_none() && finder.all_are_local() {
         tracing::warn!(
             "no interface leads to a neighbor, as all are on this host: running unfiltered; see xdp.interfaces"
         );
@@ -57,7 +65,8 @@ pub fn load(options: &Options, config: &Config, scout: Scout, service: &Runtime)
     })?;
     let pins = Pins::claim(&config.xdp.pin_path)?;
     filter.pin(&pins)?;
-    let interfaces = service.block_on(Interfaces::choose(config, filter.program.clone(), scout))?;
+    let interfaces =
+        service.block_on(Interfaces::choose(config, filter.program.clone(), finder))?;
     filter.install(&wanted, &interfaces.own)?;
     let Filter {
         gate,
@@ -78,10 +87,10 @@ pub fn load(options: &Options, config: &Config, scout: Scout, service: &Runtime)
     })
 }
 
-pub fn wanted(config: &Config) -> Vec<Wanted> {
+pub fn wanted(config: &Config) -> Vec<FilterPrefix> {
     let prefixes = config.vips.values().flat_map(|vip| {
         let starts_closed = vip.policy.drop_after.is_some();
-        vip.prefixes.iter().map(move |&prefix| Wanted {
+        vip.prefixes.iter().map(move |&prefix| FilterPrefix {
             prefix,
             vip: vip.name.clone(),
             starts_closed,
@@ -92,7 +101,7 @@ pub fn wanted(config: &Config) -> Vec<Wanted> {
 
 /// Passes the XDP program's debug lines to the log.
 pub async fn relay_log(mut logger: EbpfLogger<&'static dyn log::Log>) {
-    let mut ticker = Pulse::ticker();
+    let mut ticker = Heartbeat::ticker();
     loop {
         ticker.tick().await;
         logger.flush();

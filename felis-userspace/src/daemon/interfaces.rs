@@ -10,23 +10,24 @@ use anyhow::{Result, anyhow, bail};
 
 use super::reload::Message;
 use crate::{
-    api::{Board, view},
     config::{Config, Neighbor, XdpMode},
-    host::{self, Link, Netlink},
+    dataplane::xdp::{Attachment, HostAddresses, Program},
+    host,
+    host::{Link, Netlink},
+    status::{StatusStore, view},
     sync::lock,
-    xdp::{Attachment, Own, Program},
 };
 
 /// Finds the interfaces that lead to the neighbors, and this host's own addresses on the way.
-pub struct Scout {
+pub struct UplinkFinder {
     netlink: Netlink,
-    network: host::Shared,
+    network: host::SharedNetwork,
     neighbors: Vec<Neighbor>,
     listen: Option<std::net::IpAddr>,
 }
 
-impl Scout {
-    pub fn new(config: &Config, netlink: Netlink, network: host::Shared) -> Self {
+impl UplinkFinder {
+    pub fn new(config: &Config, netlink: Netlink, network: host::SharedNetwork) -> Self {
         let listen = config
             .bgp
             .listen
@@ -51,9 +52,9 @@ impl Scout {
             .all(|neighbor| neighbor.address.interface.is_none() && is_local(neighbor))
     }
 
-    async fn look(&self) -> (Vec<String>, Own) {
+    async fn look(&self) -> (Vec<String>, HostAddresses) {
         let mut names = Vec::new();
-        let mut own = Own::default();
+        let mut own = HostAddresses::default();
         own.sessions.extend(self.listen);
         for neighbor in &self.neighbors {
             own.sessions.extend(neighbor.source);
@@ -62,12 +63,12 @@ impl Scout {
                     self.network
                         .read(|network| Some(network.link(&interface.0)?.name.clone())),
                 );
-            } else if let Some(way) = self
+            } else if let Some(egress) = self
                 .netlink
-                .way_to(neighbor.address.ip, neighbor.source)
+                .egress_to(neighbor.address.ip, neighbor.source)
                 .await
             {
-                own.sessions.extend(way.source);
+                own.sessions.extend(egress.source);
                 let name = |index| {
                     self.network.read(|n| {
                         n.link_at(index)
@@ -75,14 +76,14 @@ impl Scout {
                             .map(|l| l.name.clone())
                     })
                 };
-                names.extend(way.interfaces.into_iter().filter_map(name));
+                names.extend(egress.interfaces.into_iter().filter_map(name));
             }
         }
         (names, own)
     }
 }
 
-struct Slot {
+struct WatchedInterface {
     attachment: Result<Attachment, String>,
     /// The last that it had.
     mode: XdpMode,
@@ -90,26 +91,30 @@ struct Slot {
 
 pub struct Interfaces {
     program: Arc<Program>,
-    scout: Scout,
+    finder: UplinkFinder,
     mode: XdpMode,
     is_automatic: bool,
     /// An interface that once led to a neighbor stays: a route that flaps should not take the filter with it.
-    slots: BTreeMap<String, Slot>,
-    pub own: Own,
+    slots: BTreeMap<String, WatchedInterface>,
+    pub own: HostAddresses,
 }
 
 impl Interfaces {
     /// Decides where to attach, and does not attach yet.
-    pub async fn choose(config: &Config, program: Arc<Program>, scout: Scout) -> Result<Self> {
+    pub async fn choose(
+        config: &Config,
+        program: Arc<Program>,
+        finder: UplinkFinder,
+    ) -> Result<Self> {
         let mode = config.xdp.mode;
         let is_automatic = config.xdp.interfaces.is_none();
         let mut chosen = Self {
             program,
-            scout,
+            finder,
             mode,
             is_automatic,
             slots: BTreeMap::new(),
-            own: Own::default(),
+            own: HostAddresses::default(),
         };
         for name in config.xdp.interfaces.iter().flatten() {
             if chosen.link(&name.0).is_none() {
@@ -124,24 +129,24 @@ impl Interfaces {
     }
 
     /// Attaches for the first time, when a failure stops the daemon.
-    pub fn attach(&mut self, board: &Board) -> Result<()> {
+    pub fn attach(&mut self, store: &StatusStore) -> Result<()> {
         for name in self.slots.keys().cloned().collect::<Vec<_>>() {
             let link = self
                 .link(&name)
                 .ok_or_else(|| anyhow!("interface {name} is gone"))?;
-            self.settle(&name, Ok(self.program.attach(&link, self.mode)?), board);
+            self.settle(&name, Ok(self.program.attach(&link, self.mode)?), store);
         }
         if self.slots.is_empty() {
             tracing::warn!(
                 "no interface leads to a neighbor: running unfiltered until one does; see xdp.interfaces"
             );
         }
-        self.post(board);
+        self.post(store);
         Ok(())
     }
 
-    pub async fn follow(mut self, board: Arc<Board>, reloader: mpsc::Sender<Message>) {
-        let mut changes = self.scout.network.changes();
+    pub async fn follow(mut self, store: Arc<StatusStore>, reloader: mpsc::Sender<Message>) {
+        let mut changes = self.finder.network.changes();
         loop {
             // Routes are polled: following their news would be costly on a host that has a full table.
             tokio::time::timeout(Duration::from_secs(2), changes.changed())
@@ -149,7 +154,7 @@ impl Interfaces {
                 .ok();
             let before = self.own.clone();
             self.survey().await;
-            let sessions = board
+            let sessions = store
                 .neighbors
                 .iter()
                 .filter_map(|feed| feed.bgp.borrow().negotiated);
@@ -157,17 +162,17 @@ impl Interfaces {
                 .sessions
                 .extend(sessions.map(|session| session.local_address));
             if self.own != before {
-                reloader.send(Message::Own(self.own.clone())).ok();
+                reloader.send(Message::HostAddresses(self.own.clone())).ok();
             }
             for name in self.slots.keys().cloned().collect::<Vec<_>>() {
-                self.repair(&name, &board).await;
+                self.repair(&name, &store).await;
             }
-            self.post(&board);
+            self.post(&store);
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }
 
-    async fn repair(&mut self, name: &str, board: &Board) {
+    async fn repair(&mut self, name: &str, store: &StatusStore) {
         let attachment = match self.link(name) {
             None => Err("there is no such interface".into()),
             Some(link)
@@ -190,10 +195,10 @@ impl Interfaces {
                 attached.map_err(|error| error.to_string())
             }
         };
-        self.settle(name, attachment, board);
+        self.settle(name, attachment, store);
     }
 
-    fn settle(&mut self, name: &str, attachment: Result<Attachment, String>, board: &Board) {
+    fn settle(&mut self, name: &str, attachment: Result<Attachment, String>, store: &StatusStore) {
         let Some(slot) = self.slots.get_mut(name) else {
             return;
         };
@@ -215,17 +220,17 @@ impl Interfaces {
             }
         };
         slot.attachment = attachment;
-        board.events.record("interface", Some(name.into()), message);
+        store.events.record("interface", Some(name.into()), message);
     }
 
     async fn survey(&mut self) {
-        let (names, mut own) = self.scout.look().await;
+        let (names, mut own) = self.finder.look().await;
         if self.is_automatic {
             for name in names {
                 self.want(name);
             }
         }
-        self.scout.network.read(|network| {
+        self.finder.network.read(|network| {
             let links = self.slots.keys().filter_map(|name| network.link(name));
             own.interfaces
                 .extend(links.flat_map(|link| network.addresses_on(link.index)));
@@ -234,19 +239,19 @@ impl Interfaces {
     }
 
     fn want(&mut self, name: String) {
-        self.slots.entry(name).or_insert(Slot {
+        self.slots.entry(name).or_insert(WatchedInterface {
             attachment: Err("not yet tried".into()),
             mode: self.mode,
         });
     }
 
     fn link(&self, name: &str) -> Option<Link> {
-        self.scout
+        self.finder
             .network
             .read(|network| network.link(name).cloned())
     }
 
-    fn post(&self, board: &Board) {
+    fn post(&self, store: &StatusStore) {
         let views = self.slots.iter().map(|(name, slot)| view::Interface {
             name: name.clone(),
             attached: slot.attachment.is_ok(),
@@ -257,6 +262,6 @@ impl Interfaces {
                 |attached| attached.fallback.clone(),
             ),
         });
-        *lock(&board.interfaces) = views.collect();
+        *lock(&store.interfaces) = views.collect();
     }
 }

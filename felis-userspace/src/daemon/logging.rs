@@ -35,9 +35,9 @@ static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog {
 static CHANGED: Condvar = Condvar::new();
 
 /// Changes the level of a running daemon.
-pub struct Level(reload::Handle<Targets, Registry>);
+pub struct LevelControl(reload::Handle<Targets, Registry>);
 
-impl Level {
+impl LevelControl {
     pub fn set(&self, level: LogLevel) {
         self.0.reload(targets(level)).ok();
     }
@@ -56,7 +56,7 @@ fn targets(level: LogLevel) -> Targets {
         .with_target("felis", level)
 }
 
-pub fn start(level: LogLevel, format: LogFormat) -> io::Result<Level> {
+pub fn start(level: LogLevel, format: LogFormat) -> io::Result<LevelControl> {
     let (filter, handle) = reload::Layer::new(targets(level));
     let lines = fmt::layer().with_target(false).with_writer(|| Queue);
     let lines = match format {
@@ -71,7 +71,7 @@ pub fn start(level: LogLevel, format: LogFormat) -> io::Result<Level> {
     std::thread::Builder::new()
         .name("felis-log".into())
         .spawn(write_out)?;
-    Ok(Level(handle))
+    Ok(LevelControl(handle))
 }
 
 struct Queue;

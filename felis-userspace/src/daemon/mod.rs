@@ -31,7 +31,7 @@ use anyhow::{Context, Result};
 use tokio::sync::oneshot;
 
 use self::{
-    addresses::Addresses,
+    addresses::ManagedAddresses,
     core::{Core, Inputs},
     reload::Message,
     signals::{Request, Signals},
@@ -39,10 +39,12 @@ use self::{
 };
 use crate::{
     api::SocketClaim,
-    config::{self, Config, Loaded, LogLevel},
-    host::{self, systemd, threads},
-    probe::Builder,
-    xdp::Pins,
+    config,
+    config::{Config, Loaded, LogLevel},
+    dataplane::xdp::Pins,
+    host,
+    host::{systemd, threads},
+    probe::ProbeBuilder,
 };
 
 pub struct Options {
@@ -55,7 +57,7 @@ pub struct Options {
 /// What reading the file has given.
 struct Setup {
     config: Config,
-    builder: Builder,
+    builder: ProbeBuilder,
     watch: Watch,
 }
 
@@ -63,7 +65,7 @@ struct Daemon {
     core: Core,
     inputs: Inputs,
     reloads: mpsc::Sender<Message>,
-    addresses: Addresses,
+    addresses: ManagedAddresses,
     shutdown_wait: Duration,
     stop_routing: oneshot::Sender<()>,
     routing_done: oneshot::Receiver<Result<()>>,
@@ -77,7 +79,7 @@ pub fn run(options: &Options) -> Result<()> {
     let context = runtime.enter();
     // First of all, or a SIGHUP during start-up would be fatal.
     let mut signals = Signals::listen()?;
-    let mut builder = Builder::default();
+    let mut builder = ProbeBuilder::default();
     let mut watch = Watch::default();
     watch.has_moved(&options.path);
     let Loaded { config, warnings } =

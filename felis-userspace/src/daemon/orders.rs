@@ -3,7 +3,10 @@
 use std::sync::{Arc, mpsc};
 
 use super::{core::Handle, drain_lock::DrainLock, reload::Message};
-use crate::api::{Board, Order, view};
+use crate::{
+    api::Order,
+    status::{StatusStore, view},
+};
 
 /// Each goes to a task of its own, so that none waits for another kind.
 pub async fn take(
@@ -11,13 +14,13 @@ pub async fn take(
     drain_lock: DrainLock,
     reloader: mpsc::Sender<Message>,
     core: Handle,
-    board: Arc<Board>,
+    store: Arc<StatusStore>,
 ) {
     let drain_lock = Arc::new(drain_lock);
     while let Some(order) = orders.recv().await {
         let drain_lock = drain_lock.clone();
         let core = core.clone();
-        let board = board.clone();
+        let store = store.clone();
         match order {
             Order::Reload { dry_run, reply } => {
                 reloader
@@ -29,7 +32,7 @@ pub async fn take(
             }
             Order::Drain { vip, drain, reply } => {
                 tokio::spawn(
-                    async move { reply.send(drain_lock.set(vip, drain, &board, &core).await) },
+                    async move { reply.send(drain_lock.set(vip, drain, &store, &core).await) },
                 );
             }
             Order::Check { vip, check, reply } => {
@@ -47,7 +50,11 @@ pub async fn take(
                 tokio::spawn(async move {
                     let mut probes = Vec::new();
                     for (name, answer) in asked.await.unwrap_or_default() {
-                        probes.extend(answer.await.map(|report| view::Probe::new(name, &report)));
+                        probes.extend(
+                            answer
+                                .await
+                                .map(|report| view::CheckResult::new(name, &report)),
+                        );
                     }
                     reply.send(probes)
                 });

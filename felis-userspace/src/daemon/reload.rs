@@ -11,25 +11,23 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::oneshot;
 
 use super::{
-    addresses::Addresses,
-    arrivals::{Arrivals, in_steps},
+    addresses::ManagedAddresses,
+    arrivals::{PreparedVips, in_steps},
     core::{Core, Errand, Handle},
     filter, logging,
     watch::Watch,
 };
 use crate::{
-    api::{
-        Board,
-        view::{self, Outcome},
-    },
-    clock,
-    config::{self, Config, Loaded},
+    clock, config,
+    config::{Config, Loaded},
+    dataplane::xdp::{HostAddresses, Staged, Stager},
     engine::Plan,
-    host::{self, systemd, threads},
-    probe::Builder,
+    host,
+    host::{systemd, threads},
+    probe::ProbeBuilder,
+    status::{StatusStore, view, view::ReloadOutcome},
     sync::lock,
     text,
-    xdp::{Own, Staged, Stager},
 };
 
 pub enum Message {
@@ -38,7 +36,7 @@ pub enum Message {
         reply: Option<oneshot::Sender<view::Reload>>,
     },
     /// The host's own addresses have changed, which may change the filter's table.
-    Own(Own),
+    HostAddresses(HostAddresses),
 }
 
 pub struct Reloader {
@@ -46,25 +44,29 @@ pub struct Reloader {
     pub config: Config,
     pub watch: Watch,
     pub stager: Option<Stager>,
-    pub own: Own,
-    pub addresses: Addresses,
+    pub own: HostAddresses,
+    pub addresses: ManagedAddresses,
     pub service: tokio::runtime::Handle,
     /// `None` under `--debug`.
-    pub level: Option<logging::Level>,
+    pub level: Option<logging::LevelControl>,
     pub core: Handle,
-    pub board: Arc<Board>,
+    pub store: Arc<StatusStore>,
 }
 
 /// Everything that a reload needs, built and not yet in use.
 struct Prepared {
     config: Config,
     plan: Plan,
-    arrivals: Arrivals,
+    arrivals: PreparedVips,
     staged: Option<Staged>,
 }
 
 /// `None` without the filter, or if its table would be the same.
-fn stage(stager: Option<&mut Stager>, config: &Config, own: &Own) -> Result<Option<Staged>> {
+fn stage(
+    stager: Option<&mut Stager>,
+    config: &Config,
+    own: &HostAddresses,
+) -> Result<Option<Staged>> {
     stager.map_or(Ok(None), |stager| {
         stager.stage(&filter::wanted(config), own)
     })
@@ -86,7 +88,7 @@ impl Reloader {
                     }
                     host::memory::release_unused();
                 }
-                Ok(Message::Own(own)) => self.spare(own),
+                Ok(Message::HostAddresses(own)) => self.spare(own),
                 Err(mpsc::RecvTimeoutError::Timeout) => {}
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
             }
@@ -99,13 +101,13 @@ impl Reloader {
     }
 
     fn note_file(&self, differs: bool) {
-        let differed = std::mem::replace(&mut lock(&self.board.config).file_changed, differs);
+        let differed = std::mem::replace(&mut lock(&self.store.config).file_changed, differs);
         if differs && !differed {
             tracing::warn!(path = %self.path.display(), "the file differs from what runs; apply it with `felis reload`");
         }
     }
 
-    fn spare(&mut self, own: Own) {
+    fn spare(&mut self, own: HostAddresses) {
         self.own = own;
         let staged = stage(self.stager.as_mut(), &self.config, &self.own);
         if let Err(error) = staged.and_then(|staged| self.switch_table(staged)) {
@@ -117,7 +119,7 @@ impl Reloader {
         let mut report = view::Reload::new(
             clock::wall(Instant::now()),
             dry_run,
-            lock(&self.board.config).generation,
+            lock(&self.store.config).generation,
         );
         if !dry_run {
             systemd::reloading();
@@ -125,21 +127,21 @@ impl Reloader {
         }
         match self.prepare(&mut report) {
             Err(error) => {
-                report.outcome = Outcome::Rejected;
+                report.outcome = ReloadOutcome::Rejected;
                 report.error = Some(format!("{error:#}"));
             }
-            Ok(None) => report.outcome = Outcome::Unchanged,
+            Ok(None) => report.outcome = ReloadOutcome::Unchanged,
             Ok(Some(_)) if dry_run => {}
             Ok(Some(prepared)) => {
                 report.generation += 1;
                 if let Err(error) = self.commit(prepared) {
-                    report.outcome = Outcome::Failed;
+                    report.outcome = ReloadOutcome::Failed;
                     report.error = Some(format!("{error:#}"));
                 }
             }
         }
         if !dry_run {
-            report.pending = self.board.with_vips(|vips| {
+            report.pending = self.store.with_vips(|vips| {
                 vips.iter()
                     .filter(|(_, vip)| vip.shadow.is_some())
                     .map(|(name, _)| name.clone())
@@ -154,10 +156,10 @@ impl Reloader {
     /// Changes nothing. `None` if the file means what already runs.
     fn prepare(&mut self, report: &mut view::Reload) -> Result<Option<Prepared>> {
         ensure!(
-            !self.board.stopping.load(Ordering::Relaxed),
+            !self.store.stopping.load(Ordering::Relaxed),
             "felis is stopping"
         );
-        let mut builder = Builder::default();
+        let mut builder = ProbeBuilder::default();
         let Loaded { config, warnings } =
             config::load(&self.path, Some(&self.config), &mut |check| {
                 builder.verify(check)
@@ -181,7 +183,7 @@ impl Reloader {
         if plan.is_empty() && level.is_none() {
             return Ok(None);
         }
-        let arrivals = Arrivals::build(&plan, &mut builder)?;
+        let arrivals = PreparedVips::build(&plan, &mut builder)?;
         let staged = stage(self.stager.as_mut(), &config, &self.own)?;
 
         report.log_level = level.map(|level| level.as_str().into());
@@ -193,7 +195,7 @@ impl Reloader {
             .map(|(_, vip)| vip.name.clone())
             .collect();
         for (vip, prefixes, is_pending) in plan.forecast(
-            |name| self.board.vip(name).map(Arc::unwrap_or_clone),
+            |name| self.store.vip(name).map(Arc::unwrap_or_clone),
             Instant::now(),
         ) {
             if is_pending {
@@ -225,7 +227,7 @@ impl Reloader {
         if let Some(level) = &self.level {
             level.set(self.config.logging.level);
         }
-        self.board.network.set_vips(self.config.prefixes());
+        self.store.network.set_vips(self.config.prefixes());
 
         let releases = plan.releases().into_iter().map(|edit| (edit, Vec::new()));
         self.on_core(in_steps(releases.collect(), Core::edit))?;
@@ -289,13 +291,13 @@ impl Reloader {
             error,
             ..
         } = report;
-        lock(&self.board.reloads)[*outcome as usize] += 1;
-        let mut config = lock(&self.board.config);
+        lock(&self.store.reloads)[*outcome as usize] += 1;
+        let mut config = lock(&self.store.config);
         if config.generation != *generation {
             config.generation = *generation;
             config.loaded_at = report.at;
         }
-        config.file_changed = *outcome == Outcome::Rejected;
+        config.file_changed = *outcome == ReloadOutcome::Rejected;
         config.last_reload = Some(report.clone());
         drop(config);
 
@@ -324,6 +326,6 @@ impl Reloader {
         } else {
             tracing::error!(outcome = outcome.as_str(), generation, "{summary}");
         }
-        self.board.events.record("reload", None, summary);
+        self.store.events.record("reload", None, summary);
     }
 }

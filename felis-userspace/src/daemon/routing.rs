@@ -6,12 +6,15 @@ use anyhow::Result;
 use tokio::{sync::oneshot, task::LocalSet};
 
 use crate::{
-    api::{Board, Events, NeighborFeed},
-    bfd,
-    bgp::{self, Failure, Routes},
-    clock::Pulse,
+    clock::Heartbeat,
     config::{Config, Neighbor},
-    host::{self, threads},
+    host,
+    host::threads,
+    routing::{
+        bfd, bgp,
+        bgp::{Failure, Routes},
+    },
+    status::{Events, NeighborFeed, StatusStore},
 };
 
 /// The speakers, bound and not yet running.
@@ -22,7 +25,11 @@ pub struct Routing {
 }
 
 impl Routing {
-    pub fn bind(config: &Config, network: &host::Shared, events: Arc<Events>) -> Result<Self> {
+    pub fn bind(
+        config: &Config,
+        network: &host::SharedNetwork,
+        events: Arc<Events>,
+    ) -> Result<Self> {
         let tell = move |neighbor: &Neighbor, failure: Option<&Failure>| {
             tell_of_bgp(&events, neighbor, failure)
         };
@@ -49,7 +56,12 @@ impl Routing {
     }
 
     /// Runs on this thread until `stop`, and then says goodbye to every router.
-    pub fn run(self, routes: &Routes, board: &Board, stop: oneshot::Receiver<()>) -> Result<()> {
+    pub fn run(
+        self,
+        routes: &Routes,
+        store: &StatusStore,
+        stop: oneshot::Receiver<()>,
+    ) -> Result<()> {
         let Self {
             bgp,
             mut bfd,
@@ -57,16 +69,16 @@ impl Routing {
         } = self;
         let bgp = Rc::new(bgp);
         let on_change = |position: usize, change| {
-            tell_of_bfd(&board.events, &board.neighbors[position].neighbor, change);
+            tell_of_bfd(&store.events, &store.neighbors[position].neighbor, change);
             if let bfd::Change::Failed(_) = change {
                 bgp.bfd_down(position);
             }
         };
         let beat = async {
-            let mut ticker = Pulse::ticker();
+            let mut ticker = Heartbeat::ticker();
             loop {
                 ticker.tick().await;
-                board.pulses.routing.beat();
+                store.heartbeats.routing.beat();
             }
         };
         threads::wake_promptly();
@@ -76,7 +88,7 @@ impl Routing {
                 .map(tokio::net::TcpListener::from_std)
                 .collect::<Result<_, _>>()?;
             tokio::select! {
-                () = bgp.clone().run(listeners, routes, &board.pulses.engine, stop) => {}
+                () = bgp.clone().run(listeners, routes, &store.heartbeats.engine, stop) => {}
                 result = bfd.run(on_change) => result?,
                 () = beat => {}
             }

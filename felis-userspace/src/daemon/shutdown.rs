@@ -11,22 +11,25 @@ use super::{
     Daemon,
     signals::{Request, Signals},
 };
-use crate::{api::Board, engine::State, host::systemd};
+use crate::{engine::VipState, host::systemd, status::StatusStore};
 
 impl Daemon {
     /// Withdraws everything, and keeps passing traffic until the routers have moved it.
     pub(super) async fn shut_down(mut self, signals: &mut Signals) -> Result<()> {
-        let board = self.core.board.clone();
+        let store = self.core.store.clone();
         systemd::stopping();
-        board.stopping.store(true, Ordering::Relaxed);
+        store.stopping.store(true, Ordering::Relaxed);
         tracing::info!("stopping: withdrawing every route");
-        let had_routes = board.vips().iter().any(|vip| vip.state != State::Withdrawn);
+        let had_routes = store
+            .vips()
+            .iter()
+            .any(|vip| vip.state != VipState::Withdrawn);
         self.core.engine.handle_stop(Instant::now());
         self.core.carry_out();
 
         // Without the filter, going takes nothing away from the traffic but the managed addresses.
-        let is_in_the_way = had_routes && (board.is_counting() || self.addresses.any().await);
-        let quiet = tokio::time::timeout(self.shutdown_wait, until_quiet(&board, is_in_the_way));
+        let is_in_the_way = had_routes && (store.is_counting() || self.addresses.any().await);
+        let quiet = tokio::time::timeout(self.shutdown_wait, until_quiet(&store, is_in_the_way));
         let waited = async {
             tokio::select! {
                 _ = quiet => {}
@@ -51,8 +54,8 @@ impl Daemon {
 }
 
 /// Returns once the withdrawals are out and, if that matters, no VIP's packet has passed for half a second.
-async fn until_quiet(board: &Board, watch_traffic: bool) {
-    while board
+async fn until_quiet(store: &StatusStore, watch_traffic: bool) {
+    while store
         .neighbors
         .iter()
         .any(|feed| feed.bgp.borrow().routes > 0)
@@ -60,9 +63,9 @@ async fn until_quiet(board: &Board, watch_traffic: bool) {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     let passed = || {
-        board
+        store
             .traffic()
-            .filter(|_| board.is_counting())
+            .filter(|_| store.is_counting())
             .map(|reading| reading.grand_total().passed_packets)
     };
     let mut before = passed();

@@ -13,30 +13,37 @@ use tokio::sync::oneshot;
 
 use super::{
     Daemon, Options, Setup,
-    addresses::Addresses,
-    arrivals::Arrivals,
+    addresses::ManagedAddresses,
+    arrivals::PreparedVips,
     core::{self, Claims, Core},
     drain_lock::DrainLock,
     filter,
-    interfaces::Scout,
+    interfaces::UplinkFinder,
     logging, orders, priority_files,
     reload::Reloader,
     routing::Routing,
     supervisor,
 };
 use crate::{
-    api::{self, Board, Events, Listener, Scope},
-    bgp::Routes,
+    api,
+    api::{Listener, Scope},
     config::Config,
     engine::{Engine, Plan},
-    host::{self, Follower, Keeper, Netlink, privileges, threads},
+    host,
+    host::{AddressManager, Netlink, NetworkMonitor, privileges, threads},
     probe::{Environment, Scheduler},
+    routing::bgp::Routes,
+    status::{Events, StatusStore},
     sync::lock,
     text,
 };
 
 /// Must be called within the engine's runtime.
-pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> Result<Daemon> {
+pub(super) fn start(
+    options: &Options,
+    setup: Setup,
+    level: logging::LevelControl,
+) -> Result<Daemon> {
     let Setup {
         config,
         mut builder,
@@ -48,12 +55,12 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
     let (socket, socket_claim) = Listener::unix(&config.api.socket)?;
 
     let service = threads::runtime()?;
-    let network = host::Shared::default();
+    let network = host::SharedNetwork::default();
     network.set_vips(config.prefixes());
     let netlink = service.block_on(async {
         let netlink = Netlink::open()?;
         tokio::spawn(
-            Follower::start(netlink.clone(), network.clone())
+            NetworkMonitor::start(netlink.clone(), network.clone())
                 .await?
                 .run(),
         );
@@ -62,7 +69,7 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
     let mut filter = filter::load(
         options,
         &config,
-        Scout::new(&config, netlink.clone(), network.clone()),
+        UplinkFinder::new(&config, netlink.clone(), network.clone()),
         &service,
     )?;
     let mut listeners = bind_http(options, &config)?;
@@ -72,7 +79,7 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
 
     let feeds = routing.feeds(&config.bgp.neighbors);
     let meter = filter.meter.take();
-    let board = Arc::new(Board::new(
+    let store = Arc::new(StatusStore::new(
         config.router,
         &options.path,
         feeds,
@@ -80,25 +87,25 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         network.clone(),
         events,
     ));
-    *lock(&board.drains) = drains.clone();
+    *lock(&store.drains) = drains.clone();
     filter
         .interfaces
         .as_mut()
-        .map(|interfaces| interfaces.attach(&board))
+        .map(|interfaces| interfaces.attach(&store))
         .transpose()?;
     reduce_privileges(options, &config, filter.gate.is_some())?;
 
     let plan = Plan::between(&BTreeMap::new(), &config.vips);
-    let addresses = Addresses::new(Keeper::new(
+    let addresses = ManagedAddresses::new(AddressManager::new(
         netlink,
         network.clone(),
         &config.paths.state_dir,
     ));
     // What fails here is logged, and tried again, once the service thread runs.
     service.block_on(addresses.hold(&plan));
-    let (scheduler, findings) =
+    let (scheduler, results) =
         Scheduler::new(Environment::new(network.clone(), &config, descriptors))?;
-    let (handle, inputs) = core::channel(findings);
+    let (handle, inputs) = core::channel(results);
     let routes = Arc::new(Routes::default());
     let claims = Arc::new(Claims::default());
     let mut core = Core {
@@ -107,10 +114,10 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         gate: filter.gate,
         routes: routes.clone(),
         claims: claims.clone(),
-        board: board.clone(),
+        store: store.clone(),
         durations: Default::default(),
     };
-    for errand in Arrivals::build(&plan, &mut builder)?.errands() {
+    for errand in PreparedVips::build(&plan, &mut builder)?.errands() {
         errand(&mut core);
     }
 
@@ -120,7 +127,7 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         let serving = api::serve(
             listener,
             scope,
-            board.clone(),
+            store.clone(),
             config.api.clone(),
             orders.clone(),
         );
@@ -131,13 +138,13 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         drain_lock,
         reloads.clone(),
         handle.clone(),
-        board.clone(),
+        store.clone(),
     ));
     service.spawn(addresses.clone().keep(claims.clone(), network));
     service.spawn(priority_files::follow(claims, handle.clone()));
-    service.spawn(supervisor::report(board.clone()));
+    service.spawn(supervisor::report(store.clone()));
     if let Some(interfaces) = filter.interfaces {
-        service.spawn(interfaces.follow(board.clone(), reloads.clone()));
+        service.spawn(interfaces.follow(store.clone(), reloads.clone()));
     }
     if let Some(logger) = filter.log {
         service.spawn(filter::relay_log(logger));
@@ -157,7 +164,7 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         service: service.handle().clone(),
         level: (!options.debug).then_some(level),
         core: handle,
-        board: board.clone(),
+        store: store.clone(),
     };
     let (stop_routing, stop) = oneshot::channel();
     let (done, routing_done) = oneshot::channel();
@@ -166,7 +173,7 @@ pub(super) fn start(options: &Options, setup: Setup, level: logging::Level) -> R
         service.block_on(std::future::pending())
     })?;
     threads::spawn("felis-routing", move || {
-        drop(done.send(routing.run(&routes, &board, stop)))
+        drop(done.send(routing.run(&routes, &store, stop)))
     })?;
     let held = (state_lock, socket_claim, filter.pins);
     Ok(Daemon {

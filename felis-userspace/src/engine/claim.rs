@@ -6,7 +6,7 @@ use std::{
     path::PathBuf,
 };
 
-use super::{Output, VipStatus};
+use super::{Effect, VipStatus};
 use crate::config::{Interface, Name, Vip};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -43,9 +43,9 @@ impl Claim {
 
 /// Who holds each claim.
 #[derive(Default)]
-pub(super) struct Claims(HashMap<Claim, BTreeSet<Name>>);
+pub(super) struct ClaimHolders(HashMap<Claim, BTreeSet<Name>>);
 
-impl Claims {
+impl ClaimHolders {
     pub fn holders(&self, claim: &Claim) -> Vec<Name> {
         self.0.get(claim).into_iter().flatten().cloned().collect()
     }
@@ -55,12 +55,12 @@ impl Claims {
         vip: &Name,
         old: &BTreeSet<Claim>,
         new: &BTreeSet<Claim>,
-        outputs: &mut Vec<Output>,
+        effects: &mut Vec<Effect>,
     ) {
         for claim in new.difference(old) {
             let holders = self.0.entry(claim.clone()).or_default();
             if holders.is_empty() {
-                outputs.push(Output::Claim(claim.clone()));
+                effects.push(Effect::Claim(claim.clone()));
             }
             holders.insert(vip.clone());
         }
@@ -71,7 +71,7 @@ impl Claims {
                 .is_some_and(|holders| holders.remove(vip) && holders.is_empty())
             {
                 self.0.remove(claim);
-                outputs.push(Output::Release(claim.clone()));
+                effects.push(Effect::Release(claim.clone()));
             }
         }
     }

@@ -7,7 +7,7 @@ use std::{
 
 use ipnet::IpNet;
 
-use super::{CheckId, Outcome, Output, Run, health::Tally};
+use super::{CheckId, CheckRun, Effect, Outcome, health::Streak};
 use crate::config::{Expression, Route};
 
 #[derive(Clone, Debug)]
@@ -16,18 +16,18 @@ pub struct Cohort {
     pub route: Option<Arc<Route>>,
     pub dropping: bool,
     /// Until the route is earned: the results since these prefixes joined.
-    probation: Option<Vec<(CheckId, Tally)>>,
+    probation: Option<Vec<(CheckId, Streak)>>,
     /// They came with checks that are still in shadow, which alone can vouch for them.
     pub(super) awaits_switch: bool,
     withdrawn_at: Option<Instant>,
 }
 
 impl Cohort {
-    pub(super) fn new(prefixes: Arc<[IpNet]>, dropping: bool, outputs: &mut Vec<Output>) -> Self {
-        outputs.extend(prefixes.iter().copied().map(if dropping {
-            Output::Close
+    pub(super) fn new(prefixes: Arc<[IpNet]>, dropping: bool, effects: &mut Vec<Effect>) -> Self {
+        effects.extend(prefixes.iter().copied().map(if dropping {
+            Effect::Close
         } else {
-            Output::Open
+            Effect::Open
         }));
         Self {
             prefixes,
@@ -43,31 +43,31 @@ impl Cohort {
         self.probation.is_none()
     }
 
-    pub(super) fn count(&mut self, run: &Run, outcome: Outcome) {
-        let Some(tallies) = &mut self.probation else {
+    pub(super) fn count(&mut self, run: &CheckRun, outcome: Outcome) {
+        let Some(streaks) = &mut self.probation else {
             return;
         };
-        let known = tallies.iter().position(|(id, _)| *id == run.id);
+        let known = streaks.iter().position(|(id, _)| *id == run.id);
         let position = known.unwrap_or_else(|| {
-            tallies.push((run.id, Tally::default()));
-            tallies.len() - 1
+            streaks.push((run.id, Streak::default()));
+            streaks.len() - 1
         });
-        tallies[position].1.count(outcome, &run.check);
+        streaks[position].1.count(outcome, &run.check);
     }
 
     pub(super) fn forget(&mut self, check: CheckId) {
-        if let Some(tallies) = &mut self.probation {
-            tallies.retain(|(id, _)| *id != check);
+        if let Some(streaks) = &mut self.probation {
+            streaks.retain(|(id, _)| *id != check);
         }
     }
 
     /// Ends the probation if the results since it began satisfy the policy by themselves.
-    pub(super) fn try_to_earn(&mut self, policy: &Expression, runs: &[Run]) {
-        let Some(tallies) = self.probation.as_ref().filter(|_| !self.awaits_switch) else {
+    pub(super) fn try_to_earn(&mut self, policy: &Expression, runs: &[CheckRun]) {
+        let Some(streaks) = self.probation.as_ref().filter(|_| !self.awaits_switch) else {
             return;
         };
         let verdict = |at: usize, negated| {
-            tallies
+            streaks
                 .iter()
                 .find(|(id, _)| *id == runs[at].id)?
                 .1
@@ -84,7 +84,7 @@ impl Cohort {
         route: Option<&Arc<Route>>,
         drop_after: Option<Duration>,
         now: Instant,
-        outputs: &mut Vec<Output>,
+        effects: &mut Vec<Effect>,
     ) {
         let route = route.filter(|_| self.has_earned());
         if route.is_none() && self.route.is_some() {
@@ -94,18 +94,18 @@ impl Cohort {
         let dropping = route.is_none() && drop_after.is_some_and(is_due);
         let prefixes = self.prefixes.iter().copied();
         if self.dropping && !dropping {
-            outputs.extend(prefixes.clone().map(Output::Open));
+            effects.extend(prefixes.clone().map(Effect::Open));
         }
         if route != self.route.as_ref() {
-            outputs.extend(
+            effects.extend(
                 prefixes
                     .clone()
-                    .map(|prefix| Output::Route(prefix, route.cloned())),
+                    .map(|prefix| Effect::Route(prefix, route.cloned())),
             );
             self.route = route.cloned();
         }
         if dropping && !self.dropping {
-            outputs.extend(prefixes.map(Output::Close));
+            effects.extend(prefixes.map(Effect::Close));
         }
         self.dropping = dropping;
     }
@@ -116,11 +116,11 @@ impl Cohort {
     }
 
     /// Withdraws and forgets the prefixes that `stays` refuses.
-    pub(super) fn retain(&mut self, stays: impl Fn(&IpNet) -> bool, outputs: &mut Vec<Output>) {
+    pub(super) fn retain(&mut self, stays: impl Fn(&IpNet) -> bool, effects: &mut Vec<Effect>) {
         let (kept, gone): (Vec<IpNet>, Vec<IpNet>) =
             self.prefixes.iter().partition(|prefix| stays(prefix));
         if self.route.is_some() {
-            outputs.extend(gone.iter().map(|prefix| Output::Route(*prefix, None)));
+            effects.extend(gone.iter().map(|prefix| Effect::Route(*prefix, None)));
         }
         if !gone.is_empty() {
             self.prefixes = kept.into();

@@ -47,12 +47,12 @@ pub struct Report {
     /// One line, safe to print.
     pub detail: Cow<'static, str>,
     pub took: Duration,
-    pub facts: Facts,
+    pub measurements: Measurements,
 }
 
 /// What some types of probe learn on the way.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Facts {
+pub struct Measurements {
     pub status_code: Option<u16>,
     /// Seconds since the Unix epoch.
     pub certificate_expiry: Option<u64>,
@@ -89,15 +89,15 @@ impl Health {
 
 /// Results in a row, and the health that they add up to.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct Streak {
     pub health: Health,
     pub passes: u32,
     pub failures: u32,
     /// Whether the target's own word has yet to make the check unhealthy.
-    by_default: bool,
+    is_presumed: bool,
 }
 
-impl Tally {
+impl Streak {
     pub(super) fn count(&mut self, outcome: Outcome, check: &Check) {
         match outcome {
             Outcome::Unmade => {}
@@ -113,7 +113,7 @@ impl Tally {
                 self.failures = self.failures.saturating_add(1);
                 if self.failures >= check.fall {
                     self.health = Health::Unhealthy;
-                    self.by_default = outcome == Outcome::NoAddress;
+                    self.is_presumed = outcome == Outcome::NoAddress;
                 }
             }
         }
@@ -124,7 +124,7 @@ impl Tally {
         match self.health {
             Health::Unknown => None,
             Health::Healthy => Some(true),
-            Health::Unhealthy => Some(negated && self.by_default),
+            Health::Unhealthy => Some(negated && self.is_presumed),
         }
     }
 }
@@ -155,10 +155,10 @@ impl Latency {
 
 /// A check at work.
 #[derive(Clone, Debug)]
-pub struct Run {
+pub struct CheckRun {
     pub id: CheckId,
     pub check: Arc<Check>,
-    pub tally: Tally,
+    pub streak: Streak,
     /// In the order of `Outcome::RESULTS`.
     pub totals: [u64; 3],
     pub last: Option<(Instant, Report)>,
@@ -168,7 +168,7 @@ pub struct Run {
     evidence_at: Instant,
 }
 
-impl Run {
+impl CheckRun {
     /// How long a verdict outlives the last probe that could be made, unless three intervals are longer.
     pub const EVIDENCE_LIFE: Duration = Duration::from_secs(30);
 
@@ -177,7 +177,7 @@ impl Run {
         Self {
             id,
             check,
-            tally: Tally::default(),
+            streak: Streak::default(),
             totals: [0; 3],
             last: None,
             latency,
@@ -188,7 +188,7 @@ impl Run {
 
     pub(super) fn record(&mut self, report: Report, now: Instant) {
         self.totals[report.outcome.position()] += 1;
-        self.tally.count(report.outcome, &self.check);
+        self.streak.count(report.outcome, &self.check);
         if report.outcome != Outcome::Unmade {
             self.evidence_at = now;
             if let Some(latency) = &mut self.latency {
@@ -197,7 +197,7 @@ impl Run {
         } else if now.duration_since(self.evidence_at)
             >= Self::EVIDENCE_LIFE.max(3 * self.check.interval)
         {
-            self.tally = Tally::default();
+            self.streak = Streak::default();
         }
         self.last = Some((now, report));
     }
@@ -207,18 +207,18 @@ impl Run {
         let patience = self.check.interval * 4 * self.check.rise.max(self.check.fall);
         self.started
             .checked_add(patience)
-            .filter(|_| self.tally.health == Health::Unknown)
+            .filter(|_| self.streak.health == Health::Unknown)
     }
 
     pub(super) fn give_up(&mut self) {
-        self.tally.health = Health::Unhealthy;
-        self.tally.by_default = true;
+        self.streak.health = Health::Unhealthy;
+        self.streak.is_presumed = true;
     }
 
     /// Such as `check http is unhealthy: status 503, expected 200`.
     pub fn describe(&self) -> String {
         let name = &self.check.name;
-        let health = self.tally.health;
+        let health = self.streak.health;
         match (&self.last, health) {
             (None, _) => format!("check {name} has no result yet"),
             (Some((_, last)), Health::Unknown | Health::Unhealthy)
@@ -226,7 +226,7 @@ impl Run {
             {
                 format!(
                     "check {name} has passed {} of {} times in a row",
-                    self.tally.passes, self.check.rise
+                    self.streak.passes, self.check.rise
                 )
             }
             (Some((_, last)), Health::Unknown) => {

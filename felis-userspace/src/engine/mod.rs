@@ -21,21 +21,21 @@ use std::{
 
 use ipnet::IpNet;
 
-use self::claim::Claims;
+use self::claim::ClaimHolders;
 pub use self::{
     claim::Claim,
     cohort::Cohort,
     drain::{Drain, Drains},
-    health::{CheckId, Facts, Health, Latency, Outcome, Report, Run},
+    health::{CheckId, CheckRun, Health, Latency, Measurements, Outcome, Report},
     plan::{Edit, Plan},
     shadow::Shadow,
-    vip::{State, VipStatus},
+    vip::{VipState, VipStatus},
 };
 use crate::config::{Check, Name, Route, Vip};
 
 /// A change of wanted state. They must be carried out in order.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Output {
+pub enum Effect {
     /// Pass this prefix's packets.
     Open(IpNet),
     /// Announce the prefix so or, with `None`, withdraw it.
@@ -52,8 +52,8 @@ pub enum Output {
     Release(Claim),
     Transition {
         vip: Name,
-        from: State,
-        to: State,
+        from: VipState,
+        to: VipState,
         reason: Arc<str>,
     },
     /// A definition has come out of shadow.
@@ -67,7 +67,7 @@ pub enum Output {
 
 /// What bears on every VIP.
 #[derive(Default)]
-struct Surroundings {
+struct NodeConditions {
     drains: Drains,
     /// The lower-priority files that exist.
     files: HashSet<PathBuf>,
@@ -76,25 +76,25 @@ struct Surroundings {
 
 pub struct Engine {
     vips: BTreeMap<Name, VipStatus>,
-    around: Surroundings,
-    claims: Claims,
+    conditions: NodeConditions,
+    claims: ClaimHolders,
     timers: BTreeSet<(Instant, Name)>,
     last_id: CheckId,
-    outputs: Vec<Output>,
+    effects: Vec<Effect>,
 }
 
 impl Engine {
     pub fn new(drains: Drains) -> Self {
         Self {
             vips: BTreeMap::new(),
-            around: Surroundings {
+            conditions: NodeConditions {
                 drains,
-                ..Surroundings::default()
+                ..NodeConditions::default()
             },
-            claims: Claims::default(),
+            claims: ClaimHolders::default(),
             timers: BTreeSet::new(),
             last_id: CheckId(0),
-            outputs: Vec::new(),
+            effects: Vec::new(),
         }
     }
 
@@ -103,22 +103,22 @@ impl Engine {
     }
 
     /// Takes what has come out since the last call.
-    pub fn take_outputs(&mut self) -> Vec<Output> {
-        std::mem::take(&mut self.outputs)
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects)
     }
 
     pub fn handle_report(&mut self, vip: &Name, id: CheckId, report: Report, now: Instant) {
-        if !self.around.stopping {
+        if !self.conditions.stopping {
             self.update(vip, now, |status, _, _| status.record(id, report, now));
         }
     }
 
     pub fn handle_edit(&mut self, edit: Edit, now: Instant) {
         match edit {
-            _ if self.around.stopping => {}
+            _ if self.conditions.stopping => {}
             Edit::Remove(name) => self.remove(&name),
-            Edit::Trim(vip) => self.update(&vip.name, now, |status, _, outputs| {
-                status.trim(&vip.prefixes, outputs);
+            Edit::Trim(vip) => self.update(&vip.name, now, |status, _, effects| {
+                status.trim(&vip.prefixes, effects);
                 true
             }),
             Edit::Put(vip) => self.put(vip, now),
@@ -127,7 +127,7 @@ impl Engine {
 
     /// Sets or lifts a VIP's lock or, without one, the node's.
     pub fn handle_drain(&mut self, vip: Option<&Name>, drain: Option<Arc<Drain>>, now: Instant) {
-        self.around.drains.set(vip, drain);
+        self.conditions.drains.set(vip, drain);
         self.revisit(
             vip.map_or_else(
                 || self.vips.keys().cloned().collect(),
@@ -139,7 +139,7 @@ impl Engine {
 
     /// A lower-priority file is there, or is not. It may be reported before any VIP claims it.
     pub fn handle_file(&mut self, path: &Path, exists: bool, now: Instant) {
-        let files = &mut self.around.files;
+        let files = &mut self.conditions.files;
         let is_news = if exists {
             files.insert(path.to_owned())
         } else {
@@ -152,13 +152,13 @@ impl Engine {
 
     /// Withdraws everything for good, and closes no more of the filter.
     pub fn handle_stop(&mut self, now: Instant) {
-        self.around.stopping = true;
+        self.conditions.stopping = true;
         self.revisit(self.vips.keys().cloned().collect(), now);
         let runs = self
             .vips
             .values()
             .flat_map(|vip| vip.runs.iter().chain(vip.shadow_runs()));
-        self.outputs.extend(runs.map(|run| Output::Stop(run.id)));
+        self.effects.extend(runs.map(|run| Effect::Stop(run.id)));
         self.timers.clear();
     }
 
@@ -182,12 +182,12 @@ impl Engine {
         let old = self.vips.get(&name).map(Claim::held_by).unwrap_or_default();
         // Until `update` has seen what is still needed, the VIP holds both the old claims and the new.
         let both = old.iter().cloned().chain(Claim::of(&vip)).collect();
-        self.claims.exchange(&name, &old, &both, &mut self.outputs);
+        self.claims.exchange(&name, &old, &both, &mut self.effects);
         self.vips
             .entry(name.clone())
             .or_insert_with(|| VipStatus::new(vip.clone(), now));
-        self.update(&name, now, |status, ids, outputs| {
-            status.redefine(vip, ids, now, outputs);
+        self.update(&name, now, |status, ids, effects| {
+            status.redefine(vip, ids, now, effects);
             true
         });
         self.release_unneeded(&name, &both);
@@ -201,24 +201,24 @@ impl Engine {
         if let Some(at) = status.deadline() {
             self.timers.remove(&(at, name.clone()));
         }
-        status.trim(&[], &mut self.outputs);
-        status.stop_all(&mut self.outputs);
-        if status.state != State::Withdrawn {
+        status.trim(&[], &mut self.effects);
+        status.stop_all(&mut self.effects);
+        if status.state != VipState::Withdrawn {
             let reason = "removed from the file".into();
-            self.outputs.push(Output::Transition {
+            self.effects.push(Effect::Transition {
                 vip: name.clone(),
                 from: status.state,
-                to: State::Withdrawn,
+                to: VipState::Withdrawn,
                 reason,
             });
         }
         self.release_unneeded(name, &held);
-        self.outputs.push(Output::Touched(name.clone()));
+        self.effects.push(Effect::Touched(name.clone()));
     }
 
     fn release_unneeded(&mut self, name: &Name, held: &BTreeSet<Claim>) {
         let needed = self.vips.get(name).map(Claim::held_by).unwrap_or_default();
-        self.claims.exchange(name, held, &needed, &mut self.outputs);
+        self.claims.exchange(name, held, &needed, &mut self.effects);
     }
 
     /// Lets `change` at a VIP and then, unless it says that nothing changed, draws the consequences.
@@ -226,23 +226,23 @@ impl Engine {
         &mut self,
         name: &Name,
         now: Instant,
-        change: impl FnOnce(&mut VipStatus, &mut CheckId, &mut Vec<Output>) -> bool,
+        change: impl FnOnce(&mut VipStatus, &mut CheckId, &mut Vec<Effect>) -> bool,
     ) {
         let Some(status) = self.vips.get_mut(name) else {
             return;
         };
         let timer = status.deadline();
-        if !change(status, &mut self.last_id, &mut self.outputs) {
+        if !change(status, &mut self.last_id, &mut self.effects) {
             return;
         }
         let in_shadow = status
             .shadow
             .as_ref()
             .map(|shadow| [status.definition.clone(), shadow.definition.clone()]);
-        status.promote(now, &mut self.outputs);
-        status.settle(&self.around, now, &mut self.outputs);
+        status.promote(now, &mut self.effects);
+        status.settle(&self.conditions, now, &mut self.effects);
 
-        let next = status.deadline().filter(|_| !self.around.stopping);
+        let next = status.deadline().filter(|_| !self.conditions.stopping);
         let switched = status.shadow.is_none();
         if next != timer {
             if let Some(at) = timer {
@@ -256,6 +256,6 @@ impl Engine {
                 &definitions.iter().flat_map(|vip| Claim::of(vip)).collect(),
             );
         }
-        self.outputs.push(Output::Touched(name.clone()));
+        self.effects.push(Effect::Touched(name.clone()));
     }
 }

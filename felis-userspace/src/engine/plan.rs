@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use ipnet::IpNet;
 
-use super::{CheckId, Drains, Engine, Output, VipStatus};
+use super::{CheckId, Drains, Effect, Engine, VipStatus};
 use crate::config::{Name, Vip};
 
 /// One step of a reload. Each is small, so that check results can be handled in between.
@@ -106,8 +106,8 @@ impl Plan {
             engine.last_id = CheckId(u64::MAX / 2);
             engine.vips.insert(name.clone(), status);
             engine.handle_edit(edit, now);
-            let withdrawn = engine.outputs.iter().filter_map(|output| match output {
-                Output::Route(prefix, None) => Some(*prefix),
+            let withdrawn = engine.effects.iter().filter_map(|effect| match effect {
+                Effect::Route(prefix, None) => Some(*prefix),
                 _ => None,
             });
             Some((

@@ -4,7 +4,7 @@ use std::{collections::HashSet, mem, sync::Arc, time::Instant};
 
 use ipnet::IpNet;
 
-use super::{CheckId, Cohort, Health, Output, Run, VipStatus};
+use super::{CheckId, CheckRun, Cohort, Effect, Health, VipStatus};
 use crate::config::{Check, Vip};
 
 /// A definition that waits for its checks' verdicts.
@@ -12,15 +12,15 @@ use crate::config::{Check, Vip};
 pub struct Shadow {
     pub definition: Arc<Vip>,
     /// Only the checks that the governing definition lacks.
-    pub runs: Vec<Run>,
+    pub runs: Vec<CheckRun>,
 }
 
 impl VipStatus {
     /// Withdraws and forgets every prefix but `kept`.
-    pub(super) fn trim(&mut self, kept: &[IpNet], outputs: &mut Vec<Output>) {
+    pub(super) fn trim(&mut self, kept: &[IpNet], effects: &mut Vec<Effect>) {
         let kept: HashSet<_> = kept.iter().collect();
         for cohort in &mut self.cohorts {
-            cohort.retain(|prefix| kept.contains(prefix), outputs);
+            cohort.retain(|prefix| kept.contains(prefix), effects);
         }
         self.cohorts.retain(|cohort| !cohort.prefixes.is_empty());
     }
@@ -31,9 +31,9 @@ impl VipStatus {
         new: Arc<Vip>,
         ids: &mut CheckId,
         now: Instant,
-        outputs: &mut Vec<Output>,
+        effects: &mut Vec<Effect>,
     ) {
-        self.trim(&new.prefixes, outputs);
+        self.trim(&new.prefixes, effects);
         let known: HashSet<_> = self
             .cohorts
             .iter()
@@ -51,7 +51,7 @@ impl VipStatus {
             self.cohorts.push(Cohort::new(
                 joining,
                 new.policy.drop_after.is_some(),
-                outputs,
+                effects,
             ));
         }
 
@@ -67,37 +67,38 @@ impl VipStatus {
         let runs = unproven.map(|check| {
             take_run(&mut superseded, check).unwrap_or_else(|| {
                 ids.0 += 1;
-                outputs.push(Output::Start {
+                effects.push(Effect::Start {
                     id: *ids,
                     vip: new.name.clone(),
                     check: check.clone(),
                 });
-                Run::new(*ids, check.clone(), now)
+                CheckRun::new(*ids, check.clone(), now)
             })
         });
         let shadow = Shadow {
             runs: runs.collect(),
             definition: new,
         };
-        self.stop_runs(superseded, outputs);
+        self.stop_runs(superseded, effects);
         if shadow.runs.is_empty() || self.runs.is_empty() {
-            self.switch_to(shadow, outputs);
+            self.switch_to(shadow, effects);
         } else {
             self.shadow = Some(Box::new(shadow));
         }
     }
 
     /// Switches to the definition in shadow if its checks have spoken.
-    pub(super) fn promote(&mut self, now: Instant, outputs: &mut Vec<Output>) {
+    pub(super) fn promote(&mut self, now: Instant, effects: &mut Vec<Effect>) {
         let Some(mut shadow) = self.shadow.take() else {
             return;
         };
-        let is_overdue = |run: &&mut Run| run.deadline().is_some_and(|deadline| now >= deadline);
+        let is_overdue =
+            |run: &&mut CheckRun| run.deadline().is_some_and(|deadline| now >= deadline);
         shadow
             .runs
             .iter_mut()
             .filter(is_overdue)
-            .for_each(Run::give_up);
+            .for_each(CheckRun::give_up);
 
         let verdict = shadow.definition.checks_policy.evaluate(&|at, negated| {
             let check = &shadow.definition.checks[at];
@@ -105,24 +106,27 @@ impl VipStatus {
                 .iter()
                 .chain(&shadow.runs)
                 .find(|run| run.check == *check)?
-                .tally
+                .streak
                 .verdict(negated)
         });
-        let has = |health| shadow.runs.iter().any(|run| run.tally.health == health);
+        let has = |health| shadow.runs.iter().any(|run| run.streak.health == health);
         // A failure that no other check can outweigh does not wait for them.
         if !has(Health::Unknown) || verdict == Some(false) && has(Health::Unhealthy) {
-            outputs.push(Output::Switched {
+            effects.push(Effect::Switched {
                 vip: self.definition.name.clone(),
                 health: Health::of(verdict),
             });
-            self.switch_to(*shadow, outputs);
+            self.switch_to(*shadow, effects);
         } else {
             self.shadow = Some(shadow);
         }
     }
 
     pub(super) fn shadow_deadline(&self) -> Option<Instant> {
-        self.shadow_runs().iter().filter_map(Run::deadline).min()
+        self.shadow_runs()
+            .iter()
+            .filter_map(CheckRun::deadline)
+            .min()
     }
 
     fn switch_to(
@@ -131,7 +135,7 @@ impl VipStatus {
             definition,
             mut runs,
         }: Shadow,
-        outputs: &mut Vec<Output>,
+        effects: &mut Vec<Effect>,
     ) {
         runs.append(&mut self.runs);
         self.runs = definition
@@ -140,7 +144,7 @@ impl VipStatus {
             .filter_map(|check| take_run(&mut runs, check))
             .collect();
         self.runs.shrink_to_fit();
-        self.stop_runs(runs, outputs);
+        self.stop_runs(runs, effects);
         for cohort in &mut self.cohorts {
             cohort.awaits_switch = false;
         }
@@ -148,7 +152,7 @@ impl VipStatus {
     }
 
     /// Stops every check, in shadow or not.
-    pub(super) fn stop_all(&mut self, outputs: &mut Vec<Output>) {
+    pub(super) fn stop_all(&mut self, effects: &mut Vec<Effect>) {
         let mut runs = mem::take(&mut self.runs);
         runs.extend(
             self.shadow
@@ -156,20 +160,20 @@ impl VipStatus {
                 .into_iter()
                 .flat_map(|shadow| shadow.runs),
         );
-        self.stop_runs(runs, outputs);
+        self.stop_runs(runs, effects);
     }
 
-    fn stop_runs(&mut self, runs: Vec<Run>, outputs: &mut Vec<Output>) {
+    fn stop_runs(&mut self, runs: Vec<CheckRun>, effects: &mut Vec<Effect>) {
         for run in runs {
             for cohort in &mut self.cohorts {
                 cohort.forget(run.id);
             }
-            outputs.push(Output::Stop(run.id));
+            effects.push(Effect::Stop(run.id));
         }
     }
 }
 
-fn take_run(runs: &mut Vec<Run>, check: &Arc<Check>) -> Option<Run> {
+fn take_run(runs: &mut Vec<CheckRun>, check: &Arc<Check>) -> Option<CheckRun> {
     runs.iter()
         .position(|run| run.check == *check)
         .map(|at| runs.swap_remove(at))

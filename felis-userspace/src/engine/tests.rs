@@ -21,19 +21,19 @@ impl Bench {
         bench
     }
 
-    fn put(&mut self, keys: &str) -> Vec<Output> {
+    fn put(&mut self, keys: &str) -> Vec<Effect> {
         let vip = with_vips(&format!("[{{ name: v, {keys} }}]")).vips["v"].clone();
         self.engine.handle_edit(Edit::Put(vip), self.now);
-        self.engine.take_outputs()
+        self.engine.take_effects()
     }
 
     /// Checks are numbered from 1 as they start, in order of name.
-    fn report(&mut self, check: u64, outcome: Outcome) -> State {
+    fn report(&mut self, check: u64, outcome: Outcome) -> VipState {
         let report = Report {
             outcome,
             detail: "detail".into(),
             took: Duration::ZERO,
-            facts: Facts::default(),
+            measurements: Measurements::default(),
         };
         self.engine
             .handle_report(&"v".into(), CheckId(check), report, self.now);
@@ -64,9 +64,9 @@ fn a_negated_check_must_have_a_verdict_of_its_targets_own() {
         "checks: [{ type: always, name: maintenance, fall: 1 }], checks_policy: '!maintenance'";
     let mut bench = Bench::new(&format!("{WITHDRAWN_ON_FAILURE}, {checks}"));
     assert_eq!(bench.vip().reason(), "check maintenance has no result yet");
-    assert_eq!(bench.report(1, Outcome::NoAddress), State::Withdrawn);
-    assert_eq!(bench.report(1, Outcome::Fail), State::Announced);
-    assert_eq!(bench.report(1, Outcome::Pass), State::Withdrawn);
+    assert_eq!(bench.report(1, Outcome::NoAddress), VipState::Withdrawn);
+    assert_eq!(bench.report(1, Outcome::Fail), VipState::Announced);
+    assert_eq!(bench.report(1, Outcome::Pass), VipState::Withdrawn);
     assert_eq!(bench.vip().reason(), "check maintenance is healthy: detail");
 }
 
@@ -77,11 +77,11 @@ fn a_verdict_outlives_its_evidence_by_thirty_seconds() {
     ));
     bench.report(1, Outcome::Pass);
     bench.now += Duration::from_secs(29);
-    assert_eq!(bench.report(1, Outcome::Unmade), State::Announced);
+    assert_eq!(bench.report(1, Outcome::Unmade), VipState::Announced);
     bench.now += Duration::from_secs(1);
-    assert_eq!(bench.report(1, Outcome::Unmade), State::Withdrawn);
+    assert_eq!(bench.report(1, Outcome::Unmade), VipState::Withdrawn);
     assert_eq!(bench.vip().health, Health::Unknown);
-    assert_eq!(bench.report(1, Outcome::Pass), State::Announced);
+    assert_eq!(bench.report(1, Outcome::Pass), VipState::Announced);
 }
 
 #[test]
@@ -90,21 +90,21 @@ fn stopping_withdraws_and_leaves_the_filter_open() {
         "{WITHDRAWN_ON_FAILURE}, check: {{ type: always }}"
     ));
     bench.report(1, Outcome::Pass);
-    bench.engine.take_outputs();
+    bench.engine.take_effects();
     bench.engine.handle_stop(bench.now);
-    assert_eq!(bench.report(1, Outcome::Pass), State::Withdrawn);
-    let outputs = bench.engine.take_outputs();
+    assert_eq!(bench.report(1, Outcome::Pass), VipState::Withdrawn);
+    let effects = bench.engine.take_effects();
     assert!(
         matches!(
-            outputs[..],
+            effects[..],
             [
-                Output::Route(_, None),
-                Output::Transition { .. },
-                Output::Touched(_),
-                Output::Stop(_)
+                Effect::Route(_, None),
+                Effect::Transition { .. },
+                Effect::Touched(_),
+                Effect::Stop(_)
             ]
         ),
-        "{outputs:?}"
+        "{effects:?}"
     );
 }
 
@@ -113,21 +113,21 @@ fn a_managed_address_stays_while_the_checks_that_need_it_govern() {
     let keys = |prefixes| {
         format!("prefixes: [{prefixes}], manage_address: true, check: {{ type: always }}")
     };
-    let released = |outputs: Vec<Output>| {
-        outputs
+    let released = |effects: Vec<Effect>| {
+        effects
             .into_iter()
-            .filter(|output| matches!(output, Output::Release(_)))
+            .filter(|effect| matches!(effect, Effect::Release(_)))
             .count()
     };
     let mut bench = Bench::new(&keys("198.51.100.1, 198.51.100.2"));
     bench.report(1, Outcome::Pass);
     assert_eq!(released(bench.put(&keys("198.51.100.2"))), 0);
-    assert_eq!(bench.report(2, Outcome::Pass), State::Announced);
-    assert_eq!(released(bench.engine.take_outputs()), 1);
+    assert_eq!(bench.report(2, Outcome::Pass), VipState::Announced);
+    assert_eq!(released(bench.engine.take_effects()), 1);
     bench
         .engine
         .handle_edit(Edit::Remove("v".into()), bench.now);
-    assert_eq!(released(bench.engine.take_outputs()), 1);
+    assert_eq!(released(bench.engine.take_effects()), 1);
 }
 
 #[test]
@@ -158,8 +158,8 @@ fn an_event_touches_only_its_own_vip() {
     for vip in vips.into_values() {
         engine.handle_edit(Edit::Put(vip), now);
     }
-    engine.take_outputs();
+    engine.take_effects();
     engine.handle_file("/f2".as_ref(), true, now);
     engine.handle_timeout(now);
-    assert_eq!(engine.take_outputs(), [Output::Touched("v2".into())]);
+    assert_eq!(engine.take_effects(), [Effect::Touched("v2".into())]);
 }

@@ -4,18 +4,20 @@ use std::{sync::Arc, time::Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::{CheckId, Cohort, Drain, Health, Output, Report, Run, Shadow, Surroundings, cohort};
+use super::{
+    CheckId, CheckRun, Cohort, Drain, Effect, Health, NodeConditions, Report, Shadow, cohort,
+};
 use crate::config::{FailAction, Route, Vip};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum State {
+pub enum VipState {
     Withdrawn = 0,
     Announced = 1,
     Pessimized = 2,
 }
 
-impl State {
+impl VipState {
     pub const ALL: [Self; 3] = [Self::Withdrawn, Self::Announced, Self::Pessimized];
 
     pub const fn as_str(self) -> &'static str {
@@ -43,15 +45,15 @@ pub struct VipStatus {
     /// The definition that governs. Its prefixes may be out of date: the cohorts hold those.
     pub definition: Arc<Vip>,
     /// One for each of the definition's checks, in the same order.
-    pub runs: Vec<Run>,
+    pub runs: Vec<CheckRun>,
     pub shadow: Option<Box<Shadow>>,
     pub cohorts: Vec<Cohort>,
-    pub state: State,
+    pub state: VipState,
     pub health: Health,
     pub drain: Option<Arc<Drain>>,
     pub since: Instant,
     pub transition_reason: Arc<str>,
-    /// How often it has entered each of `State::ALL`.
+    /// How often it has entered each of `VipState::ALL`.
     pub transitions: [u64; 3],
     cause: Cause,
 }
@@ -64,7 +66,7 @@ impl VipStatus {
             runs: Vec::new(),
             shadow: None,
             cohorts: Vec::new(),
-            state: State::Withdrawn,
+            state: VipState::Withdrawn,
             health: Health::Unknown,
             drain: None,
             since: now,
@@ -82,7 +84,7 @@ impl VipStatus {
     }
 
     /// The checks that run in shadow.
-    pub fn shadow_runs(&self) -> &[Run] {
+    pub fn shadow_runs(&self) -> &[CheckRun] {
         self.shadow.as_ref().map_or(&[], |shadow| &shadow.runs)
     }
 
@@ -102,30 +104,30 @@ impl VipStatus {
     /// Brings the routes and the filter into line with all that is known.
     pub(super) fn settle(
         &mut self,
-        around: &Surroundings,
+        conditions: &NodeConditions,
         now: Instant,
-        outputs: &mut Vec<Output>,
+        effects: &mut Vec<Effect>,
     ) {
         let definition = self.definition.clone();
         let verdict = definition
             .checks_policy
-            .evaluate(&|at, negated| self.runs[at].tally.verdict(negated));
+            .evaluate(&|at, negated| self.runs[at].streak.verdict(negated));
         self.health = Health::of(verdict);
-        self.drain = around.drains.on(&definition.name).cloned();
+        self.drain = conditions.drains.on(&definition.name).cloned();
         if self.health == Health::Healthy {
             for cohort in &mut self.cohorts {
                 cohort.try_to_earn(&definition.checks_policy, &self.runs);
             }
         }
 
-        let (state, route, cause) = self.decide(&definition, around);
+        let (state, route, cause) = self.decide(&definition, conditions);
         for cohort in &mut self.cohorts {
             // A daemon that stops keeps passing traffic until the routers have moved it.
             let drop_after = definition
                 .policy
                 .drop_after
-                .filter(|_| !around.stopping || cohort.dropping);
-            cohort.converge(route, drop_after, now, outputs);
+                .filter(|_| !conditions.stopping || cohort.dropping);
+            cohort.converge(route, drop_after, now, effects);
         }
         cohort::merge(&mut self.cohorts);
 
@@ -137,7 +139,7 @@ impl VipStatus {
             self.transition_reason = self.reason().into();
             let vip = definition.name.clone();
             let reason = self.transition_reason.clone();
-            outputs.push(Output::Transition {
+            effects.push(Effect::Transition {
                 vip,
                 from,
                 to: state,
@@ -149,20 +151,20 @@ impl VipStatus {
     fn decide<'a>(
         &self,
         definition: &'a Vip,
-        around: &Surroundings,
-    ) -> (State, Option<&'a Arc<Route>>, Cause) {
+        conditions: &NodeConditions,
+    ) -> (VipState, Option<&'a Arc<Route>>, Cause) {
         let policy = &definition.policy;
-        let withdrawn = |cause| (State::Withdrawn, None, cause);
+        let withdrawn = |cause| (VipState::Withdrawn, None, cause);
         let lower = if self.drain.is_some() {
             &policy.drained
         } else {
             &policy.lower
         };
-        let pessimized = |cause| (State::Pessimized, Some(lower), cause);
+        let pessimized = |cause| (VipState::Pessimized, Some(lower), cause);
         let healthy = self.health == Health::Healthy;
         let earned = self.cohorts.iter().any(Cohort::has_earned);
 
-        if around.stopping {
+        if conditions.stopping {
             withdrawn(Cause::Stopping)
         } else if self.drain.as_ref().is_some_and(|drain| drain.withdraw) {
             withdrawn(Cause::Drain)
@@ -182,11 +184,11 @@ impl VipStatus {
         } else if policy
             .lower_priority_file
             .as_ref()
-            .is_some_and(|path| around.files.contains(path))
+            .is_some_and(|path| conditions.files.contains(path))
         {
             pessimized(Cause::LowerPriorityFile)
         } else {
-            (State::Announced, Some(&policy.normal), Cause::Checks)
+            (VipState::Announced, Some(&policy.normal), Cause::Checks)
         }
     }
 
@@ -211,19 +213,19 @@ impl VipStatus {
 
     /// The checks that agree with the verdict or, under a negation, all of them.
     fn blame_checks(&self) -> String {
-        let agrees = |run: &&Run| run.tally.health == self.health;
+        let agrees = |run: &&CheckRun| run.streak.health == self.health;
         let plain =
-            |at: usize, negated: bool| self.runs[at].tally.verdict(false).filter(|_| !negated);
+            |at: usize, negated: bool| self.runs[at].streak.verdict(false).filter(|_| !negated);
         let is_plain = Health::of(self.definition.checks_policy.evaluate(&plain)) == self.health;
         let blamed: Vec<_> = match self
             .runs
             .iter()
             .filter(agrees)
-            .map(Run::describe)
+            .map(CheckRun::describe)
             .collect::<Vec<_>>()
         {
             agreeing if is_plain && !agreeing.is_empty() => agreeing,
-            _ => self.runs.iter().map(Run::describe).collect(),
+            _ => self.runs.iter().map(CheckRun::describe).collect(),
         };
         blamed.join("; ")
     }

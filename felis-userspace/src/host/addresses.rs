@@ -14,12 +14,12 @@ use rtnetlink::packet_route::{
     address::{AddressAttribute, AddressHeaderFlags},
 };
 
-use super::{Netlink, Shared, netlink};
+use super::{Netlink, SharedNetwork, netlink};
 use crate::config::Interface;
 
-pub struct Keeper {
+pub struct AddressManager {
     netlink: Netlink,
-    network: Shared,
+    network: SharedNetwork,
     /// The metric that marks an address as this daemon's. The kernel stores it with the address, so it is there after
     /// a crash, and on no address that somebody else added.
     mark: u32,
@@ -27,9 +27,9 @@ pub struct Keeper {
     pub wanted: BTreeMap<(Interface, IpAddr), Option<Instant>>,
 }
 
-impl Keeper {
+impl AddressManager {
     /// Daemons that share a host have state directories of their own, and so, but for one in 65,536, marks too.
-    pub fn new(netlink: Netlink, network: Shared, state_dir: &Path) -> Self {
+    pub fn new(netlink: Netlink, network: SharedNetwork, state_dir: &Path) -> Self {
         let hash = state_dir
             .as_os_str()
             .as_bytes()

@@ -11,9 +11,9 @@ pub mod systemd;
 pub mod threads;
 
 pub use self::{
-    addresses::Keeper,
+    addresses::AddressManager,
     files::{lock_directory, lock_file, write_atomically},
-    netlink::{Follower, Netlink},
-    network::{Link, Network, Shared},
+    netlink::{Netlink, NetworkMonitor},
+    network::{Link, Network, SharedNetwork},
     socket::{mark_as_network_control, set_md5_key, set_min_ttl, set_ttl},
 };

@@ -16,14 +16,14 @@ use rtnetlink::{
 };
 use tokio::task::JoinSet;
 
-use super::{Link, Network, Shared, network::Address};
+use super::{Link, Network, SharedNetwork, network::Address};
 
 /// A connection for requests. It lives on the runtime that opened it.
 #[derive(Clone)]
 pub struct Netlink(pub(super) Handle);
 
 /// How packets to an address leave.
-pub struct Way {
+pub struct Egress {
     pub interfaces: Vec<u32>,
     pub source: Option<IpAddr>,
 }
@@ -37,7 +37,7 @@ impl Netlink {
     }
 
     /// Reads all interfaces and addresses into `shared`.
-    pub async fn survey(&self, shared: &Shared) -> Result<()> {
+    pub async fn survey(&self, shared: &SharedNetwork) -> Result<()> {
         let links: Vec<_> = self
             .0
             .link()
@@ -66,7 +66,7 @@ impl Netlink {
     }
 
     /// `None` if there is no route.
-    pub async fn way_to(&self, target: IpAddr, source: Option<IpAddr>) -> Option<Way> {
+    pub async fn egress_to(&self, target: IpAddr, source: Option<IpAddr>) -> Option<Egress> {
         let host = |address: IpAddr| if address.is_ipv4() { 32 } else { 128 };
         let mut query = RouteMessageBuilder::<IpAddr>::new()
             .destination_prefix(target, host(target))
@@ -83,7 +83,7 @@ impl Netlink {
             .await
             .into_iter()
             .flat_map(|route| route.attributes);
-        let mut way = Way {
+        let mut egress = Egress {
             interfaces: Vec::new(),
             source,
         };
@@ -93,21 +93,22 @@ impl Netlink {
             .chain(paths.filter(|a| matches!(a, RouteAttribute::MultiPath(_))))
         {
             match attribute {
-                RouteAttribute::Oif(index) => way.interfaces.push(index),
+                RouteAttribute::Oif(index) => egress.interfaces.push(index),
                 RouteAttribute::MultiPath(paths) => {
-                    way.interfaces
+                    egress
+                        .interfaces
                         .extend(paths.iter().map(|path| path.interface_index));
                 }
                 RouteAttribute::PrefSource(RouteAddress::Inet(address)) => {
-                    way.source = source.or(Some(address.into()))
+                    egress.source = source.or(Some(address.into()))
                 }
                 RouteAttribute::PrefSource(RouteAddress::Inet6(address)) => {
-                    way.source = source.or(Some(address.into()));
+                    egress.source = source.or(Some(address.into()));
                 }
                 _ => {}
             }
         }
-        Some(way)
+        Some(egress)
     }
 
     async fn ask(&self, query: RouteMessage) -> Option<RouteMessage> {
@@ -115,17 +116,17 @@ impl Netlink {
     }
 }
 
-/// Keeps a `Shared` up to date.
-pub struct Follower {
+/// Keeps a `SharedNetwork` up to date.
+pub struct NetworkMonitor {
     netlink: Netlink,
-    shared: Shared,
+    shared: SharedNetwork,
     news: BoxStream<'static, NetlinkPayload<Message>>,
     _connection: JoinSet<()>,
 }
 
-impl Follower {
+impl NetworkMonitor {
     /// Returns once `shared` is whole. It subscribes first, so nothing falls between the survey and the news.
-    pub async fn start(netlink: Netlink, shared: Shared) -> Result<Self> {
+    pub async fn start(netlink: Netlink, shared: SharedNetwork) -> Result<Self> {
         let groups = [
             MulticastGroup::Link,
             MulticastGroup::Ipv4Ifaddr,

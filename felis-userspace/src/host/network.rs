@@ -219,9 +219,9 @@ impl Network {
 
 /// The one `Network`, for any thread to read.
 #[derive(Clone, Default)]
-pub struct Shared(Arc<watch::Sender<Network>>);
+pub struct SharedNetwork(Arc<watch::Sender<Network>>);
 
-impl Shared {
+impl SharedNetwork {
     pub fn read<T>(&self, read: impl FnOnce(&Network) -> T) -> T {
         read(&self.0.borrow())
     }

@@ -2,12 +2,12 @@
 
 use futures_util::future::BoxFuture;
 
-use super::{Attempt, Detail, Error, Measure};
+use super::{Attempt, Detail, ProbeError, Prober};
 
 pub struct Always;
 
-impl Measure for Always {
-    fn measure<'a>(&'a mut self, _: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
+impl Prober for Always {
+    fn measure<'a>(&'a mut self, _: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, ProbeError>> {
         Box::pin(async { Ok("always passes".into()) })
     }
 

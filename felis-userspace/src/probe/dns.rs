@@ -9,11 +9,14 @@ use hickory_proto::{
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Attempt, Detail, Error, Measure, failed, net};
+use super::{Attempt, Detail, ProbeError, Prober, failed, net};
 use crate::config::Dns;
 
-impl Measure for Dns {
-    fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
+impl Prober for Dns {
+    fn measure<'a>(
+        &'a mut self,
+        attempt: &'a mut Attempt,
+    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
         Box::pin(async {
             for query in &self.queries {
                 let reply = exchange(self.server, query, attempt).await?;
@@ -39,14 +42,14 @@ pub async fn exchange(
     server: SocketAddr,
     query: &Query,
     attempt: &mut Attempt,
-) -> Result<Message, Error> {
+) -> Result<Message, ProbeError> {
     let mut request = Message::new(fastrand::u16(..), MessageType::Query, OpCode::Query);
     request.metadata.recursion_desired = true;
     request.add_query(query.clone());
     let bytes = request
         .to_vec()
-        .map_err(|error| Error::Failed(format!("cannot ask for {}: {error}", query.name())))?;
-    let broken = |error| Error::io(format_args!("query {server}"), &error);
+        .map_err(|error| ProbeError::Failed(format!("cannot ask for {}: {error}", query.name())))?;
+    let broken = |error| ProbeError::io(format_args!("query {server}"), &error);
 
     let socket = net::datagrams(server, attempt)?;
     socket.send(&bytes).await.map_err(broken)?;
@@ -73,7 +76,7 @@ async fn over_tcp(
     request: &Message,
     bytes: &[u8],
     attempt: &mut Attempt,
-) -> Result<Message, Error> {
+) -> Result<Message, ProbeError> {
     let mut stream = net::connect_to(server, attempt).await?;
     attempt.doing = "waiting for a reply over TCP";
     let reply = async {
@@ -84,7 +87,7 @@ async fn over_tcp(
     };
     let reply = reply
         .await
-        .map_err(|error| Error::io(format_args!("query {server} over TCP"), &error))?;
+        .map_err(|error| ProbeError::io(format_args!("query {server} over TCP"), &error))?;
     answer_to(request, &reply).map_or_else(
         || failed("the reply over TCP does not answer the question"),
         Ok,

@@ -15,7 +15,7 @@ use rustix::{
 };
 use tokio::{io::AsyncReadExt, net::unix::pipe, process::Child};
 
-use super::{Attempt, Detail, Error, Measure, failed, helper};
+use super::{Attempt, Detail, ProbeError, Prober, failed, helper};
 use crate::{
     config::{self, Secret, Unbuildable, limits},
     text::one_line,
@@ -61,7 +61,7 @@ impl Exec {
         Ok(Self { spec, program })
     }
 
-    fn spawn(&self) -> io::Result<(Group, pipe::Receiver)> {
+    fn spawn(&self) -> io::Result<(ProcessGroup, pipe::Receiver)> {
         let (output, input) = io::pipe()?;
         let prefixes: Vec<_> = self.spec.prefixes.iter().map(ToString::to_string).collect();
         let child = helper::command(helper::EXEC)
@@ -79,7 +79,7 @@ impl Exec {
             .and_then(|id| Pid::from_raw(id.cast_signed()))
             .ok_or(io::ErrorKind::NotFound)?;
         Ok((
-            Group {
+            ProcessGroup {
                 leader: Some(child),
                 id,
             },
@@ -87,18 +87,18 @@ impl Exec {
         ))
     }
 
-    async fn run(&self) -> Result<Detail, Error> {
+    async fn run(&self) -> Result<Detail, ProbeError> {
         let (mut group, mut pipe) = self
             .spawn()
-            .map_err(|error| Error::io("start the command", &error))?;
+            .map_err(|error| ProbeError::io("start the command", &error))?;
         let Some(leader) = &mut group.leader else {
             return failed("the command is gone");
         };
-        let mut output = Output::default();
+        let mut output = OutputTail::default();
         let mut chunk = vec![0; 4096];
         let status = loop {
             tokio::select! {
-                status = leader.wait() => break status.map_err(|error| Error::io("wait for the command", &error))?,
+                status = leader.wait() => break status.map_err(|error| ProbeError::io("wait for the command", &error))?,
                 Ok(count @ 1..) = pipe.read(&mut chunk) => output.push(&chunk[..count])?,
             }
         };
@@ -118,8 +118,11 @@ impl Exec {
     }
 }
 
-impl Measure for Exec {
-    fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
+impl Prober for Exec {
+    fn measure<'a>(
+        &'a mut self,
+        attempt: &'a mut Attempt,
+    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
         attempt.doing = "running the command";
         Box::pin(self.run())
     }
@@ -131,13 +134,13 @@ impl Measure for Exec {
 
 /// The end of what a command has printed.
 #[derive(Default)]
-struct Output {
+struct OutputTail {
     tail: Vec<u8>,
     total: usize,
 }
 
-impl Output {
-    fn push(&mut self, bytes: &[u8]) -> Result<(), Error> {
+impl OutputTail {
+    fn push(&mut self, bytes: &[u8]) -> Result<(), ProbeError> {
         self.total += bytes.len();
         self.tail.drain(..self.tail.len().saturating_sub(4096));
         self.tail.extend(bytes);
@@ -158,12 +161,12 @@ impl Output {
 }
 
 /// A command's process group, all of which dies when this is dropped.
-struct Group {
+struct ProcessGroup {
     leader: Option<Child>,
     id: Pid,
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         let id = self.id;
         let (Ok(()), Some(mut leader)) = (kill_process_group(id, Signal::KILL), self.leader.take())

@@ -15,7 +15,7 @@ use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
 
-use super::{Attempt, Detail, Error, Measure, failed, http::cause, net, tls};
+use super::{Attempt, Detail, ProbeError, Prober, failed, http::cause, net, tls};
 use crate::{
     config::{self, Endpoint, GrpcCall, Unbuildable, limits},
     sync::lock,
@@ -26,8 +26,11 @@ pub struct Grpc {
     tls: Option<tls::Client>,
 }
 
-impl Measure for Grpc {
-    fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
+impl Prober for Grpc {
+    fn measure<'a>(
+        &'a mut self,
+        attempt: &'a mut Attempt,
+    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
         Box::pin(self.probe(attempt))
     }
 }
@@ -44,7 +47,7 @@ impl Grpc {
         })
     }
 
-    async fn probe(&self, attempt: &mut Attempt) -> Result<Detail, Error> {
+    async fn probe(&self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
         let stream = net::connect(&self.spec.server, attempt).await?;
         stream.set_nodelay(true).ok();
         let stream = TokioIo::new(tls::secure(self.tls.as_ref(), stream, attempt).await?);
@@ -52,8 +55,8 @@ impl Grpc {
         let tasks = Arc::default();
         let executor = Scoped(Arc::downgrade(&tasks));
         let handshake = http2::handshake(executor.clone(), stream).await;
-        let (sender, driver) =
-            handshake.map_err(|error| Error::Failed(format!("no HTTP/2: {}", cause(&error))))?;
+        let (sender, driver) = handshake
+            .map_err(|error| ProbeError::Failed(format!("no HTTP/2: {}", cause(&error))))?;
         hyper::rt::Executor::execute(&executor, driver);
 
         match &self.spec.call {
@@ -86,7 +89,7 @@ impl Grpc {
         }
     }
 
-    fn origin(&self) -> Result<http::Uri, Error> {
+    fn origin(&self) -> Result<http::Uri, ProbeError> {
         let server = &self.spec.server;
         let tls = self.spec.tls.as_ref();
         let named = tls.map(|tls| Endpoint {
@@ -108,13 +111,17 @@ impl Grpc {
     }
 }
 
-fn accept(error: Option<&Status>, codes: &[Code], attempt: &mut Attempt) -> Result<Code, Error> {
+fn accept(
+    error: Option<&Status>,
+    codes: &[Code],
+    attempt: &mut Attempt,
+) -> Result<Code, ProbeError> {
     // tonic dresses a broken connection as a status, which must not pass for the server's own.
     if let Some(source) = error.and_then(Status::source) {
         return failed(format!("no gRPC reply: {}", cause(source)));
     }
     let code = error.map_or(Code::Ok, Status::code);
-    attempt.facts.status_code = i32::from(code).try_into().ok();
+    attempt.measurements.status_code = i32::from(code).try_into().ok();
     if codes.contains(&code) {
         return Ok(code);
     }

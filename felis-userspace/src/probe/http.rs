@@ -16,7 +16,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{Attempt, Detail, Error, Measure, failed, jq, net, tls};
+use super::{Attempt, Detail, ProbeError, Prober, failed, jq, net, tls};
 use crate::config::{self, Endpoint, Proxy, Unbuildable, limits};
 
 pub struct Http {
@@ -33,8 +33,11 @@ struct Connection {
     certificate_expiry: Option<u64>,
 }
 
-impl Measure for Http {
-    fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
+impl Prober for Http {
+    fn measure<'a>(
+        &'a mut self,
+        attempt: &'a mut Attempt,
+    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
         Box::pin(self.probe(attempt))
     }
 
@@ -68,7 +71,7 @@ impl Http {
         })
     }
 
-    async fn probe(&mut self, attempt: &mut Attempt) -> Result<Detail, Error> {
+    async fn probe(&mut self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
         let kept = self
             .kept
             .take()
@@ -89,7 +92,7 @@ impl Http {
         };
 
         let status = response.status().as_u16();
-        attempt.facts.status_code = Some(status);
+        attempt.measurements.status_code = Some(status);
         if !self.spec.codes.contains(&status) {
             let expected: Vec<_> = self.spec.codes.iter().map(u16::to_string).collect();
             return failed(format!(
@@ -129,7 +132,7 @@ async fn connect(
     spec: &config::Http,
     tls: Option<&tls::Client>,
     attempt: &mut Attempt,
-) -> Result<Connection, Error> {
+) -> Result<Connection, ProbeError> {
     let mut stream = net::connect(
         spec.proxy
             .as_ref()
@@ -147,7 +150,7 @@ async fn connect(
         .max_buf_size(64 << 10)
         .handshake(stream)
         .await;
-    let (sender, driver) = handshake.map_err(|error| Error::Failed(cause(&error)))?;
+    let (sender, driver) = handshake.map_err(|error| ProbeError::Failed(cause(&error)))?;
     let driver = Box::pin(async move {
         // Its error reaches whoever waits for the response.
         driver.await.ok();
@@ -159,7 +162,7 @@ async fn connect(
         sender,
         driver,
         retire_at,
-        certificate_expiry: attempt.facts.certificate_expiry,
+        certificate_expiry: attempt.measurements.certificate_expiry,
     })
 }
 
@@ -168,9 +171,9 @@ impl Connection {
         mut self,
         spec: &config::Http,
         attempt: &mut Attempt,
-    ) -> Result<(Self, Response<Incoming>), Error> {
+    ) -> Result<(Self, Response<Incoming>), ProbeError> {
         attempt.doing = "waiting for the response";
-        attempt.facts.certificate_expiry = self.certificate_expiry;
+        attempt.measurements.certificate_expiry = self.certificate_expiry;
         let mut request = Request::new(Empty::new());
         *request.method_mut() = spec.method.clone();
         *request.uri_mut() = spec.target.clone();
@@ -204,7 +207,11 @@ pub(super) fn cause(error: &(dyn std::error::Error + 'static)) -> String {
 }
 
 /// RFC 9110, section 9.3.6. In TLS the client speaks first, so nothing can follow the proxy's reply.
-async fn tunnel(stream: &mut TcpStream, proxy: &Proxy, server: &Endpoint) -> Result<(), Error> {
+async fn tunnel(
+    stream: &mut TcpStream,
+    proxy: &Proxy,
+    server: &Endpoint,
+) -> Result<(), ProbeError> {
     let credentials = proxy
         .authorization
         .as_ref()
@@ -228,7 +235,7 @@ async fn tunnel(stream: &mut TcpStream, proxy: &Proxy, server: &Endpoint) -> Res
     };
     exchange
         .await
-        .map_err(|error| Error::io("talk to the proxy", &error))?;
+        .map_err(|error| ProbeError::io("talk to the proxy", &error))?;
     match String::from_utf8_lossy(&reply)
         .split_whitespace()
         .nth(1)
@@ -243,8 +250,8 @@ async fn tunnel(stream: &mut TcpStream, proxy: &Proxy, server: &Endpoint) -> Res
 }
 
 /// Applies `response_text` and `response_regex`; to a long body, on another thread.
-async fn search(spec: &Arc<config::Http>, body: &Bytes) -> Result<(), Error> {
-    fn apply(spec: &config::Http, body: &[u8]) -> Result<(), Error> {
+async fn search(spec: &Arc<config::Http>, body: &Bytes) -> Result<(), ProbeError> {
+    fn apply(spec: &config::Http, body: &[u8]) -> Result<(), ProbeError> {
         if spec
             .text
             .as_ref()
@@ -268,5 +275,5 @@ async fn search(spec: &Arc<config::Http>, body: &Bytes) -> Result<(), Error> {
     let body = body.clone();
     tokio::task::spawn_blocking(move || apply(&spec, &body))
         .await
-        .map_err(|error| Error::Unmade(error.to_string()))?
+        .map_err(|error| ProbeError::Unmade(error.to_string()))?
 }

@@ -21,7 +21,7 @@ use tokio::{
     sync::Semaphore,
 };
 
-use super::{Error, failed, helper};
+use super::{ProbeError, failed, helper};
 use crate::{config::Unbuildable, sync::lock, text::one_line};
 
 type Filter = jaq_core::Filter<JustLut<Val>>;
@@ -109,15 +109,15 @@ impl Default for Workers {
 
 impl Workers {
     /// Passes if the filter's first output is `true`.
-    pub async fn evaluate(&self, filter: &str, body: &[u8]) -> Result<(), Error> {
+    pub async fn evaluate(&self, filter: &str, body: &[u8]) -> Result<(), ProbeError> {
         let _turn = self
             .busy
             .try_acquire()
-            .map_err(|_| Error::Unmade("too many jq filters are running".into()))?;
+            .map_err(|_| ProbeError::Unmade("too many jq filters are running".into()))?;
         let idle = lock(&self.idle).pop();
         let mut worker = idle
             .map_or_else(Worker::spawn, Ok)
-            .map_err(|error| Error::io("start jq", &error))?;
+            .map_err(|error| ProbeError::io("start jq", &error))?;
         let request = [
             format!("{} {}\n{filter}", filter.len(), body.len()).as_bytes(),
             body,
@@ -125,7 +125,7 @@ impl Workers {
         .concat();
         let mut reply = String::new();
         if worker.requests.write_all(&request).await.is_err() {
-            return Err(Error::Unmade("the jq helper is gone".into()));
+            return Err(ProbeError::Unmade("the jq helper is gone".into()));
         } else if !matches!(worker.replies.read_line(&mut reply).await, Ok(1..)) {
             return failed("`response_jq` ran out of memory or stack");
         }

@@ -10,7 +10,7 @@ use std::{
 use futures_util::future::BoxFuture;
 use socket2::{Domain, Socket, Type};
 
-use super::{Attempt, Detail, Error, Measure, failed};
+use super::{Attempt, Detail, ProbeError, Prober, failed};
 use crate::config::{Listen, Transport};
 
 /// The kernel's states of a listening TCP socket and of a UDP socket that hears from anyone.
@@ -21,8 +21,11 @@ const fn waiting_state(transport: Transport) -> u8 {
     }
 }
 
-impl Measure for Listen {
-    fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
+impl Prober for Listen {
+    fn measure<'a>(
+        &'a mut self,
+        attempt: &'a mut Attempt,
+    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
         attempt.doing = "reading the socket table";
         let spec = self.clone();
         let procfs = attempt.environment.procfs.clone();
@@ -30,12 +33,12 @@ impl Measure for Listen {
         Box::pin(async {
             search
                 .await
-                .map_err(|error| Error::Unmade(error.to_string()))?
+                .map_err(|error| ProbeError::Unmade(error.to_string()))?
         })
     }
 }
 
-fn search(spec: &Listen, procfs: &Path) -> Result<Detail, Error> {
+fn search(spec: &Listen, procfs: &Path) -> Result<Detail, ProbeError> {
     let Listen {
         transport,
         address,
@@ -48,7 +51,7 @@ fn search(spec: &Listen, procfs: &Path) -> Result<Detail, Error> {
             // A kernel without IPv6 has no such table.
             Err(error) if suffix == "6" && error.kind() == io::ErrorKind::NotFound => Vec::new(),
             result => result
-                .map_err(|error| Error::io(format_args!("read {}", path.display()), &error))?,
+                .map_err(|error| ProbeError::io(format_args!("read {}", path.display()), &error))?,
         };
         let covers = |ip: &IpAddr| match (*ip, address.ip()) {
             // The table does not say whether this wildcard takes IPv4 too. In our own namespace the kernel will.

@@ -1,4 +1,4 @@
-//! Probes measure, and remember nothing but an open connection. Each type is one file behind `Measure`.
+//! Probes measure, and remember nothing but an open connection. Each type is one file behind `Prober`.
 
 mod always;
 mod dns;
@@ -22,10 +22,10 @@ use std::{borrow::Cow, io, path::PathBuf, sync::Arc, time::Instant};
 use futures_util::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-pub use self::scheduler::{Finding, Scheduler};
+pub use self::scheduler::{ProbeResult, Scheduler};
 use crate::{
     config::{self, AddressGuard, Check, Unbuildable},
-    engine::{Facts, Outcome, Report},
+    engine::{Measurements, Outcome, Report},
     host,
     text::one_line,
 };
@@ -34,9 +34,12 @@ use crate::{
 type Detail = Cow<'static, str>;
 
 /// One type of check.
-trait Measure: Send {
+trait Prober: Send {
     /// The future is dropped at the timeout, wherever it is.
-    fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>>;
+    fn measure<'a>(
+        &'a mut self,
+        attempt: &'a mut Attempt,
+    ) -> BoxFuture<'a, Result<Detail, ProbeError>>;
 
     /// Whether a connection stays open until the next probe.
     fn holds_connection(&self) -> bool {
@@ -55,17 +58,17 @@ struct Attempt {
     deadline: Instant,
     /// What a timeout would interrupt, such as "connecting".
     doing: &'static str,
-    facts: Facts,
+    measurements: Measurements,
 }
 
 #[derive(Debug)]
-enum Error {
+enum ProbeError {
     Failed(String),
     /// The fault is this host's.
     Unmade(String),
 }
 
-impl Error {
+impl ProbeError {
     fn io(action: impl std::fmt::Display, error: &io::Error) -> Self {
         use libc::{EADDRINUSE, EADDRNOTAVAIL, EAGAIN, EMFILE, ENFILE, ENOBUFS, ENOMEM};
         let text = error.to_string();
@@ -86,13 +89,13 @@ impl Error {
     }
 }
 
-fn failed<T>(detail: impl Into<String>) -> Result<T, Error> {
-    Err(Error::Failed(detail.into()))
+fn failed<T>(detail: impl Into<String>) -> Result<T, ProbeError> {
+    Err(ProbeError::Failed(detail.into()))
 }
 
 /// What all probes share.
 pub struct Environment {
-    network: host::Shared,
+    network: host::SharedNetwork,
     procfs: PathBuf,
     /// The descriptors that probes may have open.
     budget: Arc<Semaphore>,
@@ -101,7 +104,11 @@ pub struct Environment {
 
 impl Environment {
     /// `descriptors` is the process's limit. Some are held back for BGP, the API and reloads.
-    pub fn new(network: host::Shared, config: &config::Config, descriptors: u64) -> Arc<Self> {
+    pub fn new(
+        network: host::SharedNetwork,
+        config: &config::Config,
+        descriptors: u64,
+    ) -> Arc<Self> {
         let descriptors = usize::try_from(descriptors)
             .unwrap_or(usize::MAX)
             .min(1 << 20);
@@ -130,12 +137,12 @@ impl Environment {
 /// The one constructor of probes: at start-up, on reload, and for `validate` and `check`. It does once what many
 /// probes have in common.
 #[derive(Default)]
-pub struct Builder {
+pub struct ProbeBuilder {
     tls: tls::Configs,
     jq: jq::Compiler,
 }
 
-impl Builder {
+impl ProbeBuilder {
     pub fn build(&mut self, check: &Arc<Check>) -> Result<Probe, Unbuildable> {
         Ok(Probe {
             measure: self.measure(check)?,
@@ -149,9 +156,9 @@ impl Builder {
         self.measure(check).map(drop)
     }
 
-    fn measure(&mut self, check: &Check) -> Result<Box<dyn Measure>, Unbuildable> {
-        use config::Probe as Spec;
-        Ok(match &check.probe {
+    fn measure(&mut self, check: &Check) -> Result<Box<dyn Prober>, Unbuildable> {
+        use config::CheckSpec as Spec;
+        Ok(match &check.spec {
             Spec::Http(spec) => {
                 Box::new(http::Http::new(spec.clone(), &mut self.tls, &mut self.jq)?)
             }
@@ -170,7 +177,7 @@ impl Builder {
 
 pub struct Probe {
     pub check: Arc<Check>,
-    measure: Box<dyn Measure>,
+    measure: Box<dyn Prober>,
     descriptors: Option<OwnedSemaphorePermit>,
 }
 
@@ -179,11 +186,11 @@ impl Probe {
     pub async fn run(&mut self, environment: &Arc<Environment>) -> Report {
         let started = Instant::now();
         let timeout = self.check.timeout;
-        let report = |outcome, detail, facts| Report {
+        let report = |outcome, detail, measurements| Report {
             outcome,
             detail,
             took: started.elapsed(),
-            facts,
+            measurements,
         };
         if let Some(Err(reason)) = self
             .check
@@ -194,7 +201,7 @@ impl Probe {
             return report(
                 Outcome::NoAddress,
                 one_line(&reason).into(),
-                Facts::default(),
+                Measurements::default(),
             );
         }
         let acquire = || {
@@ -206,7 +213,7 @@ impl Probe {
         };
         let Some(descriptors) = self.descriptors.take().or_else(acquire) else {
             let detail = "not probed: too many probes are under way for the limit on open files";
-            return report(Outcome::Unmade, detail.into(), Facts::default());
+            return report(Outcome::Unmade, detail.into(), Measurements::default());
         };
 
         let deadline = started + timeout;
@@ -214,20 +221,22 @@ impl Probe {
             environment: environment.clone(),
             deadline,
             doing: "probing",
-            facts: Facts::default(),
+            measurements: Measurements::default(),
         };
         let result =
             tokio::time::timeout_at(deadline.into(), self.measure.measure(&mut attempt)).await;
         self.descriptors = self.measure.holds_connection().then_some(descriptors);
         let (outcome, detail) = match result {
-            Ok(Ok(detail)) => return report(Outcome::Pass, detail, attempt.facts),
-            Ok(Err(Error::Failed(detail))) => (Outcome::Fail, detail),
-            Ok(Err(Error::Unmade(detail))) => (Outcome::Unmade, format!("not probed: {detail}")),
+            Ok(Ok(detail)) => return report(Outcome::Pass, detail, attempt.measurements),
+            Ok(Err(ProbeError::Failed(detail))) => (Outcome::Fail, detail),
+            Ok(Err(ProbeError::Unmade(detail))) => {
+                (Outcome::Unmade, format!("not probed: {detail}"))
+            }
             Err(_) => (
                 Outcome::Fail,
                 format!("timed out after {timeout:?} while {}", attempt.doing),
             ),
         };
-        report(outcome, one_line(&detail).into(), attempt.facts)
+        report(outcome, one_line(&detail).into(), attempt.measurements)
     }
 }

@@ -8,13 +8,16 @@ use std::{
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 
-use super::{Attempt, Error, resolve};
+use super::{Attempt, ProbeError, resolve};
 use crate::config::Endpoint;
 
 /// Tries each of the server's addresses in turn.
-pub async fn connect(server: &Endpoint, attempt: &mut Attempt) -> Result<TcpStream, Error> {
+pub async fn connect(server: &Endpoint, attempt: &mut Attempt) -> Result<TcpStream, ProbeError> {
     let addresses = resolve::all(&server.host, attempt).await?;
-    let mut result = Err(Error::Failed(format!("{} has no address", server.host)));
+    let mut result = Err(ProbeError::Failed(format!(
+        "{} has no address",
+        server.host
+    )));
     for address in addresses {
         result = connect_to((address, server.port).into(), attempt).await;
         if result.is_ok() {
@@ -24,7 +27,10 @@ pub async fn connect(server: &Endpoint, attempt: &mut Attempt) -> Result<TcpStre
     result
 }
 
-pub async fn connect_to(server: SocketAddr, attempt: &mut Attempt) -> Result<TcpStream, Error> {
+pub async fn connect_to(
+    server: SocketAddr,
+    attempt: &mut Attempt,
+) -> Result<TcpStream, ProbeError> {
     attempt.doing = "connecting";
     let connected = match open(server, Type::STREAM, attempt) {
         Ok(socket) => {
@@ -34,17 +40,17 @@ pub async fn connect_to(server: SocketAddr, attempt: &mut Attempt) -> Result<Tcp
         }
         Err(error) => Err(error),
     };
-    connected.map_err(|error| Error::io(format_args!("connect to {server}"), &error))
+    connected.map_err(|error| ProbeError::io(format_args!("connect to {server}"), &error))
 }
 
 /// A UDP socket that hears only from `server`.
-pub fn datagrams(server: SocketAddr, attempt: &mut Attempt) -> Result<UdpSocket, Error> {
+pub fn datagrams(server: SocketAddr, attempt: &mut Attempt) -> Result<UdpSocket, ProbeError> {
     attempt.doing = "waiting for a reply";
     let connected = open(server, Type::DGRAM, attempt).and_then(|socket| {
         socket.connect(&server.into())?;
         UdpSocket::from_std(socket.into())
     });
-    connected.map_err(|error| Error::io(format_args!("send to {server}"), &error))
+    connected.map_err(|error| ProbeError::io(format_args!("send to {server}"), &error))
 }
 
 fn open(server: SocketAddr, kind: Type, attempt: &mut Attempt) -> io::Result<Socket> {

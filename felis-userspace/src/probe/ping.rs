@@ -9,11 +9,14 @@ use futures_util::future::BoxFuture;
 use socket2::{Domain, Protocol, Socket, Type};
 use tokio::net::UdpSocket;
 
-use super::{Attempt, Detail, Error, Measure, failed, resolve};
+use super::{Attempt, Detail, ProbeError, Prober, failed, resolve};
 use crate::config::Ping;
 
-impl Measure for Ping {
-    fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
+impl Prober for Ping {
+    fn measure<'a>(
+        &'a mut self,
+        attempt: &'a mut Attempt,
+    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
         Box::pin(async {
             let target = resolve::first(&self.destination, self.source, attempt).await?;
             let trips = Echo::open(self, target)?
@@ -25,8 +28,8 @@ impl Measure for Ping {
                 .iter()
                 .sum::<Duration>()
                 .checked_div(trips.len().try_into().unwrap_or(0));
-            attempt.facts.loss_ratio = Some(loss);
-            attempt.facts.round_trip = mean;
+            attempt.measurements.loss_ratio = Some(loss);
+            attempt.measurements.round_trip = mean;
             let detail = format!("{} of {} replies from {target}", trips.len(), self.count);
             if loss <= self.max_loss_ratio {
                 Ok(detail.into())
@@ -52,7 +55,7 @@ struct Echo {
 
 impl Echo {
     /// Whichever kind of ICMP socket this process may open.
-    fn open(spec: &Ping, target: IpAddr) -> Result<Self, Error> {
+    fn open(spec: &Ping, target: IpAddr) -> Result<Self, ProbeError> {
         let remote = SocketAddr::new(target, 0);
         let protocol = if target.is_ipv4() {
             Protocol::ICMPV4
@@ -76,19 +79,22 @@ impl Echo {
         };
         let (socket, kind) = open(first).or_else(|_| open(second)).map_err(|error: std::io::Error| {
             if error.kind() == std::io::ErrorKind::PermissionDenied {
-                Error::Unmade("no ICMP socket is allowed; grant CAP_NET_RAW or widen net.ipv4.ping_group_range".into())
+                ProbeError::Unmade("no ICMP socket is allowed; grant CAP_NET_RAW or widen net.ipv4.ping_group_range".into())
             } else {
-                Error::io("open an ICMP socket", &error)
+                ProbeError::io("open an ICMP socket", &error)
             }
         })?;
         if let Some(source) = spec.source {
             let bound = socket.bind(&SocketAddr::new(source, 0).into());
-            bound.map_err(|error| Error::Failed(format!("cannot send from {source}: {error}")))?;
+            bound.map_err(|error| {
+                ProbeError::Failed(format!("cannot send from {source}: {error}"))
+            })?;
         }
         let socket = socket
             .connect(&remote.into())
             .and_then(|()| UdpSocket::from_std(socket.into()));
-        let socket = socket.map_err(|error| Error::io(format_args!("ping {target}"), &error))?;
+        let socket =
+            socket.map_err(|error| ProbeError::io(format_args!("ping {target}"), &error))?;
         let token = fastrand::u128(..).to_be_bytes();
         Ok(Self {
             socket,
@@ -99,7 +105,7 @@ impl Echo {
     }
 
     /// Returns the round-trip time of each request that was answered in time.
-    async fn volley(&self, spec: &Ping, deadline: Instant) -> Result<Vec<Duration>, Error> {
+    async fn volley(&self, spec: &Ping, deadline: Instant) -> Result<Vec<Duration>, ProbeError> {
         let started = Instant::now();
         let mut unanswered = Vec::<Option<Instant>>::new();
         let mut trips = Vec::new();
@@ -108,7 +114,8 @@ impl Echo {
             unanswered.push(Some(Instant::now()));
             // A request that the network refuses is a request lost.
             let sent = self.socket.send(&self.request(sequence)).await;
-            if let Err(unmade @ Error::Unmade(_)) = sent.map_err(|error| Error::io("ping", &error))
+            if let Err(unmade @ ProbeError::Unmade(_)) =
+                sent.map_err(|error| ProbeError::io("ping", &error))
             {
                 return Err(unmade);
             }

@@ -6,7 +6,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{Attempt, Detail, Error, Measure, failed, net};
+use super::{Attempt, Detail, ProbeError, Prober, failed, net};
 use crate::config::{Rcon, limits};
 
 const RESPONSE: i32 = 0;
@@ -66,10 +66,13 @@ impl Packet {
     }
 }
 
-impl Measure for std::sync::Arc<Rcon> {
-    fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
+impl Prober for std::sync::Arc<Rcon> {
+    fn measure<'a>(
+        &'a mut self,
+        attempt: &'a mut Attempt,
+    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
         Box::pin(async {
-            let mut link = Link {
+            let mut link = RconConnection {
                 stream: net::connect(&self.server, attempt).await?,
                 received: Vec::new(),
                 used: 0,
@@ -108,14 +111,14 @@ impl Measure for std::sync::Arc<Rcon> {
     }
 }
 
-struct Link {
+struct RconConnection {
     stream: TcpStream,
     received: Vec<u8>,
     used: usize,
 }
 
-impl Link {
-    async fn send(&mut self, id: i32, kind: i32, body: &str) -> Result<(), Error> {
+impl RconConnection {
+    async fn send(&mut self, id: i32, kind: i32, body: &str) -> Result<(), ProbeError> {
         let sent = self
             .stream
             .write_all(
@@ -127,11 +130,11 @@ impl Link {
                 .encode(),
             )
             .await;
-        sent.map_err(|error| Error::io("send", &error))
+        sent.map_err(|error| ProbeError::io("send", &error))
     }
 
     /// The next packet of this kind. Source servers send an empty response before the login's.
-    async fn receive(&mut self, kind: i32) -> Result<Packet, Error> {
+    async fn receive(&mut self, kind: i32) -> Result<Packet, ProbeError> {
         loop {
             let mut rest = &self.received[self.used..];
             let packet = Packet::decode(&mut rest).or_else(failed)?;
@@ -148,7 +151,7 @@ impl Link {
                         .stream
                         .read_buf(&mut self.received)
                         .await
-                        .map_err(|error| Error::io("receive", &error))?
+                        .map_err(|error| ProbeError::io("receive", &error))?
                         == 0
                     {
                         return failed("the server closed the connection");

@@ -13,7 +13,7 @@ use hickory_proto::{
     rr::{Name, RecordType},
 };
 
-use super::{Attempt, Error, dns, failed};
+use super::{Attempt, ProbeError, dns, failed};
 use crate::config::Host;
 
 /// The first address, of the family of `like` if that is given.
@@ -21,15 +21,15 @@ pub async fn first(
     host: &Host,
     like: Option<IpAddr>,
     attempt: &mut Attempt,
-) -> Result<IpAddr, Error> {
+) -> Result<IpAddr, ProbeError> {
     let mut addresses = all(host, attempt).await?.into_iter();
     let found =
         addresses.find(|address| like.is_none_or(|like| like.is_ipv4() == address.is_ipv4()));
-    found.ok_or_else(|| Error::Failed(format!("{host} has no address of the right family")))
+    found.ok_or_else(|| ProbeError::Failed(format!("{host} has no address of the right family")))
 }
 
 /// From `/etc/hosts`, or else from the name servers of `/etc/resolv.conf`: IPv4 if there is any, or else IPv6.
-pub async fn all(host: &Host, attempt: &mut Attempt) -> Result<Vec<IpAddr>, Error> {
+pub async fn all(host: &Host, attempt: &mut Attempt) -> Result<Vec<IpAddr>, ProbeError> {
     match host {
         Host::Address(address) => Ok(vec![*address]),
         // Boxed, so that the checks that name no host do not carry its state.
@@ -37,11 +37,11 @@ pub async fn all(host: &Host, attempt: &mut Attempt) -> Result<Vec<IpAddr>, Erro
     }
 }
 
-async fn look_up(name: &str, attempt: &mut Attempt) -> Result<Vec<IpAddr>, Error> {
+async fn look_up(name: &str, attempt: &mut Attempt) -> Result<Vec<IpAddr>, ProbeError> {
     attempt.doing = "looking up the host's name";
     let read = |path| match fs::read(path) {
         Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-            Err(Error::io(format_args!("read {path}"), &error))
+            Err(ProbeError::io(format_args!("read {path}"), &error))
         }
         content => Ok(content.unwrap_or_default()),
     };
@@ -54,7 +54,7 @@ async fn look_up(name: &str, attempt: &mut Attempt) -> Result<Vec<IpAddr>, Error
     });
     let (known, resolv_conf) = local
         .await
-        .map_err(|error| Error::Unmade(error.to_string()))??;
+        .map_err(|error| ProbeError::Unmade(error.to_string()))??;
     if !known.is_empty() {
         return Ok(known);
     }
@@ -94,7 +94,7 @@ async fn ask(
     servers: &[IpAddr],
     query: &Query,
     attempt: &mut Attempt,
-) -> Result<Vec<IpAddr>, Error> {
+) -> Result<Vec<IpAddr>, ProbeError> {
     for (server, sharers) in servers
         .iter()
         .zip((1..=u32::try_from(servers.len()).unwrap_or(1)).rev())
@@ -118,7 +118,7 @@ async fn ask(
                     .filter_map(|record| record.data.ip_addr())
                     .collect());
             }
-            Ok(Err(unmade @ Error::Unmade(_))) => return Err(unmade),
+            Ok(Err(unmade @ ProbeError::Unmade(_))) => return Err(unmade),
             _ => {}
         }
     }

@@ -26,7 +26,7 @@ use crate::{
 const STALL: Duration = Duration::from_millis(250);
 
 /// A probe's result, with the identity of the check that produced it.
-pub struct Finding {
+pub struct ProbeResult {
     pub vip: Name,
     pub id: CheckId,
     pub kind: CheckType,
@@ -36,7 +36,7 @@ pub struct Finding {
 }
 
 pub struct Scheduler {
-    shared: Arc<Shared>,
+    shared: Arc<TaskContext>,
     tasks: HashMap<CheckId, (AbortHandle, Arc<Requests>)>,
     /// Every check's turns are counted from here.
     epoch: Instant,
@@ -46,9 +46,9 @@ pub struct Scheduler {
     opening: Duration,
 }
 
-struct Shared {
+struct TaskContext {
     environment: Arc<Environment>,
-    findings: mpsc::UnboundedSender<Finding>,
+    results: mpsc::UnboundedSender<ProbeResult>,
     continued: Arc<AtomicBool>,
     pauses: AtomicU64,
 }
@@ -62,13 +62,13 @@ struct Requests {
 impl Scheduler {
     pub fn new(
         environment: Arc<Environment>,
-    ) -> io::Result<(Self, mpsc::UnboundedReceiver<Finding>)> {
-        let (findings, receiver) = mpsc::unbounded_channel();
+    ) -> io::Result<(Self, mpsc::UnboundedReceiver<ProbeResult>)> {
+        let (results, receiver) = mpsc::unbounded_channel();
         let continued = Arc::default();
         signal_hook::flag::register(libc::SIGCONT, Arc::clone(&continued))?;
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(TaskContext {
             environment,
-            findings,
+            results,
             continued,
             pauses: AtomicU64::new(0),
         });
@@ -143,7 +143,7 @@ fn phase(number: u64) -> f64 {
     (turn as f64 * 0.618_033_988_749_895).fract()
 }
 
-impl Shared {
+impl TaskContext {
     /// How many times the process has been stopped and continued.
     fn pauses(&self) -> u64 {
         if self.continued.swap(false, Relaxed) {
@@ -155,7 +155,7 @@ impl Shared {
 }
 
 struct Task {
-    shared: Arc<Shared>,
+    shared: Arc<TaskContext>,
     requests: Arc<Requests>,
     id: CheckId,
     vip: Name,
@@ -188,10 +188,10 @@ impl Task {
                     continue;
                 }
                 let report = self.probe().await;
-                let kind = self.probe.check.probe.kind();
+                let kind = self.probe.check.spec.kind();
                 self.shared
-                    .findings
-                    .send(Finding {
+                    .results
+                    .send(ProbeResult {
                         vip: self.vip.clone(),
                         id: self.id,
                         kind,

@@ -2,13 +2,16 @@
 
 use futures_util::future::BoxFuture;
 
-use super::{Attempt, Detail, Error, Measure, net};
+use super::{Attempt, Detail, ProbeError, Prober, net};
 use crate::config::Endpoint;
 
 pub struct Tcp(pub Endpoint);
 
-impl Measure for Tcp {
-    fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
+impl Prober for Tcp {
+    fn measure<'a>(
+        &'a mut self,
+        attempt: &'a mut Attempt,
+    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
         Box::pin(async {
             net::connect(&self.0, attempt)
                 .await

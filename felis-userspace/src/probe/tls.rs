@@ -24,7 +24,7 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 use x509_cert::der::Decode;
 
-use super::{Attempt, Error};
+use super::{Attempt, ProbeError};
 use crate::config::{Host, Tls, Trust, Unbuildable};
 
 #[allow(
@@ -124,7 +124,7 @@ pub async fn secure(
     client: Option<&Client>,
     stream: TcpStream,
     attempt: &mut Attempt,
-) -> Result<Box<dyn Stream>, Error> {
+) -> Result<Box<dyn Stream>, ProbeError> {
     let Some(client) = client else {
         return Ok(Box::new(stream));
     };
@@ -139,24 +139,24 @@ pub async fn secure(
         .1
         .peer_certificates()
         .and_then(<[_]>::first);
-    attempt.facts.certificate_expiry = certificate
+    attempt.measurements.certificate_expiry = certificate
         .and_then(validity)
         .map(|(_, until)| until.as_secs());
     Ok(Box::new(stream))
 }
 
-fn explain(error: &io::Error, attempt: &mut Attempt) -> Error {
+fn explain(error: &io::Error, attempt: &mut Attempt) -> ProbeError {
     let date = |time: &UnixTime| {
         jiff::Timestamp::from_second(time.as_secs().cast_signed()).unwrap_or_default()
     };
     let Some(error) = error.get_ref().and_then(|inner| inner.downcast_ref()) else {
-        return Error::io("complete the TLS handshake", error);
+        return ProbeError::io("complete the TLS handshake", error);
     };
-    Error::Failed(match error {
+    ProbeError::Failed(match error {
         rustls::Error::InvalidCertificate(CertificateError::ExpiredContext {
             not_after, ..
         }) => {
-            attempt.facts.certificate_expiry = Some(not_after.as_secs());
+            attempt.measurements.certificate_expiry = Some(not_after.as_secs());
             format!("certificate expired on {}", date(not_after))
         }
         rustls::Error::InvalidCertificate(CertificateError::NotValidYetContext {

@@ -2,11 +2,14 @@
 
 use futures_util::future::BoxFuture;
 
-use super::{Attempt, Detail, Error, Measure, failed, net, resolve};
+use super::{Attempt, Detail, ProbeError, Prober, failed, net, resolve};
 use crate::config::Udp;
 
-impl Measure for Udp {
-    fn measure<'a>(&'a mut self, attempt: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, Error>> {
+impl Prober for Udp {
+    fn measure<'a>(
+        &'a mut self,
+        attempt: &'a mut Attempt,
+    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
         Box::pin(async {
             let address = resolve::first(&self.server.host, None, attempt).await?;
             let socket = net::datagrams((address, self.server.port).into(), attempt)?;
@@ -20,7 +23,10 @@ impl Measure for Udp {
                 Ok(Err(error)) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
                     failed(format!("port unreachable at {}", self.server))
                 }
-                Ok(Err(error)) => Err(Error::io(format_args!("send to {}", self.server), &error)),
+                Ok(Err(error)) => Err(ProbeError::io(
+                    format_args!("send to {}", self.server),
+                    &error,
+                )),
             }
         })
     }

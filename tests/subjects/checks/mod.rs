@@ -6,7 +6,7 @@ mod others;
 
 use std::fmt::Write as _;
 
-use felis_lab::{Felis, Host, Ran, Service, Site};
+use felis_lab::{Felis, Finished, Host, Service, Site};
 
 use crate::{HEAD, assert_has, binary, cli, start};
 
@@ -31,7 +31,7 @@ fn expect(host: &Host, timeout: &str, cases: &[(&str, &str, &str)]) {
         .args(["check", "--config", "felis.toml", "--format", "json"])
         .env("SECRET", "s3cret")
         .env("http_proxy", "http://127.0.0.1:1");
-    let ran = Ran::of(&mut command);
+    let ran = Finished::of(&mut command);
     let report: serde_json::Value =
         serde_json::from_str(&ran.text).unwrap_or_else(|_| panic!("{}", ran.text));
     let mut wrong = String::new();

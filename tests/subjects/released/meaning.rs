@@ -3,7 +3,7 @@
 use std::{fmt::Debug, fs, path::Path};
 
 use felis::config::{
-    self, Check, Config, Context, GrpcCall, Pattern, Probe, Route, Secret, Tls, Trust, Vip,
+    self, Check, CheckSpec, Config, Context, GrpcCall, Pattern, Route, Secret, Tls, Trust, Vip,
 };
 use felis_lab::Site;
 use serde_json::Value;
@@ -204,7 +204,7 @@ impl Description<'_> {
     }
 
     fn check(&mut self, check: &Check) {
-        self.note("type", check.probe.kind().as_str())
+        self.note("type", check.spec.kind().as_str())
             .note(
                 "timing",
                 (check.interval, check.timeout, check.rise, check.fall),
@@ -222,8 +222,8 @@ impl Description<'_> {
                 .as_ref()
                 .map(|pattern| pattern.0.as_str().to_owned())
         };
-        match &check.probe {
-            Probe::Http(http) => {
+        match &check.spec {
+            CheckSpec::Http(http) => {
                 for (name, value) in http.headers.iter().filter(|(name, _)| name != "user-agent") {
                     self.note(name.as_str(), value.to_str().unwrap());
                 }
@@ -241,11 +241,11 @@ impl Description<'_> {
                     )
                     .tls(http.tls.as_ref())
             }
-            Probe::Tcp(server) => self.note("server", server.to_string()),
-            Probe::Udp(udp) => self
+            CheckSpec::Tcp(server) => self.note("server", server.to_string()),
+            CheckSpec::Udp(udp) => self
                 .note("server", udp.server.to_string())
                 .note("payload", &udp.payload),
-            Probe::Dns(dns) => {
+            CheckSpec::Dns(dns) => {
                 let questions = dns
                     .queries
                     .iter()
@@ -253,7 +253,7 @@ impl Description<'_> {
                 self.note("server", dns.server)
                     .note("questions", words(questions))
             }
-            Probe::Ping(ping) => self
+            CheckSpec::Ping(ping) => self
                 .note(
                     "path",
                     (ping.source, ping.destination.to_string(), ping.prefer_raw),
@@ -262,7 +262,7 @@ impl Description<'_> {
                     "requests",
                     (ping.count, ping.interval, ping.timeout, ping.max_loss_ratio),
                 ),
-            Probe::Grpc(grpc) => {
+            CheckSpec::Grpc(grpc) => {
                 for (name, value) in &grpc.metadata {
                     self.note(name.as_str(), value.to_str().unwrap());
                 }
@@ -273,15 +273,15 @@ impl Description<'_> {
                 self.note("server", grpc.server.to_string())
                     .tls(grpc.tls.as_ref())
             }
-            Probe::Listen(listen) => self.note(
+            CheckSpec::Listen(listen) => self.note(
                 "socket",
                 (listen.transport.as_str(), listen.address, listen.pid),
             ),
-            Probe::Exec(exec) => self.note("program", &exec.program).note(
+            CheckSpec::Exec(exec) => self.note("program", &exec.program).note(
                 "arguments",
                 words(exec.arguments.iter().map(Secret::expose)),
             ),
-            Probe::Rcon(rcon) => self
+            CheckSpec::Rcon(rcon) => self
                 .note("server", rcon.server.to_string())
                 .note("password", rcon.password.expose())
                 .note(
@@ -291,7 +291,7 @@ impl Description<'_> {
                         pattern(&rcon.regex),
                     ),
                 ),
-            Probe::Always => self,
+            CheckSpec::Always => self,
         };
     }
 

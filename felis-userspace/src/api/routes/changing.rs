@@ -10,11 +10,12 @@ use http::StatusCode;
 use serde::Deserialize;
 use tokio::sync::oneshot;
 
-use super::{App, Refusal, Shared, stopping};
+use super::{ApiError, App, AppState, stopping};
 use crate::{
-    api::{Order, access::Caller, view},
+    api::{Order, access::Caller},
     config::Name,
     engine::Drain,
+    status::view,
     sync::lock,
     text::one_line,
 };
@@ -25,7 +26,7 @@ impl App {
     async fn order<T>(
         &self,
         order: impl FnOnce(oneshot::Sender<T>) -> Order,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, ApiError> {
         let (reply, answer) = oneshot::channel();
         self.orders
             .send(order(reply))
@@ -38,17 +39,17 @@ impl App {
         &self,
         vip: Option<Name>,
         drain: Option<Drain>,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, ApiError> {
         let written = self
             .order(|reply| Order::Drain { vip, drain, reply })
             .await?;
-        written.map_err(|error| Refusal(StatusCode::INTERNAL_SERVER_ERROR, error))?;
-        Ok(Json(lock(&self.board.drains).clone()).into_response())
+        written.map_err(|error| ApiError(StatusCode::INTERNAL_SERVER_ERROR, error))?;
+        Ok(Json(lock(&self.store.drains).clone()).into_response())
     }
 }
 
-fn no_such_vip(name: &str) -> Refusal {
-    Refusal(
+fn no_such_vip(name: &str) -> ApiError {
+    ApiError(
         StatusCode::NOT_FOUND,
         format!("there is no VIP named `{}`", one_line(name)),
     )
@@ -62,16 +63,16 @@ pub struct ReloadQuery {
 }
 
 pub async fn reload(
-    State(app): Shared,
+    State(app): AppState,
     Extension(caller): Extension<Caller>,
     Query(ReloadQuery { dry_run }): Query<ReloadQuery>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     tracing::debug!(%caller, dry_run, "asked to reload");
     let report = app.order(|reply| Order::Reload { dry_run, reply }).await?;
     let status = match report.outcome {
-        view::Outcome::Applied | view::Outcome::Unchanged => StatusCode::OK,
-        view::Outcome::Rejected => StatusCode::UNPROCESSABLE_ENTITY,
-        view::Outcome::Failed => StatusCode::INTERNAL_SERVER_ERROR,
+        view::ReloadOutcome::Applied | view::ReloadOutcome::Unchanged => StatusCode::OK,
+        view::ReloadOutcome::Rejected => StatusCode::UNPROCESSABLE_ENTITY,
+        view::ReloadOutcome::Failed => StatusCode::INTERNAL_SERVER_ERROR,
     };
     Ok((status, Json(report)).into_response())
 }
@@ -83,11 +84,11 @@ pub struct CheckQuery {
 }
 
 pub async fn check(
-    State(app): Shared,
+    State(app): AppState,
     Path(name): Path<String>,
     Query(query): Query<CheckQuery>,
-) -> Result<Response, Refusal> {
-    let vip = app.board.vip(&name).ok_or_else(|| no_such_vip(&name))?;
+) -> Result<Response, ApiError> {
+    let vip = app.store.vip(&name).ok_or_else(|| no_such_vip(&name))?;
     let has = |wanted: &&String| {
         vip.runs
             .iter()
@@ -95,7 +96,7 @@ pub async fn check(
             .any(|run| *run.check.name == ***wanted)
     };
     if let Some(unknown) = query.check.as_ref().filter(|wanted| !has(wanted)) {
-        return Err(Refusal(
+        return Err(ApiError(
             StatusCode::NOT_FOUND,
             format!("VIP {name} has no check named `{}`", one_line(unknown)),
         ));
@@ -107,19 +108,19 @@ pub async fn check(
             reply,
         })
         .await?;
-    let now = app.board.vip(&name).ok_or_else(|| no_such_vip(&name))?;
+    let now = app.store.vip(&name).ok_or_else(|| no_such_vip(&name))?;
     let reply = serde_json::json!({ "vip": name, "checks": checks, "state_name": now.state, "health_name": now.health });
     Ok(Json(reply).into_response())
 }
 
 /// The options come as JSON or, with no body, in the query.
 pub async fn drain(
-    State(app): Shared,
+    State(app): AppState,
     name: Option<Path<String>>,
     Query(query): Query<view::DrainRequest>,
     body: Bytes,
-) -> Result<Response, Refusal> {
-    let bad = |reason| Refusal(StatusCode::BAD_REQUEST, reason);
+) -> Result<Response, ApiError> {
+    let bad = |reason| ApiError(StatusCode::BAD_REQUEST, reason);
     let request = if body.trim_ascii().is_empty() {
         Ok(query)
     } else {
@@ -135,7 +136,7 @@ pub async fn drain(
             "the reason is past the limit of {REASON_LIMIT} characters"
         )));
     }
-    if let Some(name) = name.as_ref().filter(|name| app.board.vip(name).is_none()) {
+    if let Some(name) = name.as_ref().filter(|name| app.store.vip(name).is_none()) {
         return Err(no_such_vip(name));
     }
     let drain = Drain {
@@ -148,9 +149,12 @@ pub async fn drain(
 }
 
 /// A lock can be lifted even if its VIP has left the file.
-pub async fn undrain(State(app): Shared, name: Option<Path<String>>) -> Result<Response, Refusal> {
+pub async fn undrain(
+    State(app): AppState,
+    name: Option<Path<String>>,
+) -> Result<Response, ApiError> {
     let is_known = |name: &str| {
-        app.board.vip(name).is_some() || lock(&app.board.drains).vips.contains_key(name)
+        app.store.vip(name).is_some() || lock(&app.store.drains).vips.contains_key(name)
     };
     if let Some(name) = name.as_ref().filter(|name| !is_known(name)) {
         return Err(no_such_vip(name));

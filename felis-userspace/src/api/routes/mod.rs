@@ -20,11 +20,13 @@ use self::{
     reading::{events, healthz, metrics, readyz, status, traffic},
 };
 use super::{
-    Board, Order,
+    Order,
     access::{self, Caller},
-    view,
 };
-use crate::config::Api;
+use crate::{
+    config::Api,
+    status::{StatusStore, view},
+};
 
 const BODY_LIMIT: usize = 16 << 10;
 
@@ -37,7 +39,7 @@ pub enum Scope {
 }
 
 struct App {
-    board: Arc<Board>,
+    store: Arc<StatusStore>,
     api: Api,
     orders: mpsc::Sender<Order>,
     /// The replies that grow with the number of VIPs: how many may be in the making, and how many in memory.
@@ -45,11 +47,11 @@ struct App {
     holders: Arc<Semaphore>,
 }
 
-type Shared = State<Arc<App>>;
+type AppState = State<Arc<App>>;
 
-struct Refusal(StatusCode, String);
+struct ApiError(StatusCode, String);
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let challenge =
             (self.0 == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
@@ -57,9 +59,14 @@ impl IntoResponse for Refusal {
     }
 }
 
-pub fn router(scope: Scope, board: Arc<Board>, api: Api, orders: mpsc::Sender<Order>) -> Router {
+pub fn router(
+    scope: Scope,
+    store: Arc<StatusStore>,
+    api: Api,
+    orders: mpsc::Sender<Order>,
+) -> Router {
     let app = Arc::new(App {
-        board,
+        store,
         api,
         orders,
         makers: Semaphore::new(1),
@@ -87,7 +94,9 @@ pub fn router(scope: Scope, board: Arc<Board>, api: Api, orders: mpsc::Sender<Or
             .route("/api/v1/drain", put(drain).delete(undrain)),
     };
     routes
-        .fallback(|| async { Refusal(StatusCode::NOT_FOUND, "there is no such route here".into()) })
+        .fallback(|| async {
+            ApiError(StatusCode::NOT_FOUND, "there is no such route here".into())
+        })
         .layer(DefaultBodyLimit::max(BODY_LIMIT))
         .layer(middleware::from_fn_with_state(app.clone(), guard))
         .with_state(app)
@@ -103,7 +112,7 @@ const PAGE: &str = concat!(
 );
 
 async fn guard(
-    State(app): Shared,
+    State(app): AppState,
     Extension(caller): Extension<Caller>,
     request: Request,
     next: Next,
@@ -113,7 +122,7 @@ async fn guard(
     let (parts, body) = request.into_parts();
     let mut response = match access::authorize(&parts, caller, &app.api) {
         Ok(()) => next.run(Request::from_parts(parts, body)).await,
-        Err((status, reason)) => Refusal(status, reason.into()).into_response(),
+        Err((status, reason)) => ApiError(status, reason.into()).into_response(),
     };
     let headers = [
         (header::CONTENT_SECURITY_POLICY, POLICY),
@@ -126,6 +135,6 @@ async fn guard(
     response
 }
 
-fn stopping() -> Refusal {
-    Refusal(StatusCode::SERVICE_UNAVAILABLE, "felis is stopping".into())
+fn stopping() -> ApiError {
+    ApiError(StatusCode::SERVICE_UNAVAILABLE, "felis is stopping".into())
 }

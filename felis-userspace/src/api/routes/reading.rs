@@ -16,15 +16,15 @@ use http::{HeaderMap, StatusCode, header};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{App, Shared, stopping};
-use crate::api::{Board, metrics, status, view};
+use super::{App, AppState, stopping};
+use crate::status::{StatusStore, metrics, snapshot, view};
 
 impl App {
     /// Makes a large reply on another thread, so that this one stays free for `/healthz`.
     async fn bulky(
         &self,
         kind: &'static str,
-        make: impl FnOnce(&Board) -> Vec<u8> + Send + 'static,
+        make: impl FnOnce(&StatusStore) -> Vec<u8> + Send + 'static,
     ) -> Response {
         /// Holds its place until the client has taken the last byte.
         struct Held(
@@ -38,9 +38,9 @@ impl App {
         }
         let place = self.holders.clone().acquire_owned().await.ok();
         let _turn = self.makers.acquire().await;
-        let board = self.board.clone();
+        let store = self.store.clone();
         let make = move || {
-            let body = make(&board);
+            let body = make(&store);
             // Making a reply takes several times its size.
             if body.len() > 1 << 20 {
                 crate::host::memory::release_unused();
@@ -55,10 +55,10 @@ impl App {
 
     async fn bulky_json<T: Serialize>(
         &self,
-        make: impl FnOnce(&Board) -> T + Send + 'static,
+        make: impl FnOnce(&StatusStore) -> T + Send + 'static,
     ) -> Response {
-        self.bulky("application/json", move |board| {
-            serde_json::to_vec(&make(board)).unwrap_or_default()
+        self.bulky("application/json", move |store| {
+            serde_json::to_vec(&make(store)).unwrap_or_default()
         })
         .await
     }
@@ -72,28 +72,31 @@ fn verdict(reasons: &[String]) -> (StatusCode, String) {
     }
 }
 
-pub async fn healthz(State(app): Shared) -> impl IntoResponse {
-    verdict(&app.board.not_alive())
+pub async fn healthz(State(app): AppState) -> impl IntoResponse {
+    verdict(&app.store.not_alive())
 }
 
-pub async fn readyz(State(app): Shared) -> impl IntoResponse {
-    verdict(&app.board.not_ready())
+pub async fn readyz(State(app): AppState) -> impl IntoResponse {
+    verdict(&app.store.not_ready())
 }
 
-pub async fn metrics(State(app): Shared) -> Response {
-    app.bulky("text/plain; version=0.0.4; charset=utf-8", |board| {
-        metrics::render(board).into_bytes()
+pub async fn metrics(State(app): AppState) -> Response {
+    app.bulky("text/plain; version=0.0.4; charset=utf-8", |store| {
+        metrics::render(store).into_bytes()
     })
     .await
 }
 
-pub async fn status(State(app): Shared, Query(selection): Query<status::Selection>) -> Response {
-    app.bulky_json(move |board| status::status(board, &selection))
+pub async fn status(
+    State(app): AppState,
+    Query(selection): Query<snapshot::Selection>,
+) -> Response {
+    app.bulky_json(move |store| snapshot::status(store, &selection))
         .await
 }
 
-pub async fn traffic(State(app): Shared) -> Response {
-    app.bulky_json(status::traffic).await
+pub async fn traffic(State(app): AppState) -> Response {
+    app.bulky_json(snapshot::traffic).await
 }
 
 #[derive(Deserialize)]
@@ -102,7 +105,7 @@ pub struct EventsQuery {
 }
 
 pub async fn events(
-    State(app): Shared,
+    State(app): AppState,
     Query(query): Query<EventsQuery>,
     headers: HeaderMap,
 ) -> Response {
@@ -111,7 +114,7 @@ pub async fn events(
         .and_then(|id| id.parse().ok())
         .or(query.after)
         .unwrap_or(0);
-    let events = app.board.events.clone();
+    let events = app.store.events.clone();
     if !text("accept").is_some_and(|accept| accept.contains("text/event-stream")) {
         return Json(view::EventList {
             events: events.after(after),

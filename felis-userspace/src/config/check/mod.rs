@@ -38,14 +38,14 @@ pub struct Check {
     pub fall: u32,
     pub detailed_metrics: bool,
     pub guard: Option<Arc<AddressGuard>>,
-    pub probe: Probe,
+    pub spec: CheckSpec,
 }
 
 /// Its one fraction is never NaN. With `Eq`, two `Arc`s of one check compare without reading it.
 impl Eq for Check {}
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Probe {
+pub enum CheckSpec {
     Http(Arc<Http>),
     Tcp(Endpoint),
     Udp(Udp),
@@ -71,7 +71,7 @@ keywords!(CheckType {
     Always = "always",
 });
 
-impl Probe {
+impl CheckSpec {
     pub fn kind(&self) -> CheckType {
         match self {
             Self::Http(_) => CheckType::Http,
@@ -207,39 +207,39 @@ impl CheckTable {
         }
         // The places of the keys for which a probe may turn out not to be buildable.
         let mut places: Vec<(&str, Span)> = Vec::new();
-        let probe = match kind {
-            CheckType::Http => Probe::Http(
+        let spec = match kind {
+            CheckType::Http => CheckSpec::Http(
                 self.http
                     .or_empty(reader)?
                     .resolve(subject, &mut places, reader)?
                     .into(),
             ),
-            CheckType::Tcp => Probe::Tcp(self.tcp.or_empty(reader)?.resolve(subject, reader)?),
-            CheckType::Udp => Probe::Udp(self.udp.or_empty(reader)?.resolve(subject, reader)?),
-            CheckType::Dns => Probe::Dns(self.dns.or_empty(reader)?.resolve(subject, reader)?),
-            CheckType::Ping => Probe::Ping(
+            CheckType::Tcp => CheckSpec::Tcp(self.tcp.or_empty(reader)?.resolve(subject, reader)?),
+            CheckType::Udp => CheckSpec::Udp(self.udp.or_empty(reader)?.resolve(subject, reader)?),
+            CheckType::Dns => CheckSpec::Dns(self.dns.or_empty(reader)?.resolve(subject, reader)?),
+            CheckType::Ping => CheckSpec::Ping(
                 self.ping
                     .or_empty(reader)?
                     .resolve(subject, timeout, reader)?,
             ),
-            CheckType::Grpc => Probe::Grpc(
+            CheckType::Grpc => CheckSpec::Grpc(
                 self.grpc
                     .or_empty(reader)?
                     .resolve(subject, &mut places, reader)?
                     .into(),
             ),
             CheckType::Listen => {
-                Probe::Listen(self.listen.or_empty(reader)?.resolve(subject, reader)?)
+                CheckSpec::Listen(self.listen.or_empty(reader)?.resolve(subject, reader)?)
             }
-            CheckType::Exec => Probe::Exec(self.exec.or_empty(reader)?.resolve(
+            CheckType::Exec => CheckSpec::Exec(self.exec.or_empty(reader)?.resolve(
                 subject,
                 &mut places,
                 reader,
             )?),
             CheckType::Rcon => {
-                Probe::Rcon(self.rcon.or_empty(reader)?.resolve(subject, reader)?.into())
+                CheckSpec::Rcon(self.rcon.or_empty(reader)?.resolve(subject, reader)?.into())
             }
-            CheckType::Always => Probe::Always,
+            CheckType::Always => CheckSpec::Always,
         };
         let check = Check {
             name: self.name.value.unwrap_or_else(|| kind.as_str().into()),
@@ -249,7 +249,7 @@ impl CheckTable {
             fall: self.fall.or(Number(3)).0,
             detailed_metrics: self.detailed_metrics.is_on(),
             guard: subject.guard.clone(),
-            probe,
+            spec,
         };
         if let Err(error) = (reader.context.verify)(&check) {
             let place = places

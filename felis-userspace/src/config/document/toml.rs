@@ -24,7 +24,7 @@ pub fn parse<T>(source: &str, read: impl FnOnce(&Document) -> T) -> Result<T, Ma
         text.to_mut().replace_range(range, &blank);
     }
     let rest = pieces::without(&text, &pieces);
-    let root = Origin { source, offset: 0 }.parse(&rest)?;
+    let root = TextOffset { source, offset: 0 }.parse(&rest)?;
     Ok(read(&Document {
         root,
         unparsed: Unparsed {
@@ -52,7 +52,7 @@ impl<'a> Unparsed<'a> {
         let Ok(piece) = found.map(|at| self.pieces[at].clone()) else {
             return Ok(None);
         };
-        Origin {
+        TextOffset {
             source: self.source,
             offset: piece.start,
         }
@@ -138,12 +138,12 @@ fn survey(source: &str) -> Result<Survey, Malformed> {
 
 /// Where in the file the text that is being parsed starts.
 #[derive(Clone, Copy)]
-struct Origin<'a> {
+struct TextOffset<'a> {
     source: &'a str,
     offset: usize,
 }
 
-impl<'a> Origin<'a> {
+impl<'a> TextOffset<'a> {
     fn place(self, span: Range<usize>) -> Range<usize> {
         self.offset + span.start..self.offset + span.end
     }
@@ -253,7 +253,7 @@ mod tests {
             });
             let source = lines.collect::<Vec<_>>().join(end);
 
-            let whole = Origin {
+            let whole = TextOffset {
                 source: &source,
                 offset: 0,
             }

@@ -15,9 +15,9 @@ const CLOSE: &str = "~";
 
 pub fn parse<T>(source: &str, read: impl FnOnce(Node) -> T) -> Result<T, Malformed> {
     let text = disguise(source);
-    let mut builder = Builder {
+    let mut builder = TreeBuilder {
         disguised: matches!(text, Cow::Owned(_)),
-        ..Builder::default()
+        ..TreeBuilder::default()
     };
     for event in Parser::new_from_str(&text) {
         let (event, span) = event.map_err(|error| {
@@ -82,7 +82,7 @@ struct Size {
 }
 
 /// A list or a table whose end is yet to come.
-struct Open<'a> {
+struct OpenCollection<'a> {
     span: Span,
     anchor: usize,
     size_before: Size,
@@ -91,15 +91,15 @@ struct Open<'a> {
 }
 
 #[derive(Default)]
-struct Builder<'a> {
+struct TreeBuilder<'a> {
     disguised: bool,
-    open: Vec<Open<'a>>,
+    open: Vec<OpenCollection<'a>>,
     anchors: HashMap<usize, (Node<'a>, Size, usize)>,
     size: Size,
     root: Option<Node<'a>>,
 }
 
-impl<'a> Builder<'a> {
+impl<'a> TreeBuilder<'a> {
     fn event(&mut self, event: Event<'a>, span: Span) -> Result<(), Malformed> {
         match event {
             Event::Scalar {
@@ -147,7 +147,7 @@ impl<'a> Builder<'a> {
                 if self.open.len() > limits::DEPTH {
                     return Err(Malformed::new(span, limits::TOO_DEEP));
                 }
-                self.open.push(Open {
+                self.open.push(OpenCollection {
                     span,
                     anchor,
                     size_before: self.size,

@@ -11,7 +11,7 @@ use aya::{
     Ebpf,
     maps::{LpmTrie, lpm_trie::Key},
 };
-use felis::xdp::Filter;
+use felis::dataplane::xdp::Filter;
 use felis_lab::{
     Lab,
     frame::{UDP, frame, test_run},

@@ -8,7 +8,10 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::{Ebpf, programs::Xdp};
-use felis::xdp::{self, Filter, Own, Wanted};
+use felis::dataplane::{
+    xdp,
+    xdp::{Filter, FilterPrefix, HostAddresses},
+};
 use felis_lab::Lab;
 use ipnet::IpNet;
 
@@ -17,7 +20,7 @@ pub const XDP_FILTER_LIMIT: u32 = 10_000;
 
 /// As the daemon loads it, with every prefix closed.
 pub fn felis(prefixes: impl Iterator<Item = impl Into<IpNet>>) -> Result<Filter> {
-    let closed = |prefix: IpNet| Wanted {
+    let closed = |prefix: IpNet| FilterPrefix {
         prefix,
         vip: "vip".into(),
         starts_closed: true,
@@ -30,7 +33,7 @@ pub fn felis(prefixes: impl Iterator<Item = impl Into<IpNet>>) -> Result<Filter>
         debug: false,
         multi_buffer: true,
     })?;
-    filter.install(&wanted, &Own::default())?;
+    filter.install(&wanted, &HostAddresses::default())?;
     Ok(filter)
 }
 

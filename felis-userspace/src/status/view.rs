@@ -11,11 +11,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    bfd,
-    bgp::SessionState,
     config::Name,
-    engine::{Drain, Drains, Health, Report, State},
-    xdp::Counters,
+    dataplane::xdp::Counters,
+    engine::{Drain, Drains, Health, Report, VipState},
+    routing::{bfd, bgp::SessionState},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -52,7 +51,7 @@ pub struct Vip {
     pub name: Name,
     pub prefix: Option<IpNet>,
     pub prefixes: Vec<IpNet>,
-    pub state_name: State,
+    pub state_name: VipState,
     pub health_name: Health,
     pub reason: String,
     pub last_transition_at: Timestamp,
@@ -85,14 +84,14 @@ pub struct Check {
 
 /// One probe's result.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Probe {
+pub struct CheckResult {
     pub name: Name,
     pub result: String,
     pub detail: String,
     pub duration_seconds: f64,
 }
 
-impl Probe {
+impl CheckResult {
     pub fn new(name: Name, report: &Report) -> Self {
         let result = report.outcome.as_str().into();
         let detail = report.detail.to_string();
@@ -144,7 +143,7 @@ pub struct TrafficSample {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct VipTraffic {
     pub name: Name,
-    pub state_name: State,
+    pub state_name: VipState,
     pub traffic: Traffic,
 }
 
@@ -205,14 +204,14 @@ pub struct Config {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Outcome {
+pub enum ReloadOutcome {
     Applied,
     Unchanged,
     Rejected,
     Failed,
 }
 
-impl Outcome {
+impl ReloadOutcome {
     pub const ALL: [Self; 4] = [Self::Applied, Self::Unchanged, Self::Rejected, Self::Failed];
 
     pub const fn as_str(self) -> &'static str {
@@ -227,7 +226,7 @@ impl Outcome {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reload {
     pub at: Timestamp,
-    pub outcome: Outcome,
+    pub outcome: ReloadOutcome,
     pub dry_run: bool,
     pub generation: u64,
     pub added: Vec<Name>,
@@ -281,7 +280,7 @@ impl Reload {
     pub fn new(at: Timestamp, dry_run: bool, generation: u64) -> Self {
         let (added, removed, changed, pending, withdrawn, log_level, warnings, error) =
             Default::default();
-        let outcome = Outcome::Applied;
+        let outcome = ReloadOutcome::Applied;
         Self {
             at,
             outcome,

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow};
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::{TcpSocket, TcpStream};
 
-use super::Addresses;
+use super::LocalAddresses;
 use crate::{
     config::{Bgp, Neighbor, Router, is_link_local},
     host::{self, Network},
@@ -94,7 +94,7 @@ pub fn limit_stalls(stream: &TcpStream, send_hold: Duration) {
         .ok();
 }
 
-pub async fn dial(neighbor: &Neighbor, network: &host::Shared) -> io::Result<TcpStream> {
+pub async fn dial(neighbor: &Neighbor, network: &host::SharedNetwork) -> io::Result<TcpStream> {
     // Long enough for the first SYN and two more.
     const PATIENCE: Duration = Duration::from_secs(4);
     let (remote, source) =
@@ -120,7 +120,7 @@ pub fn addresses(
     router: &Router,
     neighbor: &Neighbor,
     network: &Network,
-) -> Addresses {
+) -> LocalAddresses {
     let own = Some(local.ip()).filter(|ip| !is_link_local(*ip));
     // A neighbor's own `local_address` outranks the router's, unless no other host could use it.
     let chosen = neighbor
@@ -131,7 +131,7 @@ pub fn addresses(
         .chain(router.local_ipv4.map(IpAddr::from))
         .chain(router.local_ipv6.map(IpAddr::from));
     let all: Vec<IpAddr> = configured.chain(own).chain(network.beside(local)).collect();
-    Addresses {
+    LocalAddresses {
         local: local.ip(),
         ipv4: all.iter().find_map(|ip| {
             if let IpAddr::V4(ip) = ip {

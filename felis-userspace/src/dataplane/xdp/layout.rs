@@ -12,7 +12,7 @@ use crate::config::Name;
 
 /// A VIP's prefix, as the filter is told of it.
 #[derive(Clone, Debug)]
-pub struct Wanted {
+pub struct FilterPrefix {
     pub prefix: IpNet,
     pub vip: Name,
     /// Its state if it is new to the filter.
@@ -21,7 +21,7 @@ pub struct Wanted {
 
 /// The addresses that are the host's own.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Own {
+pub struct HostAddresses {
     /// Those of the attached interfaces. One that is itself a VIP is treated as a VIP.
     pub interfaces: BTreeSet<IpAddr>,
     /// Those of the BGP connections. One that is a VIP is counted and never dropped, or the route could not return.
@@ -45,7 +45,12 @@ pub struct Layout {
 impl Layout {
     /// The layout that follows this one. A prefix that stays keeps its slot, and so its counters; a new one gets the
     /// lowest that is free in both, since packets use the old layout until the last moment.
-    pub fn followed_by(&self, wanted: &[Wanted], exempt: &BTreeSet<IpNet>, own: &Own) -> Self {
+    pub fn followed_by(
+        &self,
+        wanted: &[FilterPrefix],
+        exempt: &BTreeSet<IpNet>,
+        own: &HostAddresses,
+    ) -> Self {
         let taken: HashSet<u32> = self.slots.values().map(|slot| slot.number).collect();
         let mut free = (0..).filter(|number| !taken.contains(number));
         let exempt_lengths = lengths(exempt);
@@ -54,7 +59,7 @@ impl Layout {
         let is_session = |prefix| {
             crate::config::host_address(prefix).is_some_and(|host| own.sessions.contains(&host))
         };
-        let slots = wanted.iter().map(|Wanted { prefix, vip, .. }| {
+        let slots = wanted.iter().map(|FilterPrefix { prefix, vip, .. }| {
             let number = self
                 .slots
                 .get(prefix)

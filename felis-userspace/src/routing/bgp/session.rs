@@ -8,8 +8,8 @@ use std::{
 use ipnet::IpNet;
 
 use super::{
-    Addresses, Code, Failure, NeighborStatus, Notification, PerFamily, Rib, SessionState,
-    connection::{Connection, Progress},
+    Code, Failure, LocalAddresses, NeighborStatus, Notification, PerFamily, Rib, SessionState,
+    connection::{Connection, Milestone},
     failure::hint,
     packet::{Capabilities, Open},
 };
@@ -113,7 +113,7 @@ impl Session {
     }
 
     /// Offers a new connection. If it is refused the driver closes it; if not, it replaces any on that side.
-    pub fn connected(&mut self, side: Side, addresses: Addresses, now: Instant) -> bool {
+    pub fn connected(&mut self, side: Side, addresses: LocalAddresses, now: Instant) -> bool {
         self.dialing &= side != Side::Outgoing;
         if self.up || self.stopped {
             // The established one stays (RFC 4271, section 6.8). If the router has rebooted, this finds out at once.
@@ -145,15 +145,15 @@ impl Session {
         let send_hold = connection.send_hold();
         for step in progress {
             match step {
-                Progress::Opened(theirs) => self.resolve_collision(side, &theirs),
-                Progress::Established if self.connections[side as usize].is_some() => {
+                Milestone::Opened(theirs) => self.resolve_collision(side, &theirs),
+                Milestone::Established if self.connections[side as usize].is_some() => {
                     self.discard(side.other(), Some(&Code::COLLISION.into()));
                     self.up = true;
                     self.since = now;
                     self.misses = 0;
                     self.actions.push_back(Action::Up { side, send_hold });
                 }
-                Progress::Established => {}
+                Milestone::Established => {}
             }
         }
         if let Some(failure) = failure {
@@ -265,7 +265,7 @@ impl Session {
         }
     }
 
-    pub fn set_addresses(&mut self, side: Side, addresses: Addresses, rib: &Rib) {
+    pub fn set_addresses(&mut self, side: Side, addresses: LocalAddresses, rib: &Rib) {
         if let Some(connection) = &mut self.connections[side as usize] {
             connection.set_addresses(addresses, rib);
         }

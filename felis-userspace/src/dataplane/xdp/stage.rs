@@ -10,18 +10,18 @@ use felis_ebpf::{
 };
 use ipnet::IpNet;
 
-use super::{Layout, Meter, Own, Sizes, Wanted, root::Half, sys, table::Table};
+use super::{FilterPrefix, HostAddresses, Layout, Meter, Sizes, root::BankId, sys, table::Table};
 
 /// A table whose entries are in the kernel, and that no packet uses yet.
 pub struct Staged {
-    pub(super) half: Half,
+    pub(super) bank_id: BankId,
     pub(super) bank: Bank,
     pub(super) layout: Arc<Layout>,
-    pub(super) changes: Vec<Change>,
+    pub(super) changes: Vec<SlotChange>,
 }
 
 /// A prefix that is new, or that has another VIP or exemption than before.
-pub(super) struct Change {
+pub(super) struct SlotChange {
     pub prefix: IpNet,
     pub slot: u32,
     pub never_drop: bool,
@@ -42,7 +42,7 @@ pub struct Stager {
     pub(super) sizes: Sizes,
     pub(super) exempt: BTreeSet<IpNet>,
     /// The bank that is in use, and its layout.
-    pub(super) active: Half,
+    pub(super) active: BankId,
     pub(super) layout: Arc<Layout>,
 }
 
@@ -61,7 +61,11 @@ impl Stager {
     }
 
     /// Fills the idle bank, unless the table would be the same. Nothing that a packet or an operator sees changes.
-    pub fn stage(&mut self, wanted: &[Wanted], own: &Own) -> Result<Option<Staged>> {
+    pub fn stage(
+        &mut self,
+        wanted: &[FilterPrefix],
+        own: &HostAddresses,
+    ) -> Result<Option<Staged>> {
         ensure!(
             wanted.len() <= self.sizes.prefixes,
             "more prefixes than xdp.max_prefixes ({})",
@@ -73,9 +77,9 @@ impl Stager {
             .transpose()
     }
 
-    pub(super) fn fill(&mut self, layout: Layout, wanted: &[Wanted]) -> Result<Staged> {
-        let half = self.active.other();
-        let base = half as u32 * self.sizes.bank;
+    pub(super) fn fill(&mut self, layout: Layout, wanted: &[FilterPrefix]) -> Result<Staged> {
+        let bank_id = self.active.other();
+        let base = bank_id as u32 * self.sizes.bank;
         let tables = Table::build(layout.entries(), base).zip(Table::build(layout.entries(), base));
         let (ipv4, ipv6) = tables.context("cannot lay out the filter's table")?;
         ensure!(
@@ -88,7 +92,7 @@ impl Stager {
             .context("cannot fill the IPv6 table")?;
 
         let changes = wanted.iter().filter_map(
-            |&Wanted {
+            |&FilterPrefix {
                  prefix,
                  starts_closed,
                  ..
@@ -96,7 +100,7 @@ impl Stager {
                 let old = self.layout.slots.get(&prefix);
                 let new = layout.slots.get(&prefix)?;
                 let starts_closed = old.is_none().then_some(starts_closed);
-                (old != Some(new)).then_some(Change {
+                (old != Some(new)).then_some(SlotChange {
                     prefix,
                     slot: new.number,
                     never_drop: new.never_drop,
@@ -117,7 +121,7 @@ impl Stager {
                 .context("cannot clear a prefix's counters")?;
         }
         Ok(Staged {
-            half,
+            bank_id,
             bank: Bank {
                 ipv4: ipv4.index,
                 ipv6: ipv6.index,
@@ -131,7 +135,7 @@ impl Stager {
     /// slots can be used again.
     pub fn retire(&mut self, staged: &Staged) -> Result<()> {
         let old = std::mem::replace(&mut self.layout, staged.layout.clone());
-        self.active = staged.half;
+        self.active = staged.bank_id;
         self.meter.follow(self.layout.clone());
         for (_, slot) in old
             .slots

@@ -29,11 +29,11 @@ pub struct Speaker {
     peers: Vec<Peer>,
     /// By family and port.
     listeners: BTreeMap<(bool, u16), UdpSocket>,
-    network: host::Shared,
+    network: host::SharedNetwork,
 }
 
 impl Speaker {
-    pub fn bind(neighbors: &[Neighbor], network: host::Shared) -> Result<Self> {
+    pub fn bind(neighbors: &[Neighbor], network: host::SharedNetwork) -> Result<Self> {
         let mut speaker = Self {
             peers: Vec::new(),
             listeners: BTreeMap::new(),
@@ -147,7 +147,7 @@ impl Speaker {
 }
 
 impl Peer {
-    fn transmit(&mut self, network: &host::Shared, now: Instant) {
+    fn transmit(&mut self, network: &host::SharedNetwork, now: Instant) {
         while let Some(packet) = self.session.poll_transmit(now) {
             // A packet that cannot be sent is a packet lost, which is what BFD is there to notice.
             if let Err(error) = self.send(&packet, network) {
@@ -162,7 +162,7 @@ impl Peer {
             .send_if_modified(|known| std::mem::replace(known, status) != status);
     }
 
-    fn send(&mut self, packet: &Packet, network: &host::Shared) -> std::io::Result<usize> {
+    fn send(&mut self, packet: &Packet, network: &host::SharedNetwork) -> std::io::Result<usize> {
         let (remote, source) = network.read(|network| {
             network.path(&self.neighbor.address, self.port, self.neighbor.source)
         })?;

@@ -12,19 +12,19 @@ use ipnet::IpNet;
 pub const SPARE_ENTRIES: usize = 4096;
 
 /// Prefixes of one length, and their slots.
-pub type Level = HashMap<IpNet, u32>;
+pub type PrefixLevel = HashMap<IpNet, u32>;
 
 /// One family's levels, longest first. A length joins the level before it if its prefixes can be spelled out at that
 /// level's length (controlled prefix expansion).
-pub fn levels(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> Vec<Level> {
-    let mut by_length: BTreeMap<_, Level> = BTreeMap::new();
+pub fn levels(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> Vec<PrefixLevel> {
+    let mut by_length: BTreeMap<_, PrefixLevel> = BTreeMap::new();
     for (prefix, slot) in prefixes {
         by_length
             .entry(Reverse(prefix.prefix_len()))
             .or_default()
             .insert(prefix, slot);
     }
-    let mut levels = Vec::<(u8, Level)>::new();
+    let mut levels = Vec::<(u8, PrefixLevel)>::new();
     let mut spare = SPARE_ENTRIES;
     for (Reverse(length), prefixes) in by_length {
         let cost = |longer: u8| {
@@ -63,7 +63,10 @@ fn near_lengths_share_a_level_and_the_longest_match_wins() {
             .into_iter()
             .zip(0..),
     );
-    assert_eq!(levels.iter().map(Level::len).collect::<Vec<_>>(), [256, 4]);
+    assert_eq!(
+        levels.iter().map(PrefixLevel::len).collect::<Vec<_>>(),
+        [256, 4]
+    );
     let slot = |level: usize, prefix: &str| levels[level][&prefix.parse().unwrap()];
     assert_eq!(
         ["198.51.100.7/32", "198.51.100.8/32", "198.51.100.16/32"].map(|host| slot(0, host)),

@@ -21,7 +21,7 @@ use std::ops::{Index, IndexMut};
 use ipnet::IpNet;
 
 pub use self::{
-    connection::Addresses,
+    connection::LocalAddresses,
     failure::Failure,
     network::listen,
     notification::{Code, Notification},

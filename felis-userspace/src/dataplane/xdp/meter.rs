@@ -18,7 +18,7 @@ pub struct Meter {
 
 /// Every prefix's counters at one moment, summed over the CPUs.
 #[derive(Default)]
-pub struct Reading {
+pub struct TrafficReading {
     layout: Arc<Layout>,
     by_slot: Vec<Counters>,
 }
@@ -35,7 +35,7 @@ impl Meter {
         *self.layout.write().unwrap_or_else(PoisonError::into_inner) = layout;
     }
 
-    pub fn read(&self) -> io::Result<Reading> {
+    pub fn read(&self) -> io::Result<TrafficReading> {
         // Held throughout, so that no slot passes to another prefix in the middle of a reading.
         let layout = self.layout.read().unwrap_or_else(PoisonError::into_inner);
         let count = layout
@@ -48,14 +48,14 @@ impl Meter {
         sys::read_per_cpu_array(&self.counters, count, |cpus: &[Counters]| {
             by_slot.push(sum(cpus.iter().copied()))
         })?;
-        Ok(Reading {
+        Ok(TrafficReading {
             layout: layout.clone(),
             by_slot,
         })
     }
 }
 
-impl Reading {
+impl TrafficReading {
     pub fn of(&self, prefix: &IpNet) -> Option<Counters> {
         self.by_slot
             .get(self.layout.slots.get(prefix)?.number as usize)

@@ -31,19 +31,19 @@ use ipnet::IpNet;
 pub use self::{
     attach::{Attachment, Program},
     gate::Gate,
-    layout::{Own, Wanted},
-    meter::{Meter, Reading},
+    layout::{FilterPrefix, HostAddresses},
+    meter::{Meter, TrafficReading},
     pin::Pins,
     stage::{Staged, Stager},
 };
 use self::{
     layout::Layout,
-    root::{Half, SharedRoot},
+    root::{BankId, SharedRoot},
     stage::StagerMaps,
 };
 
 /// Built from `felis-ebpf` by `cargo xtask ebpf`.
-static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/felis.o");
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/felis.o");
 
 pub struct Options {
     pub max_prefixes: usize,
@@ -150,7 +150,7 @@ impl Filter {
             barrier: map("felis_barrier")?.try_into()?,
             token: map("felis_token")?.try_into()?,
         };
-        let active = Half::Lower;
+        let active = BankId::Lower;
         let layout = Arc::default();
         let mut stager = Stager {
             maps,
@@ -179,7 +179,7 @@ impl Filter {
     }
 
     /// Stages, commits and retires in one go, for when nothing else is waiting.
-    pub fn install(&mut self, wanted: &[Wanted], own: &Own) -> Result<()> {
+    pub fn install(&mut self, wanted: &[FilterPrefix], own: &HostAddresses) -> Result<()> {
         let Some(staged) = self.stager.stage(wanted, own)? else {
             return Ok(());
         };

@@ -7,16 +7,15 @@ use prometheus::{
 };
 
 use super::{
-    Board,
-    exposition::{Page, Sampler},
+    StatusStore,
+    exposition::{Exposition, Sampler},
     view,
 };
 use crate::{
-    bfd,
-    bgp::SessionState,
-    engine::{Facts, Health, Latency, Outcome, Run, State, VipStatus},
+    dataplane::xdp::TrafficReading,
+    engine::{CheckRun, Health, Latency, Measurements, Outcome, VipState, VipStatus},
+    routing::{bfd, bgp::SessionState},
     sync::lock,
-    xdp::Reading,
 };
 
 pub fn check_durations() -> HistogramVec {
@@ -28,21 +27,21 @@ pub fn check_durations() -> HistogramVec {
         .expect("the name and the buckets are valid")
 }
 
-pub fn render(board: &Board) -> String {
-    let mut page = Page::default();
-    let vips = board.vips();
+pub fn render(store: &StatusStore) -> String {
+    let mut page = Exposition::default();
+    let vips = store.vips();
     page.gauge("build_info", "The version that runs.", |add| {
         add(
             &[("version", crate::VERSION), ("commit", crate::COMMIT)],
             1.0,
         );
     });
-    page.vips(&vips, board);
-    if let Some(reading) = board.traffic() {
+    page.vips(&vips, store);
+    if let Some(reading) = store.traffic() {
         page.traffic(&vips, &reading);
     }
     page.checks(&vips);
-    let tasks = board.probe_runtime.metrics().num_alive_tasks();
+    let tasks = store.probe_runtime.metrics().num_alive_tasks();
     page.gauge(
         "probe_tasks",
         "Tasks on the probes' thread: one a check, and a few while they probe.",
@@ -51,10 +50,10 @@ pub fn render(board: &Board) -> String {
         },
     );
     page.check_details(&vips);
-    page.sessions(board);
-    page.config(&vips, board);
+    page.sessions(store);
+    page.config(&vips, store);
     let mut text = page.into_text();
-    for family in board
+    for family in store
         .check_durations
         .collect()
         .into_iter()
@@ -70,7 +69,7 @@ fn number(flag: bool) -> f64 {
     flag.into()
 }
 
-fn runs(vips: &[Arc<VipStatus>]) -> impl Iterator<Item = ([(&str, &str); 2], &Run)> {
+fn runs(vips: &[Arc<VipStatus>]) -> impl Iterator<Item = ([(&str, &str); 2], &CheckRun)> {
     vips.iter().flat_map(|vip| {
         vip.runs.iter().map(|run| {
             (
@@ -81,10 +80,10 @@ fn runs(vips: &[Arc<VipStatus>]) -> impl Iterator<Item = ([(&str, &str); 2], &Ru
     })
 }
 
-impl Page {
-    fn vips(&mut self, vips: &[Arc<VipStatus>], board: &Board) {
+impl Exposition {
+    fn vips(&mut self, vips: &[Arc<VipStatus>], store: &StatusStore) {
         self.gauge("vips", "The number of VIPs in each state.", |add| {
-            for state in State::ALL {
+            for state in VipState::ALL {
                 add(
                     &[("state", state.as_str())],
                     vips.iter().filter(|vip| vip.state == state).count() as f64,
@@ -119,7 +118,7 @@ impl Page {
                     .and_then(|check| check.guard.as_ref());
                 let interface = guard.and_then(|guard| guard.interface.as_ref());
                 let has = |prefix: &ipnet::IpNet| {
-                    board
+                    store
                         .network
                         .read(|network| network.require(*prefix, interface).is_ok())
                 };
@@ -131,7 +130,7 @@ impl Page {
             "Changes of state, by the state entered.",
             |add| {
                 for vip in vips {
-                    for (state, count) in State::ALL.into_iter().zip(vip.transitions) {
+                    for (state, count) in VipState::ALL.into_iter().zip(vip.transitions) {
                         add(
                             &[("vip", &vip.definition.name), ("to", state.as_str())],
                             count as f64,
@@ -142,8 +141,8 @@ impl Page {
         );
     }
 
-    fn traffic(&mut self, vips: &[Arc<VipStatus>], reading: &Reading) {
-        let mut each = |name, help, pick: fn(&crate::xdp::Counters) -> [u64; 2]| {
+    fn traffic(&mut self, vips: &[Arc<VipStatus>], reading: &TrafficReading) {
+        let mut each = |name, help, pick: fn(&crate::dataplane::xdp::Counters) -> [u64; 2]| {
             self.counter(name, help, |add| {
                 for (vip, prefix) in vips.iter().flat_map(|vip| {
                     vip.latest()
@@ -194,16 +193,19 @@ impl Page {
         );
         self.gauge("check_healthy", "Whether the check is healthy.", |add| {
             for (labels, run) in runs(vips) {
-                add(&labels, number(run.tally.health == Health::Healthy));
+                add(&labels, number(run.streak.health == Health::Healthy));
             }
         });
     }
 
     fn check_details(&mut self, vips: &[Arc<VipStatus>]) {
-        let mut each = |name, help, value: fn(&Facts) -> Option<f64>| {
+        let mut each = |name, help, value: fn(&Measurements) -> Option<f64>| {
             self.gauge(name, help, |add| {
                 for (labels, run) in runs(vips).filter(|(_, run)| run.check.detailed_metrics) {
-                    if let Some(value) = run.last.as_ref().and_then(|(_, last)| value(&last.facts))
+                    if let Some(value) = run
+                        .last
+                        .as_ref()
+                        .and_then(|(_, last)| value(&last.measurements))
                     {
                         add(&labels, value);
                     }
@@ -213,22 +215,22 @@ impl Page {
         each(
             "check_status_code",
             "The last HTTP status or gRPC code.",
-            |facts| facts.status_code.map(f64::from),
+            |measurements| measurements.status_code.map(f64::from),
         );
         each(
             "check_certificate_expiry_timestamp_seconds",
             "When the server's certificate expires.",
-            |facts| facts.certificate_expiry.map(|expiry| expiry as f64),
+            |measurements| measurements.certificate_expiry.map(|expiry| expiry as f64),
         );
         each(
             "check_round_trip_seconds",
             "The last ping's mean round trip.",
-            |facts| Some(facts.round_trip?.as_secs_f64()),
+            |measurements| Some(measurements.round_trip?.as_secs_f64()),
         );
         each(
             "check_loss_ratio",
             "The last ping's share of lost requests.",
-            |facts| facts.loss_ratio,
+            |measurements| measurements.loss_ratio,
         );
 
         let latencies =
@@ -240,10 +242,10 @@ impl Page {
         );
     }
 
-    fn sessions(&mut self, board: &Board) {
+    fn sessions(&mut self, store: &StatusStore) {
         let each = |value: fn(&super::NeighborFeed) -> Option<f64>| {
             move |add: Sampler| {
-                for feed in &board.neighbors {
+                for feed in &store.neighbors {
                     if let Some(value) = value(feed) {
                         add(&[("neighbor", &feed.neighbor.name)], value);
                     }
@@ -279,7 +281,7 @@ impl Page {
             "xdp_attached",
             "Whether the filter is on the interface.",
             |add| {
-                for interface in lock(&board.interfaces).iter() {
+                for interface in lock(&store.interfaces).iter() {
                     add(
                         &[("interface", &interface.name), ("mode", &interface.mode)],
                         number(interface.attached),
@@ -289,11 +291,11 @@ impl Page {
         );
     }
 
-    fn config(&mut self, vips: &[Arc<VipStatus>], board: &Board) {
-        let config = lock(&board.config).clone();
-        let reloads = *lock(&board.reloads);
+    fn config(&mut self, vips: &[Arc<VipStatus>], store: &StatusStore) {
+        let config = lock(&store.config).clone();
+        let reloads = *lock(&store.reloads);
         self.counter("config_reload_total", "Reloads, by outcome.", |add| {
-            for (outcome, n) in view::Outcome::ALL.into_iter().zip(reloads) {
+            for (outcome, n) in view::ReloadOutcome::ALL.into_iter().zip(reloads) {
                 add(&[("result", outcome.as_str())], n as f64);
             }
         });

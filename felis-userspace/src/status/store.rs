@@ -14,15 +14,18 @@ use tokio::sync::watch;
 
 use super::{Events, metrics, view};
 use crate::{
-    bfd,
-    bgp::{NeighborStatus, SessionState},
-    clock::{self, Pulse},
+    clock,
+    clock::Heartbeat,
     config::{Name, Neighbor, Router},
+    dataplane::xdp::{Meter, TrafficReading},
     engine::{Drains, VipStatus},
     host,
+    routing::{
+        bfd,
+        bgp::{NeighborStatus, SessionState},
+    },
     sync::{Mailbox, lock},
     text,
-    xdp::{Meter, Reading},
 };
 
 pub struct NeighborFeed {
@@ -32,13 +35,13 @@ pub struct NeighborFeed {
 }
 
 #[derive(Default)]
-pub struct Pulses {
+pub struct Heartbeats {
     /// The probe scheduler shares the engine's thread, and so its fate.
-    pub engine: Pulse,
-    pub routing: Pulse,
+    pub engine: Heartbeat,
+    pub routing: Heartbeat,
 }
 
-pub struct Board {
+pub struct StatusStore {
     pub router: Router,
     pub started: Instant,
     /// The engine posts the VIPs that have changed, and `None` for those that are gone. Readers fold them in.
@@ -47,26 +50,26 @@ pub struct Board {
     pub neighbors: Vec<NeighborFeed>,
     pub interfaces: Mutex<Vec<view::Interface>>,
     pub config: Mutex<view::Config>,
-    /// In the order of `view::Outcome::ALL`.
+    /// In the order of `view::ReloadOutcome::ALL`.
     pub reloads: Mutex<[u64; 4]>,
     pub drains: Mutex<Drains>,
     pub meter: Option<Arc<Meter>>,
-    pub network: host::Shared,
+    pub network: host::SharedNetwork,
     pub events: Arc<Events>,
-    pub pulses: Pulses,
+    pub heartbeats: Heartbeats,
     pub check_durations: HistogramVec,
     pub probe_runtime: tokio::runtime::Handle,
     pub stopping: AtomicBool,
 }
 
-impl Board {
+impl StatusStore {
     /// Must be called within the runtime that the probes run on.
     pub fn new(
         router: Router,
         path: &std::path::Path,
         neighbors: Vec<NeighborFeed>,
         meter: Option<Arc<Meter>>,
-        network: host::Shared,
+        network: host::SharedNetwork,
         events: Arc<Events>,
     ) -> Self {
         let started = Instant::now();
@@ -91,7 +94,7 @@ impl Board {
             meter,
             network,
             events,
-            pulses: Pulses::default(),
+            heartbeats: Heartbeats::default(),
             check_durations: metrics::check_durations(),
             probe_runtime: tokio::runtime::Handle::current(),
             stopping: AtomicBool::new(false),
@@ -120,7 +123,7 @@ impl Board {
     }
 
     /// `None` without the filter.
-    pub fn traffic(&self) -> Option<Reading> {
+    pub fn traffic(&self) -> Option<TrafficReading> {
         self.meter
             .as_ref()?
             .read()
@@ -140,10 +143,10 @@ impl Board {
     pub fn not_alive(&self) -> Vec<String> {
         let parts = [
             (
-                &self.pulses.engine,
+                &self.heartbeats.engine,
                 "the engine and the probe scheduler have",
             ),
-            (&self.pulses.routing, "the BGP thread has"),
+            (&self.heartbeats.routing, "the BGP thread has"),
         ];
         let stuck = parts.into_iter().filter(|(pulse, _)| pulse.is_stuck());
         stuck

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::{Board, NeighborFeed, view};
+use super::{NeighborFeed, StatusStore, view};
 use crate::{
-    bgp::{Family, Negotiated, PerFamily},
     clock::wall,
     config::Name,
-    engine::{Run, State, VipStatus},
+    dataplane::xdp::TrafficReading,
+    engine::{CheckRun, VipState, VipStatus},
+    routing::bgp::{Family, Negotiated, PerFamily},
     sync::lock,
-    xdp::Reading,
 };
 
 /// Lets the page stay quick however many VIPs there are.
@@ -19,7 +19,7 @@ use crate::{
 pub struct Selection {
     /// Part of a name or a prefix.
     q: Option<String>,
-    state: Option<State>,
+    state: Option<VipState>,
     /// With a limit, the VIPs that are not announced come first.
     limit: Option<usize>,
 }
@@ -45,16 +45,16 @@ impl Selection {
     }
 }
 
-pub fn status(board: &Board, selection: &Selection) -> view::Status {
-    let all = board.vips();
-    let reading = board.traffic();
+pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
+    let all = store.vips();
+    let reading = store.traffic();
     let mut selected: Vec<_> = all.iter().filter(selection.matcher()).collect();
     let matched = selected.len();
     if let Some(limit) = selection.limit {
-        selected.sort_by_key(|vip| vip.state == State::Announced);
+        selected.sort_by_key(|vip| vip.state == VipState::Announced);
         selected.truncate(limit);
     }
-    let sessions = board
+    let sessions = store
         .neighbors
         .iter()
         .filter_map(|feed| Some((feed.neighbor.name.clone(), feed.bgp.borrow().negotiated?)));
@@ -66,22 +66,22 @@ pub fn status(board: &Board, selection: &Selection) -> view::Status {
         .iter()
         .filter(|vip| vip.shadow.is_some())
         .map(|vip| vip.definition.name.clone());
-    let config = lock(&board.config).clone();
-    let drains = lock(&board.drains).clone();
-    let interfaces = lock(&board.interfaces).clone();
+    let config = lock(&store.config).clone();
+    let drains = lock(&store.drains).clone();
+    let interfaces = lock(&store.interfaces).clone();
     view::Status {
         version: crate::VERSION.into(),
         commit: crate::COMMIT.into(),
         hostname: hostname(),
-        asn: board.router.asn.0,
-        router_id: board.router.id,
-        started_at: wall(board.started),
-        not_ready: board.not_ready(),
+        asn: store.router.asn.0,
+        router_id: store.router.id,
+        started_at: wall(store.started),
+        not_ready: store.not_ready(),
         drains,
         totals: view::Totals {
-            announced: count(State::Announced),
-            pessimized: count(State::Pessimized),
-            withdrawn: count(State::Withdrawn),
+            announced: count(VipState::Announced),
+            pessimized: count(VipState::Pessimized),
+            withdrawn: count(VipState::Withdrawn),
             matched,
             traffic: reading.as_ref().map(|reading| reading.grand_total().into()),
         },
@@ -89,7 +89,7 @@ pub fn status(board: &Board, selection: &Selection) -> view::Status {
             .iter()
             .map(|status| vip(status, reading.as_ref(), &obstructed))
             .collect(),
-        peers: board.neighbors.iter().map(peer).collect(),
+        peers: store.neighbors.iter().map(peer).collect(),
         interfaces,
         config: view::Config {
             pending_vips: pending.collect(),
@@ -105,10 +105,10 @@ pub fn hostname() -> String {
         .into_owned()
 }
 
-pub fn traffic(board: &Board) -> view::TrafficSample {
-    let vips = board.vips();
-    let reading = board.traffic().unwrap_or_default();
-    let uptime_seconds = board.started.elapsed().as_secs_f64();
+pub fn traffic(store: &StatusStore) -> view::TrafficSample {
+    let vips = store.vips();
+    let reading = store.traffic().unwrap_or_default();
+    let uptime_seconds = store.started.elapsed().as_secs_f64();
     let vips = vips.iter().map(|vip| view::VipTraffic {
         name: vip.definition.name.clone(),
         state_name: vip.state,
@@ -116,14 +116,14 @@ pub fn traffic(board: &Board) -> view::TrafficSample {
     });
     view::TrafficSample {
         uptime_seconds,
-        counting: board.is_counting(),
+        counting: store.is_counting(),
         vips: vips.collect(),
     }
 }
 
 pub fn vip(
     status: &VipStatus,
-    reading: Option<&Reading>,
+    reading: Option<&TrafficReading>,
     sessions: &[(Name, Negotiated)],
 ) -> view::Vip {
     let prefixes = &status.latest().prefixes;
@@ -178,7 +178,7 @@ fn notes(status: &VipStatus, sessions: &[(Name, Negotiated)]) -> Vec<String> {
     for cohort in status
         .cohorts
         .iter()
-        .filter(|cohort| status.state != State::Withdrawn && !cohort.has_earned())
+        .filter(|cohort| status.state != VipState::Withdrawn && !cohort.has_earned())
     {
         let prefixes = crate::text::some_of(cohort.prefixes.iter().map(ToString::to_string));
         notes.push(format!("new, and yet to earn a route: {prefixes}"));
@@ -186,15 +186,15 @@ fn notes(status: &VipStatus, sessions: &[(Name, Negotiated)]) -> Vec<String> {
     notes
 }
 
-fn check(run: &Run, shadow: bool) -> view::Check {
+fn check(run: &CheckRun, shadow: bool) -> view::Check {
     let report = run.last.as_ref().map(|(_, report)| report);
     view::Check {
         name: run.check.name.clone(),
-        r#type: run.check.probe.kind().as_str().into(),
-        health_name: run.tally.health,
+        r#type: run.check.spec.kind().as_str().into(),
+        health_name: run.streak.health,
         shadow,
-        consecutive_passes: run.tally.passes,
-        consecutive_failures: run.tally.failures,
+        consecutive_passes: run.streak.passes,
+        consecutive_failures: run.streak.failures,
         last_check_at: run.last.as_ref().map(|(at, _)| wall(*at)),
         last_result: report.map(|report| report.outcome.as_str().into()),
         last_detail: report.map(|report| report.detail.to_string()),

@@ -16,11 +16,11 @@ use tokio::{
 };
 
 use super::{
-    Addresses, Failure, NeighborStatus, Rib, Session, network,
+    Failure, LocalAddresses, NeighborStatus, Rib, Session, network,
     peer::{Driver, Peer},
 };
 use crate::{
-    clock::Pulse,
+    clock::Heartbeat,
     config::{Bgp, Neighbor, Route, Router},
     host,
     sync::Mailbox,
@@ -37,13 +37,18 @@ pub struct Speaker {
     router: Router,
     peers: Vec<Peer>,
     pub(super) rib: RefCell<Rib>,
-    pub(super) network: host::Shared,
+    pub(super) network: host::SharedNetwork,
     pub(super) on_change: OnChange,
     pub(super) stopping: Cell<bool>,
 }
 
 impl Speaker {
-    pub fn new(router: Router, bgp: &Bgp, network: host::Shared, on_change: OnChange) -> Self {
+    pub fn new(
+        router: Router,
+        bgp: &Bgp,
+        network: host::SharedNetwork,
+        on_change: OnChange,
+    ) -> Self {
         let peers = bgp.neighbors.iter().map(|neighbor| {
             let session = Session::new(
                 &router,
@@ -93,7 +98,7 @@ impl Speaker {
         self: Rc<Self>,
         listeners: Vec<TcpListener>,
         routes: &Routes,
-        engine: &Pulse,
+        engine: &Heartbeat,
         stop: impl Future,
     ) {
         let mut sessions = JoinSet::new();
@@ -158,8 +163,8 @@ impl Speaker {
 
     /// Counts our own ticks without a beat rather than the time, so that a pause of the whole process is not taken
     /// for a stuck engine.
-    async fn hold_lease(&self, engine: &Pulse) {
-        let mut ticker = Pulse::ticker();
+    async fn hold_lease(&self, engine: &Heartbeat) {
+        let mut ticker = Heartbeat::ticker();
         let mut last_beat = engine.last_beat();
         let mut silent_ticks = 0_u32;
         loop {
@@ -170,7 +175,7 @@ impl Speaker {
             } else {
                 0
             };
-            let expired = Pulse::INTERVAL * silent_ticks >= Pulse::PATIENCE;
+            let expired = Heartbeat::INTERVAL * silent_ticks >= Heartbeat::PATIENCE;
             if std::mem::replace(&mut self.rib.borrow_mut().lease_expired, expired) == expired {
                 continue;
             }
@@ -192,11 +197,11 @@ impl Speaker {
                 peer.addresses_changed.set(true);
                 peer.wake.notify_one();
             }
-            tokio::time::sleep(Pulse::INTERVAL).await;
+            tokio::time::sleep(Heartbeat::INTERVAL).await;
         }
     }
 
-    pub(super) fn addresses(&self, local: SocketAddr, neighbor: &Neighbor) -> Addresses {
+    pub(super) fn addresses(&self, local: SocketAddr, neighbor: &Neighbor) -> LocalAddresses {
         self.network
             .read(|network| network::addresses(local, &self.router, neighbor, network))
     }
@@ -205,7 +210,7 @@ impl Speaker {
         loop {
             let Ok((stream, remote)) = listener.accept().await else {
                 // Most likely out of descriptors, which trying again at once would not cure.
-                tokio::time::sleep(Pulse::INTERVAL).await;
+                tokio::time::sleep(Heartbeat::INTERVAL).await;
                 continue;
             };
             let is_remote = |peer: &&Peer| {

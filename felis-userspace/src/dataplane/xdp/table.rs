@@ -30,12 +30,12 @@ fn positions(prefixes: usize) -> usize {
 }
 
 /// An address family, from the daemon's side.
-pub trait Family: Address {
+pub trait TableAddress: Address {
     /// `None` for an address of the other family.
     fn of(address: IpAddr) -> Option<Self>;
 }
 
-impl Family for Ipv4 {
+impl TableAddress for Ipv4 {
     fn of(address: IpAddr) -> Option<Self> {
         if let IpAddr::V4(address) = address {
             Some(Self(address.to_bits()))
@@ -45,7 +45,7 @@ impl Family for Ipv4 {
     }
 }
 
-impl Family for Ipv6 {
+impl TableAddress for Ipv6 {
     #[allow(
         clippy::cast_possible_truncation,
         reason = "each half is meant to lose the other"
@@ -63,7 +63,7 @@ impl Family for Ipv6 {
     }
 }
 
-impl<A: Family, const N: usize> Table<A, N> {
+impl<A: TableAddress, const N: usize> Table<A, N> {
     /// The table of this family's prefixes among those given, for the positions from `base` on. `None` is not expected
     /// to happen.
     pub fn build(prefixes: impl Iterator<Item = (IpNet, u32)>, base: u32) -> Option<Self> {
@@ -102,12 +102,12 @@ impl<A: Family, const N: usize> Table<A, N> {
 }
 
 /// A prefix and its slot.
-type Key<A> = (A, u32);
+type SlottedPrefix<A> = (A, u32);
 
 /// Where one level's prefixes sit under one multiplier.
 struct Placement<A> {
     level: Level<A>,
-    positions: Vec<Option<Key<A>>>,
+    positions: Vec<Option<SlottedPrefix<A>>>,
     has_spilled: Vec<bool>,
     spills: usize,
 }
@@ -121,7 +121,7 @@ impl<A: Address> Placement<A> {
     const CANDIDATES: usize = 4;
     const MOST_EVICTIONS: usize = 500;
 
-    fn best(keys: &[Key<A>], mask: A) -> Option<Self> {
+    fn best(keys: &[SlottedPrefix<A>], mask: A) -> Option<Self> {
         let shift = 64 - positions(keys.len()).ilog2();
         let mut random = fastrand::Rng::with_seed(0);
         // A run of addresses often fits half the room without one collision, and then takes half as much of the cache.
@@ -155,9 +155,9 @@ impl<A: Address> Placement<A> {
         }
     }
 
-    fn new(keys: &[Key<A>], level: Level<A>) -> Option<Self> {
-        let first = |key: Key<A>| level.first(key.0) as usize;
-        let second = |key: Key<A>| level.second(key.0) as usize;
+    fn new(keys: &[SlottedPrefix<A>], level: Level<A>) -> Option<Self> {
+        let first = |key: SlottedPrefix<A>| level.first(key.0) as usize;
+        let second = |key: SlottedPrefix<A>| level.second(key.0) as usize;
         let mut positions = vec![None; 1 << (64 - level.shift)];
 
         // Every first position that can be had is taken before anything spills.
@@ -194,7 +194,7 @@ impl<A: Address> Placement<A> {
         })
     }
 
-    fn entries(self, filler: Key<A>) -> impl Iterator<Item = Entry<A>> {
+    fn entries(self, filler: SlottedPrefix<A>) -> impl Iterator<Item = Entry<A>> {
         self.positions
             .into_iter()
             .zip(self.has_spilled)
@@ -211,7 +211,7 @@ mod tests {
 
     use super::*;
 
-    fn finds<A: Family, const N: usize>(prefixes: &[IpNet]) -> Vec<Option<u32>> {
+    fn finds<A: TableAddress, const N: usize>(prefixes: &[IpNet]) -> Vec<Option<u32>> {
         let table = Table::<A, N>::build(prefixes.iter().copied().zip(0..), 0).unwrap();
         assert!(table.entries.len() <= most_positions(prefixes.len()));
         let addresses = prefixes

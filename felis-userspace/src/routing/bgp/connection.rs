@@ -10,14 +10,14 @@ use ipnet::IpNet;
 use super::{
     Code, Failure, Family, Negotiated, Notification, PerFamily, Rib, SessionState,
     packet::{self, Message, Open},
-    rib::Advertised,
+    rib::AdjRibOut,
     update::{Dialect, NextHop},
 };
 use crate::config::Neighbor;
 
 /// This host's addresses, as far as they bear on a connection.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Addresses {
+pub struct LocalAddresses {
     /// The connection's own.
     pub local: IpAddr,
     pub ipv4: Option<Ipv4Addr>,
@@ -27,22 +27,22 @@ pub struct Addresses {
 }
 
 /// What the session must hear of.
-pub enum Progress {
+pub enum Milestone {
     /// The neighbor's OPEN is acceptable.
     Opened(Open),
     Established,
 }
 
-enum Phase {
+enum ConnectionState {
     OpenSent,
     OpenConfirm(Open),
-    Established(Open, Box<Advertised>),
+    Established(Open, Box<AdjRibOut>),
 }
 
 pub struct Connection {
     ours: Open,
-    phase: Phase,
-    addresses: Addresses,
+    phase: ConnectionState,
+    addresses: LocalAddresses,
     /// The start of a message.
     inbox: Vec<u8>,
     outbox: Vec<u8>,
@@ -59,10 +59,10 @@ impl Connection {
     /// How long to wait for the OPEN. The four minutes of section 8.2.2 would be a long outage for one lost message.
     const OPEN_WAIT: Duration = Duration::from_secs(30);
 
-    pub fn new(ours: Open, keepalive: Duration, addresses: Addresses, now: Instant) -> Self {
+    pub fn new(ours: Open, keepalive: Duration, addresses: LocalAddresses, now: Instant) -> Self {
         let mut outbox = Vec::new();
         ours.encode(&mut outbox);
-        let phase = Phase::OpenSent;
+        let phase = ConnectionState::OpenSent;
         let inbox = Vec::new();
         let hold = Self::OPEN_WAIT;
         Self {
@@ -81,9 +81,9 @@ impl Connection {
 
     pub fn state(&self) -> SessionState {
         match self.phase {
-            Phase::OpenSent => SessionState::OpenSent,
-            Phase::OpenConfirm(_) => SessionState::OpenConfirm,
-            Phase::Established(..) => SessionState::Established,
+            ConnectionState::OpenSent => SessionState::OpenSent,
+            ConnectionState::OpenConfirm(_) => SessionState::OpenConfirm,
+            ConnectionState::Established(..) => SessionState::Established,
         }
     }
 
@@ -94,7 +94,7 @@ impl Connection {
         neighbor: &Neighbor,
         rib: &Rib,
         now: Instant,
-    ) -> (Vec<Progress>, Option<Failure>) {
+    ) -> (Vec<Milestone>, Option<Failure>) {
         let mut inbox = std::mem::take(&mut self.inbox);
         inbox.extend_from_slice(bytes);
         let mut rest = &inbox[..];
@@ -119,16 +119,16 @@ impl Connection {
         neighbor: &Neighbor,
         rib: &Rib,
         now: Instant,
-    ) -> Result<Option<Progress>, Failure> {
+    ) -> Result<Option<Milestone>, Failure> {
         self.heard_at = now;
         let unexpected = |code: Code| Err(Failure::Sent(code.into()));
         match (&mut self.phase, message) {
             (_, Message::Notification(notification)) => Err(Failure::Received(notification)),
-            (Phase::OpenSent, Message::Open(theirs)) => {
+            (ConnectionState::OpenSent, Message::Open(theirs)) => {
                 self.accept(theirs, neighbor, now).map(Some)
             }
-            (Phase::OpenSent, _) => unexpected(Code::UNEXPECTED_IN_OPEN_SENT),
-            (&mut Phase::OpenConfirm(theirs), Message::Keepalive) => {
+            (ConnectionState::OpenSent, _) => unexpected(Code::UNEXPECTED_IN_OPEN_SENT),
+            (&mut ConnectionState::OpenConfirm(theirs), Message::Keepalive) => {
                 let four_byte_asn =
                     theirs.capabilities.four_byte_asn && self.ours.capabilities.four_byte_asn;
                 let dialect = Dialect {
@@ -137,20 +137,20 @@ impl Connection {
                     four_byte_asn,
                 };
                 let advertised =
-                    Advertised::new(neighbor.name.clone(), dialect, self.families(&theirs));
-                self.phase = Phase::Established(theirs, advertised.into());
+                    AdjRibOut::new(neighbor.name.clone(), dialect, self.families(&theirs));
+                self.phase = ConnectionState::Established(theirs, advertised.into());
                 self.set_addresses(self.addresses, rib);
-                Ok(Some(Progress::Established))
+                Ok(Some(Milestone::Established))
             }
-            (Phase::OpenConfirm(_), _) => unexpected(Code::UNEXPECTED_IN_OPEN_CONFIRM),
-            (Phase::Established(..), Message::Open(_)) => {
+            (ConnectionState::OpenConfirm(_), _) => unexpected(Code::UNEXPECTED_IN_OPEN_CONFIRM),
+            (ConnectionState::Established(..), Message::Open(_)) => {
                 unexpected(Code::UNEXPECTED_IN_ESTABLISHED)
             }
-            (Phase::Established(_, advertised), Message::RouteRefresh(Some(family))) => {
+            (ConnectionState::Established(_, advertised), Message::RouteRefresh(Some(family))) => {
                 advertised.ask_again(family);
                 Ok(None)
             }
-            (Phase::Established(..), _) => Ok(None),
+            (ConnectionState::Established(..), _) => Ok(None),
         }
     }
 
@@ -159,7 +159,7 @@ impl Connection {
         theirs: Open,
         neighbor: &Neighbor,
         now: Instant,
-    ) -> Result<Progress, Failure> {
+    ) -> Result<Milestone, Failure> {
         if theirs.asn != neighbor.asn {
             return Err(Failure::WrongAsn(theirs.asn));
         } else if theirs.id == self.ours.id && theirs.asn == self.ours.asn {
@@ -171,10 +171,10 @@ impl Connection {
         if theirs.hold_seconds < self.ours.hold_seconds {
             self.keepalive = self.keepalive.min(self.hold / 3);
         }
-        self.phase = Phase::OpenConfirm(theirs);
+        self.phase = ConnectionState::OpenConfirm(theirs);
         packet::encode_keepalive(&mut self.outbox);
         self.keepalive_at = now + self.keepalive;
-        Ok(Progress::Opened(theirs))
+        Ok(Milestone::Opened(theirs))
     }
 
     /// A speaker that names no family speaks IPv4.
@@ -189,7 +189,7 @@ impl Connection {
 
     /// Each family's next hop, or why its routes cannot be sent.
     fn next_hops(&self, theirs: &Open) -> PerFamily<Result<NextHop, &'static str>> {
-        let Addresses {
+        let LocalAddresses {
             local,
             ipv4,
             ipv4_is_configured,
@@ -223,26 +223,27 @@ impl Connection {
         })
     }
 
-    pub fn set_addresses(&mut self, addresses: Addresses, rib: &Rib) {
+    pub fn set_addresses(&mut self, addresses: LocalAddresses, rib: &Rib) {
         self.addresses = addresses;
-        let Phase::Established(theirs, _) = &self.phase else {
+        let ConnectionState::Established(theirs, _) = &self.phase else {
             return;
         };
         let next_hops = self.next_hops(theirs);
-        if let Phase::Established(_, advertised) = &mut self.phase {
+        if let ConnectionState::Established(_, advertised) = &mut self.phase {
             advertised.set_next_hops(PerFamily::from_fn(|family| next_hops[family].ok()), rib);
         }
     }
 
     pub fn reconsider(&mut self, prefix: IpNet, rib: &Rib) {
-        if let Phase::Established(_, advertised) = &mut self.phase {
+        if let ConnectionState::Established(_, advertised) = &mut self.phase {
             advertised.reconsider(prefix, rib);
         }
     }
 
     /// The bytes to write next. UPDATEs are made only when the last have been taken, from what is wanted by then.
     pub fn transmit(&mut self, rib: &Rib, now: Instant) -> &[u8] {
-        if let (true, Phase::Established(_, advertised)) = (self.outbox.is_empty(), &mut self.phase)
+        if let (true, ConnectionState::Established(_, advertised)) =
+            (self.outbox.is_empty(), &mut self.phase)
         {
             advertised.write(rib, &mut self.outbox);
         }
@@ -278,7 +279,8 @@ impl Connection {
         [
             timed.then(|| self.heard_at + self.hold),
             self.stalled_since.map(|since| since + self.send_hold()),
-            (timed && !matches!(self.phase, Phase::OpenSent)).then_some(self.keepalive_at),
+            (timed && !matches!(self.phase, ConnectionState::OpenSent))
+                .then_some(self.keepalive_at),
         ]
     }
 
@@ -313,7 +315,7 @@ impl Connection {
 
     /// What was agreed, and how many routes the neighbor has been sent.
     pub fn established(&self) -> Option<(Negotiated, usize)> {
-        let Phase::Established(theirs, advertised) = &self.phase else {
+        let ConnectionState::Established(theirs, advertised) = &self.phase else {
             return None;
         };
         let both = |has: fn(&packet::Capabilities) -> bool| {

@@ -47,7 +47,7 @@ impl Gate {
             self.root
                 .set_closed(change.slot, *closed && !change.never_drop);
         }
-        self.root.switch_to(staged.half, &staged.bank);
+        self.root.switch_to(staged.bank_id, &staged.bank);
         self.layout = staged.layout.clone();
     }
 

@@ -13,7 +13,7 @@ use super::{
 use crate::config::{Asn, tests::with_vips};
 
 const OURS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
-const ADDRESSES: Addresses = Addresses {
+const ADDRESSES: LocalAddresses = LocalAddresses {
     local: std::net::IpAddr::V4(OURS),
     ipv4: Some(OURS),
     ipv4_is_configured: false,

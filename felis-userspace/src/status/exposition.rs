@@ -12,9 +12,9 @@ pub type Sampler<'a> = &'a mut dyn FnMut(Labels, f64);
 
 /// Every name gets `felis_` before it. A family with no series is left out.
 #[derive(Default)]
-pub struct Page(String);
+pub struct Exposition(String);
 
-impl Page {
+impl Exposition {
     pub fn into_text(self) -> String {
         self.0
     }
@@ -116,7 +116,7 @@ fn it_writes_what_the_prometheus_crate_would() {
         count: 1,
         seconds: 0.75,
     };
-    let mut page = Page::default();
+    let mut page = Exposition::default();
     page.gauge("g", "Help.", |add| {
         add(&[("check", "c"), ("vip", name)], 0.25)
     });

@@ -44,7 +44,7 @@ impl Rib {
 
 /// One session's Adj-RIB-Out. It holds sets of prefixes that differ rather than a queue of changes, so a slow
 /// neighbor costs bounded memory, and a change that is undone before it is sent is never sent.
-pub struct Advertised {
+pub struct AdjRibOut {
     neighbor: Name,
     dialect: Dialect,
     /// `None` for a family that cannot be sent.
@@ -57,7 +57,7 @@ pub struct Advertised {
     owes_refresh: PerFamily<bool>,
 }
 
-impl Advertised {
+impl AdjRibOut {
     /// How many prefixes to turn into bytes at a time. It bounds both the work done in one go, and what a
     /// withdrawal can be stuck behind.
     const BATCH: usize = 2048;

@@ -19,12 +19,12 @@ use super::sys;
 
 /// Which bank, and so which half of the arrays of entries.
 #[derive(Clone, Copy)]
-pub enum Half {
+pub enum BankId {
     Lower = 0,
     Upper = 1,
 }
 
-impl Half {
+impl BankId {
     pub fn other(self) -> Self {
         match self {
             Self::Lower => Self::Upper,
@@ -65,12 +65,12 @@ impl SharedRoot {
     }
 
     /// Fills a bank that no packet reads, and then sends every packet there.
-    pub fn switch_to(&mut self, half: Half, bank: &Bank) {
+    pub fn switch_to(&mut self, bank_id: BankId, bank: &Bank) {
         // SAFETY: the mapping holds a whole `Root`.
         unsafe {
-            (&raw mut (*self.0).banks[half as usize]).write_volatile(*bank);
+            (&raw mut (*self.0).banks[bank_id as usize]).write_volatile(*bank);
             fence(SeqCst);
-            (&raw mut (*self.0).active).write_volatile(half as u64);
+            (&raw mut (*self.0).active).write_volatile(bank_id as u64);
         }
         fence(SeqCst);
     }

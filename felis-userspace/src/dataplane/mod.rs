@@ -1,0 +1,3 @@
+//! What happens to packets.
+
+pub mod xdp;
