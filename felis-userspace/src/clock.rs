@@ -14,23 +14,39 @@ use crate::sync::lock;
 
 /// When `instant` was by the wall clock, to the millisecond. It gives the same answer until the wall clock steps.
 pub fn wall(instant: Instant) -> Timestamp {
-    static ANCHOR: Mutex<Option<(Instant, Timestamp)>> = Mutex::new(None);
-    let convert = |(base, wall): (Instant, Timestamp), instant: Instant| {
-        let later = instant.saturating_duration_since(base);
-        let earlier = base.saturating_duration_since(instant);
-        wall.checked_add(later)
-            .and_then(|time| time.checked_sub(earlier))
-            .unwrap_or(wall)
+    static ANCHOR: Mutex<Option<Anchor>> = Mutex::new(None);
+    let now = Anchor {
+        instant: Instant::now(),
+        wall: Timestamp::now(),
     };
-    let now = (Instant::now(), Timestamp::now());
-    let mut anchor = lock(&ANCHOR);
-    let is_true = |anchor: &_| {
-        convert(*anchor, now.0).duration_since(now.1).abs() < SignedDuration::from_secs(1)
+    let is_still_right = |anchor: &Anchor| {
+        let error = anchor.convert(now.instant).duration_since(now.wall);
+        error.abs() < SignedDuration::from_secs(1)
     };
-    let current = anchor.filter(is_true).unwrap_or(now);
-    *anchor = Some(current);
-    let time = convert(current, instant);
+
+    let mut stored = lock(&ANCHOR);
+    let anchor = stored.filter(is_still_right).unwrap_or(now);
+    *stored = Some(anchor);
+
+    let time = anchor.convert(instant);
     Timestamp::from_millisecond(time.as_millisecond()).unwrap_or(time)
+}
+
+/// One moment, on both clocks.
+#[derive(Clone, Copy)]
+struct Anchor {
+    instant: Instant,
+    wall: Timestamp,
+}
+
+impl Anchor {
+    fn convert(self, instant: Instant) -> Timestamp {
+        let converted = match instant.checked_duration_since(self.instant) {
+            Some(later) => self.wall.checked_add(later),
+            None => self.wall.checked_sub(self.instant - instant),
+        };
+        converted.unwrap_or(self.wall)
+    }
 }
 
 /// Sleeps until `deadline`, or for ever.
@@ -41,10 +57,10 @@ pub async fn sleep_until(deadline: Option<Instant>) {
     }
 }
 
-/// A loop's sign of life.
+/// A loop's sign of life. A loop that is not needed never beats, and so is never stuck.
 pub struct Heartbeat {
     born: Instant,
-    /// Milliseconds after `born`.
+    /// Milliseconds after `born`, or `NEVER`.
     last: AtomicU64,
 }
 
@@ -52,33 +68,49 @@ impl Default for Heartbeat {
     fn default() -> Self {
         Self {
             born: Instant::now(),
-            last: AtomicU64::new(0),
+            last: AtomicU64::new(Self::NEVER),
         }
     }
 }
 
 impl Heartbeat {
+    const NEVER: u64 = u64::MAX;
     pub const INTERVAL: Duration = Duration::from_millis(500);
     /// How long a loop may be silent before it counts as stuck.
     pub const PATIENCE: Duration = Duration::from_secs(10);
 
     pub fn beat(&self) {
-        self.last.store(
-            self.born
-                .elapsed()
-                .as_millis()
-                .try_into()
-                .unwrap_or(u64::MAX),
-            Ordering::Relaxed,
-        );
+        let milliseconds = self
+            .born
+            .elapsed()
+            .as_millis()
+            .try_into()
+            .unwrap_or(Self::NEVER);
+        self.last.store(milliseconds, Ordering::Relaxed);
     }
 
-    pub fn last_beat(&self) -> Instant {
-        self.born + Duration::from_millis(self.last.load(Ordering::Relaxed))
+    /// Says that the loop has no work, and will not beat until it has.
+    pub fn rest(&self) {
+        self.last.store(Self::NEVER, Ordering::Relaxed);
     }
 
-    pub fn is_stuck(&self) -> bool {
-        self.last_beat().elapsed() >= Self::PATIENCE
+    pub fn last_beat(&self) -> Option<Instant> {
+        let milliseconds = self.last.load(Ordering::Relaxed);
+        (milliseconds != Self::NEVER).then(|| self.born + Duration::from_millis(milliseconds))
+    }
+
+    /// For how long it has been silent, if that is too long.
+    pub fn stuck_for(&self) -> Option<Duration> {
+        Some(self.last_beat()?.elapsed()).filter(|silence| *silence >= Self::PATIENCE)
+    }
+
+    /// Beats for as long as the runtime that polls this gets round to it.
+    pub async fn keep_beating(&self) {
+        let mut ticker = Self::ticker();
+        loop {
+            ticker.tick().await;
+            self.beat();
+        }
     }
 
     /// Ticks every `INTERVAL`, and does not make up for time lost.

@@ -19,7 +19,11 @@ pub mod host;
 #[forbid(unsafe_code)]
 pub mod probe;
 #[forbid(unsafe_code)]
+pub mod reconcile;
+#[forbid(unsafe_code)]
 pub mod routing;
+#[forbid(unsafe_code)]
+pub mod source;
 #[forbid(unsafe_code)]
 pub mod status;
 pub mod sync;

@@ -32,6 +32,10 @@ impl<K: Ord, V> Mailbox<K, V> {
         }
     }
 
+    pub fn post_one(&self, key: K, value: V) {
+        self.post(vec![(key, value)]);
+    }
+
     pub fn take(&self) -> BTreeMap<K, V> {
         std::mem::take(&mut lock(&self.latest))
     }

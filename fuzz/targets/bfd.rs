@@ -3,9 +3,10 @@
 
 use std::time::{Duration, Instant};
 
-use felis::config::Bfd;
-use felis::routing::bfd::Packet;
-use felis::routing::bfd::Session;
+use felis::{
+    config::Bfd,
+    routing::bfd::{Packet, Session},
+};
 
 libfuzzer_sys::fuzz_target!(|inputs: Vec<(u16, &[u8])>| {
     let mut now = Instant::now();

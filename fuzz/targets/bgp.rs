@@ -3,24 +3,14 @@
 
 use std::time::{Duration, Instant};
 
-use felis::config;
-use felis::config::Config;
-use felis::config::Context;
-use felis::routing::bgp::LocalAddresses;
-use felis::routing::bgp::Rib;
-use felis::routing::bgp::Session;
-use felis::routing::bgp::Side;
+use felis::{
+    config::{self, Config},
+    routing::bgp::{LocalAddresses, Rib, Session, Side},
+};
 
 static CONFIG: std::sync::LazyLock<Config> = std::sync::LazyLock::new(|| {
-    let file = include_bytes!("../../felis-userspace/dist/felis.toml");
-    let context = Context {
-        environment: &|_| None,
-        running: None,
-        verify: &mut |_| Ok(()),
-    };
-    config::parse("felis.toml".as_ref(), file, context)
-        .unwrap()
-        .config
+    let file = include_str!("../../felis-userspace/dist/felis.toml");
+    config::parse("felis.toml", file).unwrap().config
 });
 
 // Each input is a side, whether to give the bytes a sound header, a type, the seconds that pass, and the bytes.

@@ -1,10 +1,18 @@
-//! The real engine and the real BGP and BFD state machines, against model routers and a model filter, on a fake clock.
+//! The code that ships, on a fake clock: the engine and its order of effects, a reload's plan and steps, and the BGP and
+//! BFD state machines.
+//!
+//! A `history` is a random list of events. The `World` plays it against a model `node` and model routers, and after
+//! each event compares what has happened with what the `Oracle` expects. `cargo xtask test` also plants bugs in the
+//! real code, and sees that each is caught here.
 //!
 //! `FELIS_HISTORIES=1000000` runs more histories, and `FELIS_SEED=n` starts from that seed.
 
+mod file;
 mod history;
+mod node;
 mod oracle;
 mod router;
+mod routing;
 mod world;
 
 use proptest::{
@@ -12,53 +20,34 @@ use proptest::{
     test_runner::{Config, RngAlgorithm, TestCaseError, TestRng, TestRunner},
 };
 
-use crate::world::{Bug, World};
-
-/// The first failure, with its seed and its history shrunk.
-fn search(seeds: std::ops::Range<u64>, bug: Option<Bug>) -> Option<String> {
-    let histories = history::histories();
-    let mut seeds = seeds.into_iter();
-    seeds.find_map(|seed| {
-        let state = u128::from(seed + 1)
-            .wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835)
-            .to_le_bytes();
-        let config = Config {
-            failure_persistence: None,
-            ..Config::default()
-        };
-        let mut runner =
-            TestRunner::new_with_rng(config, TestRng::from_seed(RngAlgorithm::XorShift, &state));
-        let history = histories.new_tree(&mut runner).unwrap();
-        let outcome = runner.run_one(history, |steps| {
-            World::new(bug).live(&steps).map_err(TestCaseError::fail)
-        });
-        outcome
-            .err()
-            .map(|failure| format!("seed {seed}: {failure}"))
-    })
-}
+use crate::world::World;
 
 #[test]
 fn the_promises_hold_in_every_history() {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let first = number("FELIS_SEED", 0);
-    if let Some(failure) = search(first..first + number("FELIS_HISTORIES", 3000), None) {
-        panic!("{failure}");
+    let first: u64 = number("FELIS_SEED", 0);
+    let histories = history::histories();
+
+    for seed in first..first + number("FELIS_HISTORIES", 3000) {
+        let mut runner = runner(seed);
+        let history = histories.new_tree(&mut runner).unwrap();
+        let outcome = runner.run_one(history, |events| {
+            World::new().play(&events).map_err(TestCaseError::fail)
+        });
+        if let Err(failure) = outcome {
+            panic!("seed {seed}: {failure}");
+        }
     }
 }
 
-#[test]
-fn each_invariant_catches_a_planted_bug() {
-    for (bug, complaint) in [
-        (Bug::CountsResultsTwice, "has not earned"),
-        (
-            Bug::NeverOpensTheFilter,
-            "is dropped while it is wanted announced",
-        ),
-        (Bug::SendsEverythingAgain, "an UPDATE changed nothing"),
-        (Bug::LosesWithdrawals, "does not hold what the engine wants"),
-    ] {
-        let failure = search(0..500, Some(bug)).unwrap_or_else(|| panic!("{bug:?} went unnoticed"));
-        assert!(failure.contains(complaint), "{bug:?}: {failure}");
-    }
+fn runner(seed: u64) -> TestRunner {
+    let state = u128::from(seed + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835);
+    let config = Config {
+        failure_persistence: None,
+        ..Config::default()
+    };
+    TestRunner::new_with_rng(
+        config,
+        TestRng::from_seed(RngAlgorithm::XorShift, &state.to_le_bytes()),
+    )
 }

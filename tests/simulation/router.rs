@@ -4,17 +4,24 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 
-/// The length of the AS path, and whether there is a community.
-pub type Held = (u8, bool);
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct HeldRoute {
+    pub path_length: u8,
+    pub has_community: bool,
+}
 
 #[derive(Default)]
 pub struct Router {
     pub connected: bool,
-    pub table: BTreeMap<IpNet, Held>,
+    pub table: BTreeMap<IpNet, HeldRoute>,
     inbox: Vec<u8>,
 }
 
-pub fn message(kind: u8, body: &[u8]) -> Vec<u8> {
+pub fn keepalive() -> Vec<u8> {
+    message(4, &[])
+}
+
+fn message(kind: u8, body: &[u8]) -> Vec<u8> {
     [
         &[0xff; 16][..],
         &[0, 19 + u8::try_from(body.len()).unwrap(), kind],
@@ -74,28 +81,28 @@ impl Router {
     fn update(&mut self, mut body: &[u8]) -> Result<(), String> {
         let mut withdrawn: Vec<_> = hosts::<4>(counted(&mut body, 2), IpAddr::from).collect();
         let mut attributes = counted(&mut body, 2);
-        let (mut announced, mut held): (Vec<_>, Held) =
-            (hosts::<4>(body, IpAddr::from).collect(), (0, false));
+        let mut announced: Vec<_> = hosts::<4>(body, IpAddr::from).collect();
+        let mut held = HeldRoute::default();
         while let Some(&[flags, kind]) = attributes.split_off(..2) {
             let value = counted(&mut attributes, if flags & 0x10 == 0 { 1 } else { 2 });
             match kind {
-                2 => held.0 = value[1],
-                8 => held.1 = true,
+                2 => held.path_length = value[1],
+                8 => held.has_community = true,
                 14 => announced.extend(hosts::<16>(&value[21..], IpAddr::from)),
                 15 => withdrawn.extend(hosts::<16>(&value[3..], IpAddr::from)),
                 _ => {}
             }
         }
-        let idle = withdrawn
-            .into_iter()
-            .find(|prefix| self.table.remove(prefix).is_none());
-        let idle = idle.or_else(|| {
-            announced
-                .into_iter()
-                .find(|prefix| self.table.insert(*prefix, held) == Some(held))
-        });
-        idle.map_or(Ok(()), |prefix| {
-            Err(format!("an UPDATE changed nothing for {prefix}"))
-        })
+        for prefix in withdrawn {
+            if self.table.remove(&prefix).is_none() {
+                return Err(format!("an UPDATE changed nothing for {prefix}"));
+            }
+        }
+        for prefix in announced {
+            if self.table.insert(prefix, held) == Some(held) {
+                return Err(format!("an UPDATE changed nothing for {prefix}"));
+            }
+        }
+        Ok(())
     }
 }

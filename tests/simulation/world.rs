@@ -1,418 +1,276 @@
-//! The parts, wired as the daemon wires them, and the invariants.
+//! Plays a history. What happens in which order is left to the code that ships.
 
 use std::{
-    collections::BTreeMap,
-    num::NonZeroU32,
-    sync::{Arc, LazyLock},
+    collections::{BTreeSet, VecDeque},
+    mem,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use felis::{
-    config,
-    config::{Config, Context, Name, Route},
-    engine::{CheckId, Drain, Drains, Edit, Effect, Engine, Measurements, Outcome, Plan, Report},
-    routing::{
-        bfd,
-        bgp::{Action, Failure, LocalAddresses, Rib, Session, SessionState, Side},
-    },
+    config::{Name, Vips},
+    engine::{CheckId, Claim, Command, Drain, Engine, Measurements, Report},
+    reconcile::{Plan, Step},
 };
-use ipnet::IpNet;
 
 use crate::{
-    history::{self, File, NAMES, Step},
-    oracle::Oracle,
-    router::{self, Router},
+    file::{self, File, NAMES, PRIORITY_FILE},
+    history::{Event, FileEdit, ProbeEnd},
+    node::Node,
+    oracle::{Expected, Oracle},
+    routing::Routing,
 };
 
-/// A fault to plant in the wiring, to show that an invariant can fail.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Bug {
-    CountsResultsTwice,
-    NeverOpensTheFilter,
-    SendsEverythingAgain,
-    LosesWithdrawals,
-}
-
-static CONFIG: LazyLock<Config> = LazyLock::new(|| {
-    let neighbor = |n| {
-        format!(
-            "{{ name: r{n}, address: 192.0.2.1{n}, peer_asn: 65000, bfd: {{ enabled: true }} }}"
-        )
-    };
-    let file = format!(
-        "{{ schema: v1, router: {{ asn: 65001, router_id: 192.0.2.2 }}, vips: [], bgp: {{ neighbors: [{}, {}] }} }}",
-        neighbor(0),
-        neighbor(1)
-    );
-    config::parse(
-        "felis.yaml".as_ref(),
-        file.as_bytes(),
-        Context {
-            environment: &|_| None,
-            running: None,
-            verify: &mut |_| Ok(()),
-        },
-    )
-    .unwrap()
-    .config
-});
-
-const SIDE: Side = Side::Outgoing;
-
-struct Link {
-    session: Session,
-    router: Router,
-    bytes_at_a_time: usize,
-}
+type Verdict = Result<(), String>;
 
 pub struct World {
-    bug: Option<Bug>,
     now: Instant,
     file: File,
+    /// What the file means.
+    vips: Vips,
+    priority_file_exists: bool,
+    /// The last reload's plan, and the steps that it has yet to take.
+    plan: Plan,
+    steps: VecDeque<Step>,
     engine: Engine,
+    node: Node,
+    routing: Routing,
     oracle: Oracle,
-    stopped: Vec<(Name, CheckId)>,
-    /// The model filter: whether each prefix drops.
-    filter: BTreeMap<IpNet, bool>,
-    wanted: BTreeMap<IpNet, Arc<Route>>,
-    rib: Rib,
-    links: [Link; 2],
-    /// Ours, and the first router's.
-    bfd: [bfd::Session; 2],
-    is_cut: bool,
+    stopped_checks: Vec<CheckId>,
 }
 
-fn ensure(holds: bool, complaint: impl FnOnce() -> String) -> Result<(), String> {
+fn ensure(holds: bool, complaint: impl FnOnce() -> String) -> Verdict {
     if holds { Ok(()) } else { Err(complaint()) }
 }
 
 impl World {
-    pub fn new(bug: Option<Bug>) -> Self {
+    pub fn new() -> Self {
         let now = Instant::now();
-        let neighbors = &CONFIG.bgp.neighbors;
-        let links = [0, 1].map(|n| {
-            let session = Session::new(
-                &CONFIG.router,
-                &CONFIG.bgp,
-                neighbors[n].clone(),
-                n as u64,
-                now,
-            );
-            Link {
-                session,
-                router: Router::default(),
-                bytes_at_a_time: 4096,
-            }
-        });
-        let bfd = [NonZeroU32::MIN, NonZeroU32::MAX]
-            .map(|discriminator| bfd::Session::new(neighbors[0].bfd.unwrap(), discriminator));
-        let (file, oracle, stopped, filter, wanted, rib) = Default::default();
         Self {
-            bug,
             now,
-            file,
-            engine: Engine::new(Drains::default()),
-            oracle,
-            stopped,
-            filter,
-            wanted,
-            rib,
-            links,
-            bfd,
-            is_cut: false,
+            file: File::default(),
+            vips: Vips::new(),
+            priority_file_exists: false,
+            plan: Plan::default(),
+            steps: VecDeque::new(),
+            engine: Engine::default(),
+            node: Node::default(),
+            routing: Routing::new(now),
+            oracle: Oracle::default(),
+            stopped_checks: Vec::new(),
         }
     }
 
-    pub fn live(mut self, steps: &[Step]) -> Result<(), String> {
-        steps.iter().try_for_each(|step| self.take(step))?;
-        for step in [
-            Step::Cut(false),
-            Step::Throttle {
-                router: 0,
-                bytes: 4096,
-            },
-            Step::Throttle {
-                router: 1,
-                bytes: 4096,
-            },
-        ] {
-            self.take(&step)?;
+    /// Plays the events, mends everything, and sees that the routers end up with what is wanted.
+    pub fn play(mut self, events: &[Event]) -> Verdict {
+        for event in events {
+            self.happen(event)?;
         }
-        let is_quiet = |world: &Self| {
-            world
-                .links
-                .iter()
-                .all(|link| link.session.status().state == SessionState::Established)
-        };
+
+        self.take_steps(usize::MAX)?;
+        self.happen(&Event::LookForPriorityFile)?;
+        self.routing.mend();
         for _ in 0..200 {
-            self.take(&Step::Wait { milliseconds: 200 })?;
-            if is_quiet(&self) {
-                break;
+            self.happen(&Event::Wait { milliseconds: 200 })?;
+            if self.routing.is_established() {
+                return self.routing.ensure_routers_hold(&self.node.routes);
             }
         }
-        for (link, name) in self.links.iter().zip(["r0", "r1"]) {
-            let wanted = self.wanted.iter().filter(|(_, route)| route.is_for(name));
-            let wanted = wanted.map(|(prefix, route)| {
-                (
-                    *prefix,
-                    (
-                        route.attributes.prepend + 1,
-                        !route.attributes.communities.is_empty(),
-                    ),
-                )
-            });
-            ensure(link.router.table == wanted.collect(), || {
-                format!(
-                    "{name} does not hold what the engine wants: {:?}",
-                    link.router.table
-                )
-            })?;
-        }
-        ensure(is_quiet(&self), || "a session never came back".into())
+        Err("a session never came back".into())
     }
 
-    fn take(&mut self, step: &Step) -> Result<(), String> {
-        match *step {
-            Step::Result { nth, passes, late } => self.result(nth, passes, late)?,
-            Step::Reload { .. } | Step::Tweak { .. } => {
-                self.reload(history::edited(&self.file, step))?
+    fn happen(&mut self, event: &Event) -> Verdict {
+        match *event {
+            Event::Results(ref ends) => return self.collect(ends),
+            Event::Reload {
+                ref edits,
+                batch,
+                steps,
+            } => {
+                self.take_steps(usize::MAX)?;
+                self.begin_reload(edits, batch);
+                self.take_steps(steps)?;
             }
-            Step::Drain { vip, withdraw } => {
-                let vip = vip.map(|vip| Name::from(NAMES[vip]));
-                let drain = withdraw.map(|withdraw| {
-                    Drain {
-                        withdraw,
-                        reason: None,
-                        since: jiff::Timestamp::UNIX_EPOCH,
-                    }
-                    .into()
-                });
-                self.engine.handle_drain(vip.as_ref(), drain, self.now);
-                self.oracle.drains.remove(&vip);
-                self.oracle
-                    .drains
-                    .extend(withdraw.map(|withdraw| (vip, withdraw)));
+            Event::NextStep => self.take_steps(1)?,
+            Event::Drain { vip, withdraw } => {
+                self.drain(vip.map(|vip| NAMES[vip].into()), withdraw)
             }
-            Step::Reset { router } => {
-                self.links[router]
-                    .session
-                    .fail(SIDE, Failure::Lost(None), self.now)
-            }
-            Step::Throttle { router, bytes } => self.links[router].bytes_at_a_time = bytes,
-            Step::Cut(is_cut) => self.is_cut = is_cut,
-            Step::Wait { milliseconds } => {
+            Event::PriorityFile { exists } => self.priority_file_exists = exists,
+            Event::LookForPriorityFile => self.look_for_priority_file(),
+            Event::Reset { router } => self.routing.reset(router, self.now),
+            Event::Throttle { router, bytes } => self.routing.links[router].bytes_at_a_time = bytes,
+            Event::Cut(is_cut) => self.routing.bfd_is_cut = is_cut,
+            Event::Wait { milliseconds } => {
                 self.now += Duration::from_millis(milliseconds);
-                self.engine.handle_timeout(self.now);
+                self.engine.handle(Command::Timeout, self.now);
             }
         }
-        let stopped = self.carry_out()?;
-        self.compare(stopped)?;
-        self.exchange_bfd();
-        (0..self.links.len()).try_for_each(|link| self.exchange_bgp(link))
+        self.settle(1)
     }
 
-    fn result(&mut self, nth: usize, passes: bool, late: bool) -> Result<(), String> {
-        let running: Vec<_> = self
-            .oracle
-            .running
-            .iter()
-            .map(|(id, run)| (run.vip.clone(), *id))
-            .collect();
-        let checks = if late { &self.stopped } else { &running };
-        let Some((vip, id)) = checks.iter().cycle().nth(nth) else {
-            return Ok(());
-        };
-        let outcome = if passes { Outcome::Pass } else { Outcome::Fail };
-        for _ in 0..=usize::from(passes && self.bug == Some(Bug::CountsResultsTwice)) {
-            self.engine.handle_report(
-                vip,
-                *id,
-                Report {
-                    outcome,
-                    detail: "".into(),
-                    took: Duration::ZERO,
-                    measurements: Measurements::default(),
+    fn collect(&mut self, ends: &[ProbeEnd]) -> Verdict {
+        let running = self.oracle.running_checks();
+        for &ProbeEnd {
+            nth,
+            outcome,
+            is_late,
+        } in ends
+        {
+            let checks = if is_late {
+                &self.stopped_checks
+            } else {
+                &running
+            };
+            let Some(&check) = checks.iter().cycle().nth(nth) else {
+                continue;
+            };
+            let report = Report {
+                outcome,
+                detail: "".into(),
+                finished_at: self.now,
+                took: Duration::ZERO,
+                measurements: Measurements::default(),
+            };
+            self.engine
+                .handle(Command::Report { check, report }, self.now);
+            self.oracle.hear(check, outcome, self.now);
+            self.oracle.conclude(self.now);
+        }
+        self.settle(ends.len())
+    }
+
+    fn drain(&mut self, vip: Option<Name>, withdraw: Option<bool>) {
+        self.oracle.drain(vip.clone(), withdraw);
+        let drain = withdraw.map(|withdraw| {
+            Arc::new(Drain {
+                withdraw,
+                reason: None,
+                since: jiff::Timestamp::UNIX_EPOCH,
+            })
+        });
+        self.engine.handle(Command::Drain { vip, drain }, self.now);
+    }
+
+    /// The engine hears only what is news to the watcher.
+    fn look_for_priority_file(&mut self) {
+        let exists = self.priority_file_exists;
+        self.oracle.see_priority_file(exists);
+        let is_watched = self
+            .node
+            .claims
+            .contains(&Claim::File(PRIORITY_FILE.into()));
+        if is_watched && self.node.told_of_priority_file.replace(exists) != Some(exists) {
+            self.engine.handle(
+                Command::PriorityFile {
+                    path: PRIORITY_FILE.into(),
+                    exists,
                 },
                 self.now,
             );
         }
-        self.oracle.result(*id, passes);
-        ensure(!late || self.engine.take_effects().is_empty(), || {
-            "a late result had an effect".into()
-        })
     }
 
-    fn reload(&mut self, file: File) -> Result<(), String> {
-        let vips = history::vips(&file);
-        let plan = Plan::between(
-            &history::vips(&std::mem::replace(&mut self.file, file)),
-            &vips,
-        );
-        for edit in plan.releases().into_iter() {
-            self.engine.handle_edit(edit, self.now);
+    fn begin_reload(&mut self, edits: &[FileEdit], batch: usize) {
+        for edit in edits {
+            edit.apply(&mut self.file);
         }
-        let stopped = self.carry_out()?;
-        self.forget(stopped);
-        let prefixes = vips.values().flat_map(|vip| {
-            vip.prefixes
-                .iter()
-                .map(|prefix| (*prefix, vip.policy.drop_after.is_some()))
-        });
-        self.filter = prefixes
-            .map(|(prefix, closed)| (prefix, *self.filter.get(&prefix).unwrap_or(&closed)))
-            .collect();
-        ensure(
-            self.wanted
-                .keys()
-                .all(|prefix| self.filter.contains_key(prefix)),
-            || "a prefix left the filter before its route".into(),
-        )?;
-        for vip in plan.definitions() {
-            self.engine.handle_edit(Edit::Put(vip.clone()), self.now);
+        let old = mem::replace(&mut self.vips, file::vips(&self.file));
+        self.oracle.expect_reload(&old, &self.vips);
+
+        let mut priority_files = BTreeSet::new();
+        if self.priority_file_exists {
+            priority_files.insert(PRIORITY_FILE.into());
         }
-        self.oracle.reload(&vips);
-        Ok(())
+        self.plan = Plan::between(&old, &self.vips);
+        self.steps = self.plan.steps(&priority_files, batch).into();
     }
 
-    /// Returns the checks that were stopped.
-    fn carry_out(&mut self) -> Result<Vec<CheckId>, String> {
-        let mut stopped = Vec::new();
-        let mut changed = Vec::new();
-        for output in self.engine.take_effects() {
-            match output {
-                Effect::Open(_) if self.bug == Some(Bug::NeverOpensTheFilter) => {}
-                Effect::Open(prefix) => {
-                    self.filter.insert(prefix, false);
+    fn take_steps(&mut self, most: usize) -> Verdict {
+        for _ in 0..most.min(self.steps.len()) {
+            match self.steps.pop_front().unwrap() {
+                Step::Edit(edits) => {
+                    for edit in edits {
+                        self.oracle.follow(&edit)?;
+                        self.engine.handle(Command::Edit(edit), self.now);
+                    }
                 }
-                Effect::Close(prefix) => {
-                    self.filter.insert(prefix, true);
+                Step::SwitchTable => self.node.switch_table(&self.vips),
+                Step::AddAddresses => {
+                    let managed = self
+                        .plan
+                        .definitions()
+                        .filter(|vip| vip.managed_on.is_some());
+                    self.node.addresses = managed
+                        .flat_map(|vip| vip.prefixes.iter())
+                        .map(ipnet::IpNet::addr)
+                        .collect();
                 }
-                Effect::Route(prefix, route) => {
-                    ensure(!changed.contains(&prefix), || {
-                        format!("{prefix} flapped within one step")
-                    })?;
-                    changed.push(prefix);
-                    self.route(prefix, route);
-                }
-                Effect::Start { id, vip, check } => self.oracle.start(id, vip, check, self.now),
-                Effect::Stop(id) => stopped.push(id),
-                _ => {}
             }
-            let dropped = self
-                .wanted
-                .keys()
-                .find(|prefix| self.filter.get(prefix) != Some(&false));
-            ensure(dropped.is_none(), || {
-                format!("{dropped:?} is dropped while it is wanted announced")
-            })?;
+            self.settle(1)?;
         }
-        Ok(stopped)
-    }
-
-    fn route(&mut self, prefix: IpNet, route: Option<Arc<Route>>) {
-        self.wanted.remove(&prefix);
-        self.wanted
-            .extend(route.clone().map(|route| (prefix, route)));
-        if route.is_some() || self.bug != Some(Bug::LosesWithdrawals) {
-            self.rib.set(prefix, route);
-            for link in &mut self.links {
-                link.session.reconsider(prefix, &self.rib);
-            }
-        }
-    }
-
-    fn forget(&mut self, stopped: Vec<CheckId>) {
-        self.stopped.extend(
-            stopped
-                .into_iter()
-                .filter_map(|id| Some((self.oracle.running.remove(&id)?.vip, id))),
-        );
-    }
-
-    fn compare(&mut self, stopped: Vec<CheckId>) -> Result<(), String> {
-        let (expected, checks) = self.oracle.conclude(self.now);
-        self.forget(stopped);
-        for (prefix, (route, drops)) in &expected {
-            let found = self.wanted.get(prefix);
-            ensure(found.is_none() || found == route.as_ref(), || {
-                format!("{prefix} has a route that it has not earned")
-            })?;
-            ensure(found == route.as_ref(), || {
-                format!("{prefix} lacks the route that it should have")
-            })?;
-            ensure(self.filter.get(prefix) == Some(drops), || {
-                format!("{prefix} should have dropping {drops}")
-            })?;
-        }
-        ensure(self.oracle.running.len() == checks, || {
-            format!("{checks} checks should run; one has not earned its place, or lost it")
-        })?;
         ensure(
-            self.engine.poll_timeout().is_none_or(|at| at > self.now),
-            || "the engine has an overdue timer".into(),
+            !self.steps.is_empty() || self.oracle.has_loaded(&self.vips),
+            || "the reload has ended, and the VIPs are not those of the file".into(),
         )
     }
 
-    fn exchange_bfd(&mut self) {
-        for (from, to) in [(1, 0), (0, 1), (1, 0)] {
-            let mut changes = Vec::new();
-            while let Some(packet) = self.bfd[from].poll_transmit(self.now) {
-                let arrived = bfd::Packet::decode(&packet.encode()).filter(|_| !self.is_cut);
-                changes.extend(arrived.and_then(|packet| self.bfd[to].receive(&packet, self.now)));
-            }
-            changes.extend(self.bfd[to].handle_timeout(self.now));
-            if to == 0
-                && changes
-                    .iter()
-                    .any(|change| matches!(change, bfd::Change::Failed(_)))
-            {
-                self.links[0].session.bfd_down(self.now);
-            }
+    /// Has the engine act, and judges the result. `commands` is how many could have changed one route.
+    fn settle(&mut self, commands: usize) -> Verdict {
+        self.engine.carry_out(&mut self.node);
+        if let Some(complaint) = self.node.complaint.take() {
+            return Err(complaint);
         }
+
+        let changed = mem::take(&mut self.node.changed_routes);
+        for prefix in &changed {
+            let changes = changed.iter().filter(|other| *other == prefix).count();
+            ensure(changes <= commands, || format!("{prefix} flapped"))?;
+            self.routing
+                .set_route(*prefix, self.node.routes.get(prefix).cloned());
+        }
+
+        for started in mem::take(&mut self.node.started) {
+            self.oracle.start(started, self.now);
+        }
+        let expected = self.oracle.conclude(self.now);
+        for check in mem::take(&mut self.node.stopped) {
+            self.oracle.stop(check);
+            self.stopped_checks.push(check);
+        }
+        self.compare(&expected)?;
+        self.routing.exchange(self.now)
     }
 
-    fn exchange_bgp(&mut self, link: usize) -> Result<(), String> {
-        let Link {
-            session,
-            router,
-            bytes_at_a_time,
-        } = &mut self.links[link];
-        let now = self.now;
-        let rib = &self.rib;
-        session.handle_timeout(now);
-        while let Some(action) = session.poll_action() {
-            match action {
-                Action::Dial => {
-                    let ipv4 = Some(CONFIG.router.id);
-                    let ipv6 = Some([0x2001, 0xdb8, 0, 0, 0, 0, 0, 2].into());
-                    router.connected = session.connected(
-                        SIDE,
-                        LocalAddresses {
-                            local: CONFIG.router.id.into(),
-                            ipv4,
-                            ipv4_is_configured: false,
-                            ipv6,
-                        },
-                        now,
-                    );
-                    session.receive(SIDE, &router::open(), rib, now);
-                }
-                Action::Close(..) => *router = Router::default(),
-                _ => {}
-            }
+    fn compare(&self, expected: &Expected) -> Verdict {
+        for (prefix, route) in &self.node.routes {
+            ensure(expected.routes.get(prefix) == Some(route), || {
+                format!("{prefix} has a route that it has not earned")
+            })?;
         }
-        if router.connected {
-            session.receive(SIDE, &router::message(4, &[]), rib, now);
+        for prefix in expected.routes.keys() {
+            ensure(self.node.routes.contains_key(prefix), || {
+                format!("{prefix} lacks the route that it should have")
+            })?;
         }
-        if self.bug == Some(Bug::SendsEverythingAgain) {
-            session.receive(SIDE, &router::message(5, &[0, 1, 0, 1]), rib, now);
+        for (prefix, dropping) in &expected.dropping {
+            ensure(self.node.filter.get(prefix) == Some(dropping), || {
+                format!("{prefix} should have dropping {dropping}")
+            })?;
         }
-        for _ in 0..4 {
-            let waiting = session.transmit(SIDE, rib, now);
-            let count = waiting.len().min(*bytes_at_a_time);
-            router.receive(&waiting[..count])?;
-            session.written(SIDE, count);
-        }
-        Ok(())
+
+        ensure(
+            self.oracle.running_checks().len() == expected.checks,
+            || format!("{} checks should run", expected.checks),
+        )?;
+        ensure(self.node.claims == expected.claims, || {
+            format!("the claims should be {:?}", expected.claims)
+        })?;
+        ensure(self.node.published == expected.names, || {
+            format!("readers should see {:?}", expected.names)
+        })?;
+        ensure(
+            self.engine.next_timeout().is_none_or(|at| at > self.now),
+            || "the engine has an overdue timer".into(),
+        )
     }
 }

@@ -253,3 +253,35 @@ fn the_extra_listeners_serve_only_their_own_routes_and_may_not_clash() {
     assert_eq!(serves("127.0.0.1:8080"), [200, 404, 404, 404]);
     assert_eq!(serves("127.0.0.1:8081"), [404, 200, 404, 404]);
 }
+
+#[test]
+fn stalled_readers_of_large_replies_hold_up_no_other_reader() {
+    let site = Site::new();
+    site.edge.sysctl("ipv4/tcp_rmem", "4096 4096 4096");
+    site.edge.sysctl("ipv4/tcp_wmem", "4096 4096 4096");
+    let vips = (0..2000).map(|number| {
+        Site::constant_vip(&format!("v{number}"), &Site::address(number).to_string())
+    });
+    let config = format!(
+        "api.write_timeout = 0\napi.listen = ':59179'\n{HEAD}{}",
+        vips.collect::<String>()
+    );
+    let _felis = start(&site, &config);
+
+    let mut stalled = Vec::new();
+    for path in ["/status", "/metrics"] {
+        for _ in 0..8 {
+            let mut client = site
+                .edge
+                .enter(|| TcpStream::connect("127.0.0.1:59179"))
+                .unwrap();
+            client.set_read_timeout(Some(PATIENCE)).unwrap();
+            write!(client, "GET {path} HTTP/1.1\r\n\r\n").unwrap();
+            client.read_exact(&mut [0; 12]).unwrap();
+            stalled.push(client);
+        }
+        for request in ["GET /metrics", "GET /status?limit=1"] {
+            assert_eq!(status(&site.router, request, &[]), 200);
+        }
+    }
+}

@@ -10,6 +10,8 @@ use crate::{HEAD, binary, cli, repository, samples};
 fn every_sample_in_the_manual_is_valid_and_fits_the_schema() {
     let host = Lab::new().host("host");
     host.write("schema.json", cli(&host, "schema").text);
+    host.run("mkdir conf.d");
+    host.write("bgp.key", "x");
     let mut files = Vec::new();
     let documents = std::fs::read_dir(repository().join("docs"))
         .unwrap()
@@ -140,6 +142,16 @@ fn files_past_a_limit_are_refused_by_name_within_256_mb() {
             "64 levels",
         ),
         ("yaml", "[".repeat(1 << 20), "64 levels"),
+        (
+            "json",
+            "[".repeat(1 << 16) + &"]".repeat(1 << 16),
+            "64 levels",
+        ),
+        (
+            "json",
+            format!("[{}0]", "0,".repeat(1 << 20)),
+            "65,536 prefixes",
+        ),
         ("yaml", "- ".repeat(1 << 20), "64 levels"),
         (
             "yaml",

@@ -94,12 +94,11 @@ fn a_stuck_engine_fails_healthz_starves_the_watchdog_and_loses_its_routes() {
     expect("RELOADING=1");
     expect("READY=1");
 
-    let frozen = felis.process.freeze_thread("felis");
+    let frozen = felis.process.freeze_thread("felis-engine");
     wait_eq(|| felis.http("GET /healthz").status, 503);
-    felis.cli("healthcheck --live").expect(
-        1,
-        "the engine and the probe scheduler have been stuck for 1",
-    );
+    felis
+        .cli("healthcheck --live")
+        .expect(1, "the engine has been stuck for 1");
     heard.try_iter().count();
     wait_eq(|| bird.count("edge"), 0);
     assert!(
@@ -125,6 +124,26 @@ fn a_stuck_bgp_thread_fails_healthz() {
         felis.http("GET /healthz").body,
         "the BGP thread has been stuck",
     );
+}
+
+#[test]
+fn stuck_probes_fail_healthz_and_lose_their_routes() {
+    let site = Site::new();
+    let bird = site.bird();
+    let felis = start(&site, &web());
+    wait_eq(|| bird.count("edge"), 1);
+
+    let frozen = felis.process.freeze_thread("felis-probes");
+    felis.cli("drain").expect(0, "drained");
+    wait_eq(|| bird.changes("edge"), (2, 1));
+    wait_eq(|| felis.http("GET /healthz").status, 503);
+    assert_has(
+        felis.http("GET /healthz").body,
+        "the probe scheduler has been stuck",
+    );
+
+    drop(frozen);
+    wait_eq(|| bird.count("edge"), 1);
 }
 
 #[test]

@@ -29,7 +29,7 @@ fn someone_elses_program_is_never_replaced() {
         multi_buffer: false,
     };
     let other = felis::dataplane::xdp::Filter::load(options).unwrap();
-    let id = felis_lab::frame::program_id(&*other.program);
+    let id = felis_lab::frame::program_id(&*other.objects.program);
     for kind in ["xdpdrv", "xdpgeneric"] {
         site.edge
             .run(&format!("bpftool net attach {kind} id {id} dev eth0"));

@@ -9,6 +9,7 @@ mod config;
 mod drain;
 mod failover;
 mod faults;
+mod files;
 mod filter;
 mod interfaces;
 mod observing;
@@ -17,6 +18,7 @@ mod privileges;
 mod program;
 mod released;
 mod reload;
+mod reload_faults;
 mod routers;
 mod scripted_peer;
 

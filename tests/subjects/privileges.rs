@@ -59,8 +59,8 @@ fn the_urgent_threads_ask_for_short_slices_and_a_reload_gives_way() {
             .contains("RESET_ON_FORK")
     };
     wait_eq(
-        || ["felis", "felis-routing", "felis-service"].map(has_asked),
-        [true, true, false],
+        || ["felis-engine", "felis-probes", "felis-routing", "felis"].map(has_asked),
+        [true, true, true, false],
     );
     let nice = |name| {
         let stat = std::fs::read_to_string(format!(

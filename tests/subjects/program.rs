@@ -176,7 +176,7 @@ fn the_program_agrees_with_a_plain_model_across_reloads() {
                     }
                 }
                 assert_eq!(
-                    test_run(&*filter.program, &frame, 1).0,
+                    test_run(&*filter.objects.program, &frame, 1).0,
                     expected,
                     "seed {seed}: to {to}: {:02x?}",
                     &frame[..42]
@@ -205,7 +205,7 @@ fn truncated_and_foreign_frames_pass_uncounted() {
             let start = 14 + 4 * tags.len();
             for length in 14..start + header {
                 assert_eq!(
-                    test_run(&*filter.program, &whole[..length], 1).0,
+                    test_run(&*filter.objects.program, &whole[..length], 1).0,
                     PASS,
                     "{to} cut at {length}"
                 );
@@ -214,9 +214,9 @@ fn truncated_and_foreign_frames_pass_uncounted() {
             for (at, byte) in [(start - 1, 0x06), (start, 0x55)] {
                 let mut foreign = whole.clone();
                 foreign[at] = byte;
-                assert_eq!(test_run(&*filter.program, &foreign, 1).0, PASS);
+                assert_eq!(test_run(&*filter.objects.program, &foreign, 1).0, PASS);
             }
-            assert_eq!(test_run(&*filter.program, &whole, 1).0, DROP);
+            assert_eq!(test_run(&*filter.objects.program, &whole, 1).0, DROP);
         }
     }
     let total = filter.meter.read().unwrap().grand_total();
@@ -236,7 +236,7 @@ fn the_kernel_holds_the_limit_of_prefixes() {
         .unwrap();
     assert!(
         addresses().step_by(16).all(|to| test_run(
-            &*filter.program,
+            &*filter.objects.program,
             &frame(&[], to, UDP, &[], 64),
             1
         )
@@ -260,7 +260,7 @@ fn a_family_with_no_prefixes_passes_uncounted() {
         for to in hosts.into_iter().chain(zeros) {
             let expected = if Some(to) == vip { DROP } else { PASS };
             assert_eq!(
-                test_run(&*filter.program, &frame(&[], to, UDP, &[], 64), 1).0,
+                test_run(&*filter.objects.program, &frame(&[], to, UDP, &[], 64), 1).0,
                 expected,
                 "{to} with {vip:?}"
             );
@@ -269,4 +269,17 @@ fn a_family_with_no_prefixes_passes_uncounted() {
         assert_eq!(total.passed_packets, 0);
         assert_eq!(total.dropped_packets, u64::from(vip.is_some()));
     }
+}
+
+#[test]
+fn a_prefix_that_was_opened_before_the_table_knew_it_starts_open() {
+    let mut filter = load(8, &BTreeSet::new(), true);
+    let hosts: [IpAddr; 2] = ["198.51.100.1", "198.51.100.2"].map(|host| host.parse().unwrap());
+    filter.gate.set(hosts[0].into(), false);
+    filter
+        .install(&wanted(hosts.map(IpNet::from)), &HostAddresses::default())
+        .unwrap();
+
+    let verdict = |to| test_run(&*filter.objects.program, &frame(&[], to, UDP, &[], 64), 1).0;
+    assert_eq!(hosts.map(verdict), [PASS, DROP]);
 }

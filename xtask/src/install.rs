@@ -6,40 +6,51 @@ use anyhow::{Result, bail};
 
 use crate::shell::{Run, as_root, cargo, tools};
 
-/// A Debian package, and a program or file by which to tell that it is there.
+/// A Debian package.
 #[derive(Clone, Copy)]
-pub struct Package(pub &'static str, pub &'static str);
+pub struct Package {
+    name: &'static str,
+    /// A program or a file by which to tell that it is there.
+    witness: &'static str,
+}
+
+impl Package {
+    pub const fn new(name: &'static str, witness: &'static str) -> Self {
+        Self { name, witness }
+    }
+}
 
 /// What every lab needs.
 pub const LAB: &[Package] = &[
-    Package("iproute2", "ip"),
-    Package("util-linux", "nsenter"),
-    Package("bird2", "bird"),
-    Package("bpftool", "bpftool"),
-    Package("curl", "curl"),
+    Package::new("iproute2", "ip"),
+    Package::new("util-linux", "nsenter"),
+    Package::new("bird2", "bird"),
+    Package::new("bpftool", "bpftool"),
+    Package::new("curl", "curl"),
 ];
 
 /// The routers, servers and tools that the tests hold felis against.
 pub const TESTS: &[Package] = &[
-    Package("frr", "/usr/lib/frr/bgpd"),
-    Package("gobgpd", "gobgpd"),
-    Package("nginx-light", "nginx"),
-    Package("dnsmasq-base", "dnsmasq"),
-    Package("etcd-server", "etcd"),
-    Package("tinyproxy-bin", "tinyproxy"),
-    Package("openssl", "openssl"),
-    Package("nftables", "nft"),
-    Package("iputils-ping", "ping"),
-    Package("prometheus", "promtool"),
-    Package("chromium", "chromium"),
-    Package("chromium-driver", "chromedriver"),
-    Package("tmux", "tmux"),
-    Package("faketime", "faketime"),
-    Package(
+    Package::new("frr", "/usr/lib/frr/bgpd"),
+    Package::new("gobgpd", "gobgpd"),
+    Package::new("nginx-light", "nginx"),
+    Package::new("dnsmasq-base", "dnsmasq"),
+    Package::new("etcd-server", "etcd"),
+    Package::new("tinyproxy-bin", "tinyproxy"),
+    Package::new("openssl", "openssl"),
+    Package::new("nftables", "nft"),
+    Package::new("iputils-ping", "ping"),
+    Package::new("prometheus", "promtool"),
+    Package::new("chromium", "chromium"),
+    Package::new("chromium-driver", "chromedriver"),
+    Package::new("tmux", "tmux"),
+    Package::new("strace", "strace"),
+    Package::new("faketime", "faketime"),
+    Package::new(
         "python3-jsonschema",
         "/usr/lib/python3/dist-packages/jsonschema",
     ),
-    Package("python3-yaml", "/usr/lib/python3/dist-packages/yaml"),
+    Package::new("python3-yaml", "/usr/lib/python3/dist-packages/yaml"),
 ];
 
 /// Installing a router would start it on this machine. A policy that forbids this is laid over the real one, in a
@@ -70,8 +81,8 @@ done
 pub fn packages(wanted: &[Package]) -> Result<()> {
     let missing: Vec<_> = wanted
         .iter()
-        .filter(|package| felis_lab::which(package.1).is_none())
-        .map(|p| p.0)
+        .filter(|package| felis_lab::which(package.witness).is_none())
+        .map(|package| package.name)
         .collect();
     if missing.is_empty() {
         return Ok(());

@@ -5,7 +5,9 @@ mod demo;
 mod ebpf;
 mod fuzz;
 mod install;
+mod lint;
 mod package;
+mod planted;
 mod shell;
 mod soak;
 mod test;
@@ -21,6 +23,10 @@ enum Task {
     Run(demo::Options),
     /// Run every test
     Test(test::Options),
+    /// Plant bugs in a copy of the code, and fail unless the simulation catches each
+    Planted,
+    /// Lint the shell scripts, and lint and type-check the page's script
+    Lint(lint::Options),
     /// Rebuild the committed XDP object
     Ebpf(ebpf::Options),
     /// Measure felis beside its peers
@@ -41,6 +47,8 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Run(options) => demo::run(&options),
         Task::Test(options) => test::run(&options),
+        Task::Planted => planted::run(),
+        Task::Lint(options) => lint::run(&options),
         Task::Ebpf(options) => ebpf::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Package => package::run().map(drop),

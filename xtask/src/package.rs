@@ -44,8 +44,8 @@ const GENERATED: [(&[&str], &str); 4] = [
 /// Returns the .deb.
 pub fn run() -> Result<PathBuf> {
     install::packages(&[
-        Package("dpkg-dev", "dpkg-shlibdeps"),
-        Package("xz-utils", "xz"),
+        Package::new("dpkg-dev", "dpkg-shlibdeps"),
+        Package::new("xz-utils", "xz"),
     ])?;
     install::cargo_tool("cargo-deb", "3.8.0")?;
     install::cargo_tool("cargo-generate-rpm", "0.21.1")?;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::{
-    install,
+    install, planted,
     shell::{self, Run, cargo, is_root},
 };
 
@@ -49,6 +49,8 @@ pub fn run(options: &Options) -> Result<()> {
     if !options.filters.is_empty() {
         return Ok(());
     }
+    planted::run()?;
+
     // The demo is a test too, of the binary that the tests have built.
     shell::again_as_root(&this, &[shell::target().join("debug/felis")])?
         .arg("run")

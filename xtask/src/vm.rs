@@ -38,9 +38,9 @@ const GUEST_FILES: [(&str, &str); 3] = [
 pub fn run() -> Result<()> {
     let files = shell::prepare_then_be_root(|| {
         let tools = [
-            Package("qemu-system-x86", "qemu-system-x86_64"),
-            Package("debootstrap", "debootstrap"),
-            Package("e2fsprogs", "mke2fs"),
+            Package::new("qemu-system-x86", "qemu-system-x86_64"),
+            Package::new("debootstrap", "debootstrap"),
+            Package::new("e2fsprogs", "mke2fs"),
         ];
         install::packages(&[install::LAB, &tools].concat())?;
         Ok(vec![package::run()?, shell::target().join("vm")])

@@ -22,7 +22,7 @@ use super::access::Caller;
 use crate::{clock, config::Timeouts};
 
 /// What a connection is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Idle,
     Head,
@@ -34,27 +34,115 @@ pub enum Phase {
     Flushing,
 }
 
-/// A phase, and since when its timeout runs.
-pub type Progress = watch::Sender<(Phase, Instant)>;
+#[derive(Clone, Copy)]
+pub struct Progress {
+    pub phase: Phase,
+    /// When the phase's timeout began to run.
+    pub since: Instant,
+}
 
-pub async fn converse(
+#[derive(Clone)]
+pub struct PhaseTracker(watch::Sender<Progress>);
+
+impl Default for PhaseTracker {
+    fn default() -> Self {
+        Self(watch::Sender::new(Progress {
+            phase: Phase::Head,
+            since: Instant::now(),
+        }))
+    }
+}
+
+impl PhaseTracker {
+    pub fn get(&self) -> Progress {
+        *self.0.borrow()
+    }
+
+    fn enter(&self, phase: Phase) {
+        self.0.send_modify(|progress| {
+            // One timeout covers a whole request, and another a whole reply.
+            let carries_on = matches!(
+                (progress.phase, phase),
+                (Phase::Head, Phase::Body) | (Phase::Replying, _)
+            );
+            if !carries_on {
+                progress.since = Instant::now();
+            }
+            progress.phase = phase;
+        });
+    }
+
+    fn advance(&self, from: Phase, to: Phase) {
+        if self.get().phase == from {
+            self.enter(to);
+        }
+    }
+
+    /// The same body, which enters `next` when it is dropped.
+    fn after<B>(&self, body: B, next: Phase) -> Body
+    where
+        B: BodyExt<Data = bytes::Bytes, Error: Into<axum::BoxError>> + Send + 'static,
+    {
+        let guard = EnterOnDrop {
+            tracker: self.clone(),
+            next,
+        };
+        Body::new(body.map_err(move |error| {
+            let _held = &guard;
+            error
+        }))
+    }
+
+    /// Returns when a phase has lasted longer than its timeout.
+    async fn overdue(&self, timeouts: Timeouts) {
+        let mut changes = self.0.subscribe();
+        loop {
+            let Progress { phase, since } = *changes.borrow_and_update();
+            let limit = match phase {
+                Phase::Idle => timeouts.idle,
+                Phase::Head => timeouts.read_header.into_iter().chain(timeouts.read).min(),
+                Phase::Body => timeouts.read,
+                Phase::Replying | Phase::Flushing => timeouts.write,
+                Phase::Streaming => None,
+            };
+            tokio::select! {
+                biased;
+                Ok(()) = changes.changed() => {}
+                () = clock::sleep_until(limit.map(|limit| since + limit)) => return,
+            }
+        }
+    }
+}
+
+struct EnterOnDrop {
+    tracker: PhaseTracker,
+    next: Phase,
+}
+
+impl Drop for EnterOnDrop {
+    fn drop(&mut self) {
+        self.tracker.enter(self.next);
+    }
+}
+
+pub async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin,
-    progress: Progress,
+    tracker: PhaseTracker,
     caller: Caller,
     router: Router,
     timeouts: Timeouts,
 ) {
     let stream = Watched {
         stream,
-        progress: progress.clone(),
+        tracker: tracker.clone(),
     };
-    let service = service_fn(|request| respond(request, caller, router.clone(), progress.clone()));
+    let service = service_fn(|request| respond(request, caller, router.clone(), tracker.clone()));
     let connection = http1::Builder::new()
         .max_buf_size(32 << 10)
         .serve_connection(TokioIo::new(stream), service);
     tokio::select! {
         _ = connection => {}
-        () = overdue(progress.subscribe(), timeouts) => {}
+        () = tracker.overdue(timeouts) => {}
     }
 }
 
@@ -62,84 +150,24 @@ async fn respond(
     mut request: http::Request<Incoming>,
     caller: Caller,
     mut router: Router,
-    progress: Progress,
+    tracker: PhaseTracker,
 ) -> Result<http::Response<Body>, Infallible> {
-    /// Moves the connection on when the body that owns it is dropped.
-    struct OnDrop(Progress, Phase);
-    impl Drop for OnDrop {
-        fn drop(&mut self) {
-            let since = |(phase, since)| {
-                if phase == Phase::Replying {
-                    since
-                } else {
-                    Instant::now()
-                }
-            };
-            self.0
-                .send_modify(|progress| *progress = (self.1, since(*progress)));
-        }
-    }
-    fn watched<B: BodyExt<Data = bytes::Bytes, Error: Into<axum::BoxError>> + Send + 'static>(
-        body: B,
-        guard: OnDrop,
-    ) -> Body {
-        Body::new(body.map_err(move |error| {
-            let _held = &guard;
-            error
-        }))
-    }
-
+    tracker.enter(Phase::Body);
     request.extensions_mut().insert(caller);
-    progress.send_modify(|(phase, since)| {
-        if *phase != Phase::Head {
-            *since = Instant::now();
-        }
-        *phase = Phase::Body;
-    });
-    let response = router
-        .call(request.map(|body| watched(body, OnDrop(progress.clone(), Phase::Replying))))
-        .await?;
-    if response
-        .headers()
-        .get(http::header::CONTENT_TYPE)
-        .is_some_and(|kind| kind == "text/event-stream")
-    {
-        progress.send_modify(|(phase, _)| *phase = Phase::Streaming);
-    }
-    Ok(response.map(|body| watched(body, OnDrop(progress, Phase::Flushing))))
-}
+    let request = request.map(|body| tracker.after(body, Phase::Replying));
+    let response = router.call(request).await?;
 
-/// Returns when a phase has lasted longer than its timeout.
-async fn overdue(mut progress: watch::Receiver<(Phase, Instant)>, timeouts: Timeouts) {
-    loop {
-        let (phase, since) = *progress.borrow_and_update();
-        let limit = match phase {
-            Phase::Idle => timeouts.idle,
-            Phase::Head => timeouts.read_header.into_iter().chain(timeouts.read).min(),
-            Phase::Body => timeouts.read,
-            Phase::Replying | Phase::Flushing => timeouts.write,
-            Phase::Streaming => None,
-        };
-        tokio::select! {
-            biased;
-            Ok(()) = progress.changed() => {}
-            () = clock::sleep_until(limit.map(|limit| since + limit)) => return,
-        }
+    let content_type = response.headers().get(http::header::CONTENT_TYPE);
+    if content_type.is_some_and(|kind| kind == "text/event-stream") {
+        tracker.enter(Phase::Streaming);
     }
+    Ok(response.map(|body| tracker.after(body, Phase::Flushing)))
 }
 
 /// A stream that notes the first byte of a request, and the last of a reply.
 struct Watched<S> {
     stream: S,
-    progress: Progress,
-}
-
-impl<S> Watched<S> {
-    fn advance(&self, from: Phase, to: Phase) {
-        if self.progress.borrow().0 == from {
-            self.progress.send_replace((to, Instant::now()));
-        }
-    }
+    tracker: PhaseTracker,
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
@@ -149,7 +177,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let result = ready!(Pin::new(&mut self.stream).poll_read(context, buffer));
-        self.advance(Phase::Idle, Phase::Head);
+        self.tracker.advance(Phase::Idle, Phase::Head);
         Poll::Ready(result)
     }
 }
@@ -178,7 +206,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let result = ready!(Pin::new(&mut self.stream).poll_flush(context));
-        self.advance(Phase::Flushing, Phase::Idle);
+        self.tracker.advance(Phase::Flushing, Phase::Idle);
         Poll::Ready(result)
     }
 

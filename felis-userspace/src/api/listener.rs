@@ -32,6 +32,14 @@ impl Drop for SocketClaim {
 }
 
 impl Listener {
+    /// Another handle on the same socket.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(match self {
+            Self::Tcp(listener) => Self::Tcp(listener.try_clone()?),
+            Self::Unix(listener) => Self::Unix(listener.try_clone()?),
+        })
+    }
+
     /// `setting` is the key or the flag that gave the address.
     pub fn tcp(address: SocketAddr, setting: &str) -> Result<Self> {
         let bind = |address: SocketAddr| {

@@ -1,36 +1,19 @@
-//! What operators see and ask: the HTTP routes, and the board that they read from.
+//! The HTTP API.
+//!
+//! [`serve`] answers on one [`Listener`], with the routes of its [`Scope`]. Routes that read take snapshots of the
+//! status store. Routes that change something hand the daemon an [`Order`].
 
 mod access;
+mod bulky;
 mod connection;
 mod listener;
+mod order;
 mod routes;
 mod server;
 
-use tokio::sync::oneshot;
-
 pub use self::{
     listener::{Listener, SocketClaim},
+    order::Order,
     routes::Scope,
     server::serve,
 };
-use crate::{config::Name, engine::Drain, status::view};
-
-/// A request that changes something. The daemon carries it through even if the client goes away.
-pub enum Order {
-    Reload {
-        dry_run: bool,
-        reply: oneshot::Sender<view::Reload>,
-    },
-    /// Sets or lifts a VIP's lock or, without one, the node's.
-    Drain {
-        vip: Option<Name>,
-        drain: Option<Drain>,
-        reply: oneshot::Sender<Result<(), String>>,
-    },
-    /// Probes with one of a VIP's checks, or with all.
-    Check {
-        vip: Name,
-        check: Option<String>,
-        reply: oneshot::Sender<Vec<view::CheckResult>>,
-    },
-}

@@ -14,17 +14,18 @@ use tokio::{
 };
 
 use super::{
-    Listener, Order, Scope,
     access::Caller,
-    connection::{Phase, Progress, converse},
-    routes,
+    connection::{self, Phase, PhaseTracker},
+    listener::Listener,
+    order::Order,
+    routes::{self, Scope},
 };
 use crate::{
     config::{Api, Timeouts},
     status::StatusStore,
 };
 
-/// For each listener. When all are taken, a newcomer gets the place of the least deserving.
+/// For each listener. When all are taken, the one that has waited longest makes room for a newcomer.
 const CONNECTIONS: usize = 64;
 
 /// Serves for ever.
@@ -44,29 +45,24 @@ pub async fn serve(
         Listener::Tcp(listener) => {
             let listener = tokio::net::TcpListener::from_std(listener)?;
             loop {
-                let accepted = listener
-                    .accept()
-                    .await
-                    .inspect(|(stream, _)| drop(stream.set_nodelay(true)));
-                clients
-                    .admit(
-                        accepted
-                            .map(|(stream, from)| (stream, Caller::Tcp(from.ip().to_canonical()))),
-                    )
-                    .await;
+                match listener.accept().await {
+                    Ok((stream, from)) => {
+                        stream.set_nodelay(true).ok();
+                        clients
+                            .admit(stream, Caller::Tcp(from.ip().to_canonical()))
+                            .await;
+                    }
+                    Err(_) => clients.recover().await,
+                }
             }
         }
         Listener::Unix(listener) => {
             let listener = tokio::net::UnixListener::from_std(listener)?;
             loop {
-                clients
-                    .admit(
-                        listener
-                            .accept()
-                            .await
-                            .map(|(stream, _)| (stream, Caller::Socket)),
-                    )
-                    .await;
+                match listener.accept().await {
+                    Ok((stream, _)) => clients.admit(stream, Caller::Socket).await,
+                    Err(_) => clients.recover().await,
+                }
             }
         }
     }
@@ -75,39 +71,67 @@ pub async fn serve(
 struct Clients {
     router: Router,
     timeouts: Timeouts,
-    open: Vec<(Progress, JoinHandle<()>)>,
+    open: Vec<OpenConnection>,
+}
+
+struct OpenConnection {
+    tracker: PhaseTracker,
+    task: JoinHandle<()>,
+}
+
+impl OpenConnection {
+    /// One that is being answered gets a second's grace.
+    fn waiting_since(&self) -> Instant {
+        let progress = self.tracker.get();
+        match progress.phase {
+            Phase::Idle | Phase::Head | Phase::Body => progress.since,
+            Phase::Streaming | Phase::Replying | Phase::Flushing => {
+                progress.since + Duration::from_secs(1)
+            }
+        }
+    }
 }
 
 impl Clients {
     async fn admit(
         &mut self,
-        accepted: io::Result<(impl AsyncRead + AsyncWrite + Send + Unpin + 'static, Caller)>,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        caller: Caller,
     ) {
-        self.open.retain(|(_, task)| !task.is_finished());
-        if self.open.len() >= CONNECTIONS || accepted.is_err() {
-            // The one that has waited longest; but one that is being answered only if it has had a second for that.
-            let rank = |(phase, since): (Phase, Instant)| {
-                since + Duration::from_secs((phase >= Phase::Streaming).into())
-            };
-            let least = (0..self.open.len()).min_by_key(|at| rank(*self.open[*at].0.borrow()));
-            if let Some(at) = least {
-                self.open.swap_remove(at).1.abort();
-            }
+        self.forget_finished();
+        if self.open.len() >= CONNECTIONS {
+            self.evict_one();
         }
-        let Ok((stream, caller)) = accepted else {
-            // Most likely out of descriptors, which trying again at once would not cure.
-            return tokio::time::sleep(Duration::from_millis(50)).await;
-        };
-        let progress = Progress::new((Phase::Head, Instant::now()));
-        let task = tokio::spawn(converse(
+
+        let tracker = PhaseTracker::default();
+        let task = tokio::spawn(connection::serve(
             stream,
-            progress.clone(),
+            tracker.clone(),
             caller,
             self.router.clone(),
             self.timeouts,
         ));
-        self.open.push((progress, task));
+        self.open.push(OpenConnection { tracker, task });
         // A flood of newcomers must leave time to read the requests of those before them.
         tokio::task::yield_now().await;
+    }
+
+    /// Accepting fails most likely for want of descriptors, which trying again at once would not cure.
+    async fn recover(&mut self) {
+        self.forget_finished();
+        self.evict_one();
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+
+    fn forget_finished(&mut self) {
+        self.open
+            .retain(|connection| !connection.task.is_finished());
+    }
+
+    fn evict_one(&mut self) {
+        if let Some(position) = (0..self.open.len()).min_by_key(|at| self.open[*at].waiting_since())
+        {
+            self.open.swap_remove(position).task.abort();
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::config::{DEFAULT_PATH, parse_duration, parse_listen_address};
+use crate::config::{self, DEFAULT_PATH, parse_duration, parse_listen_address};
 
 /// Announces anycast VIPs over BGP while their services are healthy, and counts and filters their traffic with XDP
 ///
@@ -95,23 +95,35 @@ pub(super) enum Command {
 
 #[derive(Args)]
 pub(super) struct File {
-    /// The config file, TOML or YAML
+    /// The config file: TOML, YAML or JSON
     #[arg(short, long, value_name = "FILE", default_value = DEFAULT_PATH)]
     pub config: PathBuf,
+    /// Its format, if its name does not tell
+    #[arg(long, value_name = "FORMAT", value_enum, ignore_case = true)]
+    pub config_format: Option<config::Format>,
 }
 
 /// With none of these, the socket is that of the default config file, or else the default one.
 #[derive(Args)]
-#[group(multiple = false)]
+
 pub(super) struct Daemon {
     /// Use the socket that this config file names
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE", group = "daemon")]
     pub config: Option<PathBuf>,
+    /// That file's format, if its name does not tell
+    #[arg(
+        long,
+        value_name = "FORMAT",
+        value_enum,
+        ignore_case = true,
+        requires = "config"
+    )]
+    pub config_format: Option<config::Format>,
     /// Use this socket
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", group = "daemon")]
     pub socket: Option<PathBuf>,
     /// Use TCP, with the token in `FELIS_TOKEN` if there is one
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, value_name = "HOST:PORT", group = "daemon")]
     pub addr: Option<String>,
 }
 

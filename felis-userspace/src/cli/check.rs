@@ -7,9 +7,9 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
 use super::{
-    Answer, UsageError,
+    answer::{Answer, UsageError},
     arguments::{self, Format},
-    table,
+    config_file, table,
 };
 use crate::{
     config::{Check, Config, Name, Vip},
@@ -32,7 +32,7 @@ struct Verdict {
 
 pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
     let mut builder = ProbeBuilder::default();
-    let config = super::load(&options.file.config, &mut builder)?;
+    let config = config_file::load(&options.file, &mut builder)?;
     let selected = select(&config, options)?;
     let mut probes = Vec::new();
     for check in selected.iter().flat_map(|(_, checks)| checks) {

@@ -19,12 +19,51 @@ use tokio::{
     runtime::Runtime,
 };
 
-use super::{UsageError, arguments};
-use crate::{config, host::threads, status::view, text::one_line};
+use super::{answer::UsageError, arguments};
+use crate::{config, host::threads, source::FileSource, status::view, text::one_line};
 
 enum Address {
     Socket(PathBuf),
     Tcp(String),
+}
+
+impl Address {
+    fn of(arguments: &arguments::Daemon) -> Result<Self> {
+        if let Some(address) = &arguments.addr {
+            return Self::tcp(address);
+        }
+        let socket = if let Some(socket) = &arguments.socket {
+            socket.clone()
+        } else if let Some(file) = &arguments.config {
+            socket_in(file, arguments.config_format)?
+        } else if Path::new(config::DEFAULT_SOCKET).exists() {
+            config::DEFAULT_SOCKET.into()
+        } else {
+            socket_in(config::DEFAULT_PATH.as_ref(), None).unwrap_or(config::DEFAULT_SOCKET.into())
+        };
+        Ok(Self::Socket(socket))
+    }
+
+    fn tcp(text: &str) -> Result<Self> {
+        let text = text.trim_start_matches("http://").trim_end_matches('/');
+        match text
+            .rsplit_once(':')
+            .filter(|(_, port)| port.parse::<u16>().is_ok())
+        {
+            Some(("", port)) => Ok(Self::Tcp(format!("127.0.0.1:{port}"))),
+            Some(_) => Ok(Self::Tcp(text.into())),
+            None => bail!(UsageError(
+                "--addr takes a host and a port, such as 127.0.0.1:59179".into()
+            )),
+        }
+    }
+}
+
+fn socket_in(file: &Path, format: Option<config::Format>) -> Result<PathBuf> {
+    let mut source = FileSource::new(file.into(), format);
+    // It may be for root's eyes only, and the socket's path rarely needs it.
+    source.add_unit_environment().ok();
+    Ok(source.load_api()?.socket)
 }
 
 pub struct Client {
@@ -34,41 +73,8 @@ pub struct Client {
 
 impl Client {
     pub fn new(arguments: &arguments::Daemon) -> Result<Self> {
-        let address = match arguments {
-            arguments::Daemon {
-                addr: Some(address),
-                ..
-            } => {
-                let address = address.trim_start_matches("http://").trim_end_matches('/');
-                let Some((host, port)) = address
-                    .rsplit_once(':')
-                    .filter(|(_, port)| port.parse::<u16>().is_ok())
-                else {
-                    bail!(UsageError(
-                        "--addr takes a host and a port, such as 127.0.0.1:59179".into()
-                    ));
-                };
-                Address::Tcp(format!(
-                    "{}:{port}",
-                    if host.is_empty() { "127.0.0.1" } else { host }
-                ))
-            }
-            arguments::Daemon {
-                socket: Some(path), ..
-            } => Address::Socket(path.clone()),
-            arguments::Daemon {
-                config: Some(path), ..
-            } => Address::Socket(config::load_api(path)?.socket),
-            _ if Path::new(config::DEFAULT_SOCKET).exists() => {
-                Address::Socket(config::DEFAULT_SOCKET.into())
-            }
-            _ => Address::Socket(
-                config::load_api(config::DEFAULT_PATH.as_ref())
-                    .map_or(config::DEFAULT_SOCKET.into(), |api| api.socket),
-            ),
-        };
         Ok(Self {
-            address,
+            address: Address::of(arguments)?,
             runtime: threads::runtime()?,
         })
     }

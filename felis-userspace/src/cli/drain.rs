@@ -9,7 +9,7 @@ use anyhow::{Result, bail, ensure};
 use http::Method;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{Answer, arguments, client::Client, table::printable};
+use super::{answer::Answer, arguments, client::Client, table::printable};
 use crate::{
     engine::Drains,
     status::view::{DrainRequest, TrafficSample},

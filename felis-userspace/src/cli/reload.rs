@@ -1,19 +1,24 @@
 //! `felis reload`.
 
-use std::{collections::BTreeSet, io::Write, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::{self, BufWriter, Write},
+    time::Duration,
+};
 
 use anyhow::Result;
 use http::Method;
 
 use super::{
-    Answer, arguments,
+    answer::Answer,
+    arguments,
     client::{Client, refusal},
     table::printable,
 };
 use crate::{
     config::Name,
     engine::Health,
-    status::view::{Reload, ReloadOutcome, Status},
+    status::view::{Reload, ReloadOutcome, Rename, Status},
     text::some_of,
 };
 
@@ -23,33 +28,38 @@ pub fn run(options: &arguments::Reload, out: &mut impl Write) -> Result<Answer> 
         .wait
         .then(|| client.get::<Status>("/status"))
         .transpose()?;
-    let (status, body) = client.fetch(
-        Method::POST,
-        &format!("/api/v1/reload?dry_run={}", options.dry_run),
-        None,
-    )?;
+
+    let path = format!("/api/v1/reload?dry_run={}", options.dry_run);
+    let (status, body) = client.fetch(Method::POST, &path, None)?;
     let report: Reload = serde_json::from_slice(&body).map_err(|_| refusal(status, &body))?;
-    print(&report, out)?;
-    match before {
-        Some(before) if report.outcome != ReloadOutcome::Rejected => {
-            Ok((wait(&client, &before, &report, out)? && report.outcome.is_success()).into())
-        }
-        _ => Ok(report.outcome.is_success().into()),
+    print_problems(&report)?;
+    print_plan(&report, out)?;
+
+    let mut is_success = report.outcome.is_success();
+    if let Some(before) = before
+        && report.outcome != ReloadOutcome::Rejected
+    {
+        is_success &= wait(&client, &before, &report, out)?;
     }
+    Ok(is_success.into())
 }
 
-fn print(report: &Reload, out: &mut impl Write) -> Result<()> {
+fn print_problems(report: &Reload) -> io::Result<()> {
     for warning in &report.warnings {
-        writeln!(std::io::stderr(), "warning: {}", printable(warning))?;
+        writeln!(io::stderr(), "warning: {}", printable(warning))?;
     }
     if let Some(error) = &report.error {
+        let outcome = report.outcome.as_str();
         writeln!(
-            std::io::stderr(),
-            "error: reload {}: {}",
-            report.outcome.as_str(),
+            io::stderr(),
+            "error: reload {outcome}: {}",
             printable(error)
         )?;
     }
+    Ok(())
+}
+
+fn print_plan(report: &Reload, out: &mut impl Write) -> io::Result<()> {
     let heading = match report.outcome {
         ReloadOutcome::Rejected => "rejected: nothing has changed".into(),
         ReloadOutcome::Unchanged => "unchanged: the file means what already runs".into(),
@@ -58,46 +68,49 @@ fn print(report: &Reload, out: &mut impl Write) -> Result<()> {
         }
         outcome => format!("{}: generation {}", outcome.as_str(), report.generation),
     };
-    let mut out = std::io::BufWriter::new(out);
+    let mut out = BufWriter::new(out);
     writeln!(out, "{heading}")?;
+
     let pending: BTreeSet<_> = report.pending.iter().collect();
-    let withdrawn: std::collections::BTreeMap<_, _> = report
+    let withdrawn: BTreeMap<_, _> = report
         .withdrawn
         .iter()
-        .map(|w| (&w.vip, &w.prefixes))
+        .map(|withdrawal| (&withdrawal.vip, &withdrawal.prefixes))
         .collect();
-    for (what, names) in [
-        ("added", &report.added),
-        ("removed", &report.removed),
-        ("changed", &report.changed),
-    ] {
-        for name in names {
-            let shadow = if pending.contains(name) {
-                "  (pending: its new checks run in shadow)"
-            } else {
-                ""
-            };
-            let routes = withdrawn.get(name).map(|prefixes| {
-                format!(
-                    "  WITHDRAWS {}",
-                    some_of(prefixes.iter().map(ToString::to_string))
-                )
-            });
-            writeln!(
+    let mut print = |action: &str, vip: &Name| {
+        write!(out, "  {}{}", printable(action), printable(vip))?;
+        if pending.contains(vip) {
+            write!(out, "  (pending: its new checks run in shadow)")?;
+        }
+        if let Some(prefixes) = withdrawn.get(vip) {
+            write!(
                 out,
-                "  {what:8}{}{shadow}{}",
-                printable(name),
-                routes.unwrap_or_default()
+                "  WITHDRAWS {}",
+                some_of(prefixes.iter().map(ToString::to_string))
             )?;
         }
+        writeln!(out)
+    };
+    for vip in report.without_renames(&report.added) {
+        print("added   ", vip)?;
     }
+    for vip in report.without_renames(&report.removed) {
+        print("removed ", vip)?;
+    }
+    for Rename { from, to } in &report.renamed {
+        print(&format!("renamed {from} to "), to)?;
+    }
+    for vip in &report.changed {
+        print("changed ", vip)?;
+    }
+
     if let Some(level) = &report.log_level {
         writeln!(out, "  logging.level becomes {}", printable(level))?;
     }
-    Ok(out.flush()?)
+    out.flush()
 }
 
-/// Returns whether every changed VIP that was healthy still is.
+/// Waits until nothing is pending. Returns whether every changed VIP that was healthy still is.
 fn wait(client: &Client, before: &Status, report: &Reload, out: &mut impl Write) -> Result<bool> {
     while !client
         .get::<Status>("/status?limit=0")?
@@ -107,26 +120,30 @@ fn wait(client: &Client, before: &Status, report: &Reload, out: &mut impl Write)
     {
         std::thread::sleep(Duration::from_millis(100));
     }
-    let changed: BTreeSet<&Name> = report.changed.iter().chain(&report.pending).collect();
-    let at_stake = before
+
+    let healthy = before
         .vips
         .iter()
-        .filter(|vip| vip.health_name == Health::Healthy && changed.contains(&vip.name));
-    let at_stake: BTreeSet<_> = at_stake.map(|vip| &vip.name).collect();
-    let mut after = client.get::<Status>("/status")?.vips;
-    after.retain(|vip| at_stake.contains(&vip.name) && vip.health_name != Health::Healthy);
-    for vip in &after {
-        writeln!(
-            out,
-            "{}",
-            printable(&format!(
-                "{} was healthy, and is now {}: {}",
-                vip.name,
-                vip.health_name.as_str(),
-                vip.reason
-            ))
-        )?;
+        .filter(|vip| vip.health_name == Health::Healthy);
+    let were_healthy: BTreeSet<_> = healthy.map(|vip| &vip.name).collect();
+    let changed = report.changed.iter().chain(&report.pending);
+    let mut at_stake: BTreeSet<_> = changed.filter(|name| were_healthy.contains(name)).collect();
+    for rename in &report.renamed {
+        if were_healthy.contains(&rename.from) {
+            at_stake.insert(&rename.to);
+        }
+    }
+
+    let mut harmed = client.get::<Status>("/status")?.vips;
+    harmed.retain(|vip| at_stake.contains(&vip.name) && vip.health_name != Health::Healthy);
+    for vip in &harmed {
+        let health = vip.health_name.as_str();
+        let line = format!(
+            "{} was healthy, and is now {health}: {}",
+            vip.name, vip.reason
+        );
+        writeln!(out, "{}", printable(&line))?;
     }
     writeln!(out, "nothing is pending")?;
-    Ok(after.is_empty())
+    Ok(harmed.is_empty())
 }

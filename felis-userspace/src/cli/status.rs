@@ -11,8 +11,9 @@ use super::{
     table::{self, printable},
 };
 use crate::{
+    dataplane::InterfaceStatus,
     engine::VipState,
-    status::view::{Interface, Peer, Status, Vip},
+    status::view::{Peer, Status, Vip},
     text,
 };
 
@@ -185,7 +186,7 @@ fn peer(peer: &Peer) -> [String; 8] {
     ]
 }
 
-fn interface(interface: &Interface) -> [String; 5] {
+fn interface(interface: &InterfaceStatus) -> [String; 5] {
     [
         interface.name.clone(),
         if interface.attached {

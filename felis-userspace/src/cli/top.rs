@@ -18,7 +18,7 @@ use ratatui::{
 };
 
 use super::{
-    UsageError,
+    answer::UsageError,
     client::Client,
     table::{printable, tone},
 };

@@ -1,8 +1,10 @@
 //! Addresses, prefixes, hosts and interfaces.
 
 use std::{
+    collections::BTreeSet,
     fmt,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
 };
 
 use ipnet::IpNet;
@@ -67,6 +69,30 @@ impl Scalar for IpNet {
 /// The one address of a host prefix.
 pub fn host_address(prefix: &IpNet) -> Option<IpAddr> {
     (prefix.prefix_len() == prefix.max_prefix_len()).then(|| prefix.addr())
+}
+
+/// A VIP's prefixes, in the file's order. Only the default target of its checks depends on that order.
+#[derive(Clone, Debug)]
+pub struct Prefixes(pub Arc<[IpNet]>);
+
+impl PartialEq for Prefixes {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0 || self.to_set() == other.to_set()
+    }
+}
+
+impl Prefixes {
+    pub fn to_set(&self) -> BTreeSet<IpNet> {
+        self.iter().copied().collect()
+    }
+}
+
+impl std::ops::Deref for Prefixes {
+    type Target = [IpNet];
+
+    fn deref(&self) -> &[IpNet] {
+        &self.0
+    }
 }
 
 impl Scalar for SocketAddr {

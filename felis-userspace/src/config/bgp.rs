@@ -44,8 +44,6 @@ pub struct Bgp {
 }
 
 impl BgpTable {
-    pub const PORT: u16 = 179;
-
     /// The neighbors' names, those with errors elsewhere included.
     pub fn names(&self) -> Vec<Name> {
         self.neighbors
@@ -116,7 +114,7 @@ impl BgpTable {
             .or(usual)
             .unwrap_or(Ipv6Addr::UNSPECIFIED.into());
         let listen = port
-            .map_or(Ok(Self::PORT), u16::try_from)
+            .map_or(Ok(neighbor::BGP_PORT), u16::try_from)
             .ok()
             .map(|port| SocketAddr::new(address, port));
         Bgp {

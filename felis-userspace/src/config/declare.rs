@@ -9,6 +9,10 @@ macro_rules! table {
             $(pub $field: $crate::config::reader::Key<$type>,)*
         }
 
+                impl $name {
+            const KEYS: &[&str] = &[$($crate::config::declare::key_name(stringify!($field))),*];
+        }
+
         /// A check has a key for every type and uses one, so those tables are boxed.
         impl $crate::config::reader::Value for Box<$name> {
             fn read(node: &$crate::config::document::Node, reader: &mut $crate::config::reader::Reader) -> Option<Self> {
@@ -24,19 +28,18 @@ macro_rules! table {
             #[allow(unused_mut, unused_imports, reason = "a table may have no keys")]
             fn read(node: &$crate::config::document::Node, reader: &mut $crate::config::reader::Reader) -> Option<Self> {
                 use $crate::config::declare::key_name;
-                const KEYS: &[&str] = &[$(key_name(stringify!($field))),*];
                 let entries = reader.entries(node)?;
                 // A YAML table starts where its first key does.
                 let is_bare = node.span.range().is_empty() && node.span.start > 0;
-                let span = entries.first().filter(|_| is_bare).map_or(node.span, |entry| entry.0.span);
+                let span = entries.first().filter(|_| is_bare).map_or(node.span, |entry| entry.key.span);
                 let mut table = Self { span, $($field: $crate::config::reader::Key::absent(span),)* };
-                for (key, value) in entries {
+                for $crate::config::document::Entry { key, value } in entries {
                     match key.raw().unwrap_or_default() {
                         $(name if name == const { key_name(stringify!($field)) } => {
                             table.$field = $crate::config::reader::Key::read(key, value, reader);
                         })*
-                        name if name.starts_with("x-") || name.starts_with('.') => reader.hide(value),
-                        _ => reader.unknown_key(key, value, KEYS),
+                        name if $crate::config::declare::is_ignored(name) => reader.hide(value),
+                        _ => reader.unknown_key(key, value, Self::KEYS),
                     }
                 }
                 $($(if !table.$field.given {
@@ -68,9 +71,14 @@ pub(super) const fn key_name(field: &str) -> &str {
     }
 }
 
+/// Such keys hold YAML anchors, or tell an editor where the schema is.
+pub(super) fn is_ignored(key: &str) -> bool {
+    key.starts_with("x-") || key.starts_with('.') || key == "$schema"
+}
+
 /// Declares an enum that a file spells as words, in any letter case.
 macro_rules! keywords {
-    ($(#[$meta:meta])* $name:ident { $($variant:ident = $word:literal,)* }) => {
+    ($(#[$meta:meta])* $name:ident { $($variant:ident = $word:expr,)* }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum $name {

@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
+/// Of all files together, as are the limits on values and prefixes.
 pub const FILE_BYTES: usize = 64 << 20;
+pub const INCLUDED_FILES: usize = 10_000;
+/// Of a CA file, or of the file behind `%{file:PATH}`.
+pub const NAMED_FILE_BYTES: usize = 4 << 20;
 pub const DEPTH: usize = 64;
 /// Keys and values in a file, counting each use of a YAML alias in full.
 pub const VALUES: usize = 4_000_000;
@@ -16,7 +20,7 @@ pub const LONGEST_DURATION: Duration = Duration::from_hours(24 * 30);
 /// How much of a reply a check reads.
 pub const REPLY_BYTES: usize = 1 << 20;
 
-pub(super) const TOO_LARGE: &str = "the file is past the limit of 64 MiB";
+pub(super) const TOO_LARGE: &str = "past the limit of 64 MiB for the file and all that it includes";
 pub(super) const TOO_DEEP: &str = "past the limit of 64 levels of nesting";
 pub(super) const TOO_MANY_VALUES: &str = "past the limit of 4,000,000 keys and values";
 pub(super) const TOO_MANY_KEYS: &str = "past the limit of 1,024 keys in a table";

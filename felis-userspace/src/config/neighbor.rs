@@ -9,13 +9,15 @@ use serde_json::json;
 
 use super::{
     Asn, Name, Router, ScopedAddress, Secret,
-    bgp::BgpTable,
     declare::table,
     limits, parse_duration,
     reader::{Key, Reader},
     value::{Port, Positive, Scalar},
 };
 
+pub(super) const BGP_PORT: u16 = 179;
+
+/// In order of name.
 pub(super) fn resolve(
     key: Key<Vec<NeighborTable>>,
     router: Option<&Router>,
@@ -176,7 +178,7 @@ impl NeighborTable {
             name: self.name.value?,
             address,
             asn,
-            port: self.port.or(Positive(BgpTable::PORT)).0,
+            port: self.port.or(Positive(BGP_PORT)).0,
             source: source.or(usual_source),
             passive: self.passive.is_on(),
             required: self.required.or(true),

@@ -1,6 +1,11 @@
 //! A VIP's `policy`: what its routes carry, and what failure does to them.
 
-use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{
     Name,
@@ -171,10 +176,26 @@ pub struct Policy {
     pub drained: Arc<Route>,
 }
 
+/// Thousands of VIPs tend to have the same few routes, and share one copy of each.
+#[derive(Default)]
+pub(super) struct SharedRoutes(HashSet<Arc<Route>>);
+
+impl SharedRoutes {
+    fn share(&mut self, route: Route) -> Arc<Route> {
+        if let Some(known) = self.0.get(&route) {
+            return known.clone();
+        }
+        let route = Arc::new(route);
+        self.0.insert(route.clone());
+        route
+    }
+}
+
 impl PolicyTable {
     pub fn resolve(
         self,
         neighbors: Option<&BTreeSet<Name>>,
+        routes: &mut SharedRoutes,
         reader: &mut Reader,
     ) -> Option<Policy> {
         let announce = self.announce.or_empty(reader)?;
@@ -211,15 +232,11 @@ impl PolicyTable {
             );
             return reader.refuse(span, message);
         }
+
         let mut share = |attributes| {
-            let route = Route {
+            routes.share(Route {
                 attributes: Arc::new(attributes),
                 neighbors: neighbors.cloned(),
-            };
-            reader.routes.get(&route).cloned().unwrap_or_else(|| {
-                let route = Arc::new(route);
-                reader.routes.insert(route.clone());
-                route
             })
         };
         Some(Policy {

@@ -1,35 +1,23 @@
-//! Reads the tree into types, and carries on past an error so that one reading finds them all.
+//! Reads trees into types, and carries on past an error so that one reading finds them all.
 
 use std::{
     borrow::Cow,
-    collections::{BTreeSet, HashMap, HashSet},
-    path::PathBuf,
+    collections::{BTreeSet, HashMap},
+    io,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
 use super::{
-    Check, Config, Pattern, Route,
-    document::{Kind, Node, Span, placeholder},
+    document::{
+        self, Document, Entry, Format, Kind, Malformed, Node, Size, Span,
+        placeholder::{self, Placeholder},
+    },
+    excerpt::{FileText, Remark, with_paste_hint},
+    inputs::Inputs,
     limits,
+    pattern::PatternCompiler,
 };
-
-/// What a reading needs from outside the file.
-pub struct Context<'a> {
-    pub environment: &'a dyn Fn(&str) -> Option<String>,
-    /// What already runs. Whatever the file says again is shared with it, so that the daemon holds one copy.
-    pub running: Option<&'a Config>,
-    /// Tries a check's probe, so that one that cannot be built is an error with a line like any other.
-    pub verify: &'a mut dyn FnMut(&Check) -> Result<(), Unbuildable>,
-}
-
-/// A probe cannot be built because of one of its keys.
-#[derive(Debug, thiserror::Error)]
-#[error("{key}: {reason}")]
-pub struct Unbuildable {
-    pub key: &'static str,
-    pub reason: String,
-}
-
 /// A type that a file can spell.
 pub(super) trait Value: Sized {
     /// `None` once an error has been reported.
@@ -44,44 +32,196 @@ pub(super) trait Value: Sized {
     }
 }
 
+/// A span in one of the files.
+#[derive(Clone, Copy)]
+pub(super) struct Location {
+    file: usize,
+    pub span: Span,
+}
+
 pub(super) struct Reader<'a> {
-    pub context: Context<'a>,
-    pub errors: Vec<(Span, String)>,
-    pub omitted: usize,
-    pub warnings: Vec<(Span, String)>,
-    pub hidden: Vec<Span>,
-    missing: BTreeSet<String>,
+    inputs: &'a mut dyn Inputs,
+    main_path: &'a Path,
+    files: Vec<FileText>,
+    /// The file that spans now refer to.
+    current: usize,
+    size: Size,
+    error_count: usize,
+    warning_count: usize,
+    missing_variables: BTreeSet<String>,
     expanded_bytes: usize,
-    // Thousands of VIPs tend to say the same few things, and share one copy of each.
-    pub patterns: HashMap<String, Pattern>,
-    pub files: HashMap<PathBuf, Arc<[u8]>>,
-    pub routes: HashSet<Arc<Route>>,
+    /// The files that keys and placeholders name, each read once.
+    named_files: HashMap<PathBuf, Result<Arc<[u8]>, String>>,
+    pub patterns: PatternCompiler<'a>,
 }
 
 impl<'a> Reader<'a> {
-    const MOST_ERRORS: usize = 200;
+    /// Of errors, and of warnings. More than this would not be read.
+    const MOST_REMARKS: usize = 200;
 
-    pub fn new(context: Context<'a>) -> Self {
+    pub fn new(inputs: &'a mut dyn Inputs, main_path: &'a Path) -> Self {
         Self {
-            context,
-            errors: Vec::new(),
-            omitted: 0,
-            warnings: Vec::new(),
-            hidden: Vec::new(),
-            missing: BTreeSet::new(),
+            inputs,
+            main_path,
+            files: Vec::new(),
+            current: 0,
+            size: Size::default(),
+            error_count: 0,
+            warning_count: 0,
+            missing_variables: BTreeSet::new(),
             expanded_bytes: 0,
-            patterns: HashMap::new(),
-            files: HashMap::new(),
-            routes: HashSet::new(),
+            named_files: HashMap::new(),
+            patterns: PatternCompiler::default(),
         }
     }
 
-    pub fn error(&mut self, span: Span, message: impl Into<String>) {
-        if self.errors.len() < Self::MOST_ERRORS {
-            self.errors.push((span, message.into()));
-        } else {
-            self.omitted += 1;
+    /// Hands a file's tree to `read`, during which spans refer to that file. `None` if it has no tree.
+    pub fn parse_file<T>(
+        &mut self,
+        path: &Path,
+        format: Option<Format>,
+        read: impl FnOnce(&Document, &mut Self) -> Result<T, Malformed>,
+    ) -> Option<T> {
+        let outer = std::mem::replace(&mut self.current, self.files.len());
+        self.files.push(FileText::new(path.to_owned()));
+        let value = self.parse_current(format, read);
+        self.current = outer;
+        value
+    }
+
+    fn parse_current<T>(
+        &mut self,
+        format: Option<Format>,
+        read: impl FnOnce(&Document, &mut Self) -> Result<T, Malformed>,
+    ) -> Option<T> {
+        let path = self.file().path.clone();
+        let text = self.read_text(&path);
+        let text = self.accept(Span::default(), text)?;
+        let Some(format) = format.or_else(|| Format::of(&path)) else {
+            let remedy = if self.current == 0 {
+                ", unless --config-format is given"
+            } else {
+                ""
+            };
+            let message = format!("the name must end in .toml, .yaml, .yml or .json{remedy}");
+            return self.refuse(Span::default(), message);
+        };
+        self.file().text = text.clone();
+
+        let parsed = format.parse(&text, self.size, |document| {
+            self.size = document.size;
+            read(document, self)
+        });
+        parsed
+            .flatten()
+            .map_err(|malformed| self.syntax_error(malformed))
+            .ok()
+    }
+
+    fn read_text(&mut self, path: &Path) -> Result<std::rc::Rc<str>, String> {
+        match self
+            .inputs
+            .read(path, limits::FILE_BYTES.saturating_sub(self.size.bytes))
+        {
+            Ok(bytes) => Ok(document::decode(&bytes)?.into()),
+            Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+                Err(limits::TOO_LARGE.into())
+            }
+            Err(error) => Err(format!("cannot read the file: {error}")),
         }
+    }
+
+    fn syntax_error(&mut self, malformed: Malformed) {
+        // Until the syntax is right, the file's other errors may be only echoes of this one.
+        self.forget_errors();
+        let offset = malformed.span.range().start;
+        let file = self.file();
+        file.syntax_error_at = Some(offset);
+        let message = with_paste_hint(malformed.message, &file.text, offset);
+        // To the end of the line, since the parser may have stopped at its start.
+        self.error(
+            Span {
+                end: u32::MAX,
+                ..malformed.span
+            },
+            message,
+        );
+    }
+
+    /// The files that an `include` glob matches, but for the main file.
+    pub fn expand(&mut self, glob: &str) -> io::Result<Vec<PathBuf>> {
+        let mut paths = self.inputs.expand(self.folder(), glob)?;
+        paths.retain(|path| !self.inputs.is_same_file(path, self.main_path));
+        Ok(paths)
+    }
+
+    /// The content of a file that a key or a placeholder names.
+    pub fn named_file(&mut self, path: PathBuf) -> Result<Arc<[u8]>, String> {
+        let read = |path: &PathBuf| match self.inputs.read(path, limits::NAMED_FILE_BYTES) {
+            Ok(bytes) => Ok(bytes.into()),
+            Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+                Err("past the limit of 4 MiB".into())
+            }
+            Err(error) => Err(error.to_string()),
+        };
+        self.named_files
+            .entry(path)
+            .or_insert_with_key(read)
+            .clone()
+    }
+
+    fn folder(&self) -> &'a Path {
+        self.main_path.parent().unwrap_or(self.main_path)
+    }
+
+    fn file(&mut self) -> &mut FileText {
+        &mut self.files[self.current]
+    }
+
+    pub fn into_files(self) -> Vec<FileText> {
+        self.files
+    }
+
+    pub fn locate(&self, span: Span) -> Location {
+        Location {
+            file: self.current,
+            span,
+        }
+    }
+
+    /// Such as `conf.d/web.toml:3`.
+    pub fn describe(&self, location: Location) -> String {
+        let file = &self.files[location.file];
+        format!(
+            "{}:{}",
+            file.path.display(),
+            file.line_at(location.span.range().start)
+        )
+    }
+
+    pub fn error(&mut self, span: Span, message: impl Into<String>) {
+        self.error_count += 1;
+        if self.error_count <= Self::MOST_REMARKS {
+            self.file().errors.push(Remark {
+                span,
+                message: message.into(),
+            });
+        }
+    }
+
+    pub fn omitted_errors(&self) -> usize {
+        self.error_count.saturating_sub(Self::MOST_REMARKS)
+    }
+
+    /// Forgets the errors in the current file.
+    pub fn forget_errors(&mut self) {
+        self.file().errors.clear();
+        self.error_count = self.files.iter().map(|file| file.errors.len()).sum();
+    }
+
+    /// Takes a value, or reports its error.
+    pub fn accept<T>(&mut self, span: Span, result: Result<T, String>) -> Option<T> {
+        result.map_err(|message| self.error(span, message)).ok()
     }
 
     /// Reports an error in place of a value.
@@ -91,8 +231,12 @@ impl<'a> Reader<'a> {
     }
 
     pub fn warn(&mut self, span: Span, message: impl Into<String>) {
-        if self.warnings.len() < Self::MOST_ERRORS {
-            self.warnings.push((span, message.into()));
+        self.warning_count += 1;
+        if self.warning_count <= Self::MOST_REMARKS {
+            self.file().warnings.push(Remark {
+                span,
+                message: message.into(),
+            });
         }
     }
 
@@ -100,9 +244,17 @@ impl<'a> Reader<'a> {
     pub fn hide(&mut self, node: &Node) {
         match &node.kind {
             Kind::Null => {}
-            Kind::Text(_) => self.hidden.push(node.span),
-            Kind::List(items) => items.iter().for_each(|item| self.hide(item)),
-            Kind::Table(entries) => entries.iter().for_each(|(_, value)| self.hide(value)),
+            Kind::Text(_) => self.file().hidden.push(node.span),
+            Kind::List(items) => {
+                for item in items.iter() {
+                    self.hide(item);
+                }
+            }
+            Kind::Table(entries) => {
+                for entry in entries.iter() {
+                    self.hide(&entry.value);
+                }
+            }
         }
     }
 
@@ -119,26 +271,59 @@ impl<'a> Reader<'a> {
         let Some(raw) = node.raw() else {
             return self.mismatch(node, "a single value");
         };
-        let mut complete = true;
-        let text = placeholder::expand(raw, |name| {
-            let value = (self.context.environment)(name);
-            self.expanded_bytes += value.as_ref().map_or(0, String::len);
-            let value = value.filter(|_| self.expanded_bytes <= 2 * limits::FILE_BYTES);
-            complete &= value.is_some();
-            if self.expanded_bytes > 2 * limits::FILE_BYTES {
-                self.error(node.span, "past the limit of 64 MiB from placeholders");
-            } else if value.is_none() && self.missing.insert(name.to_owned()) {
-                self.errors.push((
-                    node.span,
-                    format!("the environment variable {name} is not set"),
-                ));
-            }
+        let mut is_complete = true;
+        let text = placeholder::expand(raw, |placeholder| {
+            let value = self.value_of(placeholder, node.span);
+            is_complete &= value.is_some();
             value.unwrap_or_default()
         });
-        complete.then_some(text)
+        is_complete.then_some(text)
     }
 
-    pub fn entries<'n, 's>(&mut self, node: &'n Node<'s>) -> Option<&'n [(Node<'s>, Node<'s>)]> {
+    fn value_of(&mut self, placeholder: Placeholder, span: Span) -> Option<String> {
+        // Most values are expanded twice: once to see whether they are empty.
+        if self.expanded_bytes > 2 * limits::FILE_BYTES {
+            return self.refuse(span, "past the limit of 64 MiB from placeholders");
+        }
+        let value = match placeholder {
+            Placeholder::Variable(name) => self.variable(name, span)?,
+            Placeholder::File(path) => self.secret_file(path, span)?,
+        };
+        self.expanded_bytes += value.len();
+        Some(value)
+    }
+
+    /// A missing one is reported only where it is first used.
+    fn variable(&mut self, name: &str, span: Span) -> Option<String> {
+        let value = self.inputs.variable(name);
+        if value.is_none() && !self.missing_variables.contains(name) {
+            self.missing_variables.insert(name.to_owned());
+            self.error(span, format!("the environment variable {name} is not set"));
+        }
+        value
+    }
+
+    fn secret_file(&mut self, path: &str, span: Span) -> Option<String> {
+        if path.trim().is_empty() {
+            return self.refuse(span, "`%{file:PATH}` needs a path, and a closing brace");
+        }
+        let path = self.folder().join(path.trim());
+        let text = self.named_file(path.clone()).and_then(|bytes| {
+            let text = document::decode(&bytes)?;
+            let line = text.strip_suffix("\r\n").or(text.strip_suffix('\n'));
+            Ok(line.unwrap_or(&text).to_owned())
+        });
+        let path = path.display();
+        if text.as_ref().is_ok_and(String::is_empty) {
+            self.warn(span, format!("{path} is empty"));
+        }
+        self.accept(
+            span,
+            text.map_err(|error| format!("cannot read {path}: {error}")),
+        )
+    }
+
+    pub fn entries<'n, 's>(&mut self, node: &'n Node<'s>) -> Option<&'n [Entry<'s>]> {
         match &node.kind {
             Kind::Table(entries) => Some(entries),
             Kind::Null => Some(&[]),
@@ -152,27 +337,18 @@ impl<'a> Reader<'a> {
         // And in YAML, `token:secret` without its space is all key.
         let whole = key.raw().unwrap_or_default();
         let name = whole.split([':', '=']).next().unwrap_or_default();
-        if name != whole {
-            self.hidden.push(key.span);
-            return self.error(
-                key.span,
-                format!("`{}` needs a colon and a space after it", shortened(name)),
-            );
-        }
-        if let Some(nearest) = nearest(name, known.iter().copied()) {
-            self.error(
-                key.span,
-                format!(
-                    "unknown key `{}`; the nearest known key is `{nearest}`",
-                    shortened(name)
-                ),
-            );
+        let message = if name != whole {
+            self.file().hidden.push(key.span);
+            format!("`{}` needs a colon and a space after it", shortened(name))
+        } else if let Some(nearest) = nearest(name, known.iter().copied()) {
+            format!(
+                "unknown key `{}`; the nearest known key is `{nearest}`",
+                shortened(name)
+            )
         } else {
-            self.error(
-                key.span,
-                format!("unknown key `{}`; this table takes none", shortened(name)),
-            );
-        }
+            format!("unknown key `{}`; this table takes none", shortened(name))
+        };
+        self.error(key.span, message);
     }
 }
 
@@ -217,7 +393,16 @@ impl<T> Key<T> {
         self.value.unwrap_or(default)
     }
 
-    /// Whether an error has been reported for it, so that rules which involve it should hold their peace.
+    pub fn given_at(&self) -> Option<Span> {
+        self.given.then_some(self.span)
+    }
+
+    /// Leaves it absent.
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::absent(self.span))
+    }
+
+    /// Whether an error has been reported for it. Rules that involve it should then report nothing more.
     pub fn is_wrong(&self) -> bool {
         self.given && self.value.is_none()
     }

@@ -1,18 +1,8 @@
-//! The JSON Schema of a file, gathered from the tables that read it.
+//! The parts of the JSON Schema, which the tables put together.
 
-use std::{collections::BTreeSet, sync::LazyLock};
+use std::collections::BTreeSet;
 
 use serde_json::{Map, Value as Json, json};
-
-use super::{FileTable, reader::Value};
-
-/// The schema of a whole file.
-pub fn schema() -> Json {
-    let mut schema = FileTable::schema();
-    schema["$schema"] = json!("https://json-schema.org/draft/2020-12/schema");
-    schema["title"] = json!("felis configuration");
-    schema
-}
 
 pub(super) struct Property {
     pub name: &'static str,
@@ -31,7 +21,7 @@ pub(super) fn table(keys: &[Property]) -> Json {
         "type": ["object", "null"],
         "properties": keys.iter().map(describe).collect::<Map<_, _>>(),
         "required": keys.iter().filter(|key| key.required).map(|key| key.name).collect::<Vec<_>>(),
-        "patternProperties": { "^(x-|\\.)": true },
+        "patternProperties": { r"^(x-|\.|\$schema$)": true },
         "additionalProperties": false,
     })
 }
@@ -50,18 +40,15 @@ pub(super) fn keywords(words: &[&str]) -> Json {
     json!({ "anyOf": [{ "enum": words }, { "type": "string", "pattern": pattern }] })
 }
 
-/// The keys under which nothing is secret.
-pub(super) static HARMLESS_KEYS: LazyLock<BTreeSet<String>> = LazyLock::new(|| {
-    fn collect(schema: &Json, keys: &mut BTreeSet<String>) {
-        for (name, property) in schema["properties"].as_object().into_iter().flatten() {
-            if property["writeOnly"] != true && property["items"]["writeOnly"] != true {
-                keys.insert(name.clone());
-                collect(property, keys);
-                collect(&property["items"], keys);
-            }
+/// The keys, at any depth, under which nothing is secret.
+pub(super) fn harmless_keys(schema: &Json) -> BTreeSet<String> {
+    let mut keys = BTreeSet::new();
+    for (name, property) in schema["properties"].as_object().into_iter().flatten() {
+        if property["writeOnly"] != true && property["items"]["writeOnly"] != true {
+            keys.insert(name.clone());
+            keys.extend(harmless_keys(property));
+            keys.extend(harmless_keys(&property["items"]));
         }
     }
-    let mut keys = BTreeSet::new();
-    collect(&FileTable::schema(), &mut keys);
     keys
-});
+}

@@ -1,25 +1,39 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::*;
 
 const HEAD: &str = "schema: v1\nrouter: { asn: 65001, router_id: 192.0.2.2 }\n\
     bgp: { neighbors: [{ name: tor, address: 192.0.2.1, peer_asn: 65000 }] }\n";
 
-fn read(name: &str, text: impl AsRef<[u8]>) -> Result<Loaded, InvalidConfig> {
-    let environment = |name: &str| match name {
-        "ASN" => Some("65001".to_owned()),
-        "ODD" => Some("a\"b' #{x}: %{ASN}\\".to_owned()),
-        _ => None,
+fn inputs() -> InMemory {
+    let variables = [("ASN", "65001"), ("ODD", "a\"b' #{x}: %{ASN}\\")];
+    InMemory {
+        variables: variables
+            .map(|(name, value)| (name.into(), value.into()))
+            .into(),
+        ..InMemory::default()
+    }
+}
+
+/// The first file is the main one.
+fn read_all(files: &[(&str, &[u8])], running: Option<&Config>) -> Result<Loaded, InvalidConfig> {
+    let mut inputs = inputs();
+    inputs.files.extend(
+        files
+            .iter()
+            .map(|(name, content)| (name.into(), content.to_vec())),
+    );
+    let context = Context {
+        inputs: &mut inputs,
+        format: None,
+        running,
+        verify: &mut |_| Ok(()),
     };
-    parse(
-        name.as_ref(),
-        text.as_ref(),
-        Context {
-            environment: &environment,
-            running: None,
-            verify: &mut |_| Ok(()),
-        },
-    )
+    load(files[0].0.as_ref(), context)
+}
+
+fn read(name: &str, text: impl AsRef<[u8]>) -> Result<Loaded, InvalidConfig> {
+    read_all(&[(name, text.as_ref())], None)
 }
 
 /// A file with one neighbor, and these VIPs in YAML.
@@ -286,12 +300,7 @@ fn what_a_reload_leaves_alone_is_shared_with_what_runs() {
     };
     let old = with_vips(&vips(1));
     let file = format!("{HEAD}vips: {}", vips(2));
-    let context = Context {
-        environment: &|_| None,
-        running: Some(&old),
-        verify: &mut |_| Ok(()),
-    };
-    let new = parse("felis.yaml".as_ref(), file.as_bytes(), context)
+    let new = read_all(&[("felis.yaml", file.as_bytes())], Some(&old))
         .unwrap()
         .config;
     assert_eq!(new, with_vips(&vips(2)));
@@ -321,4 +330,134 @@ fn an_error_far_into_a_long_toml_file_has_its_line() {
             "{found}"
         );
     }
+}
+
+#[test]
+fn a_secret_file_is_text_less_its_last_newline_in_every_format_with_quotes_or_without() {
+    let toml = |key: &str| {
+        format!(
+            "schema = 'v1'\nvips = []\nrouter = {{ asn = 1, router_id = '192.0.2.2' }}\n[[bgp.neighbors]]\n\
+         name = 'tor'\naddress = '192.0.2.1'\npeer_asn = 2\nauth_password = {key}\n"
+        )
+    };
+    let yaml = |key: &str| HEAD.replace("65000", &format!("2, auth_password: {key}")) + "vips: []";
+    let json = r#"{"schema": "v1", "vips": [], "router": {"asn": 1, "router_id": "192.0.2.2"},
+        "bgp": {"neighbors": [{"name": "tor", "address": "192.0.2.1", "peer_asn": 2,
+        "auth_password": "%{file:keys/~b.key}"}]}}"#;
+    for (name, text) in [
+        ("etc/a.toml", toml("'%{file:/etc/~a.key}'")),
+        ("etc/a.toml", toml("%{file:keys/~b.key}")),
+        ("etc/a.yaml", yaml("%{file:/etc/~a.key}")),
+        ("etc/a.yaml", yaml("\"%{file:keys/~b.key}\"")),
+        ("etc/a.json", json.into()),
+    ] {
+        let files = [
+            (name, text.as_bytes()),
+            ("/etc/~a.key", b" %{ASN} \n\n"),
+            ("etc/keys/~b.key", "\u{feff} %{ASN} \n\r\n".as_bytes()),
+        ];
+        let config = read_all(&files, None).unwrap().config;
+        assert_eq!(
+            config.bgp.neighbors[0].password.as_ref().unwrap().expose(),
+            " %{ASN} \n",
+            "{text}"
+        );
+    }
+
+    assert!(refusal("a.toml", toml("'%{file:none}'")).contains("a.toml:8:17: cannot read none"));
+    assert!(refusal("a.toml", toml("'%{file:none'")).contains("a closing brace"));
+    let empty = read_all(
+        &[("a.toml", toml("'%{file:key}'").as_bytes()), ("key", b"\n")],
+        None,
+    );
+    assert_eq!(empty.unwrap().warnings[0].message, "key is empty");
+}
+
+#[test]
+fn json_means_what_the_same_yaml_means_and_its_errors_have_lines() {
+    let json = "{\r\n\t\"$schema\": \"schema.json\", \"schema\": \"v1\", \"api\": null,\r\n\
+        \t\"router\": {\"asn\": \"%{ASN}\", \"router_id\": \"192.0.2.2\"},\r\n\
+        \t\"bgp\": {\"neighbors\": [{\"name\": \"tor\", \"address\": \"192.0.2.1\", \"peer_asn\": 65000}]},\r\n\
+        \t\"vips\": [{\"name\": \"\\ud83d\\ude00\\/\", \"prefix\": \"198.51.100.1\", \"check\": {\"type\": \"always\"}}]\r\n}";
+    let yaml = with_vips("[{ name: 😀/, prefix: 198.51.100.1, check: { type: always } }]");
+    assert_eq!(read("a.JSON", json).unwrap().config, yaml);
+
+    for (from, to, error) in [
+        ("65000", "0", "a.json:4:76: expected an ASN"),
+        ("\"peer_asn\"", "\"asn\"", "a.json:4:64: unknown key `asn`"),
+        ("\"api\"", "\"router\"", "a.json:3:2: duplicate key"),
+        ("null,", "null", "a.json:3:2: expected `,` or `}`"),
+        (json, " ", "the file is empty"),
+    ] {
+        let found = refusal("a.json", json.replace(from, to));
+        assert!(found.contains(error), "{found}");
+    }
+    for secret in [
+        "{\"api\": {\"token\": \"hunter2}}",
+        "{\"api\": {\"token\":\"hunter2\" x}}",
+        "{\"api\":{\"token\":\"hunter2 x\"}}",
+    ] {
+        assert!(!refusal("a.json", secret).contains("hunter2"), "{secret}");
+    }
+}
+
+#[test]
+fn the_limits_hold_for_all_files_together() {
+    let main = format!("{HEAD}include: ['*.y*ml']");
+    let many_prefixes = |name: u32| {
+        let prefixes: Vec<_> = (0..40_000)
+            .map(|n| format!("'2001:db8:{name}::{n:x}'"))
+            .collect();
+        format!(
+            "vips: [{{ name: v{name}, prefixes: [{}], check: {{ type: always }} }}]",
+            prefixes.join(",")
+        )
+    };
+    let many_bytes = |_| format!("#{}", "x".repeat(33 << 20));
+    let many_values = |_| {
+        format!(
+            "x-a: &a [{}]\nx-b: [{}]",
+            "x,".repeat(2000),
+            "*a,".repeat(1100)
+        )
+    };
+    let cases: [(&dyn Fn(u32) -> String, &str); 3] = [
+        (&many_prefixes, "65,536 prefixes"),
+        (&many_bytes, "64 MiB"),
+        (&many_values, "4,000,000"),
+    ];
+    for (content, limit) in cases {
+        let [first, second] = [1, 2].map(content);
+        let files = [
+            ("main.yaml", main.as_bytes()),
+            ("1.yml", first.as_bytes()),
+            ("2.yml", second.as_bytes()),
+        ];
+        let errors = read_all(&files, None).unwrap_err().errors;
+        assert!(
+            matches!(&errors[..], [error] if error.file.ends_with("2.yml") && error.message.contains(limit)),
+            "{errors:?}"
+        );
+    }
+}
+
+#[test]
+fn patterns_match_as_they_did_and_a_reload_does_not_compile_them_again() {
+    let file = format!(
+        r"{HEAD}vips: [{{ name: v, prefix: 198.51.100.1, check: {{ type: http, http: {{ response_regex: '(?i)\bé\w+\b|^(?-u:\xff)$' }} }} }}]"
+    );
+    let old = read("a.yaml", &file).unwrap().config;
+    let new = read_all(
+        &[("a.yaml", file.replace("name: v", "name: w").as_bytes())],
+        Some(&old),
+    )
+    .unwrap()
+    .config;
+    let [old, new] = [&old.vips["v"], &new.vips["w"]].map(|vip| match &vip.checks[0].spec {
+        CheckSpec::Http(http) => http.regex.clone().unwrap(),
+        other => panic!("{other:?}"),
+    });
+    assert!(std::ptr::eq(old.as_str(), new.as_str()));
+    assert!(new.is_match("un Été".as_bytes()) && new.is_match(b"\xff"));
+    assert!(!new.is_match("aété".as_bytes()));
 }

@@ -7,12 +7,12 @@ use serde_json::{Value as Json, json};
 use super::{
     document::{Kind, Node, Span},
     limits,
+    pattern::Pattern,
     reader::{Reader, Value},
 };
 use crate::text;
 
-/// A value that is one piece of text. An error does not quote it: the file's line is shown, which has no secret
-/// from the environment in it.
+/// A value that is one piece of text. An error must not quote that text, which may have come from a placeholder.
 pub(super) trait Scalar: Sized {
     const SECRET: bool = false;
     /// Whether spaces around the text belong to it.
@@ -34,9 +34,7 @@ impl<T: Scalar> Value for T {
         }
         let text = reader.text(node)?;
         let parsed = T::parse(if T::VERBATIM { &text } else { text.trim() });
-        parsed
-            .map_err(|message| reader.error(node.span, message))
-            .ok()
+        reader.accept(node.span, parsed)
     }
 
     fn schema() -> Json {
@@ -63,11 +61,17 @@ pub(super) fn same_word(a: &str, b: &str) -> bool {
 }
 
 /// A value with its place, for an error that only shows beside other values.
-pub(super) struct At<T>(pub T, pub Span);
+pub(super) struct At<T> {
+    pub value: T,
+    pub span: Span,
+}
 
 impl<T: Value> Value for At<T> {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        Some(Self(T::read(node, reader)?, node.span))
+        Some(Self {
+            value: T::read(node, reader)?,
+            span: node.span,
+        })
     }
 
     fn schema() -> Json {
@@ -109,13 +113,21 @@ impl<T: Value> Value for Vec<T> {
 impl<T: Value> Value for BTreeMap<String, At<T>> {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         reader.hide(node);
-        let entries = reader.entries(node)?.iter().filter_map(|(key, value)| {
-            Some((
-                reader.text(key)?.into_owned(),
-                At(T::read(value, reader)?, key.span),
-            ))
-        });
-        Some(entries.collect())
+        let mut map = Self::new();
+        for entry in reader.entries(node)? {
+            if let Some(name) = reader.text(&entry.key)
+                && let Some(value) = T::read(&entry.value, reader)
+            {
+                map.insert(
+                    name.into_owned(),
+                    At {
+                        value,
+                        span: entry.key.span,
+                    },
+                );
+            }
+        }
+        Some(map)
     }
 
     fn schema() -> Json {
@@ -254,46 +266,11 @@ impl Scalar for Secret {
     }
 }
 
-/// A compiled regular expression, equal to another if they were written alike.
-#[derive(Clone, Debug)]
-pub struct Pattern(pub Arc<regex::bytes::Regex>);
-
-impl PartialEq for Pattern {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.as_str() == other.0.as_str()
-    }
-}
-
 impl Value for Pattern {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let text = reader.text(node)?;
-        if let Some(known) = reader.patterns.get(&*text) {
-            return Some(known.clone());
-        }
-        if text.len() > 1 << 16 {
-            return reader.refuse(
-                node.span,
-                "past the limit of 64 KiB for a regular expression",
-            );
-        }
-        match regex::bytes::Regex::new(&text) {
-            Ok(regex) => Some(
-                reader
-                    .patterns
-                    .entry(text.into_owned())
-                    .or_insert(Self(regex.into()))
-                    .clone(),
-            ),
-            Err(error) => {
-                let error = error.to_string();
-                let cause = error
-                    .lines()
-                    .last()
-                    .unwrap_or_default()
-                    .trim_start_matches("error: ");
-                reader.refuse(node.span, format!("not a regular expression: {cause}"))
-            }
-        }
+        let compiled = reader.patterns.compile(&text);
+        reader.accept(node.span, compiled)
     }
 
     fn schema() -> Json {
@@ -320,7 +297,7 @@ impl Value for Ignored {
             || reader
                 .entries(node)?
                 .iter()
-                .any(|(_, signal)| has_endpoint(signal));
+                .any(|signal| has_endpoint(&signal.value));
         Some(Self {
             enabled: node
                 .get("enabled")

@@ -1,21 +1,19 @@
-//! The `vips` list.
+//! One item of a `vips` list.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
-    sync::Arc,
-};
+use std::{collections::BTreeSet, net::Ipv4Addr, sync::Arc};
 
 use ipnet::IpNet;
 
 use super::{
-    Check, Config, Expression, Interface, Name, Policy,
-    check::{CheckTable, Subject},
+    address::{Interface, Prefixes, host_address},
+    check::{AddressGuard, Check, CheckTable, CheckedVip, Verify},
     declare::table,
-    document::{Document, Kind, Malformed, Node, Span},
-    host_address, limits,
-    policy::PolicyTable,
-    reader::{Key, Reader, Value, nearest},
-    value::At,
+    document::Span,
+    expression::Expression,
+    limits,
+    policy::{Policy, PolicyTable, SharedRoutes},
+    reader::{Key, Reader, nearest},
+    value::{At, Name},
 };
 
 table!(VipTable {
@@ -55,111 +53,41 @@ pub struct Vip {
     pub policy: Policy,
 }
 
-/// Two `Arc`s of one VIP thus compare without reading it.
+/// With `Eq`, two `Arc`s of one VIP compare equal without reading it.
 impl Eq for Vip {}
 
-impl Vip {
-    fn shared_with(mut self, running: Option<&Config>) -> Arc<Self> {
-        let Some(before) = running.and_then(|running| running.vips.get(&self.name)) else {
-            return Arc::new(self);
-        };
-        if self == **before {
-            return before.clone();
-        }
-        for check in &mut self.checks {
-            if let Some(same) = before.checks.iter().find(|other| *other == check) {
-                check.clone_from(same);
-            }
-        }
-        Arc::new(Self {
-            name: before.name.clone(),
-            ..self
-        })
-    }
+/// What every VIP is resolved with.
+pub(super) struct VipContext<'a> {
+    neighbors: Vec<Name>,
+    verify: Verify<'a>,
+    routes: SharedRoutes,
 }
 
-/// A VIP's prefixes in the file's order, which means nothing once the default target is chosen.
-#[derive(Clone, Debug)]
-pub struct Prefixes(pub Arc<[IpNet]>);
-
-impl PartialEq for Prefixes {
-    fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
-            || self.iter().collect::<BTreeSet<_>>() == other.iter().collect::<BTreeSet<_>>()
-    }
-}
-
-impl std::ops::Deref for Prefixes {
-    type Target = [IpNet];
-
-    fn deref(&self) -> &[IpNet] {
-        &self.0
-    }
-}
-
-/// The addresses without which a check fails.
-#[derive(Clone, Debug, PartialEq)]
-pub struct AddressGuard {
-    pub prefixes: Prefixes,
-    /// `None` is any interface.
-    pub interface: Option<Interface>,
-}
-
-/// Stands for the `vips` list, whose tables are left for `resolve` to read one at a time.
-pub(super) struct List;
-
-impl Value for List {
-    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        if matches!(node.kind, Kind::List(_)) {
-            Some(Self)
-        } else {
-            Vec::<VipTable>::read(node, reader).map(|_| Self)
+impl<'a> VipContext<'a> {
+    pub fn new(neighbors: Vec<Name>, verify: Verify<'a>) -> Self {
+        Self {
+            neighbors,
+            verify,
+            routes: SharedRoutes::default(),
         }
     }
-
-    fn schema() -> serde_json::Value {
-        Vec::<VipTable>::schema()
-    }
-}
-
-pub(super) fn resolve(
-    document: &Document,
-    neighbors: &[Name],
-    reader: &mut Reader,
-) -> Result<BTreeMap<Name, Arc<Vip>>, Malformed> {
-    let mut vips = Vec::new();
-    let mut names = HashSet::new();
-    let mut owners = HashMap::new();
-    document.each_vip(|node| {
-        // Read even past the limit, since that is what finds its secrets.
-        let Some(table) = VipTable::read(node, reader).filter(|_| owners.len() <= limits::PREFIXES)
-        else {
-            return;
-        };
-        if table
-            .name
-            .value
-            .clone()
-            .is_some_and(|name| !names.insert(name))
-        {
-            reader.error(table.name.span, "another VIP has this name");
-        }
-        let vip = table
-            .resolve(neighbors, &mut owners, reader)
-            .map(|vip| vip.shared_with(reader.context.running));
-        vips.extend(vip.map(|vip| (vip.name.clone(), vip)));
-    })?;
-    Ok(vips.into_iter().collect())
 }
 
 impl VipTable {
-    fn resolve(
-        self,
-        neighbors: &[Name],
-        owners: &mut HashMap<IpNet, Name>,
-        reader: &mut Reader,
-    ) -> Option<Vip> {
-        let name = self.name.value.unwrap_or_else(|| "?".into());
+    /// A VIP whose name is wrong is still read, for its other errors.
+    pub fn name_or_placeholder(&self) -> Name {
+        self.name.value.clone().unwrap_or_else(|| "?".into())
+    }
+
+    pub fn given_prefixes(&self) -> &[At<IpNet>] {
+        self.prefixes
+            .value
+            .as_deref()
+            .unwrap_or(self.prefix.value.as_slice())
+    }
+
+    pub fn resolve(self, context: &mut VipContext, reader: &mut Reader) -> Option<Vip> {
+        let name = self.name_or_placeholder();
         let prefixes = one_or_more(
             self.prefix,
             self.prefixes,
@@ -167,33 +95,35 @@ impl VipTable {
             self.span,
             reader,
         );
-        let prefixes = prefixes
-            .into_iter()
-            .map(|prefix| claim(&prefix, &name, owners, reader));
-        let prefixes = Prefixes(prefixes.collect());
-        let audience = audience(self.neighbors, neighbors, reader);
-        let policy = self
-            .policy
-            .or_empty(reader)
-            .and_then(|policy| policy.resolve(audience.as_ref(), reader));
+        for prefix in prefixes.iter().filter(|prefix| !is_unicast(prefix.value)) {
+            reader.error(prefix.span, "a VIP is a unicast prefix");
+        }
+        let prefixes = Prefixes(prefixes.iter().map(|prefix| prefix.value).collect());
 
-        let managed = self.manage_address.is_on();
+        let audience = audience(self.neighbors, &context.neighbors, reader);
+        let policy = self.policy.or_empty(reader);
+        let policy = policy
+            .and_then(|policy| policy.resolve(audience.as_ref(), &mut context.routes, reader));
+
+        let is_managed = self.manage_address.is_on();
+        let is_guarded = is_managed || self.require_local_address.is_on();
         let interface = self.local_interface.value;
-        if managed && prefixes.iter().any(|prefix| host_address(prefix).is_none()) {
+        if is_managed && prefixes.iter().any(|prefix| host_address(prefix).is_none()) {
             reader.error(
                 self.manage_address.span,
                 "`manage_address` needs host prefixes: /32 or /128",
             );
         }
-        let guard = AddressGuard {
-            prefixes: prefixes.clone(),
-            interface: interface.clone(),
-        };
-        let guard = (managed || self.require_local_address.is_on()).then(|| Arc::new(guard));
-        if interface.is_some() && guard.is_none() {
+        if interface.is_some() && !is_guarded {
             let message = "`local_interface` has no effect without `require_local_address` or `manage_address`";
             reader.warn(self.local_interface.span, message);
         }
+        let guard = is_guarded.then(|| {
+            Arc::new(AddressGuard {
+                prefixes: prefixes.clone(),
+                interface: interface.clone(),
+            })
+        });
 
         let tables = one_or_more(
             self.check,
@@ -202,28 +132,26 @@ impl VipTable {
             self.span,
             reader,
         );
-        let checks = checks(
-            tables,
-            &Subject {
-                name: &name,
-                prefixes: &prefixes,
-                guard,
-            },
-            reader,
-        )?;
+        let vip = CheckedVip {
+            name: &name,
+            prefixes: &prefixes,
+            guard,
+        };
+        let checks = checks(tables, &vip, context.verify, reader)?;
+
         let names: Vec<_> = checks.iter().map(|check| &*check.name).collect();
-        let checks_policy =
-            Expression::compile(self.checks_policy.value.as_deref().unwrap_or("all"), &names);
-        let checks_policy = checks_policy
-            .map_err(|message| reader.error(self.checks_policy.span, message))
-            .ok()?;
-        let managed_on = managed.then(|| interface.unwrap_or_else(|| Interface("lo".into())));
+        let expression = self.checks_policy.value.as_deref().unwrap_or("all");
+        let checks_policy = reader.accept(
+            self.checks_policy.span,
+            Expression::compile(expression, &names),
+        )?;
+
         Some(Vip {
             name,
             prefixes,
             checks,
             checks_policy,
-            managed_on,
+            managed_on: is_managed.then(|| interface.unwrap_or_else(|| Interface("lo".into()))),
             policy: policy?,
         })
     }
@@ -233,40 +161,28 @@ impl VipTable {
 fn one_or_more<T>(
     one: Key<T>,
     more: Key<Vec<T>>,
-    [a, b]: [&str; 2],
+    [singular, plural]: [&str; 2],
     table: Span,
     reader: &mut Reader,
 ) -> Vec<T> {
     if one.given && more.given {
-        reader.error(more.span, format!("give `{a}` or `{b}`, not both"));
+        reader.error(
+            more.span,
+            format!("give `{singular}` or `{plural}`, not both"),
+        );
     } else if !one.given && !more.given {
-        reader.error(table, format!("`{a}` or `{b}` is required"));
+        reader.error(table, format!("`{singular}` or `{plural}` is required"));
     } else if more.value.as_ref().is_some_and(Vec::is_empty) {
-        reader.error(more.span, format!("`{b}` is empty"));
+        reader.error(more.span, format!("`{plural}` is empty"));
     }
     more.value.unwrap_or_else(|| Vec::from_iter(one.value))
 }
 
-fn claim(
-    &At(prefix, span): &At<IpNet>,
-    vip: &Name,
-    owners: &mut HashMap<IpNet, Name>,
-    reader: &mut Reader,
-) -> IpNet {
-    let is_broadcast = |address| address == std::net::Ipv4Addr::BROADCAST;
-    if prefix.addr().is_multicast()
-        || matches!(prefix, IpNet::V4(prefix) if is_broadcast(prefix.addr()))
-    {
-        reader.error(span, "a VIP is a unicast prefix");
-    }
-    if let Some(owner) = owners.insert(prefix, vip.clone()) {
-        reader.error(span, format!("VIP {owner} already has this prefix"));
-    } else if owners.len() == limits::PREFIXES + 1 {
-        reader.error(span, limits::TOO_MANY_PREFIXES);
-    }
-    prefix
+fn is_unicast(prefix: IpNet) -> bool {
+    !prefix.addr().is_multicast() && prefix.addr() != Ipv4Addr::BROADCAST
 }
 
+/// The neighbors that a VIP is announced to. `None` is all of them.
 fn audience(
     key: Key<Vec<At<Name>>>,
     neighbors: &[Name],
@@ -279,20 +195,23 @@ fn audience(
             "`neighbors` is empty; leave it out to announce to all",
         );
     }
-    for At(name, span) in names.iter().filter(|name| !neighbors.contains(&name.0)) {
-        let nearest = nearest(name, neighbors.iter().map(|name| &**name)).unwrap_or_default();
+    for name in names.iter().filter(|name| !neighbors.contains(&name.value)) {
+        let nearest =
+            nearest(&name.value, neighbors.iter().map(|name| &**name)).unwrap_or_default();
         reader.error(
-            *span,
+            name.span,
             format!("no neighbor has this name; the nearest is `{nearest}`"),
         );
     }
-    let names: BTreeSet<_> = names.into_iter().map(|name| name.0).collect();
+    let names: BTreeSet<_> = names.into_iter().map(|name| name.value).collect();
     (names.len() != neighbors.len()).then_some(names)
 }
 
+/// In order of name. `None` unless all are right.
 fn checks(
     tables: Vec<CheckTable>,
-    subject: &Subject,
+    vip: &CheckedVip,
+    verify: Verify,
     reader: &mut Reader,
 ) -> Option<Vec<Arc<Check>>> {
     if let Some(excess) = tables.get(limits::CHECKS_IN_A_VIP) {
@@ -302,16 +221,14 @@ fn checks(
     let mut checks: Vec<Arc<Check>> = Vec::with_capacity(wanted);
     for table in tables {
         let span = table.name.span;
-        let Some(check) = table.resolve(subject, reader) else {
+        let Some(check) = table.resolve(vip, verify, reader) else {
             continue;
         };
-        if checks.iter().any(|other| other.name == check.name) {
+        let name = &check.name;
+        if checks.iter().any(|other| other.name == *name) {
             reader.error(
                 span,
-                format!(
-                    "this VIP has two checks named `{}`; give each its own `name`",
-                    check.name
-                ),
+                format!("this VIP has two checks named `{name}`; give each its own `name`"),
             );
         }
         checks.push(Arc::new(check));

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use aya_log::EbpfLogger;
 use rustix::thread::CapabilitySet;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{
@@ -13,6 +14,7 @@ use tracing_subscriber::{
 };
 
 use crate::{
+    clock::Heartbeat,
     config::{LogFormat, LogLevel},
     host::privileges,
     sync::lock,
@@ -124,6 +126,15 @@ fn write_out() {
                 "dropped log lines, because standard output was not being read"
             );
         }
+    }
+}
+
+/// Passes the XDP program's debug lines to the log.
+pub async fn relay(mut logger: EbpfLogger<&'static dyn log::Log>) {
+    let mut ticker = Heartbeat::ticker();
+    loop {
+        ticker.tick().await;
+        logger.flush();
     }
 }
 

@@ -1,36 +1,56 @@
 //! Tells the engine when a lower-priority file comes or goes.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use super::core::{Claims, Handle};
+use crate::{
+    clock::Heartbeat,
+    engine::Command,
+    reconcile::{EngineHandle, EngineRequest},
+    sync::Mailbox,
+};
 
-pub async fn follow(claims: Arc<Claims>, core: Handle) {
-    let mut known: BTreeMap<PathBuf, Option<bool>> = BTreeMap::new();
-    loop {
-        if known.is_empty() {
-            claims.files.posted().await;
-        }
-        let mut news = Vec::new();
-        for (path, held) in claims.files.take() {
-            if held {
-                known.insert(path, None);
-            } else {
-                known.remove(&path);
+#[derive(Default)]
+pub struct PriorityFiles {
+    /// Whether each is still claimed.
+    claims: Mailbox<PathBuf, bool>,
+}
+
+impl PriorityFiles {
+    pub fn set_claim(&self, path: PathBuf, is_held: bool) {
+        self.claims.post_one(path, is_held);
+    }
+
+    pub async fn watch(&self, engine: &EngineHandle, heartbeat: &Heartbeat) {
+        // What the engine was last told of each. It is always told of a file that it has just claimed.
+        let mut told: BTreeMap<PathBuf, Option<bool>> = BTreeMap::new();
+        loop {
+            if told.is_empty() {
+                heartbeat.rest();
+                self.claims.posted().await;
             }
-        }
-        let paths: Vec<_> = known.keys().cloned().collect();
-        let look = move || paths.iter().map(|path| path.exists()).collect::<Vec<_>>();
-        let Ok(found) = tokio::task::spawn_blocking(look).await else {
-            return;
-        };
-        for ((path, before), exists) in known.iter_mut().zip(found) {
-            if before.replace(exists) != Some(exists) {
-                news.push((path.clone(), exists));
+            heartbeat.beat();
+            for (path, is_held) in self.claims.take() {
+                if is_held {
+                    told.insert(path, None);
+                } else {
+                    told.remove(&path);
+                }
             }
+
+            let paths: Vec<_> = told.keys().cloned().collect();
+            let look = move || paths.iter().map(|path| path.exists()).collect::<Vec<_>>();
+            let Ok(found) = tokio::task::spawn_blocking(look).await else {
+                return;
+            };
+            for ((path, before), exists) in told.iter_mut().zip(found) {
+                if before.replace(exists) != Some(exists) {
+                    engine.send(EngineRequest::Command(Command::PriorityFile {
+                        path: path.clone(),
+                        exists,
+                    }));
+                }
+            }
+            tokio::time::sleep(Duration::from_millis(250)).await;
         }
-        if !news.is_empty() {
-            drop(core.call(move |core| core.note_files(&news)));
-        }
-        tokio::time::sleep(Duration::from_millis(250)).await;
     }
 }

@@ -1,241 +1,294 @@
 //! Start-up: takes everything that needs privileges or can be refused, gives up the privileges, and only then starts
-//! the threads. Until they start, no router has heard of this node.
+//! the threads.
 
-use std::{
-    collections::BTreeMap,
-    net::SocketAddr,
-    sync::{Arc, mpsc},
-};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use rustix::fs::Access;
-use tokio::sync::oneshot;
+use tokio::sync::mpsc;
 
 use super::{
-    Daemon, Options, Setup,
-    addresses::ManagedAddresses,
-    arrivals::PreparedVips,
-    core::{self, Claims, Core},
-    drain_lock::DrainLock,
-    filter,
-    interfaces::UplinkFinder,
-    logging, orders, priority_files,
-    reload::Reloader,
-    routing::Routing,
-    supervisor,
+    engine_thread::{EngineThread, Node},
+    logging::{self, LevelControl},
+    options::Options,
+    orders,
+    priority_files::PriorityFiles,
+    probe_thread,
+    reload_thread::{ReloadThread, Reloads},
+    resources::{FilterHandles, HttpListener, Resources},
+    routing_thread::RoutingThread,
+    running::Daemon,
+    signals::Signals,
+    supervisor, table_task,
 };
 use crate::{
     api,
-    api::{Listener, Scope},
-    config::Config,
-    engine::{Engine, Plan},
-    host,
-    host::{AddressManager, Netlink, NetworkMonitor, privileges, threads},
-    probe::{Environment, Scheduler},
+    config::{Api, Config, Loaded},
+    dataplane::{ManagedAddresses, xdp::Gate},
+    engine::Engine,
+    host::{
+        self, AddressManager, Netlink, NetworkMonitor, SharedNetwork, privileges, systemd, threads,
+    },
+    probe::{Environment, ProbeBuilder, ResultQueue, Scheduler},
+    reconcile::{DrainLock, EngineHandle, EngineRequest, Reconciler, TableKeeper, Targets},
     routing::bgp::Routes,
-    status::{Events, StatusStore},
-    sync::lock,
+    source::FileSource,
+    status::{Events, Feeds, StatusStore},
     text,
 };
 
-/// Must be called within the engine's runtime.
-pub(super) fn start(
+/// Runs until a signal. A file that cannot be used gives an `InvalidConfig`.
+pub fn run(options: &Options) -> Result<()> {
+    let runtime = threads::runtime()?;
+    let result = runtime.block_on(async {
+        // First of all, or a SIGHUP during start-up would be fatal.
+        let mut signals = Signals::listen()?;
+
+        let mut source = FileSource::new(options.path.clone(), options.format);
+        let mut builder = ProbeBuilder::default();
+        let Loaded { config, warnings } = source.load(None, &mut |check| builder.verify(check))?;
+        let level = logging::start(
+            options.log_level(config.logging.level),
+            config.logging.format,
+        )?;
+        logging::abort_on_panic();
+        for warning in &warnings {
+            tracing::warn!("{warning}");
+        }
+
+        let daemon = Box::pin(start(options, source, config, builder, level)).await?;
+        systemd::ready();
+        daemon.serve(&mut signals).await
+    });
+    logging::flush();
+    // A task may be stuck in a file system.
+    runtime.shutdown_background();
+    result
+}
+
+async fn start(
     options: &Options,
-    setup: Setup,
-    level: logging::LevelControl,
+    source: FileSource,
+    config: Config,
+    builder: ProbeBuilder,
+    level: LevelControl,
 ) -> Result<Daemon> {
-    let Setup {
-        config,
-        mut builder,
-        watch,
-    } = setup;
     let descriptors = privileges::raise_limits();
-    let state_lock = host::lock_directory(&config.paths.state_dir).context("paths.state_dir")?;
-    let (drain_lock, drains) = DrainLock::open(&config.paths.state_dir)?;
-    let (socket, socket_claim) = Listener::unix(&config.api.socket)?;
-
-    let service = threads::runtime()?;
-    let network = host::SharedNetwork::default();
-    network.set_vips(config.prefixes());
-    let netlink = service.block_on(async {
-        let netlink = Netlink::open()?;
-        tokio::spawn(
-            NetworkMonitor::start(netlink.clone(), network.clone())
-                .await?
-                .run(),
-        );
-        anyhow::Ok(netlink)
-    })?;
-    let mut filter = filter::load(
-        options,
-        &config,
-        UplinkFinder::new(&config, netlink.clone(), network.clone()),
-        &service,
-    )?;
-    let mut listeners = bind_http(options, &config)?;
-    listeners.push((socket, Scope::Everything));
+    let network = SharedNetwork::default();
+    let netlink = Netlink::open()?;
+    tokio::spawn(
+        NetworkMonitor::start(netlink.clone(), network.clone())
+            .await?
+            .run(),
+    );
     let events = Arc::new(Events::default());
-    let routing = Routing::bind(&config, &network, events.clone())?;
+    let state_dir = &config.paths.state_dir;
 
-    let feeds = routing.feeds(&config.bgp.neighbors);
-    let meter = filter.meter.take();
+    let state_lock = host::lock_directory(state_dir).context("paths.state_dir")?;
+    let drains = DrainLock::read(state_dir)?;
+    let (resources, filter) =
+        Resources::acquire(state_lock, options, &config, &netlink, &network, &events).await?;
+    reduce_privileges(&source, &config, filter.is_some())?;
+
+    let routing = RoutingThread::new(&config, &resources, &network, events.clone())?;
+    let probe_runtime = threads::runtime()?;
+    let feeds = Feeds {
+        neighbors: routing.feeds(),
+        interfaces: filter.as_ref().map(|filter| filter.interfaces.statuses()),
+        meter: filter.as_ref().map(|filter| filter.meter.clone()),
+        probe_runtime: probe_runtime.handle().clone(),
+    };
     let store = Arc::new(StatusStore::new(
         config.router,
-        &options.path,
+        source.path(),
+        drains.clone(),
         feeds,
-        meter,
         network.clone(),
         events,
     ));
-    *lock(&store.drains) = drains.clone();
-    filter
-        .interfaces
-        .as_mut()
-        .map(|interfaces| interfaces.attach(&store))
-        .transpose()?;
-    reduce_privileges(options, &config, filter.gate.is_some())?;
+    let probes = probe_thread::spawn(probe_runtime, store.clone())?;
 
-    let plan = Plan::between(&BTreeMap::new(), &config.vips);
-    let addresses = ManagedAddresses::new(AddressManager::new(
-        netlink,
-        network.clone(),
-        &config.paths.state_dir,
-    ));
-    // What fails here is logged, and tried again, once the service thread runs.
-    service.block_on(addresses.hold(&plan));
-    let (scheduler, results) =
-        Scheduler::new(Environment::new(network.clone(), &config, descriptors))?;
-    let (handle, inputs) = core::channel(results);
-    let routes = Arc::new(Routes::default());
-    let claims = Arc::new(Claims::default());
-    let mut core = Core {
-        engine: Engine::new(drains),
-        scheduler,
-        gate: filter.gate,
-        routes: routes.clone(),
-        claims: claims.clone(),
-        store: store.clone(),
-        durations: Default::default(),
+    let (engine, requests) = EngineHandle::channel();
+    let handles = Handles {
+        addresses: Arc::new(ManagedAddresses::new(AddressManager::new(
+            netlink,
+            network.clone(),
+            state_dir,
+        ))),
+        priority_files: Arc::default(),
+        drain_lock: Arc::new(DrainLock::new(state_dir, engine.clone(), store.clone())),
+        routes: Arc::default(),
+        engine,
+        store,
     };
-    for errand in PreparedVips::build(&plan, &mut builder)?.errands() {
-        errand(&mut core);
-    }
+    let (gate, table) = filter.map(|filter| handles.maintain_filter(filter)).unzip();
 
-    let (reloads, messages) = mpsc::channel();
-    let (orders, order_queue) = tokio::sync::mpsc::channel(16);
-    for (listener, scope) in listeners {
-        let serving = api::serve(
-            listener,
-            scope,
-            store.clone(),
-            config.api.clone(),
-            orders.clone(),
-        );
-        service.spawn(async { serving.await.expect("a bound socket can be polled") });
-    }
-    service.spawn(orders::take(
-        order_queue,
-        drain_lock,
-        reloads.clone(),
-        handle.clone(),
-        store.clone(),
-    ));
-    service.spawn(addresses.clone().keep(claims.clone(), network));
-    service.spawn(priority_files::follow(claims, handle.clone()));
-    service.spawn(supervisor::report(store.clone()));
-    if let Some(interfaces) = filter.interfaces {
-        service.spawn(interfaces.follow(store.clone(), reloads.clone()));
-    }
-    if let Some(logger) = filter.log {
-        service.spawn(filter::relay_log(logger));
-    }
+    let results = handles.result_queue();
+    let environment = Environment::new(network, &config, descriptors);
+    let scheduler = Scheduler::new(
+        handles.store.feeds.probe_runtime.clone(),
+        environment,
+        results.clone(),
+    )?;
+    let engine_thread =
+        EngineThread::new(Engine::new(drains), handles.node(gate, scheduler), results);
+    threads::spawn("felis-engine", move || engine_thread.run(&requests))?;
 
+    let api = config.api.clone();
+    let shutdown_wait = config.bgp.shutdown_wait;
     let vips = text::count(config.vips.len(), "VIP");
     let neighbors = text::count(config.bgp.neighbors.len(), "neighbor");
-    tracing::info!(version = crate::VERSION, api = %config.api.listen, "started with {vips} and {neighbors}");
-    let shutdown_wait = config.bgp.shutdown_wait;
-    let reloader = Reloader {
-        path: options.path.clone(),
-        config,
-        watch,
-        stager: filter.stager,
-        own: filter.own,
-        addresses: addresses.clone(),
-        service: service.handle().clone(),
-        level: (!options.debug).then_some(level),
-        core: handle,
-        store: store.clone(),
+    let reconciler = Reconciler::new(handles.targets(table, (!options.debug).then_some(level)));
+    let reload_thread = ReloadThread {
+        source,
+        reconciler,
+        store: handles.store.clone(),
     };
-    let (stop_routing, stop) = oneshot::channel();
-    let (done, routing_done) = oneshot::channel();
-    threads::spawn("felis-reload", move || reloader.run(&messages))?;
-    threads::spawn("felis-service", move || {
-        service.block_on(std::future::pending())
-    })?;
-    threads::spawn("felis-routing", move || {
-        drop(done.send(routing.run(&routes, &store, stop)))
-    })?;
-    let held = (state_lock, socket_claim, filter.pins);
+    let reloads = reload_thread.start(config, builder).await?;
+
+    handles.spawn_host_tasks();
+    handles.serve_api(&resources.http, &api, reloads.clone())?;
+    let routing = routing.spawn(handles.routes, handles.store.clone())?;
+    tracing::info!(version = crate::VERSION, api = %api.listen, "started with {vips} and {neighbors}");
+
     Ok(Daemon {
-        core,
-        inputs,
+        resources,
+        store: handles.store,
+        engine: handles.engine,
         reloads,
-        addresses,
+        addresses: handles.addresses,
+        routing,
+        probes,
         shutdown_wait,
-        stop_routing,
-        routing_done,
-        _held: held,
     })
 }
 
-fn bind_http(options: &Options, config: &Config) -> Result<Vec<(Listener, Scope)>> {
-    let wanted = [
-        (Some(config.api.listen), "api.listen", Scope::Everything),
-        (
-            options.metrics_address,
-            "--metrics-bind-address",
-            Scope::Metrics,
-        ),
-        (
-            options.health_address,
-            "--health-probe-bind-address",
-            Scope::Health,
-        ),
-    ];
-    let wanted: Vec<_> = wanted
-        .into_iter()
-        .filter_map(|(address, setting, scope)| Some((address?, setting, scope)))
-        .collect();
-    let overlap = |a: SocketAddr, b: SocketAddr| {
-        let covers =
-            |a: SocketAddr, b: SocketAddr| a.ip().is_unspecified() && (a.is_ipv6() || b.is_ipv4());
-        a.port() == b.port() && a.port() != 0 && (a.ip() == b.ip() || covers(a, b) || covers(b, a))
-    };
-    for (at, (address, setting, _)) in wanted.iter().enumerate() {
-        if let Some((other, earlier, _)) = wanted[..at]
-            .iter()
-            .find(|(other, ..)| overlap(*address, *other))
-        {
-            bail!(
-                "{setting} ({address}) clashes with {earlier} ({other}); give each a port of its own"
-            );
-        }
-    }
-    wanted
-        .into_iter()
-        .map(|(address, setting, scope)| Ok((Listener::tcp(address, setting)?, scope)))
-        .collect()
+/// What more than one thread has a handle on.
+struct Handles {
+    engine: EngineHandle,
+    store: Arc<StatusStore>,
+    routes: Arc<Routes>,
+    addresses: Arc<ManagedAddresses>,
+    priority_files: Arc<PriorityFiles>,
+    drain_lock: Arc<DrainLock>,
 }
 
-fn reduce_privileges(options: &Options, config: &Config, filter: bool) -> Result<()> {
-    let mut files = vec![
-        (options.path.as_path(), Access::READ_OK),
-        (&config.paths.state_dir, Access::WRITE_OK),
-    ];
-    let vips = config.vips.values();
-    files.extend(
-        vips.filter_map(|vip| Some((vip.policy.lower_priority_file.as_deref()?, Access::EXISTS))),
-    );
+impl Handles {
+    /// Starts the filter's tasks. Returns the engine's part of it, and the reconciler's.
+    fn maintain_filter(&self, filter: FilterHandles) -> (Gate, Arc<TableKeeper>) {
+        let mut host_addresses = filter.interfaces.host_addresses();
+        let host = host_addresses.borrow_and_update().clone();
+        let table = Arc::new(TableKeeper::new(
+            filter.stager,
+            host,
+            self.engine.clone(),
+            self.store.clone(),
+        ));
+        tokio::spawn(table_task::run(
+            table.clone(),
+            host_addresses,
+            self.store.clone(),
+        ));
+
+        let store = self.store.clone();
+        tokio::spawn(async move {
+            let session_addresses = || store.session_addresses();
+            filter
+                .interfaces
+                .maintain(session_addresses, &store.heartbeats.interfaces)
+                .await;
+        });
+        if let Some(log) = filter.log {
+            tokio::spawn(logging::relay(log));
+        }
+        (filter.gate, table)
+    }
+
+    fn result_queue(&self) -> Arc<ResultQueue> {
+        let engine = self.engine.clone();
+        Arc::new(ResultQueue::new(move || {
+            engine.send(EngineRequest::CollectResults)
+        }))
+    }
+
+    fn node(&self, gate: Option<Gate>, scheduler: Scheduler) -> Node {
+        Node {
+            gate,
+            routes: self.routes.clone(),
+            scheduler,
+            probes_to_start: Vec::new(),
+            addresses: self.addresses.clone(),
+            priority_files: self.priority_files.clone(),
+            store: self.store.clone(),
+        }
+    }
+
+    /// Without a level control, reloads leave the log level alone.
+    fn targets(&self, table: Option<Arc<TableKeeper>>, level: Option<LevelControl>) -> Targets {
+        Targets {
+            engine: self.engine.clone(),
+            table,
+            addresses: self.addresses.clone(),
+            drain_lock: self.drain_lock.clone(),
+            store: self.store.clone(),
+            set_log_level: Box::new(move |new| {
+                if let Some(level) = &level {
+                    level.set(new);
+                }
+            }),
+            runtime: tokio::runtime::Handle::current(),
+        }
+    }
+
+    /// Only after the first configuration is applied, or the addresses that a crash has left would be removed first.
+    fn spawn_host_tasks(&self) {
+        let addresses = self.addresses.clone();
+        let store = self.store.clone();
+        tokio::spawn(async move {
+            addresses
+                .maintain(&store.network, &store.heartbeats.managed_addresses)
+                .await
+        });
+
+        let files = self.priority_files.clone();
+        let engine = self.engine.clone();
+        let store = self.store.clone();
+        tokio::spawn(async move { files.watch(&engine, &store.heartbeats.priority_files).await });
+
+        tokio::spawn(supervisor::report(self.store.clone()));
+    }
+
+    fn serve_api(&self, listeners: &[HttpListener], api: &Api, reloads: Reloads) -> Result<()> {
+        let (orders, queue) = mpsc::channel(16);
+        tokio::spawn(orders::dispatch(
+            queue,
+            reloads,
+            self.drain_lock.clone(),
+            self.engine.clone(),
+        ));
+        for HttpListener { listener, scope } in listeners {
+            let serving = api::serve(
+                listener.try_clone()?,
+                *scope,
+                self.store.clone(),
+                api.clone(),
+                orders.clone(),
+            );
+            tokio::spawn(async { serving.await.expect("a bound socket can be polled") });
+        }
+        Ok(())
+    }
+}
+
+fn reduce_privileges(source: &FileSource, config: &Config, filter: bool) -> Result<()> {
+    let mut files = vec![(&*config.paths.state_dir, Access::WRITE_OK)];
+    files.extend(source.dependencies().map(|path| (path, Access::READ_OK)));
+    for vip in config.vips.values() {
+        if let Some(path) = &vip.policy.lower_priority_file {
+            files.push((path, Access::EXISTS));
+        }
+    }
+
     let kept = privileges::reduce(&privileges::Needs { filter, files })
         .context("cannot give up privileges")?;
     let names: Vec<_> = kept.iter_names().map(|(name, _)| name).collect();

@@ -3,34 +3,33 @@
 use std::sync::Arc;
 
 use crate::{
-    clock::Heartbeat, engine::VipState, host::systemd, routing::bgp::SessionState,
-    status::StatusStore, sync::lock, text,
+    clock::Heartbeat, engine::VipState, host::systemd, status::StatusStore, sync::lock, text,
 };
 
-/// Keeps the status line current, and feeds the watchdog for as long as `/healthz` would pass.
+/// Keeps the status line current, and feeds the watchdog for as long as routes follow the checks.
 pub async fn report(store: Arc<StatusStore>) {
     let mut ticker = Heartbeat::ticker();
-    let mut last = String::new();
+    let mut last_line = String::new();
     loop {
         ticker.tick().await;
-        if store.not_alive().is_empty() {
+        if store.heartbeats.are_routes_maintained() {
             systemd::feed_watchdog();
         }
-        // This also folds the engine's news into the board when nobody else reads it.
+        // This also folds the engine's news into the store when nobody else reads it.
         let line = status_line(&store);
-        if line != last {
+        if line != last_line {
             systemd::status(&line);
-            last = line;
+            last_line = line;
         }
     }
 }
 
 fn status_line(store: &StatusStore) -> String {
-    let mut states = [0; 3];
+    let mut in_state = [0; VipState::ALL.len()];
     let mut pending = 0;
     store.with_vips(|vips| {
         for vip in vips.values() {
-            states[vip.state as usize] += 1;
+            in_state[vip.state as usize] += 1;
             pending += usize::from(vip.shadow.is_some());
         }
     });
@@ -39,26 +38,27 @@ fn status_line(store: &StatusStore) -> String {
         VipState::Pessimized,
         VipState::Withdrawn,
     ]
-    .map(|s| format!("{} {}", states[s as usize], s.as_str()));
-    let up = store
-        .neighbors
-        .iter()
-        .filter(|feed| feed.bgp.borrow().state == SessionState::Established)
+    .map(|state| format!("{} {}", in_state[state as usize], state.as_str()));
+    let established = store
+        .neighbors()
+        .filter(|feed| feed.is_established())
         .count();
-    let parts = [
-        Some(format!("VIPs: {}", counts.join(", "))),
-        Some(format!(
-            "neighbors: {up} of {} established",
-            store.neighbors.len()
-        )),
-        lock(&store.drains)
-            .node
-            .is_some()
-            .then(|| "node drained".into()),
-        (pending > 0).then(|| format!("{} pending", text::count(pending, "VIP"))),
-        lock(&store.config)
-            .file_changed
-            .then(|| "the file is edited and not loaded".into()),
+
+    let mut parts = vec![
+        format!("VIPs: {}", counts.join(", ")),
+        format!(
+            "neighbors: {established} of {} established",
+            store.neighbors().len()
+        ),
     ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
+    if lock(&store.drains).node.is_some() {
+        parts.push("node drained".into());
+    }
+    if pending > 0 {
+        parts.push(format!("{} pending", text::count(pending, "VIP")));
+    }
+    if lock(&store.config).file_changed {
+        parts.push("the file is edited and not loaded".into());
+    }
+    parts.join("; ")
 }

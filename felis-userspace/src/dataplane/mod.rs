@@ -1,3 +1,16 @@
 //! What happens to packets.
+//!
+//! [`xdp`] is the filter itself. [`Interfaces`] keeps it attached, where the file says or where the [`UplinkFinder`]
+//! finds the neighbors, and works out which addresses are the host's own. [`ManagedAddresses`] keeps VIPs' addresses on
+//! the host.
 
+mod addresses;
+mod interfaces;
+mod uplinks;
 pub mod xdp;
+
+pub use self::{
+    addresses::ManagedAddresses,
+    interfaces::{Attachments, InterfaceStatus, Interfaces},
+    uplinks::UplinkFinder,
+};

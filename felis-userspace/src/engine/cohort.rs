@@ -1,13 +1,18 @@
 //! The prefixes of a VIP that joined it together, and so earn their route together.
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use ipnet::IpNet;
 
-use super::{CheckId, CheckRun, Effect, Outcome, health::Streak};
+use super::{
+    effect::Effect,
+    health::{CheckId, CheckRun, Streak},
+    report::Outcome,
+};
 use crate::config::{Expression, Route};
 
 #[derive(Clone, Debug)]
@@ -16,24 +21,25 @@ pub struct Cohort {
     pub route: Option<Arc<Route>>,
     pub dropping: bool,
     /// Until the route is earned: the results since these prefixes joined.
-    probation: Option<Vec<(CheckId, Streak)>>,
-    /// They came with checks that are still in shadow, which alone can vouch for them.
+    probation: Option<BTreeMap<CheckId, Streak>>,
+    /// They came with checks that are still in shadow. Only those checks can earn them a route.
     pub(super) awaits_switch: bool,
     withdrawn_at: Option<Instant>,
 }
 
 impl Cohort {
     pub(super) fn new(prefixes: Arc<[IpNet]>, dropping: bool, effects: &mut Vec<Effect>) -> Self {
-        effects.extend(prefixes.iter().copied().map(if dropping {
+        let effect = if dropping {
             Effect::Close
         } else {
             Effect::Open
-        }));
+        };
+        effects.extend(prefixes.iter().copied().map(effect));
         Self {
             prefixes,
             route: None,
             dropping,
-            probation: Some(Vec::new()),
+            probation: Some(BTreeMap::new()),
             awaits_switch: true,
             withdrawn_at: None,
         }
@@ -44,20 +50,17 @@ impl Cohort {
     }
 
     pub(super) fn count(&mut self, run: &CheckRun, outcome: Outcome) {
-        let Some(streaks) = &mut self.probation else {
-            return;
-        };
-        let known = streaks.iter().position(|(id, _)| *id == run.id);
-        let position = known.unwrap_or_else(|| {
-            streaks.push((run.id, Streak::default()));
-            streaks.len() - 1
-        });
-        streaks[position].1.count(outcome, &run.check);
+        if let Some(streaks) = &mut self.probation {
+            streaks
+                .entry(run.id)
+                .or_default()
+                .count(outcome, &run.check);
+        }
     }
 
     pub(super) fn forget(&mut self, check: CheckId) {
         if let Some(streaks) = &mut self.probation {
-            streaks.retain(|(id, _)| *id != check);
+            streaks.remove(&check);
         }
     }
 
@@ -66,13 +69,7 @@ impl Cohort {
         let Some(streaks) = self.probation.as_ref().filter(|_| !self.awaits_switch) else {
             return;
         };
-        let verdict = |at: usize, negated| {
-            streaks
-                .iter()
-                .find(|(id, _)| *id == runs[at].id)?
-                .1
-                .verdict(negated)
-        };
+        let verdict = |at: usize, negated| streaks.get(&runs[at].id)?.verdict(negated);
         if policy.evaluate(&verdict) == Some(true) {
             self.probation = None;
         }

@@ -43,6 +43,20 @@ impl Drains {
             .max_by_key(|drain| drain.withdraw)
     }
 
+    /// Moves a VIP's lock to its new name. If that has one left from an earlier VIP, the stronger stays.
+    pub fn rename(&mut self, from: &str, to: &Name) {
+        let Some(drain) = self.vips.remove(from) else {
+            return;
+        };
+        if self
+            .vips
+            .get(to)
+            .is_none_or(|left| drain.withdraw || !left.withdraw)
+        {
+            self.vips.insert(to.clone(), drain);
+        }
+    }
+
     /// Sets or lifts a VIP's lock or, without one, the node's.
     pub fn set(&mut self, vip: Option<&Name>, drain: Option<Arc<Drain>>) {
         match (vip, drain) {

@@ -1,64 +1,18 @@
 //! From a check's results to its health: rise and fall.
 
 use std::{
-    borrow::Cow,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use serde::{Deserialize, Serialize};
 
+use super::report::{Outcome, Report};
 use crate::config::Check;
 
 /// Tells one run of a check's definition from every other, so that a late result from a replaced check is ignored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CheckId(pub u64);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Pass,
-    Fail,
-    /// A failure because the host lacks the VIP's address. It says nothing of the target, so it cannot satisfy `!`.
-    NoAddress,
-    /// felis could not probe, for want of descriptors or of time to run. That is not the service's fault.
-    Unmade,
-}
-
-impl Outcome {
-    pub const RESULTS: [&str; 3] = ["pass", "fail", "unmade"];
-
-    const fn position(self) -> usize {
-        match self {
-            Self::Pass => 0,
-            Self::Fail | Self::NoAddress => 1,
-            Self::Unmade => 2,
-        }
-    }
-
-    pub const fn as_str(self) -> &'static str {
-        Self::RESULTS[self.position()]
-    }
-}
-
-/// What one probe found.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Report {
-    pub outcome: Outcome,
-    /// One line, safe to print.
-    pub detail: Cow<'static, str>,
-    pub took: Duration,
-    pub measurements: Measurements,
-}
-
-/// What some types of probe learn on the way.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Measurements {
-    pub status_code: Option<u16>,
-    /// Seconds since the Unix epoch.
-    pub certificate_expiry: Option<u64>,
-    pub round_trip: Option<Duration>,
-    pub loss_ratio: Option<f64>,
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -93,7 +47,7 @@ pub struct Streak {
     pub health: Health,
     pub passes: u32,
     pub failures: u32,
-    /// Whether the target's own word has yet to make the check unhealthy.
+    /// It is unhealthy without the target having failed: its address was missing, or it gave no verdict in time.
     is_presumed: bool,
 }
 
@@ -119,7 +73,7 @@ impl Streak {
         }
     }
 
-    /// The check's value in `checks_policy`.
+    /// The check's value in `checks_policy`. A presumed failure never helps a VIP, not even under a `!`.
     pub(super) fn verdict(&self, negated: bool) -> Option<bool> {
         match self.health {
             Health::Unknown => None,
@@ -161,7 +115,7 @@ pub struct CheckRun {
     pub streak: Streak,
     /// In the order of `Outcome::RESULTS`.
     pub totals: [u64; 3],
-    pub last: Option<(Instant, Report)>,
+    pub last: Option<Report>,
     /// Only with `detailed_metrics`.
     pub latency: Option<Box<Latency>>,
     started: Instant,
@@ -199,7 +153,7 @@ impl CheckRun {
         {
             self.streak = Streak::default();
         }
-        self.last = Some((now, report));
+        self.last = Some(report);
     }
 
     /// When a check in shadow that is still unknown counts as unhealthy.
@@ -221,18 +175,16 @@ impl CheckRun {
         let health = self.streak.health;
         match (&self.last, health) {
             (None, _) => format!("check {name} has no result yet"),
-            (Some((_, last)), Health::Unknown | Health::Unhealthy)
-                if last.outcome == Outcome::Pass =>
-            {
+            (Some(last), Health::Unknown | Health::Unhealthy) if last.outcome == Outcome::Pass => {
                 format!(
                     "check {name} has passed {} of {} times in a row",
                     self.streak.passes, self.check.rise
                 )
             }
-            (Some((_, last)), Health::Unknown) => {
+            (Some(last), Health::Unknown) => {
                 format!("check {name} has no verdict: {}", last.detail)
             }
-            (Some((_, last)), _) => format!("check {name} is {}: {}", health.as_str(), last.detail),
+            (Some(last), _) => format!("check {name} is {}: {}", health.as_str(), last.detail),
         }
     }
 }

@@ -1,32 +1,33 @@
 //! One VIP: its state, and why it is in it.
 
-use std::{sync::Arc, time::Instant};
-
-use serde::{Deserialize, Serialize};
+use std::{
+    collections::{BTreeSet, HashSet},
+    path::PathBuf,
+    sync::Arc,
+    time::Instant,
+};
 
 use super::{
-    CheckId, CheckRun, Cohort, Drain, Effect, Health, NodeConditions, Report, Shadow, cohort,
+    claim::Claim,
+    cohort::{self, Cohort},
+    drain::{Drain, Drains},
+    effect::{Effect, Notice},
+    health::{CheckId, CheckRun, Health},
+    report::Report,
+    state::VipState,
 };
-use crate::config::{FailAction, Route, Vip};
+use crate::{
+    config::{FailAction, Name, Route, Vip},
+    text::one_line,
+};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum VipState {
-    Withdrawn = 0,
-    Announced = 1,
-    Pessimized = 2,
-}
-
-impl VipState {
-    pub const ALL: [Self; 3] = [Self::Withdrawn, Self::Announced, Self::Pessimized];
-
-    pub const fn as_str(self) -> &'static str {
-        match self {
-            Self::Withdrawn => "withdrawn",
-            Self::Announced => "announced",
-            Self::Pessimized => "pessimized",
-        }
-    }
+/// What bears on every VIP.
+#[derive(Default)]
+pub(super) struct NodeConditions {
+    pub drains: Drains,
+    /// The lower-priority files that exist.
+    pub priority_files: HashSet<PathBuf>,
+    pub stopping: bool,
 }
 
 /// What decides a VIP's state.
@@ -39,10 +40,19 @@ enum Cause {
     LowerPriorityFile,
 }
 
+/// A definition that waits for its checks' verdicts.
+#[derive(Clone, Debug)]
+pub struct Shadow {
+    pub definition: Arc<Vip>,
+    /// Only the checks that the governing definition lacks.
+    pub runs: Vec<CheckRun>,
+}
+
 /// All that the engine knows of a VIP. Readers get clones of it.
 #[derive(Clone, Debug)]
 pub struct VipStatus {
-    /// The definition that governs. Its prefixes may be out of date: the cohorts hold those.
+    pub name: Name,
+    /// The definition that governs. Its name and its prefixes may be out of date: the cohorts hold the prefixes.
     pub definition: Arc<Vip>,
     /// One for each of the definition's checks, in the same order.
     pub runs: Vec<CheckRun>,
@@ -62,6 +72,7 @@ impl VipStatus {
     /// A VIP with no checks or prefixes yet: `redefine` gives it both.
     pub(super) fn new(definition: Arc<Vip>, now: Instant) -> Self {
         Self {
+            name: definition.name.clone(),
             definition,
             runs: Vec::new(),
             shadow: None,
@@ -88,17 +99,33 @@ impl VipStatus {
         self.shadow.as_ref().map_or(&[], |shadow| &shadow.runs)
     }
 
-    /// Returns whether the check is still one of this VIP's.
-    pub(super) fn record(&mut self, id: CheckId, report: Report, now: Instant) -> bool {
-        let shadows = self.shadow.iter_mut().flat_map(|shadow| &mut shadow.runs);
-        let Some(run) = self.runs.iter_mut().chain(shadows).find(|run| run.id == id) else {
-            return false;
+    pub fn all_runs(&self) -> impl Iterator<Item = &CheckRun> {
+        self.runs.iter().chain(self.shadow_runs())
+    }
+
+    /// The governing definition keeps its claims while another is in shadow, since its checks may depend on them.
+    pub(super) fn claims(&self) -> BTreeSet<Claim> {
+        let mut claims = BTreeSet::from_iter(Claim::of(&self.definition));
+        if let Some(shadow) = &self.shadow {
+            claims.extend(Claim::of(&shadow.definition));
+        }
+        claims
+    }
+
+    pub(super) fn record(&mut self, id: CheckId, report: Report, now: Instant) {
+        let shadow_runs = self.shadow.iter_mut().flat_map(|shadow| &mut shadow.runs);
+        let Some(run) = self
+            .runs
+            .iter_mut()
+            .chain(shadow_runs)
+            .find(|run| run.id == id)
+        else {
+            return;
         };
         for cohort in &mut self.cohorts {
             cohort.count(run, report.outcome);
         }
         run.record(report, now);
-        true
     }
 
     /// Brings the routes and the filter into line with all that is known.
@@ -108,134 +135,134 @@ impl VipStatus {
         now: Instant,
         effects: &mut Vec<Effect>,
     ) {
-        let definition = self.definition.clone();
-        let verdict = definition
-            .checks_policy
-            .evaluate(&|at, negated| self.runs[at].streak.verdict(negated));
-        self.health = Health::of(verdict);
-        self.drain = conditions.drains.on(&definition.name).cloned();
+        let checks_policy = &self.definition.checks_policy;
+        self.health = Health::of(
+            checks_policy.evaluate(&|at, negated| self.runs[at].streak.verdict(negated)),
+        );
+        self.drain = conditions.drains.on(&self.name).cloned();
         if self.health == Health::Healthy {
             for cohort in &mut self.cohorts {
-                cohort.try_to_earn(&definition.checks_policy, &self.runs);
+                cohort.try_to_earn(checks_policy, &self.runs);
             }
         }
 
-        let (state, route, cause) = self.decide(&definition, conditions);
+        let (state, cause) = self.decide(conditions);
+        let route = self.route_for(state).cloned();
         for cohort in &mut self.cohorts {
             // A daemon that stops keeps passing traffic until the routers have moved it.
-            let drop_after = definition
-                .policy
-                .drop_after
-                .filter(|_| !conditions.stopping || cohort.dropping);
-            cohort.converge(route, drop_after, now, effects);
+            let may_drop = !conditions.stopping || cohort.dropping;
+            let drop_after = self.definition.policy.drop_after.filter(|_| may_drop);
+            cohort.converge(route.as_ref(), drop_after, now, effects);
         }
         cohort::merge(&mut self.cohorts);
 
         self.cause = cause;
         if state != self.state {
-            let from = std::mem::replace(&mut self.state, state);
-            self.transitions[state as usize] += 1;
-            self.since = now;
-            self.transition_reason = self.reason().into();
-            let vip = definition.name.clone();
-            let reason = self.transition_reason.clone();
-            effects.push(Effect::Transition {
-                vip,
-                from,
-                to: state,
-                reason,
-            });
+            self.enter(state, now, effects);
         }
     }
 
-    fn decide<'a>(
-        &self,
-        definition: &'a Vip,
-        conditions: &NodeConditions,
-    ) -> (VipState, Option<&'a Arc<Route>>, Cause) {
-        let policy = &definition.policy;
-        let withdrawn = |cause| (VipState::Withdrawn, None, cause);
-        let lower = if self.drain.is_some() {
-            &policy.drained
-        } else {
-            &policy.lower
+    fn decide(&self, conditions: &NodeConditions) -> (VipState, Cause) {
+        let policy = &self.definition.policy;
+        let is_healthy = self.health == Health::Healthy;
+        let has_priority_file = || {
+            policy
+                .lower_priority_file
+                .as_ref()
+                .is_some_and(|path| conditions.priority_files.contains(path))
         };
-        let pessimized = |cause| (VipState::Pessimized, Some(lower), cause);
-        let healthy = self.health == Health::Healthy;
-        let earned = self.cohorts.iter().any(Cohort::has_earned);
 
         if conditions.stopping {
-            withdrawn(Cause::Stopping)
+            (VipState::Withdrawn, Cause::Stopping)
         } else if self.drain.as_ref().is_some_and(|drain| drain.withdraw) {
-            withdrawn(Cause::Drain)
-        } else if !earned {
-            withdrawn(if healthy {
+            (VipState::Withdrawn, Cause::Drain)
+        } else if !self.cohorts.iter().any(Cohort::has_earned) {
+            let cause = if is_healthy {
                 Cause::NewPrefixes
             } else {
                 Cause::Checks
-            })
-        } else if !healthy {
+            };
+            (VipState::Withdrawn, cause)
+        } else if !is_healthy {
             match policy.fail_action {
-                FailAction::Withdraw => withdrawn(Cause::Checks),
-                FailAction::LowerPriority => pessimized(Cause::Checks),
+                FailAction::Withdraw => (VipState::Withdrawn, Cause::Checks),
+                FailAction::LowerPriority => (VipState::Pessimized, Cause::Checks),
             }
         } else if self.drain.is_some() {
-            pessimized(Cause::Drain)
-        } else if policy
-            .lower_priority_file
-            .as_ref()
-            .is_some_and(|path| conditions.files.contains(path))
-        {
-            pessimized(Cause::LowerPriorityFile)
+            (VipState::Pessimized, Cause::Drain)
+        } else if has_priority_file() {
+            (VipState::Pessimized, Cause::LowerPriorityFile)
         } else {
-            (VipState::Announced, Some(&policy.normal), Cause::Checks)
+            (VipState::Announced, Cause::Checks)
         }
+    }
+
+    fn route_for(&self, state: VipState) -> Option<&Arc<Route>> {
+        let policy = &self.definition.policy;
+        match state {
+            VipState::Withdrawn => None,
+            VipState::Announced => Some(&policy.normal),
+            VipState::Pessimized if self.drain.is_some() => Some(&policy.drained),
+            VipState::Pessimized => Some(&policy.lower),
+        }
+    }
+
+    fn enter(&mut self, state: VipState, now: Instant, effects: &mut Vec<Effect>) {
+        let from = std::mem::replace(&mut self.state, state);
+        self.transitions[state as usize] += 1;
+        self.since = now;
+        self.transition_reason = self.reason().into();
+        effects.push(Effect::Notice(Notice::Transition {
+            vip: self.name.clone(),
+            from,
+            to: state,
+            reason: self.transition_reason.clone(),
+        }));
     }
 
     /// Why the VIP is in its state, as of now.
     pub fn reason(&self) -> String {
-        match (
-            self.cause,
-            &self.drain,
-            &self.definition.policy.lower_priority_file,
-        ) {
+        let priority_file = &self.definition.policy.lower_priority_file;
+        match (self.cause, &self.drain, priority_file) {
             (Cause::Stopping, ..) => "felis is stopping".into(),
             (Cause::Drain, Some(drain), _) => drain.to_string(),
             (Cause::NewPrefixes, ..) => {
                 "its prefixes are new, and have yet to earn their route".into()
             }
             (Cause::LowerPriorityFile, _, Some(path)) => {
-                format!("{} exists", crate::text::one_line(&path.to_string_lossy()))
+                format!("{} exists", one_line(&path.to_string_lossy()))
             }
             _ => self.blame_checks(),
         }
     }
 
-    /// The checks that agree with the verdict or, under a negation, all of them.
+    /// Describes the checks whose health is the VIP's. If a negated check bears on that, it describes them all.
     fn blame_checks(&self) -> String {
-        let agrees = |run: &&CheckRun| run.streak.health == self.health;
-        let plain =
+        let unless_negated =
             |at: usize, negated: bool| self.runs[at].streak.verdict(false).filter(|_| !negated);
-        let is_plain = Health::of(self.definition.checks_policy.evaluate(&plain)) == self.health;
-        let blamed: Vec<_> = match self
+        let negation_matters =
+            Health::of(self.definition.checks_policy.evaluate(&unless_negated)) != self.health;
+
+        let mut blamed: Vec<_> = self
             .runs
             .iter()
-            .filter(agrees)
-            .map(CheckRun::describe)
-            .collect::<Vec<_>>()
-        {
-            agreeing if is_plain && !agreeing.is_empty() => agreeing,
-            _ => self.runs.iter().map(CheckRun::describe).collect(),
-        };
-        blamed.join("; ")
+            .filter(|run| run.streak.health == self.health)
+            .collect();
+        if negation_matters || blamed.is_empty() {
+            blamed = self.runs.iter().collect();
+        }
+        let descriptions: Vec<_> = blamed.into_iter().map(CheckRun::describe).collect();
+        descriptions.join("; ")
     }
 
     /// When the passing of time alone next changes something.
     pub(super) fn deadline(&self) -> Option<Instant> {
+        let drop_after = self.definition.policy.drop_after;
         let closings = self
             .cohorts
             .iter()
-            .filter_map(|cohort| cohort.deadline(self.definition.policy.drop_after));
-        closings.chain(self.shadow_deadline()).min()
+            .filter_map(|cohort| cohort.deadline(drop_after));
+        let shadow_verdicts = self.shadow_runs().iter().filter_map(CheckRun::deadline);
+        closings.chain(shadow_verdicts).min()
     }
 }

@@ -1,12 +1,6 @@
-//! `manage_address`: keeps VIPs' addresses on their interfaces.
+//! Adding and removing the addresses that are this daemon's.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-    os::unix::ffi::OsStrExt,
-    path::Path,
-    time::Instant,
-};
+use std::{collections::BTreeMap, net::IpAddr, os::unix::ffi::OsStrExt, path::Path, time::Instant};
 
 use ipnet::IpNet;
 use rtnetlink::packet_route::{
@@ -14,8 +8,29 @@ use rtnetlink::packet_route::{
     address::{AddressAttribute, AddressHeaderFlags},
 };
 
-use super::{Netlink, SharedNetwork, netlink};
+use super::{
+    netlink::{self, Netlink},
+    network::{Link, Network, SharedNetwork},
+};
 use crate::config::Interface;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ManagedAddress {
+    pub interface: Interface,
+    pub address: IpAddr,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Action {
+    Add,
+    Remove,
+}
+
+struct AddressChange {
+    action: Action,
+    link: Link,
+    address: IpAddr,
+}
 
 pub struct AddressManager {
     netlink: Netlink,
@@ -24,15 +39,14 @@ pub struct AddressManager {
     /// a crash, and on no address that somebody else added.
     mark: u32,
     /// Each with the time at which it stops being wanted, if that is known.
-    pub wanted: BTreeMap<(Interface, IpAddr), Option<Instant>>,
+    wanted: BTreeMap<ManagedAddress, Option<Instant>>,
 }
 
 impl AddressManager {
-    /// Daemons that share a host have state directories of their own, and so, but for one in 65,536, marks too.
+    /// The mark comes from the state directory, which differs between daemons that share a host.
     pub fn new(netlink: Netlink, network: SharedNetwork, state_dir: &Path) -> Self {
-        let hash = state_dir
-            .as_os_str()
-            .as_bytes()
+        let bytes = state_dir.as_os_str().as_bytes();
+        let hash = bytes
             .iter()
             .fold(0_u16, |hash, byte| hash.wrapping_mul(31) ^ u16::from(*byte));
         Self {
@@ -43,67 +57,92 @@ impl AddressManager {
         }
     }
 
+    /// Wants the address on the host until that time, or for good.
+    pub fn keep(&mut self, address: ManagedAddress, until: Option<Instant>) {
+        self.wanted.insert(address, until);
+    }
+
+    pub fn forget_all(&mut self) {
+        self.wanted.clear();
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.wanted.is_empty()
+    }
+
     /// Adds what is wanted and missing, and removes what is ours and not wanted. Returns what could not be done.
     pub async fn converge(&mut self) -> Vec<String> {
         let now = Instant::now();
         self.wanted
             .retain(|_, until| until.is_none_or(|until| now < until));
-        let mut errors = BTreeSet::new();
-        let (missing, unwanted) = self.network.read(|network| {
-            let mut missing = Vec::new();
-            for (interface, address) in self.wanted.keys() {
-                match network.link(&interface.0) {
-                    Some(link) if network.find(link.index, *address).is_some() => {}
-                    Some(link) => missing.push((link.clone(), *address)),
-                    None => {
-                        errors.insert(format!(
-                            "cannot add {address}: there is no interface {interface}"
-                        ));
-                    }
-                }
-            }
-            let ours = network
-                .addresses
-                .iter()
-                .filter(|(_, about)| about.metric == self.mark);
-            let ours = ours.filter_map(|((index, address, _), _)| {
-                Some((network.link_at(*index)?.clone(), *address))
-            });
-            let is_wanted = |name: &String, address| {
-                self.wanted
-                    .contains_key(&(Interface(name.clone()), address))
+
+        let mut errors = Vec::new();
+        let changes = self
+            .network
+            .read(|network| self.differences(network, &mut errors));
+        for change in changes {
+            let verb = if change.action == Action::Add {
+                "add"
+            } else {
+                "remove"
             };
-            (
-                missing,
-                ours.filter(|(link, address)| !is_wanted(&link.name, *address))
-                    .collect::<Vec<_>>(),
-            )
-        });
-        let changes = missing
-            .into_iter()
-            .map(|change| (true, change))
-            .chain(unwanted.into_iter().map(|c| (false, c)));
-        for (add, (link, address)) in changes {
-            let verb = if add { "add" } else { "remove" };
-            let name = &link.name;
-            match self.change(add, link.index, address).await {
+            let AddressChange { link, address, .. } = &change;
+            match self.make(&change).await {
                 Ok(()) => {
-                    tracing::debug!(%address, interface = name, action = verb, "managed an address")
+                    tracing::debug!(%address, interface = link.name, action = verb, "managed an address")
                 }
                 Err(error) => {
-                    errors.insert(format!("cannot {verb} {address} on {name}: {error}"));
+                    errors.push(format!("cannot {verb} {address} on {}: {error}", link.name))
                 }
             }
         }
-        errors.into_iter().collect()
+        errors
     }
 
-    async fn change(&self, add: bool, link: u32, address: IpAddr) -> Result<(), rtnetlink::Error> {
-        let mut request =
-            self.netlink
-                .0
-                .address()
-                .add(link, address, IpNet::from(address).prefix_len());
+    fn differences(&self, network: &Network, errors: &mut Vec<String>) -> Vec<AddressChange> {
+        let mut changes = Vec::new();
+        for ManagedAddress { interface, address } in self.wanted.keys() {
+            match network.link(&interface.0) {
+                None => errors.push(format!(
+                    "cannot add {address}: there is no interface {interface}"
+                )),
+                Some(link) if network.find(link.index, *address).is_some() => {}
+                Some(link) => changes.push(AddressChange {
+                    action: Action::Add,
+                    link: link.clone(),
+                    address: *address,
+                }),
+            }
+        }
+
+        for assigned in network
+            .addresses
+            .values()
+            .filter(|assigned| assigned.metric == self.mark)
+        {
+            let Some(link) = network.link_at(assigned.link) else {
+                continue;
+            };
+            let address = assigned.ip;
+            let interface = Interface(link.name.clone());
+            if !self
+                .wanted
+                .contains_key(&ManagedAddress { interface, address })
+            {
+                changes.push(AddressChange {
+                    action: Action::Remove,
+                    link: link.clone(),
+                    address,
+                });
+            }
+        }
+        changes
+    }
+
+    async fn make(&self, change: &AddressChange) -> Result<(), rtnetlink::Error> {
+        let addresses = self.netlink.handle.address();
+        let length = IpNet::from(change.address).prefix_len();
+        let mut request = addresses.add(change.link.index, change.address, length);
         let message = request.message_mut();
         message
             .attributes
@@ -115,37 +154,26 @@ impl AddressManager {
         message
             .header
             .flags
-            .set(AddressHeaderFlags::Nodad, address.is_ipv6());
+            .set(AddressHeaderFlags::Nodad, change.address.is_ipv6());
         let message = message.clone();
-        let result = if add {
-            request.execute().await
-        } else {
-            self.netlink
-                .0
-                .address()
-                .del(message.clone())
-                .execute()
-                .await
+
+        let result = match change.action {
+            Action::Add => request.execute().await,
+            Action::Remove => addresses.del(message.clone()).execute().await,
         };
-        let already = if add {
-            libc::EEXIST
-        } else {
-            libc::EADDRNOTAVAIL
+        let (already_so, news) = match change.action {
+            Action::Add => (libc::EEXIST, RouteNetlinkMessage::NewAddress(message)),
+            Action::Remove => (
+                libc::EADDRNOTAVAIL,
+                RouteNetlinkMessage::DelAddress(message),
+            ),
         };
         match result {
-            Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -already => {
-                return Ok(());
-            }
-            result => result?,
+            // A probe may look before the kernel's own news arrives.
+            Ok(()) => self.network.change(|network| netlink::apply(network, news)),
+            Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -already_so => {}
+            Err(error) => return Err(error),
         }
-        // A probe may look before the kernel's own news arrives.
-        let news = if add {
-            RouteNetlinkMessage::NewAddress
-        } else {
-            RouteNetlinkMessage::DelAddress
-        };
-        self.network
-            .change(|network| netlink::apply(network, news(message)));
         Ok(())
     }
 }

@@ -16,11 +16,13 @@ use rtnetlink::{
 };
 use tokio::task::JoinSet;
 
-use super::{Link, Network, SharedNetwork, network::Address};
+use super::network::{AssignedAddress, Link, Network, SharedNetwork};
 
 /// A connection for requests. It lives on the runtime that opened it.
 #[derive(Clone)]
-pub struct Netlink(pub(super) Handle);
+pub struct Netlink {
+    pub(super) handle: Handle,
+}
 
 /// How packets to an address leave.
 pub struct Egress {
@@ -33,13 +35,13 @@ impl Netlink {
         let (connection, handle, _) =
             rtnetlink::new_connection().context("cannot open a netlink socket")?;
         tokio::spawn(connection);
-        Ok(Self(handle))
+        Ok(Self { handle })
     }
 
     /// Reads all interfaces and addresses into `shared`.
     pub async fn survey(&self, shared: &SharedNetwork) -> Result<()> {
         let links: Vec<_> = self
-            .0
+            .handle
             .link()
             .get()
             .execute()
@@ -50,7 +52,7 @@ impl Netlink {
         for link in links {
             apply(&mut fresh, Message::NewLink(link));
         }
-        let mut addresses = self.0.address().get().execute();
+        let mut addresses = self.handle.address().get().execute();
         while let Some(address) = addresses
             .try_next()
             .await
@@ -75,23 +77,21 @@ impl Netlink {
             query = query.source_prefix(source, host(source)).ok()?;
         }
         let mut query = query.build();
-        let chosen = self.ask(query.clone()).await?;
-        // The route itself, which shows every path of several.
+        let mut attributes = self.ask(query.clone()).await?.attributes;
+
+        // That was the one path that the kernel chose. The route itself shows every path of several.
         query.header.flags |= RouteFlags::FibMatch;
-        let paths = self
-            .ask(query)
-            .await
-            .into_iter()
-            .flat_map(|route| route.attributes);
+        if let Some(route) = self.ask(query).await {
+            let is_multipath =
+                |attribute: &RouteAttribute| matches!(attribute, RouteAttribute::MultiPath(_));
+            attributes.extend(route.attributes.into_iter().filter(is_multipath));
+        }
+
         let mut egress = Egress {
             interfaces: Vec::new(),
             source,
         };
-        for attribute in chosen
-            .attributes
-            .into_iter()
-            .chain(paths.filter(|a| matches!(a, RouteAttribute::MultiPath(_))))
-        {
+        for attribute in attributes {
             match attribute {
                 RouteAttribute::Oif(index) => egress.interfaces.push(index),
                 RouteAttribute::MultiPath(paths) => {
@@ -112,7 +112,13 @@ impl Netlink {
     }
 
     async fn ask(&self, query: RouteMessage) -> Option<RouteMessage> {
-        self.0.route().get(query).execute().try_next().await.ok()?
+        self.handle
+            .route()
+            .get(query)
+            .execute()
+            .try_next()
+            .await
+            .ok()?
     }
 }
 
@@ -172,17 +178,21 @@ pub(super) fn apply(network: &mut Network, message: Message) {
     };
     match message {
         Message::NewLink(message) if is_device(&message) => {
-            network
-                .links
-                .extend(link(&message).map(|link| (link.index, link)));
+            if let Some(link) = link(&message) {
+                network.links.insert(link.index, link);
+            }
         }
         Message::DelLink(message) if is_device(&message) => {
             network.links.remove(&message.header.index);
         }
-        Message::NewAddress(message) => network.addresses.extend(address(&message)),
+        Message::NewAddress(message) => {
+            if let Some(assigned) = address(&message) {
+                network.addresses.insert(assigned.key(), assigned);
+            }
+        }
         Message::DelAddress(message) => {
-            if let Some((key, _)) = address(&message) {
-                network.addresses.remove(&key);
+            if let Some(assigned) = address(&message) {
+                network.addresses.remove(&assigned.key());
             }
         }
         _ => {}
@@ -190,13 +200,13 @@ pub(super) fn apply(network: &mut Network, message: Message) {
 }
 
 fn link(message: &LinkMessage) -> Option<Link> {
-    let name = message.attributes.iter().find_map(|a| {
-        if let LinkAttribute::IfName(name) = a {
-            Some(name)
-        } else {
-            None
-        }
-    })?;
+    let name = message
+        .attributes
+        .iter()
+        .find_map(|attribute| match attribute {
+            LinkAttribute::IfName(name) => Some(name),
+            _ => None,
+        })?;
     Some(Link {
         index: message.header.index,
         name: name.clone(),
@@ -212,7 +222,7 @@ fn link(message: &LinkMessage) -> Option<Link> {
     })
 }
 
-fn address(message: &AddressMessage) -> Option<((u32, IpAddr, u8), Address)> {
+fn address(message: &AddressMessage) -> Option<AssignedAddress> {
     let mut ip = None;
     let mut metric = 0;
     for attribute in &message.attributes {
@@ -224,12 +234,12 @@ fn address(message: &AddressMessage) -> Option<((u32, IpAddr, u8), Address)> {
             _ => {}
         }
     }
-    let tentative = message
-        .header
-        .flags
-        .intersects(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed);
-    Some((
-        (message.header.index, ip?, message.header.prefix_len),
-        Address { tentative, metric },
-    ))
+    let unusable = AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed;
+    Some(AssignedAddress {
+        link: message.header.index,
+        ip: ip?,
+        prefix_length: message.header.prefix_len,
+        is_tentative: message.header.flags.intersects(unusable),
+        metric,
+    })
 }

@@ -3,14 +3,14 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6},
     sync::Arc,
 };
 
 use ipnet::IpNet;
 use tokio::sync::watch;
 
-use crate::config::{Interface, ScopedAddress, is_link_local};
+use crate::config::{Interface, ScopedAddress, host_address, is_link_local};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Link {
@@ -21,18 +21,50 @@ pub struct Link {
     pub has_ethernet_header: bool,
 }
 
+/// An address on an interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Address {
+pub(super) struct AssignedAddress {
+    pub link: u32,
+    pub ip: IpAddr,
+    pub prefix_length: u8,
     /// Duplicate address detection has not cleared it.
-    pub tentative: bool,
+    pub is_tentative: bool,
     pub metric: u32,
+}
+
+/// Sorts addresses by interface, and then in their own order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct AddressKey {
+    link: u32,
+    ip: IpAddr,
+    prefix_length: u8,
+}
+
+impl AssignedAddress {
+    pub fn key(&self) -> AddressKey {
+        AddressKey {
+            link: self.link,
+            ip: self.ip,
+            prefix_length: self.prefix_length,
+        }
+    }
+
+    fn subnet_contains(&self, address: IpAddr) -> bool {
+        IpNet::new(self.ip, self.prefix_length).is_ok_and(|subnet| subnet.contains(&address))
+    }
+}
+
+/// The two ends of a connection to a neighbor.
+pub struct Endpoints {
+    pub remote: SocketAddr,
+    /// What to bind. Its port is 0, and its address may be unspecified.
+    pub local: SocketAddr,
 }
 
 #[derive(Debug, Default)]
 pub struct Network {
     pub(super) links: BTreeMap<u32, Link>,
-    /// By interface, address and prefix length.
-    pub(super) addresses: BTreeMap<(u32, IpAddr, u8), Address>,
+    pub(super) addresses: BTreeMap<AddressKey, AssignedAddress>,
     vips: HashSet<IpNet>,
     vip_lengths: BTreeSet<u8>,
 }
@@ -48,28 +80,40 @@ impl Network {
 
     /// Whether the filter may drop packets to this address.
     pub fn is_vip(&self, address: IpAddr) -> bool {
-        let covering = self
+        let mut covering = self
             .vip_lengths
             .iter()
             .filter_map(|length| IpNet::new(address, *length).ok());
-        covering
-            .into_iter()
-            .any(|prefix| self.vips.contains(&prefix.trunc()))
+        covering.any(|prefix| self.vips.contains(&prefix.trunc()))
     }
 
-    fn within(
+    fn is_host_vip(&self, address: IpAddr) -> bool {
+        self.vips.contains(&address.into())
+    }
+
+    fn between(
         &self,
         link: u32,
-        from: IpAddr,
-        to: IpAddr,
-    ) -> impl Iterator<Item = (IpAddr, u8, &Address)> {
+        first: IpAddr,
+        last: IpAddr,
+    ) -> impl Iterator<Item = &AssignedAddress> {
+        let first = AddressKey {
+            link,
+            ip: first,
+            prefix_length: 0,
+        };
+        let last = AddressKey {
+            link,
+            ip: last,
+            prefix_length: u8::MAX,
+        };
         self.addresses
-            .range((link, from, 0)..=(link, to, u8::MAX))
-            .map(|((_, ip, length), about)| (*ip, *length, about))
+            .range(first..=last)
+            .map(|(_, assigned)| assigned)
     }
 
-    fn all_on(&self, link: u32) -> impl Iterator<Item = (IpAddr, u8, &Address)> {
-        self.within(
+    fn all_on(&self, link: u32) -> impl Iterator<Item = &AssignedAddress> {
+        self.between(
             link,
             Ipv4Addr::UNSPECIFIED.into(),
             Ipv6Addr::from_bits(u128::MAX).into(),
@@ -77,32 +121,42 @@ impl Network {
     }
 
     pub fn addresses_on(&self, link: u32) -> impl Iterator<Item = IpAddr> {
-        self.all_on(link).map(|(ip, ..)| ip)
+        self.all_on(link).map(|assigned| assigned.ip)
     }
 
-    pub(super) fn find(&self, link: u32, address: IpAddr) -> Option<&Address> {
-        self.within(link, address, address)
-            .next()
-            .map(|(.., about)| about)
+    pub(super) fn find(&self, link: u32, address: IpAddr) -> Option<&AssignedAddress> {
+        self.between(link, address, address).next()
+    }
+
+    fn link_with(&self, address: IpAddr) -> Option<u32> {
+        self.links
+            .keys()
+            .copied()
+            .find(|link| self.find(*link, address).is_some())
     }
 
     /// Fails, saying why, unless the host or the interface has a usable address in `prefix`.
     pub fn require(&self, prefix: IpNet, interface: Option<&Interface>) -> Result<(), String> {
-        let links = self
+        let mut is_tentative = false;
+        for link in self
             .links
             .values()
-            .filter(|link| interface.is_none_or(|wanted| link.name == wanted.0));
-        let mut found = links
-            .flat_map(|link| self.within(link.index, prefix.network(), prefix.broadcast()))
-            .peekable();
-        let is_there = found.peek().is_some();
-        if found.any(|(.., about)| !about.tentative) {
-            return Ok(());
+            .filter(|link| interface.is_none_or(|wanted| link.name == wanted.0))
+        {
+            for assigned in self.between(link.index, prefix.network(), prefix.broadcast()) {
+                if !assigned.is_tentative {
+                    return Ok(());
+                }
+                is_tentative = true;
+            }
         }
-        let what = crate::config::host_address(&prefix)
-            .map_or_else(|| format!("an address in {prefix}"), |ip| ip.to_string());
+
+        let what = match host_address(&prefix) {
+            Some(address) => address.to_string(),
+            None => format!("an address in {prefix}"),
+        };
         Err(match interface {
-            _ if is_there => format!("{what} is still tentative"),
+            _ if is_tentative => format!("{what} is still tentative"),
             Some(interface) => format!("{interface} does not have {what}"),
             None => format!("this host does not have {what}"),
         })
@@ -110,110 +164,101 @@ impl Network {
 
     /// Whether packets to this address stay in the host, and so never meet the filter.
     pub fn is_local(&self, address: IpAddr) -> bool {
-        address.is_loopback()
-            || self
-                .links
-                .keys()
-                .any(|link| self.find(*link, address).is_some())
+        address.is_loopback() || self.link_with(address).is_some()
     }
 
     /// The addresses that are the host's own and no VIP's, and that other hosts can use.
     fn plain(&self, link: u32) -> impl Iterator<Item = IpAddr> {
-        let usable = self
+        let ready = self
             .all_on(link)
-            .filter(|(ip, _, about)| !about.tentative && !ip.is_loopback() && !is_link_local(*ip));
-        usable
-            .filter(|(ip, ..)| !self.vips.contains(&IpNet::from(*ip)))
-            .map(|(ip, ..)| ip)
+            .filter(|assigned| !assigned.is_tentative)
+            .map(|assigned| assigned.ip);
+        ready.filter(|ip| !ip.is_loopback() && !is_link_local(*ip) && !self.is_host_vip(*ip))
     }
 
     /// The first plain address of each family on the interface that has `local`.
     pub fn beside(&self, local: SocketAddr) -> impl Iterator<Item = IpAddr> {
         let link = match local {
             SocketAddr::V6(local) if local.scope_id() != 0 => Some(local.scope_id()),
-            _ => self
-                .links
-                .keys()
-                .copied()
-                .find(|link| self.find(*link, local.ip()).is_some()),
+            _ => self.link_with(local.ip()),
         };
-        [true, false]
-            .into_iter()
-            .filter_map(move |is_ipv4| self.plain(link?).find(|ip| ip.is_ipv4() == is_ipv4))
+        let ipv4 = link.and_then(|link| self.plain(link).find(IpAddr::is_ipv4));
+        let ipv6 = link.and_then(|link| self.plain(link).find(IpAddr::is_ipv6));
+        ipv4.into_iter().chain(ipv6)
     }
 
-    /// A source for packets to `target` whose replies the filter does not drop: by preference one on the target's
-    /// subnet, then one on a real interface.
+    /// A source for packets to `target` whose replies the filter does not drop. One on the target's subnet is best,
+    /// and then one on a real interface.
     pub fn plain_source(&self, target: IpAddr) -> Option<IpAddr> {
-        let candidates = |loopback: bool| {
+        let candidates = |on_loopback: bool| {
             let links = self
                 .links
                 .values()
-                .filter(move |link| link.is_up && link.is_loopback == loopback);
-            let addresses = links
+                .filter(move |link| link.is_up && link.is_loopback == on_loopback);
+            links
                 .flat_map(|link| self.plain(link.index))
-                .filter(|ip| ip.is_ipv4() == target.is_ipv4());
-            addresses.filter(move |ip| !loopback || !self.is_vip(*ip))
+                .filter(|ip| ip.is_ipv4() == target.is_ipv4())
         };
-        let on_subnet = self
-            .subnets()
-            .find(|(ip, subnet)| subnet.contains(&target) && !self.vips.contains(&(*ip).into()));
-        on_subnet
-            .map(|(ip, _)| ip)
-            .or_else(|| candidates(false).chain(candidates(true)).next())
+        self.on_subnet_of(target)
+            .find(|ip| !self.is_host_vip(*ip))
+            .or_else(|| candidates(false).next())
+            .or_else(|| candidates(true).find(|ip| !self.is_vip(*ip)))
     }
 
-    fn subnets(&self) -> impl Iterator<Item = (IpAddr, IpNet)> {
-        let addresses = self
-            .links
-            .values()
-            .filter(|link| !link.is_loopback)
-            .flat_map(|link| self.all_on(link.index));
-        addresses.filter_map(|(ip, length, _)| Some((ip, IpNet::new(ip, length).ok()?)))
+    /// This host's addresses, on real interfaces, whose subnets hold `target`.
+    fn on_subnet_of(&self, target: IpAddr) -> impl Iterator<Item = IpAddr> {
+        let links = self.links.values().filter(|link| !link.is_loopback);
+        let addresses = links.flat_map(|link| self.all_on(link.index));
+        addresses
+            .filter(move |assigned| assigned.subnet_contains(target))
+            .map(|assigned| assigned.ip)
     }
 
     pub fn is_on_link(&self, address: IpAddr) -> bool {
-        self.is_local(address) || self.subnets().any(|(_, subnet)| subnet.contains(&address))
+        self.is_local(address) || self.on_subnet_of(address).next().is_some()
     }
 
-    /// The remote address of a connection to a neighbor, and the local one to bind.
-    pub fn path(
+    pub fn endpoints(
         &self,
         to: &ScopedAddress,
         port: u16,
         from: Option<IpAddr>,
-    ) -> io::Result<(SocketAddr, SocketAddr)> {
-        let index = |interface: &Interface| {
-            self.link(&interface.0)
-                .map(|link| link.index)
-                .ok_or(io::ErrorKind::NetworkDown)
-        };
-        let scope = to.interface.as_ref().map(index).transpose()?.unwrap_or(0);
+    ) -> io::Result<Endpoints> {
+        let scope = self.scope_of(to).ok_or(io::ErrorKind::NetworkDown)?;
         let scoped = |ip, port| match ip {
-            IpAddr::V6(v6) if is_link_local(ip) => {
-                std::net::SocketAddrV6::new(v6, port, 0, scope).into()
-            }
+            IpAddr::V6(v6) if is_link_local(ip) => SocketAddrV6::new(v6, port, 0, scope).into(),
             _ => SocketAddr::new(ip, port),
         };
-        let any = if to.ip.is_ipv4() {
-            Ipv4Addr::UNSPECIFIED.into()
-        } else {
-            Ipv6Addr::UNSPECIFIED.into()
-        };
-        Ok((scoped(to.ip, port), scoped(from.unwrap_or(any), 0)))
+        let from = from.unwrap_or_else(|| unspecified_like(to.ip));
+        Ok(Endpoints {
+            remote: scoped(to.ip, port),
+            local: scoped(from, 0),
+        })
     }
 
     /// Whether `remote` is `address`, on the right link.
-    pub fn is(&self, address: &ScopedAddress, remote: SocketAddr) -> bool {
-        address.ip == remote.ip()
-            && self
-                .path(address, remote.port(), None)
-                .is_ok_and(|(expected, _)| match (expected, remote) {
-                    (SocketAddr::V6(expected), SocketAddr::V6(remote)) => {
-                        expected.scope_id() == remote.scope_id()
-                    }
-                    _ => true,
-                })
+    pub fn is_same_host(&self, address: &ScopedAddress, remote: SocketAddr) -> bool {
+        let scope = match remote {
+            SocketAddr::V4(_) => 0,
+            SocketAddr::V6(remote) => remote.scope_id(),
+        };
+        address.ip == remote.ip() && self.scope_of(address) == Some(scope)
+    }
+
+    /// 0 for an address that needs no interface, and `None` if its interface is missing.
+    fn scope_of(&self, address: &ScopedAddress) -> Option<u32> {
+        match &address.interface {
+            Some(interface) => self.link(&interface.0).map(|link| link.index),
+            None => Some(0),
+        }
+    }
+}
+
+/// The wildcard address of the same family.
+pub fn unspecified_like(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
     }
 }
 
@@ -239,7 +284,7 @@ impl SharedNetwork {
         let mut vips: HashSet<_> = prefixes.collect();
         let lengths = vips.iter().map(IpNet::prefix_len).collect();
         self.change(|network| {
-            // The old set is freed after the lock is.
+            // Swapped, so that the old set is freed outside the lock.
             std::mem::swap(&mut network.vips, &mut vips);
             network.vip_lengths = lengths;
         });

@@ -4,7 +4,7 @@
 use std::io;
 
 use anyhow::{Context, Result};
-use tokio::runtime::Runtime;
+use tokio::{runtime::Runtime, sync::oneshot};
 
 /// A runtime for one thread.
 pub fn runtime() -> io::Result<Runtime> {
@@ -21,6 +21,39 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
         .spawn(work)
         .map(drop)
         .context("cannot start a thread")
+}
+
+/// A thread that can be told to stop, and waited for.
+pub struct Worker {
+    stop: Option<oneshot::Sender<()>>,
+    ended: oneshot::Receiver<Result<()>>,
+}
+
+impl Worker {
+    /// `work` should return soon after its argument resolves.
+    pub fn spawn(
+        name: &str,
+        work: impl FnOnce(oneshot::Receiver<()>) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
+        let (stop, stopped) = oneshot::channel();
+        let (result, ended) = oneshot::channel();
+        spawn(name, move || {
+            result.send(work(stopped)).ok();
+        })?;
+        Ok(Self {
+            stop: Some(stop),
+            ended,
+        })
+    }
+
+    pub async fn ended(&mut self) -> Result<()> {
+        (&mut self.ended).await?
+    }
+
+    pub async fn stop(mut self) -> Result<()> {
+        self.stop.take();
+        self.ended().await
+    }
 }
 
 /// Asks for short time slices. From Linux 6.12 on, this thread then runs as it wakes, rather than when a busy

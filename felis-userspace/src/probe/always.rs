@@ -1,13 +1,19 @@
 //! `always`: for a node's own address.
 
-use futures_util::future::BoxFuture;
+use std::sync::Arc;
 
-use super::{Attempt, Detail, ProbeError, Prober};
+use super::{
+    cache::BuildCache,
+    prober::{Attempt, Built, Prober, Probing},
+};
+use crate::config::Always;
 
-pub struct Always;
+pub(super) fn build(_: Arc<Always>, _: &mut BuildCache) -> Built {
+    Ok(Box::new(Always))
+}
 
 impl Prober for Always {
-    fn measure<'a>(&'a mut self, _: &'a mut Attempt) -> BoxFuture<'a, Result<Detail, ProbeError>> {
+    fn probe<'a>(&'a mut self, _: &'a mut Attempt) -> Probing<'a> {
         Box::pin(async { Ok("always passes".into()) })
     }
 

@@ -5,25 +5,54 @@ use std::{
     os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     process::Stdio,
+    sync::Arc,
     time::Duration,
 };
 
-use futures_util::future::BoxFuture;
 use rustix::{
     fs::{Access, access},
     process::{Pid, Signal, WaitOptions, kill_process_group, waitpgid},
 };
 use tokio::{io::AsyncReadExt, net::unix::pipe, process::Child};
 
-use super::{Attempt, Detail, ProbeError, Prober, failed, helper};
+use super::{
+    cache::BuildCache,
+    error::{Detail, ProbeError, failed},
+    helper,
+    prober::{Attempt, Built, Prober, Probing},
+};
 use crate::{
     config::{self, Secret, Unbuildable, limits},
     text::one_line,
 };
 
-pub struct Exec {
-    spec: config::Exec,
+struct Exec {
+    spec: Arc<config::Exec>,
     program: PathBuf,
+}
+
+pub(super) fn build(spec: Arc<config::Exec>, _: &mut BuildCache) -> Built {
+    let program = find_program(&spec.program).map_err(|reason| Unbuildable {
+        key: "command",
+        reason,
+    })?;
+    Ok(Box::new(Exec { spec, program }))
+}
+
+fn find_program(name: &str) -> Result<PathBuf, String> {
+    let is_program = |path: &Path| path.is_file() && access(path, Access::EXEC_OK).is_ok();
+    let found = if name.contains('/') {
+        Some(PathBuf::from(name)).filter(|path| is_program(path))
+    } else {
+        std::env::split_paths(&search_path())
+            .map(|directory| directory.join(name))
+            .find(|path| is_program(path))
+    };
+    found.ok_or_else(|| match name.split_once(' ') {
+        // What follows the space may be a password.
+        Some((first, _)) => format!("no shell splits `{first} …` into words; give them as a list"),
+        None => format!("there is no program `{name}` that felis may run"),
+    })
 }
 
 fn search_path() -> std::ffi::OsString {
@@ -32,35 +61,6 @@ fn search_path() -> std::ffi::OsString {
 }
 
 impl Exec {
-    pub fn new(spec: config::Exec) -> Result<Self, Unbuildable> {
-        let name = &spec.program;
-        let candidates: Vec<PathBuf> = if name.contains('/') {
-            vec![name.into()]
-        } else {
-            std::env::split_paths(&search_path())
-                .map(|directory| directory.join(name))
-                .collect()
-        };
-        let is_program = |path: &Path| path.is_file() && access(path, Access::EXEC_OK).is_ok();
-        let program = candidates
-            .into_iter()
-            .find(|path| is_program(path))
-            .ok_or_else(|| {
-                let reason = match name.split_once(' ') {
-                    // What follows the space may be a password.
-                    Some((first, _)) => {
-                        format!("no shell splits `{first} …` into words; give them as a list")
-                    }
-                    None => format!("there is no program `{name}` that felis may run"),
-                };
-                Unbuildable {
-                    key: "command",
-                    reason,
-                }
-            })?;
-        Ok(Self { spec, program })
-    }
-
     fn spawn(&self) -> io::Result<(ProcessGroup, pipe::Receiver)> {
         let (output, input) = io::pipe()?;
         let prefixes: Vec<_> = self.spec.prefixes.iter().map(ToString::to_string).collect();
@@ -119,10 +119,7 @@ impl Exec {
 }
 
 impl Prober for Exec {
-    fn measure<'a>(
-        &'a mut self,
-        attempt: &'a mut Attempt,
-    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
+    fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
         attempt.doing = "running the command";
         Box::pin(self.run())
     }

@@ -15,40 +15,40 @@ use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
 
-use super::{Attempt, Detail, ProbeError, Prober, failed, http::cause, net, tls};
+use super::{
+    cache::BuildCache,
+    error::{Detail, ProbeError, cause, failed},
+    prober::{Attempt, Built, Prober, Probing},
+    resolve, tls,
+};
 use crate::{
-    config::{self, Endpoint, GrpcCall, Unbuildable, limits},
+    config::{self, Endpoint, GrpcCall, limits},
     sync::lock,
 };
 
-pub struct Grpc {
+struct Grpc {
     spec: Arc<config::Grpc>,
     tls: Option<tls::Client>,
 }
 
+pub(super) fn build(spec: Arc<config::Grpc>, cache: &mut BuildCache) -> Built {
+    let tls = spec
+        .tls
+        .as_ref()
+        .map(|tls| cache.tls.client(tls, "h2"))
+        .transpose()?;
+    Ok(Box::new(Grpc { spec, tls }))
+}
+
 impl Prober for Grpc {
-    fn measure<'a>(
-        &'a mut self,
-        attempt: &'a mut Attempt,
-    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
-        Box::pin(self.probe(attempt))
+    fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
+        Box::pin(self.call(attempt))
     }
 }
 
 impl Grpc {
-    pub fn new(spec: Arc<config::Grpc>, tls: &mut tls::Configs) -> Result<Self, Unbuildable> {
-        Ok(Self {
-            tls: spec
-                .tls
-                .as_ref()
-                .map(|spec| tls.client(spec, "h2"))
-                .transpose()?,
-            spec,
-        })
-    }
-
-    async fn probe(&self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
-        let stream = net::connect(&self.spec.server, attempt).await?;
+    async fn call(&self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
+        let stream = resolve::connect(&self.spec.server, attempt).await?;
         stream.set_nodelay(true).ok();
         let stream = TokioIo::new(tls::secure(self.tls.as_ref(), stream, attempt).await?);
         attempt.doing = "waiting for the gRPC reply";

@@ -10,6 +10,7 @@ use rustix::{
     thread::CapabilitySet,
 };
 
+use super::jq_filter;
 use crate::host::privileges;
 
 /// The first argument that makes this program a helper.
@@ -33,7 +34,7 @@ pub(super) fn command(role: &str) -> tokio::process::Command {
 /// `arguments` are those after the marker.
 pub fn main(arguments: &[OsString]) -> ExitCode {
     let result = disinherit().and_then(|()| match arguments {
-        [role] if role == JQ => super::jq::serve(),
+        [role] if role == JQ => jq_filter::serve(),
         [role, program, arguments @ ..] if role == EXEC => {
             Err(std::process::Command::new(program).args(arguments).exec())
         }

@@ -16,13 +16,34 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{Attempt, Detail, ProbeError, Prober, failed, jq, net, tls};
-use crate::config::{self, Endpoint, Proxy, Unbuildable, limits};
+use super::{
+    cache::BuildCache,
+    error::{Detail, ProbeError, cause, failed},
+    prober::{Attempt, Built, Prober, Probing},
+    resolve, tls,
+};
+use crate::config::{self, Endpoint, Proxy, limits};
 
-pub struct Http {
+struct Http {
     spec: Arc<config::Http>,
     tls: Option<tls::Client>,
     kept: Option<Connection>,
+}
+
+pub(super) fn build(spec: Arc<config::Http>, cache: &mut BuildCache) -> Built {
+    if let Some(filter) = &spec.jq {
+        cache.jq.verify(filter)?;
+    }
+    let tls = spec
+        .tls
+        .as_ref()
+        .map(|tls| cache.tls.client(tls, "http/1.1"))
+        .transpose()?;
+    Ok(Box::new(Http {
+        spec,
+        tls,
+        kept: None,
+    }))
 }
 
 struct Connection {
@@ -34,11 +55,8 @@ struct Connection {
 }
 
 impl Prober for Http {
-    fn measure<'a>(
-        &'a mut self,
-        attempt: &'a mut Attempt,
-    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
-        Box::pin(self.probe(attempt))
+    fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
+        Box::pin(self.fetch(attempt))
     }
 
     fn holds_connection(&self) -> bool {
@@ -50,28 +68,7 @@ impl Http {
     /// About how long a connection is kept. A new one looks up the host's name and sees its certificate again.
     const CONNECTION_LIFE: Duration = Duration::from_mins(1);
 
-    pub fn new(
-        spec: Arc<config::Http>,
-        tls: &mut tls::Configs,
-        jq: &mut jq::Compiler,
-    ) -> Result<Self, Unbuildable> {
-        spec.jq
-            .as_deref()
-            .map(|filter| jq.verify(filter))
-            .transpose()?;
-        let tls = spec
-            .tls
-            .as_ref()
-            .map(|spec| tls.client(spec, "http/1.1"))
-            .transpose()?;
-        Ok(Self {
-            spec,
-            tls,
-            kept: None,
-        })
-    }
-
-    async fn probe(&mut self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
+    async fn fetch(&mut self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
         let kept = self
             .kept
             .take()
@@ -133,7 +130,7 @@ async fn connect(
     tls: Option<&tls::Client>,
     attempt: &mut Attempt,
 ) -> Result<Connection, ProbeError> {
-    let mut stream = net::connect(
+    let mut stream = resolve::connect(
         spec.proxy
             .as_ref()
             .map_or(&spec.server, |proxy| &proxy.server),
@@ -198,14 +195,6 @@ async fn drive<T>(driver: &mut BoxFuture<'static, ()>, work: impl Future<Output 
     .await
 }
 
-/// The innermost error, which is the one that says something.
-pub(super) fn cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source())
-        .last()
-        .unwrap_or(error)
-        .to_string()
-}
-
 /// RFC 9110, section 9.3.6. In TLS the client speaks first, so nothing can follow the proxy's reply.
 async fn tunnel(
     stream: &mut TcpStream,
@@ -261,7 +250,7 @@ async fn search(spec: &Arc<config::Http>, body: &Bytes) -> Result<(), ProbeError
         } else if spec
             .regex
             .as_ref()
-            .is_some_and(|regex| !regex.0.is_match(body))
+            .is_some_and(|regex| !regex.is_match(body))
         {
             failed("the body does not match `response_regex`")
         } else {

@@ -1,91 +1,22 @@
 //! `response_jq`. A filter can loop or allocate without end, and cannot be interrupted, so it runs in a helper
 //! process with a memory limit, which is killed at the timeout and otherwise kept for the next.
 
-use std::{
-    collections::{HashMap, HashSet},
-    io::{self, BufRead, Read, Write},
-    process::Stdio,
-    sync::Mutex,
-};
+use std::{io, process::Stdio, sync::Mutex};
 
-use jaq_core::{
-    Ctx, Vars,
-    data::JustLut,
-    load::{Arena, File, Loader},
-};
-use jaq_json::Val;
-use rustix::process::{Resource, Rlimit, setrlimit};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     process::{Child, ChildStdin, ChildStdout},
     sync::Semaphore,
 };
 
-use super::{ProbeError, failed, helper};
-use crate::{config::Unbuildable, sync::lock, text::one_line};
+use super::{
+    error::{ProbeError, failed},
+    helper,
+};
+use crate::sync::lock;
 
-type Filter = jaq_core::Filter<JustLut<Val>>;
-
-const MOST_FILTER_BYTES: usize = 4096;
-const MOST_WORKER_BYTES: u64 = 256 << 20;
 const MOST_WORKERS: usize = 32;
 const MOST_IDLE_WORKERS: usize = 4;
-
-fn compile(code: &str) -> Result<Filter, String> {
-    let arena = Arena::default();
-    let loader = Loader::new(
-        jaq_core::defs()
-            .chain(jaq_std::defs())
-            .chain(jaq_json::defs()),
-    );
-    let modules = loader
-        .load(&arena, File { code, path: () })
-        .map_err(|_| "not a valid jq filter")?;
-    let functions = jaq_core::funs()
-        .chain(jaq_std::funs())
-        .chain(jaq_json::funs());
-    jaq_core::Compiler::default()
-        .with_funs(functions)
-        .compile(modules)
-        .map_err(|errors| {
-            let names = errors
-                .iter()
-                .flat_map(|(_, errors)| errors)
-                .map(|(name, _)| *name);
-            format!("jq has no `{}`", names.collect::<Vec<_>>().join("`, `"))
-        })
-}
-
-/// Tries each filter once, when the file is read.
-#[derive(Default)]
-pub struct Compiler(HashSet<String>);
-
-impl Compiler {
-    pub fn verify(&mut self, filter: &str) -> Result<(), Unbuildable> {
-        if self.0.contains(filter) {
-            return Ok(());
-        }
-        let code = filter.to_owned();
-        let result = if code.len() > MOST_FILTER_BYTES {
-            Err("past the limit of 4,096 bytes for a jq filter".into())
-        } else {
-            // The parser recurses as deep as the filter is long.
-            let thread = std::thread::Builder::new()
-                .stack_size(256 << 20)
-                .spawn(move || compile(&code).map(drop));
-            thread.map_or_else(
-                |error| Err(error.to_string()),
-                |thread| thread.join().unwrap_or(Ok(())),
-            )
-        };
-        result.map_err(|reason| Unbuildable {
-            key: "response_jq",
-            reason,
-        })?;
-        self.0.insert(filter.to_owned());
-        Ok(())
-    }
-}
 
 struct Worker {
     _process: Child,
@@ -155,70 +86,5 @@ impl Worker {
             requests,
             replies: BufReader::new(replies),
         })
-    }
-}
-
-/// The helper's side. A request is a line with two lengths, the filter, and the body. A reply is a line with what is
-/// wrong, or an empty one.
-pub(super) fn serve() -> io::Result<()> {
-    for (resource, most) in [(Resource::Data, MOST_WORKER_BYTES), (Resource::Core, 0)] {
-        setrlimit(
-            resource,
-            Rlimit {
-                current: Some(most),
-                maximum: Some(most),
-            },
-        )?;
-    }
-    // A filter that spins must not take the daemon's processor.
-    rustix::process::nice(10)?;
-    let mut input = io::stdin().lock();
-    let mut filters = HashMap::new();
-    loop {
-        let mut lengths = String::new();
-        if input.read_line(&mut lengths)? == 0 {
-            return Ok(());
-        }
-        let mut lengths = lengths
-            .split_whitespace()
-            .map(|length| length.parse().unwrap_or(0));
-        let mut code = String::new();
-        let mut body = Vec::new();
-        input
-            .by_ref()
-            .take(lengths.next().unwrap_or(0))
-            .read_to_string(&mut code)?;
-        input
-            .by_ref()
-            .take(lengths.next().unwrap_or(0))
-            .read_to_end(&mut body)?;
-        if filters.len() > 256 {
-            filters.clear();
-        }
-        let filter = filters.entry(code).or_insert_with_key(|code| compile(code));
-        let problem = filter
-            .as_ref()
-            .map_err(String::clone)
-            .and_then(|filter| apply(filter, &body))
-            .err();
-        writeln!(io::stdout(), "{}", one_line(&problem.unwrap_or_default()))?;
-    }
-}
-
-fn apply(filter: &Filter, body: &[u8]) -> Result<(), String> {
-    let json = jaq_json::read::parse_single(body)
-        .map_err(|error| format!("the body is not JSON: {error}"))?;
-    match filter
-        .id
-        .run((Ctx::<JustLut<Val>>::new(&filter.lut, Vars::new([])), json))
-        .next()
-    {
-        Some(Ok(Val::Bool(true))) => Ok(()),
-        Some(Ok(other)) => Err(format!("`response_jq` gave {other}, expected true")),
-        Some(Err(exception)) => match exception.get_err() {
-            Ok(error) => Err(format!("`response_jq` failed: {error}")),
-            Err(_) => Err("`response_jq` halted".into()),
-        },
-        None => Err("`response_jq` gave nothing, expected true".into()),
     }
 }

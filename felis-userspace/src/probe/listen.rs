@@ -2,15 +2,27 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, Read, Write},
+    io::{self, BufRead, BufReader},
     net::{IpAddr, Ipv6Addr, SocketAddr},
     path::Path,
+    sync::Arc,
 };
 
-use futures_util::future::BoxFuture;
-use socket2::{Domain, Socket, Type};
+use netlink_packet_sock_diag::{
+    SockDiagMessage,
+    constants::{AF_INET6, IPPROTO_TCP, IPPROTO_UDP},
+    inet::{ExtensionFlags, InetRequest, SocketId, StateFlags, nlas::Nla},
+};
+use rtnetlink::{
+    packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload},
+    sys::{Socket, protocols::NETLINK_SOCK_DIAG},
+};
 
-use super::{Attempt, Detail, ProbeError, Prober, failed};
+use super::{
+    cache::BuildCache,
+    error::{Detail, ProbeError, failed},
+    prober::{Attempt, Built, Prober, Probing},
+};
 use crate::config::{Listen, Transport};
 
 /// The kernel's states of a listening TCP socket and of a UDP socket that hears from anyone.
@@ -21,11 +33,12 @@ const fn waiting_state(transport: Transport) -> u8 {
     }
 }
 
-impl Prober for Listen {
-    fn measure<'a>(
-        &'a mut self,
-        attempt: &'a mut Attempt,
-    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
+pub(super) fn build(spec: Arc<Listen>, _: &mut BuildCache) -> Built {
+    Ok(Box::new(spec))
+}
+
+impl Prober for Arc<Listen> {
+    fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
         attempt.doing = "reading the socket table";
         let spec = self.clone();
         let procfs = attempt.environment.procfs.clone();
@@ -110,55 +123,43 @@ fn socket(line: &str) -> Option<(SocketAddr, u8)> {
 
 /// Asks `sock_diag`(7) whether a socket on `[::]:port` has `IPV6_V6ONLY` off. `None` if it cannot tell.
 fn has_dual_stack_wildcard(port: u16, transport: Transport) -> Option<bool> {
-    const SOCK_DIAG_BY_FAMILY: u16 = 20;
-    const DUMP_REQUEST: u16 = 0x301;
-    const V6ONLY: u16 = 11;
-    let protocol = if transport == Transport::Tcp { 6 } else { 17 };
-    // An `nlmsghdr`, then an `inet_diag_req_v2` for AF_INET6 and one source port.
-    let header = [
-        &72_u32.to_ne_bytes()[..],
-        &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
-        &DUMP_REQUEST.to_ne_bytes(),
-        &[0; 8],
-    ];
-    let states = (1_u32 << waiting_state(transport)).to_ne_bytes();
-    let request = [
-        &header.concat()[..],
-        &[10, protocol, 0, 0],
-        &states,
-        &port.to_be_bytes(),
-        &[0; 46],
-    ]
-    .concat();
-    let mut socket = Socket::new(
-        Domain::from(libc::AF_NETLINK),
-        Type::DGRAM,
-        Some(libc::NETLINK_SOCK_DIAG.into()),
-    )
-    .ok()?;
-    socket.write_all(&request).ok()?;
-    let mut reply = vec![0; 32 << 10];
-    let length = socket.read(&mut reply).ok()?;
+    let query = InetRequest {
+        family: AF_INET6,
+        protocol: match transport {
+            Transport::Tcp => IPPROTO_TCP,
+            Transport::Udp => IPPROTO_UDP,
+        },
+        extensions: ExtensionFlags::empty(),
+        states: StateFlags::from_bits_retain(1 << waiting_state(transport)),
+        socket_id: SocketId {
+            source_port: port,
+            ..SocketId::new_v6()
+        },
+    };
+    let mut request = NetlinkMessage::from(SockDiagMessage::InetRequest(query));
+    request.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
+    request.finalize();
+    let mut bytes = vec![0; request.buffer_len()];
+    request.serialize(&mut bytes);
+    let socket = Socket::new(NETLINK_SOCK_DIAG).ok()?;
+    socket.send(&bytes, 0).ok()?;
 
-    let number =
-        |bytes: &[u8], at: usize| Some(u16::from_ne_bytes(*bytes.get(at..)?.first_chunk()?));
-    let mut messages = &reply[..length];
     let mut answer = None;
-    while number(messages, 4) == Some(SOCK_DIAG_BY_FAMILY) {
-        let length = u32::from_ne_bytes(*messages.first_chunk()?) as usize;
-        let message = messages.split_off(..length.max(16))?;
-        // The source address is at 24, and the attributes follow the `inet_diag_msg` at 88.
-        let mut attributes = message
-            .get(88..)
-            .filter(|_| message[24..40] == [0; 16])
-            .unwrap_or_default();
-        while let Some(attribute) = number(attributes, 0)
-            .and_then(|n| attributes.split_off(..usize::from(n.max(4)).next_multiple_of(4)))
-        {
-            if number(attribute, 2) == Some(V6ONLY) {
-                answer = answer.max(Some(attribute.get(4) == Some(&0)));
+    loop {
+        let (datagram, _) = socket.recv_from_full().ok()?;
+        let mut rest = &datagram[..];
+        while !rest.is_empty() {
+            let message = NetlinkMessage::<SockDiagMessage>::deserialize(rest).ok()?;
+            rest = rest.get(message.header.length as usize..)?;
+            let NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(bound)) =
+                message.payload
+            else {
+                return answer;
+            };
+            if bound.header.socket_id.source_address.is_unspecified() {
+                let is_dual_stack = bound.nlas.contains(&Nla::SkV6Only(false));
+                answer = answer.max(Some(is_dual_stack));
             }
         }
     }
-    answer
 }

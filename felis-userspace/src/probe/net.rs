@@ -8,24 +8,7 @@ use std::{
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 
-use super::{Attempt, ProbeError, resolve};
-use crate::config::Endpoint;
-
-/// Tries each of the server's addresses in turn.
-pub async fn connect(server: &Endpoint, attempt: &mut Attempt) -> Result<TcpStream, ProbeError> {
-    let addresses = resolve::all(&server.host, attempt).await?;
-    let mut result = Err(ProbeError::Failed(format!(
-        "{} has no address",
-        server.host
-    )));
-    for address in addresses {
-        result = connect_to((address, server.port).into(), attempt).await;
-        if result.is_ok() {
-            break;
-        }
-    }
-    result
-}
+use super::{error::ProbeError, prober::Attempt};
 
 pub async fn connect_to(
     server: SocketAddr,

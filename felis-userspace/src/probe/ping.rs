@@ -2,21 +2,27 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures_util::future::BoxFuture;
 use socket2::{Domain, Protocol, Socket, Type};
 use tokio::net::UdpSocket;
 
-use super::{Attempt, Detail, ProbeError, Prober, failed, resolve};
+use super::{
+    cache::BuildCache,
+    error::{ProbeError, failed},
+    prober::{Attempt, Built, Prober, Probing},
+    resolve,
+};
 use crate::config::Ping;
 
-impl Prober for Ping {
-    fn measure<'a>(
-        &'a mut self,
-        attempt: &'a mut Attempt,
-    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
+pub(super) fn build(spec: Arc<Ping>, _: &mut BuildCache) -> Built {
+    Ok(Box::new(spec))
+}
+
+impl Prober for Arc<Ping> {
+    fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
         Box::pin(async {
             let target = resolve::first(&self.destination, self.source, attempt).await?;
             let trips = Echo::open(self, target)?

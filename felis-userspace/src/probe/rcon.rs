@@ -1,12 +1,18 @@
 //! `rcon`: a Source RCON login, and perhaps a command, succeed.
 
-use futures_util::future::BoxFuture;
+use std::sync::Arc;
+
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
 };
 
-use super::{Attempt, Detail, ProbeError, Prober, failed, net};
+use super::{
+    cache::BuildCache,
+    error::{ProbeError, failed},
+    prober::{Attempt, Built, Prober, Probing},
+    resolve,
+};
 use crate::config::{Rcon, limits};
 
 const RESPONSE: i32 = 0;
@@ -66,14 +72,15 @@ impl Packet {
     }
 }
 
-impl Prober for std::sync::Arc<Rcon> {
-    fn measure<'a>(
-        &'a mut self,
-        attempt: &'a mut Attempt,
-    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
+pub(super) fn build(spec: Arc<Rcon>, _: &mut BuildCache) -> Built {
+    Ok(Box::new(spec))
+}
+
+impl Prober for Arc<Rcon> {
+    fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
         Box::pin(async {
             let mut link = RconConnection {
-                stream: net::connect(&self.server, attempt).await?,
+                stream: resolve::connect(&self.server, attempt).await?,
                 received: Vec::new(),
                 used: 0,
             };
@@ -97,7 +104,7 @@ impl Prober for std::sync::Arc<Rcon> {
                 if self
                     .regex
                     .as_ref()
-                    .is_none_or(|regex| regex.0.is_match(&reply))
+                    .is_none_or(|regex| regex.is_match(&reply))
                 {
                     return Ok("the command was answered".into());
                 } else if packet.body.len() < FULL_PACKET {

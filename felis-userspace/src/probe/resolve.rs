@@ -1,20 +1,56 @@
 //! Host names, looked up afresh for every connection.
 //!
-//! Not through the C library: its lookups cannot be cut off at the timeout, and may go out from a VIP's address.
+//! The C library's lookups cannot be cut off at the timeout, and may go out from a VIP's address. So hickory applies
+//! the rules of `/etc/hosts` and `/etc/resolv.conf`, and sends its questions through the probes' own sockets.
 
 use std::{
-    fs,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    fs, future, io,
+    net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6},
+    sync::{Arc, OnceLock},
     time::Instant,
 };
 
+use futures_util::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use hickory_proto::{
-    op::{Query, ResponseCode},
+    op::{DnsRequest, DnsResponse, Query, ResponseCode},
     rr::{Name, RecordType},
 };
+use hickory_resolver::{
+    ConnectionProvider, Hosts, PoolContext, Resolver,
+    config::{
+        ConnectionConfig, LookupIpStrategy, NameServerConfig, ResolveHosts, ResolverConfig,
+        ServerOrderingStrategy,
+    },
+    net::{DnsHandle, NetError, runtime::TokioRuntimeProvider},
+};
+use resolv_conf::ScopedIp;
+use tokio::net::TcpStream;
 
-use super::{Attempt, ProbeError, dns, failed};
-use crate::config::Host;
+use super::{
+    dns_client,
+    error::{ProbeError, failed},
+    net,
+    prober::Attempt,
+};
+use crate::{
+    config::{Endpoint, Host},
+    host::Network,
+};
+
+/// Tries each of the server's addresses in turn.
+pub async fn connect(server: &Endpoint, attempt: &mut Attempt) -> Result<TcpStream, ProbeError> {
+    let mut result = failed("the host has no address");
+    for address in all(&server.host, attempt).await? {
+        result = net::connect_to((address, server.port).into(), attempt).await;
+        if result.is_ok() {
+            break;
+        }
+    }
+    result
+}
 
 /// The first address, of the family of `like` if that is given.
 pub async fn first(
@@ -22,14 +58,15 @@ pub async fn first(
     like: Option<IpAddr>,
     attempt: &mut Attempt,
 ) -> Result<IpAddr, ProbeError> {
-    let mut addresses = all(host, attempt).await?.into_iter();
-    let found =
-        addresses.find(|address| like.is_none_or(|like| like.is_ipv4() == address.is_ipv4()));
-    found.ok_or_else(|| ProbeError::Failed(format!("{host} has no address of the right family")))
+    let is_usable = |address: &IpAddr| like.is_none_or(|like| like.is_ipv4() == address.is_ipv4());
+    match all(host, attempt).await?.into_iter().find(is_usable) {
+        Some(address) => Ok(address),
+        None => failed(format!("{host} has no address of the right family")),
+    }
 }
 
-/// From `/etc/hosts`, or else from the name servers of `/etc/resolv.conf`: IPv4 if there is any, or else IPv6.
-pub async fn all(host: &Host, attempt: &mut Attempt) -> Result<Vec<IpAddr>, ProbeError> {
+/// At least one address, with IPv4 first.
+async fn all(host: &Host, attempt: &mut Attempt) -> Result<Vec<IpAddr>, ProbeError> {
     match host {
         Host::Address(address) => Ok(vec![*address]),
         // Boxed, so that the checks that name no host do not carry its state.
@@ -37,106 +74,217 @@ pub async fn all(host: &Host, attempt: &mut Attempt) -> Result<Vec<IpAddr>, Prob
     }
 }
 
-async fn look_up(name: &str, attempt: &mut Attempt) -> Result<Vec<IpAddr>, ProbeError> {
+async fn look_up(text: &str, attempt: &mut Attempt) -> Result<Vec<IpAddr>, ProbeError> {
     attempt.doing = "looking up the host's name";
-    let read = |path| match fs::read(path) {
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-            Err(ProbeError::io(format_args!("read {path}"), &error))
-        }
-        content => Ok(content.unwrap_or_default()),
+    let name =
+        Name::from_str_relaxed(text).or_else(|_| failed(format!("{text} is not a host name")))?;
+    let files = tokio::task::spawn_blocking(SystemFiles::read).await;
+    let files = files.map_err(|error| ProbeError::Unmade(error.to_string()))??;
+
+    let listed = files.listed_addresses(&name);
+    if !listed.is_empty() {
+        return Ok(listed);
+    }
+
+    let transport = Transport::new(&files.resolv_conf, attempt);
+    let result = match resolver(&files.resolv_conf, transport.clone()) {
+        Ok(resolver) => resolver.lookup_ip(name).await,
+        Err(error) => Err(error),
     };
-    let bare = name.trim_end_matches('.').to_owned();
-    let local = tokio::task::spawn_blocking(move || {
-        Ok((
-            in_hosts(&String::from_utf8_lossy(&read("/etc/hosts")?), &bare),
-            read("/etc/resolv.conf")?,
-        ))
-    });
-    let (known, resolv_conf) = local
-        .await
-        .map_err(|error| ProbeError::Unmade(error.to_string()))??;
-    if !known.is_empty() {
-        return Ok(known);
+    let addresses: Vec<_> = result.iter().flat_map(|found| found.iter()).collect();
+    match (transport.unmade.get(), result) {
+        _ if !addresses.is_empty() => Ok(addresses),
+        (Some(reason), _) => Err(ProbeError::Unmade(reason.clone())),
+        (None, Err(error)) if !error.is_no_records_found() => {
+            failed(format!("no name server answered for {text}"))
+        }
+        (None, _) => failed(format!("{text} has no address")),
+    }
+}
+
+struct SystemFiles {
+    hosts: Hosts,
+    resolv_conf: resolv_conf::Config,
+}
+
+impl SystemFiles {
+    fn read() -> Result<Self, ProbeError> {
+        let read = |path| match fs::read(path) {
+            Ok(content) => Ok(content),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            Err(error) => Err(ProbeError::io(format_args!("read {path}"), &error)),
+        };
+        let mut hosts = Hosts::default();
+        let listed =
+            hosts.read_hosts_conf(String::from_utf8_lossy(&read("/etc/hosts")?).as_bytes());
+        listed.map_err(|error| ProbeError::io("read /etc/hosts", &error))?;
+        let (resolv_conf, _bad_lines) =
+            resolv_conf::Config::parse_with_errors(&read("/etc/resolv.conf")?);
+        Ok(Self { hosts, resolv_conf })
     }
 
-    let (config, _) = resolv_conf::Config::parse_with_errors(&resolv_conf);
-    let mut servers: Vec<IpAddr> = config.nameservers.iter().map(IpAddr::from).collect();
-    if servers.is_empty() {
-        servers.push(IpAddr::from(Ipv4Addr::LOCALHOST));
-    }
-    let domains = config
-        .get_last_search_or_domain()
-        .filter(|_| !name.ends_with('.'));
-    let mut candidates: Vec<_> = domains.map(|domain| format!("{name}.{domain}")).collect();
-    let is_qualified = name.matches('.').count() >= config.ndots as usize;
-    candidates.insert(
-        if is_qualified { 0 } else { candidates.len() },
-        name.to_owned(),
-    );
-
-    for mut candidate in candidates
-        .iter()
-        .filter_map(|candidate| Name::from_str_relaxed(candidate).ok())
-    {
-        candidate.set_fqdn(true);
+    /// As in the C library, `/etc/hosts` comes before any name server, and no search domain applies to it.
+    fn listed_addresses(&self, name: &Name) -> Vec<IpAddr> {
+        let mut addresses = Vec::new();
         for kind in [RecordType::A, RecordType::AAAA] {
-            let addresses = ask(&servers, &Query::query(candidate.clone(), kind), attempt).await?;
-            if !addresses.is_empty() {
-                return Ok(addresses);
-            }
-        }
-    }
-    failed(format!("{name} has no address"))
-}
-
-/// Each server gets a share of the time that is left, so that a dead first one leaves some for the next.
-async fn ask(
-    servers: &[IpAddr],
-    query: &Query,
-    attempt: &mut Attempt,
-) -> Result<Vec<IpAddr>, ProbeError> {
-    for (server, sharers) in servers
-        .iter()
-        .zip((1..=u32::try_from(servers.len()).unwrap_or(1)).rev())
-    {
-        let share = attempt.deadline.saturating_duration_since(Instant::now()) / (sharers + 1);
-        match tokio::time::timeout(
-            share,
-            dns::exchange(SocketAddr::new(*server, 53), query, attempt),
-        )
-        .await
-        {
-            Ok(Ok(reply))
-                if matches!(
-                    reply.metadata.response_code,
-                    ResponseCode::NoError | ResponseCode::NXDomain
-                ) =>
+            if let Some(found) = self
+                .hosts
+                .lookup_static_host(&Query::query(name.clone(), kind))
             {
-                return Ok(reply
-                    .answers
-                    .iter()
-                    .filter_map(|record| record.data.ip_addr())
-                    .collect());
+                addresses.extend(
+                    found
+                        .answers()
+                        .iter()
+                        .filter_map(|record| record.data.ip_addr()),
+                );
             }
-            Ok(Err(unmade @ ProbeError::Unmade(_))) => return Err(unmade),
-            _ => {}
         }
+        addresses
     }
-    failed(format!("no name server answered for {}", query.name()))
 }
 
-fn in_hosts(hosts: &str, name: &str) -> Vec<IpAddr> {
-    let entries = hosts.lines().filter_map(|line| {
-        let mut words = line.split('#').next()?.split_whitespace();
-        let address = words.next()?;
-        words
-            .any(|word| word.eq_ignore_ascii_case(name))
-            .then(|| address.parse().ok())?
-    });
-    let mut addresses: Vec<IpAddr> = entries.collect();
-    if addresses.is_empty() && name == "localhost" {
-        addresses.push(IpAddr::from(Ipv4Addr::LOCALHOST));
+fn resolver(
+    resolv_conf: &resolv_conf::Config,
+    transport: Transport,
+) -> Result<Resolver<Transport>, NetError> {
+    let search = resolv_conf
+        .get_last_search_or_domain()
+        .filter_map(|domain| Name::from_str_relaxed(domain).ok());
+    let servers = transport
+        .servers
+        .iter()
+        .map(|server| NameServerConfig::udp(server.ip()));
+    let config = ResolverConfig::from_parts(None, search.collect(), servers.collect());
+
+    let mut builder = Resolver::builder_with_config(config, transport);
+    let options = builder.options_mut();
+    options.ndots = resolv_conf.ndots as usize;
+    options.ip_strategy = LookupIpStrategy::Ipv4thenIpv6;
+    options.use_hosts_file = ResolveHosts::Never;
+    options.server_ordering_strategy = ServerOrderingStrategy::UserProvidedOrder;
+    options.num_concurrent_reqs = 1;
+    options.attempts = 0;
+    options.cache_size = 0;
+    builder.build()
+}
+
+/// Carries hickory's questions. Its own sockets would lose a link-local server's interface, and may send from a VIP.
+#[derive(Clone)]
+struct Transport {
+    servers: Arc<[SocketAddr]>,
+    attempt: Attempt,
+    /// Why a question could not be sent, if that was this host's fault.
+    unmade: Arc<OnceLock<String>>,
+    runtime: TokioRuntimeProvider,
+}
+
+impl Transport {
+    fn new(resolv_conf: &resolv_conf::Config, attempt: &Attempt) -> Self {
+        let mut servers: Vec<_> = attempt.environment.network.read(|network| {
+            resolv_conf
+                .nameservers
+                .iter()
+                .map(|server| server_address(server, network))
+                .collect()
+        });
+        if servers.is_empty() {
+            servers.push((Ipv4Addr::LOCALHOST, DNS_PORT).into());
+        }
+        Self {
+            servers: servers.into(),
+            attempt: attempt.clone(),
+            unmade: Arc::default(),
+            runtime: TokioRuntimeProvider::new(),
+        }
     }
-    addresses.sort_by_key(IpAddr::is_ipv6);
-    addresses
+
+    /// Any error sends hickory on to the next server. Each gets a share of the time that is left, so that a dead one
+    /// leaves some for the others.
+    async fn ask(mut self, ip: IpAddr, request: DnsRequest) -> Result<DnsResponse, NetError> {
+        let query = request
+            .queries
+            .first()
+            .ok_or("a request with no question")?;
+        // Link-local servers on different links may have one address.
+        for (position, server) in (0..)
+            .zip(self.servers.iter())
+            .filter(|(_, server)| server.ip() == ip)
+        {
+            let servers_left = u32::try_from(self.servers.len() - position).unwrap_or(1);
+            let share = self
+                .attempt
+                .deadline
+                .saturating_duration_since(Instant::now())
+                / (servers_left + 1);
+            let reply = tokio::time::timeout(
+                share,
+                dns_client::exchange(*server, query, &mut self.attempt),
+            );
+            match reply.await {
+                Ok(Ok(reply))
+                    if matches!(
+                        reply.metadata.response_code,
+                        ResponseCode::NoError | ResponseCode::NXDomain
+                    ) =>
+                {
+                    return Ok(DnsResponse::from_message(reply)?);
+                }
+                Ok(Err(ProbeError::Unmade(reason))) => {
+                    self.unmade.get_or_init(|| reason);
+                }
+                _ => {}
+            }
+        }
+        Err(NetError::Timeout)
+    }
+}
+
+const DNS_PORT: u16 = 53;
+
+fn server_address(server: &ScopedIp, network: &Network) -> SocketAddr {
+    let ScopedIp::V6(ip, Some(zone)) = server else {
+        return SocketAddr::new(server.into(), DNS_PORT);
+    };
+    let index = network
+        .link(zone)
+        .map(|link| link.index)
+        .or_else(|| zone.parse().ok());
+    SocketAddrV6::new(*ip, DNS_PORT, 0, index.unwrap_or(0)).into()
+}
+
+impl ConnectionProvider for Transport {
+    type Conn = NameServer;
+    type FutureConn = future::Ready<Result<NameServer, NetError>>;
+    type RuntimeProvider = TokioRuntimeProvider;
+
+    fn new_connection(
+        &self,
+        ip: IpAddr,
+        _: &ConnectionConfig,
+        _: &PoolContext,
+    ) -> Result<Self::FutureConn, NetError> {
+        Ok(future::ready(Ok(NameServer {
+            ip,
+            transport: self.clone(),
+        })))
+    }
+
+    fn runtime_provider(&self) -> &TokioRuntimeProvider {
+        &self.runtime
+    }
+}
+
+#[derive(Clone)]
+struct NameServer {
+    ip: IpAddr,
+    transport: Transport,
+}
+
+impl DnsHandle for NameServer {
+    type Response = BoxStream<'static, Result<DnsResponse, NetError>>;
+    type Runtime = TokioRuntimeProvider;
+
+    fn send(&self, request: DnsRequest) -> Self::Response {
+        stream::once(self.transport.clone().ask(self.ip, request)).boxed()
+    }
 }

@@ -11,13 +11,17 @@ use std::{
 };
 
 use tokio::{
-    sync::{Notify, mpsc, oneshot},
+    runtime::Handle,
+    sync::{Notify, oneshot},
     task::AbortHandle,
 };
 
-use super::{Environment, Probe};
+use super::{
+    environment::Environment,
+    results::{ProbeResult, ResultQueue},
+    runner::Probe,
+};
 use crate::{
-    config::{CheckType, Name},
     engine::{CheckId, Outcome, Report},
     sync::lock,
 };
@@ -25,19 +29,11 @@ use crate::{
 /// Waking this much later than asked means that this process was not running.
 const STALL: Duration = Duration::from_millis(250);
 
-/// A probe's result, with the identity of the check that produced it.
-pub struct ProbeResult {
-    pub vip: Name,
-    pub id: CheckId,
-    pub kind: CheckType,
-    pub report: Report,
-    /// Those who asked for this probe, to be answered once it has counted.
-    pub askers: Vec<oneshot::Sender<Report>>,
-}
-
+/// Starts and stops checks from any thread. The probes themselves run on the runtime that it is given.
 pub struct Scheduler {
-    shared: Arc<TaskContext>,
-    tasks: HashMap<CheckId, (AbortHandle, Arc<Requests>)>,
+    runtime: Handle,
+    context: Arc<TaskContext>,
+    checks: HashMap<CheckId, RunningCheck>,
     /// Every check's turns are counted from here.
     epoch: Instant,
     /// How many checks have been started.
@@ -46,13 +42,20 @@ pub struct Scheduler {
     opening: Duration,
 }
 
+struct RunningCheck {
+    task: AbortHandle,
+    requests: Arc<Requests>,
+}
+
 struct TaskContext {
     environment: Arc<Environment>,
-    results: mpsc::UnboundedSender<ProbeResult>,
+    results: Arc<ResultQueue>,
+    /// Set by SIGCONT.
     continued: Arc<AtomicBool>,
     pauses: AtomicU64,
 }
 
+/// Requests for a probe out of turn.
 #[derive(Default)]
 struct Requests {
     askers: Mutex<Vec<oneshot::Sender<Report>>>,
@@ -61,27 +64,26 @@ struct Requests {
 
 impl Scheduler {
     pub fn new(
+        runtime: Handle,
         environment: Arc<Environment>,
-    ) -> io::Result<(Self, mpsc::UnboundedReceiver<ProbeResult>)> {
-        let (results, receiver) = mpsc::unbounded_channel();
+        results: Arc<ResultQueue>,
+    ) -> io::Result<Self> {
         let continued = Arc::default();
         signal_hook::flag::register(libc::SIGCONT, Arc::clone(&continued))?;
-        let shared = Arc::new(TaskContext {
+        let context = TaskContext {
             environment,
             results,
             continued,
             pauses: AtomicU64::new(0),
-        });
-        Ok((
-            Self {
-                shared,
-                tasks: HashMap::new(),
-                epoch: Instant::now(),
-                started: 0,
-                opening: Duration::ZERO,
-            },
-            receiver,
-        ))
+        };
+        Ok(Self {
+            runtime,
+            context: Arc::new(context),
+            checks: HashMap::new(),
+            epoch: Instant::now(),
+            started: 0,
+            opening: Duration::ZERO,
+        })
     }
 
     /// Says how many checks are about to start. A check with a long interval should not keep its VIP waiting for all
@@ -90,44 +92,43 @@ impl Scheduler {
         self.opening = Duration::from_micros(500).mul_f64(checks as f64);
     }
 
-    pub fn start(&mut self, id: CheckId, vip: Name, probe: Probe) {
+    pub fn start(&mut self, id: CheckId, probe: Probe) {
         let phase = phase(self.started);
-        let interval = probe.check.interval;
         self.started += 1;
-        let first = Instant::now() + interval.min(self.opening).mul_f64(phase);
-        let grid = self.epoch + interval.mul_f64(phase);
-        let catch_up = self.opening.max(Duration::from_secs(5)).mul_f64(phase);
+        let interval = probe.check.interval;
+        let first_turn = Instant::now() + interval.min(self.opening).mul_f64(phase);
+
         let requests = Arc::<Requests>::default();
         let task = Task {
-            shared: self.shared.clone(),
+            context: self.context.clone(),
             requests: requests.clone(),
             id,
-            vip,
             probe,
-            grid,
-            catch_up,
+            grid: self.epoch + interval.mul_f64(phase),
+            catch_up: self.opening.max(Duration::from_secs(5)).mul_f64(phase),
+            last_outcome: Outcome::Unmade,
+            repeats: 0,
         };
-        self.tasks
-            .insert(id, (tokio::spawn(task.run(first)).abort_handle(), requests));
+        let task = self.runtime.spawn(task.run(first_turn)).abort_handle();
+        self.checks.insert(id, RunningCheck { task, requests });
     }
 
     /// Ends the check wherever it is, and closes its sockets.
     pub fn stop(&mut self, id: CheckId) {
-        if let Some((task, _)) = self.tasks.remove(&id) {
-            task.abort();
+        if let Some(check) = self.checks.remove(&id) {
+            check.task.abort();
         }
     }
 
-    /// Probes now or, if a probe is under way, right after it. The receiver fails if the check ends first.
-    pub fn ask(&self, id: CheckId) -> oneshot::Receiver<Report> {
-        let (asker, answer) = oneshot::channel();
-        if let Some((_, requests)) = self.tasks.get(&id) {
-            let mut askers = lock(&requests.askers);
-            askers.retain(|asker| !asker.is_closed());
-            askers.push(asker);
-            requests.asked.notify_one();
-        }
-        answer
+    /// Probes now or, if a probe is under way, right after it. `asker` is dropped if the check ends first.
+    pub fn ask(&self, id: CheckId, asker: oneshot::Sender<Report>) {
+        let Some(RunningCheck { requests, .. }) = self.checks.get(&id) else {
+            return;
+        };
+        let mut askers = lock(&requests.askers);
+        askers.retain(|asker| !asker.is_closed());
+        askers.push(asker);
+        requests.asked.notify_one();
     }
 }
 
@@ -155,60 +156,72 @@ impl TaskContext {
 }
 
 struct Task {
-    shared: Arc<TaskContext>,
+    context: Arc<TaskContext>,
     requests: Arc<Requests>,
     id: CheckId,
-    vip: Name,
     probe: Probe,
     /// Its turns are at this time and at every interval after it.
     grid: Instant,
     /// The longest that it waits for a turn that it has missed.
     catch_up: Duration,
+    last_outcome: Outcome,
+    /// How many results in a row have had that outcome.
+    repeats: u32,
 }
 
 impl Task {
     async fn run(mut self, mut due: Instant) {
-        let interval = self.probe.check.interval;
-        let mut may_skip = true;
+        let mut has_skipped = false;
         loop {
-            let pauses = self.shared.pauses();
+            let pauses = self.context.pauses();
             let was_asked = tokio::time::timeout_at(due.into(), self.requests.asked.notified())
                 .await
                 .is_ok();
-            // After a pause every check is overdue. Each waits its turn, or all would go at once; but
+
+            // After a pause every check is overdue. Each skips to its next turn, or all would go at once. It does so
             // only once, or an overloaded host would never probe.
             let late = due.elapsed();
             let was_paused =
-                late > STALL || late > Duration::from_millis(2) && self.shared.pauses() != pauses;
-            let skips = !was_asked && was_paused && may_skip;
-            may_skip = !skips;
-            if !skips {
-                let askers = std::mem::take(&mut *lock(&self.requests.askers));
-                if was_asked && askers.is_empty() {
-                    continue;
-                }
-                let report = self.probe().await;
-                let kind = self.probe.check.spec.kind();
-                self.shared
-                    .results
-                    .send(ProbeResult {
-                        vip: self.vip.clone(),
-                        id: self.id,
-                        kind,
-                        report,
-                        askers,
-                    })
-                    .ok();
+                late > STALL || late > Duration::from_millis(2) && self.context.pauses() != pauses;
+            has_skipped = was_paused && !was_asked && !has_skipped;
+            if has_skipped {
+                let now = Instant::now();
+                due = self.turn_after(now).min(now + self.catch_up);
+                continue;
             }
-            if skips {
-                due = self
-                    .turn_after(Instant::now())
-                    .min(Instant::now() + self.catch_up);
-            } else if !was_asked {
+
+            let askers = std::mem::take(&mut *lock(&self.requests.askers));
+            if was_asked && askers.is_empty() {
+                continue;
+            }
+            let report = self.probe().await;
+            self.deliver(report, askers);
+
+            if !was_asked {
                 // Half an interval at least, also between the first turn and the grid.
-                due = self.turn_after(Instant::now().max(due + interval / 2));
+                let earliest = due + self.probe.check.interval / 2;
+                due = self.turn_after(earliest.max(Instant::now()));
             }
         }
+    }
+
+    fn deliver(&mut self, report: Report, askers: Vec<oneshot::Sender<Report>>) {
+        if report.outcome != self.last_outcome {
+            self.last_outcome = report.outcome;
+            self.repeats = 0;
+        }
+        self.repeats = self.repeats.saturating_add(1);
+
+        let check = &self.probe.check;
+        let may_change_verdict = self.repeats <= check.rise.max(check.fall);
+        let is_urgent = may_change_verdict || !askers.is_empty();
+        let result = ProbeResult {
+            check: self.id,
+            kind: check.spec.kind(),
+            report,
+            askers,
+        };
+        self.context.results.push(result, is_urgent);
     }
 
     fn turn_after(&self, time: Instant) -> Instant {
@@ -222,12 +235,11 @@ impl Task {
 
     /// A probe that fails while felis itself is not running says nothing of the service.
     async fn probe(&mut self) -> Report {
-        let pauses = self.shared.pauses();
-        let timeout = self.probe.check.timeout;
-        let report = self.probe.run(&self.shared.environment).await;
-        if report.outcome == Outcome::Fail
-            && (report.took > timeout + STALL || self.shared.pauses() != pauses)
-        {
+        let pauses = self.context.pauses();
+        let report = self.probe.run(&self.context.environment).await;
+        let was_paused =
+            report.took > self.probe.check.timeout + STALL || self.context.pauses() != pauses;
+        if report.outcome == Outcome::Fail && was_paused {
             return Report {
                 outcome: Outcome::Unmade,
                 detail: "not probed: felis was paused".into(),

@@ -1,21 +1,23 @@
 //! `tcp`: the handshake completes.
 
-use futures_util::future::BoxFuture;
+use std::sync::Arc;
 
-use super::{Attempt, Detail, ProbeError, Prober, net};
-use crate::config::Endpoint;
+use super::{
+    cache::BuildCache,
+    prober::{Attempt, Built, Prober, Probing},
+    resolve,
+};
+use crate::config::Tcp;
 
-pub struct Tcp(pub Endpoint);
+pub(super) fn build(spec: Arc<Tcp>, _: &mut BuildCache) -> Built {
+    Ok(Box::new(spec))
+}
 
-impl Prober for Tcp {
-    fn measure<'a>(
-        &'a mut self,
-        attempt: &'a mut Attempt,
-    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
+impl Prober for Arc<Tcp> {
+    fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
         Box::pin(async {
-            net::connect(&self.0, attempt)
-                .await
-                .map(|_| "connected".into())
+            resolve::connect(&self.server, attempt).await?;
+            Ok("connected".into())
         })
     }
 }

@@ -24,7 +24,7 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 use x509_cert::der::Decode;
 
-use super::{Attempt, ProbeError};
+use super::{error::ProbeError, prober::Attempt};
 use crate::config::{Host, Tls, Trust, Unbuildable};
 
 #[allow(

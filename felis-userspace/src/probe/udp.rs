@@ -1,15 +1,22 @@
 //! `udp`: no port-unreachable comes back in time.
 
-use futures_util::future::BoxFuture;
+use std::sync::Arc;
 
-use super::{Attempt, Detail, ProbeError, Prober, failed, net, resolve};
+use super::{
+    cache::BuildCache,
+    error::{ProbeError, failed},
+    net,
+    prober::{Attempt, Built, Prober, Probing},
+    resolve,
+};
 use crate::config::Udp;
 
-impl Prober for Udp {
-    fn measure<'a>(
-        &'a mut self,
-        attempt: &'a mut Attempt,
-    ) -> BoxFuture<'a, Result<Detail, ProbeError>> {
+pub(super) fn build(spec: Arc<Udp>, _: &mut BuildCache) -> Built {
+    Ok(Box::new(spec))
+}
+
+impl Prober for Arc<Udp> {
+    fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
         Box::pin(async {
             let address = resolve::first(&self.server.host, None, attempt).await?;
             let socket = net::datagrams((address, self.server.port).into(), attempt)?;

@@ -1,11 +1,11 @@
 //! The recent past: a bounded history of transitions, reloads and drains.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, time::Instant};
 
 use tokio::sync::watch;
 
 use super::view::Event;
-use crate::config::Name;
+use crate::{clock, config::Name};
 
 #[derive(Default)]
 pub struct Events(watch::Sender<VecDeque<Event>>);
@@ -16,7 +16,7 @@ impl Events {
     pub fn record(&self, kind: &str, subject: Option<Name>, message: String) {
         let mut event = Event {
             id: 0,
-            at: crate::clock::wall(std::time::Instant::now()),
+            at: clock::wall(Instant::now()),
             kind: kind.into(),
             subject,
             message,
@@ -39,7 +39,9 @@ impl Events {
             .collect()
     }
 
-    pub fn changes(&self) -> watch::Receiver<VecDeque<Event>> {
-        self.0.subscribe()
+    pub async fn wait_for_some_after(&self, id: u64) -> Vec<Event> {
+        let has_more = |history: &VecDeque<Event>| history.back().is_some_and(|last| last.id > id);
+        self.0.subscribe().wait_for(has_more).await.ok();
+        self.after(id)
     }
 }

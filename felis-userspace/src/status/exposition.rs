@@ -5,102 +5,99 @@ use std::fmt::Write;
 
 use crate::engine::Latency;
 
+/// Names and values.
 type Labels<'a> = &'a [(&'a str, &'a str)];
-
-/// Takes a family's series, one at a time.
-pub type Sampler<'a> = &'a mut dyn FnMut(Labels, f64);
 
 /// Every name gets `felis_` before it. A family with no series is left out.
 #[derive(Default)]
-pub struct Exposition(String);
+pub struct Exposition {
+    text: String,
+}
+
+/// One metric, while its series are being written.
+pub struct MetricFamily<'a> {
+    text: &'a mut String,
+    name: &'a str,
+    /// Written before the first series.
+    heading: Option<String>,
+}
 
 impl Exposition {
     pub fn into_text(self) -> String {
-        self.0
+        self.text
     }
 
-    pub fn gauge(&mut self, name: &str, help: &str, series: impl FnOnce(Sampler)) {
-        self.family(name, help, "gauge", |page| {
-            series(&mut |labels, value| page.sample(name, labels, value))
-        });
+    pub fn gauge<'a>(&'a mut self, name: &'a str, help: &str) -> MetricFamily<'a> {
+        self.family("gauge", name, help)
     }
 
-    pub fn counter(&mut self, name: &str, help: &str, series: impl FnOnce(Sampler)) {
-        self.family(name, help, "counter", |page| {
-            series(&mut |labels, value| page.sample(name, labels, value))
-        });
+    pub fn counter<'a>(&'a mut self, name: &'a str, help: &str) -> MetricFamily<'a> {
+        self.family("counter", name, help)
     }
 
-    pub fn histogram<'a, const N: usize>(
-        &mut self,
-        name: &str,
-        help: &str,
-        series: impl Iterator<Item = ([(&'a str, &'a str); N], &'a Latency)>,
-    ) {
-        let [bucket, sum, count] = ["bucket", "sum", "count"].map(|part| format!("{name}_{part}"));
-        let bounds: Vec<_> = Latency::BOUNDS
-            .iter()
-            .map(f64::to_string)
-            .chain(["+Inf".into()])
-            .collect();
-        self.family(name, help, "histogram", |page| {
-            for (labels, latency) in series {
-                for (bound, within) in bounds
-                    .iter()
-                    .zip(latency.buckets.into_iter().chain([latency.count]))
-                {
-                    page.sample(
-                        &bucket,
-                        &[&labels[..], &[("le", bound)]].concat(),
-                        within as f64,
-                    );
-                }
-                page.sample(&sum, &labels, latency.seconds);
-                page.sample(&count, &labels, latency.count as f64);
-            }
-        });
+    pub fn histogram<'a>(&'a mut self, name: &'a str, help: &str) -> MetricFamily<'a> {
+        self.family("histogram", name, help)
     }
 
-    fn family(&mut self, name: &str, help: &str, kind: &str, samples: impl FnOnce(&mut Self)) {
-        let start = self.0.len();
-        writeln!(
-            self.0,
-            "# HELP felis_{name} {help}\n# TYPE felis_{name} {kind}"
-        )
-        .ok();
-        let heading_end = self.0.len();
-        samples(self);
-        if self.0.len() == heading_end {
-            self.0.truncate(start);
+    fn family<'a>(&'a mut self, kind: &str, name: &'a str, help: &str) -> MetricFamily<'a> {
+        let heading = format!("# HELP felis_{name} {help}\n# TYPE felis_{name} {kind}\n");
+        MetricFamily {
+            text: &mut self.text,
+            name,
+            heading: Some(heading),
         }
     }
+}
 
-    fn sample(&mut self, name: &str, labels: Labels, value: f64) {
-        self.0.extend(["felis_", name]);
-        for (at, (label, text)) in labels.iter().enumerate() {
-            self.0
-                .extend([if at == 0 { "{" } else { "," }, label, "=\""]);
+impl MetricFamily<'_> {
+    pub fn add(&mut self, labels: Labels, value: impl Into<f64>) {
+        self.write("", labels, value.into());
+    }
+
+    pub fn add_latency(&mut self, labels: Labels, latency: &Latency) {
+        let mut add_bucket = |bound: &str, count: u64| {
+            self.write(
+                "_bucket",
+                &[labels, &[("le", bound)]].concat(),
+                count as f64,
+            )
+        };
+        for (bound, count) in Latency::BOUNDS.iter().zip(latency.buckets) {
+            add_bucket(&bound.to_string(), count);
+        }
+        add_bucket("+Inf", latency.count);
+        self.write("_sum", labels, latency.seconds);
+        self.write("_count", labels, latency.count as f64);
+    }
+
+    fn write(&mut self, suffix: &str, labels: Labels, value: f64) {
+        if let Some(heading) = self.heading.take() {
+            self.text.push_str(&heading);
+        }
+        self.text.extend(["felis_", self.name, suffix]);
+        for (position, (label, text)) in labels.iter().enumerate() {
+            let separator = if position == 0 { "{" } else { "," };
+            self.text.extend([separator, label, "=\""]);
             for character in text.chars() {
                 match character {
-                    '\\' | '"' => self.0.extend(['\\', character]),
-                    '\n' => self.0.push_str("\\n"),
-                    _ => self.0.push(character),
+                    '\\' | '"' => self.text.extend(['\\', character]),
+                    '\n' => self.text.push_str("\\n"),
+                    _ => self.text.push(character),
                 }
             }
-            self.0.push('"');
+            self.text.push('"');
         }
-        writeln!(
-            self.0,
-            "{} {value}",
-            if labels.is_empty() { "" } else { "}" }
-        )
-        .ok();
+        if !labels.is_empty() {
+            self.text.push('}');
+        }
+        writeln!(self.text, " {value}").ok();
     }
 }
 
 #[test]
 fn it_writes_what_the_prometheus_crate_would() {
     use prometheus::{GaugeVec, HistogramOpts, HistogramVec, Opts, TextEncoder, core::Collector};
+
     let name = "a \"b\"\\\né";
     let gauges = GaugeVec::new(Opts::new("felis_g", "Help."), &["check", "vip"]).unwrap();
     gauges.with_label_values(&["c", name]).set(0.25);
@@ -117,10 +114,10 @@ fn it_writes_what_the_prometheus_crate_would() {
         seconds: 0.75,
     };
     let mut page = Exposition::default();
-    page.gauge("g", "Help.", |add| {
-        add(&[("check", "c"), ("vip", name)], 0.25)
-    });
-    page.counter("empty", "Help.", |_| {});
-    page.histogram("h", "Help.", [([("check", name)], &latency)].into_iter());
+    page.gauge("g", "Help.")
+        .add(&[("check", "c"), ("vip", name)], 0.25);
+    page.counter("empty", "Help.");
+    page.histogram("h", "Help.")
+        .add_latency(&[("check", name)], &latency);
     assert_eq!(page.into_text(), expected);
 }

@@ -5,12 +5,14 @@
 
 mod events;
 mod exposition;
+mod heartbeats;
 pub mod metrics;
+mod reloads;
 pub mod snapshot;
 mod store;
 pub mod view;
 
 pub use self::{
     events::Events,
-    store::{NeighborFeed, StatusStore},
+    store::{Feeds, NeighborFeed, StatusStore},
 };

@@ -1,17 +1,19 @@
-//! `/status` and `/api/v1/traffic`, made from the board.
-
-use std::sync::Arc;
+//! `/status` and `/api/v1/traffic`, made from the store.
 
 use serde::Deserialize;
 
-use super::{NeighborFeed, StatusStore, view};
+use super::{
+    store::{NeighborFeed, StatusStore},
+    view,
+};
 use crate::{
     clock::wall,
     config::Name,
     dataplane::xdp::TrafficReading,
     engine::{CheckRun, VipState, VipStatus},
-    routing::bgp::{Family, Negotiated, PerFamily},
+    routing::bgp::{Family, Negotiated},
     sync::lock,
+    text,
 };
 
 /// Lets the page stay quick however many VIPs there are.
@@ -25,50 +27,58 @@ pub struct Selection {
 }
 
 impl Selection {
-    fn matcher(&self) -> impl Fn(&&Arc<VipStatus>) -> bool {
-        let text = self
-            .q
-            .as_deref()
-            .map(str::to_lowercase)
-            .filter(|text| !text.is_empty());
+    fn matcher(&self) -> impl Fn(&VipStatus) -> bool {
+        let text = self.q.as_deref().unwrap_or_default().to_lowercase();
         move |vip| {
-            let vip_has = |text: &String| {
-                vip.latest().name.to_lowercase().contains(text)
-                    || vip
-                        .latest()
-                        .prefixes
-                        .iter()
-                        .any(|p| p.to_string().contains(text))
+            let in_name = || vip.name.to_lowercase().contains(&text);
+            let in_prefixes = || {
+                vip.latest()
+                    .prefixes
+                    .iter()
+                    .any(|prefix| prefix.to_string().contains(&text))
             };
-            self.state.is_none_or(|state| state == vip.state) && text.as_ref().is_none_or(vip_has)
+            self.state.is_none_or(|state| state == vip.state)
+                && (text.is_empty() || in_name() || in_prefixes())
         }
     }
+}
+
+/// Why one family's routes cannot be sent to one neighbor.
+struct Obstacle {
+    neighbor: Name,
+    family: Family,
+    reason: &'static str,
 }
 
 pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
     let all = store.vips();
     let reading = store.traffic();
-    let mut selected: Vec<_> = all.iter().filter(selection.matcher()).collect();
+    let obstacles = obstacles(store);
+
+    let is_selected = selection.matcher();
+    let mut selected: Vec<_> = all.iter().filter(|vip| is_selected(vip)).collect();
     let matched = selected.len();
     if let Some(limit) = selection.limit {
         selected.sort_by_key(|vip| vip.state == VipState::Announced);
         selected.truncate(limit);
     }
-    let sessions = store
-        .neighbors
-        .iter()
-        .filter_map(|feed| Some((feed.neighbor.name.clone(), feed.bgp.borrow().negotiated?)));
-    let obstructed: Vec<_> = sessions
-        .filter(|(_, session)| session.obstacles != PerFamily::default())
-        .collect();
+
     let count = |state| all.iter().filter(|vip| vip.state == state).count();
-    let pending = all
+    let totals = view::Totals {
+        announced: count(VipState::Announced),
+        pessimized: count(VipState::Pessimized),
+        withdrawn: count(VipState::Withdrawn),
+        matched,
+        traffic: reading.as_ref().map(|reading| reading.grand_total().into()),
+    };
+    let drains = lock(&store.drains).clone();
+    let mut config = lock(&store.config).clone();
+    config.pending_vips = all
         .iter()
         .filter(|vip| vip.shadow.is_some())
-        .map(|vip| vip.definition.name.clone());
-    let config = lock(&store.config).clone();
-    let drains = lock(&store.drains).clone();
-    let interfaces = lock(&store.interfaces).clone();
+        .map(|vip| vip.name.clone())
+        .collect();
+
     view::Status {
         version: crate::VERSION.into(),
         commit: crate::COMMIT.into(),
@@ -78,23 +88,14 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
         started_at: wall(store.started),
         not_ready: store.not_ready(),
         drains,
-        totals: view::Totals {
-            announced: count(VipState::Announced),
-            pessimized: count(VipState::Pessimized),
-            withdrawn: count(VipState::Withdrawn),
-            matched,
-            traffic: reading.as_ref().map(|reading| reading.grand_total().into()),
-        },
+        totals,
         vips: selected
             .iter()
-            .map(|status| vip(status, reading.as_ref(), &obstructed))
+            .map(|status| vip(status, reading.as_ref(), &obstacles))
             .collect(),
-        peers: store.neighbors.iter().map(peer).collect(),
-        interfaces,
-        config: view::Config {
-            pending_vips: pending.collect(),
-            ..config
-        },
+        peers: store.neighbors().map(peer).collect(),
+        interfaces: store.interfaces(),
+        config,
     }
 }
 
@@ -110,7 +111,7 @@ pub fn traffic(store: &StatusStore) -> view::TrafficSample {
     let reading = store.traffic().unwrap_or_default();
     let uptime_seconds = store.started.elapsed().as_secs_f64();
     let vips = vips.iter().map(|vip| view::VipTraffic {
-        name: vip.definition.name.clone(),
+        name: vip.name.clone(),
         state_name: vip.state,
         traffic: reading.total(vip.latest().prefixes.iter()).into(),
     });
@@ -121,24 +122,34 @@ pub fn traffic(store: &StatusStore) -> view::TrafficSample {
     }
 }
 
-pub fn vip(
-    status: &VipStatus,
-    reading: Option<&TrafficReading>,
-    sessions: &[(Name, Negotiated)],
-) -> view::Vip {
+fn obstacles(store: &StatusStore) -> Vec<Obstacle> {
+    let mut obstacles = Vec::new();
+    for feed in store.neighbors() {
+        let Some(session) = feed.bgp.borrow().negotiated else {
+            continue;
+        };
+        for family in Family::BOTH {
+            if let Some(reason) = session.obstacles[family] {
+                obstacles.push(Obstacle {
+                    neighbor: feed.neighbor.name.clone(),
+                    family,
+                    reason,
+                });
+            }
+        }
+    }
+    obstacles
+}
+
+fn vip(status: &VipStatus, reading: Option<&TrafficReading>, obstacles: &[Obstacle]) -> view::Vip {
     let prefixes = &status.latest().prefixes;
-    let closed = status
-        .cohorts
-        .iter()
-        .filter(|cohort| cohort.dropping)
-        .flat_map(|cohort| cohort.prefixes.iter());
-    let checks = status
-        .runs
-        .iter()
-        .map(|run| check(run, false))
-        .chain(status.shadow_runs().iter().map(|run| check(run, true)));
+    let closed = status.cohorts.iter().filter(|cohort| cohort.dropping);
+    let mut closed = closed.flat_map(|cohort| cohort.prefixes.iter());
+    let governing = status.runs.iter().map(|run| check(run, false));
+    let in_shadow = status.shadow_runs().iter().map(|run| check(run, true));
+
     view::Vip {
-        name: status.definition.name.clone(),
+        name: status.name.clone(),
         prefix: prefixes.first().copied(),
         prefixes: prefixes.to_vec(),
         state_name: status.state,
@@ -147,47 +158,43 @@ pub fn vip(
         last_transition_at: wall(status.since),
         last_transition_reason: status.transition_reason.clone(),
         pending: status.shadow.is_some(),
-        dropping: reading
-            .is_some_and(|reading| closed.clone().any(|prefix| !reading.never_drops(prefix))),
+        dropping: reading.is_some_and(|reading| closed.any(|prefix| !reading.never_drops(prefix))),
         drain: status.drain.clone(),
-        notes: notes(status, sessions),
-        checks: checks.collect(),
+        notes: notes(status, obstacles),
+        checks: governing.chain(in_shadow).collect(),
         traffic: reading.map(|reading| reading.total(prefixes.iter()).into()),
     }
 }
 
-fn notes(status: &VipStatus, sessions: &[(Name, Negotiated)]) -> Vec<String> {
+fn notes(status: &VipStatus, obstacles: &[Obstacle]) -> Vec<String> {
     let mut notes = Vec::new();
-    for (neighbor, session) in sessions
-        .iter()
-        .filter(|(name, _)| status.definition.policy.normal.is_for(name))
+    for Obstacle {
+        neighbor,
+        family,
+        reason,
+    } in obstacles
     {
-        let is_used = |family: &Family| {
-            status
-                .latest()
-                .prefixes
-                .iter()
-                .any(|prefix| Family::of(prefix) == *family)
-        };
-        let obstacles = Family::BOTH
-            .into_iter()
-            .filter(is_used)
-            .filter_map(|family| session.obstacles[family]);
-        notes.extend(obstacles.map(|obstacle| format!("cannot be sent to {neighbor}: {obstacle}")));
+        let has_family = status
+            .latest()
+            .prefixes
+            .iter()
+            .any(|prefix| Family::of(prefix) == *family);
+        if has_family && status.definition.policy.normal.is_for(neighbor) {
+            notes.push(format!("cannot be sent to {neighbor}: {reason}"));
+        }
     }
-    for cohort in status
-        .cohorts
-        .iter()
-        .filter(|cohort| status.state != VipState::Withdrawn && !cohort.has_earned())
-    {
-        let prefixes = crate::text::some_of(cohort.prefixes.iter().map(ToString::to_string));
-        notes.push(format!("new, and yet to earn a route: {prefixes}"));
+
+    for cohort in &status.cohorts {
+        if status.state != VipState::Withdrawn && !cohort.has_earned() {
+            let prefixes = text::some_of(cohort.prefixes.iter().map(ToString::to_string));
+            notes.push(format!("new, and yet to earn a route: {prefixes}"));
+        }
     }
     notes
 }
 
 fn check(run: &CheckRun, shadow: bool) -> view::Check {
-    let report = run.last.as_ref().map(|(_, report)| report);
+    let last = run.last.as_ref();
     view::Check {
         name: run.check.name.clone(),
         r#type: run.check.spec.kind().as_str().into(),
@@ -195,10 +202,10 @@ fn check(run: &CheckRun, shadow: bool) -> view::Check {
         shadow,
         consecutive_passes: run.streak.passes,
         consecutive_failures: run.streak.failures,
-        last_check_at: run.last.as_ref().map(|(at, _)| wall(*at)),
-        last_result: report.map(|report| report.outcome.as_str().into()),
-        last_detail: report.map(|report| report.detail.to_string()),
-        last_duration_seconds: report.map(|report| report.took.as_secs_f64()),
+        last_check_at: last.map(|report| wall(report.finished_at)),
+        last_result: last.map(|report| report.outcome.as_str().into()),
+        last_detail: last.map(|report| report.detail.to_string()),
+        last_duration_seconds: last.map(|report| report.took.as_secs_f64()),
     }
 }
 
@@ -214,23 +221,7 @@ fn peer(feed: &NeighborFeed) -> view::Peer {
         since: wall(status.since),
         flaps: status.flaps,
         routes_advertised: status.routes,
-        negotiated: status.negotiated.map(|session| view::Negotiated {
-            router_id: session.router_id,
-            local_address: session.local_address,
-            hold_time_seconds: session.hold.as_secs(),
-            keepalive_time_seconds: session.keepalive.as_secs_f64(),
-            families: Family::BOTH
-                .iter()
-                .filter(|family| session.families[**family])
-                .map(|f| f.as_str().into())
-                .collect(),
-            capabilities: session
-                .capabilities
-                .iter()
-                .filter(|(_, agreed)| *agreed)
-                .map(|(name, _)| (*name).into())
-                .collect(),
-        }),
+        negotiated: status.negotiated.as_ref().map(negotiated),
         last_error: status.last_failure.map(|failure| failure.to_string()),
         hint: status.hint.map(Into::into),
         bfd: bfd.map(|bfd| view::Bfd {
@@ -239,5 +230,23 @@ fn peer(feed: &NeighborFeed) -> view::Peer {
             detection_time_seconds: bfd.detection_time.map(|time| time.as_secs_f64()),
             last_error: bfd.last_failure.map(Into::into),
         }),
+    }
+}
+
+fn negotiated(session: &Negotiated) -> view::Negotiated {
+    let families = Family::BOTH
+        .into_iter()
+        .filter(|family| session.families[*family]);
+    let capabilities = session
+        .capabilities
+        .iter()
+        .filter(|(_, is_agreed)| *is_agreed);
+    view::Negotiated {
+        router_id: session.router_id,
+        local_address: session.local_address,
+        hold_time_seconds: session.hold.as_secs(),
+        keepalive_time_seconds: session.keepalive.as_secs_f64(),
+        families: families.map(|family| family.as_str().into()).collect(),
+        capabilities: capabilities.map(|(name, _)| (*name).into()).collect(),
     }
 }

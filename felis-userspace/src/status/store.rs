@@ -2,6 +2,8 @@
 
 use std::{
     collections::BTreeMap,
+    net::IpAddr,
+    path::Path,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
@@ -9,17 +11,19 @@ use std::{
     time::Instant,
 };
 
-use prometheus::HistogramVec;
+use prometheus::{HistogramOpts, HistogramVec};
 use tokio::sync::watch;
 
-use super::{Events, metrics, view};
+use super::{events::Events, heartbeats::Heartbeats, view};
 use crate::{
     clock,
-    clock::Heartbeat,
     config::{Name, Neighbor, Router},
-    dataplane::xdp::{Meter, TrafficReading},
-    engine::{Drains, VipStatus},
-    host,
+    dataplane::{
+        InterfaceStatus,
+        xdp::{Meter, TrafficReading},
+    },
+    engine::{Drains, Latency, VipStatus},
+    host::SharedNetwork,
     routing::{
         bfd,
         bgp::{NeighborStatus, SessionState},
@@ -34,42 +38,48 @@ pub struct NeighborFeed {
     pub bfd: Option<watch::Receiver<bfd::Status>>,
 }
 
-#[derive(Default)]
-pub struct Heartbeats {
-    /// The probe scheduler shares the engine's thread, and so its fate.
-    pub engine: Heartbeat,
-    pub routing: Heartbeat,
+impl NeighborFeed {
+    pub fn is_established(&self) -> bool {
+        self.bgp.borrow().state == SessionState::Established
+    }
+}
+
+/// The state that other parts keep, and the store only reads.
+pub struct Feeds {
+    pub neighbors: BTreeMap<Name, NeighborFeed>,
+    /// Both are `None` without the filter.
+    pub interfaces: Option<watch::Receiver<Vec<InterfaceStatus>>>,
+    pub meter: Option<Arc<Meter>>,
+    pub probe_runtime: tokio::runtime::Handle,
 }
 
 pub struct StatusStore {
     pub router: Router,
     pub started: Instant,
+    pub feeds: Feeds,
+    pub network: SharedNetwork,
+    pub events: Arc<Events>,
+    pub heartbeats: Heartbeats,
     /// The engine posts the VIPs that have changed, and `None` for those that are gone. Readers fold them in.
     pub changed_vips: Mailbox<Name, Option<Arc<VipStatus>>>,
     vips: Mutex<BTreeMap<Name, Arc<VipStatus>>>,
-    pub neighbors: Vec<NeighborFeed>,
-    pub interfaces: Mutex<Vec<view::Interface>>,
     pub config: Mutex<view::Config>,
     /// In the order of `view::ReloadOutcome::ALL`.
     pub reloads: Mutex<[u64; 4]>,
     pub drains: Mutex<Drains>,
-    pub meter: Option<Arc<Meter>>,
-    pub network: host::SharedNetwork,
-    pub events: Arc<Events>,
-    pub heartbeats: Heartbeats,
+    /// Why the filter's table is not what it should be.
+    pub table_fault: Mutex<Option<String>>,
     pub check_durations: HistogramVec,
-    pub probe_runtime: tokio::runtime::Handle,
-    pub stopping: AtomicBool,
+    stopping: AtomicBool,
 }
 
 impl StatusStore {
-    /// Must be called within the runtime that the probes run on.
     pub fn new(
         router: Router,
-        path: &std::path::Path,
-        neighbors: Vec<NeighborFeed>,
-        meter: Option<Arc<Meter>>,
-        network: host::SharedNetwork,
+        path: &Path,
+        drains: Drains,
+        feeds: Feeds,
+        network: SharedNetwork,
         events: Arc<Events>,
     ) -> Self {
         let started = Instant::now();
@@ -81,24 +91,35 @@ impl StatusStore {
             pending_vips: Vec::new(),
             last_reload: None,
         };
+        let durations = HistogramOpts::new(
+            "felis_check_duration_seconds",
+            "How long probes took, by type of check.",
+        );
+        let durations = HistogramVec::new(durations.buckets(Latency::BOUNDS.into()), &["type"]);
         Self {
             router,
             started,
-            changed_vips: Mailbox::default(),
-            vips: Mutex::default(),
-            neighbors,
-            interfaces: Mutex::default(),
-            config: config.into(),
-            reloads: Mutex::default(),
-            drains: Mutex::default(),
-            meter,
+            feeds,
             network,
             events,
             heartbeats: Heartbeats::default(),
-            check_durations: metrics::check_durations(),
-            probe_runtime: tokio::runtime::Handle::current(),
+            changed_vips: Mailbox::default(),
+            vips: Mutex::default(),
+            config: Mutex::new(config),
+            reloads: Mutex::default(),
+            drains: Mutex::new(drains),
+            table_fault: Mutex::default(),
+            check_durations: durations.expect("the name and the buckets are valid"),
             stopping: AtomicBool::new(false),
         }
+    }
+
+    pub fn set_stopping(&self) {
+        self.stopping.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Relaxed)
     }
 
     /// Looks at the VIPs as they are now. Other readers wait meanwhile; the engine does not.
@@ -122,80 +143,95 @@ impl StatusStore {
         self.with_vips(|vips| vips.get(name).cloned())
     }
 
+    /// The VIPs whose new checks still run in shadow.
+    pub fn pending_vips(&self) -> Vec<Name> {
+        self.with_vips(|vips| {
+            vips.values()
+                .filter(|vip| vip.shadow.is_some())
+                .map(|vip| vip.name.clone())
+                .collect()
+        })
+    }
+
+    /// In order of name.
+    pub fn neighbors(&self) -> impl ExactSizeIterator<Item = &NeighborFeed> {
+        self.feeds.neighbors.values()
+    }
+
+    /// The local addresses of the BGP sessions that are up.
+    pub fn session_addresses(&self) -> Vec<IpAddr> {
+        let sessions = self
+            .neighbors()
+            .filter_map(|feed| feed.bgp.borrow().negotiated);
+        sessions.map(|session| session.local_address).collect()
+    }
+
+    pub fn interfaces(&self) -> Vec<InterfaceStatus> {
+        self.feeds
+            .interfaces
+            .as_ref()
+            .map(|statuses| statuses.borrow().clone())
+            .unwrap_or_default()
+    }
+
     /// `None` without the filter.
     pub fn traffic(&self) -> Option<TrafficReading> {
-        self.meter
-            .as_ref()?
-            .read()
+        let reading = self.feeds.meter.as_ref()?.read();
+        reading
             .inspect_err(|error| tracing::warn!(%error, "cannot read the counters"))
             .ok()
     }
 
     /// Whether the counters see all that arrives.
     pub fn is_counting(&self) -> bool {
-        let interfaces = lock(&self.interfaces);
-        self.meter.is_some()
-            && !interfaces.is_empty()
-            && interfaces.iter().all(|link| link.attached || !link.up)
-    }
-
-    /// Why the daemon is not alive. No service or neighbor bears on this.
-    pub fn not_alive(&self) -> Vec<String> {
-        let parts = [
-            (
-                &self.heartbeats.engine,
-                "the engine and the probe scheduler have",
-            ),
-            (&self.heartbeats.routing, "the BGP thread has"),
-        ];
-        let stuck = parts.into_iter().filter(|(pulse, _)| pulse.is_stuck());
-        stuck
-            .map(|(pulse, part)| {
-                format!(
-                    "{part} been stuck for {}",
-                    text::age(pulse.last_beat().elapsed())
-                )
-            })
-            .collect()
+        let interfaces = self.interfaces();
+        !interfaces.is_empty() && interfaces.iter().all(|link| link.attached || !link.up)
     }
 
     /// Why the node is not ready.
     pub fn not_ready(&self) -> Vec<String> {
-        let mut reasons = self.not_alive();
-        if self.stopping.load(Ordering::Relaxed) {
-            reasons.push("felis is stopping".to_owned());
+        let mut reasons = self.heartbeats.complaints();
+        if self.is_stopping() {
+            reasons.push("felis is stopping".into());
         }
-        for interface in lock(&self.interfaces)
-            .iter()
-            .filter(|interface| !interface.attached)
+
+        for InterfaceStatus {
+            name,
+            attached,
+            detail,
+            ..
+        } in self.interfaces()
         {
-            let why = interface.detail.as_deref().unwrap_or_default();
-            reasons.push(format!(
-                "the filter is not attached to {}: {why}",
-                interface.name
-            ));
+            if !attached {
+                reasons.push(format!(
+                    "the filter is not attached to {name}: {}",
+                    detail.unwrap_or_default()
+                ));
+            }
         }
+        if let Some(fault) = &*lock(&self.table_fault) {
+            reasons.push(format!("the filter's table is out of date: {fault}"));
+        }
+
         let unprobed = self.with_vips(|vips| {
             let unprobed = vips
-                .iter()
-                .filter(|(_, vip)| vip.runs.iter().any(|run| run.last.is_none()));
-            text::some_of(unprobed.map(|(name, _)| name))
+                .values()
+                .filter(|vip| vip.runs.iter().any(|run| run.last.is_none()));
+            text::some_of(unprobed.map(|vip| &vip.name))
         });
         if !unprobed.is_empty() {
             reasons.push(format!("no first check result for {unprobed}"));
         }
-        for feed in self.neighbors.iter().filter(|feed| feed.neighbor.required) {
-            let status = feed.bgp.borrow().clone();
-            if status.state != SessionState::Established {
-                let why = status
-                    .last_failure
-                    .map(|failure| format!(": {failure}"))
-                    .unwrap_or_default();
-                reasons.push(format!(
-                    "neighbor {} is not established{why}",
-                    feed.neighbor.name
-                ));
-            }
+
+        for feed in self
+            .neighbors()
+            .filter(|feed| feed.neighbor.required && !feed.is_established())
+        {
+            let name = &feed.neighbor.name;
+            reasons.push(match &feed.bgp.borrow().last_failure {
+                Some(failure) => format!("neighbor {name} is not established: {failure}"),
+                None => format!("neighbor {name} is not established"),
+            });
         }
         reasons
     }

@@ -1,6 +1,7 @@
 //! The JSON of the API, which the commands read too. These names are a promise: add, and never rename.
 
 use std::{
+    collections::HashSet,
     net::{IpAddr, Ipv4Addr},
     path::PathBuf,
     sync::Arc,
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     config::Name,
-    dataplane::xdp::Counters,
+    dataplane::{InterfaceStatus, xdp::Counters},
     engine::{Drain, Drains, Health, Report, VipState},
     routing::{bfd, bgp::SessionState},
 };
@@ -31,7 +32,7 @@ pub struct Status {
     pub totals: Totals,
     pub vips: Vec<Vip>,
     pub peers: Vec<Peer>,
-    pub interfaces: Vec<Interface>,
+    pub interfaces: Vec<InterfaceStatus>,
     pub config: Config,
 }
 
@@ -93,12 +94,10 @@ pub struct CheckResult {
 
 impl CheckResult {
     pub fn new(name: Name, report: &Report) -> Self {
-        let result = report.outcome.as_str().into();
-        let detail = report.detail.to_string();
         Self {
             name,
-            result,
-            detail,
+            result: report.outcome.as_str().into(),
+            detail: report.detail.to_string(),
             duration_seconds: report.took.as_secs_f64(),
         }
     }
@@ -113,19 +112,12 @@ pub struct Traffic {
 }
 
 impl From<Counters> for Traffic {
-    fn from(
-        Counters {
-            passed_packets,
-            passed_bytes,
-            dropped_packets,
-            dropped_bytes,
-        }: Counters,
-    ) -> Self {
+    fn from(counters: Counters) -> Self {
         Self {
-            passed_packets,
-            passed_bytes,
-            dropped_packets,
-            dropped_bytes,
+            passed_packets: counters.passed_packets,
+            passed_bytes: counters.passed_bytes,
+            dropped_packets: counters.dropped_packets,
+            dropped_bytes: counters.dropped_bytes,
         }
     }
 }
@@ -181,17 +173,6 @@ pub struct Bfd {
     pub last_error: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Interface {
-    pub name: String,
-    pub attached: bool,
-    pub up: bool,
-    /// Where it is not attached, the mode that it last had or is meant to have.
-    pub mode: String,
-    /// Why it is not attached, or not in native mode.
-    pub detail: Option<String>,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Config {
     pub path: PathBuf,
@@ -215,7 +196,12 @@ impl ReloadOutcome {
     pub const ALL: [Self; 4] = [Self::Applied, Self::Unchanged, Self::Rejected, Self::Failed];
 
     pub const fn as_str(self) -> &'static str {
-        ["applied", "unchanged", "rejected", "failed"][self as usize]
+        match self {
+            Self::Applied => "applied",
+            Self::Unchanged => "unchanged",
+            Self::Rejected => "rejected",
+            Self::Failed => "failed",
+        }
     }
 
     pub const fn is_success(self) -> bool {
@@ -232,6 +218,9 @@ pub struct Reload {
     pub added: Vec<Name>,
     pub removed: Vec<Name>,
     pub changed: Vec<Name>,
+    /// These are in `removed` and `added` too. The first release did not send this.
+    #[serde(default)]
+    pub renamed: Vec<Rename>,
     pub pending: Vec<Name>,
     /// The routes that the reload itself takes away.
     pub withdrawn: Vec<Withdrawal>,
@@ -241,10 +230,55 @@ pub struct Reload {
     pub error: Option<String>,
 }
 
+impl Reload {
+    /// One that has gone well so far, and changes nothing yet.
+    pub fn new(at: Timestamp, dry_run: bool, generation: u64) -> Self {
+        Self {
+            at,
+            outcome: ReloadOutcome::Applied,
+            dry_run,
+            generation,
+            added: Vec::new(),
+            removed: Vec::new(),
+            changed: Vec::new(),
+            renamed: Vec::new(),
+            pending: Vec::new(),
+            withdrawn: Vec::new(),
+            log_level: None,
+            warnings: Vec::new(),
+            error: None,
+        }
+    }
+
+    /// Those of `names` that are neither the old nor the new name of a renamed VIP.
+    pub fn without_renames<'a>(&self, names: &'a [Name]) -> Vec<&'a Name> {
+        let renamed: HashSet<_> = self
+            .renamed
+            .iter()
+            .flat_map(|rename| [&rename.from, &rename.to])
+            .collect();
+        names
+            .iter()
+            .filter(|name| !renamed.contains(name))
+            .collect()
+    }
+
+    pub fn end_with(&mut self, outcome: ReloadOutcome, error: &anyhow::Error) {
+        self.outcome = outcome;
+        self.error = Some(format!("{error:#}"));
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Withdrawal {
     pub vip: Name,
     pub prefixes: Vec<IpNet>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rename {
+    pub from: Name,
+    pub to: Name,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -273,27 +307,4 @@ pub struct DrainRequest {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Error {
     pub error: String,
-}
-
-impl Reload {
-    /// One that has gone well so far, and changes nothing yet.
-    pub fn new(at: Timestamp, dry_run: bool, generation: u64) -> Self {
-        let (added, removed, changed, pending, withdrawn, log_level, warnings, error) =
-            Default::default();
-        let outcome = ReloadOutcome::Applied;
-        Self {
-            at,
-            outcome,
-            dry_run,
-            generation,
-            added,
-            removed,
-            changed,
-            pending,
-            withdrawn,
-            log_level,
-            warnings,
-            error,
-        }
-    }
 }

@@ -105,3 +105,56 @@ fn host_names_are_looked_up_again() {
         "cannot connect to [2001:db8::1]:80: connection refused",
     );
 }
+
+#[test]
+fn a_lookup_goes_on_after_servfail_and_a_dead_server_and_keeps_a_servers_scope() {
+    let site = site();
+    site.edge.run("ip address add fe80::2/64 dev eth0");
+    site.router.run("ip address add fe80::1/64 dev eth0");
+    site.edge.write(
+        "resolv.conf",
+        "nameserver 127.0.0.9\nnameserver fe80::1%eth0\nsearch broken.test example\n",
+    );
+    site.edge.write("hosts", "127.0.0.1 Listed\n");
+    site.edge.run("mount --bind resolv.conf /etc/resolv.conf");
+    site.edge.run("mount --bind hosts /etc/hosts");
+
+    // Gives 127.0.0.1 for `app.example`, SERVFAIL under `broken.test`, and NXDOMAIN for the rest.
+    let server = site.router.enter(|| UdpSocket::bind("[::]:53")).unwrap();
+    server.set_read_timeout(Some(felis_lab::PATIENCE)).unwrap();
+    std::thread::spawn(move || {
+        let mut query = [0; 512];
+        while let Ok((length, client)) = server.recv_from(&mut query) {
+            let mut reply = query[..length].to_vec();
+            reply[2] |= 0x80;
+            if reply.ends_with(b"\x03app\x07example\0\0\x01\0\x01") {
+                reply[7] = 1;
+                reply.extend([0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, 127, 0, 0, 1]);
+            } else {
+                let is_broken = String::from_utf8_lossy(&reply).contains("broken");
+                reply[3] = if is_broken { 2 } else { 3 };
+            }
+            server.send_to(&reply, client).unwrap();
+        }
+    });
+
+    expect(
+        &site.edge,
+        "10s",
+        &[
+            ("tcp", "port = 80, host = 'app'", "pass"),
+            ("tcp", "port = 80, host = 'listed'", "pass"),
+            ("tcp", "port = 80, host = 'localhost'", "pass"),
+            (
+                "tcp",
+                "port = 80, host = 'app.'",
+                "fail: app. has no address",
+            ),
+            (
+                "tcp",
+                "port = 80, host = 'app.broken.test.'",
+                "fail: no name server answered",
+            ),
+        ],
+    );
+}

@@ -3,7 +3,8 @@
 use std::{fmt::Debug, fs, path::Path};
 
 use felis::config::{
-    self, Check, CheckSpec, Config, Context, GrpcCall, Pattern, Route, Secret, Tls, Trust, Vip,
+    self, Check, CheckSpec, Config, Context, GrpcCall, InMemory, Pattern, Route, Secret, Tls,
+    Trust, Vip,
 };
 use felis_lab::Site;
 use serde_json::Value;
@@ -56,19 +57,27 @@ fn every_released_drain_lock_holds_whole() {
 }
 
 fn load(file: &Path) -> Config {
-    let environment = |name: &str| match name {
-        "FOLDER" => Some(file.parent()?.display().to_string()),
-        "ASN" => Some("65001".into()),
-        _ => Some(format!("value-of-{name}")),
-    };
+    let folder = file.parent().unwrap();
+    let mut inputs = InMemory::default();
+    for name in ["SECRET", "BGP_KEY", "RCON_PASSWORD"] {
+        inputs
+            .variables
+            .insert(name.into(), format!("value-of-{name}"));
+    }
+    inputs.variables.insert("ASN".into(), "65001".into());
+    inputs
+        .variables
+        .insert("FOLDER".into(), folder.display().to_string());
+    for path in [file, &folder.join("ca.pem")] {
+        inputs.files.insert(path.into(), fs::read(path).unwrap());
+    }
     let context = Context {
-        environment: &environment,
+        inputs: &mut inputs,
+        format: None,
         running: None,
         verify: &mut |_| Ok(()),
     };
-    config::parse(file, &fs::read(file).unwrap(), context)
-        .unwrap()
-        .config
+    config::load(file, context).unwrap().config
 }
 
 /// Spells out what a config means, in words that do not change when the types behind them do.
@@ -217,11 +226,8 @@ impl Description<'_> {
                     .as_ref()
                     .map(|guard| (&*guard.prefixes, words(&guard.interface))),
             );
-        let pattern = |pattern: &Option<Pattern>| {
-            pattern
-                .as_ref()
-                .map(|pattern| pattern.0.as_str().to_owned())
-        };
+        let pattern =
+            |pattern: &Option<Pattern>| pattern.as_ref().map(|pattern| pattern.as_str().to_owned());
         match &check.spec {
             CheckSpec::Http(http) => {
                 for (name, value) in http.headers.iter().filter(|(name, _)| name != "user-agent") {
@@ -241,7 +247,7 @@ impl Description<'_> {
                     )
                     .tls(http.tls.as_ref())
             }
-            CheckSpec::Tcp(server) => self.note("server", server.to_string()),
+            CheckSpec::Tcp(tcp) => self.note("server", tcp.server.to_string()),
             CheckSpec::Udp(udp) => self
                 .note("server", udp.server.to_string())
                 .note("payload", &udp.payload),
@@ -291,7 +297,7 @@ impl Description<'_> {
                         pattern(&rcon.regex),
                     ),
                 ),
-            CheckSpec::Always => self,
+            CheckSpec::Always(_) => self,
         };
     }
 

@@ -68,13 +68,13 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let files = shell::prepare_then_be_root(|| {
         let tools = [
-            Package("xdp-tools", "xdp-filter"),
-            Package("nftables", "nft"),
-            Package("ethtool", "ethtool"),
-            Package("exabgp", "exabgp"),
-            Package("python3-venv", "/usr/lib/python3.11/ensurepip"),
-            Package("nginx-light", "nginx"),
-            Package("dnsmasq-base", "dnsmasq"),
+            Package::new("xdp-tools", "xdp-filter"),
+            Package::new("nftables", "nft"),
+            Package::new("ethtool", "ethtool"),
+            Package::new("exabgp", "exabgp"),
+            Package::new("python3-venv", "/usr/lib/python3.11/ensurepip"),
+            Package::new("nginx-light", "nginx"),
+            Package::new("dnsmasq-base", "dnsmasq"),
         ];
         install::packages(&[install::LAB, &tools].concat())?;
         let needed = |is_needed: bool, make: fn() -> Result<PathBuf>| {

@@ -10,8 +10,14 @@ const ROWS = 100;
 const SAMPLES = 60;
 /** @type {Record<string, string>} */
 const TONES = {
-  announced: "good", healthy: "good", established: "good", up: "good", attached: "good", ready: "good",
-  pessimized: "warn", unknown: "warn",
+  announced: "good",
+  healthy: "good",
+  established: "good",
+  up: "good",
+  attached: "good",
+  ready: "good",
+  pessimized: "warn",
+  unknown: "warn",
 };
 
 /** @type {Map<string, Series>} The node's is under the empty name. */
@@ -41,7 +47,9 @@ const badge = (word) => element("span", `badge ${TONES[word] ?? "bad"}`, word);
 
 /** Leaves what has not changed alone, so that text stays selected. @param {Element} parent @param {Element[]} children */
 function fill(parent, children) {
-  const same = children.length === parent.children.length && children.every((child, at) => child.isEqualNode(parent.children[at]));
+  const same =
+    children.length === parent.children.length &&
+    children.every((child, at) => child.isEqualNode(parent.children[at]));
   if (!same) parent.replaceChildren(...children);
 }
 
@@ -54,7 +62,11 @@ function quantity(value) {
 /** @param {string} time */
 function age(time) {
   const seconds = Math.max(0, Math.round((Date.now() - Date.parse(time)) / 1000));
-  const [size, unit] = /** @type {[number, string][]} */ ([[86400, "d"], [3600, "h"], [60, "m"]]).find(([size]) => seconds >= size) ?? [1, "s"];
+  const [size, unit] = /** @type {[number, string][]} */ ([
+    [86400, "d"],
+    [3600, "h"],
+    [60, "m"],
+  ]).find(([size]) => seconds >= size) ?? [1, "s"];
   return Math.floor(seconds / size) + unit;
 }
 
@@ -64,7 +76,9 @@ function extend(before, last) {
   if (!before) return { at, last, rates: [] };
   if (at - before.at < 0.5) return before;
   const keys = /** @type {(keyof Traffic)[]} */ (Object.keys(last));
-  const rate = Object.fromEntries(keys.map((key) => [key, Math.max(0, last[key] - before.last[key]) / (at - before.at)]));
+  const rate = Object.fromEntries(
+    keys.map((key) => [key, Math.max(0, last[key] - before.last[key]) / (at - before.at)]),
+  );
   return { at, last, rates: [...before.rates, /** @type {Traffic} */ (rate)].slice(-SAMPLES) };
 }
 
@@ -72,25 +86,40 @@ function extend(before, last) {
  * @param {HTMLCanvasElement} canvas @param {Series | undefined} data @param {"packets" | "bytes"} unit @param {boolean} scaled */
 function draw(canvas, data, unit, scaled) {
   const factor = unit === "bytes" ? 8 : 1;
-  const [passed, dropped] = /** @type {const} */ (["passed", "dropped"]).map((kind) => (data?.rates ?? []).map((rate) => rate[`${kind}_${unit}`] * factor));
-  const [width, height] = [canvas.clientWidth, canvas.clientHeight];
-  [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
+  const [passed, dropped] = /** @type {const} */ (["passed", "dropped"]).map((kind) =>
+    (data?.rates ?? []).map((rate) => rate[`${kind}_${unit}`] * factor),
+  );
+  const width = canvas.clientWidth;
+  const height = canvas.clientHeight;
+  canvas.width = width * devicePixelRatio;
+  canvas.height = height * devicePixelRatio;
   const pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
-  const colour = (/** @type {string} */ name) => getComputedStyle(document.body).getPropertyValue(name);
-  const [peak, top] = [Math.max(1, ...passed, ...dropped), scaled ? 18 : 2];
+  const colour = (/** @type {string} */ name) =>
+    getComputedStyle(document.body).getPropertyValue(name);
+  const peak = Math.max(1, ...passed, ...dropped);
+  const top = scaled ? 18 : 2;
   pen.scale(devicePixelRatio, devicePixelRatio);
   if (scaled) {
-    [pen.fillStyle, pen.font] = [colour("--quiet"), "11px system-ui"];
+    pen.fillStyle = colour("--quiet");
+    pen.font = "11px system-ui";
     pen.fillText(quantity(peak), 0, top - 4);
     pen.fillStyle = colour("--line");
-    [top, height - 1].forEach((y) => pen.fillRect(0, y, width, 1));
+    for (const y of [top, height - 1]) pen.fillRect(0, y, width, 1);
   }
-  for (const [values, tone] of /** @type {[number[], string][]} */ ([[dropped, "--bad"], [passed, "--good"]])) {
+  for (const [values, tone] of /** @type {[number[], string][]} */ ([
+    [dropped, "--bad"],
+    [passed, "--good"],
+  ])) {
     if (!values.some(Boolean)) continue;
     const x = (/** @type {number} */ at) => width * (1 - (values.length - 1 - at) / (SAMPLES - 1));
     pen.beginPath();
-    values.forEach((value, at) => pen.lineTo(x(at), height - 1 - (value / peak) * (height - 1 - top)));
-    [pen.strokeStyle, pen.fillStyle, pen.lineWidth, pen.globalAlpha] = [colour(tone), colour(tone), 1.5, 1];
+    for (const [at, value] of values.entries()) {
+      pen.lineTo(x(at), height - 1 - (value / peak) * (height - 1 - top));
+    }
+    pen.strokeStyle = colour(tone);
+    pen.fillStyle = colour(tone);
+    pen.lineWidth = 1.5;
+    pen.globalAlpha = 1;
     pen.stroke();
     pen.lineTo(width, height);
     pen.lineTo(x(0), height);
@@ -98,7 +127,10 @@ function draw(canvas, data, unit, scaled) {
     pen.fill();
   }
   if (!data) return [element("span", "quiet", "not counted")];
-  const words = [element("span", "good", `${quantity(passed.at(-1) ?? 0)} passed`), element("span", "bad", `${quantity(dropped.at(-1) ?? 0)} dropped`)];
+  const words = [
+    element("span", "good", `${quantity(passed.at(-1) ?? 0)} passed`),
+    element("span", "bad", `${quantity(dropped.at(-1) ?? 0)} dropped`),
+  ];
   return scaled ? words : words.slice(...(dropped.at(-1) ? [1] : [0, 1]));
 }
 
@@ -106,21 +138,54 @@ function draw(canvas, data, unit, scaled) {
 function showVip(vip, row) {
   const [state, name, why, , rate] = /** @type {HTMLElement} */ (row.firstElementChild).children;
   const isWell = vip.state_name === "announced";
-  const prefixes = vip.prefixes.slice(0, 2).join(" ") + (vip.prefixes.length > 2 ? ` +${vip.prefixes.length - 2}` : "");
+  const prefixes =
+    vip.prefixes.slice(0, 2).join(" ") +
+    (vip.prefixes.length > 2 ? ` +${vip.prefixes.length - 2}` : "");
   const notes = [...vip.notes, ...(vip.pending ? ["pending: new checks run in shadow"] : [])];
   fill(state, [badge(vip.state_name)]);
   fill(name, [element("b", "", vip.name), element("p", "quiet", prefixes)]);
-  fill(why, [element("p", isWell ? "quiet" : "", isWell ? `for ${age(vip.last_transition_at)}` : vip.reason), ...notes.map((note) => element("p", "warn", note))]);
-  fill(rate, draw(/** @type {HTMLCanvasElement} */ (row.querySelector("canvas")), series.get(vip.name), "packets", false));
-  fill(/** @type {Element} */ (row.lastElementChild), vip.checks.map((/** @type {Json} */ check) => element("div", "row",
-    badge(check.health_name), element("b", "", check.name),
-    element("span", "quiet", check.type + (check.shadow ? ", in shadow" : "")),
-    element("span", "", check.last_detail ?? "no result yet"),
-    check.last_check_at && element("span", "quiet", `${(check.last_duration_seconds * 1000).toFixed(1)} ms, ${age(check.last_check_at)} ago`))));
+  fill(why, [
+    element("p", isWell ? "quiet" : "", isWell ? `for ${age(vip.last_transition_at)}` : vip.reason),
+    ...notes.map((note) => element("p", "warn", note)),
+  ]);
+  fill(
+    rate,
+    draw(
+      /** @type {HTMLCanvasElement} */ (row.querySelector("canvas")),
+      series.get(vip.name),
+      "packets",
+      false,
+    ),
+  );
+  fill(
+    /** @type {Element} */ (row.lastElementChild),
+    vip.checks.map((/** @type {Json} */ check) =>
+      element(
+        "div",
+        "row",
+        badge(check.health_name),
+        element("b", "", check.name),
+        element("span", "quiet", check.type + (check.shadow ? ", in shadow" : "")),
+        element("span", "", check.last_detail ?? "no result yet"),
+        check.last_check_at &&
+          element(
+            "span",
+            "quiet",
+            `${(check.last_duration_seconds * 1000).toFixed(1)} ms, ${age(check.last_check_at)} ago`,
+          ),
+      ),
+    ),
+  );
 }
 
 function newRow() {
-  const cells = [element("div", ""), element("div", ""), element("div", "why"), element("canvas", ""), element("div", "rate")];
+  const cells = [
+    element("div", ""),
+    element("div", ""),
+    element("div", "why"),
+    element("canvas", ""),
+    element("div", "rate"),
+  ];
   return element("details", "", element("summary", "", ...cells), element("div", ""));
 }
 
@@ -128,14 +193,16 @@ function newRow() {
 function showVips({ vips, totals }) {
   const before = [...rows.keys()];
   rows = new Map(vips.map((/** @type {Json} */ vip) => [vip.name, rows.get(vip.name) ?? newRow()]));
-  if (JSON.stringify(before) !== JSON.stringify([...rows.keys()])) byId("vips").replaceChildren(...rows.values());
-  vips.forEach((/** @type {Json} */ vip) => showVip(vip, /** @type {HTMLElement} */ (rows.get(vip.name))));
+  if (JSON.stringify(before) !== JSON.stringify([...rows.keys()]))
+    byId("vips").replaceChildren(...rows.values());
+  for (const vip of vips) showVip(vip, /** @type {HTMLElement} */ (rows.get(vip.name)));
   const more = `Showing ${vips.length} of ${totals.matched}, those not announced first. Filter to see others.`;
-  byId("more").textContent = totals.matched > vips.length ? more : vips.length ? "" : "No VIP matches.";
+  byId("more").textContent =
+    totals.matched > vips.length ? more : vips.length ? "" : "No VIP matches.";
   for (const button of byId("states").querySelectorAll("button")) {
     const state = button.dataset.state ?? "";
     button.textContent = `${totals[state]} ${state}`;
-    button.className = totals[state] ? TONES[state] ?? "bad" : "quiet";
+    button.className = totals[state] ? (TONES[state] ?? "bad") : "quiet";
     button.ariaPressed = String(state === chosenState);
   }
 }
@@ -145,45 +212,106 @@ function showBanners({ not_ready, drains, config }) {
   const { node } = drains;
   const banners = [
     ...not_ready.map((/** @type {string} */ reason) => ["bad", `Not ready: ${reason}`]),
-    node && ["warn", `This node has been drained${node.withdraw ? " and withdrawn" : ""} for ${age(node.since)}${node.reason ? `: ${node.reason}` : ""}`],
-    config.last_reload?.error && ["bad", `Last reload ${config.last_reload.outcome}: ${config.last_reload.error}`],
-    config.file_changed && ["warn", `${config.path} differs from what runs. Apply it with: felis reload`],
+    node && [
+      "warn",
+      `This node has been drained${node.withdraw ? " and withdrawn" : ""} for ${age(node.since)}${node.reason ? `: ${node.reason}` : ""}`,
+    ],
+    config.last_reload?.error && [
+      "bad",
+      `Last reload ${config.last_reload.outcome}: ${config.last_reload.error}`,
+    ],
+    config.file_changed && [
+      "warn",
+      `${config.path} differs from what runs. Apply it with: felis reload`,
+    ],
   ];
-  fill(byId("banners"), banners.filter(Boolean).map(([tone, text]) => element("p", `banner ${tone}`, text)));
+  fill(
+    byId("banners"),
+    banners.filter(Boolean).map(([tone, text]) => element("p", `banner ${tone}`, text)),
+  );
 }
 
 /** @param {Json} status */
 function showSessions({ peers, interfaces }) {
-  fill(byId("peers"), peers.map((/** @type {Json} */ peer) => element("div", "row",
-    badge(peer.session_state), element("b", "", peer.name),
-    element("span", "quiet", `${peer.address}, AS ${peer.peer_asn}, ${peer.routes_advertised} sent, for ${age(peer.since)}`),
-    peer.bfd && element("span", TONES[peer.bfd.state] ?? "bad", `BFD ${peer.bfd.state}`),
-    !peer.negotiated && peer.last_error && element("p", "", peer.last_error),
-    peer.hint && element("p", "warn", peer.hint))));
-  const links = interfaces.map((/** @type {Json} */ link) => element("div", "row",
-    badge(link.attached ? "attached" : "detached"), element("b", "", link.name),
-    element("span", "quiet", `${link.mode} mode, link ${link.up ? "up" : "down"}`), link.detail && element("p", "", link.detail)));
-  fill(byId("interfaces"), links.length ? links : [element("div", "row quiet", "The filter is on no interface.")]);
+  fill(
+    byId("peers"),
+    peers.map((/** @type {Json} */ peer) =>
+      element(
+        "div",
+        "row",
+        badge(peer.session_state),
+        element("b", "", peer.name),
+        element(
+          "span",
+          "quiet",
+          `${peer.address}, AS ${peer.peer_asn}, ${peer.routes_advertised} sent, for ${age(peer.since)}`,
+        ),
+        peer.bfd && element("span", TONES[peer.bfd.state] ?? "bad", `BFD ${peer.bfd.state}`),
+        !peer.negotiated && peer.last_error && element("p", "", peer.last_error),
+        peer.hint && element("p", "warn", peer.hint),
+      ),
+    ),
+  );
+  const links = interfaces.map((/** @type {Json} */ link) =>
+    element(
+      "div",
+      "row",
+      badge(link.attached ? "attached" : "detached"),
+      element("b", "", link.name),
+      element("span", "quiet", `${link.mode} mode, link ${link.up ? "up" : "down"}`),
+      link.detail && element("p", "", link.detail),
+    ),
+  );
+  fill(
+    byId("interfaces"),
+    links.length ? links : [element("div", "row quiet", "The filter is on no interface.")],
+  );
 }
 
 /** @param {Json} status */
 function show(status) {
   document.title = `felis on ${status.hostname}`;
   byId("host").textContent = status.hostname;
-  byId("identity").textContent = `AS ${status.asn} · ${status.router_id} · version ${status.version} · generation ${status.config.generation}`;
+  byId("identity").textContent =
+    `AS ${status.asn} · ${status.router_id} · version ${status.version} · generation ${status.config.generation}`;
   fill(byId("ready"), [badge(status.not_ready.length ? "not ready" : "ready")]);
-  const counted = [{ name: "", traffic: status.totals.traffic }, ...status.vips].filter((vip) => vip.traffic);
+  const counted = [{ name: "", traffic: status.totals.traffic }, ...status.vips].filter(
+    (vip) => vip.traffic,
+  );
   series = new Map(counted.map((vip) => [vip.name, extend(series.get(vip.name), vip.traffic)]));
-  for (const [id, unit] of /** @type {const} */ ([["packets", "packets"], ["bits", "bytes"]])) {
-    const [passed, dropped] = draw(/** @type {HTMLCanvasElement} */ (byId(id)), series.get(""), unit, true);
+  for (const [id, unit] of /** @type {const} */ ([
+    ["packets", "packets"],
+    ["bits", "bytes"],
+  ])) {
+    const [passed, dropped] = draw(
+      /** @type {HTMLCanvasElement} */ (byId(id)),
+      series.get(""),
+      unit,
+      true,
+    );
     byId(`${id}-now`).replaceChildren(passed, "  ", dropped ?? "");
   }
   showBanners(status);
   showVips(status);
   showSessions(status);
-  fill(byId("events"), events.toReversed().map((event) => element("div", "row",
-    element("time", "", new Date(event.at).toLocaleTimeString([], { hour12: false })),
-    element("span", "", event.subject && element("b", "", `${event.subject} `), event.message))));
+  fill(
+    byId("events"),
+    events
+      .toReversed()
+      .map((event) =>
+        element(
+          "div",
+          "row",
+          element("time", "", new Date(event.at).toLocaleTimeString([], { hour12: false })),
+          element(
+            "span",
+            "",
+            event.subject && element("b", "", `${event.subject} `),
+            event.message,
+          ),
+        ),
+      ),
+  );
 }
 
 /** @param {string} path @returns {Promise<Json>} */
@@ -195,24 +323,33 @@ async function fetchJson(path) {
 
 async function refresh() {
   const request = ++latestRequest;
-  const query = new URLSearchParams({ q: filter.value.trim(), limit: String(ROWS), ...(chosenState && { state: chosenState }) });
+  const query = new URLSearchParams({
+    q: filter.value.trim(),
+    limit: String(ROWS),
+    ...(chosenState && { state: chosenState }),
+  });
   try {
     const status = await fetchJson(`status?${query}`);
-    if (status.started_at !== startedAt) [startedAt, events] = [status.started_at, []];
+    if (status.started_at !== startedAt) {
+      startedAt = status.started_at;
+      events = [];
+    }
     const news = await fetchJson(`api/v1/events?after=${events.at(-1)?.id ?? 0}`);
     if (request !== latestRequest) return;
     events = [...events, ...news.events].slice(-ROWS);
     show(status);
   } catch (error) {
     fill(byId("ready"), [badge("no answer")]);
-    fill(byId("banners"), [element("p", "banner bad", `felis does not answer (${error}). What is below is out of date.`)]);
+    fill(byId("banners"), [
+      element("p", "banner bad", `felis does not answer (${error}). What is below is out of date.`),
+    ]);
   }
 }
 
 filter.addEventListener("input", refresh);
 for (const button of byId("states").querySelectorAll("button")) {
   button.addEventListener("click", () => {
-    chosenState = chosenState === button.dataset.state ? "" : button.dataset.state ?? "";
+    chosenState = chosenState === button.dataset.state ? "" : (button.dataset.state ?? "");
     refresh();
   });
 }

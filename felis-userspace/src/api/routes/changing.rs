@@ -1,5 +1,7 @@
 //! The routes that give the daemon an order.
 
+use std::time::Instant;
+
 use axum::{
     Extension, Json,
     body::Bytes,
@@ -10,49 +12,35 @@ use http::StatusCode;
 use serde::Deserialize;
 use tokio::sync::oneshot;
 
-use super::{ApiError, App, AppState, stopping};
+use super::app::{ApiError, App, AppState};
 use crate::{
-    api::{Order, access::Caller},
+    api::{access::Caller, order::Order},
+    clock,
     config::Name,
     engine::Drain,
-    status::view,
+    status::view::{self, ReloadOutcome},
     sync::lock,
     text::one_line,
 };
 
 const REASON_LIMIT: usize = 256;
 
-impl App {
-    async fn order<T>(
-        &self,
-        order: impl FnOnce(oneshot::Sender<T>) -> Order,
-    ) -> Result<T, ApiError> {
-        let (reply, answer) = oneshot::channel();
-        self.orders
-            .send(order(reply))
-            .await
-            .map_err(|_| stopping())?;
-        answer.await.map_err(|_| stopping())
-    }
-
-    async fn set_drain(
-        &self,
-        vip: Option<Name>,
-        drain: Option<Drain>,
-    ) -> Result<Response, ApiError> {
-        let written = self
-            .order(|reply| Order::Drain { vip, drain, reply })
-            .await?;
-        written.map_err(|error| ApiError(StatusCode::INTERNAL_SERVER_ERROR, error))?;
-        Ok(Json(lock(&self.store.drains).clone()).into_response())
-    }
+/// Hands the order over, and returns where its reply will come.
+async fn place<T>(
+    app: &App,
+    order: impl FnOnce(oneshot::Sender<T>) -> Order,
+) -> Result<oneshot::Receiver<T>, ApiError> {
+    let (reply, answer) = oneshot::channel();
+    app.orders
+        .send(order(reply))
+        .await
+        .map_err(|_| ApiError::stopping())?;
+    Ok(answer)
 }
 
 fn no_such_vip(name: &str) -> ApiError {
-    ApiError(
-        StatusCode::NOT_FOUND,
-        format!("there is no VIP named `{}`", one_line(name)),
-    )
+    let error = format!("there is no VIP named `{}`", one_line(name));
+    ApiError::new(StatusCode::NOT_FOUND, error)
 }
 
 #[derive(Deserialize)]
@@ -68,11 +56,12 @@ pub async fn reload(
     Query(ReloadQuery { dry_run }): Query<ReloadQuery>,
 ) -> Result<Response, ApiError> {
     tracing::debug!(%caller, dry_run, "asked to reload");
-    let report = app.order(|reply| Order::Reload { dry_run, reply }).await?;
+    let answer = place(&app, |reply| Order::Reload { dry_run, reply }).await?;
+    let report = answer.await.map_err(|_| ApiError::stopping())?;
     let status = match report.outcome {
-        view::ReloadOutcome::Applied | view::ReloadOutcome::Unchanged => StatusCode::OK,
-        view::ReloadOutcome::Rejected => StatusCode::UNPROCESSABLE_ENTITY,
-        view::ReloadOutcome::Failed => StatusCode::INTERNAL_SERVER_ERROR,
+        ReloadOutcome::Applied | ReloadOutcome::Unchanged => StatusCode::OK,
+        ReloadOutcome::Rejected => StatusCode::UNPROCESSABLE_ENTITY,
+        ReloadOutcome::Failed => StatusCode::INTERNAL_SERVER_ERROR,
     };
     Ok((status, Json(report)).into_response())
 }
@@ -83,33 +72,47 @@ pub struct CheckQuery {
     check: Option<String>,
 }
 
+/// Probes with one of a VIP's checks, or with all.
 pub async fn check(
     State(app): AppState,
     Path(name): Path<String>,
     Query(query): Query<CheckQuery>,
 ) -> Result<Response, ApiError> {
     let vip = app.store.vip(&name).ok_or_else(|| no_such_vip(&name))?;
-    let has = |wanted: &&String| {
-        vip.runs
-            .iter()
-            .chain(vip.shadow_runs())
-            .any(|run| *run.check.name == ***wanted)
-    };
-    if let Some(unknown) = query.check.as_ref().filter(|wanted| !has(wanted)) {
-        return Err(ApiError(
-            StatusCode::NOT_FOUND,
-            format!("VIP {name} has no check named `{}`", one_line(unknown)),
-        ));
+    let mut answers = Vec::new();
+    for run in vip.all_runs() {
+        if query
+            .check
+            .as_ref()
+            .is_none_or(|wanted| **wanted == *run.check.name)
+        {
+            let answer = place(&app, |reply| Order::Probe {
+                check: run.id,
+                reply,
+            })
+            .await?;
+            answers.push((run.check.name.clone(), answer));
+        }
     }
-    let checks = app
-        .order(|reply| Order::Check {
-            vip: vip.definition.name.clone(),
-            check: query.check,
-            reply,
-        })
-        .await?;
-    let now = app.store.vip(&name).ok_or_else(|| no_such_vip(&name))?;
-    let reply = serde_json::json!({ "vip": name, "checks": checks, "state_name": now.state, "health_name": now.health });
+    if let Some(unknown) = query.check.filter(|_| answers.is_empty()) {
+        let error = format!("VIP {name} has no check named `{}`", one_line(&unknown));
+        return Err(ApiError::new(StatusCode::NOT_FOUND, error));
+    }
+
+    let mut checks = Vec::new();
+    for (check, answer) in answers {
+        if let Ok(report) = answer.await {
+            checks.push(view::CheckResult::new(check, &report));
+        }
+    }
+
+    let after = app.store.vip(&name).ok_or_else(|| no_such_vip(&name))?;
+    let reply = serde_json::json!({
+        "vip": name,
+        "checks": checks,
+        "state_name": after.state,
+        "health_name": after.health,
+    });
     Ok(Json(reply).into_response())
 }
 
@@ -120,32 +123,35 @@ pub async fn drain(
     Query(query): Query<view::DrainRequest>,
     body: Bytes,
 ) -> Result<Response, ApiError> {
-    let bad = |reason| ApiError(StatusCode::BAD_REQUEST, reason);
+    let bad_request = |error: String| ApiError::new(StatusCode::BAD_REQUEST, one_line(&error));
     let request = if body.trim_ascii().is_empty() {
-        Ok(query)
+        query
     } else {
         serde_json::from_slice(&body)
+            .map_err(|error| bad_request(format!("not a drain request: {error}")))?
     };
-    let view::DrainRequest { withdraw, reason } =
-        request.map_err(|error| bad(one_line(&format!("not a drain request: {error}"))))?;
+    let reason = request.reason.filter(|reason| !reason.is_empty());
     if reason
         .as_ref()
         .is_some_and(|reason| reason.chars().count() > REASON_LIMIT)
     {
-        return Err(bad(format!(
+        return Err(bad_request(format!(
             "the reason is past the limit of {REASON_LIMIT} characters"
         )));
     }
-    if let Some(name) = name.as_ref().filter(|name| app.store.vip(name).is_none()) {
+
+    let vip = name.map(|Path(name)| Name::from(name));
+    if let Some(name) = &vip
+        && app.store.vip(name).is_none()
+    {
         return Err(no_such_vip(name));
     }
     let drain = Drain {
-        withdraw,
-        reason: reason.filter(|text| !text.is_empty()),
-        since: crate::clock::wall(std::time::Instant::now()),
+        withdraw: request.withdraw,
+        reason,
+        since: clock::wall(Instant::now()),
     };
-    app.set_drain(name.map(|name| name.0.into()), Some(drain))
-        .await
+    set_drain(&app, vip, Some(drain)).await
 }
 
 /// A lock can be lifted even if its VIP has left the file.
@@ -153,11 +159,24 @@ pub async fn undrain(
     State(app): AppState,
     name: Option<Path<String>>,
 ) -> Result<Response, ApiError> {
-    let is_known = |name: &str| {
-        app.store.vip(name).is_some() || lock(&app.store.drains).vips.contains_key(name)
-    };
-    if let Some(name) = name.as_ref().filter(|name| !is_known(name)) {
+    let vip = name.map(|Path(name)| Name::from(name));
+    if let Some(name) = &vip
+        && app.store.vip(name).is_none()
+        && !lock(&app.store.drains).vips.contains_key(name)
+    {
         return Err(no_such_vip(name));
     }
-    app.set_drain(name.map(|name| name.0.into()), None).await
+    set_drain(&app, vip, None).await
+}
+
+async fn set_drain(
+    app: &App,
+    vip: Option<Name>,
+    drain: Option<Drain>,
+) -> Result<Response, ApiError> {
+    let answer = place(app, |reply| Order::Drain { vip, drain, reply }).await?;
+    let written = answer.await.map_err(|_| ApiError::stopping())?;
+    written
+        .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}")))?;
+    Ok(Json(lock(&app.store.drains).clone()).into_response())
 }

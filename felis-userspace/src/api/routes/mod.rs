@@ -1,32 +1,34 @@
 //! The HTTP routes, and what every request passes through.
+//!
+//! [`router`] puts together those of a [`Scope`]. Their handlers are in `reading` and `changing`, and share an `App`.
 
+mod app;
 mod changing;
 mod reading;
 
 use std::sync::Arc;
 
 use axum::{
-    Extension, Json, Router,
+    Extension, Router,
     extract::{DefaultBodyLimit, Request, State},
     middleware::{self, Next},
     response::{IntoResponse, Response},
     routing::{get, post, put},
 };
 use http::{HeaderValue, StatusCode, header};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 
 use self::{
+    app::{ApiError, App, AppState},
     changing::{check, drain, reload, undrain},
     reading::{events, healthz, metrics, readyz, status, traffic},
 };
 use super::{
-    Order,
     access::{self, Caller},
+    bulky::BulkyReplies,
+    order::Order,
 };
-use crate::{
-    config::Api,
-    status::{StatusStore, view},
-};
+use crate::{config::Api, status::StatusStore};
 
 const BODY_LIMIT: usize = 16 << 10;
 
@@ -36,27 +38,6 @@ pub enum Scope {
     Everything,
     Metrics,
     Health,
-}
-
-struct App {
-    store: Arc<StatusStore>,
-    api: Api,
-    orders: mpsc::Sender<Order>,
-    /// The replies that grow with the number of VIPs: how many may be in the making, and how many in memory.
-    makers: Semaphore,
-    holders: Arc<Semaphore>,
-}
-
-type AppState = State<Arc<App>>;
-
-struct ApiError(StatusCode, String);
-
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        let challenge =
-            (self.0 == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
-        (self.0, challenge, Json(view::Error { error: self.1 })).into_response()
-    }
 }
 
 pub fn router(
@@ -69,8 +50,8 @@ pub fn router(
         store,
         api,
         orders,
-        makers: Semaphore::new(1),
-        holders: Semaphore::new(8).into(),
+        metrics_replies: BulkyReplies::new("text/plain; version=0.0.4; charset=utf-8"),
+        json_replies: BulkyReplies::new("application/json"),
     });
     let health = Router::new()
         .route("/healthz", get(healthz))
@@ -94,9 +75,7 @@ pub fn router(
             .route("/api/v1/drain", put(drain).delete(undrain)),
     };
     routes
-        .fallback(|| async {
-            ApiError(StatusCode::NOT_FOUND, "there is no such route here".into())
-        })
+        .fallback(|| async { ApiError::new(StatusCode::NOT_FOUND, "there is no such route here") })
         .layer(DefaultBodyLimit::max(BODY_LIMIT))
         .layer(middleware::from_fn_with_state(app.clone(), guard))
         .with_state(app)
@@ -122,7 +101,7 @@ async fn guard(
     let (parts, body) = request.into_parts();
     let mut response = match access::authorize(&parts, caller, &app.api) {
         Ok(()) => next.run(Request::from_parts(parts, body)).await,
-        Err((status, reason)) => ApiError(status, reason.into()).into_response(),
+        Err((status, reason)) => ApiError::new(status, reason).into_response(),
     };
     let headers = [
         (header::CONTENT_SECURITY_POLICY, POLICY),
@@ -133,8 +112,4 @@ async fn guard(
         .headers_mut()
         .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
-}
-
-fn stopping() -> ApiError {
-    ApiError(StatusCode::SERVICE_UNAVAILABLE, "felis is stopping".into())
 }

@@ -7,7 +7,7 @@ use hickory_proto::{
     rr::{Name, RecordType},
 };
 
-use super::Subject;
+use super::scope::Scope;
 use crate::config::{
     declare::table,
     reader::Reader,
@@ -69,9 +69,9 @@ impl Scalar for RecordType {
 }
 
 impl DnsTable {
-    pub fn resolve(self, subject: &Subject, reader: &mut Reader) -> Option<Dns> {
+    pub fn resolve(self, scope: &mut Scope, reader: &mut Reader) -> Option<Dns> {
         let Resolver(address, port) =
-            subject.target(self.resolver, "resolver", |ip| Resolver(ip, None), reader)?;
+            scope.target(self.resolver, "resolver", |ip| Resolver(ip, None), reader)?;
         let mut names = self.names.value?;
         if names.is_empty() {
             return reader.refuse(self.names.span, "`names` is empty");

@@ -6,14 +6,13 @@ use http::uri::PathAndQuery;
 use tonic::Code;
 
 use super::{
-    Subject,
     http::{Headers, headers},
+    scope::Scope,
     tls::{Tls, TlsKeys},
 };
 use crate::config::{
     Endpoint, Host, Secret,
     declare::table,
-    document::Span,
     reader::Reader,
     value::{At, Port, Scalar, same_word},
 };
@@ -102,13 +101,8 @@ impl Scalar for Code {
 }
 
 impl GrpcTable {
-    pub fn resolve(
-        self,
-        subject: &Subject,
-        places: &mut Vec<(&str, Span)>,
-        reader: &mut Reader,
-    ) -> Option<Grpc> {
-        places.push(("tls_ca_cert", self.tls_ca_cert.span));
+    pub fn resolve(self, scope: &mut Scope, reader: &mut Reader) -> Option<Grpc> {
+        scope.note_key("tls_ca_cert", self.tls_ca_cert.span);
         let metadata = headers(self.metadata, reader);
         let mut ok_codes = self
             .ok_codes
@@ -129,7 +123,7 @@ impl GrpcTable {
                 service: self.service.or(String::new()),
             },
         };
-        let server = subject.endpoint(self.host, self.port.value, reader)?;
+        let server = scope.endpoint(self.host, self.port.value, reader)?;
         let keys = TlsKeys {
             ca_cert: self.tls_ca_cert,
             insecure: self.tls_insecure,

@@ -10,13 +10,13 @@ use http::{HeaderName, HeaderValue, Method, Uri, header, uri::Authority};
 use percent_encoding::{CONTROLS, percent_decode_str, utf8_percent_encode};
 
 use super::{
-    Subject,
+    scope::Scope,
     tls::{Tls, TlsKeys},
 };
 use crate::config::{
     Endpoint, Host, Pattern, Secret,
     declare::{keywords, table},
-    document::{Node, Span},
+    document::Node,
     reader::{Key, Reader, Value},
     value::{At, Number, Port, Scalar},
 };
@@ -157,9 +157,8 @@ impl Value for Url {
         if node.raw().is_some_and(|url| url.contains(['@', '?'])) {
             reader.hide(node);
         }
-        Self::parse(reader.text(node)?.trim())
-            .map_err(|message| reader.error(node.span, message))
-            .ok()
+        let url = Self::parse(reader.text(node)?.trim());
+        reader.accept(node.span, url)
     }
 
     fn schema() -> serde_json::Value {
@@ -202,7 +201,7 @@ fn sensitive(text: &str) -> Option<HeaderValue> {
 
 pub(super) fn headers(key: Key<BTreeMap<String, At<Secret>>>, reader: &mut Reader) -> Headers {
     let mut headers = Headers::new();
-    for (name, At(value, span)) in key.value.into_iter().flatten() {
+    for (name, At { value, span }) in key.value.into_iter().flatten() {
         match (HeaderName::try_from(name), sensitive(value.expose())) {
             (Err(_), _) => reader.error(span, "not a valid header name"),
             (_, None) => reader.error(
@@ -233,16 +232,9 @@ fn authority(host: &Host, port: u16, usual_port: u16) -> String {
 }
 
 impl HttpTable {
-    pub fn resolve(
-        self,
-        subject: &Subject,
-        places: &mut Vec<(&str, Span)>,
-        reader: &mut Reader,
-    ) -> Option<Http> {
-        places.extend([
-            ("response_jq", self.response_jq.span),
-            ("tls_ca_cert", self.tls_ca_cert.span),
-        ]);
+    pub fn resolve(self, scope: &mut Scope, reader: &mut Reader) -> Option<Http> {
+        scope.note_key("response_jq", self.response_jq.span);
+        scope.note_key("tls_ca_cert", self.tls_ca_cert.span);
         let mut headers = headers(self.headers, reader);
         let head = self.method.value == Some(Verb::Head);
         if head && (self.response_text.given || self.response_regex.given || self.response_jq.given)
@@ -273,7 +265,7 @@ impl HttpTable {
         let host = match (&self.proxy.value, &origin) {
             (Some(_), None) => return reader.refuse(self.url.span, "`proxy` needs a full `url`"),
             (Some(_), Some(origin)) => self.host.or(origin.host.clone()),
-            (None, _) => subject.target(self.host, "host", Host::Address, reader)?,
+            (None, _) => scope.target(self.host, "host", Host::Address, reader)?,
         };
         let server = Endpoint {
             host,

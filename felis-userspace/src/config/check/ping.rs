@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use super::Subject;
+use super::scope::Scope;
 use crate::config::{
     Host,
     declare::table,
@@ -57,8 +57,9 @@ impl Scalar for Ratio {
 }
 
 impl PingTable {
-    pub fn resolve(self, subject: &Subject, whole: Duration, reader: &mut Reader) -> Option<Ping> {
-        let destination = subject.target(self.dst_ip, "dst_ip", Host::Address, reader)?;
+    pub fn resolve(self, scope: &mut Scope, reader: &mut Reader) -> Option<Ping> {
+        let whole = scope.timeout;
+        let destination = scope.target(self.dst_ip, "dst_ip", Host::Address, reader)?;
         let source = self.src_ip.value.filter(|source| !source.is_unspecified());
         if matches!((&destination, source), (Host::Address(to), Some(from)) if to.is_ipv4() != from.is_ipv4())
         {

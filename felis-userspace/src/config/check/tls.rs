@@ -1,9 +1,9 @@
 //! The TLS keys that `http` and `grpc` share.
 
-use std::{io::Read, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
 use crate::config::{
-    Host, open_regular_file,
+    Host,
     reader::{Key, Reader},
 };
 
@@ -31,14 +31,14 @@ impl TlsKeys {
     /// `name` is the server's name unless the keys give one, and `None` if the check does not use TLS.
     pub fn resolve(self, name: Option<Host>, reader: &mut Reader) -> Option<Tls> {
         let Some(name) = name else {
-            let given = [
-                (self.ca_cert.given, self.ca_cert.span),
-                (self.insecure.is_on(), self.insecure.span),
-            ];
-            for (_, span) in given
-                .into_iter()
-                .chain([(self.server_name.given, self.server_name.span)])
-                .filter(|k| k.0)
+            let insecure_at = self.insecure.is_on().then_some(self.insecure.span);
+            for span in [
+                self.ca_cert.given_at(),
+                insecure_at,
+                self.server_name.given_at(),
+            ]
+            .into_iter()
+            .flatten()
             {
                 reader.warn(
                     span,
@@ -52,7 +52,7 @@ impl TlsKeys {
                 self.insecure.span,
                 "give `tls_ca_cert` or `tls_insecure`, not both",
             ),
-            Some(path) => match read_pem(path, reader) {
+            Some(path) => match reader.named_file(path) {
                 Ok(pem) => Some(Trust::Pem(pem)),
                 Err(error) => reader.refuse(
                     self.ca_cert.span,
@@ -68,20 +68,4 @@ impl TlsKeys {
             server_name: self.server_name.or(name),
         })
     }
-}
-
-fn read_pem(path: PathBuf, reader: &mut Reader) -> std::io::Result<Arc<[u8]>> {
-    const LIMIT: usize = 4 << 20;
-    if let Some(known) = reader.files.get(&path) {
-        return Ok(known.clone());
-    }
-    let mut pem = Vec::new();
-    if open_regular_file(&path)?
-        .take(LIMIT as u64 + 1)
-        .read_to_end(&mut pem)?
-        > LIMIT
-    {
-        return Err(std::io::Error::other("past the limit of 4 MiB"));
-    }
-    Ok(reader.files.entry(path).or_insert(pem.into()).clone())
 }

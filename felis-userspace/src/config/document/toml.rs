@@ -9,14 +9,22 @@ use toml::{
 use toml_parser::{Source, lexer::TokenKind};
 
 use super::{
-    Document, Kind, Malformed, Node, Span,
     pieces::{self, Cutter},
     placeholder,
+    tree::{Entry, Kind, Malformed, Node, Size, Span},
 };
 use crate::config::limits;
 
-pub fn parse<T>(source: &str, read: impl FnOnce(&Document) -> T) -> Result<T, Malformed> {
-    let Survey { bare, pieces } = survey(source)?;
+pub fn parse<T>(
+    source: &str,
+    before: Size,
+    read: impl FnOnce(Node, &Unparsed, Size) -> T,
+) -> Result<T, Malformed> {
+    let Survey {
+        bare,
+        pieces,
+        values,
+    } = survey(source, before.values)?;
     // A placeholder without quotes is not TOML, but pathosd takes it. A string of the same length stands in for it.
     let mut text = Cow::Borrowed(source);
     for range in bare {
@@ -25,14 +33,12 @@ pub fn parse<T>(source: &str, read: impl FnOnce(&Document) -> T) -> Result<T, Ma
     }
     let rest = pieces::without(&text, &pieces);
     let root = TextOffset { source, offset: 0 }.parse(&rest)?;
-    Ok(read(&Document {
-        root,
-        unparsed: Unparsed {
-            source,
-            text: &text,
-            pieces,
-        },
-    }))
+    let unparsed = Unparsed {
+        source,
+        text: &text,
+        pieces,
+    };
+    Ok(read(root, &unparsed, Size { values, ..before }))
 }
 
 /// The pieces of a file that have been left for later.
@@ -44,8 +50,22 @@ pub struct Unparsed<'a> {
 }
 
 impl<'a> Unparsed<'a> {
+    /// Hands over each item of the root's `vips` list, with the pieces parsed in their places.
+    pub fn each_vip(&self, root: &Node, mut visit: impl FnMut(&Node)) -> Result<(), Malformed> {
+        for listed in root.vips() {
+            let Some(piece) = self.parse_at(listed.span)? else {
+                visit(listed);
+                continue;
+            };
+            for vip in piece.vips() {
+                visit(vip);
+            }
+        }
+        Ok(())
+    }
+
     /// The piece that starts with this header, if one does.
-    pub fn parse_at(&self, header: Span) -> Result<Option<Node<'a>>, Malformed> {
+    fn parse_at(&self, header: Span) -> Result<Option<Node<'a>>, Malformed> {
         let found = self
             .pieces
             .binary_search_by_key(&header.range().start, |piece| piece.start);
@@ -65,16 +85,18 @@ struct Survey {
     /// Where placeholders stand without quotes.
     bare: Vec<Range<usize>>,
     pieces: Vec<Range<usize>>,
+    /// With those of the files before.
+    values: usize,
 }
 
 /// Refuses a file that is past a limit before the parser builds it, which takes many times its size.
-fn survey(source: &str) -> Result<Survey, Malformed> {
+fn survey(source: &str, mut values: usize) -> Result<Survey, Malformed> {
     let mut bare = Vec::new();
     let mut cutter = Cutter::default();
     let mut starts_line = true;
     let mut depth = 0_usize;
     let mut dots = 0;
-    let mut values = 0;
+
     let mut prefixes = 0;
     let mut vips = 0;
     let mut word = "";
@@ -101,14 +123,25 @@ fn survey(source: &str) -> Result<Survey, Malformed> {
                 word = "";
             }
             TokenKind::Dot => dots += 1,
-            TokenKind::Equals => (in_prefixes, dots) = (matches!(word, "prefix" | "prefixes"), 0),
-            TokenKind::Comma => (items[depth], dots) = (items[depth] + 1, 0),
-            TokenKind::Newline => (in_prefixes, dots) = (in_prefixes && depth > 0, 0),
+            TokenKind::Equals => {
+                in_prefixes = matches!(word, "prefix" | "prefixes");
+                dots = 0;
+            }
+            TokenKind::Comma => {
+                items[depth] += 1;
+                dots = 0;
+            }
+            TokenKind::Newline => {
+                in_prefixes &= depth > 0;
+                dots = 0;
+            }
             TokenKind::Atom => {
                 word = source.get(range.clone()).unwrap_or_default();
                 values += 1;
-                let name = source.get(range.start..).and_then(placeholder::name_at);
-                bare.extend(name.map(|name| range.start..range.start + name.len() + "%{}".len()));
+                if let Some((_, length)) = source.get(range.start..).and_then(placeholder::at_start)
+                {
+                    bare.push(range.start..range.start + length);
+                }
             }
             TokenKind::Whitespace | TokenKind::Comment | TokenKind::Eof => {}
             _string => {
@@ -133,6 +166,7 @@ fn survey(source: &str) -> Result<Survey, Malformed> {
     Ok(Survey {
         bare,
         pieces: cutter.finish(source),
+        values,
     })
 }
 
@@ -187,7 +221,10 @@ impl<'a> TextOffset<'a> {
                         span: self.place(key.span()).into(),
                         kind: Kind::Text(key.into_inner()),
                     };
-                    Ok((key, self.convert(value, depth + 1)?))
+                    Ok(Entry {
+                        key,
+                        value: self.convert(value, depth + 1)?,
+                    })
                 });
                 Kind::Table(entries.collect::<Result<_, _>>()?)
             }
@@ -213,7 +250,7 @@ mod tests {
             Kind::List(items) => items.iter().map(outline).collect(),
             Kind::Table(entries) => entries
                 .iter()
-                .map(|(key, value)| outline(key) + &outline(value))
+                .map(|entry| outline(&entry.key) + &outline(&entry.value))
                 .collect(),
         };
         format!("{}({inside})", node.span.start)
@@ -262,9 +299,9 @@ mod tests {
                 .ok()
                 .map(|root| root.vips().iter().map(outline).collect::<Vec<_>>());
             let mut vips = Vec::new();
-            let read = parse(&source, |document| {
-                in_pieces += usize::from(!document.unparsed.pieces.is_empty());
-                document.each_vip(|vip| vips.push(outline(vip)))
+            let read = parse(&source, Size::default(), |root, unparsed, _| {
+                in_pieces += usize::from(!unparsed.pieces.is_empty());
+                unparsed.each_vip(&root, |vip| vips.push(outline(vip)))
             });
             assert_eq!(read.flatten().ok().map(|()| vips), whole, "seed {seed}");
             valid += usize::from(whole.is_some());

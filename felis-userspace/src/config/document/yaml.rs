@@ -4,7 +4,10 @@ use std::{borrow::Cow, collections::HashMap};
 
 use granit_parser::{Event, Parser, ScalarStyle};
 
-use super::{Kind, Malformed, Node, Span, placeholder};
+use super::{
+    placeholder::{self, Placeholder},
+    tree::{Entry, Kind, Malformed, Node, Size, Span},
+};
 use crate::config::limits;
 
 /// A plain scalar cannot start with `%` or, inside brackets, hold braces; yet pathosd takes a placeholder anywhere.
@@ -12,11 +15,18 @@ use crate::config::limits;
 const OPEN: &str = "\u{7fe}";
 const ESCAPED_OPEN: &str = "\u{e000}";
 const CLOSE: &str = "~";
+/// A path may hold a `~`. This is a byte longer, so it stands in for the colon of `file:` too.
+const CLOSE_FILE: &str = "\u{7fd}";
 
-pub fn parse<T>(source: &str, read: impl FnOnce(Node) -> T) -> Result<T, Malformed> {
+pub fn parse<T>(
+    source: &str,
+    before: Size,
+    read: impl FnOnce(Node, Size) -> T,
+) -> Result<T, Malformed> {
     let text = disguise(source);
     let mut builder = TreeBuilder {
         disguised: matches!(text, Cow::Owned(_)),
+        size: before,
         ..TreeBuilder::default()
     };
     for event in Parser::new_from_str(&text) {
@@ -37,48 +47,63 @@ pub fn parse<T>(source: &str, read: impl FnOnce(Node) -> T) -> Result<T, Malform
         let span = Span::from(span.byte_range().unwrap_or_default());
         builder.event(event, span)?;
     }
-    Ok(read(builder.root.unwrap_or(Node {
+    let empty = Node {
         span: Span::default(),
         kind: Kind::Null,
-    })))
+    };
+    Ok(read(builder.root.unwrap_or(empty), builder.size))
 }
 
 fn disguise(source: &str) -> Cow<'_, str> {
-    if !source.contains("%{") || source.contains(OPEN) || source.contains(ESCAPED_OPEN) {
+    let has_stand_ins = || {
+        [OPEN, ESCAPED_OPEN, CLOSE_FILE]
+            .iter()
+            .any(|stand_in| source.contains(stand_in))
+    };
+    if !source.contains("%{") || has_stand_ins() {
         return Cow::Borrowed(source);
     }
     let mut text = String::with_capacity(source.len());
     let mut copied = 0;
     for (at, _) in source.match_indices("%{") {
-        let Some(name) = placeholder::name_at(&source[at..]) else {
-            continue;
+        let (inside, length) = match placeholder::at_start(&source[at..]) {
+            None | Some((Placeholder::File(""), _)) => continue,
+            Some((Placeholder::Variable(name), length)) => (["", name, CLOSE], length),
+            Some((Placeholder::File(path), length)) => (["file", path, CLOSE_FILE], length),
         };
         let before = &source[copied..at];
-        text.extend(
-            before
-                .strip_suffix('%')
-                .map_or([before, OPEN], |before| [before, ESCAPED_OPEN]),
-        );
-        text.extend([name, CLOSE]);
-        copied = at + name.len() + "%{}".len();
+        match before.strip_suffix('%') {
+            Some(before) => text.extend([before, ESCAPED_OPEN]),
+            None => text.extend([before, OPEN]),
+        }
+        text.extend(inside);
+        copied = at + length;
     }
     Cow::Owned(text + &source[copied..])
 }
 
-fn undisguise(text: &str) -> String {
-    let text = text.replace(ESCAPED_OPEN, &format!("%{OPEN}"));
-    let mut parts = text.split(OPEN);
-    let first = parts.next().unwrap_or_default().to_owned();
-    parts.fold(first, |text, part| {
-        text + "%{" + &part.replacen(CLOSE, "}", 1)
-    })
+fn undisguise(disguised: &str) -> String {
+    let disguised = disguised.replace(ESCAPED_OPEN, &format!("%{OPEN}"));
+    let mut parts = disguised.split(OPEN);
+    let mut text = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        match part
+            .strip_prefix("file")
+            .and_then(|part| part.split_once(CLOSE_FILE))
+        {
+            Some((path, rest)) => text.extend([placeholder::FILE_OPENING, path, "}", rest]),
+            None => text.extend(["%{", &part.replacen(CLOSE, "}", 1)]),
+        }
+    }
+    text
 }
 
-/// What a node would take if its aliases were written out.
-#[derive(Clone, Copy, Default)]
-struct Size {
-    values: usize,
-    bytes: usize,
+/// A node that aliases may refer to.
+#[derive(Clone)]
+struct Anchored<'a> {
+    node: Node<'a>,
+    size: Size,
+    depth: usize,
 }
 
 /// A list or a table whose end is yet to come.
@@ -94,7 +119,7 @@ struct OpenCollection<'a> {
 struct TreeBuilder<'a> {
     disguised: bool,
     open: Vec<OpenCollection<'a>>,
-    anchors: HashMap<usize, (Node<'a>, Size, usize)>,
+    anchors: HashMap<usize, Anchored<'a>>,
     size: Size,
     root: Option<Node<'a>>,
 }
@@ -129,7 +154,7 @@ impl<'a> TreeBuilder<'a> {
             }
             Event::Alias { anchor_id, .. } => {
                 let anchored = self.anchors.get(&anchor_id).cloned();
-                let (node, size, depth) = anchored
+                let Anchored { node, size, depth } = anchored
                     .ok_or_else(|| Malformed::new(span, "an alias inside its own anchor"))?;
                 self.grow(
                     size,
@@ -215,7 +240,14 @@ impl<'a> TreeBuilder<'a> {
                 values: self.size.values - before.values,
                 bytes: self.size.bytes - before.bytes,
             };
-            self.anchors.insert(anchor, (node.clone(), size, depth));
+            self.anchors.insert(
+                anchor,
+                Anchored {
+                    node: node.clone(),
+                    size,
+                    depth,
+                },
+            );
         }
         match self.open.last_mut() {
             Some(parent) if parent.items.len() == limits::PREFIXES => {
@@ -241,10 +273,10 @@ impl<'a> TreeBuilder<'a> {
 
 /// Pairs keys with values. A table's own keys win over merged ones, and earlier merges over later.
 fn table(items: Vec<Node<'_>>, span: Span) -> Result<Kind<'_>, Malformed> {
-    let mut entries: Vec<(Node, Node)> = Vec::with_capacity(items.len() / 2);
-    let has = |entries: &[(Node, Node)], key: &Node| match entries.len() {
+    let mut entries: Vec<Entry> = Vec::with_capacity(items.len() / 2);
+    let has = |entries: &[Entry], key: &Node| match entries.len() {
         limits::KEYS_IN_A_TABLE.. => Err(Malformed::new(span, limits::TOO_MANY_KEYS)),
-        _ => Ok(entries.iter().any(|(known, _)| known.raw() == key.raw())),
+        _ => Ok(entries.iter().any(|known| known.key.raw() == key.raw())),
     };
     let mut merges = Vec::new();
     let mut items = items.into_iter();
@@ -254,7 +286,7 @@ fn table(items: Vec<Node<'_>>, span: Span) -> Result<Kind<'_>, Malformed> {
             (Some("<<"), Kind::List(tables)) => merges.extend(tables.iter().cloned()),
             (Some("<<"), _) => merges.push(value),
             _ if has(&entries, &key)? => return Err(Malformed::new(key.span, "duplicate key")),
-            _ => entries.push((key, value)),
+            _ => entries.push(Entry { key, value }),
         }
     }
     for merge in merges {
@@ -262,7 +294,7 @@ fn table(items: Vec<Node<'_>>, span: Span) -> Result<Kind<'_>, Malformed> {
             return Err(Malformed::new(merge.span, "`<<` merges only tables"));
         };
         for entry in inherited.iter() {
-            if !has(&entries, &entry.0)? {
+            if !has(&entries, &entry.key)? {
                 entries.push(entry.clone());
             }
         }

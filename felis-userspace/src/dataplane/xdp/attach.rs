@@ -29,7 +29,8 @@ pub struct Attachment {
 impl Attachment {
     /// Asks the kernel, since an interface can be deleted and made again under the same name and number.
     pub fn is_on(&self, link: &Link) -> bool {
-        sys::linked_interface(self.link.as_fd()).is_ok_and(|index| index == link.index)
+        // A question that fails is no reason to give up a link.
+        sys::linked_interface(self.link.as_fd()).map_or(true, |index| index == link.index)
     }
 }
 

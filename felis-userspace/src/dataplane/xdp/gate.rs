@@ -1,12 +1,16 @@
 //! Opening and closing prefixes: the engine's part of the filter, where nothing takes long or can fail.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use aya::maps::{HashMap, MapData};
 use felis_ebpf::maps::{Action, Char, Vip};
 use ipnet::IpNet;
 
-use super::{Layout, Staged, layout::Slot, root::SharedRoot};
+use super::{
+    layout::{Layout, Slot},
+    root::SharedRoot,
+    stage::Staged,
+};
 
 pub struct Gate {
     root: SharedRoot,
@@ -14,6 +18,8 @@ pub struct Gate {
     /// By slot: whether it is wanted closed. One that must never drop stays open all the same.
     closed: Vec<bool>,
     layout: Arc<Layout>,
+    /// The same for prefixes that have no slot yet, because a switch of tables has failed and is being tried again.
+    closed_without_slot: BTreeMap<IpNet, bool>,
 }
 
 impl Gate {
@@ -23,12 +29,14 @@ impl Gate {
             labels,
             closed: vec![false; slots as usize],
             layout: Arc::default(),
+            closed_without_slot: BTreeMap::new(),
         }
     }
 
     /// Drops or passes a prefix's packets from now on: a store of one byte, and then its label.
     pub fn set(&mut self, prefix: IpNet, closed: bool) {
         let Some(slot) = self.layout.slots.get(&prefix) else {
+            self.closed_without_slot.insert(prefix, closed);
             return;
         };
         if std::mem::replace(&mut self.closed[slot.number as usize], closed) != closed {
@@ -43,12 +51,18 @@ impl Gate {
         // No packet can reach a new slot yet.
         for change in &staged.changes {
             let closed = &mut self.closed[change.slot as usize];
-            *closed = change.starts_closed.unwrap_or(*closed);
+            if let Some(starts_closed) = change.starts_closed {
+                *closed = *self
+                    .closed_without_slot
+                    .get(&change.prefix)
+                    .unwrap_or(&starts_closed);
+            }
             self.root
                 .set_closed(change.slot, *closed && !change.never_drop);
         }
         self.root.switch_to(staged.bank_id, &staged.bank);
         self.layout = staged.layout.clone();
+        self.closed_without_slot.clear();
     }
 
     /// Rewrites what bpftool shows of these prefixes.

@@ -9,7 +9,7 @@ use aya::maps::MapData;
 use felis_ebpf::maps::Counters;
 use ipnet::IpNet;
 
-use super::{Layout, sys};
+use super::{layout::Layout, sys};
 
 pub struct Meter {
     counters: MapData,

@@ -54,8 +54,9 @@ impl Pins {
         Ok(pins)
     }
 
-    pub(super) fn pin(&self, maps: &[Map; 2]) -> Result<()> {
-        for (name, map) in NAMES.into_iter().zip(maps) {
+    pub(super) fn pin(&self, map_named: impl Fn(&str) -> Result<Map>) -> Result<()> {
+        for name in NAMES {
+            let map = map_named(name)?;
             let path = self.directory.join(name);
             map.pin(&path)
                 .with_context(|| format!("cannot pin a map at {}", path.display()))?;

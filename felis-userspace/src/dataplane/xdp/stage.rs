@@ -5,12 +5,46 @@ use std::{collections::BTreeSet, sync::Arc};
 use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, ArrayOfMaps, HashMap, MapData, PerCpuArray, PerCpuValues};
 use felis_ebpf::{
-    maps::{Counters, Vip},
+    maps::{Counters, SLOTS, Vip},
     table::Bank,
 };
 use ipnet::IpNet;
 
-use super::{FilterPrefix, HostAddresses, Layout, Meter, Sizes, root::BankId, sys, table::Table};
+use super::{
+    layout::{FilterPrefix, HostAddresses, Layout},
+    meter::Meter,
+    root::BankId,
+    sys,
+    table::{self, Table},
+};
+
+/// The maps' sizes, which are fixed when they are made.
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    pub prefixes: usize,
+    /// During a reload the old prefixes and the new all have a slot.
+    pub slots: u32,
+    /// The positions in each of a family's two banks.
+    pub bank: u32,
+}
+
+impl Sizes {
+    /// Room for the host's own addresses inside VIP prefixes, beyond what rounding up leaves.
+    const HOLES: usize = 512;
+
+    pub fn new(prefixes: usize, exempt: usize) -> Result<Self> {
+        ensure!(
+            2 * prefixes <= SLOTS as usize,
+            "the filter cannot hold {prefixes} prefixes"
+        );
+        let bank = table::most_positions(prefixes + exempt + Self::HOLES);
+        Ok(Self {
+            prefixes,
+            slots: (2 * prefixes).try_into()?,
+            bank: bank.try_into()?,
+        })
+    }
+}
 
 /// A table whose entries are in the kernel, and that no packet uses yet.
 pub struct Staged {
@@ -36,16 +70,6 @@ impl Staged {
     }
 }
 
-pub struct Stager {
-    pub(super) maps: StagerMaps,
-    pub(super) meter: Arc<Meter>,
-    pub(super) sizes: Sizes,
-    pub(super) exempt: BTreeSet<IpNet>,
-    /// The bank that is in use, and its layout.
-    pub(super) active: BankId,
-    pub(super) layout: Arc<Layout>,
-}
-
 pub(super) struct StagerMaps {
     pub ipv4: MapData,
     pub ipv6: MapData,
@@ -55,7 +79,36 @@ pub(super) struct StagerMaps {
     pub token: Array<MapData, u32>,
 }
 
+pub struct Stager {
+    maps: StagerMaps,
+    meter: Arc<Meter>,
+    sizes: Sizes,
+    exempt: BTreeSet<IpNet>,
+    /// The bank that is in use, and its layout.
+    active: BankId,
+    layout: Arc<Layout>,
+    /// Whether packets may still be reading the other bank.
+    idle_bank_is_in_use: bool,
+}
+
 impl Stager {
+    pub(super) fn new(
+        maps: StagerMaps,
+        meter: Arc<Meter>,
+        sizes: Sizes,
+        exempt: BTreeSet<IpNet>,
+    ) -> Self {
+        Self {
+            maps,
+            meter,
+            sizes,
+            exempt,
+            active: BankId::Lower,
+            layout: Arc::default(),
+            idle_bank_is_in_use: false,
+        }
+    }
+
     pub fn max_prefixes(&self) -> usize {
         self.sizes.prefixes
     }
@@ -63,63 +116,47 @@ impl Stager {
     /// Fills the idle bank, unless the table would be the same. Nothing that a packet or an operator sees changes.
     pub fn stage(
         &mut self,
-        wanted: &[FilterPrefix],
-        own: &HostAddresses,
+        prefixes: &[FilterPrefix],
+        host: &HostAddresses,
     ) -> Result<Option<Staged>> {
+        let most = self.sizes.prefixes;
         ensure!(
-            wanted.len() <= self.sizes.prefixes,
-            "more prefixes than xdp.max_prefixes ({})",
-            self.sizes.prefixes
+            prefixes.len() <= most,
+            "more prefixes than xdp.max_prefixes ({most})"
         );
-        let layout = self.layout.followed_by(wanted, &self.exempt, own);
-        (layout != *self.layout)
-            .then(|| self.fill(layout, wanted))
-            .transpose()
+        self.wait_for_idle_bank()?;
+
+        let layout = self.layout.followed_by(prefixes, &self.exempt, host);
+        if layout == *self.layout {
+            return Ok(None);
+        }
+        self.fill(layout, prefixes).map(Some)
     }
 
-    pub(super) fn fill(&mut self, layout: Layout, wanted: &[FilterPrefix]) -> Result<Staged> {
+    pub(super) fn stage_empty(&mut self) -> Result<Staged> {
+        self.fill(Layout::default(), &[])
+    }
+
+    fn fill(&mut self, layout: Layout, prefixes: &[FilterPrefix]) -> Result<Staged> {
         let bank_id = self.active.other();
         let base = bank_id as u32 * self.sizes.bank;
-        let tables = Table::build(layout.entries(), base).zip(Table::build(layout.entries(), base));
-        let (ipv4, ipv6) = tables.context("cannot lay out the filter's table")?;
+        let ipv4 = Table::build(layout.entries(), base).context("cannot lay out the IPv4 table")?;
+        let ipv6 = Table::build(layout.entries(), base).context("cannot lay out the IPv6 table")?;
         ensure!(
             ipv4.entries.len().max(ipv6.entries.len()) <= self.sizes.bank as usize,
-            "too many of this host's own addresses lie inside VIP prefixes; raise xdp.max_prefixes and restart"
+            "too many of this host's own addresses lie inside VIP prefixes; \
+             raise xdp.max_prefixes and restart"
         );
         sys::write_array(&self.maps.ipv4, base, &ipv4.entries)
             .context("cannot fill the IPv4 table")?;
         sys::write_array(&self.maps.ipv6, base, &ipv6.entries)
             .context("cannot fill the IPv6 table")?;
 
-        let changes = wanted.iter().filter_map(
-            |&FilterPrefix {
-                 prefix,
-                 starts_closed,
-                 ..
-             }| {
-                let old = self.layout.slots.get(&prefix);
-                let new = layout.slots.get(&prefix)?;
-                let starts_closed = old.is_none().then_some(starts_closed);
-                (old != Some(new)).then_some(SlotChange {
-                    prefix,
-                    slot: new.number,
-                    never_drop: new.never_drop,
-                    starts_closed,
-                })
-            },
-        );
-        let changes: Vec<_> = changes.collect();
-        let zeros = vec![Counters::default(); aya::util::nr_cpus().map_err(|(_, error)| error)?];
-        for new in changes
+        let changes: Vec<_> = prefixes
             .iter()
-            .filter(|change| change.starts_closed.is_some())
-        {
-            let zeros = PerCpuValues::try_from(zeros.clone())?;
-            self.maps
-                .counters
-                .set(new.slot, zeros, 0)
-                .context("cannot clear a prefix's counters")?;
-        }
+            .filter_map(|prefix| self.change_for(prefix, &layout))
+            .collect();
+        self.clear_new_counters(&changes)?;
         Ok(Staged {
             bank_id,
             bank: Bank {
@@ -131,23 +168,57 @@ impl Stager {
         })
     }
 
+    fn change_for(&self, wanted: &FilterPrefix, next: &Layout) -> Option<SlotChange> {
+        let old = self.layout.slots.get(&wanted.prefix);
+        let new = next.slots.get(&wanted.prefix)?;
+        (old != Some(new)).then(|| SlotChange {
+            prefix: wanted.prefix,
+            slot: new.number,
+            never_drop: new.never_drop,
+            starts_closed: old.is_none().then_some(wanted.starts_closed),
+        })
+    }
+
+    fn clear_new_counters(&mut self, changes: &[SlotChange]) -> Result<()> {
+        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+        for new in changes
+            .iter()
+            .filter(|change| change.starts_closed.is_some())
+        {
+            let zeros = PerCpuValues::try_from(vec![Counters::default(); cpus])?;
+            self.maps
+                .counters
+                .set(new.slot, zeros, 0)
+                .context("cannot clear a prefix's counters")?;
+        }
+        Ok(())
+    }
+
     /// After the gate has committed `staged`: waits until no packet uses the old table, so that its bank and its
     /// slots can be used again.
     pub fn retire(&mut self, staged: &Staged) -> Result<()> {
         let old = std::mem::replace(&mut self.layout, staged.layout.clone());
         self.active = staged.bank_id;
+        self.idle_bank_is_in_use = true;
         self.meter.follow(self.layout.clone());
-        for (_, slot) in old
-            .slots
-            .iter()
-            .filter(|(prefix, _)| !self.layout.slots.contains_key(prefix))
-        {
-            // It has none if it could not be labelled.
-            self.maps.labels.remove(&slot.number).ok();
+
+        for (prefix, slot) in &old.slots {
+            if !self.layout.slots.contains_key(prefix) {
+                // It has no label if writing that failed.
+                self.maps.labels.remove(&slot.number).ok();
+            }
         }
-        self.maps
-            .barrier
-            .set(0, &self.maps.token, 0)
-            .context("cannot wait for packets to leave the old table")
+        self.wait_for_idle_bank()
+    }
+
+    fn wait_for_idle_bank(&mut self) -> Result<()> {
+        if self.idle_bank_is_in_use {
+            self.maps
+                .barrier
+                .set(0, &self.maps.token, 0)
+                .context("cannot wait for packets to leave the old table")?;
+            self.idle_bank_is_in_use = false;
+        }
+        Ok(())
     }
 }

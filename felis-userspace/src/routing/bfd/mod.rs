@@ -1,6 +1,7 @@
-//! Bidirectional Forwarding Detection.
+//! Bidirectional Forwarding Detection (RFC 5880).
 //!
-//! `session` is a state machine without sockets or a clock; `speaker` drives it.
+//! A [`Session`] is a state machine that takes and gives [`Packet`]s, with no sockets or clock. The [`Speaker`] drives
+//! one for each neighbor, with what arrives on the [`Listeners`], and tells of each [`Change`].
 
 mod network;
 mod packet;
@@ -10,6 +11,7 @@ mod speaker;
 mod tests;
 
 pub use self::{
+    network::Listeners,
     packet::{Packet, State},
     session::{Change, Session, Status},
     speaker::Speaker,

@@ -1,8 +1,9 @@
 //! BFD's sockets (RFC 5881, sections 4 and 5; RFC 5883, section 5).
 
 use std::{
+    collections::{BTreeMap, btree_map::Entry},
     io::{self, IoSliceMut},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    net::{SocketAddr, UdpSocket},
     os::fd::AsRawFd,
 };
 
@@ -12,16 +13,51 @@ use nix::sys::socket::{
 };
 use socket2::{Domain, Socket, Type};
 
-use crate::host;
+use crate::{config::Neighbor, host};
 
-/// Binds a port on every address of the family of `like`.
-pub fn listen(like: IpAddr, port: u16) -> Result<UdpSocket> {
-    let any: IpAddr = if like.is_ipv4() {
-        Ipv4Addr::UNSPECIFIED.into()
-    } else {
-        Ipv6Addr::UNSPECIFIED.into()
-    };
-    let address = SocketAddr::new(any, port);
+/// Where the neighbors' packets arrive: a socket for each family and port that is in use.
+pub struct Listeners(BTreeMap<SocketAddr, UdpSocket>);
+
+impl Listeners {
+    pub fn bind(neighbors: &[Neighbor]) -> Result<Self> {
+        let mut sockets = BTreeMap::new();
+        for neighbor in neighbors {
+            let Some(bfd) = neighbor.bfd else { continue };
+            let address = SocketAddr::new(host::unspecified_like(neighbor.address.ip), bfd.port);
+            if let Entry::Vacant(entry) = sockets.entry(address) {
+                entry.insert(listen(address)?);
+            }
+        }
+        Ok(Self(sockets))
+    }
+
+    /// Other handles on the same sockets.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        let sockets = self
+            .0
+            .iter()
+            .map(|(address, socket)| Ok((*address, socket.try_clone()?)));
+        sockets.collect::<io::Result<_>>().map(Self)
+    }
+
+    /// Registers them with the current runtime.
+    pub(super) fn register(self) -> io::Result<Vec<Listener>> {
+        let listeners = self.0.into_iter().map(|(address, socket)| {
+            Ok(Listener {
+                port: address.port(),
+                socket: tokio::net::UdpSocket::from_std(socket)?,
+            })
+        });
+        listeners.collect()
+    }
+}
+
+pub(super) struct Listener {
+    pub port: u16,
+    pub socket: tokio::net::UdpSocket,
+}
+
+fn listen(address: SocketAddr) -> Result<UdpSocket> {
     let socket = Socket::new(
         Domain::for_address(address),
         Type::DGRAM.nonblocking(),

@@ -97,8 +97,8 @@ pub fn limit_stalls(stream: &TcpStream, send_hold: Duration) {
 pub async fn dial(neighbor: &Neighbor, network: &host::SharedNetwork) -> io::Result<TcpStream> {
     // Long enough for the first SYN and two more.
     const PATIENCE: Duration = Duration::from_secs(4);
-    let (remote, source) =
-        network.read(|network| network.path(&neighbor.address, neighbor.port, neighbor.source))?;
+    let host::Endpoints { remote, local } = network
+        .read(|network| network.endpoints(&neighbor.address, neighbor.port, neighbor.source))?;
     let socket = Socket::new(
         Domain::for_address(remote),
         Type::STREAM.nonblocking(),
@@ -106,7 +106,7 @@ pub async fn dial(neighbor: &Neighbor, network: &host::SharedNetwork) -> io::Res
     )?;
     sign(&socket, neighbor)?;
     tune(&socket, neighbor)?;
-    socket.bind(&source.into())?;
+    socket.bind(&local.into())?;
     tokio::time::timeout(
         PATIENCE,
         TcpSocket::from_std_stream(socket.into()).connect(remote),

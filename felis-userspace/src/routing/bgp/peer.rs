@@ -4,6 +4,7 @@ use std::{
     cell::{Cell, RefCell},
     future::pending,
     io,
+    net::SocketAddr,
     pin::Pin,
     time::{Duration, Instant},
 };
@@ -16,12 +17,35 @@ use tokio::{
     task::JoinSet,
 };
 
-use super::{Action, Failure, NeighborStatus, Session, Side, Speaker, network};
-use crate::{clock, config::Neighbor};
+use super::{Action, Failure, LocalAddresses, NeighborStatus, Rib, Session, Side, network};
+use crate::{
+    clock,
+    config::{Neighbor, Router},
+    host::SharedNetwork,
+};
 
 type Dial<'a> = Pin<Box<dyn Future<Output = io::Result<TcpStream>> + 'a>>;
 
-/// What the speaker shares with a session's task.
+/// Hears that a session came up or, with a failure, went down.
+pub type OnChange = Box<dyn Fn(&Neighbor, Option<&Failure>) + Send>;
+
+/// What all the sessions' tasks share.
+pub struct SpeakerState {
+    pub router: Router,
+    pub rib: RefCell<Rib>,
+    pub network: SharedNetwork,
+    pub on_change: OnChange,
+    pub stopping: Cell<bool>,
+}
+
+impl SpeakerState {
+    fn addresses(&self, local: SocketAddr, neighbor: &Neighbor) -> LocalAddresses {
+        self.network
+            .read(|network| network::addresses(local, &self.router, neighbor, network))
+    }
+}
+
+/// What the speaker shares with one session's task.
 pub struct Peer {
     pub neighbor: Neighbor,
     pub session: RefCell<Session>,
@@ -33,7 +57,7 @@ pub struct Peer {
 
 pub struct Driver<'a> {
     peer: &'a Peer,
-    speaker: &'a Speaker,
+    speaker: &'a SpeakerState,
     streams: [Option<TcpStream>; 2],
     dial: Option<Dial<'a>>,
     farewells: JoinSet<()>,
@@ -41,7 +65,7 @@ pub struct Driver<'a> {
 
 impl<'a> Driver<'a> {
     /// Returns when the session has been stopped and has said so.
-    pub async fn run(peer: &'a Peer, speaker: &'a Speaker) {
+    pub async fn run(peer: &'a Peer, speaker: &'a SpeakerState) {
         let mut driver = Self {
             peer,
             speaker,

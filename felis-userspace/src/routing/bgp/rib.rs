@@ -115,11 +115,15 @@ impl AdjRibOut {
         self.to_withdraw.remove(&prefix);
         self.to_announce.remove(&prefix);
         match (wanted, self.sent.get(&prefix)) {
-            (None, None) => false,
-            (None, Some(_)) => self.to_withdraw.insert(prefix),
-            (Some(wanted), Some(Some(sent))) if wanted == sent => false,
-            (Some(_), _) => self.to_announce.insert(prefix),
-        };
+            (None, None) => {}
+            (None, Some(_)) => {
+                self.to_withdraw.insert(prefix);
+            }
+            (Some(wanted), Some(Some(sent))) if wanted == sent => {}
+            (Some(_), _) => {
+                self.to_announce.insert(prefix);
+            }
+        }
     }
 
     /// Writes the next batch of differences, withdrawals first.

@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    net::SocketAddr,
+    collections::BTreeMap,
     rc::Rc,
     sync::Arc,
     time::Instant,
@@ -16,40 +16,28 @@ use tokio::{
 };
 
 use super::{
-    Failure, LocalAddresses, NeighborStatus, Rib, Session, network,
-    peer::{Driver, Peer},
+    NeighborStatus, Rib, Session,
+    peer::{Driver, OnChange, Peer, SpeakerState},
 };
 use crate::{
     clock::Heartbeat,
-    config::{Bgp, Neighbor, Route, Router},
-    host,
+    config::{Bgp, Name, Neighbor, Route, Router},
+    host::SharedNetwork,
     sync::Mailbox,
 };
 
 /// The wanted route of each prefix that has changed.
 pub type Routes = Mailbox<IpNet, Option<Arc<Route>>>;
-pub type RouteChange = (IpNet, Option<Arc<Route>>);
-
-/// Hears that a session came up or, with a failure, went down.
-pub type OnChange = Box<dyn Fn(&Neighbor, Option<&Failure>) + Send>;
 
 pub struct Speaker {
-    router: Router,
-    peers: Vec<Peer>,
-    pub(super) rib: RefCell<Rib>,
-    pub(super) network: host::SharedNetwork,
-    pub(super) on_change: OnChange,
-    pub(super) stopping: Cell<bool>,
+    peers: BTreeMap<Name, Peer>,
+    state: SpeakerState,
 }
 
 impl Speaker {
-    pub fn new(
-        router: Router,
-        bgp: &Bgp,
-        network: host::SharedNetwork,
-        on_change: OnChange,
-    ) -> Self {
-        let peers = bgp.neighbors.iter().map(|neighbor| {
+    pub fn new(router: Router, bgp: &Bgp, network: SharedNetwork, on_change: OnChange) -> Self {
+        let mut peers = BTreeMap::new();
+        for neighbor in &bgp.neighbors {
             let session = Session::new(
                 &router,
                 bgp,
@@ -57,68 +45,69 @@ impl Speaker {
                 fastrand::u64(..),
                 Instant::now(),
             );
-            Peer {
+            let peer = Peer {
                 neighbor: neighbor.clone(),
                 status: watch::Sender::new(session.status()),
-                session: session.into(),
+                session: RefCell::new(session),
                 accepted: Cell::new(None),
                 addresses_changed: Cell::new(false),
                 wake: Notify::new(),
-            }
-        });
-        Self {
+            };
+            peers.insert(neighbor.name.clone(), peer);
+        }
+        let state = SpeakerState {
             router,
-            peers: peers.collect(),
             rib: RefCell::default(),
             network,
             on_change,
             stopping: Cell::new(false),
+        };
+        Self { peers, state }
+    }
+
+    pub fn statuses(&self) -> impl Iterator<Item = (&Neighbor, watch::Receiver<NeighborStatus>)> {
+        self.peers
+            .values()
+            .map(|peer| (&peer.neighbor, peer.status.subscribe()))
+    }
+
+    /// BFD has lost the path to this neighbor.
+    pub fn bfd_down(&self, neighbor: &str) {
+        if let Some(peer) = self.peers.get(neighbor) {
+            peer.session.borrow_mut().bfd_down(Instant::now());
+            peer.wake.notify_one();
         }
     }
 
-    /// In the order of `bgp.neighbors`.
-    pub fn statuses(&self) -> Vec<watch::Receiver<NeighborStatus>> {
-        self.peers
-            .iter()
-            .map(|peer| peer.status.subscribe())
-            .collect()
-    }
-
-    /// BFD has lost the path to the neighbor at this position.
-    pub fn bfd_down(&self, neighbor: usize) {
-        self.peers[neighbor]
-            .session
-            .borrow_mut()
-            .bfd_down(Instant::now());
-        self.peers[neighbor].wake.notify_one();
-    }
-
-    /// Announces `routes` for as long as the engine's pulse beats, until `stop`. Must run in a `LocalSet`.
+    /// Announces `routes` for as long as all the `lessors` beat, until `stop`. Must run in a `LocalSet`.
     pub async fn run(
         self: Rc<Self>,
         listeners: Vec<TcpListener>,
         routes: &Routes,
-        engine: &Heartbeat,
+        lessors: &[&Heartbeat],
         stop: impl Future,
     ) {
         let mut sessions = JoinSet::new();
-        for position in 0..self.peers.len() {
+        for name in self.peers.keys().cloned() {
             let speaker = self.clone();
-            sessions
-                .spawn_local(async move { Driver::run(&speaker.peers[position], &speaker).await });
+            sessions.spawn_local(async move {
+                Driver::run(&speaker.peers[&name], &speaker.state).await
+            });
         }
         for listener in listeners {
             spawn_local(self.clone().accept(listener));
         }
+
         tokio::select! {
             biased;
             () = self.follow(routes) => {}
-            () = self.hold_lease(engine) => {}
+            () = self.hold_lease(lessors) => {}
             () = self.follow_addresses() => {}
             _ = stop => {}
         }
-        self.stopping.set(true);
-        for peer in &self.peers {
+
+        self.state.stopping.set(true);
+        for peer in self.peers.values() {
             peer.session.borrow_mut().stop("felis is shutting down");
             peer.wake.notify_one();
         }
@@ -128,11 +117,11 @@ impl Speaker {
     async fn follow(&self, routes: &Routes) {
         loop {
             routes.posted().await;
-            self.revise(routes.take().into_iter(), |rib, (prefix, route)| {
+            let apply = |rib: &mut Rib, (prefix, route)| {
                 rib.set(prefix, route);
                 prefix
-            })
-            .await;
+            };
+            self.revise(routes.take().into_iter(), apply).await;
         }
     }
 
@@ -145,13 +134,13 @@ impl Speaker {
         let slice = (4096 / self.peers.len()).max(1);
         loop {
             for change in changes.by_ref().take(slice) {
-                let mut rib = self.rib.borrow_mut();
+                let mut rib = self.state.rib.borrow_mut();
                 let prefix = apply(&mut rib, change);
-                for peer in &self.peers {
+                for peer in self.peers.values() {
                     peer.session.borrow_mut().reconsider(prefix, &rib);
                 }
             }
-            for peer in &self.peers {
+            for peer in self.peers.values() {
                 peer.wake.notify_one();
             }
             if changes.len() == 0 {
@@ -163,47 +152,46 @@ impl Speaker {
 
     /// Counts our own ticks without a beat rather than the time, so that a pause of the whole process is not taken
     /// for a stuck engine.
-    async fn hold_lease(&self, engine: &Heartbeat) {
+    async fn hold_lease(&self, lessors: &[&Heartbeat]) {
+        let oldest_beat = || lessors.iter().map(|heartbeat| heartbeat.last_beat()).min();
         let mut ticker = Heartbeat::ticker();
-        let mut last_beat = engine.last_beat();
+        let mut last_seen = oldest_beat();
         let mut silent_ticks = 0_u32;
         loop {
             ticker.tick().await;
-            let before = std::mem::replace(&mut last_beat, engine.last_beat());
-            silent_ticks = if before == last_beat {
+            let seen = oldest_beat();
+            silent_ticks = if seen == last_seen {
                 silent_ticks.saturating_add(1)
             } else {
                 0
             };
+            last_seen = seen;
+
             let expired = Heartbeat::INTERVAL * silent_ticks >= Heartbeat::PATIENCE;
-            if std::mem::replace(&mut self.rib.borrow_mut().lease_expired, expired) == expired {
+            if self.state.rib.borrow().lease_expired == expired {
                 continue;
             }
+            self.state.rib.borrow_mut().lease_expired = expired;
             if expired {
-                tracing::error!("the engine and the probes are stuck: withdrawing every route");
+                tracing::error!("the engine or the probes are stuck: withdrawing every route");
             } else {
-                tracing::warn!("the engine runs again: announcing its routes");
+                tracing::warn!("the engine and the probes run again: announcing their routes");
             }
-            let prefixes: Vec<_> = self.rib.borrow().prefixes().collect();
+            let prefixes: Vec<_> = self.state.rib.borrow().prefixes().collect();
             self.revise(prefixes.into_iter(), |_, prefix| prefix).await;
         }
     }
 
     /// A next hop may appear long after its session, as an IPv6 address does at boot.
     async fn follow_addresses(&self) {
-        let mut changes = self.network.changes();
+        let mut changes = self.state.network.changes();
         while changes.changed().await.is_ok() {
-            for peer in &self.peers {
+            for peer in self.peers.values() {
                 peer.addresses_changed.set(true);
                 peer.wake.notify_one();
             }
             tokio::time::sleep(Heartbeat::INTERVAL).await;
         }
-    }
-
-    pub(super) fn addresses(&self, local: SocketAddr, neighbor: &Neighbor) -> LocalAddresses {
-        self.network
-            .read(|network| network::addresses(local, &self.router, neighbor, network))
     }
 
     async fn accept(self: Rc<Self>, listener: TcpListener) {
@@ -213,11 +201,12 @@ impl Speaker {
                 tokio::time::sleep(Heartbeat::INTERVAL).await;
                 continue;
             };
-            let is_remote = |peer: &&Peer| {
-                self.network
-                    .read(|network| network.is(&peer.neighbor.address, remote))
-            };
-            if let Some(peer) = self.peers.iter().find(is_remote) {
+            let caller = self.state.network.read(|network| {
+                self.peers
+                    .values()
+                    .find(|peer| network.is_same_host(&peer.neighbor.address, remote))
+            });
+            if let Some(peer) = caller {
                 peer.accepted.set(Some(stream));
                 peer.wake.notify_one();
             } else {

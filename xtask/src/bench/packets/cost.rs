@@ -135,7 +135,7 @@ impl Bench<'_> {
         eprintln!("{measure}");
         let programs = [
             (self.empty.as_fd(), DROP),
-            (ours.program.as_fd(), verdict),
+            (ours.objects.program.as_fd(), verdict),
             (peer.1.as_fd(), verdict),
         ];
         let dropped = || {

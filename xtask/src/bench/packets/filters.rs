@@ -26,7 +26,7 @@ pub fn felis(prefixes: impl Iterator<Item = impl Into<IpNet>>) -> Result<Filter>
         starts_closed: true,
     };
     let wanted: Vec<_> = prefixes.map(|prefix| closed(prefix.into())).collect();
-    let max_prefixes = (2 * wanted.len()).clamp(1024, 65_536);
+    let max_prefixes = xdp::Options::default_max_prefixes(wanted.len());
     let mut filter = Filter::load(xdp::Options {
         max_prefixes,
         exempt: [].into(),

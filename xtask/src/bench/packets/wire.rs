@@ -59,7 +59,7 @@ pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
         let subjects = [
             ("empty program", Some(empty.as_fd())),
             ("counters alone", Some(floor.as_fd())),
-            ("felis", Some(ours.program.as_fd())),
+            ("felis", Some(ours.objects.program.as_fd())),
             ("xdp-filter", Some(theirs.as_fd())),
             ("nftables", None),
         ];

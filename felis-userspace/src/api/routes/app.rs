@@ -1,0 +1,55 @@
+//! What every route has at hand, and how it says no.
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    extract::State,
+    response::{IntoResponse, Response},
+};
+use http::{StatusCode, header};
+use tokio::sync::mpsc;
+
+use crate::{
+    api::{bulky::BulkyReplies, order::Order},
+    config::Api,
+    status::{StatusStore, view},
+};
+
+pub struct App {
+    pub store: Arc<StatusStore>,
+    pub api: Api,
+    pub orders: mpsc::Sender<Order>,
+    /// Apart, so that readers of one never hold up the other.
+    pub metrics_replies: BulkyReplies,
+    pub json_replies: BulkyReplies,
+}
+
+pub type AppState = State<Arc<App>>;
+
+pub struct ApiError {
+    status: StatusCode,
+    error: String,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, error: impl Into<String>) -> Self {
+        Self {
+            status,
+            error: error.into(),
+        }
+    }
+
+    pub fn stopping() -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "felis is stopping")
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let Self { status, error } = self;
+        let challenge =
+            (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        (status, challenge, Json(view::Error { error })).into_response()
+    }
+}

@@ -1,0 +1,107 @@
+//! From the arguments to a command, and from its end to an exit status.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+
+use super::{
+    answer::{Answer, UsageError},
+    arguments::{Arguments, Command},
+    check,
+    client::Client,
+    config_file, drain, events, reload, status, top,
+};
+use crate::{
+    config::{self, InvalidConfig},
+    daemon,
+    probe::helper,
+};
+
+pub fn main() -> ExitCode {
+    let words: Vec<_> = std::env::args_os().collect();
+    if let [_, marker, rest @ ..] = &words[..]
+        && marker == helper::MARKER
+    {
+        return helper::main(rest);
+    }
+    match dispatch(Arguments::parse_from(words).command) {
+        Ok(Answer::Yes) => ExitCode::SUCCESS,
+        Ok(Answer::No) => ExitCode::FAILURE,
+        Err(error) => report(&error),
+    }
+}
+
+fn report(error: &anyhow::Error) -> ExitCode {
+    // Whoever was reading, such as `head`, has had enough.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::FAILURE;
+    }
+    let message = match error.downcast_ref::<InvalidConfig>() {
+        Some(invalid) => invalid.illustrated(),
+        None => format!("error: {error:#}"),
+    };
+    writeln!(io::stderr(), "{message}").ok();
+
+    if error.is::<InvalidConfig>() || error.is::<UsageError>() {
+        ExitCode::from(2)
+    } else {
+        ExitCode::FAILURE
+    }
+}
+
+fn dispatch(command: Command) -> Result<Answer> {
+    let out = &mut io::stdout();
+    match command {
+        Command::Run {
+            file,
+            debug,
+            metrics_bind_address,
+            health_probe_bind_address,
+        } => daemon::run(&daemon::Options {
+            path: std::path::absolute(file.config)?,
+            format: file.config_format,
+            debug,
+            metrics_address: metrics_bind_address,
+            health_address: health_probe_bind_address,
+        })?,
+        Command::Validate { file } => config_file::validate(&file, out)?,
+        Command::Check(options) => return check::run(&options, out),
+        Command::Reload(options) => return reload::run(&options, out),
+        Command::Status { daemon, format } => status::run(&Client::new(&daemon)?, format, out)?,
+        Command::Top { daemon } => top::run(&Client::new(&daemon)?)?,
+        Command::Events {
+            daemon,
+            follow,
+            format,
+        } => events::run(&Client::new(&daemon)?, follow, format, out)?,
+        Command::Drain(options) => return drain::drain(&options, out),
+        Command::Undrain { daemon, vips } => drain::undrain(&Client::new(&daemon)?, &vips, out)?,
+        Command::Healthcheck { daemon, live } => {
+            return healthcheck(&Client::new(&daemon)?, live, out);
+        }
+        Command::Schema => writeln!(out, "{:#}", config::schema())?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "felis", &mut script);
+            out.write_all(&script)?;
+        }
+        Command::Manpages { directory } => {
+            clap_mangen::generate_to(Arguments::command(), directory)?
+        }
+    }
+    Ok(Answer::Yes)
+}
+
+fn healthcheck(client: &Client, live: bool, out: &mut impl Write) -> Result<Answer> {
+    let path = if live { "/healthz" } else { "/readyz" };
+    let (status, body) = client.fetch(http::Method::GET, path, None)?;
+    out.write_all(&body)?;
+    Ok(status.is_success().into())
+}

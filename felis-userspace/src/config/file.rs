@@ -1,0 +1,182 @@
+//! The top level of the main file, and of the files that it includes.
+
+use std::{collections::BTreeSet, sync::LazyLock};
+
+use ipnet::IpNet;
+use serde_json::{Value as Json, json};
+
+use super::{
+    bgp::{Bgp, BgpTable},
+    check::Verify,
+    declare::{keywords, table},
+    document::{Document, Malformed},
+    include,
+    node::{self, Api, Logging, Paths, Xdp},
+    pattern::Patterns,
+    reader::{Reader, Value},
+    router::{self, Router},
+    value::{self, At},
+    vip_set::{VipList, VipSet, Vips},
+};
+
+/// What the files mean. Comments, order and spelled-out defaults have left no trace in it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub router: Router,
+    pub api: Api,
+    pub logging: Logging,
+    pub paths: Paths,
+    pub xdp: Xdp,
+    pub bgp: Bgp,
+    pub vips: Vips,
+    /// Kept so that a reload need not compile them again.
+    pub(super) patterns: Patterns,
+}
+
+impl Config {
+    /// Every VIP's prefixes.
+    pub fn prefixes(&self) -> impl Iterator<Item = IpNet> {
+        self.vips
+            .values()
+            .flat_map(|vip| vip.prefixes.iter().copied())
+    }
+
+    /// The sections that differ in `new` and that a running daemon cannot change.
+    pub fn fixed_differences(&self, new: &Self) -> Vec<&'static str> {
+        let timers = |bgp: &Bgp| Bgp {
+            neighbors: Vec::new(),
+            ..bgp.clone()
+        };
+        // A neighbor inherits from the router, so a change there would be reported twice.
+        let same_router = self.router == new.router;
+        let sections = [
+            ("router", same_router),
+            ("api", self.api == new.api),
+            ("logging.format", self.logging.format == new.logging.format),
+            ("paths", self.paths == new.paths),
+            ("xdp", self.xdp == new.xdp),
+            ("bgp", timers(&self.bgp) == timers(&new.bgp)),
+            (
+                "bgp.neighbors",
+                !same_router || self.bgp.neighbors == new.bgp.neighbors,
+            ),
+        ];
+        sections
+            .into_iter()
+            .filter(|(_, same)| !same)
+            .map(|(name, _)| name)
+            .collect()
+    }
+}
+
+keywords!(Version {
+    V1 = "v1",
+});
+
+table!(FileTable {
+    /// The version of this format.
+    schema: Version = required,
+    /// Who this node is in BGP.
+    router: router::RouterTable = required,
+    /// The status page, the metrics and the API.
+    api: node::ApiTable,
+    /// What goes to standard output.
+    logging: node::LoggingTable,
+    /// Where felis keeps and finds things.
+    paths: node::PathsTable,
+    /// The packet filter.
+    xdp: node::XdpTable,
+    /// The sessions with the routers.
+    bgp: BgpTable = required,
+    /// More files of VIPs: globs such as `conf.d/*.toml`, from this file's folder.
+    include: Vec<At<String>>,
+    /// What to announce. A node with none says `vips = []`.
+    vips: VipList,
+    /// pathosd's; it has no effect.
+    otel: value::Ignored,
+});
+
+impl FileTable {
+    pub fn resolve(
+        self,
+        document: &Document,
+        running: Option<&Config>,
+        verify: Verify,
+        reader: &mut Reader,
+    ) -> Result<Option<Config>, Malformed> {
+        if self
+            .otel
+            .value
+            .is_some_and(|otel| otel.enabled.unwrap_or(otel.has_endpoint))
+        {
+            let message =
+                "`otel` has no effect: felis does not export OpenTelemetry; scrape /metrics";
+            reader.warn(self.otel.span, message);
+        }
+        // A file that was cut short must not read as a wish to withdraw everything.
+        if !self.vips.given && !self.include.given {
+            let message =
+                "`vips` is required; for none, give an empty list, `[]`, at the top level";
+            reader.error(self.vips.span, message);
+        }
+
+        let router = self.router.value.and_then(|router| router.resolve(reader));
+        let neighbors = self
+            .bgp
+            .value
+            .as_ref()
+            .map(BgpTable::names)
+            .unwrap_or_default();
+        let bgp = self
+            .bgp
+            .value
+            .map(|bgp| bgp.resolve(router.as_ref(), reader));
+
+        let mut vips = VipSet::new(
+            neighbors,
+            running.map(|running| &running.vips),
+            &mut *verify,
+        );
+        vips.add_all(document, reader)?;
+        include::add_vips(&self.include.or(Vec::new()), Self::KEYS, &mut vips, reader);
+        let vips = vips.finish();
+        let prefixes = vips.values().map(|vip| vip.prefixes.len()).sum();
+
+        let api = self.api.or_empty(reader).map(|api| api.resolve(reader));
+        let logging = self
+            .logging
+            .or_empty(reader)
+            .map(|logging| logging.resolve(reader));
+        let paths = self.paths.or_empty(reader).map(node::PathsTable::resolve);
+        let xdp = self
+            .xdp
+            .or_empty(reader)
+            .map(|xdp| xdp.resolve(prefixes, reader));
+        let patterns = reader.patterns.take();
+        let whole = || {
+            Some(Config {
+                router: router?,
+                api: api?,
+                logging: logging?,
+                paths: paths?,
+                xdp: xdp?,
+                bgp: bgp?,
+                vips,
+                patterns,
+            })
+        };
+        Ok(whole())
+    }
+}
+
+/// The JSON Schema of the main file.
+pub fn schema() -> Json {
+    let mut schema = FileTable::schema();
+    schema["$schema"] = json!("https://json-schema.org/draft/2020-12/schema");
+    schema["title"] = json!("felis configuration");
+    schema
+}
+
+/// The keys under which nothing is secret.
+pub(super) static HARMLESS_KEYS: LazyLock<BTreeSet<String>> =
+    LazyLock::new(|| super::schema::harmless_keys(&FileTable::schema()));

@@ -1,0 +1,145 @@
+//! All the VIPs, wherever they are written, and the rules that hold across them.
+
+use std::{
+    collections::{BTreeMap, HashMap, hash_map::Entry},
+    sync::Arc,
+};
+
+use ipnet::IpNet;
+
+use super::{
+    check::Verify,
+    document::{Document, Kind, Malformed, Node},
+    limits,
+    reader::{Location, Reader, Value},
+    value::{At, Name},
+    vip::{Vip, VipContext, VipTable},
+};
+
+pub type Vips = BTreeMap<Name, Arc<Vip>>;
+
+/// Stands for a `vips` list, whose tables are left for a `VipSet` to read one at a time.
+pub(super) struct VipList;
+
+impl Value for VipList {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        if !matches!(node.kind, Kind::List(_)) {
+            Vec::<VipTable>::read(node, reader)?;
+        }
+        Some(Self)
+    }
+
+    fn schema() -> serde_json::Value {
+        Vec::<VipTable>::schema()
+    }
+}
+
+struct PrefixOwner {
+    vip: Name,
+    location: Location,
+}
+
+pub(super) struct VipSet<'a> {
+    context: VipContext<'a>,
+    running: Option<&'a Vips>,
+    names: HashMap<Name, Location>,
+    prefixes: HashMap<IpNet, PrefixOwner>,
+    vips: Vec<Arc<Vip>>,
+}
+
+impl<'a> VipSet<'a> {
+    pub fn new(neighbors: Vec<Name>, running: Option<&'a Vips>, verify: Verify<'a>) -> Self {
+        Self {
+            context: VipContext::new(neighbors, verify),
+            running,
+            names: HashMap::new(),
+            prefixes: HashMap::new(),
+            vips: Vec::new(),
+        }
+    }
+
+    /// Adds the VIPs of the file that the reader is in.
+    pub fn add_all(&mut self, document: &Document, reader: &mut Reader) -> Result<(), Malformed> {
+        document.each_vip(|node| self.add(node, reader))
+    }
+
+    pub fn finish(self) -> Vips {
+        self.vips
+            .into_iter()
+            .map(|vip| (vip.name.clone(), vip))
+            .collect()
+    }
+
+    fn add(&mut self, node: &Node, reader: &mut Reader) {
+        // Read even past the limit, since that is what finds its secrets.
+        let Some(table) = VipTable::read(node, reader) else {
+            return;
+        };
+        if self.prefixes.len() > limits::PREFIXES {
+            return;
+        }
+
+        if let Some(name) = &table.name.value {
+            self.claim_name(name, reader.locate(table.name.span), reader);
+        }
+        for prefix in table.given_prefixes() {
+            self.claim_prefix(prefix, table.name_or_placeholder(), reader);
+        }
+        if let Some(vip) = table.resolve(&mut self.context, reader) {
+            let running = self.running.and_then(|running| running.get(&vip.name));
+            self.vips.push(share(vip, running));
+        }
+    }
+
+    fn claim_name(&mut self, name: &Name, location: Location, reader: &mut Reader) {
+        match self.names.entry(name.clone()) {
+            Entry::Vacant(entry) => {
+                entry.insert(location);
+            }
+            Entry::Occupied(first) => {
+                let first = reader.describe(*first.get());
+                reader.error(
+                    location.span,
+                    format!("another VIP has this name, at {first}"),
+                );
+            }
+        }
+    }
+
+    fn claim_prefix(&mut self, prefix: &At<IpNet>, vip: Name, reader: &mut Reader) {
+        match self.prefixes.entry(prefix.value) {
+            Entry::Vacant(entry) => {
+                let location = reader.locate(prefix.span);
+                entry.insert(PrefixOwner { vip, location });
+                if self.prefixes.len() == limits::PREFIXES + 1 {
+                    reader.error(prefix.span, limits::TOO_MANY_PREFIXES);
+                }
+            }
+            Entry::Occupied(owner) => {
+                let PrefixOwner { vip, location } = owner.get();
+                let first = reader.describe(*location);
+                reader.error(
+                    prefix.span,
+                    format!("VIP {vip} already has this prefix, at {first}"),
+                );
+            }
+        }
+    }
+}
+
+/// Reuses the running definition, or those of its checks that are the same.
+fn share(mut vip: Vip, running: Option<&Arc<Vip>>) -> Arc<Vip> {
+    let Some(running) = running else {
+        return Arc::new(vip);
+    };
+    if vip == **running {
+        return running.clone();
+    }
+    vip.name = running.name.clone();
+    for check in &mut vip.checks {
+        if let Some(same) = running.checks.iter().find(|other| *other == check) {
+            check.clone_from(same);
+        }
+    }
+    Arc::new(vip)
+}

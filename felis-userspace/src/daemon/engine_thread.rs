@@ -1,0 +1,239 @@
+//! The engine's thread: feeds the engine, and acts on what it decides.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, mpsc},
+    time::{Duration, Instant},
+};
+
+use ipnet::IpNet;
+use prometheus::Histogram;
+
+use super::priority_files::PriorityFiles;
+use crate::{
+    config::{Check, CheckType, Name, Route},
+    dataplane::{ManagedAddresses, xdp::Gate},
+    engine::{
+        Actuators, CheckId, Claim, Command, Engine, Notice, Outcome, Report, VipState, VipStatus,
+    },
+    host::{ManagedAddress, threads},
+    probe::{Probe, ProbeResult, ResultQueue, Scheduler},
+    reconcile::{EngineRequest, Envelope},
+    routing::bgp::Routes,
+    status::StatusStore,
+};
+
+/// The longest that a result waits which only repeats a settled verdict.
+const COLLECTION_INTERVAL: Duration = Duration::from_millis(200);
+
+/// What the engine acts on.
+pub struct Node {
+    /// `None` without the filter.
+    pub gate: Option<Gate>,
+    pub routes: Arc<Routes>,
+    pub scheduler: Scheduler,
+    /// Those that came with the edits that are being made.
+    pub probes_to_start: Vec<Probe>,
+    pub addresses: Arc<ManagedAddresses>,
+    pub priority_files: Arc<PriorityFiles>,
+    pub store: Arc<StatusStore>,
+}
+
+pub struct EngineThread {
+    engine: Engine,
+    node: Node,
+    results: Arc<ResultQueue>,
+    durations: HashMap<CheckType, Histogram>,
+}
+
+impl EngineThread {
+    pub fn new(engine: Engine, node: Node, results: Arc<ResultQueue>) -> Self {
+        Self {
+            engine,
+            node,
+            results,
+            durations: HashMap::new(),
+        }
+    }
+
+    pub fn run(mut self, requests: &mpsc::Receiver<Envelope>) {
+        threads::wake_promptly();
+        loop {
+            self.node.store.heartbeats.engine.beat();
+            let until_timeout = self
+                .engine
+                .next_timeout()
+                .map(|at| at.saturating_duration_since(Instant::now()));
+            let patience = until_timeout
+                .unwrap_or(Duration::MAX)
+                .min(COLLECTION_INTERVAL);
+            let envelope = match requests.recv_timeout(patience) {
+                Ok(envelope) => Some(envelope),
+                Err(mpsc::RecvTimeoutError::Timeout) => None,
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+            };
+
+            // Results first: one that came before an edit must not count as having come after it.
+            self.count_results();
+            if self
+                .engine
+                .next_timeout()
+                .is_some_and(|at| at <= Instant::now())
+            {
+                self.command(Command::Timeout);
+            }
+            if let Some(Envelope { request, done }) = envelope {
+                let started = Instant::now();
+                self.serve(request);
+                if let Some(done) = done {
+                    done.send(started.elapsed()).ok();
+                }
+            }
+        }
+    }
+
+    fn serve(&mut self, request: EngineRequest) {
+        match request {
+            EngineRequest::Command(command) => self.command(command),
+            EngineRequest::Edit { edits, probes } => {
+                self.node.probes_to_start = probes;
+                for edit in edits {
+                    self.engine.handle(Command::Edit(edit), Instant::now());
+                }
+                self.engine.carry_out(&mut self.node);
+                self.node.probes_to_start.clear();
+            }
+            EngineRequest::ExpectChecks(count) => self.node.scheduler.expect(count),
+            EngineRequest::SwitchTable(staged) => {
+                if let Some(gate) = &mut self.node.gate {
+                    gate.commit(&staged);
+                }
+            }
+            EngineRequest::Relabel(prefixes) => {
+                if let Some(gate) = &mut self.node.gate {
+                    gate.relabel(&prefixes);
+                }
+            }
+            EngineRequest::ProbeNow { check, asker } => self.node.scheduler.ask(check, asker),
+            EngineRequest::CollectResults => {}
+        }
+    }
+
+    fn command(&mut self, command: Command) {
+        self.engine.handle(command, Instant::now());
+        self.engine.carry_out(&mut self.node);
+    }
+
+    fn count_results(&mut self) {
+        let mut answers = Vec::new();
+        for ProbeResult {
+            check,
+            kind,
+            report,
+            askers,
+        } in self.results.take()
+        {
+            self.observe(check, kind, &report);
+            answers.extend(askers.into_iter().map(|asker| (asker, report.clone())));
+            self.engine
+                .handle(Command::Report { check, report }, Instant::now());
+        }
+        self.engine.carry_out(&mut self.node);
+
+        for (asker, report) in answers {
+            asker.send(report).ok();
+        }
+    }
+
+    fn observe(&mut self, check: CheckId, kind: CheckType, report: &Report) {
+        tracing::debug!(
+            vip = self.engine.owner_of(check).map(|name| &**name),
+            r#type = kind.as_str(),
+            result = report.outcome.as_str(),
+            took = ?report.took,
+            "probed: {}",
+            report.detail
+        );
+        if report.outcome != Outcome::Unmade {
+            let all = &self.node.store.check_durations;
+            let histogram = self
+                .durations
+                .entry(kind)
+                .or_insert_with(|| all.with_label_values(&[kind.as_str()]));
+            histogram.observe(report.took.as_secs_f64());
+        }
+    }
+}
+
+impl Actuators for Node {
+    fn set_dropping(&mut self, prefix: IpNet, dropping: bool) {
+        if let Some(gate) = &mut self.gate {
+            gate.set(prefix, dropping);
+        }
+    }
+
+    fn set_routes(&mut self, routes: Vec<(IpNet, Option<Arc<Route>>)>) {
+        self.routes.post(routes);
+    }
+
+    fn start_check(&mut self, id: CheckId, _: &Name, check: &Arc<Check>) {
+        let position = self
+            .probes_to_start
+            .iter()
+            .position(|probe| Arc::ptr_eq(&probe.check, check));
+        let position = position.expect("edits come with a probe for each check that they start");
+        self.scheduler
+            .start(id, self.probes_to_start.swap_remove(position));
+    }
+
+    fn stop_check(&mut self, id: CheckId) {
+        self.scheduler.stop(id);
+    }
+
+    fn set_claim(&mut self, claim: Claim, is_held: bool) {
+        match claim {
+            Claim::Address(interface, address) => self
+                .addresses
+                .set_claim(ManagedAddress { interface, address }, is_held),
+            Claim::File(path) => self.priority_files.set_claim(path, is_held),
+        }
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        match notice {
+            Notice::Transition {
+                vip,
+                from,
+                to,
+                reason,
+            } => {
+                let is_good_news = to == VipState::Announced;
+                let from = from.as_str();
+                let to = to.as_str();
+                if is_good_news {
+                    tracing::info!(vip = &*vip, from, to, reason = &*reason, "VIP {to}");
+                } else {
+                    tracing::warn!(vip = &*vip, from, to, reason = &*reason, "VIP {to}");
+                }
+                self.store.events.record(
+                    "transition",
+                    Some(vip),
+                    format!("{from} → {to}: {reason}"),
+                );
+            }
+            Notice::Switched { vip, health } => {
+                let health = health.as_str();
+                tracing::info!(vip = &*vip, health, "the new checks now govern");
+                self.store.events.record(
+                    "reload",
+                    Some(vip),
+                    format!("its new checks now govern: {health}"),
+                );
+            }
+        }
+    }
+
+    fn publish(&mut self, vips: Vec<(Name, Option<Arc<VipStatus>>)>) {
+        self.store.changed_vips.post(vips);
+    }
+}

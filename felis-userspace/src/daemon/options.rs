@@ -1,0 +1,20 @@
+//! What the command line says.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use crate::config::{Format, LogLevel};
+
+pub struct Options {
+    pub path: PathBuf,
+    pub format: Option<Format>,
+    pub debug: bool,
+    pub metrics_address: Option<SocketAddr>,
+    pub health_address: Option<SocketAddr>,
+}
+
+impl Options {
+    /// `--debug` wins over the file.
+    pub(super) fn log_level(&self, in_file: LogLevel) -> LogLevel {
+        if self.debug { LogLevel::Debug } else { in_file }
+    }
+}

@@ -1,0 +1,89 @@
+//! A daemon that has started, and how it stops: the routes go first, then the traffic, and only then the rest.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+
+use super::{reload_thread::Reloads, resources::Resources, signals::Signals};
+use crate::{
+    dataplane::ManagedAddresses,
+    engine::{Command, VipState},
+    host::{systemd, threads::Worker},
+    reconcile::{EngineHandle, EngineRequest},
+    status::StatusStore,
+};
+
+pub struct Daemon {
+    pub resources: Resources,
+    pub store: Arc<StatusStore>,
+    pub engine: EngineHandle,
+    pub reloads: Reloads,
+    pub addresses: Arc<ManagedAddresses>,
+    pub routing: Worker,
+    pub probes: Worker,
+    pub shutdown_wait: Duration,
+}
+
+impl Daemon {
+    pub async fn serve(mut self, signals: &mut Signals) -> Result<()> {
+        tokio::select! {
+            () = signals.until_stop(|| self.reloads.signal()) => {}
+            ended = self.routing.ended() => return ended.context("the routing thread has failed"),
+        }
+
+        systemd::stopping();
+        self.store.set_stopping();
+        tracing::info!("stopping: withdrawing every route");
+        let had_routes = self
+            .store
+            .vips()
+            .iter()
+            .any(|vip| vip.state != VipState::Withdrawn);
+        self.engine.send(EngineRequest::Command(Command::Stop));
+        tokio::select! {
+            () = self.until_traffic_has_left(had_routes) => {}
+            () = tokio::time::sleep(self.shutdown_wait) => {}
+            () = signals.until_stop(|| {}) => {}
+        }
+
+        let finished = tokio::time::timeout(Duration::from_secs(20), self.finish()).await;
+        finished.context("stopping took too long")?;
+        tracing::info!("stopped");
+        Ok(())
+    }
+
+    /// Returns once the withdrawals are out and, if that matters, no VIP's packet has passed for half a second.
+    async fn until_traffic_has_left(&self, had_routes: bool) {
+        let store = &self.store;
+        while store.neighbors().any(|feed| feed.bgp.borrow().routes > 0) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        // Without the filter, going takes nothing away from the traffic but the managed addresses.
+        if !had_routes || !store.is_counting() && self.addresses.is_empty().await {
+            return;
+        }
+
+        let passed = || {
+            let reading = store.traffic().filter(|_| store.is_counting())?;
+            Some(reading.grand_total().passed_packets)
+        };
+        let mut before = passed();
+        loop {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            let after = passed();
+            if after.is_some() && after == before {
+                return;
+            }
+            before = after;
+        }
+    }
+
+    async fn finish(self) {
+        self.routing.stop().await.ok();
+        for error in self.addresses.remove_all().await {
+            tracing::error!("manage_address: {error}");
+        }
+        self.probes.stop().await.ok();
+        drop(self.resources);
+    }
+}

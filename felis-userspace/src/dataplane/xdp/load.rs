@@ -1,0 +1,211 @@
+//! Loading the program and its maps.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    os::fd::AsFd,
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, anyhow};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{Map, MapData},
+    programs::Xdp,
+    util::KernelVersion,
+};
+use aya_log::EbpfLogger;
+use ipnet::IpNet;
+
+use super::{
+    attach::Program,
+    gate::Gate,
+    layout::{FilterPrefix, HostAddresses},
+    meter::Meter,
+    pin::Pins,
+    root::SharedRoot,
+    stage::{Sizes, Stager, StagerMaps},
+};
+use crate::config::limits;
+
+/// Built from `felis-ebpf` by `cargo xtask ebpf`.
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/felis.o");
+
+pub struct Options {
+    pub max_prefixes: usize,
+    pub exempt: BTreeSet<IpNet>,
+    /// Whether the program logs. Off, the verifier deletes the code.
+    pub debug: bool,
+    /// Whether the program can take frames of several buffers.
+    pub multi_buffer: bool,
+}
+
+impl Options {
+    /// Leaves a filter that starts with this many prefixes room to grow.
+    pub fn default_max_prefixes(prefixes: usize) -> usize {
+        (2 * prefixes).clamp(1024, limits::PREFIXES)
+    }
+
+    pub fn kernel_has_multi_buffer() -> bool {
+        KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(5, 18, 0))
+    }
+}
+
+/// The program and its maps, which last for as long as something holds them.
+pub struct KernelObjects {
+    pub program: Arc<Program>,
+    maps: BTreeMap<String, MapData>,
+}
+
+impl KernelObjects {
+    /// Pins the maps that are for bpftool.
+    pub fn pin(&self, pins: &Pins) -> Result<()> {
+        pins.pin(|name| self.map(&format!("felis_{name}")))
+    }
+
+    /// Another handle on a map, since several parts share some.
+    fn map_data(&self, name: &str) -> Result<MapData> {
+        duplicate(
+            self.maps
+                .get(name)
+                .with_context(|| format!("the object lacks the map {name}"))?,
+        )
+    }
+
+    fn map(&self, name: &str) -> Result<Map> {
+        Ok(Map::from_map_data(self.map_data(name)?)?)
+    }
+}
+
+/// The loaded filter, with one handle for each job.
+pub struct Filter {
+    pub objects: KernelObjects,
+    pub gate: Gate,
+    pub stager: Stager,
+    pub meter: Arc<Meter>,
+    /// The program's debug lines, if it has any.
+    pub log: Option<EbpfLogger<&'static dyn log::Log>>,
+}
+
+impl Filter {
+    /// Loads the program with an empty table.
+    pub fn load(options: Options) -> Result<Self> {
+        let sizes = Sizes::new(options.max_prefixes, options.exempt.len())?;
+        let log_level = if options.debug {
+            aya_log::Level::Debug as u8
+        } else {
+            0
+        };
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global(aya_log::LEVEL, &log_level, true)
+            .map_max_entries("felis_ipv4", 2 * sizes.bank)
+            .map_max_entries("felis_ipv6", 2 * sizes.bank)
+            .map_max_entries("felis_counters", sizes.slots)
+            .map_max_entries("felis_vips", sizes.slots)
+            .load(OBJECT)
+            .map_err(|error| explain("create the BPF maps", &error.into()))?;
+        let log = options
+            .debug
+            .then(|| EbpfLogger::init(&mut ebpf))
+            .transpose()?;
+        let objects = load_program(ebpf, options.multi_buffer)?;
+
+        let root = SharedRoot::map(&objects.map_data("felis_root")?)
+            .context("cannot map the filter's root")?;
+        let mut gate = Gate::new(root, objects.map("felis_vips")?.try_into()?, sizes.slots);
+        let meter = Arc::new(Meter::new(objects.map_data("felis_counters")?));
+        let maps = StagerMaps {
+            ipv4: objects.map_data("felis_ipv4")?,
+            ipv6: objects.map_data("felis_ipv6")?,
+            counters: objects.map("felis_counters")?.try_into()?,
+            labels: objects.map("felis_vips")?.try_into()?,
+            barrier: objects.map("felis_barrier")?.try_into()?,
+            token: objects.map("felis_token")?.try_into()?,
+        };
+        let mut stager = Stager::new(maps, meter.clone(), sizes, options.exempt);
+
+        // Maps of zeros are not an empty table: they give every address slot 0.
+        let empty = stager.stage_empty()?;
+        gate.commit(&empty);
+        stager.retire(&empty)?;
+        Ok(Self {
+            objects,
+            gate,
+            stager,
+            meter,
+            log,
+        })
+    }
+
+    /// Stages, commits and retires in one go, for tests and benchmarks.
+    pub fn install(&mut self, prefixes: &[FilterPrefix], host: &HostAddresses) -> Result<()> {
+        let Some(staged) = self.stager.stage(prefixes, host)? else {
+            return Ok(());
+        };
+        self.gate.commit(&staged);
+        self.gate.relabel(&staged.to_relabel());
+        self.stager.retire(&staged)
+    }
+}
+
+fn load_program(mut ebpf: Ebpf, multi_buffer: bool) -> Result<KernelObjects> {
+    let name = if multi_buffer {
+        "felis_filter"
+    } else {
+        "felis_linear"
+    };
+    let program: &mut Xdp = ebpf
+        .program_mut(name)
+        .context("the object lacks its program")?
+        .try_into()?;
+    program
+        .load()
+        .map_err(|error| explain("load the XDP program", &error.into()))?;
+    let program = Arc::new(Program(program.fd()?.as_fd().try_clone_to_owned()?));
+
+    let mut maps = BTreeMap::new();
+    for (name, map) in ebpf.maps() {
+        if let Map::Array(data)
+        | Map::PerCpuArray(data)
+        | Map::HashMap(data)
+        | Map::ArrayOfMaps(data) = map
+        {
+            maps.insert(name.to_owned(), duplicate(data)?);
+        }
+    }
+    Ok(KernelObjects { program, maps })
+}
+
+fn duplicate(map: &MapData) -> Result<MapData> {
+    Ok(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?)
+}
+
+/// Names the feature that a kernel lacks, where its version tells.
+fn explain(action: &str, error: &anyhow::Error) -> anyhow::Error {
+    const NEEDS: [(u8, u8, &str); 4] = [
+        (5, 3, "bounded loops"),
+        (5, 6, "batched map operations"),
+        (5, 8, "BPF ring buffers"),
+        (5, 9, "XDP links"),
+    ];
+    let kernel = KernelVersion::current().ok();
+    let lacking = NEEDS.iter().find(|(major, minor, _)| {
+        kernel.is_some_and(|k| k < KernelVersion::new(*major, *minor, 0))
+    });
+    let errno = error
+        .chain()
+        .find_map(|cause| cause.downcast_ref::<std::io::Error>()?.raw_os_error());
+    let cause = match (lacking, errno) {
+        (Some((major, minor, feature)), _) => {
+            format!("this kernel lacks {feature}, which came in Linux {major}.{minor}")
+        }
+        (_, Some(libc::ENOSYS)) => {
+            "this kernel has no bpf() system call (CONFIG_BPF_SYSCALL)".into()
+        }
+        (_, Some(libc::EPERM)) => {
+            "not permitted; run felis as root or with CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON".into()
+        }
+        _ => format!("{error:#}"),
+    };
+    anyhow!("cannot {action}: {cause}. With xdp.enabled = false, felis runs without the filter")
+}

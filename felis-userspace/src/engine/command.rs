@@ -1,0 +1,50 @@
+//! Everything that the engine can be told.
+
+use std::{path::PathBuf, sync::Arc};
+
+use super::{drain::Drain, health::CheckId, report::Report};
+use crate::config::{Name, Vip};
+
+#[derive(Clone, Debug)]
+pub enum Command {
+    /// A probe has ended. The result of a check that no longer runs is ignored.
+    Report {
+        check: CheckId,
+        report: Report,
+    },
+    Edit(Edit),
+    /// Sets or lifts a VIP's lock or, without one, the node's.
+    Drain {
+        vip: Option<Name>,
+        drain: Option<Arc<Drain>>,
+    },
+    /// A lower-priority file that the engine has claimed is there, or is not.
+    PriorityFile {
+        path: PathBuf,
+        exists: bool,
+    },
+    /// The time from `Engine::next_timeout` has come.
+    Timeout,
+    /// Withdraws everything for good, and closes no more of the filter.
+    Stop,
+}
+
+/// One VIP's part of a reload. Each is small, so that check results can be handled in between.
+#[derive(Clone, Debug)]
+pub enum Edit {
+    Remove(Name),
+    /// The VIP carries on under another name, with its routes, its health and its drain.
+    Rename {
+        from: Name,
+        to: Name,
+    },
+    /// Lets go of the prefixes that this definition no longer has.
+    Trim(Arc<Vip>),
+    /// Adds or redefines a VIP.
+    Put {
+        vip: Arc<Vip>,
+        /// So that it never has full priority by mistake. If another VIP has the same file, that is being watched
+        /// already, and the watcher's word counts instead.
+        priority_file_exists: bool,
+    },
+}

@@ -1,0 +1,46 @@
+//! What follows from a command.
+
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use super::{
+    claim::Claim,
+    health::{CheckId, Health},
+    state::VipState,
+};
+use crate::config::{Check, Name, Route};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Effect {
+    /// Pass this prefix's packets.
+    Open(IpNet),
+    /// Announce the prefix so or, with `None`, withdraw it.
+    Route(IpNet, Option<Arc<Route>>),
+    /// Drop this prefix's packets.
+    Close(IpNet),
+    Start {
+        id: CheckId,
+        vip: Name,
+        check: Arc<Check>,
+    },
+    Stop(CheckId),
+    Claim(Claim),
+    Release(Claim),
+    Notice(Notice),
+    /// The VIP's status is new, or the VIP is gone.
+    Touched(Name),
+}
+
+/// Something for the log and the events.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Notice {
+    Transition {
+        vip: Name,
+        from: VipState,
+        to: VipState,
+        reason: Arc<str>,
+    },
+    /// A definition has come out of shadow.
+    Switched { vip: Name, health: Health },
+}

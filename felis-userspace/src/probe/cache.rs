@@ -1,0 +1,9 @@
+//! Work that many probes have in common, done once while they are built.
+
+use super::{jq_filter, tls};
+
+#[derive(Default)]
+pub struct BuildCache {
+    pub tls: tls::Configs,
+    pub jq: jq_filter::Compiler,
+}

@@ -1,0 +1,44 @@
+//! How a probe ends.
+
+use std::{borrow::Cow, io};
+
+/// What a passing probe has to say.
+pub type Detail = Cow<'static, str>;
+
+#[derive(Debug)]
+pub enum ProbeError {
+    Failed(String),
+    /// The fault is this host's.
+    Unmade(String),
+}
+
+impl ProbeError {
+    pub fn io(action: impl std::fmt::Display, error: &io::Error) -> Self {
+        use libc::{EADDRINUSE, EADDRNOTAVAIL, EAGAIN, EMFILE, ENFILE, ENOBUFS, ENOMEM};
+        let text = error.to_string();
+        let cause = text
+            .split(" (os error")
+            .next()
+            .unwrap_or_default()
+            .to_lowercase();
+        match error.raw_os_error() {
+            Some(EADDRINUSE | EADDRNOTAVAIL) => {
+                Self::Unmade(format!("cannot {action}: no local port or address is free"))
+            }
+            Some(EAGAIN | EMFILE | ENFILE | ENOBUFS | ENOMEM) => {
+                Self::Unmade(format!("cannot {action}: {cause}"))
+            }
+            _ => Self::Failed(format!("cannot {action}: {cause}")),
+        }
+    }
+}
+
+pub fn failed<T>(detail: impl Into<String>) -> Result<T, ProbeError> {
+    Err(ProbeError::Failed(detail.into()))
+}
+
+/// The innermost error, which is the one that says something.
+pub fn cause(error: &(dyn std::error::Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain.last().unwrap_or(error).to_string()
+}

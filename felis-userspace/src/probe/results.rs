@@ -1,0 +1,53 @@
+//! Results on their way to the engine's thread.
+
+use std::sync::Mutex;
+
+use tokio::sync::oneshot;
+
+use crate::{
+    config::CheckType,
+    engine::{CheckId, Report},
+    sync::lock,
+};
+
+pub struct ProbeResult {
+    pub check: CheckId,
+    pub kind: CheckType,
+    pub report: Report,
+    /// Those who asked for this probe, to be answered once it has counted.
+    pub askers: Vec<oneshot::Sender<Report>>,
+}
+
+/// Waking a thread costs more than most probes do. So a result that only repeats a settled verdict waits here for the
+/// engine's next look, and any other wakes the engine at once.
+pub struct ResultQueue {
+    results: Mutex<Vec<ProbeResult>>,
+    wake_engine: Box<dyn Fn() + Send + Sync>,
+}
+
+impl ResultQueue {
+    /// An urgent result is never behind more than this many others.
+    const MOST_WAITING: usize = 16;
+
+    pub fn new(wake_engine: impl Fn() + Send + Sync + 'static) -> Self {
+        Self {
+            results: Mutex::default(),
+            wake_engine: Box::new(wake_engine),
+        }
+    }
+
+    pub(super) fn push(&self, result: ProbeResult, is_urgent: bool) {
+        let mut results = lock(&self.results);
+        results.push(result);
+        let has_filled_up = results.len() == Self::MOST_WAITING;
+        drop(results);
+        if is_urgent || has_filled_up {
+            (self.wake_engine)();
+        }
+    }
+
+    /// In the order in which they came.
+    pub fn take(&self) -> Vec<ProbeResult> {
+        std::mem::take(&mut lock(&self.results))
+    }
+}

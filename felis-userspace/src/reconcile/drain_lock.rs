@@ -1,0 +1,151 @@
+//! The maintenance lock on disk.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    handle::{EngineHandle, EngineRequest},
+    plan::Plan,
+};
+use crate::{
+    config::Name,
+    engine::{Command, Drain, Drains},
+    host,
+    status::StatusStore,
+    sync::lock,
+};
+
+const FILE_NAME: &str = "drain.json";
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    version: u32,
+    #[serde(flatten)]
+    drains: T,
+}
+
+pub struct DrainLock {
+    path: PathBuf,
+    /// One change at a time, so that the file and the engine agree.
+    turn: Mutex<()>,
+    engine: EngineHandle,
+    store: Arc<StatusStore>,
+}
+
+impl DrainLock {
+    /// A file that cannot be read may hide a drain, so that is an error rather than no drain.
+    pub fn read(state_dir: &Path) -> Result<Drains> {
+        let path = state_dir.join(FILE_NAME);
+        let drains = match std::fs::read(&path) {
+            Ok(content) => decode(&content),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Drains::default()),
+            Err(error) => Err(error.into()),
+        };
+        let path = path.display();
+        drains.with_context(|| {
+            format!("cannot read the drain lock {path}; repair it, or remove it to start undrained")
+        })
+    }
+
+    pub fn new(state_dir: &Path, engine: EngineHandle, store: Arc<StatusStore>) -> Self {
+        Self {
+            path: state_dir.join(FILE_NAME),
+            turn: Mutex::new(()),
+            engine,
+            store,
+        }
+    }
+
+    /// Sets or lifts a VIP's lock or, without one, the node's. The disk comes first: a drain that a crash could undo
+    /// is not one to reboot on.
+    pub fn set(&self, vip: Option<Name>, drain: Option<Drain>) -> Result<()> {
+        let _turn = lock(&self.turn);
+        if let Some(vip) = &vip
+            && drain.is_some()
+            && self.store.vip(vip).is_none()
+        {
+            bail!("a reload has just renamed or removed VIP {vip}; nothing has changed");
+        }
+        let drain = drain.map(Arc::new);
+        if !self.update(|drains| drains.set(vip.as_ref(), drain.clone()))? {
+            return Ok(());
+        }
+
+        let what = drain
+            .as_ref()
+            .map_or_else(|| "undrained".into(), ToString::to_string);
+        let message = if vip.is_some() {
+            what
+        } else {
+            format!("node {what}")
+        };
+        tracing::info!(vip = vip.as_deref(), "{message}");
+        self.store.events.record("drain", vip.clone(), message);
+
+        let request = EngineRequest::Command(Command::Drain { vip, drain });
+        self.engine
+            .call_blocking(request)
+            .context("the lock is written")
+    }
+
+    /// Moves the locks of the VIPs that a plan renames. No other lock changes until the guard is dropped, which must
+    /// not be before the engine knows the new names.
+    pub(super) fn follow_renames(&self, plan: &Plan) -> Result<Option<MutexGuard<'_, ()>>> {
+        if plan.renames().next().is_none() {
+            return Ok(None);
+        }
+        let turn = lock(&self.turn);
+        self.update(|drains| {
+            for change in plan.renames() {
+                drains.rename(&change.old.name, &change.new.name);
+            }
+        })?;
+        Ok(Some(turn))
+    }
+
+    /// Returns whether `change` changed anything.
+    fn update(&self, change: impl FnOnce(&mut Drains)) -> Result<bool> {
+        let before = lock(&self.store.drains).clone();
+        let mut drains = before.clone();
+        change(&mut drains);
+        if drains == before {
+            return Ok(false);
+        }
+
+        let content = serde_json::to_string_pretty(&Stored {
+            version: VERSION,
+            drains: &drains,
+        })? + "\n";
+        if let Err(error) = host::write_atomically(&self.path, content.as_bytes()) {
+            bail!(
+                "cannot write {}: {error}; nothing has changed",
+                self.path.display()
+            );
+        }
+        *lock(&self.store.drains) = drains;
+        Ok(true)
+    }
+}
+
+fn decode(content: &[u8]) -> Result<Drains> {
+    #[derive(Deserialize)]
+    struct Anything {}
+
+    match serde_json::from_slice::<Stored<Anything>>(content)?.version {
+        VERSION => Ok(serde_json::from_slice::<Stored<Drains>>(content)?.drains),
+        other => bail!("it has format version {other}, and this felis reads version {VERSION}"),
+    }
+}
+
+#[test]
+fn a_later_format_is_refused_by_its_version() {
+    let error = decode(br#"{"version": 2}"#).unwrap_err();
+    assert!(error.to_string().contains("format version 2"));
+}

@@ -1,0 +1,88 @@
+//! The way to the engine's thread.
+
+use std::{
+    sync::{Arc, mpsc},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use tokio::sync::oneshot;
+
+use crate::{
+    dataplane::xdp::Staged,
+    engine::{CheckId, Command, Edit, Report},
+    probe::Probe,
+};
+
+/// Each is short, so that no check result waits long behind one.
+pub enum EngineRequest {
+    Command(Command),
+    /// Edits, with a probe for each check that they start.
+    Edit {
+        edits: Vec<Edit>,
+        probes: Vec<Probe>,
+    },
+    /// This many checks are about to start.
+    ExpectChecks(usize),
+    SwitchTable(Arc<Staged>),
+    /// Rewrites what bpftool shows of these prefixes.
+    Relabel(Vec<IpNet>),
+    /// Probes out of turn, and answers once the result has counted.
+    ProbeNow {
+        check: CheckId,
+        asker: oneshot::Sender<Report>,
+    },
+    /// There are results that should not wait.
+    CollectResults,
+}
+
+pub struct Envelope {
+    pub request: EngineRequest,
+    /// Is told how long the request took, once all that follows from it has been carried out.
+    pub done: Option<oneshot::Sender<Duration>>,
+}
+
+#[derive(Clone)]
+pub struct EngineHandle(mpsc::Sender<Envelope>);
+
+impl EngineHandle {
+    /// How many VIPs or prefixes one request may touch.
+    pub const BATCH: usize = 32;
+
+    pub fn channel() -> (Self, mpsc::Receiver<Envelope>) {
+        let (sender, receiver) = mpsc::channel();
+        (Self(sender), receiver)
+    }
+
+    pub fn send(&self, request: EngineRequest) {
+        self.0
+            .send(Envelope {
+                request,
+                done: None,
+            })
+            .ok();
+    }
+
+    pub fn call(&self, request: EngineRequest) -> oneshot::Receiver<Duration> {
+        let (done, answer) = oneshot::channel();
+        self.0
+            .send(Envelope {
+                request,
+                done: Some(done),
+            })
+            .ok();
+        answer
+    }
+
+    /// Waits for the request, and then rests for as long as it took. The kernel makes a thread that has had more than
+    /// its share wait for a processor, and that must not happen to the engine's.
+    pub fn call_blocking(&self, request: EngineRequest) -> Result<()> {
+        let took = self
+            .call(request)
+            .blocking_recv()
+            .context("felis is stopping")?;
+        std::thread::sleep(took.min(Duration::from_millis(1)));
+        Ok(())
+    }
+}

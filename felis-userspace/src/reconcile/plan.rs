@@ -1,0 +1,132 @@
+//! What differs between two sets of VIPs.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use ipnet::IpNet;
+
+use crate::config::{Check, Vip, Vips};
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub added: Vec<Arc<Vip>>,
+    pub removed: Vec<Arc<Vip>>,
+    pub changed: Vec<Redefinition>,
+}
+
+/// One VIP, before and after.
+#[derive(Debug)]
+pub struct Redefinition {
+    pub old: Arc<Vip>,
+    pub new: Arc<Vip>,
+}
+
+impl Redefinition {
+    pub fn is_rename(&self) -> bool {
+        self.old.name != self.new.name
+    }
+}
+
+impl Plan {
+    /// A VIP that goes and one that comes with the same prefixes are one VIP, renamed.
+    pub fn between(old: &Vips, new: &Vips) -> Self {
+        let going = old.values().filter(|vip| !new.contains_key(&vip.name));
+        let mut going: HashMap<BTreeSet<IpNet>, &Arc<Vip>> =
+            going.map(|vip| (vip.prefixes.to_set(), vip)).collect();
+
+        let mut plan = Self::default();
+        for vip in new.values() {
+            match old
+                .get(&vip.name)
+                .or_else(|| going.remove(&vip.prefixes.to_set()))
+            {
+                None => plan.added.push(vip.clone()),
+                Some(before) if before == vip => {}
+                Some(before) => plan.changed.push(Redefinition {
+                    old: before.clone(),
+                    new: vip.clone(),
+                }),
+            }
+        }
+        plan.removed = going.into_values().cloned().collect();
+        plan.removed.sort_by(|a, b| a.name.cmp(&b.name));
+        plan
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.added.is_empty() && self.removed.is_empty() && self.changed.is_empty()
+    }
+
+    pub fn renames(&self) -> impl Iterator<Item = &Redefinition> {
+        self.changed.iter().filter(|change| change.is_rename())
+    }
+
+    /// The definitions that are new or changed.
+    pub fn definitions(&self) -> impl Iterator<Item = &Arc<Vip>> {
+        self.changed
+            .iter()
+            .map(|change| &change.new)
+            .chain(&self.added)
+    }
+
+    /// The checks that do not run yet, each with its VIP.
+    pub fn new_checks(&self) -> impl Iterator<Item = (&Vip, &Arc<Check>)> {
+        let of_changed = self.changed.iter().flat_map(|Redefinition { old, new }| {
+            let checks = new
+                .checks
+                .iter()
+                .filter(|check| !old.checks.contains(check));
+            checks.map(|check| (&**new, check))
+        });
+        let of_added = self
+            .added
+            .iter()
+            .flat_map(|vip| vip.checks.iter().map(|check| (&**vip, check)));
+        of_changed.chain(of_added)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::tests::with_vips;
+
+    fn vips(vips: &[(&str, &str, &str)]) -> Vips {
+        let spelled = vips.iter().map(|(name, prefixes, check)| {
+            format!(
+                "{{ name: {name}, prefixes: [{prefixes}], check: {{ type: always, {check} }} }}"
+            )
+        });
+        with_vips(&format!("[{}]", spelled.collect::<Vec<_>>().join(", "))).vips
+    }
+
+    #[test]
+    fn only_checks_that_will_start_are_new() {
+        let old = vips(&[("a", "198.51.100.1", ""), ("b", "198.51.100.2", "")]);
+        let new = vips(&[("a", "198.51.100.3", ""), ("b", "198.51.100.2", "rise: 2")]);
+        assert_eq!(Plan::between(&Vips::new(), &new).new_checks().count(), 2);
+        assert_eq!(Plan::between(&old, &new).new_checks().count(), 1);
+    }
+
+    #[test]
+    fn a_rename_needs_the_same_prefixes_in_any_order() {
+        let old = vips(&[
+            ("a", "198.51.100.1, 198.51.100.2", ""),
+            ("b", "198.51.100.3, 198.51.100.4", ""),
+        ]);
+        let new = vips(&[
+            ("x", "198.51.100.2, 198.51.100.1", ""),
+            ("y", "198.51.100.3", ""),
+        ]);
+        let plan = Plan::between(&old, &new);
+        let renames: Vec<_> = plan
+            .renames()
+            .map(|change| [&*change.old.name, &*change.new.name])
+            .collect();
+        assert_eq!(renames, [["a", "x"]]);
+        assert_eq!(&*plan.removed[0].name, "b");
+        assert_eq!(&*plan.added[0].name, "y");
+    }
+}

@@ -1,0 +1,248 @@
+//! Plan, prepare, commit.
+
+use std::{sync::Arc, time::Instant};
+
+use anyhow::{Result, bail, ensure};
+
+use super::{
+    drain_lock::DrainLock,
+    handle::{EngineHandle, EngineRequest},
+    plan::Plan,
+    prepared::PreparedVips,
+    steps::Step,
+    table::{PreparedTable, TableKeeper},
+};
+use crate::{
+    config::{Config, LogLevel, Name, Vip, Vips},
+    dataplane::ManagedAddresses,
+    engine::{Claim, Engine},
+    host::ManagedAddress,
+    probe::ProbeBuilder,
+    status::{
+        StatusStore,
+        view::{self, ReloadOutcome},
+    },
+    text,
+};
+
+/// What a configuration is applied to.
+pub struct Targets {
+    pub engine: EngineHandle,
+    /// `None` without the filter.
+    pub table: Option<Arc<TableKeeper>>,
+    pub addresses: Arc<ManagedAddresses>,
+    pub drain_lock: Arc<DrainLock>,
+    pub store: Arc<StatusStore>,
+    pub set_log_level: Box<dyn Fn(LogLevel) + Send>,
+    /// The runtime that netlink is on.
+    pub runtime: tokio::runtime::Handle,
+}
+
+pub struct Reconciler {
+    targets: Targets,
+    /// `None` before the first run.
+    running: Option<Arc<Config>>,
+}
+
+/// Everything that a change needs, built and not yet in use.
+struct Prepared {
+    config: Arc<Config>,
+    plan: Plan,
+    vips: PreparedVips,
+    table: Option<PreparedTable>,
+}
+
+impl Reconciler {
+    pub fn new(targets: Targets) -> Self {
+        Self {
+            targets,
+            running: None,
+        }
+    }
+
+    pub fn running(&self) -> Option<&Config> {
+        self.running.as_deref()
+    }
+
+    /// Makes `wanted` the configuration that runs, all of it or nothing, and fills in `report`. A dry run stops after
+    /// preparing.
+    pub fn apply(&mut self, wanted: Config, builder: &mut ProbeBuilder, report: &mut view::Reload) {
+        match self.prepare(wanted, builder) {
+            Err(error) => report.end_with(ReloadOutcome::Rejected, &error),
+            Ok(None) => report.outcome = ReloadOutcome::Unchanged,
+            Ok(Some(prepared)) if report.dry_run => self.describe(&prepared, report),
+            Ok(Some(prepared)) => self.commit(prepared, report),
+        }
+    }
+
+    /// Changes nothing. `None` if `wanted` is what already runs.
+    fn prepare(&self, wanted: Config, builder: &mut ProbeBuilder) -> Result<Option<Prepared>> {
+        ensure!(!self.targets.store.is_stopping(), "felis is stopping");
+        if self.running() == Some(&wanted) {
+            return Ok(None);
+        }
+        self.ensure_no_restart_is_needed(&wanted)?;
+
+        let config = Arc::new(wanted);
+        let none = Vips::new();
+        let plan = Plan::between(
+            self.running().map_or(&none, |running| &running.vips),
+            &config.vips,
+        );
+        let vips = PreparedVips::build(&plan, builder)?;
+        let table = self
+            .targets
+            .table
+            .as_ref()
+            .map(|table| table.prepare(config.clone()))
+            .transpose()?;
+        Ok(Some(Prepared {
+            config,
+            plan,
+            vips,
+            table,
+        }))
+    }
+
+    fn ensure_no_restart_is_needed(&self, wanted: &Config) -> Result<()> {
+        let sections = self
+            .running()
+            .map(|running| running.fixed_differences(wanted))
+            .unwrap_or_default();
+        ensure!(
+            sections.is_empty(),
+            "restart required: {} changed",
+            sections.join(", ")
+        );
+
+        let prefixes = wanted.prefixes().count();
+        if let Some(table) = &self.targets.table
+            && prefixes > table.max_prefixes()
+        {
+            let most = table.max_prefixes();
+            bail!("restart required: {prefixes} prefixes are more than xdp.max_prefixes ({most})");
+        }
+        Ok(())
+    }
+
+    /// Says what the plan does, given how the VIPs are now.
+    fn describe(&self, Prepared { config, plan, .. }: &Prepared, report: &mut view::Reload) {
+        let level = config.logging.level;
+        if self
+            .running()
+            .is_some_and(|running| running.logging.level != level)
+        {
+            report.log_level = Some(level.as_str().into());
+        }
+
+        report.added = plan.added.iter().map(|vip| vip.name.clone()).collect();
+        for vip in &plan.removed {
+            report.removed.push(vip.name.clone());
+            self.forecast(&vip.name, None, report);
+        }
+        for change in &plan.changed {
+            let from = change.old.name.clone();
+            let to = change.new.name.clone();
+            self.forecast(&from, Some(&change.new), report);
+            if change.is_rename() {
+                // A program that follows the names still sees one go and one come.
+                report.removed.push(from.clone());
+                report.added.push(to.clone());
+                report.renamed.push(view::Rename { from, to });
+            } else {
+                report.changed.push(to);
+            }
+        }
+        report.added.sort();
+        report.removed.sort();
+    }
+
+    fn forecast(&self, name: &Name, new: Option<&Arc<Vip>>, report: &mut view::Reload) {
+        let Some(status) = self.targets.store.vip(name) else {
+            return;
+        };
+        let forecast = Engine::forecast(Arc::unwrap_or_clone(status), new, Instant::now());
+        let vip = new.map_or(name, |new| &new.name).clone();
+        if forecast.is_pending {
+            report.pending.push(vip.clone());
+        }
+        if !forecast.withdrawn.is_empty() {
+            report.withdrawn.push(view::Withdrawal {
+                vip,
+                prefixes: forecast.withdrawn,
+            });
+        }
+    }
+
+    fn commit(&mut self, prepared: Prepared, report: &mut view::Reload) {
+        let targets = &self.targets;
+        // The last thing that may still be refused.
+        let mut drain_turn = match targets.drain_lock.follow_renames(&prepared.plan) {
+            Ok(turn) => turn,
+            Err(error) => return report.end_with(ReloadOutcome::Rejected, &error),
+        };
+        self.describe(&prepared, report);
+        report.generation += 1;
+
+        let Prepared {
+            config,
+            plan,
+            mut vips,
+            mut table,
+        } = prepared;
+        (targets.set_log_level)(config.logging.level);
+        targets.store.network.set_vips(config.prefixes());
+        targets
+            .engine
+            .send(EngineRequest::ExpectChecks(vips.new_checks()));
+        self.running = Some(config);
+
+        // Every step is taken, whatever became of those before it. What has failed is tried again by its owner.
+        let mut errors = Vec::new();
+        for step in plan.steps(&vips.priority_files, EngineHandle::BATCH) {
+            targets.store.heartbeats.reload.beat();
+            let result = match step {
+                Step::Edit(edits) => {
+                    let probes = vips.take_probes_for(&edits);
+                    targets
+                        .engine
+                        .call_blocking(EngineRequest::Edit { edits, probes })
+                }
+                Step::SwitchTable => {
+                    // The renames come before this.
+                    drain_turn.take();
+                    targets.switch_table(table.take())
+                }
+                Step::AddAddresses => targets.add_addresses(&plan),
+            };
+            if let Err(error) = result {
+                errors.push(format!("{error:#}"));
+            }
+        }
+
+        if !errors.is_empty() {
+            report.outcome = ReloadOutcome::Failed;
+            report.error = Some(format!("{}; felis keeps trying", text::some_of(errors)));
+        }
+    }
+}
+
+impl Targets {
+    fn switch_table(&self, prepared: Option<PreparedTable>) -> Result<()> {
+        match (&self.table, prepared) {
+            (Some(table), Some(prepared)) => table.switch_to(prepared),
+            _ => Ok(()),
+        }
+    }
+
+    fn add_addresses(&self, plan: &Plan) -> Result<()> {
+        let claims = plan.definitions().flat_map(|vip| Claim::of(vip));
+        let addresses = claims.filter_map(|claim| match claim {
+            Claim::Address(interface, address) => Some(ManagedAddress { interface, address }),
+            Claim::File(_) => None,
+        });
+        let errors = self.runtime.block_on(self.addresses.add_now(addresses));
+        ensure!(errors.is_empty(), "{}", text::some_of(errors));
+        Ok(())
+    }
+}

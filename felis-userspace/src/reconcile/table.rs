@@ -1,0 +1,149 @@
+//! Keeps the filter's table in line with the VIPs and with the host's own addresses. Either may change at any time, and
+//! neither waits for the other's files.
+
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+
+use super::handle::{EngineHandle, EngineRequest};
+use crate::{
+    config::Config,
+    dataplane::xdp::{FilterPrefix, HostAddresses, Staged, Stager},
+    status::StatusStore,
+    sync::lock,
+};
+
+pub struct TableKeeper {
+    state: Mutex<State>,
+    max_prefixes: usize,
+    engine: EngineHandle,
+    store: Arc<StatusStore>,
+}
+
+struct State {
+    stager: Stager,
+    /// `None` until the first configuration is applied.
+    config: Option<Arc<Config>>,
+    host: HostAddresses,
+    /// How often the idle bank has been filled.
+    stagings: u64,
+}
+
+/// A table in the idle bank, unless another has been built there since.
+pub struct PreparedTable {
+    config: Arc<Config>,
+    /// `None` if the table in use will do.
+    staged: Option<Staged>,
+    staging: u64,
+}
+
+impl TableKeeper {
+    pub fn new(
+        stager: Stager,
+        host: HostAddresses,
+        engine: EngineHandle,
+        store: Arc<StatusStore>,
+    ) -> Self {
+        Self {
+            max_prefixes: stager.max_prefixes(),
+            state: Mutex::new(State {
+                stager,
+                config: None,
+                host,
+                stagings: 0,
+            }),
+            engine,
+            store,
+        }
+    }
+
+    pub fn max_prefixes(&self) -> usize {
+        self.max_prefixes
+    }
+
+    /// Changes nothing that a packet sees.
+    pub(super) fn prepare(&self, config: Arc<Config>) -> Result<PreparedTable> {
+        let mut state = lock(&self.state);
+        let staged = state.stage(&config)?;
+        Ok(PreparedTable {
+            config,
+            staged,
+            staging: state.stagings,
+        })
+    }
+
+    /// If this fails, `catch_up` tries again.
+    pub(super) fn switch_to(&self, prepared: PreparedTable) -> Result<()> {
+        let mut state = lock(&self.state);
+        let is_intact = prepared.staging == state.stagings;
+        let staged = if is_intact {
+            Ok(prepared.staged)
+        } else {
+            state.stage(&prepared.config)
+        };
+        state.config = Some(prepared.config);
+        self.put_into_use(&mut state, staged)
+    }
+
+    /// Whether the last change of table failed.
+    pub fn is_behind(&self) -> bool {
+        lock(&self.store.table_fault).is_some()
+    }
+
+    /// Brings the table up to date, with these as the host's addresses.
+    pub fn catch_up(&self, host: HostAddresses) {
+        let mut state = lock(&self.state);
+        state.host = host;
+        if let Some(config) = state.config.clone() {
+            let staged = state.stage(&config);
+            // A failure is in the log and in the status.
+            self.put_into_use(&mut state, staged).ok();
+        }
+    }
+
+    fn put_into_use(&self, state: &mut State, staged: Result<Option<Staged>>) -> Result<()> {
+        let result = staged.and_then(|staged| match staged {
+            Some(staged) => self.switch(&mut state.stager, &Arc::new(staged)),
+            None => Ok(()),
+        });
+        self.note_fault(result.as_ref().err().map(|error| format!("{error:#}")));
+        result
+    }
+
+    fn switch(&self, stager: &mut Stager, staged: &Arc<Staged>) -> Result<()> {
+        self.engine
+            .call_blocking(EngineRequest::SwitchTable(staged.clone()))?;
+        for prefixes in staged.to_relabel().chunks(EngineHandle::BATCH) {
+            self.engine
+                .call_blocking(EngineRequest::Relabel(prefixes.to_vec()))?;
+        }
+        stager.retire(staged)
+    }
+
+    fn note_fault(&self, fault: Option<String>) {
+        let before = std::mem::replace(&mut *lock(&self.store.table_fault), fault.clone());
+        match fault {
+            _ if fault == before => {}
+            Some(fault) => {
+                tracing::error!("the filter's table is out of date: {fault}; felis keeps trying")
+            }
+            None => tracing::info!("the filter's table is up to date again"),
+        }
+    }
+}
+
+impl State {
+    fn stage(&mut self, config: &Config) -> Result<Option<Staged>> {
+        let mut prefixes = Vec::new();
+        for vip in config.vips.values() {
+            let starts_closed = vip.policy.drop_after.is_some();
+            prefixes.extend(vip.prefixes.iter().map(|&prefix| FilterPrefix {
+                prefix,
+                vip: vip.name.clone(),
+                starts_closed,
+            }));
+        }
+        self.stagings += 1;
+        self.stager.stage(&prefixes, &self.host)
+    }
+}

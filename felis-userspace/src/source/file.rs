@@ -1,0 +1,85 @@
+//! The configuration in files.
+
+use std::{
+    collections::HashMap,
+    io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context as _;
+
+use super::{disk::Disk, env_file};
+use crate::config::{self, Api, Config, Context, Format, InvalidConfig, Loaded, Verify};
+
+/// Where the packaged unit finds its variables.
+const UNIT_ENVIRONMENT: &str = "/etc/felis/felis.env";
+
+pub struct FileSource {
+    path: PathBuf,
+    format: Option<Format>,
+    disk: Disk,
+}
+
+impl FileSource {
+    /// Without a format, the file's name decides.
+    pub fn new(path: PathBuf, format: Option<Format>) -> Self {
+        Self {
+            path,
+            format,
+            disk: Disk::default(),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// For a file in the packaged config's folder, takes variables from where the unit takes them.
+    pub fn add_unit_environment(&mut self) -> anyhow::Result<()> {
+        let environment = Path::new(UNIT_ENVIRONMENT);
+        let folder = std::path::absolute(&self.path)?
+            .parent()
+            .and_then(|folder| folder.canonicalize().ok());
+        if folder.is_none() || folder != environment.with_file_name("").canonicalize().ok() {
+            return Ok(());
+        }
+        self.disk.variables = match std::fs::read(environment) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => HashMap::new(),
+            content => {
+                let content = content.with_context(|| format!("cannot read {UNIT_ENVIRONMENT}"))?;
+                env_file::parse(&String::from_utf8_lossy(&content))
+            }
+        };
+        Ok(())
+    }
+
+    pub fn load(
+        &mut self,
+        running: Option<&Config>,
+        verify: Verify,
+    ) -> Result<Loaded, InvalidConfig> {
+        self.disk.forget();
+        let context = Context {
+            inputs: &mut self.disk,
+            format: self.format,
+            running,
+            verify: &mut *verify,
+        };
+        config::load(&self.path, context)
+    }
+
+    /// Only the `api` section, which is enough to find the daemon.
+    pub fn load_api(&mut self) -> Result<Api, InvalidConfig> {
+        config::load_api(&self.path, self.format, &mut self.disk)
+    }
+
+    /// Whether anything that the last `load` looked at is no longer as it was.
+    pub fn may_have_changed(&self) -> bool {
+        self.disk.has_changed()
+    }
+
+    /// The files that the last `load` read, and the folders that it listed.
+    pub fn dependencies(&self) -> impl Iterator<Item = &Path> {
+        self.disk.paths()
+    }
+}

@@ -1,0 +1,132 @@
+//! A model of what the engine acts on. It does only as it is told, and notes any moment at which a promise is broken.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
+
+use felis::{
+    config::{Check, Name, Route, Vips},
+    engine::{Actuators, CheckId, Claim, Notice, VipStatus},
+};
+use ipnet::IpNet;
+
+pub struct StartedCheck {
+    pub id: CheckId,
+    pub vip: Name,
+    pub check: Arc<Check>,
+}
+
+#[derive(Default)]
+pub struct Node {
+    /// Whether each prefix in the filter's table is dropped.
+    pub filter: BTreeMap<IpNet, bool>,
+    pub routes: BTreeMap<IpNet, Arc<Route>>,
+    pub addresses: BTreeSet<IpAddr>,
+    pub claims: BTreeSet<Claim>,
+    /// What the engine was last told of the lower-priority file since it claimed that.
+    pub told_of_priority_file: Option<bool>,
+    /// The names that readers see.
+    pub published: BTreeSet<Name>,
+    // What has happened since the world last looked.
+    pub changed_routes: Vec<IpNet>,
+    pub started: Vec<StartedCheck>,
+    pub stopped: Vec<CheckId>,
+    pub complaint: Option<String>,
+}
+
+impl Node {
+    /// A prefix that stays keeps its flag.
+    pub fn switch_table(&mut self, vips: &Vips) {
+        let old = std::mem::take(&mut self.filter);
+        for vip in vips.values() {
+            let starts_closed = vip.policy.drop_after.is_some();
+            for prefix in vip.prefixes.iter() {
+                self.filter
+                    .insert(*prefix, *old.get(prefix).unwrap_or(&starts_closed));
+            }
+        }
+        if let Some(prefix) = self
+            .routes
+            .keys()
+            .find(|prefix| !self.filter.contains_key(prefix))
+        {
+            self.complain(format!("{prefix} left the filter before its route"));
+        }
+    }
+
+    fn complain(&mut self, complaint: String) {
+        self.complaint.get_or_insert(complaint);
+    }
+
+    fn see_that_routes_are_passed(&mut self) {
+        if let Some(prefix) = self
+            .routes
+            .keys()
+            .find(|prefix| self.filter.get(prefix) != Some(&false))
+        {
+            self.complain(format!("{prefix} is dropped while it is announced"));
+        }
+    }
+}
+
+impl Actuators for Node {
+    fn set_dropping(&mut self, prefix: IpNet, dropping: bool) {
+        match self.filter.get_mut(&prefix) {
+            Some(flag) => *flag = dropping,
+            None => self.complain(format!("{prefix} is in use before the filter knows it")),
+        }
+        self.see_that_routes_are_passed();
+    }
+
+    fn set_routes(&mut self, routes: Vec<(IpNet, Option<Arc<Route>>)>) {
+        for (prefix, route) in routes {
+            self.changed_routes.push(prefix);
+            match route {
+                Some(route) => self.routes.insert(prefix, route),
+                None => self.routes.remove(&prefix),
+            };
+        }
+        self.see_that_routes_are_passed();
+    }
+
+    fn start_check(&mut self, id: CheckId, vip: &Name, check: &Arc<Check>) {
+        self.started.push(StartedCheck {
+            id,
+            vip: vip.clone(),
+            check: check.clone(),
+        });
+    }
+
+    fn stop_check(&mut self, id: CheckId) {
+        self.stopped.push(id);
+    }
+
+    fn set_claim(&mut self, claim: Claim, is_held: bool) {
+        match &claim {
+            Claim::File(_) => self.told_of_priority_file = None,
+            Claim::Address(_, address) if is_held && !self.addresses.contains(address) => {
+                self.complain(format!("{address} is needed before it has been added"));
+            }
+            Claim::Address(..) => {}
+        }
+        if is_held {
+            self.claims.insert(claim);
+        } else {
+            self.claims.remove(&claim);
+        }
+    }
+
+    fn notify(&mut self, _: Notice) {}
+
+    fn publish(&mut self, vips: Vec<(Name, Option<Arc<VipStatus>>)>) {
+        for (name, status) in vips {
+            if status.is_some() {
+                self.published.insert(name);
+            } else {
+                self.published.remove(&name);
+            }
+        }
+    }
+}
