@@ -1,4 +1,5 @@
-//! Records the commit that the binary is built from. A build outside git may give it as `FELIS_COMMIT`.
+//! Records the commit that the binary is built from. A build outside git may give it as
+//! `FELIS_COMMIT`.
 
 use std::process::Command;
 

@@ -63,8 +63,8 @@ pub fn trie(context: XdpContext) -> u32 {
     .unwrap_or(XDP_PASS)
 }
 
-/// Sends a UDP packet on as an XDP frame, with the first two bytes of its payload as the last two of its destination,
-/// which must have been zero.
+/// Sends a UDP packet on as an XDP frame, with the first two bytes of its payload as the last two
+/// of its destination, which must have been zero.
 #[xdp]
 pub fn relay(context: XdpContext) -> u32 {
     let Some(interface) = RELAY_TO

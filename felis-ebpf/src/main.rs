@@ -40,7 +40,8 @@ use felis_ebpf::{
 
 /// The daemon sets the real number of entries when it loads the program.
 const SIZED_AT_LOAD: usize = 1;
-/// The daemon can map such an array. It also starts on a page, so its entries line up with the cache's lines.
+/// The daemon can map such an array. It also starts on a page, so its entries line up with the
+/// cache's lines.
 const MAPPABLE: usize = BPF_F_MMAPABLE as usize;
 
 #[btf_map]
@@ -54,8 +55,8 @@ static felis_counters: PerCpuArray<Counters, SIZED_AT_LOAD> = PerCpuArray::new()
 #[btf_map]
 static felis_vips: HashMap<u32, Vip, SIZED_AT_LOAD, { BPF_F_NO_PREALLOC as usize }> =
     HashMap::new();
-/// A write to a map of maps returns only when every running program has finished. The daemon stores the token in the
-/// barrier to learn that no packet still reads the old bank.
+/// A write to a map of maps returns only when every running program has finished. The daemon stores
+/// the token in the barrier to learn that no packet still reads the old bank.
 #[btf_map]
 static felis_barrier: ArrayOfMaps<Array<u32, 1>, 1> = ArrayOfMaps::new();
 #[btf_map]
@@ -72,9 +73,9 @@ pub fn felis_linear(context: XdpContext) -> u32 {
     quickly(&context).unwrap_or_else(|| thoroughly::<false>(&context).unwrap_or(XDP_PASS))
 }
 
-/// Settles the frames that make a flood, in a straight line: untagged, small, and decided by one read of the table.
-/// `None` has changed nothing, and leaves the frame to `thoroughly`, which starts afresh so that this path
-/// saves no registers for it.
+/// Settles the frames that make a flood, in a straight line: untagged, small, and decided by one
+/// read of the table. `None` has changed nothing, and leaves the frame to `thoroughly`, which
+/// starts afresh so that this path saves no registers for it.
 #[inline(always)]
 fn quickly(context: &XdpContext) -> Option<u32> {
     let root = felis_root.get(0)?;
@@ -151,6 +152,7 @@ fn decide<const FRAGS: bool>(
     } else {
         frame.length() as u64
     };
+
     // The level is fixed at load time, so the verifier deletes all this when it is off.
     if level_enabled(Level::Debug) && dropped {
         // Powers of two only, or a flood of packets would be a flood of lines.
@@ -200,7 +202,8 @@ impl Buffer {
         self.end - self.start
     }
 
-    /// Whether to ask the kernel for the whole length. The small packets that make a flood are spared the call.
+    /// Whether to ask the kernel for the whole length. The small packets that make a flood are
+    /// spared the call.
     #[inline(always)]
     fn may_continue(&self, packet: &impl IpPacket) -> bool {
         self.length() < packet.claimed_length() || self.length() > 1024

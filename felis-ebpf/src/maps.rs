@@ -1,21 +1,24 @@
-//! The maps' values. Most are found by slot: the number that a prefix keeps for as long as it is configured.
+//! The maps' values. Most are found by slot: the number that a prefix keeps for as long as it is
+//! configured.
 
 use crate::table::Bank;
 
 /// The most slots there can be: during a reload, the old prefixes and the new all have one.
 pub const SLOTS: u32 = 2 * 65_536;
 
-/// The slot of a hole: addresses inside a VIP's prefix that are not the VIP's. It lies beyond every map.
+/// The slot of a hole: addresses inside a VIP's prefix that are not the VIP's. It lies beyond every
+/// map.
 pub const HOLE: u32 = SLOTS;
 
-/// Where every packet starts. The daemon maps it into its own memory, and so changes it with single stores.
+/// Where every packet starts. The daemon maps it into its own memory, and so changes it with single
+/// stores.
 #[repr(C)]
 pub struct Root {
     /// Which bank is in use. A reload fills the other, and then changes this.
     pub active: u64,
     pub banks: [Bank; 2],
-    /// By slot, and not zero while its packets are dropped. The flags live apart from the table, so a table that is
-    /// being built aside never holds a stale one.
+    /// By slot, and not zero while its packets are dropped. The flags live apart from the table, so
+    /// a table that is being built aside never holds a stale one.
     pub closed: [u8; SLOTS as usize],
 }
 
@@ -44,8 +47,8 @@ pub struct Counters {
     pub dropped_bytes: u64,
 }
 
-/// bpftool prints an array as text only if BTF calls its elements characters. Rust has no such type, so
-/// `cargo xtask ebpf` marks this one.
+/// bpftool prints an array as text only if BTF calls its elements characters. Rust has no such
+/// type, so `cargo xtask ebpf` marks this one.
 pub type Char = i8;
 
 /// A slot as bpftool shows it. No packet reads this. The text is NUL-terminated.

@@ -62,14 +62,15 @@ pub fn parse(frame: &(impl Frame + ?Sized)) -> Option<Packet<'_>> {
     })
 }
 
-/// The same, but a tagged frame has none either, and the header's version is left for `is_plain` to check.
+/// The same, but a tagged frame has none either, and the header's version is left for `is_plain` to
+/// check.
 #[inline(always)]
 pub fn parse_untagged(frame: &(impl Frame + ?Sized)) -> Option<Packet<'_>> {
     parse_at(frame, ETHERNET_LENGTH)
 }
 
-/// The type of what starts at `offset`. Nothing shorter than an IPv4 header matters, so one check of the bounds does
-/// for both.
+/// The type of what starts at `offset`. Nothing shorter than an IPv4 header matters, so one check
+/// of the bounds does for both.
 #[inline(always)]
 fn ether_type(frame: &(impl Frame + ?Sized), offset: usize) -> Option<u16> {
     frame
@@ -107,8 +108,8 @@ pub trait IpPacket {
     /// The frame's length according to the IP header.
     fn claimed_length(&self) -> usize;
 
-    /// Whether the host needs this packet even at a withdrawn address: neighbor discovery, or an echo reply. One that
-    /// is cut short before it can tell is spared too.
+    /// Whether the host needs this packet even at a withdrawn address: neighbor discovery, or an
+    /// echo reply. One that is cut short before it can tell is spared too.
     fn is_spared(&self, frame: &(impl Frame + ?Sized)) -> bool;
 }
 

@@ -8,8 +8,8 @@ use crate::{
 
 macro_rules! pod {
     ($($name:ty),*) => {$(
-        // SAFETY: the type is `repr(C)` and has no padding. The daemon reads back only `Counters`, for
-        // which every bit pattern is valid.
+        // SAFETY: the type is `repr(C)` and has no padding. The daemon reads back only `Counters`,
+        // for which every bit pattern is valid.
         unsafe impl aya::Pod for $name {}
     )*};
 }

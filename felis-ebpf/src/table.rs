@@ -1,8 +1,8 @@
 //! Longest-prefix match over cuckoo hash tables that the daemon lays out.
 //!
-//! Each level is a table of prefixes of one length, and the levels are tried longest first. A prefix is at its first
-//! position or, rarely, at its second, and then the entry at the first says so. Hit or miss, a lookup thus costs about
-//! one array read a level.
+//! Each level is a table of prefixes of one length, and the levels are tried longest first. A
+//! prefix is at its first position or, rarely, at its second, and then the entry at the first says
+//! so. Hit or miss, a lookup thus costs about one array read a level.
 
 /// An address as the table holds it: a number in host byte order.
 pub trait Address: Copy + Default + Eq {
@@ -46,19 +46,20 @@ impl Address for Ipv6 {
 
     #[inline(always)]
     fn fold(self, multiplier: u64) -> u64 {
-        // A product carries only upwards. Without the swap, the top bits of the two halves could cancel out
-        // under every multiplier.
+        // A product carries only upwards. Without the swap, the top bits of the two halves could
+        // cancel out under every multiplier.
         self.high.wrapping_mul(multiplier).swap_bytes() ^ self.low
     }
 }
 
-/// One position of a level. None is vacant: a spare one repeats some prefix of the level, and so is right if it
-/// matches.
+/// One position of a level. None is vacant: a spare one repeats some prefix of the level, and so is
+/// right if it matches.
 #[repr(C, packed(4))]
 #[derive(Clone, Copy, Default)]
 pub struct Entry<A> {
     address: A,
-    /// The slot, above one bit that is set if a prefix whose first position is this one sits at its second.
+    /// The slot, above one bit that is set if a prefix whose first position is this one sits at its
+    /// second.
     tag: u32,
 }
 
@@ -103,13 +104,15 @@ pub struct Level<A> {
 }
 
 impl<A: Address> Level<A> {
-    /// Multiply-shift: as cheap as a hash gets, and it spreads runs of addresses without collisions.
+    /// Multiply-shift: as cheap as a hash gets, and it spreads runs of addresses without
+    /// collisions.
     #[inline(always)]
     pub fn first(&self, prefix: A) -> u32 {
         self.position(prefix.fold(self.multiplier))
     }
 
-    /// Properly mixed: two linear hashes would repeat each other's collisions on regular sets of addresses.
+    /// Properly mixed: two linear hashes would repeat each other's collisions on regular sets of
+    /// addresses.
     #[inline(always)]
     pub fn second(&self, prefix: A) -> u32 {
         let other = self.multiplier.swap_bytes() | 1;

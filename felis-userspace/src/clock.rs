@@ -12,7 +12,8 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::sync::lock;
 
-/// When `instant` was by the wall clock, to the millisecond. It gives the same answer until the wall clock steps.
+/// When `instant` was by the wall clock, to the millisecond. It gives the same answer until the
+/// wall clock steps.
 pub fn wall(instant: Instant) -> Timestamp {
     static ANCHOR: Mutex<Option<Anchor>> = Mutex::new(None);
     let now = Anchor {

@@ -1,7 +1,8 @@
-//! felis checks the services behind each VIP, tells the routers which VIPs this node can serve, and has an XDP
-//! program count each VIP's traffic and drop it while the VIP is withdrawn.
+//! felis checks the services behind each VIP, tells the routers which VIPs this node can serve, and
+//! has an XDP program count each VIP's traffic and drop it while the VIP is withdrawn.
 //!
-//! `docs/architecture.md` is the map. This is a library only so that tests, benchmarks and fuzzers can reach in.
+//! `docs/architecture.md` is the map. This is a library only so that tests, benchmarks and fuzzers
+//! can reach in.
 
 #[forbid(unsafe_code)]
 pub mod api;

@@ -7,8 +7,8 @@ use std::{
 
 use tokio::sync::Notify;
 
-/// Hands the latest value for each key from one thread to another. Unlike a queue, it holds one value a key however
-/// far the reader falls behind, and the writer never waits for it.
+/// Hands the latest value for each key from one thread to another. Unlike a queue, it holds one
+/// value a key however far the reader falls behind, and the writer never waits for it.
 pub struct Mailbox<K, V> {
     latest: Mutex<BTreeMap<K, V>>,
     posted: Notify,

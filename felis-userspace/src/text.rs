@@ -10,7 +10,8 @@ pub fn is_unprintable(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Makes text safe for a terminal or a log: one line, of bounded length, with control characters spelled out.
+/// Makes text safe for a terminal or a log: one line, of bounded length, with control characters
+/// spelled out.
 pub fn one_line(text: &str) -> String {
     let mut line = String::with_capacity(text.len().min(QUOTE_LIMIT));
     for (count, character) in text.chars().enumerate() {

@@ -13,7 +13,8 @@ static CONFIG: std::sync::LazyLock<Config> = std::sync::LazyLock::new(|| {
     config::parse("felis.toml", file).unwrap().config
 });
 
-// Each input is a side, whether to give the bytes a sound header, a type, the seconds that pass, and the bytes.
+// Each input is a side, whether to give the bytes a sound header, a type, the seconds that pass,
+// and the bytes.
 libfuzzer_sys::fuzz_target!(|inputs: Vec<(bool, bool, u8, u8, &[u8])>| {
     let mut now = Instant::now();
     let mut rib = Rib::default();

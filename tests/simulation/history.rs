@@ -9,7 +9,8 @@ use crate::file::{File, NAMES, Sketch, Thresholds};
 pub enum Event {
     /// Results that the engine collects together.
     Results(Vec<ProbeEnd>),
-    /// Finishes any reload that is under way, edits the file, and takes the first steps of reloading it.
+    /// Finishes any reload that is under way, edits the file, and takes the first steps of
+    /// reloading it.
     Reload {
         edits: Vec<FileEdit>,
         batch: usize,

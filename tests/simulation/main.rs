@@ -1,9 +1,9 @@
-//! The code that ships, on a fake clock: the engine and its order of effects, a reload's plan and steps, and the BGP and
-//! BFD state machines.
+//! The code that ships, on a fake clock: the engine and its order of effects, a reload's plan and
+//! steps, and the BGP and BFD state machines.
 //!
-//! A `history` is a random list of events. The `World` plays it against a model `node` and model routers, and after
-//! each event compares what has happened with what the `Oracle` expects. `cargo xtask test` also plants bugs in the
-//! real code, and sees that each is caught here.
+//! A `history` is a random list of events. The `World` plays it against a model `node` and model
+//! routers, and after each event compares what has happened with what the `Oracle` expects.
+//! `cargo xtask test` also plants bugs in the real code, and sees that each is caught here.
 //!
 //! `FELIS_HISTORIES=1000000` runs more histories, and `FELIS_SEED=n` starts from that seed.
 

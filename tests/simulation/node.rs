@@ -1,4 +1,5 @@
-//! A model of what the engine acts on. It does only as it is told, and notes any moment at which a promise is broken.
+//! A model of what the engine acts on. It does only as it is told, and notes any moment at which a
+//! promise is broken.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

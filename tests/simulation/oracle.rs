@@ -1,4 +1,5 @@
-//! The rules of the manual, written again as plainly as possible: it keeps every result and works all out afresh.
+//! The rules of the manual, written again as plainly as possible: it keeps every result and works
+//! all out afresh.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -159,7 +160,8 @@ impl Oracle {
         self.priority_file_was_seen = exists;
     }
 
-    /// A prefix stays if its VIP keeps it: under the same name, or under a new one with all the same prefixes.
+    /// A prefix stays if its VIP keeps it: under the same name, or under a new one with all the
+    /// same prefixes.
     pub fn expect_reload(&mut self, old: &Vips, new: &Vips) {
         self.staying.clear();
         for before in old.values() {

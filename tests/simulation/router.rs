@@ -93,6 +93,7 @@ impl Router {
                 _ => {}
             }
         }
+
         for prefix in withdrawn {
             if self.table.remove(&prefix).is_none() {
                 return Err(format!("an UPDATE changed nothing for {prefix}"));

@@ -62,6 +62,7 @@ impl Routing {
             router: Router::default(),
             bytes_at_a_time: 4096,
         });
+
         let bfd = [NonZeroU32::MIN, NonZeroU32::MAX]
             .map(|discriminator| bfd::Session::new(neighbors[0].bfd.unwrap(), discriminator));
         Self {

@@ -93,7 +93,7 @@ impl World {
             }
             Event::NextStep => self.take_steps(1)?,
             Event::Drain { vip, withdraw } => {
-                self.drain(vip.map(|vip| NAMES[vip].into()), withdraw)
+                self.drain(vip.map(|vip| NAMES[vip].into()), withdraw);
             }
             Event::PriorityFile { exists } => self.priority_file_exists = exists,
             Event::LookForPriorityFile => self.look_for_priority_file(),
@@ -208,13 +208,15 @@ impl World {
             }
             self.settle(1)?;
         }
+
         ensure(
             !self.steps.is_empty() || self.oracle.has_loaded(&self.vips),
             || "the reload has ended, and the VIPs are not those of the file".into(),
         )
     }
 
-    /// Has the engine act, and judges the result. `commands` is how many could have changed one route.
+    /// Has the engine act, and judges the result. `commands` is how many could have changed one
+    /// route.
     fn settle(&mut self, commands: usize) -> Verdict {
         self.engine.carry_out(&mut self.node);
         if let Some(complaint) = self.node.complaint.take() {
@@ -223,8 +225,8 @@ impl World {
 
         let changed = mem::take(&mut self.node.changed_routes);
         for prefix in &changed {
-            let changes = changed.iter().filter(|other| *other == prefix).count();
-            ensure(changes <= commands, || format!("{prefix} flapped"))?;
+            let count = changed.iter().filter(|other| *other == prefix).count();
+            ensure(count <= commands, || format!("{prefix} flapped"))?;
             self.routing
                 .set_route(*prefix, self.node.routes.get(prefix).cloned());
         }

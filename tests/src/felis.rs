@@ -47,8 +47,9 @@ impl Finished {
 }
 
 impl Felis {
-    /// Writes the host's `felis.toml`. `body` is TOML to follow `schema`; the paths of the lab are put into its
-    /// `api`, `paths` and `xdp` tables, which it may extend with dotted keys before its first header.
+    /// Writes the host's `felis.toml`. `body` is TOML to follow `schema`; the paths of the lab are
+    /// put into its `api`, `paths` and `xdp` tables, which it may extend with dotted keys before
+    /// its first header.
     pub fn configure(host: &Host, body: &str) -> PathBuf {
         let [socket, state, pins] =
             ["felis.sock", "state", "pins"].map(|name| host.path(name).display().to_string());
@@ -159,8 +160,8 @@ impl Felis {
         values.reduce(|a: f64, b| a + b)
     }
 
-    /// Waits until a VIP's checks have had this many more results. That is the way to see that something does not
-    /// happen, without guessing how long to sleep.
+    /// Waits until a VIP's checks have had this many more results. That is the way to see that
+    /// something does not happen, without guessing how long to sleep.
     #[track_caller]
     pub fn wait_for_probes(&self, vip: &str, count: u32) {
         let probes = || {

@@ -15,6 +15,7 @@ pub fn frame(tags: &[u16], to: IpAddr, protocol: u8, payload: &[u8], length: usi
             .flat_map(|tag| [tag.to_be_bytes(), [0, 7]])
             .flatten(),
     );
+
     let header = frame.len() + 2 + if to.is_ipv4() { 20 } else { 40 };
     let carried =
         u16::try_from(payload.len().max(length.saturating_sub(header))).expect("a frame's length");
@@ -65,7 +66,8 @@ pub fn program_id(program: impl AsFd) -> String {
         .to_owned()
 }
 
-/// Runs an XDP program on a frame, `repeat` times. Returns its verdict, and the mean nanoseconds of a run.
+/// Runs an XDP program on a frame, `repeat` times. Returns its verdict, and the mean nanoseconds of
+/// a run.
 #[allow(unsafe_code, reason = "aya runs only the programs that it still owns")]
 pub fn test_run(program: impl AsFd, frame: &[u8], repeat: u32) -> (u32, u32) {
     /// The `test` member of `union bpf_attr`.
@@ -79,6 +81,7 @@ pub fn test_run(program: impl AsFd, frame: &[u8], repeat: u32) -> (u32, u32) {
         repeat: u32,
         nanoseconds: u32,
     }
+
     const PROG_TEST_RUN: libc::c_int = 10;
     let program = program.as_fd().as_raw_fd();
     let sizes = [frame.len().try_into().expect("a frame's length"), 0];
@@ -89,6 +92,7 @@ pub fn test_run(program: impl AsFd, frame: &[u8], repeat: u32) -> (u32, u32) {
         repeat,
         ..Test::default()
     };
+
     // SAFETY: the kernel reads `frame` through the one pointer, and writes only to `test`.
     let result = unsafe {
         libc::syscall(
@@ -98,6 +102,7 @@ pub fn test_run(program: impl AsFd, frame: &[u8], repeat: u32) -> (u32, u32) {
             size_of::<Test>(),
         )
     };
+
     assert_eq!(
         result,
         0,

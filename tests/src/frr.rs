@@ -21,6 +21,7 @@ impl Frr {
             None,
         )
         .expect("a private /var/tmp");
+
         // It must stay root to die with the lab, and insists on being in its own group.
         host.write("group", "root:x:0:\nfrrvty:x:1:root\n");
         host.run("mount --bind group /etc/group");
@@ -36,6 +37,7 @@ impl Frr {
             wait_until(name, || host.path(&format!("{name}.vty")).exists());
             daemon
         });
+
         host.write("frr.conf", config);
         host.write("vtysh.conf", "");
         host.run("vtysh --vty_socket . --config_dir . -f frr.conf");

@@ -25,7 +25,8 @@ use crate::{Process, wait_until, which};
 pub struct Lab(());
 
 fn unshare(flags: UnshareFlags) {
-    // SAFETY: only unsharing the table of descriptors could upset other threads, and that is not asked for.
+    // SAFETY: only unsharing the table of descriptors could upset other threads, and that is not
+    // asked for.
     unsafe { unshare_unsafe(flags) }.expect("a lab needs root: use `cargo xtask test`");
 }
 
@@ -81,11 +82,12 @@ impl Lab {
 
     /// Joins two hosts. Each end is a host, an interface's name, and its addresses.
     pub fn cable(&self, a: (&Host, &str, &str), b: (&Host, &str, &str)) {
-        a.0.run(&format!(
-            "ip link add {} type veth peer name {} netns {}",
-            a.1,
-            b.1,
-            b.0.namespace().display()
+        let (near, near_name, _) = a;
+        let (far, far_name, _) = b;
+        let namespace = far.namespace();
+        near.run(&format!(
+            "ip link add {near_name} type veth peer name {far_name} netns {}",
+            namespace.display()
         ));
         for (host, interface, addresses) in [a, b] {
             for address in addresses.split_whitespace() {
@@ -93,6 +95,7 @@ impl Lab {
             }
             host.run(&format!("ip link set {interface} up"));
         }
+
         // The carrier comes up to a second late, and IPv6 is lost until then.
         for (host, interface, _) in [a, b] {
             wait_until("a link to come up", || {
@@ -134,7 +137,8 @@ impl Host {
         path
     }
 
-    /// Does `work` on this host. The sockets that it opens and the threads that it starts stay there.
+    /// Does `work` on this host. The sockets that it opens and the threads that it starts stay
+    /// there.
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
         let home = own_network();
         enter(&self.namespace).expect("a host's namespace");
@@ -157,7 +161,8 @@ impl Host {
         );
         command.current_dir(self.path("")).stdin(Stdio::null());
         let namespace = self.namespace.clone();
-        // SAFETY: between fork and exec this makes two system calls, and neither allocates nor locks.
+        // SAFETY: between fork and exec this makes two system calls, and neither allocates nor
+        // locks.
         unsafe {
             command.pre_exec(move || {
                 enter(&namespace).and(Ok(set_parent_process_death_signal(Some(Signal::KILL))?))

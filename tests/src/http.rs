@@ -43,8 +43,11 @@ pub fn request(
         .collect();
     let length = body.len();
     stream.write_all(
-        format!("{request} HTTP/1.1\r\n{headers}Connection: close\r\nContent-Length: {length}\r\n\r\n{body}")
-            .as_bytes(),
+        format!(
+            "{request} HTTP/1.1\r\n{headers}Connection: close\r\nContent-Length: {length}\r\n\r\n\
+             {body}"
+        )
+        .as_bytes(),
     )?;
 
     let mut reply = Vec::new();

@@ -1,7 +1,13 @@
-//! Labs: hosts, routers, services and traffic in network namespaces, for the tests and for `cargo xtask`.
+//! Labs: hosts, routers, services and traffic in network namespaces, for the tests and for
+//! `cargo xtask`.
 //!
-//! A lab belongs to the thread that makes it, which moves into mount and network namespaces of its own. Nothing has a
-//! name outside them, so labs can run side by side, and vanish with their processes however those end.
+//! A lab belongs to the thread that makes it, which moves into mount and network namespaces of its
+//! own. Nothing has a name outside them, so labs can run side by side, and vanish with their
+//! processes however those end.
+//!
+//! A [`Lab`] makes [`Host`]s and joins them with cables; a [`Site`] is the usual pair. [`Felis`],
+//! [`Bird`] and [`Frr`] run on a host, a [`Service`] is something to check, and a [`Flow`] sends
+//! real packets to a [`Sink`].
 //!
 //! A step that does not work panics, with what it was waiting for.
 

@@ -2,7 +2,8 @@
 
 use crate::{Host, Process};
 
-/// Starts one process with these directives in its `http` block, and waits until it listens at `address`.
+/// Starts one process with these directives in its `http` block, and waits until it listens at
+/// `address`.
 pub fn nginx(host: &Host, http: &str, address: &str) -> Process {
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|name| format!("{name}_temp_path {name};"));

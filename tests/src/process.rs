@@ -13,7 +13,8 @@ use rustix::process::{Pid, kill_process, kill_process_group};
 
 use crate::{wait_for, wait_until};
 
-/// It is killed, with its children, when this is dropped. If that is during a panic, its last words are shown.
+/// It is killed, with its children, when this is dropped. If that is during a panic, its last words
+/// are shown.
 pub struct Process {
     child: Child,
     log: PathBuf,
@@ -160,7 +161,9 @@ impl Usage {
                     .ok()
             })
         };
-        // The children's user and system time is in hundredths of a second, and each thread's own in nanoseconds.
+
+        // The children's user and system time is in hundredths of a second, and each thread's own
+        // in nanoseconds.
         let ticks = stat
             .rsplit(')')
             .next()
@@ -168,6 +171,7 @@ impl Usage {
             .split_whitespace()
             .skip(13)
             .take(2);
+
         let own = list("task").filter_map(|task| {
             fs::read_to_string(task.path().join("schedstat"))
                 .ok()?
@@ -204,6 +208,7 @@ impl Drop for Process {
             }
             self.child.wait().ok();
         }
+
         if std::thread::panicking() {
             let log = self.log();
             let lines: Vec<_> = log.lines().collect();

@@ -91,8 +91,8 @@ impl Service {
                     let count =
                         |change: fn(&mut State)| change(&mut state.lock().expect("not poisoned"));
                     count(|state| {
-                        state.connections = state.connections + 1;
-                        state.open = state.open + 1;
+                        state.connections += 1;
+                        state.open += 1;
                     });
                     serve(stream, &state);
                     count(|state| state.open -= 1);

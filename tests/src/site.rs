@@ -15,10 +15,11 @@ pub struct Site {
 }
 
 impl Site {
-    /// The start of a config for the edge, with the router as its neighbor `tor`. More of the neighbor's keys may
-    /// follow.
+    /// The start of a config for the edge, with the router as its neighbor `tor`. More of the
+    /// neighbor's keys may follow.
     pub const HEAD: &str = "router = { asn = 65001, router_id = '192.0.2.2' }\n\
-        [[bgp.neighbors]]\nname = 'tor'\naddress = '192.0.2.1'\npeer_asn = 65000\n";
+                            [[bgp.neighbors]]\nname = 'tor'\naddress = '192.0.2.1'\n\
+                            peer_asn = 65000\n";
 
     #[allow(
         clippy::new_without_default,
@@ -39,6 +40,7 @@ impl Site {
         ] {
             router.run(&format!("ip route add {route}"));
         }
+
         let service = Service::http(&edge, 80);
         Self {
             lab,
@@ -64,11 +66,13 @@ impl Site {
             .concat();
         let timers = "connect delay time 1; connect retry time 1; error wait time 1, 1;";
         format!(
-            "router id 192.0.2.1; protocol device {{}} {rest}\nprotocol bgp edge {{ {timers} {channels} {session} }}"
+            "router id 192.0.2.1; protocol device {{}} {rest}\n\
+             protocol bgp edge {{ {timers} {channels} {session} }}"
         )
     }
 
-    /// A VIP that is withdrawn as soon as the service fails at `/<name>`. `prefixes` are separated by spaces.
+    /// A VIP that is withdrawn as soon as the service fails at `/<name>`. `prefixes` are separated
+    /// by spaces.
     pub fn vip(name: &str, prefixes: &str) -> String {
         Self::vip_with(name, prefixes, "", "fail_action = 'withdraw'")
     }
@@ -89,7 +93,8 @@ impl Site {
         };
         let http = format!("http = {{ host = '127.0.0.1', url = '/{name}' }}");
         format!(
-            "[[vips]]\nname = '{name}'\nprefixes = {prefixes:?}\ncheck = {{ type = 'http', {http}, {fall} {check} }}\npolicy = {{ {policy} }}\n"
+            "[[vips]]\nname = '{name}'\nprefixes = {prefixes:?}\ncheck = {{ type = 'http', \
+             {http}, {fall} {check} }}\npolicy = {{ {policy} }}\n"
         )
     }
 

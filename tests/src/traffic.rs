@@ -25,10 +25,13 @@ impl Worker {
     fn start(mut work: impl FnMut() -> u64 + Send + 'static) -> Self {
         let stop = Arc::<AtomicBool>::default();
         let total = Arc::<AtomicU64>::default();
-        let shared = (stop.clone(), total.clone());
-        let thread = std::thread::spawn(move || {
-            while !shared.0.load(Relaxed) {
-                shared.1.fetch_add(work(), Relaxed);
+        let thread = std::thread::spawn({
+            let stop = stop.clone();
+            let total = total.clone();
+            move || {
+                while !stop.load(Relaxed) {
+                    total.fetch_add(work(), Relaxed);
+                }
             }
         });
         Self {
@@ -42,7 +45,9 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.stop.store(true, Relaxed);
-        self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            thread.join().ok();
+        }
     }
 }
 
@@ -52,10 +57,8 @@ pub struct Flow(Worker);
 impl Flow {
     /// `pause` is between packets; zero is a flood.
     pub fn start(from: &Host, to: &str, pause: Duration) -> Self {
-        let (to, sockets): (IpAddr, Vec<_>) = (
-            to.parse().expect("an address"),
-            (0..64).map(|_| socket(from, to)).collect(),
-        );
+        let sockets: Vec<_> = (0..64).map(|_| socket(from, to)).collect();
+        let to: IpAddr = to.parse().expect("an address");
         let mut turn = 0;
         Self(Worker::start(move || {
             std::thread::sleep(pause);

@@ -85,6 +85,7 @@ fn without_a_token_tcp_takes_only_reload_and_check_from_loopback_and_not_from_ot
             from.name
         );
     }
+
     assert_eq!(
         std::fs::metadata(site.edge.path("felis.sock"))
             .unwrap()
@@ -176,6 +177,7 @@ fn idle_and_slow_clients_starve_neither_healthz_nor_the_socket() {
             (tcp, unix)
         })
         .collect();
+
     felis_lab::wait_until("an answer", || {
         http::request(&site.edge, "127.0.0.1:59179", "GET /healthz", &[], "").is_ok()
     });
@@ -187,7 +189,9 @@ fn idle_and_slow_clients_starve_neither_healthz_nor_the_socket() {
 fn each_timeout_ends_its_own_phase() {
     let site = Site::new();
     let hang = felis_lab::listen(&site.edge, 81);
-    let slow = "[[vips]]\nname = 'slow'\nprefix = '198.51.100.11'\ncheck = { type = 'http', interval = '2h', timeout = '1h', http.host = '::1', http.port = 81 }";
+    let slow = "[[vips]]\nname = 'slow'\nprefix = '198.51.100.11'\n\
+                check = \
+                { type = 'http', interval = '2h', timeout = '1h', http.host = '::1', http.port = 81 }";
     for (key, request) in [
         ("read_header", "GET /healthz HTTP/1.1\r\n"),
         (
@@ -232,6 +236,7 @@ fn the_extra_listeners_serve_only_their_own_routes_and_may_not_clash() {
         ]);
         command
     };
+
     Finished::of(&mut run(":8081")).expect(
         1,
         "--health-probe-bind-address (127.0.0.1:8081) clashes with --metrics-bind-address",

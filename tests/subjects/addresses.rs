@@ -119,6 +119,7 @@ fn the_lower_priority_file_counts_from_the_start_whatever_the_interval() {
             )
         ),
     );
+
     let hops = || {
         bird.wait_for_route("edge", "198.51.100.10/32")
             .path

@@ -43,12 +43,14 @@ impl Module {
             UseTree::Name(name) => (&name.ident, &name.ident),
             UseTree::Rename(rename) => (&rename.ident, &rename.rename),
         };
+
         let mut alias = alias.to_string();
         if name == "self" {
             alias.clone_from(path.last().unwrap());
         } else {
             path.push(name.to_string());
         }
+
         if !is_export {
             self.references.push(path.clone());
         }
@@ -117,7 +119,8 @@ impl Crate {
         }
     }
 
-    /// The file that defines what `path` means in the module `from`. `None` for another crate's item.
+    /// The file that defines what `path` means in the module `from`. `None` for another crate's
+    /// item.
     fn resolve(&self, from: &[String], path: &[String]) -> Option<ItemPath> {
         let (first, rest) = path.split_first()?;
         match first.as_str() {
@@ -145,6 +148,7 @@ impl Crate {
         if self.0.contains_key(&child) && !rest.is_empty() {
             return self.look_inside(&child, rest);
         }
+
         let about = self.0.get(module)?;
         if self.0.contains_key(&child) {
             Some(child)

@@ -8,7 +8,8 @@ use crate::{HEAD, assert_has, refusal, start};
 
 fn bfd(milliseconds: u32) -> String {
     format!(
-        "bfd = {{ enabled = true, desired_minimum_tx_interval = '{milliseconds}ms', required_minimum_receive = {milliseconds}000 }}\n"
+        "bfd = {{ enabled = true, desired_minimum_tx_interval = '{milliseconds}ms', \
+         required_minimum_receive = {milliseconds}000 }}\n"
     )
 }
 
@@ -38,7 +39,8 @@ fn wait_until_up(felis: &Felis, bird: &Bird, detection: f64) {
     wait_until("routes", || bird.count("edge") > 0);
 }
 
-/// The hold time is 90 s, so only BFD can do this within the lab's patience. `cargo xtask bench` times it.
+/// The hold time is 90 s, so only BFD can do this within the lab's patience. `cargo xtask bench`
+/// times it.
 #[test]
 fn a_frozen_felis_or_a_cut_link_loses_its_routes_in_both_families() {
     let site = Site::new();
@@ -59,8 +61,11 @@ fn a_frozen_felis_or_a_cut_link_loses_its_routes_in_both_families() {
         felis.process.signal(Signal::CONT);
         wait_until_up(&felis, &bird, 0.15);
 
-        site.edge
-            .write("cut.nft", "table inet cut { chain in { type filter hook input priority 0; iifname eth0 drop; }; }");
+        site.edge.write(
+            "cut.nft",
+            "table inet cut \
+             { chain in { type filter hook input priority 0; iifname eth0 drop; }; }",
+        );
         site.edge.run("nft -f cut.nft");
         wait_eq(|| bird.count("edge"), 0);
         wait_eq(
@@ -84,6 +89,7 @@ fn bfd_that_never_came_up_or_is_switched_off_or_is_spoofed_leaves_bgp_alone() {
         .enter(|| UdpSocket::bind("192.0.2.1:3784"))
         .unwrap();
     socket.set_read_timeout(Some(felis_lab::PATIENCE)).unwrap();
+
     let felis = start(
         &site,
         &format!(
@@ -93,6 +99,7 @@ fn bfd_that_never_came_up_or_is_switched_off_or_is_spoofed_leaves_bgp_alone() {
         ),
     );
     wait_eq(|| bird.count("edge"), 1);
+
     let hear = || {
         let mut packet = [0; 24];
         assert!(socket.recv_from(&mut packet).unwrap().1.port() >= 49152);
@@ -112,6 +119,7 @@ fn bfd_that_never_came_up_or_is_switched_off_or_is_spoofed_leaves_bgp_alone() {
         .concat();
         socket.send_to(&packet, "192.0.2.2:3784").unwrap();
     };
+
     let state = || felis.status()["peers"][0]["bfd"]["state"].clone();
     say(0x80, 255);
     wait_eq(state, "up");
@@ -158,18 +166,21 @@ fn a_flood_with_scrapes_and_reloads_flaps_nothing() {
             churn.collect::<String>()
         )
     };
+
     let felis = start(&site, &config(0));
     wait_until_up(&felis, &bird, 0.3);
     let flood = Flow::start(&site.router, "198.51.100.2", Duration::ZERO);
     std::thread::scope(|scope| {
         let reloads = scope.spawn(|| {
-            (1..=15)
-                .for_each(|round| assert_eq!(felis.reload(&config(round))["outcome"], "applied"))
+            for round in 1..=15 {
+                assert_eq!(felis.reload(&config(round))["outcome"], "applied");
+            }
         });
         while !reloads.is_finished() {
             assert_eq!(felis.http("GET /metrics").status, 200);
         }
     });
+
     assert!(flood.stop() > 10_000);
     assert!(
         !felis.process.log().contains("BFD down")

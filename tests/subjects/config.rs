@@ -39,14 +39,16 @@ fn every_sample_in_the_manual_is_valid_and_fits_the_schema() {
             }
         }
     }
+
     assert!(files.len() >= 8, "{files:?}");
     files.extend(
         ["felis.toml", "felis.yaml"]
             .map(|name| repository().join("felis-userspace/dist").join(name)),
     );
     let script = "import json, sys, tomllib, jsonschema, yaml\n\
-        load = tomllib.load if sys.argv[1].endswith('toml') else yaml.safe_load\n\
-        jsonschema.validate(load(open(sys.argv[1], 'rb')), json.load(open('schema.json')))";
+                  load = tomllib.load if sys.argv[1].endswith('toml') else yaml.safe_load\n\
+                  jsonschema.validate(load(open(sys.argv[1], 'rb')), \
+                  json.load(open('schema.json')))";
     let fits = |file: &std::path::Path| {
         Finished::of(
             host.command("/usr/bin/python3")
@@ -66,6 +68,7 @@ fn every_sample_in_the_manual_is_valid_and_fits_the_schema() {
         assert!(!ran.text.contains("warning"), "{}", ran.text);
         fits(file).expect(0, "");
     }
+
     fits(&host.write(
         "typo.toml",
         format!("schema = 'v1'\nvips = []\n{HEAD}pasive = true"),
@@ -100,6 +103,7 @@ fn validate_builds_the_probes_and_an_unusable_file_is_exit_status_2() {
         }
         assert!(!ran.text.contains("hunter2"));
     }
+
     host.run("mkfifo pipe.toml");
     for (file, error) in [
         ("none.toml", "No such file"),
@@ -111,12 +115,8 @@ fn validate_builds_the_probes_and_an_unusable_file_is_exit_status_2() {
     cli(&host, "validate --confg a.toml").expect(2, "--config");
 }
 
-#[test]
-fn files_past_a_limit_are_refused_by_name_within_256_mb() {
-    let host = Lab::new().host("host");
-    let repeat =
-        |count: u32, item: &dyn Fn(u32) -> String| (0..count).map(item).collect::<String>();
-    let toml = |rest: String| format!("schema = 'v1'\n{HEAD}{rest}");
+/// A YAML file of thirty lines that stands for nine to the thirtieth values.
+fn alias_bomb() -> String {
     let mut bomb = "x-0: &a0 [x, x, x, x, x, x, x, x, x]\n".to_owned();
     for n in 1..30 {
         writeln!(
@@ -126,6 +126,16 @@ fn files_past_a_limit_are_refused_by_name_within_256_mb() {
         )
         .unwrap();
     }
+    bomb
+}
+
+#[test]
+fn files_past_a_limit_are_refused_by_name_within_256_mb() {
+    let host = Lab::new().host("host");
+    let repeat =
+        |count: u32, item: &dyn Fn(u32) -> String| (0..count).map(item).collect::<String>();
+    let toml = |rest: String| format!("schema = 'v1'\n{HEAD}{rest}");
+
     let neighbor = |n| {
         format!(
             "[[bgp.neighbors]]\nname = 'n{n}'\naddress = '{}'\npeer_asn = 1\n",
@@ -158,7 +168,7 @@ fn files_past_a_limit_are_refused_by_name_within_256_mb() {
             repeat(99, &|n| format!("x-{}: &a{} [*a{n}]\n", n + 1, n + 1)).replace("*a0", "x"),
             "64 levels",
         ),
-        ("yaml", bomb, "alias expansion"),
+        ("yaml", alias_bomb(), "alias expansion"),
         (
             "yaml",
             format!(

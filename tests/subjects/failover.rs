@@ -59,7 +59,7 @@ fn a_vip_that_was_healthy_is_pessimized_and_one_that_never_was_is_not_announced(
     let bird = site.bird();
     site.service.fail("/never");
     let policy = "announce = { as_path_prepend = 1, communities = ['65001:100'] }, \
-        lower_priority = { as_path_prepend = 2, communities = ['65001:666'] }";
+                  lower_priority = { as_path_prepend = 2, communities = ['65001:666'] }";
     let vips = Site::vip_with("web", "198.51.100.10", "", policy)
         + &Site::vip_with("never", "198.51.100.11", "", "");
     let felis = start(&site, &format!("{HEAD}{vips}"));
@@ -105,6 +105,7 @@ fn drop_after_lets_stragglers_pass_for_a_while_or_for_ever() {
         felis.wait_for_state(name, "announced");
         site.service.fail(&format!("/{name}"));
     }
+
     felis.wait_for_state("late", "withdrawn");
     Flow::burst(&site.router, "198.51.100.1", 1, 22);
     wait_eq(|| felis.vip("late")["dropping"].clone(), true);
@@ -184,7 +185,8 @@ fn every_neighbor_gets_its_routes_again_after_a_restart() {
 fn routes_and_filter_go_with_the_daemon_however_it_ends() {
     let site = Site::new();
     let bird = site.bird_with(
-        "local as 65000; neighbor 192.0.2.2 as 65001; graceful restart on; long lived graceful restart on;",
+        "local as 65000; neighbor 192.0.2.2 as 65001; graceful restart on; \
+         long lived graceful restart on;",
         "",
         "",
     );
@@ -197,6 +199,7 @@ fn routes_and_filter_go_with_the_daemon_however_it_ends() {
         wait_eq(|| bird.count("edge"), 0);
         wait_until("the filter to go", || !site.edge.has_xdp("eth0"));
     }
+
     assert_has(
         bird.ask("show protocols all edge"),
         "felis is shutting down",

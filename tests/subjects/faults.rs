@@ -87,7 +87,7 @@ fn a_stuck_engine_fails_healthz_starves_the_watchdog_and_loses_its_routes() {
     let expect = |words: &str| {
         wait_until(words, || {
             heard.try_iter().any(|message| message.contains(words))
-        })
+        });
     };
     expect("STATUS=VIPs: 1 announced, 0 pessimized, 0 withdrawn; neighbors: 1 of 1 established");
     felis.cli("reload").expect(0, "unchanged");
@@ -304,7 +304,10 @@ fn a_probe_that_cannot_be_made_is_not_the_services_failure() {
         bird.count("edge") == 0 || Instant::now() > deadline
     });
     assert_eq!(bird.count("edge"), 1);
-    events.wait_for_log("check http has no verdict: not probed: cannot connect to 127.0.0.1:80: too many open files");
+    events.wait_for_log(
+        "check http has no verdict: not probed: cannot connect to 127.0.0.1:80: \
+         too many open files",
+    );
     wait_eq(|| bird.count("edge"), 0);
     site.edge.run(&format!(
         "prlimit --pid {} --nofile=4096:",
@@ -326,8 +329,10 @@ fn five_thousand_services_that_hang_hold_up_no_other_check() {
         "table ip t { chain c { type filter hook input priority 0; tcp dport 81 drop; }; }",
     );
     site.router.run("nft -f hole.nft");
+
     let hanging = |n| {
-        let check = "type = 'tcp', interval = '2m', timeout = '1m', tcp = { host = '192.0.2.1', port = 81 }";
+        let check = "type = 'tcp', interval = '2m', timeout = '1m', \
+                     tcp = { host = '192.0.2.1', port = 81 }";
         format!(
             "[[vips]]\nname = 'v{n}'\nprefix = '{}'\ncheck = {{ {check} }}\n",
             Site::address(n)
@@ -337,6 +342,7 @@ fn five_thousand_services_that_hang_hold_up_no_other_check() {
         &site.edge,
         &(web() + &(0..5000).map(hanging).collect::<String>()),
     );
+
     // It raises the usual soft limit by itself.
     let mut command = site.edge.line("prlimit --nofile=1024:8192");
     command
@@ -345,6 +351,7 @@ fn five_thousand_services_that_hang_hold_up_no_other_check() {
     let bird = site.bird();
     let felis = Felis::launch(&site.edge, binary(), command);
     wait_until("all to hang", || felis.process.usage().descriptors > 5000);
+
     let before = site.service.requests("/web").len();
     wait_until("more probes", || {
         site.service.requests("/web").len() > before + 10

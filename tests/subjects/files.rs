@@ -36,7 +36,7 @@ fn one_reload_covers_every_included_file_or_none() {
         wait_eq(
             || felis.metric("felis_config_file_changed"),
             Some(f64::from(changed)),
-        )
+        );
     };
 
     let dns =
@@ -210,6 +210,7 @@ fn all_patterns_together_are_bounded() {
             "felis.toml",
         ]))
     };
+
     validate(40, r"\w{128}").expect(
         2,
         "past the limit of 64 MiB for all regular expressions together",

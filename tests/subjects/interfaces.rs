@@ -76,6 +76,7 @@ fn an_interface_that_comes_late_or_is_made_again_gets_the_filter() {
     felis
         .process
         .wait_for_log("no interface leads to a neighbor");
+
     let drops_one_more = || {
         wait_eq(
             || {
@@ -92,6 +93,7 @@ fn an_interface_that_comes_late_or_is_made_again_gets_the_filter() {
         Flow::burst(&router, "198.51.100.10", 1, 22);
         wait_eq(|| felis.packets("web").1, before + 1);
     };
+
     for _ in 0..2 {
         lab.cable(
             (&edge, "eth0", "192.0.2.2/24"),

@@ -49,7 +49,8 @@ fn readiness_names_what_is_missing_and_a_probe_on_demand_counts() {
             )
         ),
     );
-    let missing = "no first check result for slow\nneighbor tor is not established: cannot connect: connection refused\n";
+    let missing = "no first check result for slow\nneighbor tor is not established: \
+                   cannot connect: connection refused\n";
     wait_eq(|| felis.http("GET /readyz").body, missing);
     felis.cli("healthcheck").expect(1, missing);
     felis.cli("healthcheck --live").expect(0, "ok");
@@ -117,13 +118,18 @@ fn a_transition_is_one_event_and_one_log_line_and_foreign_text_stays_text() {
 #[test]
 fn the_metrics_pass_promtool_and_hold_every_series_of_the_alerts_and_the_dashboard() {
     let site = Site::new();
-    site.edge.run("openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out own.pem -subj /CN=lab");
+    site.edge.run(
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem \
+         -out own.pem -subj /CN=lab",
+    );
     let _server = site.edge.start(
         "tls",
         "openssl s_server -accept 443 -key key.pem -cert own.pem -www",
     );
-    let checks = "[{ type = 'http', timeout = '900ms', detailed_metrics = true, http = { host = '127.0.0.1', proto = 'https', tls_insecure = true } }, \
-        { type = 'ping', timeout = '900ms', detailed_metrics = true, ping.dst_ip = '192.0.2.1' }]";
+    let checks = "[{ type = 'http', timeout = '900ms', detailed_metrics = true, \
+                  http = { host = '127.0.0.1', proto = 'https', tls_insecure = true } }, \
+                  { type = 'ping', timeout = '900ms', detailed_metrics = true, \
+                  ping.dst_ip = '192.0.2.1' }]";
     let vip = format!("[[vips]]\nname = 'a\"b\\'\nprefix = '198.51.100.10'\nchecks = {checks}");
     let felis = start(&site, &format!("{HEAD}bfd.enabled = true\n{vip}"));
     wait_eq(
@@ -199,6 +205,7 @@ fn top_shows_live_rates_and_status_has_colour_on_a_terminal() {
     );
     let _flow = Flow::start(&site.router, "198.51.100.2", Duration::from_millis(2));
     felis.wait_for_state("open", "announced");
+
     let _server = site.edge.start("tmux", "tmux -S tmux.sock -f /dev/null -D");
     wait_until("tmux", || site.edge.path("tmux.sock").exists());
     let tmux = |words: &str| site.edge.run(&format!("tmux -S tmux.sock {words}"));
@@ -222,6 +229,7 @@ fn top_shows_live_rates_and_status_has_colour_on_a_terminal() {
             .collect();
         matches!(row[..], ["shut", "withdrawn", "0", "0", packets, bits] if packets != "0" && bits.ends_with('k'))
     });
+
     tmux("send-keys q");
     wait_until("a coloured status", || {
         let screen = tmux("capture-pane -p -e");

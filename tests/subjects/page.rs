@@ -21,13 +21,15 @@ impl Browser {
             "env TMPDIR=/run HOME=/run chromedriver --port=9515",
         );
         host.wait_for_port("127.0.0.1:9515");
+
         let mut browser = Self {
             host: host.clone(),
             session: String::new(),
             _driver: driver,
         };
         // A lab is always root, and Chromium has no sandbox for root.
-        let flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --disable-component-update --hide-scrollbars";
+        let flags = "--headless --no-sandbox --disable-gpu --disable-background-networking \
+                     --disable-component-update --hide-scrollbars";
         let options = json!({ "binary": which("chromium").unwrap(), "args": flags.split(' ').collect::<Vec<_>>() });
         let session = browser.call(
             "",
@@ -220,6 +222,7 @@ fn with_ten_thousand_vips_the_page_shows_a_hundred_and_filters_them_all() {
     });
     let felis = start(&site, &format!("{HEAD}{}", vips.collect::<String>()));
     felis.cli("drain v7777").expect(0, "drained");
+
     let browser = Browser::open(&site.edge);
     wait_until("every VIP", || {
         browser.text("states").contains("9999 announced")

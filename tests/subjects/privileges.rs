@@ -14,7 +14,8 @@ fn as_nobody(site: &Site, words: &str) -> Command {
             .run(&format!("mount --bind {} felis", binary().display()));
     }
     site.edge.line(&format!(
-        "setpriv --reuid=65534 --regid=65534 --clear-groups --pdeathsig=KILL ./felis {words} --config felis.toml"
+        "setpriv --reuid=65534 --regid=65534 --clear-groups --pdeathsig=KILL ./felis {words} \
+         --config felis.toml"
     ))
 }
 
@@ -62,6 +63,7 @@ fn the_urgent_threads_ask_for_short_slices_and_a_reload_gives_way() {
         || ["felis-engine", "felis-probes", "felis-routing", "felis"].map(has_asked),
         [true, true, true, false],
     );
+
     let nice = |name| {
         let stat = std::fs::read_to_string(format!(
             "/proc/{}/task/{}/stat",

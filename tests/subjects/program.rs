@@ -168,11 +168,11 @@ fn the_program_agrees_with_a_plain_model_across_reloads() {
                         && !exempt.iter().any(|exempt| exempt.contains(&to))
                     {
                         expected = DROP;
-                        counters.dropped_packets = counters.dropped_packets + 1;
-                        counters.dropped_bytes = counters.dropped_bytes + length;
+                        counters.dropped_packets += 1;
+                        counters.dropped_bytes += length;
                     } else {
-                        counters.passed_packets = counters.passed_packets + 1;
-                        counters.passed_bytes = counters.passed_bytes + length;
+                        counters.passed_packets += 1;
+                        counters.passed_bytes += length;
                     }
                 }
                 assert_eq!(

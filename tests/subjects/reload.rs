@@ -177,7 +177,7 @@ fn an_edit_is_noticed_in_place_by_rename_and_through_a_symlink() {
         wait_eq(
             || felis.metric("felis_config_file_changed"),
             Some(f64::from(changed)),
-        )
+        );
     };
     Felis::configure(&site.edge, &other);
     notices(true);
@@ -225,6 +225,7 @@ fn callers_at_once_get_one_attempt_each() {
         &site.edge,
         &format!("{HEAD}{}", Site::constant_vip("web", "198.51.100.10")),
     );
+
     let mut outcomes = std::thread::scope(|scope| {
         let callers: Vec<_> = (0..8)
             .map(|_| {

@@ -105,7 +105,8 @@ fn a_flood_of_signals_is_one_reload_and_the_hosts_addresses_do_not_wait_for_it()
     let frozen = felis.process.freeze_thread("felis-reload");
     for _ in 0..200 {
         felis.process.signal(Signal::HUP);
-        // A round trip through the thread that takes signals, so that the kernel does not merge them.
+        // A round trip through the thread that takes signals, so that the kernel does not merge
+        // them.
         felis.http("GET /healthz");
     }
     site.edge.run("ip address add 192.0.2.77/24 dev eth0");

@@ -10,7 +10,8 @@ const V6: &str = "2001:db8:f::10/128";
 const SESSION: &str = "local as 65000; neighbor 192.0.2.2 as 65001;";
 
 fn web() -> String {
-    let announce = "as_path_prepend = 2, med = 7, local_pref = 150, communities = ['65001:100', '65001:1:2', 'no-export']";
+    let announce = "as_path_prepend = 2, med = 7, local_pref = 150, communities = ['65001:100', \
+                    '65001:1:2', 'no-export']";
     Site::constant_vip("web", &format!("{V4} {V6}"))
         + &format!("policy.announce = {{ {announce} }}\n")
 }
@@ -120,7 +121,8 @@ fn md5_and_gtsm_work_in_both_directions_and_both_families() {
         for we_dial in [true, false] {
             let passive = if we_dial { "passive;" } else { "" };
             let session = format!(
-                "local as 65000; neighbor {ours} as 65001; password \"s3 cret\"; ttl security; {passive}"
+                "local as 65000; neighbor {ours} as 65001; password \"s3 cret\"; ttl security; \
+                 {passive}"
             );
             let bird = site.bird_with(&session, "", "");
             let keys = format!(
@@ -249,6 +251,7 @@ fn frr_holds_the_routes_runs_bfd_and_keeps_nothing_of_a_killed_node() {
         assert_eq!(&route["community"]["string"], "65001:100 no-export");
         assert_eq!(&route["largeCommunity"]["string"], "65001:1:2");
     }
+
     wait_eq(|| frr.json("show bfd peers")[0]["status"].clone(), "up");
     wait_eq(|| felis.metric("felis_bfd_session_up"), Some(1.0));
     assert_has(
@@ -267,11 +270,12 @@ fn gobgp_holds_the_routes_and_keeps_nothing_of_a_killed_node() {
     let site = Site::new();
     let family = |name| {
         format!(
-            "[[neighbors.afi-safis]]\nconfig.afi-safi-name = '{name}'\nmp-graceful-restart.config.enabled = true\n"
+            "[[neighbors.afi-safis]]\nconfig.afi-safi-name = '{name}'\n\
+             mp-graceful-restart.config.enabled = true\n"
         )
     };
     let neighbor = "[[neighbors]]\nconfig = { neighbor-address = '192.0.2.2', peer-as = 65001 }\n\
-        graceful-restart.config = { enabled = true, restart-time = 120 }\n";
+                    graceful-restart.config = { enabled = true, restart-time = 120 }\n";
     let global = "[global.config]\nas = 65000\nrouter-id = '192.0.2.1'\n";
     site.router.write(
         "gobgpd.toml",
@@ -283,6 +287,7 @@ fn gobgp_holds_the_routes_and_keeps_nothing_of_a_killed_node() {
         ]
         .concat(),
     );
+
     let _gobgpd = site
         .router
         .start("gobgpd", "gobgpd -f gobgpd.toml --pprof-disable");
@@ -322,6 +327,7 @@ fn thousands_of_prefixes_and_the_most_communities_fit_their_messages() {
     };
     refusal(&site.edge, &format!("{HEAD}{}", heavy(946)))
         .expect(2, "a 4,096-byte UPDATE has room for");
+
     let _felis = start(
         &site,
         &format!(

@@ -210,6 +210,7 @@ fn a_million_routes_from_the_router_cost_no_memory() {
     );
     let mut peer = Peer::establish(&site, &open(90, &[4, 2, 2, 2, 0]));
     while peer.next_of(2) != [0; 4] {}
+
     let before = felis.process.usage().heap_bytes;
     let attributes = [
         0, 0, 0, 18, 0x40, 1, 1, 0, 0x40, 2, 4, 2, 1, 0xfd, 0xe8, 0x40, 3, 4, 192, 0, 2, 1,
@@ -224,6 +225,7 @@ fn a_million_routes_from_the_router_cost_no_memory() {
             ))
             .unwrap();
     }
+
     // The answer to a refresh shows that all before it has been read.
     peer.0.write_all(&message(5, &[0, 1, 0, 1])).unwrap();
     assert!(peer.next_of(2).ends_with(&[32, 198, 51, 100, 10]));

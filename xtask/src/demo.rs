@@ -54,6 +54,13 @@ struct Edge {
     sink: Sink,
 }
 
+/// Packets a second.
+#[derive(Clone, Copy)]
+struct Rates {
+    passed: f64,
+    dropped: f64,
+}
+
 struct Demo {
     _flow: Flow,
     edges: [Edge; 2],
@@ -74,7 +81,8 @@ fn quote(text: &str) {
 impl Demo {
     fn new(binary: &Path) -> Self {
         step(
-            "A lab in network namespaces: a client, BIRD with ECMP, and two edge nodes that run felis",
+            "A lab in network namespaces: a client, BIRD with ECMP, \
+             and two edge nodes that run felis",
         );
         let lab = Lab::new();
         let client = lab.host("client");
@@ -86,20 +94,34 @@ impl Demo {
         client.run("ip route add default via 203.0.113.1");
         router.sysctl("ipv4/ip_forward", "1");
         router.sysctl("ipv4/fib_multipath_hash_policy", "1");
-        let mut config =
-            "router id 203.0.113.1; protocol device {} protocol kernel { ipv4 { export all; }; merge paths; }"
-                .to_owned();
+
+        let mut config = "router id 203.0.113.1; protocol device {} protocol kernel \
+                          { ipv4 { export all; }; merge paths; }"
+            .to_owned();
         let edges = [("edge1", 1), ("edge2", 5)].map(|(name, first)| {
-    let host = lab.host(name);
-    let gateway = format!("192.0.2.{first}");
-    let address = format!("192.0.2.{}", first + 1);
-            lab.cable((&host, "eth0", &format!("{address}/30")), (&router, name, &format!("{gateway}/30")));
+            let host = lab.host(name);
+            let gateway = format!("192.0.2.{first}");
+            let address = format!("192.0.2.{}", first + 1);
+            lab.cable(
+                (&host, "eth0", &format!("{address}/30")),
+                (&router, name, &format!("{gateway}/30")),
+            );
             host.run(&format!("ip route add default via {gateway}"));
-            write!(config, "protocol bgp {name} {{ local as 65000; neighbor {address} as 65001; ipv4 {{ import all; export none; }}; }}").ok();
+            write!(
+                config,
+                "protocol bgp {name} {{ local as 65000; neighbor {address} as 65001; \
+                 ipv4 {{ import all; export none; }}; }}"
+            )
+            .ok();
             let service = Service::http(&host, 80);
             let felis = Felis::start(&host, binary, &edge_config(&address, &gateway));
-            Edge { sink: Sink::open(&host, VIP), felis, service }
+            Edge {
+                sink: Sink::open(&host, VIP),
+                felis,
+                service,
+            }
         });
+
         let bird = Bird::start(&router, &config);
         Self {
             _flow: Flow::start(&client, VIP, Duration::from_micros(500)),
@@ -115,7 +137,7 @@ impl Demo {
             "Both services are healthy, so both nodes announce {VIP}"
         ));
         self.wait_for_next_hops(&["edge1", "edge2"]);
-        self.show_rates(|[one, two]| one.0 > 0.0 && two.0 > 0.0);
+        self.show_rates(|[one, two]| one.passed > 0.0 && two.passed > 0.0);
 
         step("Breaking edge1's service");
         first.service.fail("/healthz");
@@ -126,10 +148,11 @@ impl Demo {
                 .as_str()
                 .unwrap_or_default()
         ));
-        self.show_rates(|[one, two]| one == (0.0, 0.0) && two.0 > 0.0);
+        self.show_rates(|[one, two]| one.passed + one.dropped == 0.0 && two.passed > 0.0);
 
         step(
-            "Stragglers: a stale static route keeps sending some traffic to edge1, and XDP drops it",
+            "Stragglers: a stale static route keeps sending some traffic to edge1, \
+             and XDP drops it",
         );
         self.bird
             .host
@@ -137,7 +160,7 @@ impl Demo {
         self.bird.host.run("ip rule add iif lo table 7");
         let stragglers = Flow::start(&self.bird.host, VIP, Duration::from_millis(2));
         let delivered = first.sink.received();
-        self.show_rates(|[one, _]| one.0 == 0.0 && one.1 > 0.0);
+        self.show_rates(|[one, _]| one.passed == 0.0 && one.dropped > 0.0);
         let sent = stragglers.stop();
         assert_eq!(
             first.sink.received(),
@@ -166,7 +189,7 @@ impl Demo {
         step("Mending edge1's service");
         first.service.mend("/healthz");
         self.wait_for_next_hops(&["edge1", "edge2"]);
-        self.show_rates(|[one, two]| one.0 > 0.0 && one.1 == 0.0 && two.0 > 0.0);
+        self.show_rates(|[one, two]| one.passed > 0.0 && one.dropped == 0.0 && two.passed > 0.0);
         assert_eq!(
             second
                 .felis
@@ -194,8 +217,9 @@ impl Demo {
         ));
     }
 
-    /// Waits until the packets a second that each edge passes and drops are as expected, and shows them.
-    fn show_rates(&self, expected: impl Fn([(f64, f64); 2]) -> bool) {
+    /// Waits until the packets a second that each edge passes and drops are as expected, and shows
+    /// them.
+    fn show_rates(&self, expected: impl Fn([Rates; 2]) -> bool) {
         let read = || {
             (
                 Instant::now(),
@@ -207,15 +231,18 @@ impl Demo {
             std::thread::sleep(Duration::from_secs(1));
             let (ended, after) = read();
             let rate = |from: u64, to: u64| (to - from) as f64 / (ended - started).as_secs_f64();
-            Some([0, 1].map(|at| {
-                (
-                    rate(before[at].0, after[at].0),
-                    rate(before[at].1, after[at].1),
-                )
-            }))
-            .filter(|rates| expected(*rates))
+            let rates = [0, 1].map(|edge| {
+                let (passed_before, dropped_before) = before[edge];
+                let (passed, dropped) = after[edge];
+                Rates {
+                    passed: rate(passed_before, passed),
+                    dropped: rate(dropped_before, dropped),
+                }
+            });
+            expected(rates).then_some(rates)
         });
-        for (edge, (passed, dropped)) in self.edges.iter().zip(rates) {
+
+        for (edge, Rates { passed, dropped }) in self.edges.iter().zip(rates) {
             quote(&format!(
                 "{}: {passed:5.0} packets/s passed, {dropped:5.0} dropped",
                 edge.felis.host.name
@@ -248,8 +275,10 @@ impl Demo {
         ] {
             quote(command);
         }
+
         quote(&format!(
-            "client curl -s {VIP}\nrouter birdc -s bird.sock show route all\nedge1 bpftool map dump pinned pins/vips"
+            "client curl -s {VIP}\nrouter birdc -s bird.sock show route all\n\
+             edge1 bpftool map dump pinned pins/vips"
         ));
         loop {
             std::thread::park();

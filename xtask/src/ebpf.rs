@@ -22,7 +22,8 @@ const LINKER_VERSION: &str = "0.13.0";
 const TARGET: &str = "bpfel-unknown-none";
 
 const FLAGS: &[&str] = &[
-    // Selects only the bindings of `pt_regs`, which XDP does not use: the object runs on any little-endian machine.
+    // Selects only the bindings of `pt_regs`, which XDP does not use: the object runs on any
+    // little-endian machine.
     "--cfg=bpf_target_arch=\"x86_64\"",
     "-Cdebuginfo=2",
     "-Clink-arg=--btf",
@@ -34,7 +35,8 @@ const FLAGS: &[&str] = &[
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Change nothing: lint the program, rebuild it, and fail unless the committed object is that build
+    /// Change nothing: lint the program, rebuild it, and fail unless the committed object is that
+    /// build
     #[arg(long)]
     check: bool,
 }
@@ -52,23 +54,27 @@ pub fn run(options: &Options) -> Result<()> {
         eprintln!("Wrote {OBJECT} ({} bytes) and its stamp", built.len());
         return Ok(());
     }
+
     toolchain.cargo("check").run()?;
     toolchain
         .cargo("clippy")
         .args(["--", "--deny", "warnings"])
         .run()?;
     ensure_fresh()?;
+
     let stamp = fs::read_to_string(root().join(STAMP))?;
     ensure!(
         built == fs::read(root().join(OBJECT))?,
-        "{OBJECT} is not what {} builds from the sources: run `cargo xtask ebpf`. Its stamp:\n{stamp}",
+        "{OBJECT} is not what {} builds from the sources: run `cargo xtask ebpf`. Its stamp:\n\
+         {stamp}",
         toolchain.version
     );
     eprintln!("{OBJECT} is the build of its sources");
     Ok(())
 }
 
-/// Changes the BTF of `i8` from a signed integer to a character, which is what `felis_ebpf::maps::Char` stands for.
+/// Changes the BTF of `i8` from a signed integer to a character, which is what
+/// `felis_ebpf::maps::Char` stands for.
 fn mark_characters(object: &mut [u8]) -> Result<()> {
     /// `BTF_KIND_INT`, one byte, and `BTF_INT_SIGNED` with eight bits.
     const SIGNED_BYTE: [u8; 12] = [0, 0, 0, 1, 1, 0, 0, 0, 8, 0, 0, 1];
@@ -110,6 +116,7 @@ fn digests() -> Result<String> {
     files.retain(|path| path.is_file());
     files.push(directory.join("Cargo.toml"));
     files.sort();
+
     let mut sources = Sha256::new_with_prefix(FLAGS.concat());
     for file in files {
         sources.update(fs::read(file)?);
@@ -125,6 +132,7 @@ fn digests() -> Result<String> {
             }
         }
     }
+
     let mut text = format!("sources sha256:{:x}\n", sources.finalize());
     writeln!(
         text,
@@ -157,6 +165,7 @@ impl Toolchain {
                 .args(["component", "add", "rust-src"])
                 .run()?;
         }
+
         let llvm = field("LLVM version: ")?
             .split('.')
             .next()
@@ -169,6 +178,7 @@ impl Toolchain {
             ]);
             install.env("LLVM_PREFIX", borrow_llvm(&sysroot)?).run()?;
         }
+
         let version = format!("rustc {}, bpf-linker {LINKER_VERSION}", field("release: ")?);
         Ok(Self {
             sysroot,

@@ -34,7 +34,8 @@ pub fn run(options: &Options) -> Result<()> {
                 )?;
             }
         }
-        // The parsers are safe Rust, so a sanitizer would find nothing, and without one stable Rust will do.
+        // The parsers are safe Rust, so a sanitizer would find nothing, and without one stable Rust
+        // will do.
         let limits = [
             format!("-max_total_time={}", options.seconds),
             "-timeout=10".into(),

@@ -53,8 +53,9 @@ pub const TESTS: &[Package] = &[
     Package::new("python3-yaml", "/usr/lib/python3/dist-packages/yaml"),
 ];
 
-/// Installing a router would start it on this machine. A policy that forbids this is laid over the real one, in a
-/// mount namespace that ends with the installation, and the new units are then disabled.
+/// Installing a router would start it on this machine. A policy that forbids this is laid over the
+/// real one, in a mount namespace that ends with the installation, and the new units are then
+/// disabled.
 const INSTALL_QUIETLY: &str = r#"
 set -e
 units() { ls /etc/systemd/system/multi-user.target.wants 2>/dev/null || true; }
@@ -87,12 +88,14 @@ pub fn packages(wanted: &[Package]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
+
     if felis_lab::which("apt-get").is_none() {
         bail!(
             "install your distribution's counterparts of these Debian packages: {}",
             missing.join(" ")
         );
     }
+
     eprintln!(
         "Installing {} (their services stay off)",
         missing.join(", ")

@@ -1,4 +1,4 @@
-//! The project's chores. Each installs what it needs.
+//! The project's chores. Each `Task` has a file of its own, and installs what it needs.
 
 mod bench;
 mod demo;
@@ -19,7 +19,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Show a failover in a lab of network namespaces or, with `-- ARGS`, run `felis ARGS` on this host
+    /// Show a failover in a lab of network namespaces or, with `-- ARGS`, run `felis ARGS` on this
+    /// host
     Run(demo::Options),
     /// Run every test
     Test(test::Options),

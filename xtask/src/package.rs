@@ -119,12 +119,14 @@ fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
     for (from, to) in FILES {
         fs::copy(root().join("felis-userspace/dist").join(from), place(to)?)?;
     }
+
     for (arguments, to) in GENERATED {
         fs::write(
             place(to)?,
             Command::new(binary).args(arguments).read()? + "\n",
         )?;
     }
+
     let documents = fs::read_dir(root().join("docs"))?
         .flatten()
         .map(|entry| entry.path());
@@ -137,6 +139,7 @@ fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
                 .with_file_name(document.file_name().unwrap_or_default()),
         )?;
     }
+
     let manuals = tree.join("usr/share/man/man1");
     fs::create_dir_all(&manuals)?;
     Command::new(binary).arg("manpages").arg(&manuals).run()?;

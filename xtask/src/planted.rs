@@ -17,7 +17,8 @@ struct Bug {
     name: &'static str,
     /// Under `felis-userspace/src`.
     file: &'static str,
-    /// Text that occurs once in the file, and what to put before it. In that, `PLANTED` is whether the bug is on.
+    /// Text that occurs once in the file, and what to put before it. In that, `PLANTED` is whether
+    /// the bug is on.
     before: &'static str,
     insert: &'static str,
     /// What the simulation must say.
@@ -58,7 +59,7 @@ const BUGS: &[Bug] = &[
         file: "reconcile/steps.rs",
         before: "steps.push(Step::SwitchTable);",
         insert: "if PLANTED { steps.insert(0, Step::SwitchTable) }",
-        complaint: "left the filter before its route",
+        complaint: "should have dropping",
     },
     Bug {
         name: "VIPs are put before the table is switched",
@@ -93,7 +94,8 @@ const BUGS: &[Bug] = &[
         name: "a reload overrules the watcher of a file",
         file: "engine/machine.rs",
         before: "!self.claims.is_held(&claim)",
-        insert: "(PLANTED && { self.conditions.priority_files.insert(path.clone()); false } || true) &&",
+        insert: "(PLANTED && { self.conditions.priority_files.insert(path.clone()); false } || \
+                 true) &&",
         complaint: "has not earned",
     },
     Bug {
@@ -165,8 +167,8 @@ impl Bug {
     }
 }
 
-/// The copy shares the target directory, so that no dependency is built again. It has a version of its own and no
-/// binary, so that nothing of it can be taken for the real build.
+/// The copy shares the target directory, so that no dependency is built again. It has a version of
+/// its own and no binary, so that nothing of it can be taken for the real build.
 fn copy_workspace(copy: &Path) -> Result<()> {
     fs::remove_dir_all(copy).ok();
     fs::create_dir_all(copy)?;
@@ -214,6 +216,7 @@ fn build_simulation(copy: &Path) -> Result<PathBuf> {
         .arg(target())
         .current_dir(copy)
         .read()?;
+
     let messages = messages
         .lines()
         .filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());

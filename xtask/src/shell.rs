@@ -77,8 +77,8 @@ pub fn build(release: bool) -> Result<PathBuf> {
     }))
 }
 
-/// For a task that makes a lab: does `prepare` as the user, and returns its files as root. Without root, this very
-/// command is started again under sudo, and there skips `prepare`.
+/// For a task that makes a lab: does `prepare` as the user, and returns its files as root. Without
+/// root, this very command is started again under sudo, and there skips `prepare`.
 pub fn prepare_then_be_root(
     prepare: impl FnOnce() -> Result<Vec<PathBuf>>,
 ) -> Result<Vec<PathBuf>> {

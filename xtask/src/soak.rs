@@ -63,9 +63,10 @@ pub fn run(options: &Options) -> Result<()> {
             0 => {
                 bird.ask("restart edge");
             }
-            5 => ["drain", "undrain"]
-                .into_iter()
-                .for_each(|command| felis.cli(command).expect(0, "drained")),
+            5 => {
+                felis.cli("drain").expect(0, "drained");
+                felis.cli("undrain").expect(0, "undrained");
+            }
             _ => {
                 felis.status();
             }

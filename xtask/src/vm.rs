@@ -1,4 +1,5 @@
-//! `cargo xtask vm`: the package on Debian 12's own kernel and systemd, provisioned as the Vagrant lab's edges are.
+//! `cargo xtask vm`: the package on Debian 12's own kernel and systemd, provisioned as the Vagrant
+//! lab's edges are.
 
 use std::{
     fs,
@@ -20,7 +21,8 @@ use crate::{
 
 const VIP: &str = "198.51.100.10/32";
 
-/// What Vagrant and its box would provide: a name, an address, and a way in. That is a shell on the second serial port.
+/// What Vagrant and its box would provide: a name, an address, and a way in. That is a shell on the
+/// second serial port.
 const GUEST_FILES: [(&str, &str); 3] = [
     ("etc/hostname", "edge1\n"),
     (
@@ -30,8 +32,9 @@ const GUEST_FILES: [(&str, &str); 3] = [
     (
         "etc/systemd/system/lab.service",
         "[Unit]\nAfter=multi-user.target\n[Service]\n\
-         ExecStart=/bin/sh -c 'exec 0<>/dev/ttyS1 1>&0 2>&0; stty raw -echo; echo @@; while read -r line; do eval \"$$line\" < /dev/null; echo; echo @@; done'\n\
-         [Install]\nWantedBy=graphical.target\n",
+         ExecStart=/bin/sh -c 'exec 0<>/dev/ttyS1 1>&0 2>&0; stty raw -echo; echo @@; \
+         while read -r line; do eval \"$$line\" < /dev/null; echo; echo @@; done'\n[Install]\n\
+         WantedBy=graphical.target\n",
     ),
 ];
 
@@ -69,7 +72,8 @@ pub fn run() -> Result<()> {
 fn examine(guest: &mut Guest, bird: &Bird) -> Result<()> {
     guest.expect("export NO_COLOR=1 SYSTEMD_PAGER=; uname -r", "6.1.")?;
     guest.expect(
-        "cp /root/felis.deb /tmp; dpkg -i /tmp/felis.deb; systemctl start felis; systemctl is-active felis",
+        "cp /root/felis.deb /tmp; dpkg -i /tmp/felis.deb; systemctl start felis; \
+         systemctl is-active felis",
         "inactive",
     )?;
     guest.expect(
@@ -165,6 +169,7 @@ fn build_disk(deb: &Path, directory: &Path) -> Result<()> {
             .read()?;
         fs::write(directory.join("bootstrapped"), "")?;
     }
+
     for (path, content) in GUEST_FILES {
         fs::write(tree.join(path), content)?;
     }
@@ -188,21 +193,23 @@ struct Guest {
 }
 
 impl Guest {
-    /// Its one network card is a tap device in the router's namespace. It is always emulated: inside another
-    /// virtual machine, KVM may be there and yet never run the guest.
+    /// Its one network card is a tap device in the router's namespace. It is always emulated:
+    /// inside another virtual machine, KVM may be there and yet never run the guest.
     fn boot(router: &Host, directory: &Path) -> Result<Self> {
         eprintln!(
             "Booting; the console is in {}",
             directory.join("console.log").display()
         );
         let mut qemu = router.line(
-            "qemu-system-x86_64 -accel tcg -m 1024 -nodefaults -display none -kernel tree/vmlinuz -initrd tree/initrd.img \
-             -drive file=disk.img,format=raw,if=virtio,cache=unsafe -device virtio-rng-pci \
-             -netdev tap,id=lab,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=lab \
+            "qemu-system-x86_64 -accel tcg -m 1024 -nodefaults -display none -kernel \
+             tree/vmlinuz -initrd tree/initrd.img -drive \
+             file=disk.img,format=raw,if=virtio,cache=unsafe -device virtio-rng-pci -netdev \
+             tap,id=lab,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=lab \
              -serial file:console.log -serial unix:/run/lab/shell,server=on",
         );
         qemu.args(["-append", "root=/dev/vda rw console=ttyS0 quiet"])
             .current_dir(directory);
+
         let qemu = Process::start(qemu, router.path("qemu.log"));
         let shell = wait_for("QEMU", || UnixStream::connect("/run/lab/shell").ok());
         shell.set_read_timeout(Some(Duration::from_mins(10)))?;

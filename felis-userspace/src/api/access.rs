@@ -42,11 +42,8 @@ pub fn authorize(
     let offered = bearer
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
         .map(|(_, token)| token.trim());
-    if api
-        .token
-        .as_ref()
-        .zip(offered)
-        .is_some_and(|(token, offered)| is_same(token.expose(), offered))
+    if let Some(token) = &api.token
+        && offered.is_some_and(|offered| is_same(token.expose(), offered))
     {
         return Ok(());
     }
@@ -67,21 +64,26 @@ pub fn authorize(
     let is_foreign = text(header::ORIGIN).is_some_and(|origin| !is_ours(origin))
         || text(HeaderName::from_static("sec-fetch-site"))
             .is_some_and(|site| !matches!(site, "same-origin" | "none"));
-    match () {
-        () if is_read => Ok(()),
-        () if api.token.is_some() => Err((
+
+    if is_read {
+        Ok(())
+    } else if api.token.is_some() {
+        Err((
             StatusCode::UNAUTHORIZED,
             "this needs api.token as a bearer token",
-        )),
-        () if is_foreign => Err((
+        ))
+    } else if is_foreign {
+        Err((
             StatusCode::FORBIDDEN,
             "another site's page may not change anything",
-        )),
-        () if request.method == Method::POST && address.is_loopback() => Ok(()),
-        () => Err((
+        ))
+    } else if request.method == Method::POST && address.is_loopback() {
+        Ok(())
+    } else {
+        Err((
             StatusCode::FORBIDDEN,
             "use the Unix socket, or set api.token and send it as a bearer token",
-        )),
+        ))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Replies that grow with the number of VIPs.
 //!
-//! They are made on another thread, so that the API's stays free for `/healthz`. Only a few are in memory at a time, and
-//! a client that has stopped reading loses its place to one that is waiting.
+//! They are made on another thread, so that the API's stays free for `/healthz`. Only a few are in
+//! memory at a time, and a client that has stopped reading loses its place to one that is waiting.
 
 use std::{
     io,
@@ -91,7 +91,8 @@ impl BulkyReplies {
         )
     }
 
-    /// A copy, so that what a stalled connection has buffered does not keep the whole reply in memory.
+    /// A copy, so that what a stalled connection has buffered does not keep the whole reply in
+    /// memory.
     fn read_chunk(cell: &ReplyCell, start: usize) -> io::Result<Bytes> {
         let mut cell = lock(cell);
         let reply = cell.as_mut().ok_or(io::ErrorKind::TimedOut)?;

@@ -55,6 +55,7 @@ impl Listener {
             socket.bind(&address.into())?;
             socket.listen(1024).map(|()| Self::Tcp(socket.into()))
         };
+
         let bound = bind(address).or_else(|error: io::Error| match error.raw_os_error() {
             Some(libc::EAFNOSUPPORT) if address.ip() == Ipv6Addr::UNSPECIFIED => {
                 bind((Ipv4Addr::UNSPECIFIED, address.port()).into())
@@ -74,6 +75,7 @@ impl Listener {
             ),
             Err(_) => {}
         }
+
         let bind = || {
             let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
             socket.bind(&SockAddr::unix(path)?)?;
@@ -83,6 +85,7 @@ impl Listener {
                 .listen(1024)
                 .map(|()| Self::Unix(std::os::fd::OwnedFd::from(socket).into()))
         };
+
         let listener = bind()
             .with_context(|| format!("cannot listen on {} for api.socket", path.display()))?;
         Ok((

@@ -1,7 +1,7 @@
 //! The HTTP API.
 //!
-//! [`serve`] answers on one [`Listener`], with the routes of its [`Scope`]. Routes that read take snapshots of the
-//! status store. Routes that change something hand the daemon an [`Order`].
+//! [`serve`] answers on one [`Listener`], with the routes of its [`Scope`]. Routes that read take
+//! snapshots of the status store. Routes that change something hand the daemon an [`Order`].
 
 mod access;
 mod bulky;

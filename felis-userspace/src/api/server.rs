@@ -25,7 +25,8 @@ use crate::{
     status::StatusStore,
 };
 
-/// For each listener. When all are taken, the one that has waited longest makes room for a newcomer.
+/// For each listener. When all are taken, the one that has waited longest makes room for a
+/// newcomer.
 const CONNECTIONS: usize = 64;
 
 /// Serves for ever.
@@ -116,7 +117,8 @@ impl Clients {
         tokio::task::yield_now().await;
     }
 
-    /// Accepting fails most likely for want of descriptors, which trying again at once would not cure.
+    /// Accepting fails most likely for want of descriptors, which trying again at once would not
+    /// cure.
     async fn recover(&mut self) {
         self.forget_finished();
         self.evict_one();

@@ -6,11 +6,14 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::config::{self, DEFAULT_PATH, parse_duration, parse_listen_address};
 
-/// Announces anycast VIPs over BGP while their services are healthy, and counts and filters their traffic with XDP
+/// Announces anycast VIPs over BGP while their services are healthy, and counts and filters their
+/// traffic with XDP
 ///
-/// Exit status: 0 is yes; 1 is no, or a failure at run time; 2 is bad flags or an unusable config file.
+/// Exit status: 0 is yes; 1 is no, or a failure at run time; 2 is bad flags or an unusable config
+/// file.
 #[derive(Parser)]
-#[command(name = "felis", version = format!("{} ({})", crate::VERSION, crate::COMMIT), disable_help_subcommand = true)]
+#[command(name = "felis", disable_help_subcommand = true)]
+#[command(version = format!("{} ({})", crate::VERSION, crate::COMMIT))]
 pub struct Arguments {
     #[command(subcommand)]
     pub(super) command: Command,
@@ -20,8 +23,8 @@ pub struct Arguments {
 pub(super) enum Command {
     /// Run the daemon
     ///
-    /// SIGHUP reloads the file. SIGTERM withdraws every route, waits for the traffic to leave, and exits; a second
-    /// one cuts the wait short.
+    /// SIGHUP reloads the file. SIGTERM withdraws every route, waits for the traffic to leave, and
+    /// exits; a second one cuts the wait short.
     Run {
         #[command(flatten)]
         file: File,
@@ -186,6 +189,7 @@ pub(super) struct Drain {
     #[arg(long, value_name = "RATE", default_value_t = 0, requires = "wait")]
     pub threshold: u32,
     /// When to give up waiting, and exit 1; the drain stays
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration, requires = "wait")]
+    #[arg(long, value_name = "DURATION", default_value = "5m")]
+    #[arg(value_parser = parse_duration, requires = "wait")]
     pub timeout: Duration,
 }

@@ -35,82 +35,59 @@ pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
     let config = config_file::load(&options.file, &mut builder)?;
     let selected = select(&config, options)?;
     let mut probes = Vec::new();
-    for check in selected.iter().flat_map(|(_, checks)| checks) {
-        let guard = check.guard.clone().filter(|_| !options.skip_local_address);
-        probes.push(builder.build(&Arc::new(Check {
-            guard,
-            timeout: options.timeout.unwrap_or(check.timeout),
-            ..Check::clone(check)
-        }))?);
+    for &check in selected.iter().flat_map(|selected| &selected.checks) {
+        let mut check = check.clone();
+        check.timeout = options.timeout.unwrap_or(check.timeout);
+        if options.skip_local_address {
+            check.guard = None;
+        }
+        probes.push(builder.build(&Arc::new(check))?);
     }
     let mut reports = threads::runtime()?
         .block_on(probe(&config, probes))?
         .into_iter();
-    let verdicts = selected.iter().map(|(vip, checks)| {
-        verdict(
-            vip,
-            checks,
-            &reports.by_ref().take(checks.len()).collect::<Vec<_>>(),
-        )
-    });
-    let verdicts: Vec<_> = verdicts.collect();
+
+    let mut verdicts = Vec::new();
+    for Selected { vip, checks } in &selected {
+        let reports: Vec<_> = reports.by_ref().take(checks.len()).collect();
+        verdicts.push(verdict(vip, checks, &reports));
+    }
     let healthy = verdicts
         .iter()
         .all(|vip| vip.health_name == Health::Healthy);
 
-    if options.format == Format::Json {
-        writeln!(
+    match options.format {
+        Format::Json => writeln!(
             out,
             "{:#}",
             serde_json::json!({ "healthy": healthy, "vips": verdicts })
-        )?;
-        return Ok(healthy.into());
+        )?,
+        Format::Text => print_table(&verdicts, out)?,
     }
-    let rows = verdicts.iter().flat_map(|vip| {
-        let checks = vip.checks.iter().map(|probe| {
-            let took = format!("{:.1}ms", probe.duration_seconds * 1e3);
-            [
-                vip.name.to_string(),
-                probe.name.to_string(),
-                probe.result.clone(),
-                took,
-                probe.detail.clone(),
-            ]
-        });
-        checks.chain([[
-            vip.name.to_string(),
-            "(verdict)".into(),
-            vip.health_name.as_str().into(),
-            String::new(),
-            String::new(),
-        ]])
-    });
-    table::print(out, ["VIP", "CHECK", "RESULT", "TOOK", "DETAIL"], rows)?;
     Ok(healthy.into())
 }
 
-fn select<'a>(
-    config: &'a Config,
-    options: &arguments::Check,
-) -> Result<Vec<(&'a Vip, Vec<&'a Check>)>> {
-    let is_among = |names: &[String], name: &str| {
-        names.is_empty() || names.iter().any(|wanted| wanted == name)
-    };
-    let vips = config
-        .vips
-        .values()
-        .filter(|vip| is_among(&options.vips, &vip.name));
-    let checks = |vip: &'a Vip| {
-        vip.checks
-            .iter()
-            .map(|check| &**check)
-            .filter(|check| is_among(&options.names, &check.name))
-            .collect()
-    };
-    let selected: Vec<(&Vip, Vec<&Check>)> = vips
-        .map(|vip| (&**vip, checks(vip)))
-        .filter(|(_, checks): &(_, Vec<_>)| !checks.is_empty())
-        .collect();
+fn print_table(verdicts: &[Verdict], out: &mut impl Write) -> std::io::Result<()> {
+    let mut rows = Vec::new();
+    for vip in verdicts {
+        for check in &vip.checks {
+            let took = format!("{:.1}ms", check.duration_seconds * 1e3);
+            rows.push(
+                [&vip.name, &*check.name, &check.result, &took, &check.detail].map(String::from),
+            );
+        }
+        rows.push([&vip.name, "(verdict)", vip.health_name.as_str(), "", ""].map(String::from));
+    }
+    table::print(out, ["VIP", "CHECK", "RESULT", "TOOK", "DETAIL"], rows)
+}
+
+/// A VIP, and those of its checks that were asked for.
+struct Selected<'a> {
+    vip: &'a Vip,
+    checks: Vec<&'a Check>,
+}
+
+fn select<'a>(config: &'a Config, options: &arguments::Check) -> Result<Vec<Selected<'a>>> {
     if let Some(name) = options
         .vips
         .iter()
@@ -121,17 +98,33 @@ fn select<'a>(
             one_line(name)
         )));
     }
-    let is_found = |name: &&String| {
-        selected
-            .iter()
-            .flat_map(|(_, checks)| checks)
-            .any(|check| *check.name == ***name)
+
+    let is_among = |names: &[String], name: &str| {
+        names.is_empty() || names.iter().any(|wanted| wanted == name)
     };
-    if let Some(name) = options.names.iter().find(|name| !is_found(name)) {
-        bail!(UsageError(format!(
-            "no VIP in question has a check named `{}`",
-            one_line(name)
-        )));
+    let mut selected = Vec::new();
+    for vip in config
+        .vips
+        .values()
+        .filter(|vip| is_among(&options.vips, &vip.name))
+    {
+        let checks = vip.checks.iter().map(|check| &**check);
+        let checks: Vec<_> = checks
+            .filter(|check| is_among(&options.names, &check.name))
+            .collect();
+        if !checks.is_empty() {
+            selected.push(Selected { vip, checks });
+        }
+    }
+
+    for name in &options.names {
+        let mut checks = selected.iter().flat_map(|selected| &selected.checks);
+        if !checks.any(|check| *check.name == **name) {
+            bail!(UsageError(format!(
+                "no VIP in question has a check named `{}`",
+                one_line(name)
+            )));
+        }
     }
     Ok(selected)
 }

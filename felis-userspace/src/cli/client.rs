@@ -101,6 +101,7 @@ impl Client {
                     .to_bytes(),
             ))
         };
+
         let answered = self
             .runtime
             .block_on(async { tokio::time::timeout(patience, exchange).await });
@@ -169,18 +170,9 @@ impl Client {
         let body = Full::new(Bytes::from(body));
         match &self.address {
             Address::Socket(path) => {
-                let stream = UnixStream::connect(path).await.map_err(|error| {
-                    let advice = match error.kind() {
-                        ErrorKind::PermissionDenied => {
-                            "permission denied; use sudo, or join the group that owns the socket"
-                        }
-                        ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
-                            "it is not running there; start it, or say where it is with --config, --socket or --addr"
-                        }
-                        _ => &error.to_string(),
-                    };
-                    anyhow!("cannot reach felis at {}: {advice}", path.display())
-                })?;
+                let stream = UnixStream::connect(path)
+                    .await
+                    .map_err(|error| unreachable_socket(path, &error))?;
                 exchange(
                     stream,
                     request.header(header::HOST, "localhost").body(body)?,
@@ -217,16 +209,28 @@ async fn exchange(
         .context("felis did not reply")
 }
 
-pub fn refusal(status: StatusCode, body: &[u8]) -> anyhow::Error {
-    let reason = serde_json::from_slice::<view::Error>(body)
-        .map_or_else(|_| status.to_string(), |refusal| refusal.error);
-    anyhow!(
-        "{}{}",
-        one_line(&reason),
-        if status == StatusCode::UNAUTHORIZED {
-            "; set FELIS_TOKEN"
-        } else {
-            ""
+fn unreachable_socket(path: &Path, error: &std::io::Error) -> anyhow::Error {
+    let advice = match error.kind() {
+        ErrorKind::PermissionDenied => {
+            "permission denied; use sudo, or join the group that owns the socket"
         }
-    )
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+            "it is not running there; start it, or say where it is with --config, \
+             --socket or --addr"
+        }
+        _ => &error.to_string(),
+    };
+    anyhow!("cannot reach felis at {}: {advice}", path.display())
+}
+
+pub fn refusal(status: StatusCode, body: &[u8]) -> anyhow::Error {
+    let reason = match serde_json::from_slice::<view::Error>(body) {
+        Ok(refusal) => one_line(&refusal.error),
+        Err(_) => status.to_string(),
+    };
+    if status == StatusCode::UNAUTHORIZED {
+        anyhow!("{reason}; set FELIS_TOKEN")
+    } else {
+        anyhow!(reason)
+    }
 }

@@ -93,7 +93,7 @@ fn dispatch(command: Command) -> Result<Answer> {
             out.write_all(&script)?;
         }
         Command::Manpages { directory } => {
-            clap_mangen::generate_to(Arguments::command(), directory)?
+            clap_mangen::generate_to(Arguments::command(), directory)?;
         }
     }
     Ok(Answer::Yes)

@@ -53,6 +53,7 @@ pub fn drain(options: &arguments::Drain, out: &mut impl Write) -> Result<Answer>
             printable(unknown)
         );
     }
+
     let request = serde_json::to_vec(&DrainRequest {
         withdraw: options.withdraw,
         reason: options.reason.clone(),
@@ -60,6 +61,7 @@ pub fn drain(options: &arguments::Drain, out: &mut impl Write) -> Result<Answer>
     for path in paths(&options.vips) {
         client.json::<Drains>(Method::PUT, &path, Some(request.clone()))?;
     }
+
     let how = if options.withdraw {
         "withdrawn"
     } else {
@@ -77,38 +79,47 @@ pub fn drain(options: &arguments::Drain, out: &mut impl Write) -> Result<Answer>
     }
 }
 
-/// Counts dropped packets too: while they come, a router still sends traffic here.
-fn wait(client: &Client, options: &arguments::Drain, out: &mut impl Write) -> Result<Answer> {
-    /// One quiet second could be a lull.
-    const QUIET_SECONDS: u32 = 2;
-    let sample = || {
+struct PacketCount {
+    uptime_seconds: f64,
+    packets: u64,
+}
+
+impl PacketCount {
+    /// Counts dropped packets too: while they come, a router still sends traffic here.
+    fn read(client: &Client, vips: &[String]) -> Result<Self> {
         let sample: TrafficSample = client.get("/api/v1/traffic")?;
         ensure!(
             sample.counting,
             "cannot wait for the traffic, because the filter is not attached; the drain stays"
         );
-        let drained = sample.vips.iter().filter(|vip| {
-            options.vips.is_empty() || options.vips.iter().any(|name| **name == *vip.name)
-        });
-        Ok((
-            sample.uptime_seconds,
-            drained
-                .map(|vip| vip.traffic.passed_packets + vip.traffic.dropped_packets)
-                .sum::<u64>(),
-        ))
-    };
+        let drained = sample
+            .vips
+            .iter()
+            .filter(|vip| vips.is_empty() || vips.iter().any(|name| **name == *vip.name));
+        let packets = drained.map(|vip| vip.traffic.passed_packets + vip.traffic.dropped_packets);
+        Ok(Self {
+            uptime_seconds: sample.uptime_seconds,
+            packets: packets.sum(),
+        })
+    }
+
+    /// `None` if the counters went back, through a reload or a restart.
+    fn rate_since(&self, before: &Self) -> Option<f64> {
+        let packets = self.packets.checked_sub(before.packets)?;
+        let seconds = self.uptime_seconds - before.uptime_seconds;
+        (seconds > 0.0).then(|| packets as f64 / seconds)
+    }
+}
+fn wait(client: &Client, options: &arguments::Drain, out: &mut impl Write) -> Result<Answer> {
+    /// One quiet second could be a lull.
+    const QUIET_SECONDS: u32 = 2;
     let deadline = Instant::now() + options.timeout;
-    let mut before = sample()?;
+    let mut before = PacketCount::read(client, &options.vips)?;
     let mut quiet = 0;
     loop {
         std::thread::sleep(Duration::from_secs(1));
-        let now = sample()?;
-        // Counters that went back, through a reload or a restart, say nothing.
-        let rate = now
-            .1
-            .checked_sub(before.1)
-            .filter(|_| now.0 > before.0)
-            .map(|packets| packets as f64 / (now.0 - before.0));
+        let now = PacketCount::read(client, &options.vips)?;
+        let rate = now.rate_since(&before);
         before = now;
         let Some(rate) = rate else { continue };
         writeln!(out, "  {} packets/s", quantity(rate))?;
@@ -147,6 +158,7 @@ pub fn undrain(client: &Client, vips: &[String], out: &mut impl Write) -> Result
             "the whole node is still drained; `felis undrain` lifts that"
         )?;
     }
+
     if !left.vips.is_empty() {
         writeln!(
             out,

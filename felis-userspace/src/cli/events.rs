@@ -24,6 +24,7 @@ pub fn run(client: &Client, follow: bool, format: Format, out: &mut impl Write) 
         };
         Ok(writeln!(out, "{line}")?)
     };
+
     if follow {
         client.follow(PATH, |data| print(&serde_json::from_slice(data)?))
     } else {

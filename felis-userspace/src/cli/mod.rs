@@ -1,7 +1,8 @@
 //! The command line.
 //!
-//! [`main`] parses the [`Arguments`] and runs one command. Most commands have a file here, and reach the daemon through
-//! a `Client`. Each ends with an `Answer` or an error, which decides the exit status.
+//! [`main`] parses the [`Arguments`] and runs one command. Most commands have a file here, and
+//! reach the daemon through a `Client`. Each ends with an `Answer` or an error, which decides the
+//! exit status.
 
 mod answer;
 mod arguments;

@@ -43,6 +43,7 @@ pub fn run(client: &Client, format: Format, out: &mut impl Write) -> Result<()> 
     for notice in notices(&status) {
         writeln!(out, "! {}", printable(&notice))?;
     }
+
     writeln!(out)?;
     table::print(
         out,
@@ -81,88 +82,79 @@ fn age(since: Timestamp) -> String {
     )
 }
 
-fn notices(
-    Status {
-        not_ready,
-        drains,
-        config,
-        ..
-    }: &Status,
-) -> Vec<String> {
-    let failed = config
-        .last_reload
-        .as_ref()
-        .and_then(|reload| Some((reload.outcome.as_str(), reload.error.as_ref()?)));
-    let notices = [
-        drains
-            .node
-            .as_ref()
-            .map(|drain| format!("for {} the node has been {drain}", age(drain.since))),
-        failed.map(|(outcome, error)| format!("last reload {outcome}: {error}")),
-        config.file_changed.then(|| {
-            format!(
-                "{} differs from what runs; apply it with `felis reload`",
-                config.path.display()
-            )
-        }),
-        (!config.pending_vips.is_empty()).then(|| {
-            format!(
-                "pending, with new checks in shadow: {}",
-                text::some_of(&config.pending_vips)
-            )
-        }),
-    ];
-    not_ready
-        .iter()
-        .cloned()
-        .chain(notices.into_iter().flatten())
-        .collect()
+fn notices(status: &Status) -> Vec<String> {
+    let config = &status.config;
+    let mut notices = status.not_ready.clone();
+    if let Some(drain) = &status.drains.node {
+        notices.push(format!(
+            "for {} the node has been {drain}",
+            age(drain.since)
+        ));
+    }
+
+    if let Some(reload) = &config.last_reload
+        && let Some(error) = &reload.error
+    {
+        notices.push(format!("last reload {}: {error}", reload.outcome.as_str()));
+    }
+    if config.file_changed {
+        let path = config.path.display();
+        notices.push(format!(
+            "{path} differs from what runs; apply it with `felis reload`"
+        ));
+    }
+
+    if !config.pending_vips.is_empty() {
+        let names = text::some_of(&config.pending_vips);
+        notices.push(format!("pending, with new checks in shadow: {names}"));
+    }
+    notices
 }
 
 fn vip(vip: &Vip) -> [String; 8] {
-    let more = if vip.prefixes.len() > 1 {
-        format!(" +{}", vip.prefixes.len() - 1)
-    } else {
-        String::new()
+    let prefixes = match &vip.prefixes[..] {
+        [] => String::new(),
+        [only] => only.to_string(),
+        [first, rest @ ..] => format!("{first} +{}", rest.len()),
     };
-    let packets = |pick: fn(&crate::status::view::Traffic) -> u64| {
-        vip.traffic
-            .map_or("-".into(), |t| text::quantity(pick(&t) as f64))
-    };
-    let is_announced = vip.state_name == VipState::Announced;
-    let stumbling = vip.checks.iter().filter(|check| {
-        is_announced
-            && check
-                .last_result
-                .as_ref()
-                .is_some_and(|last| last != "pass")
-    });
-    let stumbling = stumbling.map(|check| {
-        format!(
-            "check {}: {}",
-            check.name,
-            check.last_detail.as_deref().unwrap_or_default()
-        )
-    });
-    let why = (!is_announced)
-        .then(|| vip.reason.clone())
-        .into_iter()
-        .chain(stumbling)
-        .chain(vip.notes.iter().cloned());
+    let packets =
+        |count: Option<u64>| count.map_or("-".into(), |count| text::quantity(count as f64));
     [
         vip.name.to_string(),
-        vip.prefix
-            .map(|prefix| format!("{prefix}{more}"))
-            .unwrap_or_default(),
+        prefixes,
         vip.state_name.as_str().into(),
         vip.health_name.as_str().into(),
         age(vip.last_transition_at),
-        packets(|traffic| traffic.passed_packets),
-        packets(|traffic| traffic.dropped_packets),
-        why.chain(vip.pending.then(|| "pending".into()))
-            .collect::<Vec<_>>()
-            .join("; "),
+        packets(vip.traffic.map(|traffic| traffic.passed_packets)),
+        packets(vip.traffic.map(|traffic| traffic.dropped_packets)),
+        concerns(vip).join("; "),
     ]
+}
+
+/// What is not well with a VIP. Of one that is announced, that includes a check that has begun to
+/// fail.
+fn concerns(vip: &Vip) -> Vec<String> {
+    let mut concerns = Vec::new();
+    if vip.state_name == VipState::Announced {
+        for check in &vip.checks {
+            if check
+                .last_result
+                .as_ref()
+                .is_some_and(|last| last != "pass")
+            {
+                let detail = check.last_detail.as_deref().unwrap_or_default();
+                concerns.push(format!("check {}: {detail}", check.name));
+            }
+        }
+    } else {
+        concerns.push(vip.reason.clone());
+    }
+
+    concerns.extend_from_slice(&vip.notes);
+    if vip.pending {
+        concerns.push("pending".into());
+    }
+    concerns
 }
 
 fn peer(peer: &Peer) -> [String; 8] {

@@ -40,10 +40,23 @@ const HEADINGS: [&str; 4] = [
 /// In the order of the headings.
 type Rates = [f64; 4];
 
+struct VipRates {
+    name: Name,
+    state: VipState,
+    rates: Rates,
+}
+
+impl VipRates {
+    fn packets(&self) -> f64 {
+        let [passed, _, dropped, _] = self.rates;
+        passed + dropped
+    }
+}
+
 #[derive(Default)]
 struct Screen {
     /// The busiest first.
-    vips: Vec<(Name, VipState, Rates)>,
+    vips: Vec<VipRates>,
     notice: String,
     scrolled: usize,
 }
@@ -111,15 +124,16 @@ impl Screen {
         let vips = now.vips.iter().map(|vip| {
             let old = figures(before.get(&vip.name).copied().unwrap_or(vip.traffic));
             let new = figures(vip.traffic);
-            (
-                vip.name.clone(),
-                vip.state_name,
-                std::array::from_fn(|at| new[at].saturating_sub(old[at]) as f64 / seconds),
-            )
+            VipRates {
+                name: vip.name.clone(),
+                state: vip.state_name,
+                rates: std::array::from_fn(|at| new[at].saturating_sub(old[at]) as f64 / seconds),
+            }
         });
+
         self.vips = vips.collect();
         self.vips
-            .sort_by(|(.., a), (.., b)| (b[0] + b[2]).total_cmp(&(a[0] + a[2])));
+            .sort_by(|a, b| b.packets().total_cmp(&a.packets()));
         self.notice = if now.counting {
             ""
         } else {
@@ -142,18 +156,16 @@ impl Screen {
                     .chain(rates.map(quantity).map(right)),
             )
         };
-        let total = std::array::from_fn(|at| {
-            self.vips
-                .iter()
-                .fold(0.0, |sum, (.., rates)| sum + rates[at])
-        });
+
+        let total =
+            std::array::from_fn(|at| self.vips.iter().fold(0.0, |sum, vip| sum + vip.rates[at]));
         let visible = self
             .vips
             .iter()
             .skip(self.scrolled)
             .take(body.height.into());
         let rows = std::iter::once(row("all VIPs", "", &total).bold())
-            .chain(visible.map(|(name, state, rates)| row(name, state.as_str(), rates)));
+            .chain(visible.map(|vip| row(&vip.name, vip.state.as_str(), &vip.rates)));
         let headings = Row::new(
             [Cell::new("VIP"), Cell::new("STATE")]
                 .into_iter()

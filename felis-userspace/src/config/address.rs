@@ -71,7 +71,8 @@ pub fn host_address(prefix: &IpNet) -> Option<IpAddr> {
     (prefix.prefix_len() == prefix.max_prefix_len()).then(|| prefix.addr())
 }
 
-/// A VIP's prefixes, in the file's order. Only the default target of its checks depends on that order.
+/// A VIP's prefixes, in the file's order. Only the default target of its checks depends on that
+/// order.
 #[derive(Clone, Debug)]
 pub struct Prefixes(pub Arc<[IpNet]>);
 

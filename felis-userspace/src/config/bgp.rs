@@ -18,11 +18,13 @@ table!(BgpTable {
     hold_time: Duration,
     /// Default: a third of the hold time.
     keepalive_time: Duration,
-    /// Where neighbors may connect. Default: `router.local_address` if every session uses it, or else every address.
+    /// Where neighbors may connect. Default: `router.local_address` if every session uses it, or
+    /// else every address.
     listen_address: IpAddr,
     /// Default 179; -1 accepts no connections.
     listen_port: Number<i32, -1, 65535>,
-    /// Whether to send the graceful restart capability. It never asks a router to keep our routes. Default true.
+    /// Whether to send the graceful restart capability. It never asks a router to keep our routes.
+    /// Default true.
     graceful_restart: bool,
     /// How long to keep passing traffic after the last withdrawal, when stopping. Default 5s.
     shutdown_wait: Duration,
@@ -63,6 +65,7 @@ impl BgpTable {
                 "a hold time is 0, or whole seconds from 3s to 65535s",
             );
         }
+
         let keepalive = self
             .keepalive_time
             .value
@@ -77,6 +80,7 @@ impl BgpTable {
                 format!("expected at least 1s and less than the hold time ({hold:?})"),
             );
         }
+
         if self
             .gobgp_api
             .value
@@ -87,6 +91,7 @@ impl BgpTable {
                 "`gobgp_api` has no effect: see the sessions with `felis status`",
             );
         }
+
         let port = self
             .listen_port
             .value
@@ -107,6 +112,7 @@ impl BgpTable {
                     .value
                     .is_none_or(|source| Some(source) == usual)
         };
+
         let usual = usual.filter(|_| self.neighbors.value.iter().flatten().all(uses_usual));
         let address = self
             .listen_address

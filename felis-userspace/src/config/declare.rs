@@ -1,21 +1,28 @@
 //! Declaring a table or a set of keywords once, for both the reader and the schema.
 
-/// Declares a table of the file: a struct of `Key`s, how to read it, and its schema, described by the doc comments.
+/// Declares a table of the file: a struct of `Key`s, how to read it, and its schema, described by
+/// the doc comments.
 macro_rules! table {
-    ($name:ident { $($(#[doc = $doc:literal])* $field:ident: $type:ty $(= $required:ident)?,)* }) => {
-        #[allow(dead_code, reason = "some tables are never pointed at, and some keys are only tolerated")]
+    ($name:ident {
+        $($(#[doc = $doc:literal])* $field:ident: $type:ty $(= $required:ident)?,)*
+    }) => {
+        #[allow(dead_code, reason = "some tables are never pointed at, \
+                                     and some keys are only tolerated")]
         pub(in crate::config) struct $name {
             pub span: $crate::config::document::Span,
             $(pub $field: $crate::config::reader::Key<$type>,)*
         }
 
-                impl $name {
+        impl $name {
             const KEYS: &[&str] = &[$($crate::config::declare::key_name(stringify!($field))),*];
         }
 
         /// A check has a key for every type and uses one, so those tables are boxed.
         impl $crate::config::reader::Value for Box<$name> {
-            fn read(node: &$crate::config::document::Node, reader: &mut $crate::config::reader::Reader) -> Option<Self> {
+            fn read(
+                node: &$crate::config::document::Node,
+                reader: &mut $crate::config::reader::Reader,
+            ) -> Option<Self> {
                 $name::read(node, reader).map(Box::new)
             }
 
@@ -26,25 +33,33 @@ macro_rules! table {
 
         impl $crate::config::reader::Value for $name {
             #[allow(unused_mut, unused_imports, reason = "a table may have no keys")]
-            fn read(node: &$crate::config::document::Node, reader: &mut $crate::config::reader::Reader) -> Option<Self> {
-                use $crate::config::declare::key_name;
+            fn read(
+                node: &$crate::config::document::Node,
+                reader: &mut $crate::config::reader::Reader,
+            ) -> Option<Self> {
+                use $crate::config::{declare::key_name, reader::Key};
                 let entries = reader.entries(node)?;
                 // A YAML table starts where its first key does.
                 let is_bare = node.span.range().is_empty() && node.span.start > 0;
-                let span = entries.first().filter(|_| is_bare).map_or(node.span, |entry| entry.key.span);
-                let mut table = Self { span, $($field: $crate::config::reader::Key::absent(span),)* };
+                let span = match entries.first() {
+                    Some(first) if is_bare => first.key.span,
+                    _ => node.span,
+                };
+                let mut table = Self { span, $($field: Key::absent(span),)* };
                 for $crate::config::document::Entry { key, value } in entries {
                     match key.raw().unwrap_or_default() {
                         $(name if name == const { key_name(stringify!($field)) } => {
-                            table.$field = $crate::config::reader::Key::read(key, value, reader);
+                            table.$field = Key::read(key, value, reader);
                         })*
                         name if $crate::config::declare::is_ignored(name) => reader.hide(value),
                         _ => reader.unknown_key(key, value, Self::KEYS),
                     }
                 }
+
                 $($(if !table.$field.given {
                     let name = key_name(stringify!($field));
-                    reader.error(table.$field.span, format!("`{name}` is {}", stringify!($required)));
+                    let message = format!("`{name}` is {}", stringify!($required));
+                    reader.error(table.$field.span, message);
                 })?)*
                 Some(table)
             }
@@ -97,7 +112,8 @@ macro_rules! keywords {
 
         impl $crate::config::value::Scalar for $name {
             fn parse(text: &str) -> Result<Self, String> {
-                let found = Self::ALL.iter().find(|known| $crate::config::value::same_word(known.as_str(), text));
+                use $crate::config::value::same_word;
+                let found = Self::ALL.iter().find(|known| same_word(known.as_str(), text));
                 found.copied().ok_or_else(|| format!("expected one of {}", [$($word),*].join(", ")))
             }
 

@@ -25,20 +25,13 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
             Err("a duration needs a unit, as in 5s or 500ms".into())
         };
     }
+
     let malformed = || "expected a duration such as 500ms, 1.5s or 1m30s".to_owned();
     let mut rest = text;
     let mut nanoseconds = 0.0;
     loop {
-        let (number, after) = rest.split_at(
-            rest.find(|c: char| !c.is_ascii_digit() && c != '.')
-                .unwrap_or(rest.len()),
-        );
-        let after = after.trim_start();
-        let (unit, after) = after.split_at(
-            after
-                .find(|c: char| !c.is_alphabetic())
-                .unwrap_or(after.len()),
-        );
+        let (number, after) = split_while(rest, |c| c.is_ascii_digit() || c == '.');
+        let (unit, after) = split_while(after.trim_start(), char::is_alphabetic);
         let scale = match unit.to_lowercase().as_str() {
             "ns" => 1.0,
             "us" | "µs" | "μs" => 1e3,
@@ -58,4 +51,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
                 .ok_or("past the limit of 30 days".into());
         }
     }
+}
+
+fn split_while(text: &str, belongs: impl Fn(char) -> bool) -> (&str, &str) {
+    text.split_at(text.find(|c| !belongs(c)).unwrap_or(text.len()))
 }

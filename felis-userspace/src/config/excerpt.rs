@@ -57,7 +57,8 @@ impl FileText {
         chunk_lines[chunk] + count_lines(&bytes[chunk * Self::CHUNK_BYTES..offset])
     }
 
-    /// Returns the errors, and the warnings. `harmless_keys` are those under which nothing is secret.
+    /// Returns the errors, and the warnings. `harmless_keys` are those under which nothing is
+    /// secret.
     pub fn into_problems(
         mut self,
         harmless_keys: impl FnOnce() -> &'static BTreeSet<String>,
@@ -136,8 +137,8 @@ fn line_around(source: &str, at: usize) -> Range<usize> {
     start..at + length
 }
 
-/// Adds to a syntax error what a copy from a web page has left on its line or the one before. Such characters cannot
-/// be seen, so the parser's own message would puzzle.
+/// Adds to a syntax error what a copy from a web page has left on its line or the one before. Such
+/// characters cannot be seen, so the parser's own message would puzzle.
 pub(super) fn with_paste_hint(message: String, source: &str, at: usize) -> String {
     let line = line_around(source, source.floor_char_boundary(at));
     let end_of_previous = source[..line.start].trim_end_matches(['\r', '\n']).len();
@@ -156,8 +157,8 @@ pub(super) fn with_paste_hint(message: String, source: &str, at: usize) -> Strin
     }
 }
 
-/// The part of a line to hide after a syntax error, when nothing says which of its values are secret. That is all
-/// that follows its first key, unless every key in it is harmless.
+/// The part of a line to hide after a syntax error, when nothing says which of its values are
+/// secret. That is all that follows its first key, unless every key in it is harmless.
 fn doubtful_part(source: &str, at: usize, harmless: &BTreeSet<String>) -> Span {
     let bounds = line_around(source, source.floor_char_boundary(at));
     let line = &source[bounds.clone()];
@@ -181,6 +182,7 @@ fn doubtful_part(source: &str, at: usize, harmless: &BTreeSet<String>) -> Span {
     if is_header || is_plain && !line.contains(['@', '#']) {
         return Span::default();
     }
+
     let shown = first
         .filter(|at| !line[..*at].contains(['"', '\'']))
         .map_or(0, |at| at + 1);

@@ -35,8 +35,8 @@ impl Expression {
         })
     }
 
-    /// Three-valued: `None` while the result depends on a check that has no verdict. `check` is told whether its
-    /// answer is about to be negated.
+    /// Three-valued: `None` while the result depends on a check that has no verdict. `check` is
+    /// told whether its answer is about to be negated.
     pub fn evaluate(&self, check: &impl Fn(usize, bool) -> Option<bool>) -> Option<bool> {
         self.value(check, false)
     }
@@ -82,8 +82,8 @@ fn tokens(mut text: &str) -> impl Iterator<Item = &str> {
                 .unwrap_or(text.len())
                 .max(1),
         };
-        let token;
-        (token, text) = text.split_at(length);
+        let (token, rest) = text.split_at(length);
+        text = rest;
         Some(token)
     })
 }
@@ -123,6 +123,7 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<'a, I> {
         if self.take("!", "not") {
             return Ok(Expression::Not(self.term(depth + 1)?.into()));
         }
+
         match self.tokens.next() {
             None => Err("the expression ends where a check's name should be".into()),
             Some("(") => {

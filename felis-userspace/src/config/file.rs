@@ -61,6 +61,7 @@ impl Config {
                 !same_router || self.bgp.neighbors == new.bgp.neighbors,
             ),
         ];
+
         sections
             .into_iter()
             .filter(|(_, same)| !same)

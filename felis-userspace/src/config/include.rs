@@ -57,6 +57,7 @@ fn add_file(
         let message = "the file is empty; remove it, or give it a comment or an empty `vips` list";
         reader.error(Span::default(), message);
     }
+
     let entries = reader.entries(&document.root).unwrap_or_default();
     let is_section = |name: &str| main_keys.contains(&name) && name != "vips";
     let misplaced: Vec<_> = entries
@@ -66,6 +67,7 @@ fn add_file(
     if misplaced.is_empty() {
         IncludedTable::read(&document.root, reader);
     }
+
     for entry in misplaced {
         reader.hide(&entry.value);
         reader.error(

@@ -55,7 +55,8 @@ pub fn load(path: &Path, context: Context) -> Result<Loaded, InvalidConfig> {
     Ok(Loaded { config, warnings })
 }
 
-/// Reads only the `api` section, so that a command can find the daemon through a file that is otherwise broken.
+/// Reads only the `api` section, so that a command can find the daemon through a file that is
+/// otherwise broken.
 pub fn load_api(
     path: &Path,
     format: Option<Format>,
@@ -86,13 +87,13 @@ pub fn load_api(
 pub fn parse(name: &str, content: impl Into<Vec<u8>>) -> Result<Loaded, InvalidConfig> {
     let mut inputs = InMemory::default();
     inputs.files.insert(name.into(), content.into());
-    let context = Context {
+    let standalone = Context {
         inputs: &mut inputs,
         format: None,
         running: None,
         verify: &mut |_| Ok(()),
     };
-    load(name.as_ref(), context)
+    load(name.as_ref(), standalone)
 }
 
 /// Returns the value and the warnings, unless there was an error in any file.

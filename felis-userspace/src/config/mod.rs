@@ -1,10 +1,11 @@
 //! Turns text into types that cannot be wrong. Nothing downstream validates again.
 //!
-//! [`load`] gives a [`Config`], or an [`InvalidConfig`] with every error and its line. It does no I/O of its own:
-//! files and variables come from [`Inputs`].
+//! [`load`] gives a [`Config`], or an [`InvalidConfig`] with every error and its line. It does no
+//! I/O of its own: files and variables come from [`Inputs`].
 //!
-//! [`document`] parses each format into one kind of tree. A `…Table` declares the keys of one table, and its `resolve`
-//! applies the defaults and the rules between keys. The `Reader` that they all share collects the errors.
+//! [`document`] parses each format into one kind of tree. A `…Table` declares the keys of one
+//! table, and its `resolve` applies the defaults and the rules between keys. The `Reader` that they
+//! all share collects the errors.
 
 mod address;
 mod bgp;

@@ -27,10 +27,10 @@ pub(super) fn resolve(
     let mut neighbors: Vec<Neighbor> = Vec::new();
     match key.value {
         Some(tables) if tables.is_empty() => {
-            reader.error(key.span, "at least one neighbor is required")
+            reader.error(key.span, "at least one neighbor is required");
         }
         Some(tables) if tables.len() > limits::NEIGHBORS => {
-            reader.error(key.span, "past the limit of 256 neighbors")
+            reader.error(key.span, "past the limit of 256 neighbors");
         }
         tables => {
             for table in tables.into_iter().flatten() {
@@ -129,12 +129,14 @@ impl NeighborTable {
                 "past the limit of 80 bytes for a TCP MD5 key",
             );
         }
+
         if self.multihop_ttl.given && !multihop {
             reader.warn(
                 self.multihop_ttl.span,
                 "`multihop_ttl` has no effect without `enable_multihop`",
             );
         }
+
         let address = self.address.value?;
         let hears = |at: SocketAddr| {
             at.ip() == Ipv6Addr::UNSPECIFIED || at.is_ipv4() == address.ip.is_ipv4()
@@ -145,6 +147,7 @@ impl NeighborTable {
                 "a passive neighbor needs `listen_address` and `listen_port` that it can reach",
             );
         }
+
         let source = self
             .local_address
             .value
@@ -155,6 +158,7 @@ impl NeighborTable {
                 "`local_address` and `address` must be of one family",
             );
         }
+
         let router = router?;
         let asn = self.peer_asn.value?;
         let usual_source = match address.ip {

@@ -19,7 +19,8 @@ use super::{
 pub const DEFAULT_SOCKET: &str = "/run/felis/felis.sock";
 
 table!(ApiTable {
-    /// Where the status page, the metrics and the API listen; `:PORT` is every address. Default 127.0.0.1:59179.
+    /// Where the status page, the metrics and the API listen; `:PORT` is every address. Default
+    /// 127.0.0.1:59179.
     listen: SocketAddr,
     /// The Unix socket that commands use. Default /run/felis/felis.sock.
     socket: PathBuf,
@@ -69,6 +70,7 @@ impl ApiTable {
                 "past the limit of 107 bytes for a socket's path",
             );
         }
+
         if self
             .token
             .value
@@ -77,6 +79,7 @@ impl ApiTable {
         {
             reader.error(self.token.span, "a token is printable ASCII with no spaces");
         }
+
         let timeout = |key: Key<Duration>, seconds| {
             Some(key.or(Duration::from_secs(seconds))).filter(|t| !t.is_zero())
         };
@@ -182,7 +185,8 @@ table!(XdpTable {
     pin_path: PathBuf,
     /// Prefixes that are never dropped.
     exempt: Vec<IpNet>,
-    /// How many prefixes reloads may grow to. Default: twice the number at start-up, and at least 1,024.
+    /// How many prefixes reloads may grow to. Default: twice the number at start-up, and at least
+    /// 1,024.
     max_prefixes: Number<usize, 1, 65536>,
 });
 
@@ -208,6 +212,7 @@ impl XdpTable {
                 format!("{prefixes} prefixes are more than xdp.max_prefixes ({most})"),
             );
         }
+
         if enabled && self.interfaces.value.as_ref().is_some_and(Vec::is_empty) {
             let remedy = "name an interface, leave the key out, or set `enabled = false`";
             reader.error(
@@ -215,6 +220,7 @@ impl XdpTable {
                 format!("`interfaces` is empty: {remedy}"),
             );
         }
+
         Xdp {
             enabled,
             interfaces: self.interfaces.value.map(BTreeSet::from_iter),

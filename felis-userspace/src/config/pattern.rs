@@ -81,7 +81,8 @@ pub(super) struct PatternCompiler<'a> {
 
 impl<'a> PatternCompiler<'a> {
     const MOST_BYTES: usize = 64 << 20;
-    /// What each pattern may take without it counting, so that every VIP can have a plain one of its own.
+    /// What each pattern may take without it counting, so that every VIP can have a plain one of
+    /// its own.
     const FREE_BYTES: usize = 8 << 10;
 
     /// Takes from `running` what it has, instead of compiling it again.

@@ -48,6 +48,7 @@ impl Scalar for Community {
         {
             return Ok(Self::Standard(*value));
         }
+
         let parts: Option<Vec<u32>> = text
             .split(':')
             .map(|part| part.trim().parse().ok())
@@ -90,9 +91,9 @@ pub struct Attributes {
 }
 
 impl Attributes {
-    /// What 4,096 bytes leave for communities beside the rest of the largest UPDATE: the header (23), ORIGIN (4),
-    /// `AS_PATH` and `AS4_PATH` of 33 hops (210), MED (7), one IPv6 prefix with both next hops (58), and the headers
-    /// of the two kinds of community (8).
+    /// What 4,096 bytes leave for communities beside the rest of the largest UPDATE: the header
+    /// (23), ORIGIN (4), `AS_PATH` and `AS4_PATH` of 33 hops (210), MED (7), one IPv6 prefix with
+    /// both next hops (58), and the headers of the two kinds of community (8).
     pub const COMMUNITY_BYTES: usize = 4096 - 310;
 
     fn community_bytes(&self) -> usize {

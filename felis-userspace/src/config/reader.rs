@@ -75,7 +75,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Hands a file's tree to `read`, during which spans refer to that file. `None` if it has no tree.
+    /// Hands a file's tree to `read`, during which spans refer to that file. `None` if it has no
+    /// tree.
     pub fn parse_file<T>(
         &mut self,
         path: &Path,
@@ -402,7 +403,8 @@ impl<T> Key<T> {
         std::mem::replace(self, Self::absent(self.span))
     }
 
-    /// Whether an error has been reported for it. Rules that involve it should then report nothing more.
+    /// Whether an error has been reported for it. Rules that involve it should then report nothing
+    /// more.
     pub fn is_wrong(&self) -> bool {
         self.given && self.value.is_none()
     }

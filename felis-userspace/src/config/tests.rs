@@ -3,7 +3,7 @@ use std::{sync::Arc, time::Duration};
 use super::*;
 
 const HEAD: &str = "schema: v1\nrouter: { asn: 65001, router_id: 192.0.2.2 }\n\
-    bgp: { neighbors: [{ name: tor, address: 192.0.2.1, peer_asn: 65000 }] }\n";
+                    bgp: { neighbors: [{ name: tor, address: 192.0.2.1, peer_asn: 65000 }] }\n";
 
 fn inputs() -> InMemory {
     let variables = [("ASN", "65001"), ("ODD", "a\"b' #{x}: %{ASN}\\")];
@@ -79,6 +79,7 @@ fn the_defaults_are_the_documented_ones() {
               drop_after: 0s
               announce: { as_path_prepend: 0, local_pref: 100 }
               lower_priority: { as_path_prepend: 6, local_pref: 50, communities: [] }";
+
     assert_eq!(
         read("a.yml", spelled_out).unwrap().config,
         with_vips("[{ name: web, prefix: 198.51.100.10, check: { type: http } }]")
@@ -129,10 +130,13 @@ fn yaml_merges_and_bare_communities_mean_what_their_author_meant() {
 
 #[test]
 fn placeholders_hold_any_text_work_without_quotes_and_are_not_sought_in_comments() {
-    let toml = "schema = 'v1' # %{NONE}\nvips = []\nrouter = { asn = %{ASN}, router_id = '192.0.2.2' }\n\
-        bgp.neighbors = [{ name = '%%{ASN}', address = '192.0.2.1', peer_asn = 1.10, auth_password = \"<%{ODD}>\" }]";
-    let yaml = "schema: v1 # %{NONE}\nvips: []\nrouter: { asn: %{ASN}, router_id: 192.0.2.2 }\nbgp:\n  neighbors:\n  \
-        - name: %%{ASN}\n    address: 192.0.2.1\n    peer_asn: 1.10\n    auth_password: <%{ODD}>";
+    let toml = "schema = 'v1' # %{NONE}\nvips = []\n\
+                router = { asn = %{ASN}, router_id = '192.0.2.2' }\n\
+                bgp.neighbors = \
+                [{ name = '%%{ASN}', address = '192.0.2.1', peer_asn = 1.10, auth_password = \"<%{ODD}>\" }]";
+    let yaml = "schema: v1 # %{NONE}\nvips: []\nrouter: { asn: %{ASN}, router_id: 192.0.2.2 }\n\
+                bgp:\n  neighbors:\n  - name: %%{ASN}\n    address: 192.0.2.1\n    peer_asn: \
+                1.10\n    auth_password: <%{ODD}>";
     for config in [read("a.toml", toml), read("a.yaml", yaml)].map(|loaded| loaded.unwrap().config)
     {
         let neighbor = &config.bgp.neighbors[0];
@@ -199,6 +203,7 @@ fn no_error_shows_a_secret() {
         "[x]\nX-Key = hunter2".into(),
         "router.asn = 'x' # hunter2".into(),
     ];
+
     let yaml = [
         "api:\n  token: 'hunter2",
         "api: { token: hunter2: x }",
@@ -238,6 +243,7 @@ fn pathosds_own_sections_load_and_warn_only_if_they_are_on() {
         0
     );
     assert_eq!(warnings("logging: { otel_level: debug }"), 1);
+
     let gobgp = |enabled| {
         HEAD.replace(
             "bgp: {",
@@ -275,13 +281,24 @@ fn a_full_url_names_the_server_and_the_connection_goes_to_the_vip() {
 }
 
 proptest::proptest! {
-    #![proptest_config(proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(0),
+        failure_persistence: None,
+        ..Default::default()
+    })]
 
     #[test]
-    fn a_duration_reads_the_same_in_any_units(minutes in 0..999_u64, seconds in 0..60_u64, millis in 0..1000_u64, gap in " ?") {
+    fn a_duration_reads_the_same_in_any_units(
+        minutes in 0..999_u64,
+        seconds in 0..60_u64,
+        millis in 0..1000_u64,
+        gap in " ?",
+    ) {
         let expected = Ok(Duration::from_millis((minutes * 60 + seconds) * 1000 + millis));
-        proptest::prop_assert_eq!(parse_duration(&format!("{minutes}m{gap}{seconds}s{gap}{millis}ms")), expected.clone());
-        proptest::prop_assert_eq!(parse_duration(&format!("{}.{millis:03}S", minutes * 60 + seconds)), expected);
+        let in_parts = format!("{minutes}m{gap}{seconds}s{gap}{millis}ms");
+        proptest::prop_assert_eq!(parse_duration(&in_parts), expected.clone());
+        let in_seconds = format!("{}.{millis:03}S", minutes * 60 + seconds);
+        proptest::prop_assert_eq!(parse_duration(&in_seconds), expected);
     }
 }
 
@@ -298,6 +315,7 @@ fn what_a_reload_leaves_alone_is_shared_with_what_runs() {
             vip("edited", 2)
         )
     };
+
     let old = with_vips(&vips(1));
     let file = format!("{HEAD}vips: {}", vips(2));
     let new = read_all(&[("felis.yaml", file.as_bytes())], Some(&old))
@@ -314,7 +332,7 @@ fn what_a_reload_leaves_alone_is_shared_with_what_runs() {
 #[test]
 fn an_error_far_into_a_long_toml_file_has_its_line() {
     let head = "schema = 'v1'\nrouter = { asn = 1, router_id = '192.0.2.2' }\n\
-        bgp.neighbors = [{ name = 'tor', address = '192.0.2.1', peer_asn = 2 }]\n";
+                bgp.neighbors = [{ name = 'tor', address = '192.0.2.1', peer_asn = 2 }]\n";
     let vip = |n: u32| {
         format!("[[vips]]\nname = 'v{n}'\nprefix = '2001:db8::{n}'\ncheck.type = 'always'\n")
     };
@@ -336,8 +354,9 @@ fn an_error_far_into_a_long_toml_file_has_its_line() {
 fn a_secret_file_is_text_less_its_last_newline_in_every_format_with_quotes_or_without() {
     let toml = |key: &str| {
         format!(
-            "schema = 'v1'\nvips = []\nrouter = {{ asn = 1, router_id = '192.0.2.2' }}\n[[bgp.neighbors]]\n\
-         name = 'tor'\naddress = '192.0.2.1'\npeer_asn = 2\nauth_password = {key}\n"
+            "schema = 'v1'\nvips = []\nrouter = {{ asn = 1, router_id = '192.0.2.2' }}\n\
+             [[bgp.neighbors]]\nname = 'tor'\naddress = '192.0.2.1'\npeer_asn = 2\n\
+             auth_password = {key}\n"
         )
     };
     let yaml = |key: &str| HEAD.replace("65000", &format!("2, auth_password: {key}")) + "vips: []";
@@ -375,10 +394,14 @@ fn a_secret_file_is_text_less_its_last_newline_in_every_format_with_quotes_or_wi
 
 #[test]
 fn json_means_what_the_same_yaml_means_and_its_errors_have_lines() {
-    let json = "{\r\n\t\"$schema\": \"schema.json\", \"schema\": \"v1\", \"api\": null,\r\n\
-        \t\"router\": {\"asn\": \"%{ASN}\", \"router_id\": \"192.0.2.2\"},\r\n\
-        \t\"bgp\": {\"neighbors\": [{\"name\": \"tor\", \"address\": \"192.0.2.1\", \"peer_asn\": 65000}]},\r\n\
-        \t\"vips\": [{\"name\": \"\\ud83d\\ude00\\/\", \"prefix\": \"198.51.100.1\", \"check\": {\"type\": \"always\"}}]\r\n}";
+    let json = &r#"{
+        "$schema": "schema.json", "schema": "v1", "api": null,
+        "router": {"asn": "%{ASN}", "router_id": "192.0.2.2"},
+        "bgp": {"neighbors": [{"name": "tor", "address": "192.0.2.1", "peer_asn": 65000}]},
+        "vips": [{"name": "\ud83d\ude00\/", "prefix": "198.51.100.1", "check": {"type": "always"}}]
+    }"#
+    .replace("\n        ", "\r\n\t")
+    .replace("\n    ", "\r\n");
     let yaml = with_vips("[{ name: 😀/, prefix: 198.51.100.1, check: { type: always } }]");
     assert_eq!(read("a.JSON", json).unwrap().config, yaml);
 
@@ -413,6 +436,7 @@ fn the_limits_hold_for_all_files_together() {
             prefixes.join(",")
         )
     };
+
     let many_bytes = |_| format!("#{}", "x".repeat(33 << 20));
     let many_values = |_| {
         format!(

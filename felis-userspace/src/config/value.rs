@@ -12,7 +12,8 @@ use super::{
 };
 use crate::text;
 
-/// A value that is one piece of text. An error must not quote that text, which may have come from a placeholder.
+/// A value that is one piece of text. An error must not quote that text, which may have come from a
+/// placeholder.
 pub(super) trait Scalar: Sized {
     const SECRET: bool = false;
     /// Whether spaces around the text belong to it.

@@ -115,7 +115,8 @@ impl VipTable {
             );
         }
         if interface.is_some() && !is_guarded {
-            let message = "`local_interface` has no effect without `require_local_address` or `manage_address`";
+            let message = "`local_interface` has no effect without `require_local_address` or \
+                           `manage_address`";
             reader.warn(self.local_interface.span, message);
         }
         let guard = is_guarded.then(|| {

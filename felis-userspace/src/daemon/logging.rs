@@ -45,7 +45,8 @@ impl LevelControl {
     }
 }
 
-/// Libraries get to say only what is serious: at debug level they would print headers, and so secrets.
+/// Libraries get to say only what is serious: at debug level they would print headers, and so
+/// secrets.
 fn targets(level: LogLevel) -> Targets {
     let level = match level {
         LogLevel::Debug => LevelFilter::DEBUG,
@@ -112,8 +113,8 @@ fn write_out() {
         let dropped = std::mem::take(&mut backlog.dropped);
         backlog.writing = true;
         drop(backlog);
-        // Past the standard library's lock on standard output, which the process would wait for as it exits. If the
-        // output is closed or full, there is nobody to tell.
+        // Written directly, because the process would wait for the standard library's lock on
+        // standard output as it exits. If the output is closed or full, there is nobody to tell.
         let mut rest = &bytes[..];
         while let Ok(count @ 1..) =
             rustix::io::retry_on_intr(|| rustix::io::write(io::stdout(), rest))
@@ -141,10 +142,12 @@ pub async fn relay(mut logger: EbpfLogger<&'static dyn log::Log>) {
 /// Gives the last lines a moment to get out.
 pub fn flush() {
     let is_busy = |backlog: &mut Backlog| backlog.writing || !backlog.bytes.is_empty();
-    drop(CHANGED.wait_timeout_while(lock(&BACKLOG), Duration::from_millis(500), is_busy));
+    CHANGED
+        .wait_timeout_while(lock(&BACKLOG), Duration::from_millis(500), is_busy)
+        .ok();
 }
 
-/// A panic on any thread ends the process, so that it never limps on with its routes up.
+/// A panic on any thread ends the process, so that it never runs half broken with its routes up.
 pub fn abort_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
         // Set first: the log may be the very thing that is broken.
@@ -182,6 +185,7 @@ fn a_panic_in_a_task_on_another_thread_ends_the_process() {
             .ok();
         return;
     }
+
     let mut again = std::process::Command::new(std::env::current_exe().unwrap());
     let output = again
         .args(["--exact", NAME])

@@ -1,8 +1,8 @@
 //! Wiring: the only module that knows all the others.
 //!
-//! [`run`] reads the file, acquires the `Resources` that need privileges, gives those up, and starts the threads. The
-//! reload thread then applies the first configuration as it does every later one. `docs/architecture.md` says what
-//! runs on each thread, and why.
+//! [`run`] reads the file, acquires the `Resources` that need privileges, gives those up, and
+//! starts the threads. The reload thread then applies the first configuration as it does every
+//! later one. `docs/architecture.md` says what runs on each thread, and why.
 
 mod engine_thread;
 mod logging;

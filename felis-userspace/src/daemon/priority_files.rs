@@ -21,7 +21,8 @@ impl PriorityFiles {
     }
 
     pub async fn watch(&self, engine: &EngineHandle, heartbeat: &Heartbeat) {
-        // What the engine was last told of each. It is always told of a file that it has just claimed.
+        // What the engine was last told of each. It is always told of a file that it has just
+        // claimed.
         let mut told: BTreeMap<PathBuf, Option<bool>> = BTreeMap::new();
         loop {
             if told.is_empty() {

@@ -19,7 +19,8 @@ pub fn spawn(runtime: Runtime, store: Arc<StatusStore>) -> Result<Worker> {
                 _ = stop => {}
             }
         });
-        // Dropping the probes kills their commands. It does not wait for one that is stuck in a file system.
+        // Dropping the probes kills their commands. It does not wait for one that is stuck in a
+        // file system.
         runtime.shutdown_background();
         Ok(())
     })

@@ -1,4 +1,5 @@
-//! The reload thread: takes snapshots from the source to the reconciler, one at a time, whoever asks.
+//! The reload thread: takes snapshots from the source to the reconciler, one at a time, whoever
+//! asks.
 
 use std::{
     sync::{
@@ -47,7 +48,8 @@ impl Reloads {
         self.messages.send(Message::Request { dry_run, reply }).ok();
     }
 
-    /// Nobody waits for a signal's outcome, so one attempt serves all that have come before it starts.
+    /// Nobody waits for a signal's outcome, so one attempt serves all that have come before it
+    /// starts.
     pub fn signal(&self) {
         if !self.signal_is_queued.swap(true, Ordering::SeqCst) {
             self.messages.send(Message::Signal).ok();
@@ -110,7 +112,7 @@ impl ReloadThread {
                     self.attempt(false);
                 }
                 Err(mpsc::RecvTimeoutError::Timeout) if self.source.may_have_changed() => {
-                    self.compare_files()
+                    self.compare_files();
                 }
                 Err(mpsc::RecvTimeoutError::Timeout) => continue,
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
@@ -136,7 +138,8 @@ impl ReloadThread {
             }
             Err(invalid) => {
                 report.end_with(ReloadOutcome::Rejected, &invalid.into());
-                // It may be only a probe that cannot be built just now, from files that mean what runs.
+                // It may be only a probe that cannot be built just now, from files that mean what
+                // runs.
                 self.compare_files();
             }
         }

@@ -1,5 +1,6 @@
-//! The one owner of what the kernel keeps for the daemon: its locks, listening sockets, maps and links. The threads
-//! work on handles of their own, and nothing is given back until this is dropped.
+//! The one owner of what the kernel keeps for the daemon: its locks, listening sockets, maps and
+//! links. The threads work on handles of their own, and nothing is given back until this is
+//! dropped.
 
 use std::{
     fs::File,
@@ -53,8 +54,8 @@ pub struct FilterHandles {
 }
 
 impl Resources {
-    /// Takes everything else that needs privileges, or that another program may hold. The filter, if there is one, comes
-    /// last and with an empty table, since attaching may reset a link.
+    /// Takes everything else that needs privileges, or that another program may hold. The filter,
+    /// if there is one, comes last and with an empty table, since attaching may reset a link.
     pub async fn acquire(
         state_lock: File,
         options: &Options,
@@ -92,7 +93,7 @@ impl Resources {
         {
             let events = events.clone();
             let on_change = Box::new(move |name: &str, message| {
-                events.record("interface", Some(name.into()), message)
+                events.record("interface", Some(name.into()), message);
             });
             let interfaces = Interfaces::attach(
                 &config.xdp,
@@ -178,6 +179,7 @@ fn bind_http(options: &Options, config: &Config) -> Result<Vec<HttpListener>> {
             Scope::Health,
         ),
     ];
+
     let mut taken = Vec::new();
     let mut listeners = Vec::new();
     for (setting, address, scope) in settings {
@@ -186,7 +188,8 @@ fn bind_http(options: &Options, config: &Config) -> Result<Vec<HttpListener>> {
         };
         if let Some((earlier, other)) = taken.iter().find(|(_, other)| overlap(address, *other)) {
             bail!(
-                "{setting} ({address}) clashes with {earlier} ({other}); give each a port of its own"
+                "{setting} ({address}) clashes with {earlier} ({other}); \
+                 give each a port of its own"
             );
         }
         taken.push((setting, address));

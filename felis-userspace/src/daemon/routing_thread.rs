@@ -35,7 +35,7 @@ impl RoutingThread {
         events: Arc<Events>,
     ) -> Result<Self> {
         let on_change = Box::new(move |neighbor: &Neighbor, failure: Option<&Failure>| {
-            report_bgp(&events, neighbor, failure)
+            report_bgp(&events, neighbor, failure);
         });
         Ok(Self {
             bgp: bgp::Speaker::new(config.router, &config.bgp, network.clone(), on_change),

@@ -1,4 +1,5 @@
-//! A daemon that has started, and how it stops: the routes go first, then the traffic, and only then the rest.
+//! A daemon that has started, and how it stops: the routes go first, then the traffic, and only
+//! then the rest.
 
 use std::{sync::Arc, time::Duration};
 
@@ -52,7 +53,8 @@ impl Daemon {
         Ok(())
     }
 
-    /// Returns once the withdrawals are out and, if that matters, no VIP's packet has passed for half a second.
+    /// Returns once the withdrawals are out and, if that matters, no VIP's packet has passed for
+    /// half a second.
     async fn until_traffic_has_left(&self, had_routes: bool) {
         let store = &self.store;
         while store.neighbors().any(|feed| feed.bgp.borrow().routes > 0) {

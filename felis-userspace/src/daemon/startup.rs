@@ -1,5 +1,5 @@
-//! Start-up: takes everything that needs privileges or can be refused, gives up the privileges, and only then starts
-//! the threads.
+//! Start-up: takes everything that needs privileges or can be refused, gives up the privileges, and
+//! only then starts the threads.
 
 use std::sync::Arc;
 
@@ -149,7 +149,8 @@ async fn start(
     handles.spawn_host_tasks();
     handles.serve_api(&resources.http, &api, reloads.clone())?;
     let routing = routing.spawn(handles.routes, handles.store.clone())?;
-    tracing::info!(version = crate::VERSION, api = %api.listen, "started with {vips} and {neighbors}");
+    tracing::info!(version = crate::VERSION, api = %api.listen, "started with {vips} and \
+                                                                 {neighbors}");
 
     Ok(Daemon {
         resources,
@@ -207,7 +208,7 @@ impl Handles {
     fn result_queue(&self) -> Arc<ResultQueue> {
         let engine = self.engine.clone();
         Arc::new(ResultQueue::new(move || {
-            engine.send(EngineRequest::CollectResults)
+            engine.send(EngineRequest::CollectResults);
         }))
     }
 
@@ -240,14 +241,15 @@ impl Handles {
         }
     }
 
-    /// Only after the first configuration is applied, or the addresses that a crash has left would be removed first.
+    /// Only after the first configuration is applied, or the addresses that a crash has left would
+    /// be removed first.
     fn spawn_host_tasks(&self) {
         let addresses = self.addresses.clone();
         let store = self.store.clone();
         tokio::spawn(async move {
             addresses
                 .maintain(&store.network, &store.heartbeats.managed_addresses)
-                .await
+                .await;
         });
 
         let files = self.priority_files.clone();

@@ -18,7 +18,8 @@ pub struct ManagedAddresses {
 }
 
 impl ManagedAddresses {
-    /// How long an address outlives its route, so that the withdrawal has arrived before packets are refused.
+    /// How long an address outlives its route, so that the withdrawal has arrived before packets
+    /// are refused.
     const GRACE: Duration = Duration::from_millis(500);
 
     pub fn new(manager: AddressManager) -> Self {

@@ -55,7 +55,8 @@ pub struct Interfaces {
     network: SharedNetwork,
     mode: XdpMode,
     follows_neighbors: bool,
-    /// An interface that once led to a neighbor stays: a route that flaps should not take the filter with it.
+    /// An interface that once led to a neighbor stays: a route that flaps should not take the
+    /// filter with it.
     watched: BTreeMap<String, WatchedInterface>,
     on_change: OnChange,
     statuses: watch::Sender<Vec<InterfaceStatus>>,
@@ -86,7 +87,8 @@ impl Interfaces {
         for name in xdp.interfaces.iter().flatten() {
             if interfaces.link(&name.0).is_none() {
                 bail!(
-                    "xdp.interfaces: there is no interface {name}; `ip link` lists those that there are"
+                    "xdp.interfaces: there is no interface {name}; \
+                     `ip link` lists those that there are"
                 );
             }
             interfaces.watch(name.0.clone());
@@ -102,7 +104,8 @@ impl Interfaces {
         }
         if interfaces.watched.is_empty() {
             tracing::warn!(
-                "no interface leads to a neighbor: running unfiltered until one does; see xdp.interfaces"
+                "no interface leads to a neighbor: running unfiltered until one does; \
+                 see xdp.interfaces"
             );
         }
         interfaces.publish();
@@ -130,7 +133,8 @@ impl Interfaces {
         let mut changes = self.network.changes();
         loop {
             heartbeat.beat();
-            // Routes are polled: following their news would be costly on a host that has a full table.
+            // Routes are polled: following their news would be costly on a host that has a full
+            // table.
             tokio::time::timeout(Duration::from_secs(2), changes.changed())
                 .await
                 .ok();

@@ -1,8 +1,8 @@
 //! What happens to packets.
 //!
-//! [`xdp`] is the filter itself. [`Interfaces`] keeps it attached, where the file says or where the [`UplinkFinder`]
-//! finds the neighbors, and works out which addresses are the host's own. [`ManagedAddresses`] keeps VIPs' addresses on
-//! the host.
+//! [`xdp`] is the filter itself. [`Interfaces`] keeps it attached, where the file says or where the
+//! [`UplinkFinder`] finds the neighbors, and works out which addresses are the host's own.
+//! [`ManagedAddresses`] keeps VIPs' addresses on the host.
 
 mod addresses;
 mod interfaces;

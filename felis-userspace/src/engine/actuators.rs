@@ -58,8 +58,8 @@ pub(super) fn carry_out<'a>(
     actuators.publish(touched);
 }
 
-/// Opens the filter before a route goes out, and closes it after the withdrawal is on its way. Routes go out together
-/// where they can, so that they share UPDATEs.
+/// Opens the filter before a route goes out, and closes it after the withdrawal is on its way.
+/// Routes go out together where they can, so that they share UPDATEs.
 fn steer(effects: &[Effect], actuators: &mut impl Actuators) {
     let mut batch = Batch::default();
     for effect in effects {
@@ -67,7 +67,8 @@ fn steer(effects: &[Effect], actuators: &mut impl Actuators) {
             Effect::Route(prefix, route) => batch.routes.push((*prefix, route.clone())),
             Effect::Close(prefix) => batch.closing.push(*prefix),
             Effect::Open(prefix) => {
-                // The batch may hold this very prefix's closing, which must not come after its opening.
+                // The batch may hold this very prefix's closing, which must not come after its
+                // opening.
                 if !batch.closing.is_empty() {
                     mem::take(&mut batch).send(actuators);
                 }

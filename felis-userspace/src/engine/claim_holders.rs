@@ -1,4 +1,5 @@
-//! Which VIPs hold each claim. The host hears only of the first to take one, and the last to let go.
+//! Which VIPs hold each claim. The host hears only of the first to take one, and the last to let
+//! go.
 
 use std::collections::{BTreeSet, HashMap};
 

@@ -93,6 +93,7 @@ impl Cohort {
         if self.dropping && !dropping {
             effects.extend(prefixes.clone().map(Effect::Open));
         }
+
         if route != self.route.as_ref() {
             effects.extend(
                 prefixes
@@ -101,6 +102,7 @@ impl Cohort {
             );
             self.route = route.cloned();
         }
+
         if dropping && !self.dropping {
             effects.extend(prefixes.map(Effect::Close));
         }

@@ -43,8 +43,8 @@ pub enum Edit {
     /// Adds or redefines a VIP.
     Put {
         vip: Arc<Vip>,
-        /// So that it never has full priority by mistake. If another VIP has the same file, that is being watched
-        /// already, and the watcher's word counts instead.
+        /// So that it never has full priority by mistake. If another VIP has the same file, that is
+        /// being watched already, and the watcher's word counts instead.
         priority_file_exists: bool,
     },
 }

@@ -43,7 +43,8 @@ impl Drains {
             .max_by_key(|drain| drain.withdraw)
     }
 
-    /// Moves a VIP's lock to its new name. If that has one left from an earlier VIP, the stronger stays.
+    /// Moves a VIP's lock to its new name. If that has one left from an earlier VIP, the stronger
+    /// stays.
     pub fn rename(&mut self, from: &str, to: &Name) {
         let Some(drain) = self.vips.remove(from) else {
             return;

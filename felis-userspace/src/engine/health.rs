@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::report::{Outcome, Report};
 use crate::config::Check;
 
-/// Tells one run of a check's definition from every other, so that a late result from a replaced check is ignored.
+/// Tells one run of a check's definition from every other, so that a late result from a replaced
+/// check is ignored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CheckId(pub u64);
 
@@ -47,7 +48,8 @@ pub struct Streak {
     pub health: Health,
     pub passes: u32,
     pub failures: u32,
-    /// It is unhealthy without the target having failed: its address was missing, or it gave no verdict in time.
+    /// It is unhealthy without the target having failed: its address was missing, or it gave no
+    /// verdict in time.
     is_presumed: bool,
 }
 
@@ -73,7 +75,8 @@ impl Streak {
         }
     }
 
-    /// The check's value in `checks_policy`. A presumed failure never helps a VIP, not even under a `!`.
+    /// The check's value in `checks_policy`. A presumed failure never helps a VIP, not even under a
+    /// `!`.
     pub(super) fn verdict(&self, negated: bool) -> Option<bool> {
         match self.health {
             Health::Unknown => None,
@@ -123,7 +126,8 @@ pub struct CheckRun {
 }
 
 impl CheckRun {
-    /// How long a verdict outlives the last probe that could be made, unless three intervals are longer.
+    /// How long a verdict outlives the last probe that could be made, unless three intervals are
+    /// longer.
     pub const EVIDENCE_LIFE: Duration = Duration::from_secs(30);
 
     pub(super) fn new(id: CheckId, check: Arc<Check>, now: Instant) -> Self {

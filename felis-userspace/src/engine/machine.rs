@@ -67,7 +67,8 @@ impl Engine {
         self.timers.first().map(|(at, _)| *at)
     }
 
-    /// Decides. Nothing happens outside until `carry_out`, which can serve several commands at once.
+    /// Decides. Nothing happens outside until `carry_out`, which can serve several commands at
+    /// once.
     pub fn handle(&mut self, command: Command, now: Instant) {
         let earlier_effects = self.effects.len();
         match command {
@@ -147,7 +148,8 @@ impl Engine {
 
     fn put(&mut self, vip: Arc<Vip>, priority_file_exists: bool, now: Instant) {
         let name = vip.name.clone();
-        // Until the update has shown which definitions stay, the VIP holds the old claims and the new.
+        // Until the update has shown which definitions stay, the VIP holds the old claims and the
+        // new.
         let mut held = self
             .vips
             .get(&name)
@@ -168,14 +170,14 @@ impl Engine {
             .entry(name.clone())
             .or_insert_with(|| VipStatus::new(vip.clone(), now));
         self.update(&name, now, |status, last_check, effects| {
-            status.redefine(vip, last_check, now, effects)
+            status.redefine(vip, last_check, now, effects);
         });
         self.release_unneeded(&name, &held);
     }
 
     fn trim(&mut self, vip: &Vip, now: Instant) {
         self.update(&vip.name, now, |status, _, effects| {
-            status.trim(&vip.prefixes, effects)
+            status.trim(&vip.prefixes, effects);
         });
     }
 

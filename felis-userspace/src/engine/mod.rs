@@ -1,11 +1,12 @@
 //! Decides, and does no I/O.
 //!
-//! The [`Engine`] takes a [`Command`] and the time. It then carries out what follows from them through [`Actuators`],
-//! in the order that keeps the promises. A command costs what it touches: only draining the whole node and stopping
-//! visit every VIP.
+//! The [`Engine`] takes a [`Command`] and the time. It then carries out what follows from them
+//! through [`Actuators`], in the order that keeps the promises. A command costs what it touches:
+//! only draining the whole node and stopping visit every VIP.
 //!
-//! A [`VipStatus`] is all that is known of one VIP. It has a [`CheckRun`] for each check, a [`Cohort`] for each set of
-//! prefixes that joined it together, and perhaps a [`Shadow`]: a new definition that waits for its checks' verdicts.
+//! A [`VipStatus`] is all that is known of one VIP. It has a [`CheckRun`] for each check, a
+//! [`Cohort`] for each set of prefixes that joined it together, and perhaps a [`Shadow`]: a new
+//! definition that waits for its checks' verdicts.
 
 mod actuators;
 mod claim;

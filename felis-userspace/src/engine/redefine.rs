@@ -22,7 +22,8 @@ impl VipStatus {
         self.cohorts.retain(|cohort| !cohort.prefixes.is_empty());
     }
 
-    /// Takes a definition from the file. It is compared with the one that governs, and supersedes any in shadow.
+    /// Takes a definition from the file. It is compared with the one that governs, and supersedes
+    /// any in shadow.
     pub(super) fn redefine(
         &mut self,
         new: Arc<Vip>,
@@ -90,7 +91,8 @@ impl VipStatus {
         }
     }
 
-    /// Switches to the definition in shadow if its checks have their verdicts. Returns the one that it replaces.
+    /// Switches to the definition in shadow if its checks have their verdicts. Returns the one that
+    /// it replaces.
     pub(super) fn promote(&mut self, now: Instant, effects: &mut Vec<Effect>) -> Option<Arc<Vip>> {
         let mut shadow = self.shadow.take()?;
         for run in &mut shadow.runs {

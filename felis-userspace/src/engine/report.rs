@@ -9,9 +9,11 @@ use std::{
 pub enum Outcome {
     Pass,
     Fail,
-    /// A failure because the host lacks the VIP's address. It says nothing of the target, so it cannot satisfy `!`.
+    /// A failure because the host lacks the VIP's address. It says nothing of the target, so it
+    /// cannot satisfy `!`.
     NoAddress,
-    /// felis could not probe, for want of descriptors or of time to run. That is not the service's fault.
+    /// felis could not probe, for want of descriptors or of time to run. That is not the service's
+    /// fault.
     Unmade,
 }
 

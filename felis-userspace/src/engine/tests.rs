@@ -1,4 +1,5 @@
-//! The cases that the simulation does not reach. That holds the engine against the rest of the manual.
+//! The cases that the simulation does not reach. That holds the engine against the rest of the
+//! manual.
 
 use std::time::{Duration, Instant};
 
@@ -155,7 +156,8 @@ fn a_managed_address_stays_while_the_checks_that_need_it_govern() {
 fn a_lower_priority_file_that_only_a_reload_saw_leaves_no_trace() {
     let keys = |number| {
         format!(
-            "prefix: 198.51.100.{number}, check: {{ type: always }}, policy: {{ lower_priority_file: /f }}"
+            "prefix: 198.51.100.{number}, check: {{ type: always }}, policy: \
+             {{ lower_priority_file: /f }}"
         )
     };
     let mut bench = Bench::new(&keys(1));
@@ -176,7 +178,8 @@ fn a_lower_priority_file_that_only_a_reload_saw_leaves_no_trace() {
 fn a_command_touches_only_its_own_vip() {
     let keys = |number| {
         format!(
-            "prefix: 198.51.100.{number}, check: {{ type: always }}, policy: {{ lower_priority_file: /f{number} }}"
+            "prefix: 198.51.100.{number}, check: {{ type: always }}, policy: \
+             {{ lower_priority_file: /f{number} }}"
         )
     };
     let mut bench = Bench::new(&keys(1));

@@ -52,7 +52,8 @@ pub struct Shadow {
 #[derive(Clone, Debug)]
 pub struct VipStatus {
     pub name: Name,
-    /// The definition that governs. Its name and its prefixes may be out of date: the cohorts hold the prefixes.
+    /// The definition that governs. Its name and its prefixes may be out of date: the cohorts hold
+    /// the prefixes.
     pub definition: Arc<Vip>,
     /// One for each of the definition's checks, in the same order.
     pub runs: Vec<CheckRun>,
@@ -103,7 +104,8 @@ impl VipStatus {
         self.runs.iter().chain(self.shadow_runs())
     }
 
-    /// The governing definition keeps its claims while another is in shadow, since its checks may depend on them.
+    /// The governing definition keeps its claims while another is in shadow, since its checks may
+    /// depend on them.
     pub(super) fn claims(&self) -> BTreeSet<Claim> {
         let mut claims = BTreeSet::from_iter(Claim::of(&self.definition));
         if let Some(shadow) = &self.shadow {
@@ -236,7 +238,8 @@ impl VipStatus {
         }
     }
 
-    /// Describes the checks whose health is the VIP's. If a negated check bears on that, it describes them all.
+    /// Describes the checks whose health is the VIP's. If a negated check bears on that, it
+    /// describes them all.
     fn blame_checks(&self) -> String {
         let unless_negated =
             |at: usize, negated: bool| self.runs[at].streak.verdict(false).filter(|_| !negated);

@@ -35,8 +35,8 @@ struct AddressChange {
 pub struct AddressManager {
     netlink: Netlink,
     network: SharedNetwork,
-    /// The metric that marks an address as this daemon's. The kernel stores it with the address, so it is there after
-    /// a crash, and on no address that somebody else added.
+    /// The metric that marks an address as this daemon's. The kernel stores it with the address, so
+    /// it is there after a crash, and on no address that somebody else added.
     mark: u32,
     /// Each with the time at which it stops being wanted, if that is known.
     wanted: BTreeMap<ManagedAddress, Option<Instant>>,
@@ -70,7 +70,8 @@ impl AddressManager {
         self.wanted.is_empty()
     }
 
-    /// Adds what is wanted and missing, and removes what is ours and not wanted. Returns what could not be done.
+    /// Adds what is wanted and missing, and removes what is ours and not wanted. Returns what could
+    /// not be done.
     pub async fn converge(&mut self) -> Vec<String> {
         let now = Instant::now();
         self.wanted
@@ -89,10 +90,10 @@ impl AddressManager {
             let AddressChange { link, address, .. } = &change;
             match self.make(&change).await {
                 Ok(()) => {
-                    tracing::debug!(%address, interface = link.name, action = verb, "managed an address")
+                    tracing::debug!(%address, interface = link.name, action = verb, "managed an address");
                 }
                 Err(error) => {
-                    errors.push(format!("cannot {verb} {address} on {}: {error}", link.name))
+                    errors.push(format!("cannot {verb} {address} on {}: {error}", link.name));
                 }
             }
         }

@@ -8,7 +8,8 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
-/// Makes the directory, and holds it against a second daemon until the result is dropped or the process ends.
+/// Makes the directory, and holds it against a second daemon until the result is dropped or the
+/// process ends.
 pub fn lock_directory(path: &Path) -> Result<File> {
     fs::create_dir_all(path).with_context(|| format!("cannot create {}", path.display()))?;
     lock(File::open(path), path)
@@ -50,5 +51,9 @@ pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
         path.parent()
             .map_or(Ok(()), |directory| File::open(directory)?.sync_all())
     };
-    write().inspect_err(|_| drop(fs::remove_file(&aside)))
+    let written = write();
+    if written.is_err() {
+        fs::remove_file(&aside).ok();
+    }
+    written
 }

@@ -1,7 +1,8 @@
 //! This machine: its interfaces and addresses, socket options, privileges, threads and files.
 //!
-//! A [`NetworkMonitor`] keeps the one [`SharedNetwork`] up to date, so that any thread can look at the host's links and
-//! addresses without a system call. [`Netlink`] asks about routes, and the [`AddressManager`] changes addresses.
+//! A [`NetworkMonitor`] keeps the one [`SharedNetwork`] up to date, so that any thread can look at
+//! the host's links and addresses without a system call. [`Netlink`] asks about routes, and the
+//! [`AddressManager`] changes addresses.
 
 mod addresses;
 mod files;

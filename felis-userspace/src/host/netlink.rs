@@ -52,6 +52,7 @@ impl Netlink {
         for link in links {
             apply(&mut fresh, Message::NewLink(link));
         }
+
         let mut addresses = self.handle.address().get().execute();
         while let Some(address) = addresses
             .try_next()
@@ -60,6 +61,7 @@ impl Netlink {
         {
             apply(&mut fresh, Message::NewAddress(address));
         }
+
         shared.change(|network| {
             std::mem::swap(&mut network.links, &mut fresh.links);
             std::mem::swap(&mut network.addresses, &mut fresh.addresses);
@@ -79,7 +81,8 @@ impl Netlink {
         let mut query = query.build();
         let mut attributes = self.ask(query.clone()).await?.attributes;
 
-        // That was the one path that the kernel chose. The route itself shows every path of several.
+        // That was the one path that the kernel chose. The route itself shows every path of
+        // several.
         query.header.flags |= RouteFlags::FibMatch;
         if let Some(route) = self.ask(query).await {
             let is_multipath =
@@ -100,7 +103,7 @@ impl Netlink {
                         .extend(paths.iter().map(|path| path.interface_index));
                 }
                 RouteAttribute::PrefSource(RouteAddress::Inet(address)) => {
-                    egress.source = source.or(Some(address.into()))
+                    egress.source = source.or(Some(address.into()));
                 }
                 RouteAttribute::PrefSource(RouteAddress::Inet6(address)) => {
                     egress.source = source.or(Some(address.into()));
@@ -131,7 +134,8 @@ pub struct NetworkMonitor {
 }
 
 impl NetworkMonitor {
-    /// Returns once `shared` is whole. It subscribes first, so nothing falls between the survey and the news.
+    /// Returns once `shared` is whole. It subscribes first, so nothing falls between the survey and
+    /// the news.
     pub async fn start(netlink: Netlink, shared: SharedNetwork) -> Result<Self> {
         let groups = [
             MulticastGroup::Link,
@@ -159,7 +163,8 @@ impl NetworkMonitor {
             while let Some(NetlinkPayload::InnerMessage(message)) = self.news.next().await {
                 self.shared.change(|network| apply(network, message));
             }
-            // The kernel has dropped news. What it still holds for this socket is older than the gap, so start afresh.
+            // The kernel has dropped news. What it still holds for this socket is older than the
+            // gap, so start afresh.
             self = loop {
                 match Self::start(self.netlink.clone(), self.shared.clone()).await {
                     Ok(fresh) => break fresh,
@@ -234,6 +239,7 @@ fn address(message: &AddressMessage) -> Option<AssignedAddress> {
             _ => {}
         }
     }
+
     let unusable = AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed;
     Some(AssignedAddress {
         link: message.header.index,

@@ -187,8 +187,8 @@ impl Network {
         ipv4.into_iter().chain(ipv6)
     }
 
-    /// A source for packets to `target` whose replies the filter does not drop. One on the target's subnet is best,
-    /// and then one on a real interface.
+    /// A source for packets to `target` whose replies the filter does not drop. One on the target's
+    /// subnet is best, and then one on a real interface.
     pub fn plain_source(&self, target: IpAddr) -> Option<IpAddr> {
         let candidates = |on_loopback: bool| {
             let links = self
@@ -279,7 +279,8 @@ impl SharedNetwork {
         self.0.subscribe()
     }
 
-    /// Says which prefixes are VIPs, so that none of their addresses is taken for a next hop or a probe's source.
+    /// Says which prefixes are VIPs, so that none of their addresses is taken for a next hop or a
+    /// probe's source.
     pub fn set_vips(&self, prefixes: impl Iterator<Item = IpNet>) {
         let mut vips: HashSet<_> = prefixes.collect();
         let lengths = vips.iter().map(IpNet::prefix_len).collect();

@@ -1,5 +1,5 @@
-//! Giving up what is no longer needed. Capabilities belong to a thread, and new threads inherit them, so this is
-//! done before any other thread that lasts is started.
+//! Giving up what is no longer needed. Capabilities belong to a thread, and new threads inherit
+//! them, so this is done before any other thread that lasts is started.
 
 use std::{io, path::Path};
 
@@ -23,7 +23,8 @@ pub fn reduce(needs: &Needs) -> io::Result<CapabilitySet> {
     // Before Linux 6.5, every bpf() call needs it where unprivileged BPF is off.
     keep.set(CapabilitySet::BPF, needs.filter);
 
-    // Root without CAP_DAC_OVERRIDE cannot open another user's private files, so see whether it has to.
+    // Root without CAP_DAC_OVERRIDE cannot open another user's private files, so see whether it has
+    // to.
     let held = thread::capabilities(None)?;
     thread::set_capabilities(
         None,
@@ -46,7 +47,8 @@ pub fn reduce(needs: &Needs) -> io::Result<CapabilitySet> {
     keep_only(keep)
 }
 
-/// Gives up every other capability of this thread for good, and passes none to the programs that it starts.
+/// Gives up every other capability of this thread for good, and passes none to the programs that it
+/// starts.
 pub fn keep_only(keep: CapabilitySet) -> io::Result<CapabilitySet> {
     let held = thread::capabilities(None)?;
     if held.effective.contains(CapabilitySet::SETPCAP) {
@@ -55,6 +57,7 @@ pub fn keep_only(keep: CapabilitySet) -> io::Result<CapabilitySet> {
             thread::remove_capability_from_bounding_set(unwanted).ok();
         }
     }
+
     // Without this, root would get everything back by starting a program.
     thread::set_no_new_privs(true)?;
     let kept = held.permitted & keep;
@@ -69,8 +72,8 @@ pub fn keep_only(keep: CapabilitySet) -> io::Result<CapabilitySet> {
     Ok(kept)
 }
 
-/// Raises the limits on descriptors and on locked memory, which BPF maps counted against before Linux 5.11.
-/// Returns the number of descriptors.
+/// Raises the limits on descriptors and on locked memory, which BPF maps counted against before
+/// Linux 5.11. Returns the number of descriptors.
 pub fn raise_limits() -> u64 {
     for resource in [Resource::Nofile, Resource::Memlock] {
         let maximum = getrlimit(resource).maximum;

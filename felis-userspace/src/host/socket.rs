@@ -49,6 +49,7 @@ pub fn set_md5_key(socket: &Socket, peer: IpAddr, secret: &[u8]) -> io::Result<(
         interface: u32,
         key: [u8; 80],
     }
+
     let mut key = [0; 80];
     key.get_mut(..secret.len())
         .ok_or(io::ErrorKind::InvalidInput)?
@@ -71,7 +72,8 @@ pub fn set_md5_key(socket: &Socket, peer: IpAddr, secret: &[u8]) -> io::Result<(
 
 fn set<T>(socket: &Socket, level: libc::c_int, name: libc::c_int, value: &T) -> io::Result<()> {
     let length = size_of::<T>().try_into().map_err(io::Error::other)?;
-    // SAFETY: the kernel reads `length` bytes, which is `value`; none of these options holds a pointer.
+    // SAFETY: the kernel reads `length` bytes, which is `value`; none of these options holds a
+    // pointer.
     let result = unsafe {
         libc::setsockopt(
             socket.as_raw_fd(),

@@ -13,12 +13,11 @@ pub fn ready() {
 }
 
 pub fn reloading() {
-    notify(
-        &[NotifyState::Reloading]
-            .into_iter()
-            .chain(NotifyState::monotonic_usec_now())
-            .collect::<Vec<_>>(),
-    );
+    let mut states = vec![NotifyState::Reloading];
+    if let Ok(now) = NotifyState::monotonic_usec_now() {
+        states.push(now);
+    }
+    notify(&states);
 }
 
 pub fn stopping() {

@@ -19,8 +19,8 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     std::thread::Builder::new()
         .name(name.into())
         .spawn(work)
-        .map(drop)
-        .context("cannot start a thread")
+        .context("cannot start a thread")?;
+    Ok(())
 }
 
 /// A thread that can be told to stop, and waited for.
@@ -56,8 +56,9 @@ impl Worker {
     }
 }
 
-/// Asks for short time slices. From Linux 6.12 on, this thread then runs as it wakes, rather than when a busy
-/// processor's slice is over, milliseconds later. It gets no more time than before, and needs no privilege.
+/// Asks for short time slices. From Linux 6.12 on, this thread then runs as it wakes, rather than
+/// when a busy processor's slice is over, milliseconds later. It gets no more time than before, and
+/// needs no privilege.
 pub fn wake_promptly() {
     const SHORTEST_SLICE_NS: u64 = 100_000;
     // An operator who has chosen another policy knows better.
@@ -65,6 +66,7 @@ pub fn wake_promptly() {
     if unsafe { libc::sched_getscheduler(0) } != libc::SCHED_OTHER {
         return;
     }
+
     let Ok(sched_nice) = rustix::process::getpriority_process(None) else {
         return;
     };
@@ -79,7 +81,9 @@ pub fn wake_promptly() {
         sched_deadline: 0,
         sched_period: 0,
     };
-    // SAFETY: the kernel only reads the structure, and takes a size of 0 for this, its first version.
+
+    // SAFETY: the kernel only reads the structure, and takes a size of 0 for this, its first
+    // version.
     if unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) } != 0 {
         tracing::debug!(error = %io::Error::last_os_error(), "cannot ask for short time slices");
     }

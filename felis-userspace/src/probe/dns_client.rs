@@ -14,8 +14,8 @@ use super::{
     prober::Attempt,
 };
 
-/// Asks over UDP and, if the reply is truncated, over TCP. A datagram that does not answer this very question is
-/// passed over (RFC 5452, section 9.1).
+/// Asks over UDP and, if the reply is truncated, over TCP. A datagram that does not answer this
+/// very question is passed over (RFC 5452, section 9.1).
 pub async fn exchange(
     server: SocketAddr,
     query: &Query,

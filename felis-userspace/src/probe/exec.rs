@@ -74,6 +74,7 @@ impl Exec {
             .stdout(input.try_clone()?)
             .stderr(input)
             .spawn()?;
+
         let id = child
             .id()
             .and_then(|id| Pid::from_raw(id.cast_signed()))
@@ -102,6 +103,7 @@ impl Exec {
                 Ok(count @ 1..) = pipe.read(&mut chunk) => output.push(&chunk[..count])?,
             }
         };
+
         // Not to the end of the pipe: something that the command left running may hold it open.
         while let Ok(count @ 1..) = rustix::io::read(&pipe, &mut chunk[..]) {
             output.push(&chunk[..count])?;

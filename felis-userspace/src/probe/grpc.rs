@@ -125,6 +125,7 @@ fn accept(
     if codes.contains(&code) {
         return Ok(code);
     }
+
     let expected: Vec<_> = codes.iter().map(|code| format!("{code:?}")).collect();
     let message = error
         .map(Status::message)
@@ -144,7 +145,9 @@ struct Scoped(Weak<Mutex<JoinSet<()>>>);
 impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Scoped {
     fn execute(&self, task: F) {
         if let Some(tasks) = self.0.upgrade() {
-            lock(&tasks).spawn(async { drop(task.await) });
+            lock(&tasks).spawn(async {
+                task.await;
+            });
         }
     }
 }

@@ -1,7 +1,8 @@
 //! This very program, started again to do what must not happen inside the daemon.
 //!
-//! A helper first gives up all that it has inherited. That is simpler and safer there than between `fork` and `exec`
-//! in a daemon with threads, and lets the daemon spawn without copying its memory.
+//! A helper first gives up all that it has inherited. That is simpler and safer there than between
+//! `fork` and `exec` in a daemon with threads, and lets the daemon spawn without copying its
+//! memory.
 
 use std::{ffi::OsString, io, os::unix::process::CommandExt, process::ExitCode};
 
@@ -18,7 +19,8 @@ pub const MARKER: &str = "--internal-helper";
 pub(super) const EXEC: &str = "exec";
 pub(super) const JQ: &str = "jq";
 
-/// In a process group of its own, and with none of the daemon's environment, where its secrets may be.
+/// In a process group of its own, and with none of the daemon's environment, where its secrets may
+/// be.
 pub(super) fn command(role: &str) -> tokio::process::Command {
     // Not the path that we were started by: an upgrade may have replaced that.
     let mut command = tokio::process::Command::new("/proc/self/exe");
@@ -61,6 +63,7 @@ fn disinherit() -> io::Result<()> {
     {
         nix::unistd::close(descriptor).ok();
     }
+
     // Programs that use select() break under the limit that the daemon has raised.
     let limit = getrlimit(Resource::Nofile);
     Ok(setrlimit(

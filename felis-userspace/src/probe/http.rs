@@ -48,7 +48,8 @@ pub(super) fn build(spec: Arc<config::Http>, cache: &mut BuildCache) -> Built {
 
 struct Connection {
     sender: http1::SendRequest<Empty<Bytes>>,
-    /// Moves the bytes, and never ends. It is polled only during a probe, so a timeout leaves nothing running.
+    /// Moves the bytes, and never ends. It is polled only during a probe, so a timeout leaves
+    /// nothing running.
     driver: BoxFuture<'static, ()>,
     retire_at: Instant,
     certificate_expiry: Option<u64>,
@@ -65,7 +66,8 @@ impl Prober for Http {
 }
 
 impl Http {
-    /// About how long a connection is kept. A new one looks up the host's name and sees its certificate again.
+    /// About how long a connection is kept. A new one looks up the host's name and sees its
+    /// certificate again.
     const CONNECTION_LIFE: Duration = Duration::from_mins(1);
 
     async fn fetch(&mut self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
@@ -141,6 +143,7 @@ async fn connect(
         attempt.doing = "waiting for the proxy's tunnel";
         Box::pin(tunnel(&mut stream, proxy, &spec.server)).await?;
     }
+
     let stream = TokioIo::new(tls::secure(tls, stream, attempt).await?);
     let handshake = http1::Builder::new()
         .title_case_headers(true)
@@ -153,6 +156,7 @@ async fn connect(
         driver.await.ok();
         std::future::pending::<()>().await;
     });
+
     // Uneven, so that connections that were made together are not all made again together.
     let retire_at = Instant::now() + Http::CONNECTION_LIFE.mul_f64(0.5 + fastrand::f64() / 2.0);
     Ok(Connection {
@@ -195,7 +199,8 @@ async fn drive<T>(driver: &mut BoxFuture<'static, ()>, work: impl Future<Output 
     .await
 }
 
-/// RFC 9110, section 9.3.6. In TLS the client speaks first, so nothing can follow the proxy's reply.
+/// RFC 9110, section 9.3.6. In TLS the client speaks first, so nothing can follow the proxy's
+/// reply.
 async fn tunnel(
     stream: &mut TcpStream,
     proxy: &Proxy,
@@ -222,6 +227,7 @@ async fn tunnel(
         {}
         Ok(())
     };
+
     exchange
         .await
         .map_err(|error| ProbeError::io("talk to the proxy", &error))?;
@@ -257,6 +263,7 @@ async fn search(spec: &Arc<config::Http>, body: &Bytes) -> Result<(), ProbeError
             Ok(())
         }
     }
+
     if body.len() <= 4096 || spec.text.is_none() && spec.regex.is_none() {
         return apply(spec, body);
     }

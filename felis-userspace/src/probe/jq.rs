@@ -1,5 +1,6 @@
-//! `response_jq`. A filter can loop or allocate without end, and cannot be interrupted, so it runs in a helper
-//! process with a memory limit, which is killed at the timeout and otherwise kept for the next.
+//! `response_jq`. A filter can loop or allocate without end, and cannot be interrupted, so it runs
+//! in a helper process with a memory limit, which is killed at the timeout and otherwise kept for
+//! the next.
 
 use std::{io, process::Stdio, sync::Mutex};
 
@@ -60,6 +61,7 @@ impl Workers {
         } else if !matches!(worker.replies.read_line(&mut reply).await, Ok(1..)) {
             return failed("`response_jq` ran out of memory or stack");
         }
+
         let mut idle = lock(&self.idle);
         if idle.len() < MOST_IDLE_WORKERS {
             idle.push(worker);

@@ -61,12 +61,13 @@ impl Compiler {
             // The parser recurses as deep as the filter is long.
             let thread = std::thread::Builder::new()
                 .stack_size(256 << 20)
-                .spawn(move || compile(&code).map(drop));
+                .spawn(move || compile(&code).and(Ok(())));
             thread.map_or_else(
                 |error| Err(error.to_string()),
                 |thread| thread.join().unwrap_or(Ok(())),
             )
         };
+
         result.map_err(|reason| Unbuildable {
             key: "response_jq",
             reason,
@@ -76,8 +77,8 @@ impl Compiler {
     }
 }
 
-/// The helper's side. A request is a line with two lengths, the filter, and the body. A reply is a line with what is
-/// wrong, or an empty one.
+/// The helper's side. A request is a line with two lengths, the filter, and the body. A reply is a
+/// line with what is wrong, or an empty one.
 pub(super) fn serve() -> io::Result<()> {
     for (resource, most) in [(Resource::Data, MOST_WORKER_BYTES), (Resource::Core, 0)] {
         setrlimit(
@@ -88,6 +89,7 @@ pub(super) fn serve() -> io::Result<()> {
             },
         )?;
     }
+
     // A filter that spins must not take the daemon's processor.
     rustix::process::nice(10)?;
     let mut input = io::stdin().lock();

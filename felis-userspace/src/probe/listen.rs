@@ -67,7 +67,8 @@ fn search(spec: &Listen, procfs: &Path) -> Result<Detail, ProbeError> {
                 .map_err(|error| ProbeError::io(format_args!("read {}", path.display()), &error))?,
         };
         let covers = |ip: &IpAddr| match (*ip, address.ip()) {
-            // The table does not say whether this wildcard takes IPv4 too. In our own namespace the kernel will.
+            // The table does not say whether this wildcard takes IPv4 too. In our own namespace the
+            // kernel will.
             (IpAddr::V6(Ipv6Addr::UNSPECIFIED), IpAddr::V4(_)) => {
                 pid.is_some() || has_dual_stack_wildcard(address.port(), transport).unwrap_or(true)
             }
@@ -79,6 +80,7 @@ fn search(spec: &Listen, procfs: &Path) -> Result<Detail, ProbeError> {
             return Ok(format!("bound to {}", SocketAddr::new(ip, address.port())).into());
         }
     }
+
     failed(format!(
         "no {} socket is bound to {address}",
         transport.as_str().to_uppercase()
@@ -90,7 +92,8 @@ fn bound_to(port: u16, transport: Transport, table: &Path) -> io::Result<Vec<IpA
     for line in BufReader::new(File::open(table)?).lines().skip(1) {
         match socket(&line?) {
             Some((local, state)) if state == waiting_state(transport) => {
-                if local.port() == port {
+                let is_wanted = local.port() == port;
+                if is_wanted {
                     addresses.push(local.ip());
                 }
             }
@@ -121,7 +124,8 @@ fn socket(line: &str) -> Option<(SocketAddr, u8)> {
     Some((local, u8::from_str_radix(state, 16).ok()?))
 }
 
-/// Asks `sock_diag`(7) whether a socket on `[::]:port` has `IPV6_V6ONLY` off. `None` if it cannot tell.
+/// Asks `sock_diag`(7) whether a socket on `[::]:port` has `IPV6_V6ONLY` off. `None` if it cannot
+/// tell.
 fn has_dual_stack_wildcard(port: u16, transport: Transport) -> Option<bool> {
     let query = InetRequest {
         family: AF_INET6,

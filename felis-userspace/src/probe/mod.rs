@@ -1,8 +1,14 @@
 //! Probes measure, and remember nothing but an open connection.
 //!
-//! Each type of check is one file with a `Prober`, and a function `build` that makes it. A [`ProbeBuilder`] wraps that
-//! in a [`Probe`], which adds the timeout and the address guard. The [`Scheduler`] runs each probe on its interval, and
-//! leaves [`ProbeResult`]s in a [`ResultQueue`] for the engine.
+//! Each type of check is one file with a `Prober`, and a function `build` that makes it. A
+//! [`ProbeBuilder`] wraps that in a [`Probe`], which adds the timeout and the address guard. The
+//! [`Scheduler`] runs each probe on its interval, and leaves [`ProbeResult`]s in a [`ResultQueue`]
+//! for the engine.
+
+#![allow(
+    clippy::unnecessary_wraps,
+    reason = "every `build` has the same signature"
+)]
 
 mod always;
 mod builder;

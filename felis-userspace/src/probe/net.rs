@@ -51,8 +51,8 @@ fn open(server: SocketAddr, kind: Type, attempt: &mut Attempt) -> io::Result<Soc
     Ok(socket)
 }
 
-/// Another source address, if the kernel would pick a VIP's. The reply to that would be dropped while the VIP is
-/// withdrawn, and the VIP could never recover.
+/// Another source address, if the kernel would pick a VIP's. The reply to that would be dropped
+/// while the VIP is withdrawn, and the VIP could never recover.
 fn source(server: SocketAddr, attempt: &mut Attempt) -> io::Result<Option<IpAddr>> {
     let network = &attempt.environment.network;
     if network.read(|network| network.is_local(server.ip())) {
@@ -62,12 +62,14 @@ fn source(server: SocketAddr, attempt: &mut Attempt) -> io::Result<Option<IpAddr
     let trial = Socket::new(Domain::for_address(server), Type::DGRAM, None)?;
     trial.connect(&server.into())?;
     let usual = trial.local_addr()?.as_socket().map(|local| local.ip());
-    Ok(network.read(|network| {
-        usual.filter(|usual| network.is_vip(*usual))?;
-        network.plain_source(server.ip()).or_else(|| {
-            attempt.doing =
-                "waiting for a reply to a VIP's address, the only source that this host has; see xdp.exempt";
-            None
-        })
-    }))
+    if !usual.is_some_and(|usual| network.read(|network| network.is_vip(usual))) {
+        return Ok(None);
+    }
+
+    let other = network.read(|network| network.plain_source(server.ip()));
+    if other.is_none() {
+        attempt.doing = "waiting for a reply to a VIP's address, the only source that this host \
+                         has; see xdp.exempt";
+    }
+    Ok(other)
 }

@@ -1,4 +1,5 @@
-//! `ping`: loss is within the ratio. The filter never drops an echo reply, so any source address will do.
+//! `ping`: loss is within the ratio. The filter never drops an echo reply, so any source address
+//! will do.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -26,7 +27,7 @@ impl Prober for Arc<Ping> {
         Box::pin(async {
             let target = resolve::first(&self.destination, self.source, attempt).await?;
             let trips = Echo::open(self, target)?
-                .volley(self, attempt.deadline)
+                .send_and_time(self, attempt.deadline)
                 .await?;
             let missing = usize::from(self.count) - trips.len();
             let loss = missing as f64 / f64::from(self.count);
@@ -78,24 +79,22 @@ impl Echo {
                 kind,
             ))
         };
+
         let [first, second] = if spec.prefer_raw {
             [Type::RAW, Type::DGRAM]
         } else {
             [Type::DGRAM, Type::RAW]
         };
-        let (socket, kind) = open(first).or_else(|_| open(second)).map_err(|error: std::io::Error| {
-            if error.kind() == std::io::ErrorKind::PermissionDenied {
-                ProbeError::Unmade("no ICMP socket is allowed; grant CAP_NET_RAW or widen net.ipv4.ping_group_range".into())
-            } else {
-                ProbeError::io("open an ICMP socket", &error)
-            }
-        })?;
+        let (socket, kind) = open(first)
+            .or_else(|_| open(second))
+            .map_err(|error| explain(&error))?;
         if let Some(source) = spec.source {
             let bound = socket.bind(&SocketAddr::new(source, 0).into());
             bound.map_err(|error| {
                 ProbeError::Failed(format!("cannot send from {source}: {error}"))
             })?;
         }
+
         let socket = socket
             .connect(&remote.into())
             .and_then(|()| UdpSocket::from_std(socket.into()));
@@ -111,7 +110,11 @@ impl Echo {
     }
 
     /// Returns the round-trip time of each request that was answered in time.
-    async fn volley(&self, spec: &Ping, deadline: Instant) -> Result<Vec<Duration>, ProbeError> {
+    async fn send_and_time(
+        &self,
+        spec: &Ping,
+        deadline: Instant,
+    ) -> Result<Vec<Duration>, ProbeError> {
         let started = Instant::now();
         let mut unanswered = Vec::<Option<Instant>>::new();
         let mut trips = Vec::new();
@@ -138,16 +141,15 @@ impl Echo {
                 )
                 .await
             {
-                let answered = received
-                    .ok()
-                    .and_then(|length| self.answered(&buffer[..length]));
-                let sent_at =
-                    answered.and_then(|sequence| unanswered.get_mut(usize::from(sequence))?.take());
-                trips.extend(
-                    sent_at
-                        .map(|at| at.elapsed())
-                        .filter(|trip| *trip <= spec.timeout),
-                );
+                if let Ok(length) = received
+                    && let Some(sequence) = self.answered(&buffer[..length])
+                    && let Some(sent_at) = unanswered
+                        .get_mut(usize::from(sequence))
+                        .and_then(Option::take)
+                    && sent_at.elapsed() <= spec.timeout
+                {
+                    trips.push(sent_at.elapsed());
+                }
             }
         }
         Ok(trips)
@@ -162,6 +164,7 @@ impl Echo {
             &self.token,
         ]
         .concat();
+
         // The kernel does this for every socket but a raw IPv4 one (RFC 1071).
         let words = packet
             .as_chunks()
@@ -189,4 +192,13 @@ impl Echo {
         let reply = if self.target.is_ipv4() { 0 } else { 129 };
         (*kind == reply && token == self.token).then(|| u16::from_be_bytes([*high, *low]))
     }
+}
+
+fn explain(open_error: &std::io::Error) -> ProbeError {
+    if open_error.kind() == std::io::ErrorKind::PermissionDenied {
+        let reason = "no ICMP socket is allowed; grant CAP_NET_RAW or widen \
+                      net.ipv4.ping_group_range";
+        return ProbeError::Unmade(reason.into());
+    }
+    ProbeError::io("open an ICMP socket", open_error)
 }

@@ -54,6 +54,7 @@ impl Packet {
         if !(OVERHEAD..=limits::REPLY_BYTES).contains(&size) {
             return Err("the reply is not RCON");
         }
+
         let Some((packet, rest)) = rest.split_at_checked(size) else {
             return Ok(None);
         };
@@ -126,17 +127,12 @@ struct RconConnection {
 
 impl RconConnection {
     async fn send(&mut self, id: i32, kind: i32, body: &str) -> Result<(), ProbeError> {
-        let sent = self
-            .stream
-            .write_all(
-                &Packet {
-                    id,
-                    kind,
-                    body: body.into(),
-                }
-                .encode(),
-            )
-            .await;
+        let packet = Packet {
+            id,
+            kind,
+            body: body.into(),
+        };
+        let sent = self.stream.write_all(&packet.encode()).await;
         sent.map_err(|error| ProbeError::io("send", &error))
     }
 
@@ -154,13 +150,8 @@ impl RconConnection {
                 }
                 None => {
                     self.received.reserve(8 << 10);
-                    if self
-                        .stream
-                        .read_buf(&mut self.received)
-                        .await
-                        .map_err(|error| ProbeError::io("receive", &error))?
-                        == 0
-                    {
+                    let read = self.stream.read_buf(&mut self.received).await;
+                    if read.map_err(|error| ProbeError::io("receive", &error))? == 0 {
                         return failed("the server closed the connection");
                     }
                 }

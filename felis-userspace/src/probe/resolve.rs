@@ -1,7 +1,8 @@
 //! Host names, looked up afresh for every connection.
 //!
-//! The C library's lookups cannot be cut off at the timeout, and may go out from a VIP's address. So hickory applies
-//! the rules of `/etc/hosts` and `/etc/resolv.conf`, and sends its questions through the probes' own sockets.
+//! The C library's lookups cannot be cut off at the timeout, and may go out from a VIP's address.
+//! So hickory applies the rules of `/etc/hosts` and `/etc/resolv.conf`, and sends its questions
+//! through the probes' own sockets.
 
 use std::{
     fs, future, io,
@@ -123,7 +124,8 @@ impl SystemFiles {
         Ok(Self { hosts, resolv_conf })
     }
 
-    /// As in the C library, `/etc/hosts` comes before any name server, and no search domain applies to it.
+    /// As in the C library, `/etc/hosts` comes before any name server, and no search domain applies
+    /// to it.
     fn listed_addresses(&self, name: &Name) -> Vec<IpAddr> {
         let mut addresses = Vec::new();
         for kind in [RecordType::A, RecordType::AAAA] {
@@ -168,7 +170,8 @@ fn resolver(
     builder.build()
 }
 
-/// Carries hickory's questions. Its own sockets would lose a link-local server's interface, and may send from a VIP.
+/// Carries hickory's questions. Its own sockets would lose a link-local server's interface, and may
+/// send from a VIP.
 #[derive(Clone)]
 struct Transport {
     servers: Arc<[SocketAddr]>,
@@ -198,8 +201,8 @@ impl Transport {
         }
     }
 
-    /// Any error sends hickory on to the next server. Each gets a share of the time that is left, so that a dead one
-    /// leaves some for the others.
+    /// Any error sends hickory on to the next server. Each gets a share of the time that is left,
+    /// so that a dead one leaves some for the others.
     async fn ask(mut self, ip: IpAddr, request: DnsRequest) -> Result<DnsResponse, NetError> {
         let query = request
             .queries

@@ -18,8 +18,8 @@ pub struct ProbeResult {
     pub askers: Vec<oneshot::Sender<Report>>,
 }
 
-/// Waking a thread costs more than most probes do. So a result that only repeats a settled verdict waits here for the
-/// engine's next look, and any other wakes the engine at once.
+/// Waking a thread costs more than most probes do. So a result that only repeats a settled verdict
+/// waits here for the engine's next look, and any other wakes the engine at once.
 pub struct ResultQueue {
     results: Mutex<Vec<ProbeResult>>,
     wake_engine: Box<dyn Fn() + Send + Sync>,

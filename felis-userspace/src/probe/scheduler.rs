@@ -1,4 +1,5 @@
-//! Runs each check on its interval: spread out, never overlapping itself, and not fooled by a pause of our own.
+//! Runs each check on its interval: spread out, never overlapping itself, and not fooled by a pause
+//! of our own.
 
 use std::{
     collections::HashMap,
@@ -29,7 +30,8 @@ use crate::{
 /// Waking this much later than asked means that this process was not running.
 const STALL: Duration = Duration::from_millis(250);
 
-/// Starts and stops checks from any thread. The probes themselves run on the runtime that it is given.
+/// Starts and stops checks from any thread. The probes themselves run on the runtime that it is
+/// given.
 pub struct Scheduler {
     runtime: Handle,
     context: Arc<TaskContext>,
@@ -86,8 +88,8 @@ impl Scheduler {
         })
     }
 
-    /// Says how many checks are about to start. A check with a long interval should not keep its VIP waiting for all
-    /// of it, and thousands should not all start at once.
+    /// Says how many checks are about to start. A check with a long interval should not keep its
+    /// VIP waiting for all of it, and thousands should not all start at once.
     pub fn expect(&mut self, checks: usize) {
         self.opening = Duration::from_micros(500).mul_f64(checks as f64);
     }
@@ -120,7 +122,8 @@ impl Scheduler {
         }
     }
 
-    /// Probes now or, if a probe is under way, right after it. `asker` is dropped if the check ends first.
+    /// Probes now or, if a probe is under way, right after it. `asker` is dropped if the check ends
+    /// first.
     pub fn ask(&self, id: CheckId, asker: oneshot::Sender<Report>) {
         let Some(RunningCheck { requests, .. }) = self.checks.get(&id) else {
             return;
@@ -134,8 +137,8 @@ impl Scheduler {
 
 /// Where in its interval the `number`th check has its turn, from 0 to 1.
 ///
-/// Waking a processor with cold caches costs more than a probe does, so a few checks share each turn. They are dealt
-/// out like cards, which gives the first few a turn each.
+/// Waking a processor with cold caches costs more than a probe does, so a few checks share each
+/// turn. They are dealt out like cards, which gives the first few a turn each.
 fn phase(number: u64) -> f64 {
     const HANDS: u64 = 8;
     const CHECKS_A_TURN: u64 = 5;
@@ -178,8 +181,8 @@ impl Task {
                 .await
                 .is_ok();
 
-            // After a pause every check is overdue. Each skips to its next turn, or all would go at once. It does so
-            // only once, or an overloaded host would never probe.
+            // After a pause every check is overdue. Each skips to its next turn, or all would go at
+            // once. It does so only once, or an overloaded host would never probe.
             let late = due.elapsed();
             let was_paused =
                 late > STALL || late > Duration::from_millis(2) && self.context.pauses() != pauses;

@@ -70,6 +70,7 @@ impl Configs {
                 })?
             }
         };
+
         let key = (tls.trust.clone(), protocol);
         if !self.0.contains_key(&key) {
             let config = config(&tls.trust, protocol).map_err(|reason| Unbuildable {
@@ -78,6 +79,7 @@ impl Configs {
             })?;
             self.0.insert(key.clone(), config.into());
         }
+
         Ok(Client {
             config: self.0[&key].clone(),
             name,
@@ -107,6 +109,7 @@ fn config(trust: &Trust, protocol: &str) -> Result<ClientConfig, String> {
             }
         }
     };
+
     let builder =
         ClientConfig::builder_with_provider(PROVIDER.clone()).with_safe_default_protocol_versions();
     let builder = builder.map_err(|error| error.to_string())?.dangerous();
@@ -134,14 +137,11 @@ pub async fn secure(
     let handshake =
         Box::pin(TlsConnector::from(client.config.clone()).connect(client.name.clone(), stream));
     let stream = handshake.await.map_err(|error| explain(&error, attempt))?;
-    let certificate = stream
-        .get_ref()
-        .1
-        .peer_certificates()
-        .and_then(<[_]>::first);
+    let (_, session) = stream.get_ref();
+    let certificate = session.peer_certificates().and_then(<[_]>::first);
     attempt.measurements.certificate_expiry = certificate
         .and_then(validity)
-        .map(|(_, until)| until.as_secs());
+        .map(|validity| validity.not_after.as_secs());
     Ok(Box::new(stream))
 }
 
@@ -173,17 +173,26 @@ fn explain(error: &io::Error, attempt: &mut Attempt) -> ProbeError {
     })
 }
 
-fn validity(certificate: &CertificateDer) -> Option<(UnixTime, UnixTime)> {
+struct Validity {
+    not_before: UnixTime,
+    not_after: UnixTime,
+}
+
+fn validity(certificate: &CertificateDer) -> Option<Validity> {
     let validity = x509_cert::Certificate::from_der(certificate)
         .ok()?
         .tbs_certificate
         .validity;
     let time = |time: x509_cert::time::Time| UnixTime::since_unix_epoch(time.to_unix_duration());
-    Some((time(validity.not_before), time(validity.not_after)))
+    Some(Validity {
+        not_before: time(validity.not_before),
+        not_after: time(validity.not_after),
+    })
 }
 
-/// The usual verification, and two things more: `tls_insecure`, and a server whose own certificate is in the CA file.
-/// webpki refuses that when it is marked as a CA, as `openssl req -x509` marks it.
+/// The usual verification, and two things more: `tls_insecure`, and a server whose own certificate
+/// is in the CA file. webpki refuses that when it is marked as a CA, as `openssl req -x509` marks
+/// it.
 #[derive(Debug)]
 struct Verifier {
     roots: Option<Arc<RootCertStore>>,
@@ -204,14 +213,15 @@ impl ServerCertVerifier for Verifier {
         };
         let parsed = ParsedCertificate::try_from(certificate)?;
         if self.listed.iter().any(|listed| listed == certificate) {
-            match validity(certificate).ok_or(CertificateError::BadEncoding)? {
-                (not_before, _) if time < not_before => {
-                    Err(CertificateError::NotValidYetContext { time, not_before })?
-                }
-                (_, not_after) if time > not_after => {
-                    Err(CertificateError::ExpiredContext { time, not_after })?
-                }
-                _ => {}
+            let Validity {
+                not_before,
+                not_after,
+            } = validity(certificate).ok_or(CertificateError::BadEncoding)?;
+            if time < not_before {
+                return Err(CertificateError::NotValidYetContext { time, not_before }.into());
+            }
+            if time > not_after {
+                return Err(CertificateError::ExpiredContext { time, not_after }.into());
             }
         } else {
             let algorithms = PROVIDER.signature_verification_algorithms.all;
@@ -250,8 +260,8 @@ impl ServerCertVerifier for Verifier {
 }
 
 impl Verifier {
-    /// With `tls_insecure` a signature proves nothing, and checking it would refuse certificates that webpki cannot
-    /// parse.
+    /// With `tls_insecure` a signature proves nothing, and checking it would refuse certificates
+    /// that webpki cannot parse.
     fn check_signature(
         &self,
         verify: impl FnOnce(

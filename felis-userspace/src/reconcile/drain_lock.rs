@@ -63,8 +63,8 @@ impl DrainLock {
         }
     }
 
-    /// Sets or lifts a VIP's lock or, without one, the node's. The disk comes first: a drain that a crash could undo
-    /// is not one to reboot on.
+    /// Sets or lifts a VIP's lock or, without one, the node's. The disk comes first: a drain that a
+    /// crash could undo is not one to reboot on.
     pub fn set(&self, vip: Option<Name>, drain: Option<Drain>) -> Result<()> {
         let _turn = lock(&self.turn);
         if let Some(vip) = &vip
@@ -95,8 +95,8 @@ impl DrainLock {
             .context("the lock is written")
     }
 
-    /// Moves the locks of the VIPs that a plan renames. No other lock changes until the guard is dropped, which must
-    /// not be before the engine knows the new names.
+    /// Moves the locks of the VIPs that a plan renames. No other lock changes until the guard is
+    /// dropped, which must not be before the engine knows the new names.
     pub(super) fn follow_renames(&self, plan: &Plan) -> Result<Option<MutexGuard<'_, ()>>> {
         if plan.renames().next().is_none() {
             return Ok(None);

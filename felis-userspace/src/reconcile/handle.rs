@@ -75,8 +75,8 @@ impl EngineHandle {
         answer
     }
 
-    /// Waits for the request, and then rests for as long as it took. The kernel makes a thread that has had more than
-    /// its share wait for a processor, and that must not happen to the engine's.
+    /// Waits for the request, and then rests for as long as it took. The kernel makes a thread that
+    /// has had more than its share wait for a processor, and that must not happen to the engine's.
     pub fn call_blocking(&self, request: EngineRequest) -> Result<()> {
         let took = self
             .call(request)

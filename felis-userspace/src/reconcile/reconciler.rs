@@ -64,8 +64,8 @@ impl Reconciler {
         self.running.as_deref()
     }
 
-    /// Makes `wanted` the configuration that runs, all of it or nothing, and fills in `report`. A dry run stops after
-    /// preparing.
+    /// Makes `wanted` the configuration that runs, all of it or nothing, and fills in `report`. A
+    /// dry run stops after preparing.
     pub fn apply(&mut self, wanted: Config, builder: &mut ProbeBuilder, report: &mut view::Reload) {
         match self.prepare(wanted, builder) {
             Err(error) => report.end_with(ReloadOutcome::Rejected, &error),
@@ -197,7 +197,8 @@ impl Reconciler {
             .send(EngineRequest::ExpectChecks(vips.new_checks()));
         self.running = Some(config);
 
-        // Every step is taken, whatever became of those before it. What has failed is tried again by its owner.
+        // Every step is taken, whatever became of those before it. What has failed is tried again
+        // by its owner.
         let mut errors = Vec::new();
         for step in plan.steps(&vips.priority_files, EngineHandle::BATCH) {
             targets.store.heartbeats.reload.beat();

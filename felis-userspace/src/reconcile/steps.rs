@@ -1,4 +1,5 @@
-//! The order in which a plan is carried out. There is no I/O here, so the simulation takes the very same steps.
+//! The order in which a plan is carried out. There is no I/O here, so the simulation takes the very
+//! same steps.
 
 use std::{collections::BTreeSet, path::PathBuf};
 
@@ -16,7 +17,8 @@ pub enum Step {
 }
 
 impl Plan {
-    /// `priority_files` are the lower-priority files that exist. No step has more than `batch` edits.
+    /// `priority_files` are the lower-priority files that exist. No step has more than `batch`
+    /// edits.
     pub fn steps(&self, priority_files: &BTreeSet<PathBuf>, batch: usize) -> Vec<Step> {
         let in_batches = |edits: Vec<Edit>| -> Vec<Step> {
             edits

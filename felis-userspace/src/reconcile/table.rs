@@ -1,5 +1,5 @@
-//! Keeps the filter's table in line with the VIPs and with the host's own addresses. Either may change at any time, and
-//! neither waits for the other's files.
+//! Keeps the filter's table in line with the VIPs and with the host's own addresses. Either may
+//! change at any time, and neither waits for the other's files.
 
 use std::sync::{Arc, Mutex};
 
@@ -110,14 +110,14 @@ impl TableKeeper {
         result
     }
 
-    fn switch(&self, stager: &mut Stager, staged: &Arc<Staged>) -> Result<()> {
+    fn switch(&self, stager: &mut Stager, table: &Arc<Staged>) -> Result<()> {
         self.engine
-            .call_blocking(EngineRequest::SwitchTable(staged.clone()))?;
-        for prefixes in staged.to_relabel().chunks(EngineHandle::BATCH) {
+            .call_blocking(EngineRequest::SwitchTable(table.clone()))?;
+        for prefixes in table.to_relabel().chunks(EngineHandle::BATCH) {
             self.engine
                 .call_blocking(EngineRequest::Relabel(prefixes.to_vec()))?;
         }
-        stager.retire(staged)
+        stager.retire(table)
     }
 
     fn note_fault(&self, fault: Option<String>) {
@@ -125,7 +125,7 @@ impl TableKeeper {
         match fault {
             _ if fault == before => {}
             Some(fault) => {
-                tracing::error!("the filter's table is out of date: {fault}; felis keeps trying")
+                tracing::error!("the filter's table is out of date: {fault}; felis keeps trying");
             }
             None => tracing::info!("the filter's table is up to date again"),
         }

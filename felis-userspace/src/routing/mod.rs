@@ -1,7 +1,8 @@
 //! What the routers hear.
 //!
-//! [`bgp`] announces the routes, and [`bfd`] notices a lost path sooner than BGP can. The two folders read alike: a
-//! `Session` is a state machine with no sockets or clock, and a `Speaker` drives all the sessions from one thread.
+//! [`bgp`] announces the routes, and [`bfd`] notices a lost path sooner than BGP can. The two
+//! folders read alike: a `Session` is a state machine with no sockets or clock, and a `Speaker`
+//! drives all the sessions from one thread.
 
 pub mod bfd;
 pub mod bgp;

@@ -20,7 +20,8 @@ pub struct Disk {
     listings: Vec<Listing>,
 }
 
-/// What changes when a file is edited, replaced, or reached through a symlink that is pointed elsewhere.
+/// What changes when a file is edited, replaced, or reached through a symlink that is pointed
+/// elsewhere.
 #[derive(PartialEq)]
 struct Signature {
     device: u64,
@@ -81,7 +82,8 @@ impl Inputs for Disk {
     }
 
     fn read(&mut self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-        /// Timestamps are this coarse. A second edit so soon after the first may leave them as they are.
+        /// Timestamps are this coarse. A second edit so soon after the first may leave them as they
+        /// are.
         const GRAIN: Duration = Duration::from_millis(20);
         let about = fs::metadata(path).ok();
         self.files
@@ -156,7 +158,8 @@ impl Glob {
         }
     }
 
-    /// As a shell would, it passes over hidden files, such as an editor's lock or a copy that is being written.
+    /// As a shell would, it passes over hidden files, such as an editor's lock or a copy that is
+    /// being written.
     fn expand(&self) -> io::Result<Vec<PathBuf>> {
         let in_folder = |error: io::Error, folder: &Path| {
             io::Error::other(format!("{}: {error}", folder.display()))

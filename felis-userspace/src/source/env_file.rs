@@ -1,6 +1,7 @@
 //! An `EnvironmentFile`, read as systemd reads it (systemd.exec(5)).
 //!
-//! A dotenv library would give other values: it expands `$NAME`, and ends a value at a space or a `#`.
+//! A dotenv library would give other values: it expands `$NAME`, and ends a value at a space or a
+//! `#`.
 
 use std::{collections::HashMap, iter::Peekable, str::Chars};
 

@@ -1,7 +1,8 @@
-//! Where the wanted configuration comes from. A source gives a whole snapshot or its errors, and applies nothing.
+//! Where the wanted configuration comes from. A source gives a whole snapshot or its errors, and
+//! applies nothing.
 //!
-//! [`FileSource`] reads the main file, the files that it includes and those that it names. It remembers what each
-//! looked like, and so can tell when reading again may give something else.
+//! [`FileSource`] reads the main file, the files that it includes and those that it names. It
+//! remembers what each looked like, and so can tell when reading again may give something else.
 
 mod disk;
 mod env_file;

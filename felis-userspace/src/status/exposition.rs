@@ -1,5 +1,5 @@
-//! Prometheus's text format, written straight from a snapshot. A registry would first copy every label of what may be
-//! a million series.
+//! Prometheus's text format, written straight from a snapshot. A registry would first copy every
+//! label of what may be a million series.
 
 use std::fmt::Write;
 
@@ -60,7 +60,7 @@ impl MetricFamily<'_> {
                 "_bucket",
                 &[labels, &[("le", bound)]].concat(),
                 count as f64,
-            )
+            );
         };
         for (bound, count) in Latency::BOUNDS.iter().zip(latency.buckets) {
             add_bucket(&bound.to_string(), count);
@@ -87,6 +87,7 @@ impl MetricFamily<'_> {
             }
             self.text.push('"');
         }
+
         if !labels.is_empty() {
             self.text.push('}');
         }

@@ -34,8 +34,8 @@ impl Heartbeats {
         complaints.collect()
     }
 
-    /// Whether routes still follow the checks. A restart costs every route, so the watchdog waits for this to fail:
-    /// it would not cure a file system that hangs.
+    /// Whether routes still follow the checks. A restart costs every route, so the watchdog waits
+    /// for this to fail: it would not cure a file system that hangs.
     pub fn are_routes_maintained(&self) -> bool {
         [&self.engine, &self.probes, &self.routing]
             .iter()

@@ -1,4 +1,5 @@
-//! `/metrics`. Every series is made afresh from a snapshot, so a VIP that is gone leaves none behind.
+//! `/metrics`. Every series is made afresh from a snapshot, so a VIP that is gone leaves none
+//! behind.
 
 use std::sync::Arc;
 

@@ -1,7 +1,8 @@
 //! What every reader sees.
 //!
-//! Each part of the daemon posts its state to the [`StatusStore`], and its news to [`Events`]. Readers never wait for
-//! those parts: [`snapshot`] turns the store into the JSON types of [`view`], and [`metrics`] into Prometheus's text.
+//! Each part of the daemon posts its state to the [`StatusStore`], and its news to [`Events`].
+//! Readers never wait for those parts: [`snapshot`] turns the store into the JSON types of
+//! [`view`], and [`metrics`] into Prometheus's text.
 
 mod events;
 mod exposition;

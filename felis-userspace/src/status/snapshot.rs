@@ -234,9 +234,7 @@ fn peer(feed: &NeighborFeed) -> view::Peer {
 }
 
 fn negotiated(session: &Negotiated) -> view::Negotiated {
-    let families = Family::BOTH
-        .into_iter()
-        .filter(|family| session.families[*family]);
+    let families = session.families.selected();
     let capabilities = session
         .capabilities
         .iter()

@@ -1,4 +1,5 @@
-//! Where every part of the daemon posts its state, and where readers take snapshots without waiting on any of them.
+//! Where every part of the daemon posts its state, and where readers take snapshots without waiting
+//! on any of them.
 
 use std::{
     collections::BTreeMap,
@@ -60,7 +61,8 @@ pub struct StatusStore {
     pub network: SharedNetwork,
     pub events: Arc<Events>,
     pub heartbeats: Heartbeats,
-    /// The engine posts the VIPs that have changed, and `None` for those that are gone. Readers fold them in.
+    /// The engine posts the VIPs that have changed, and `None` for those that are gone. Readers
+    /// fold them in.
     pub changed_vips: Mailbox<Name, Option<Arc<VipStatus>>>,
     vips: Mutex<BTreeMap<Name, Arc<VipStatus>>>,
     pub config: Mutex<view::Config>,

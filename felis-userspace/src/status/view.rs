@@ -1,4 +1,5 @@
-//! The JSON of the API, which the commands read too. These names are a promise: add, and never rename.
+//! The JSON of the API, which the commands read too. These names are a promise: add, and never
+//! rename.
 
 use std::{
     collections::HashSet,

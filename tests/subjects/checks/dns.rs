@@ -8,7 +8,8 @@ use super::{expect, site};
 use crate::{HEAD, start};
 
 fn dnsmasq(host: &Host, records: &str) -> Process {
-    let usual = "dnsmasq -d --no-resolv --no-hosts --conf-file=/dev/null --local=/example/ --bind-dynamic --listen-address=127.0.0.1";
+    let usual = "dnsmasq -d --no-resolv --no-hosts --conf-file=/dev/null --local=/example/ \
+                 --bind-dynamic --listen-address=127.0.0.1";
     let dnsmasq = host.start("dnsmasq", &format!("{usual} {records}"));
     host.wait_for_port("127.0.0.1:53");
     dnsmasq
@@ -44,6 +45,7 @@ fn dns_against_dnsmasq_and_a_server_that_answers_another_question_first() {
         query[3] = 2;
         liar.send_to(&query[..length], client).unwrap();
     });
+
     expect(
         &site.edge,
         "10s",
@@ -99,6 +101,7 @@ fn host_names_are_looked_up_again() {
     );
     felis.wait_for_state("web", "announced");
     drop(first);
+
     let _second = dnsmasq(&site.edge, "--host-record=app.example,2001:db8::1");
     wait_eq(
         || felis.vip("web")["checks"][0]["last_detail"].clone(),

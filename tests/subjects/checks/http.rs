@@ -29,15 +29,9 @@ fn nginx(host: &Host) -> Process {
 }
 
 #[test]
-fn http_against_nginx_and_through_a_proxy() {
+fn http_against_nginx() {
     let site = site();
     let _nginx = nginx(&site.edge);
-    site.edge.write(
-        "proxy.conf",
-        "Port 3128\nBasicAuth probe pa55\nLogLevel Critical\n",
-    );
-    let _proxy = site.edge.start("proxy", "tinyproxy -d -c proxy.conf");
-    site.edge.wait_for_port("127.0.0.1:3128");
     let json = "url = 'http://web.example:8080/json'";
     let tls = "url = 'https://web.example/echo', tls_ca_cert = 'ca.pem'";
     expect(
@@ -73,7 +67,8 @@ fn http_against_nginx_and_through_a_proxy() {
             (
                 "http",
                 &format!(
-                    "{json}, response_text = '\"ok\"', response_regex = 'lag.: \\d', response_jq = '.lag < 5'"
+                    "{json}, response_text = '\"ok\"', response_regex = 'lag.: \\d', \
+                     response_jq = '.lag < 5'"
                 ),
                 "pass",
             ),
@@ -96,7 +91,8 @@ fn http_against_nginx_and_through_a_proxy() {
             (
                 "http",
                 &format!(
-                    "{tls}, headers = {{ X-Token = '%{{SECRET}}' }}, response_text = 'GET s3cret  web.example'"
+                    "{tls}, headers = {{ X-Token = '%{{SECRET}}' }}, \
+                     response_text = 'GET s3cret  web.example'"
                 ),
                 "pass",
             ),
@@ -105,6 +101,19 @@ fn http_against_nginx_and_through_a_proxy() {
                 "url = 'http://a:b@web.example:8080/echo?c d', response_text = 'Basic YTpi  c%20d'",
                 "pass",
             ),
+        ],
+    );
+}
+
+#[test]
+fn https_says_what_is_wrong_with_a_certificate() {
+    let site = site();
+    let _nginx = nginx(&site.edge);
+    let tls = "url = 'https://web.example/echo', tls_ca_cert = 'ca.pem'";
+    expect(
+        &site.edge,
+        "10s",
+        &[
             (
                 "http",
                 "url = 'https://web.example/echo'",
@@ -135,9 +144,30 @@ fn http_against_nginx_and_through_a_proxy() {
                 &format!("{tls}, port = 8080"),
                 "fail: the server does not speak TLS",
             ),
+        ],
+    );
+}
+
+#[test]
+fn http_through_a_proxy() {
+    let site = site();
+    let _nginx = nginx(&site.edge);
+    site.edge.write(
+        "proxy.conf",
+        "Port 3128\nBasicAuth probe pa55\nLogLevel Critical\n",
+    );
+    let _proxy = site.edge.start("proxy", "tinyproxy -d -c proxy.conf");
+    site.edge.wait_for_port("127.0.0.1:3128");
+
+    let tls = "url = 'https://web.example/echo', tls_ca_cert = 'ca.pem'";
+    expect(
+        &site.edge,
+        "10s",
+        &[
             (
                 "http",
-                "url = 'http://127.0.0.1/', proxy = 'http://probe:pa55@127.0.0.1:3128', response_text = 'edge'",
+                "url = 'http://127.0.0.1/', proxy = 'http://probe:pa55@127.0.0.1:3128', \
+                 response_text = 'edge'",
                 "pass",
             ),
             (
@@ -166,7 +196,8 @@ fn kept_connections_are_reused_or_replaced_and_a_new_ca_file_is_picked_up() {
     site.edge.run("cp own.pem trusted.pem");
     let vip = |name, number, keys| {
         let check = format!(
-            "type = 'http', interval = '500ms', timeout = '490ms', detailed_metrics = true, http = {{ keep_alive = true, {keys} }}"
+            "type = 'http', interval = '500ms', timeout = '490ms', detailed_metrics = true, \
+             http = {{ keep_alive = true, {keys} }}"
         );
         format!(
             "[[vips]]\nname = '{name}'\nprefix = '{}'\ncheck = {{ {check} }}\n",
@@ -217,6 +248,7 @@ fn a_hostile_server_or_filter_costs_one_failed_check() {
             }
         })
     };
+
     let _servers = [
         serve(81, "HTTP/1.1 200 OK\r\nX: ", b"x", 20),
         serve(82, "HTTP/1.1 200 OK\r\n\r\n", b"x", 20),
@@ -234,6 +266,7 @@ fn a_hostile_server_or_filter_costs_one_failed_check() {
             9000,
         ),
     ];
+
     expect(
         &site.edge,
         "2s",
@@ -272,6 +305,7 @@ fn a_hostile_server_or_filter_costs_one_failed_check() {
             ("http", "", "pass"),
         ],
     );
+
     expect(
         &site.edge,
         "25s",

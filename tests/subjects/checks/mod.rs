@@ -25,12 +25,14 @@ fn expect(host: &Host, timeout: &str, cases: &[(&str, &str, &str)]) {
         )
         .unwrap();
     }
+
     Felis::configure(host, &config);
     let mut command = host.command(binary());
     command
         .args(["check", "--config", "felis.toml", "--format", "json"])
         .env("SECRET", "s3cret")
         .env("http_proxy", "http://127.0.0.1:1");
+
     let ran = Finished::of(&mut command);
     let report: serde_json::Value =
         serde_json::from_str(&ran.text).unwrap_or_else(|_| panic!("{}", ran.text));
@@ -49,6 +51,7 @@ fn expect(host: &Host, timeout: &str, cases: &[(&str, &str, &str)]) {
             .unwrap();
         }
     }
+
     assert!(wrong.is_empty(), "{wrong}");
     assert_eq!(
         ran.code == 0,
@@ -77,9 +80,14 @@ fn certificates(host: &Host) {
         "openssl req -x509 -key key.pem -out own.pem {name}"
     ));
     host.write("index.txt", "");
-    host.write("ca.cnf", "[ca]\ndefault_ca=c\n[c]\ndatabase=index.txt\nunique_subject=no\nrand_serial=yes\npolicy=p\ncopy_extensions=copy\n[p]\nCN=supplied\n");
+    host.write(
+        "ca.cnf",
+        "[ca]\ndefault_ca=c\n[c]\ndatabase=index.txt\nunique_subject=no\nrand_serial=yes\n\
+         policy=p\ncopy_extensions=copy\n[p]\nCN=supplied\n",
+    );
     for (file, until) in [("good", "20991231000000Z"), ("expired", "20200102030405Z")] {
-        let signing = "ca -batch -notext -config ca.cnf -md sha256 -outdir . -cert ca.pem -keyfile ca.key -in request.pem";
+        let signing = "ca -batch -notext -config ca.cnf -md sha256 -outdir . \
+                       -cert ca.pem -keyfile ca.key -in request.pem";
         host.run(&format!(
             "openssl {signing} -startdate 20200101000000Z -enddate {until} -out {file}.pem"
         ));
@@ -98,6 +106,7 @@ fn a_withdrawn_vip_recovers_where_the_kernel_would_send_from_it() {
         site.edge
             .run(&format!("ip route add {subnet} dev eth0 src {vip}"));
     }
+
     let checks = [("a", "192.0.2.1"), ("b", "2001:db8::1")].map(|(name, host)| {
         format!("{{ name = '{name}', type = 'http', timeout = '900ms', http.host = '{host}' }}")
     });
@@ -113,13 +122,16 @@ fn a_withdrawn_vip_recovers_where_the_kernel_would_send_from_it() {
 #[test]
 fn check_prints_each_result_and_the_verdict_of_the_policy() {
     let site = site();
-    let checks = "[{ name = 'web', type = 'http', timeout = '900ms' }, { name = 'maintenance', type = 'tcp', tcp.port = 1 }]";
+    let checks = "[{ name = 'web', type = 'http', timeout = '900ms' }, \
+                  { name = 'maintenance', type = 'tcp', tcp.port = 1 }]";
     Felis::configure(
         &site.edge,
         &format!(
-            "{HEAD}[[vips]]\nname = 'v'\nprefix = '198.18.0.1'\nchecks = {checks}\nchecks_policy = 'web && !maintenance'"
+            "{HEAD}[[vips]]\nname = 'v'\nprefix = '198.18.0.1'\nchecks = {checks}\n\
+             checks_policy = 'web && !maintenance'"
         ),
     );
+
     let ran = cli(&site.edge, "check --config felis.toml");
     ran.expect(0, "v    (verdict)    healthy");
     assert_has(&ran.text, "v    maintenance  fail");

@@ -16,7 +16,8 @@ fn grpc_against_etcd() {
     certificates(&site.edge);
     let urls = "http://0.0.0.0:2379,https://0.0.0.0:2381";
     let line = format!(
-        "etcd --listen-client-urls {urls} --advertise-client-urls {urls} --cert-file good.pem --key-file key.pem"
+        "etcd --listen-client-urls {urls} --advertise-client-urls {urls} --cert-file good.pem \
+         --key-file key.pem"
     );
     let etcd = site.edge.start("etcd", &line);
     wait_until("etcd", || {
@@ -54,12 +55,14 @@ fn grpc_against_etcd() {
             ),
             (
                 "grpc",
-                "port = 2379, method = 'etcdserverpb.KV/Range', ok_codes = ['OK', 'INVALID_ARGUMENT']",
+                "port = 2379, method = 'etcdserverpb.KV/Range', ok_codes = ['OK', \
+                 'INVALID_ARGUMENT']",
                 "pass",
             ),
             (
                 "grpc",
-                "port = 80, method = 'a.B/C', ok_codes = ['Unknown', 'Unavailable', 'Internal', 'Canceled']",
+                "port = 80, method = 'a.B/C', ok_codes = ['Unknown', 'Unavailable', 'Internal', \
+                 'Canceled']",
                 "fail: no ",
             ),
         ],
@@ -82,14 +85,17 @@ fn tcp_udp_ping_listen_and_always() {
         .and(only_ipv6.bind(&any.into()))
         .and(only_ipv6.listen(1))
         .unwrap();
+
     let _there = site
         .router
         .enter(|| UdpSocket::bind("0.0.0.0:700"))
         .unwrap();
     let process = site.router.start("sleep", "sleep 600");
-    site.router.write("half.nft", "table ip t { chain c { type filter hook input priority 0; ip saddr 192.0.2.3 icmp sequence { 1, 3 } drop; }; }");
+    site.router.write("half.nft", "table ip t \
+                                   { chain c { type filter hook input priority 0; ip saddr 192.0.2.3 icmp sequence { 1, 3 } drop; }; }");
     site.router.run("nft -f half.nft");
     site.edge.run("ip address add 192.0.2.3/24 dev eth0");
+
     let lossy = "dst_ip = '192.0.2.1', src_ip = '192.0.2.3', count = 4, interval = '10ms'";
     for groups in ["1 0", "0 0"] {
         site.edge.sysctl("ipv4/ping_group_range", groups);
@@ -167,6 +173,7 @@ fn rcon_logs_in_and_matches_a_reply_in_several_packets() {
             .write_all(&[&head, body.as_bytes(), &[0, 0]].concat())
             .ok();
     }
+
     let site = site();
     let _server = Service::custom(&site.edge, 25575, |mut stream| {
         let mut head = [0; 12];
@@ -193,6 +200,7 @@ fn rcon_logs_in_and_matches_a_reply_in_several_packets() {
             }
         }
     });
+
     expect(
         &site.edge,
         "10s",
@@ -239,7 +247,8 @@ fn exec_inherits_nothing_and_leaves_nothing() {
             (
                 "exec",
                 &sh(
-                    "echo $(grep -E 'Cap(Eff|Prm|Amb)' /proc/$$/status | cut -f2 | sort -u) $(ls /proc/self/fd)",
+                    "echo $(grep -E 'Cap(Eff|Prm|Amb)' /proc/$$/status | cut -f2 | sort -u) $(ls \
+                     /proc/self/fd)",
                 ),
                 "pass: 0000000000000000 0 1 2 3",
             ),
@@ -272,7 +281,8 @@ fn exec_inherits_nothing_and_leaves_nothing() {
 
     let check = |script| {
         format!(
-            "{{ name = '{}', type = 'exec', interval = '300ms', timeout = '250ms', exec = {{ {} }} }}",
+            "{{ name = '{}', type = 'exec', interval = '300ms', timeout = '250ms', \
+             exec = {{ {} }} }}",
             str::len(script),
             sh(script)
         )

@@ -64,6 +64,7 @@ fn load(file: &Path) -> Config {
             .variables
             .insert(name.into(), format!("value-of-{name}"));
     }
+
     inputs.variables.insert("ASN".into(), "65001".into());
     inputs
         .variables
@@ -71,6 +72,7 @@ fn load(file: &Path) -> Config {
     for path in [file, &folder.join("ca.pem")] {
         inputs.files.insert(path.into(), fs::read(path).unwrap());
     }
+
     let context = Context {
         inputs: &mut inputs,
         format: None,
@@ -112,6 +114,7 @@ impl Description<'_> {
             .note("asn", router.asn.0)
             .note("id", router.id)
             .note("addresses", (router.local_ipv4, router.local_ipv6));
+
         let timeouts = api.timeouts;
         self.within("api")
             .note("listen", api.listen)
@@ -127,6 +130,7 @@ impl Description<'_> {
                     timeouts.idle,
                 ],
             );
+
         self.note(
             "logging",
             [
@@ -167,6 +171,7 @@ impl Description<'_> {
                         .map(|bfd| (bfd.port, bfd.transmit, bfd.receive, bfd.multiplier)),
                 );
         }
+
         self.note("vips", words(config.vips.keys()));
         for vip in config.vips.values() {
             self.within(&format!("vip {}", vip.name)).vip(vip);
@@ -193,6 +198,7 @@ impl Description<'_> {
                 (policy.fail_action.as_str(), policy.drop_after),
             )
             .note("lower priority file", &policy.lower_priority_file);
+
         self.route("normal route", &policy.normal);
         self.route("lower route", &policy.lower);
         self.route("drained route", &policy.drained);
@@ -226,6 +232,7 @@ impl Description<'_> {
                     .as_ref()
                     .map(|guard| (&*guard.prefixes, words(&guard.interface))),
             );
+
         let pattern =
             |pattern: &Option<Pattern>| pattern.as_ref().map(|pattern| pattern.as_str().to_owned());
         match &check.spec {

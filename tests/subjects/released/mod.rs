@@ -1,8 +1,9 @@
 //! What each release offered, and what its stored files meant, must hold in every later build.
 //!
-//! `tests/released` has a folder for each release. Its `.txt` files are records, one fact a line. A build passes if
-//! every recorded fact is still true, so it may add and may not take away. To record a release, make its folder with
-//! the fixtures in it, and run these tests with `FELIS_RECORD` set to the folder's name.
+//! `tests/released` has a folder for each release. Its `.txt` files are records, one fact a line. A
+//! build passes if every recorded fact is still true, so it may add and may not take away. To
+//! record a release, make its folder with the fixtures in it, and run these tests with
+//! `FELIS_RECORD` set to the folder's name.
 
 mod meaning;
 mod offer;

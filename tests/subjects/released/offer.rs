@@ -82,6 +82,7 @@ fn every_released_config_key_is_there_and_none_has_become_required() {
             facts.insert(path);
         }
     }
+
     let schema = cli(&Lab::new().host("host"), "schema").text;
     let mut facts = Facts::new();
     describe_key("", &serde_json::from_str(&schema).unwrap(), &mut facts);
@@ -199,10 +200,14 @@ impl BusyNode {
     fn config(more: &str) -> String {
         let node =
             "logging.format = 'json'\napi.token = 'token'\nxdp.interfaces = ['eth0', 'br0']\n";
-        let neighbors = "bfd.enabled = true\n[[bgp.neighbors]]\nname = 'shut'\naddress = '2001:db8::1'\npeer_asn = 1\nport = 1\n";
-        let detailed = "[[vips]]\nname = 'detailed'\nprefix = '198.51.100.1'\nchecks = [\
-            { type = 'http', timeout = '900ms', detailed_metrics = true, http = { host = '127.0.0.1', proto = 'https', tls_insecure = true } }, \
-            { type = 'ping', timeout = '900ms', detailed_metrics = true, ping.dst_ip = '192.0.2.1' }]\n";
+        let neighbors = "bfd.enabled = true\n[[bgp.neighbors]]\nname = 'shut'\n\
+                         address = '2001:db8::1'\npeer_asn = 1\nport = 1\n";
+        let detailed = "[[vips]]\nname = 'detailed'\nprefix = '198.51.100.1'\n\
+                        checks = \
+                        [{ type = 'http', timeout = '900ms', detailed_metrics = true, \
+                        http = { host = '127.0.0.1', proto = 'https', tls_insecure = true } }, \
+                        { type = 'ping', timeout = '900ms', detailed_metrics = true, \
+                        ping.dst_ip = '192.0.2.1' }]\n";
         let others =
             Site::vip("down", "198.51.100.2") + &Site::constant_vip("drained", "198.51.100.3");
         format!("{node}{HEAD}{neighbors}{detailed}{others}{more}")
@@ -212,7 +217,10 @@ impl BusyNode {
         let site = Site::new();
         site.service.fail("/down");
         site.edge.run("ip link add br0 type bridge");
-        site.edge.run("openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out own.pem -subj /CN=lab");
+        site.edge.run(
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout \
+             key.pem -out own.pem -subj /CN=lab",
+        );
         let tls = site.edge.start(
             "tls",
             "openssl s_server -accept 443 -key key.pem -cert own.pem -www",
@@ -229,7 +237,7 @@ impl BusyNode {
         let wait_for_bfd = |state: &str| {
             wait_until("BFD", || {
                 felis.status()["peers"][1]["bfd"]["state"] == state
-            })
+            });
         };
         wait_for_bfd("up");
         bird.process.signal(Signal::STOP);
@@ -300,6 +308,7 @@ impl BusyNode {
                 &mut facts,
             );
         }
+
         let status = self.felis.cli("status --format json").text;
         describe_json(
             "felis status ",
@@ -313,6 +322,7 @@ impl BusyNode {
                 &mut facts,
             );
         }
+
         let log = self.felis.process.log();
         let transition = log
             .lines()

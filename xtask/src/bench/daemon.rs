@@ -24,7 +24,8 @@ pub fn spin_until(what: &str, look: impl Fn() -> bool) {
     }
 }
 
-/// Breaks these VIPs' services, and returns for each the time from its failing reply to its withdrawal's arrival.
+/// Breaks these VIPs' services, and returns for each the time from its failing reply to its
+/// withdrawal's arrival.
 pub fn reactions(site: &Site, observer: &Observer, vips: std::ops::Range<u32>) -> Vec<f64> {
     wait_until("the routes", || {
         vips.clone()
@@ -34,6 +35,7 @@ pub fn reactions(site: &Site, observer: &Observer, vips: std::ops::Range<u32>) -
     for n in vips.clone() {
         site.service.fail(&format!("/v{n}"));
     }
+
     let times = vips.map(|n| {
         let withdrawn_at = wait_for("a withdrawal", || {
             observer
@@ -79,13 +81,10 @@ pub fn beside_peers(felis: &Path, healthchecker: &Path, report: &mut Report) {
                 .map(Usage::of)
                 .collect::<Vec<_>>()
         };
-        let read = || {
-            (
-                usage().iter().map(|usage| usage.cpu).sum::<Duration>(),
-                site.service.requests("/v").len(),
-            )
-        };
-        let before = read();
+        let cpu = || usage().iter().map(|usage| usage.cpu).sum::<Duration>();
+        let checks = || site.service.requests("/v").len();
+        let cpu_before = cpu();
+        let checks_before = checks();
         for n in round * 5..round * 5 + 5 {
             report.add(
                 "Failing reply to withdrawal, 100 VIPs",
@@ -100,15 +99,13 @@ pub fn beside_peers(felis: &Path, healthchecker: &Path, report: &mut Report) {
                 .unwrap_or_default();
             report.add("Memory (PSS), 100 VIPs", "MB", name, memory as f64 / 1e6);
         }
-        wait_until("500 checks", || {
-            site.service.requests("/v").len() >= before.1 + 500
-        });
-        let after = read();
+        wait_until("500 checks", || checks() >= checks_before + 500);
+        let cpu_used = cpu().saturating_sub(cpu_before);
         report.add(
             "CPU an HTTP check, 100 VIPs",
             "ms",
             name,
-            milliseconds(after.0.saturating_sub(before.0)) / (after.1 - before.1) as f64,
+            milliseconds(cpu_used) / (checks() - checks_before) as f64,
         );
     }
 }
@@ -123,7 +120,8 @@ pub fn bfd(binary: &Path, report: &mut Report) {
         "",
         protocol,
     );
-    let keys = "bfd = { enabled = true, desired_minimum_tx_interval = '50ms', required_minimum_receive = '50ms' }\n";
+    let keys = "bfd = \
+                { enabled = true, desired_minimum_tx_interval = '50ms', required_minimum_receive = '50ms' }\n";
     let felis = Felis::start(
         &site.edge,
         binary,
@@ -133,6 +131,7 @@ pub fn bfd(binary: &Path, report: &mut Report) {
             Site::constant_vip("web", "198.51.100.10")
         ),
     );
+
     site.edge.write(
         "cut.nft",
         "table inet cut { chain out { type filter hook output priority 0; oifname eth0 drop; }; }",
@@ -146,7 +145,7 @@ pub fn bfd(binary: &Path, report: &mut Report) {
         if is_frozen {
             felis.process.signal(Signal::STOP);
         } else {
-            drop(site.edge.run("nft -f cut.nft"));
+            site.edge.run("nft -f cut.nft");
         }
         spin_until("BFD to take the routes", || bird.count("edge") == 0);
         let subject = if is_frozen {

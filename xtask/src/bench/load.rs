@@ -24,6 +24,11 @@ pub fn run(binary: &Path, report: &mut Report) {
     reaction(binary, report);
 }
 
+struct PassCount {
+    at: Instant,
+    passes: f64,
+}
+
 fn throughput(binary: &Path, check: &str, name: &str, report: &mut Report) {
     let site = Site::new();
     let _servers = servers::start(&site);
@@ -35,6 +40,7 @@ fn throughput(binary: &Path, check: &str, name: &str, report: &mut Report) {
             vips(0..10_000, check, "")
         ),
     );
+
     let felis = Felis::launch(
         &site.edge,
         binary,
@@ -47,20 +53,22 @@ fn throughput(binary: &Path, check: &str, name: &str, report: &mut Report) {
         || felis.http("GET /status?limit=0").json()["totals"]["announced"].clone(),
         10_000,
     );
-    // Each scrape reads the counts at its start, so the time from one start to the next is the window.
+
+    // Each scrape reads the counts at its start, so the time from one start to the next is the
+    // window.
     let read = || {
         let at = Instant::now();
         let page = felis.http("GET /metrics").body;
         let passes = page
             .lines()
             .filter(|line| line.starts_with("felis_check_total") && line.contains("\"pass\""));
-        (
+        let passes = passes.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
+        PassCount {
             at,
-            passes
-                .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
-                .sum::<f64>(),
-        )
+            passes: passes.sum(),
+        }
     };
+
     let mut before = read();
     for _ in 0..3 {
         let cpu = felis.process.usage().cpu;
@@ -76,7 +84,7 @@ fn throughput(binary: &Path, check: &str, name: &str, report: &mut Report) {
             "Checks passed on one core, of 10,000 due",
             "a second",
             name,
-            (after.1 - before.1) / (after.0 - before.0).as_secs_f64(),
+            (after.passes - before.passes) / (after.at - before.at).as_secs_f64(),
         );
         before = after;
     }
@@ -106,12 +114,14 @@ fn reaction(binary: &Path, report: &mut Report) {
     };
     let felis = Felis::start(&site.edge, binary, &config(0));
     wait_eq(|| observer.table().routes.len(), 10_000);
+
     let mut sample = |subject| {
         for time in (0..10).flat_map(|_| reactions(&site, &observer, 0..200)) {
             report.add(MEASURE, "ms", subject, time);
         }
     };
     sample("steady");
+
     let done = AtomicBool::new(false);
     let files = [1, 2].map(config);
     std::thread::scope(|scope| {

@@ -1,4 +1,6 @@
 //! `cargo xtask bench`: felis beside its peers, interleaved in one run.
+//!
+//! Each `Part` adds samples to the one `Report`, which makes the tables, the JSON and the chart.
 
 mod daemon;
 mod load;
@@ -44,7 +46,8 @@ pub struct Options {
     /// Print JSON instead of tables
     #[arg(long)]
     json: bool,
-    /// Also write the JSON, and a chart drawn from it, into this directory; figures of other parts that are there stay
+    /// Also write the JSON, and a chart drawn from it, into this directory; figures of other parts
+    /// that are there stay
     #[arg(long, value_name = "DIRECTORY")]
     save: Option<PathBuf>,
 }
@@ -96,9 +99,9 @@ pub fn run(options: &Options) -> Result<()> {
         (Part::Xdp, packets::cost::run as fn(&_, &mut _) -> _),
         (Part::Veth, packets::wire::run),
     ] {
-        wants(part)
-            .then(|| measure(&files[2], &mut report))
-            .transpose()?;
+        if wants(part) {
+            measure(&files[2], &mut report)?;
+        }
     }
     if wants(Part::Daemon) {
         daemon::beside_peers(&files[0], &files[1], &mut report);

@@ -48,6 +48,7 @@ fn follow(mut stream: TcpStream, table: &Mutex<Table>) -> std::io::Result<()> {
         0, 37, 1, 4, 0xfd, 0xe8, 0, 0, 192, 0, 2, 1, 8, 2, 6, 1, 4, 0, 1, 0, 1,
     ];
     stream.write_all(&[&[0xff; 16][..], &open, &[0xff; 16], &[0, 19, 4]].concat())?;
+
     let mut stream = BufReader::new(stream);
     let mut header = [0; 19];
     loop {

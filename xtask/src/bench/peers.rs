@@ -59,7 +59,8 @@ pub fn felis(site: &Site, binary: &Path) -> Vec<Process> {
 pub fn exabgp(site: &Site) -> Vec<Process> {
     let mut config = String::new();
     for n in 0..VIPS {
-        let options = "--silent --no-ip-setup --withdraw-on-down --interval 1 --fast-interval 1 --timeout 20 --rise 1 --fall 1";
+        let options = "--silent --no-ip-setup --withdraw-on-down --interval 1 --fast-interval 1 \
+                       --timeout 20 --rise 1 --fall 1";
         let run = format!(
             "/usr/bin/python3 -m exabgp healthcheck {options} --ip {} --cmd \"{}\"",
             Site::address(n),
@@ -67,8 +68,10 @@ pub fn exabgp(site: &Site) -> Vec<Process> {
         );
         writeln!(config, "process v{n} {{\n  run {run};\n  encoder text;\n}}").ok();
     }
+
     let processes: Vec<_> = (0..VIPS).map(|n| format!("v{n}")).collect();
-    let session = "router-id 192.0.2.2; local-address 192.0.2.2; local-as 65001; peer-as 65000; family { ipv4 unicast; }";
+    let session = "router-id 192.0.2.2; local-address 192.0.2.2; local-as 65001; peer-as 65000; \
+                   family { ipv4 unicast; }";
     writeln!(
         config,
         "neighbor 192.0.2.1 {{\n{session}\napi {{ processes [ {} ]; }}\n}}",
@@ -81,18 +84,22 @@ pub fn exabgp(site: &Site) -> Vec<Process> {
     );
     vec![site.edge.start(
         "exabgp",
-        "env exabgp.daemon.user=root exabgp.api.cli=false exabgp.log.level=WARNING exabgp ./exabgp.conf",
+        "env exabgp.daemon.user=root exabgp.api.cli=false exabgp.log.level=WARNING exabgp \
+         ./exabgp.conf",
     )]
 }
 
 pub fn healthchecker(site: &Site, program: &Path) -> Vec<Process> {
     let directory = site.edge.path("").display().to_string();
     let mut config = format!(
-        "[DEFAULT]\ninterface = lo\n[daemon]\npidfile = {directory}pid\nbird_conf = {directory}prefixes.conf\nloglevel = warning\n\
-         bird_reconfigure_cmd = /usr/sbin/birdc -s {directory}bird.sock configure\ndummy_ip_prefix = 203.0.113.255/32\n"
+        "[DEFAULT]\ninterface = lo\n[daemon]\npidfile = {directory}pid\n\
+         bird_conf = {directory}prefixes.conf\nloglevel = warning\n\
+         bird_reconfigure_cmd = /usr/sbin/birdc -s {directory}bird.sock configure\n\
+         dummy_ip_prefix = 203.0.113.255/32\n"
     );
     for n in 0..VIPS {
-        let timing = "check_interval = 1\ncheck_timeout = 20\ncheck_fail = 1\ncheck_rise = 1\ncheck_disabled = false\non_disabled = withdraw";
+        let timing = "check_interval = 1\ncheck_timeout = 20\ncheck_fail = 1\ncheck_rise = 1\n\
+                      check_disabled = false\non_disabled = withdraw";
         writeln!(
             config,
             "[v{n}]\ncheck_cmd = {}\n{timing}\nip_prefix = {}/32",
@@ -103,17 +110,20 @@ pub fn healthchecker(site: &Site, program: &Path) -> Vec<Process> {
         site.edge
             .run(&format!("ip address add {}/32 dev lo", Site::address(n)));
     }
+
     site.edge.write("checker.conf", config);
     site.edge.write(
         "prefixes.conf",
         "define ACAST_PS_ADVERTISE =\n    [\n        203.0.113.255/32\n    ];\n",
     );
     site.edge.run("mkdir services");
+
     let bird = Bird::start(
         &site.edge,
-        "include \"prefixes.conf\";\nrouter id 192.0.2.2; protocol device {} protocol direct { ipv4; interface \"lo\"; }\n\
-         protocol bgp { local as 65001; neighbor 192.0.2.1 as 65000; connect delay time 1;\n\
-         ipv4 { import none; export where net ~ ACAST_PS_ADVERTISE; }; }",
+        "include \"prefixes.conf\";\nrouter id 192.0.2.2; \
+         protocol device {} protocol direct { ipv4; interface \"lo\"; }\n\
+         protocol bgp \
+         { local as 65001; neighbor 192.0.2.1 as 65000; connect delay time 1;\nipv4 { import none; export where net ~ ACAST_PS_ADVERTISE; }; }",
     );
     vec![
         site.edge.start(

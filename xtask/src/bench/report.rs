@@ -94,11 +94,31 @@ impl Report {
     }
 
     pub fn json(&self) -> Value {
-        let rows = self.0.iter().map(|Row { measure, unit, subject, samples }| {
-            let Figure { median, spread: [p10, p90], p99 } = Figure::of(samples.clone());
-            let [median, p10, p90, p99] = [median, p10, p90, p99].map(|value| (value * 1000.0).round() / 1000.0);
-            json!({ "measure": measure, "unit": unit, "subject": subject, "median": median, "p10": p10, "p90": p90, "p99": p99, "samples": samples.len() })
-        });
+        let rows = self.0.iter().map(
+            |Row {
+                 measure,
+                 unit,
+                 subject,
+                 samples,
+             }| {
+                let Figure {
+                    median,
+                    spread: [p10, p90],
+                    p99,
+                } = Figure::of(samples.clone());
+                let round = |value: f64| (value * 1000.0).round() / 1000.0;
+                json!({
+                    "measure": measure,
+                    "unit": unit,
+                    "subject": subject,
+                    "median": round(median),
+                    "p10": round(p10),
+                    "p90": round(p90),
+                    "p99": round(p99),
+                    "samples": samples.len(),
+                })
+            },
+        );
         let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let mut models = processors
             .lines()
@@ -109,7 +129,12 @@ impl Report {
             .split('-')
             .next()
             .map(str::to_owned);
-        json!({ "processors": models.clone().count(), "processor": models.next(), "kernel": kernel, "results": rows.collect::<Vec<_>>() })
+        json!({
+            "processors": models.clone().count(),
+            "processor": models.next(),
+            "kernel": kernel,
+            "results": rows.collect::<Vec<_>>(),
+        })
     }
 }
 
@@ -171,9 +196,12 @@ pub fn chart(json: &Value) -> String {
         }
         y += 9;
     }
+
     format!(
-        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"720\" height=\"{y}\" font-family=\"sans-serif\" font-size=\"12\" fill=\"#1b2330\">\n\
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"720\" height=\"{y}\" \
+         font-family=\"sans-serif\" font-size=\"12\" fill=\"#1b2330\">\n\
          <rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n\
-         <text x=\"12\" y=\"20\" font-weight=\"bold\">Nanoseconds a packet beyond an empty XDP program; less is better</text>\n{bars}</svg>\n"
+         <text x=\"12\" y=\"20\" font-weight=\"bold\">Nanoseconds a packet beyond an empty XDP \
+         program; less is better</text>\n{bars}</svg>\n"
     )
 }

@@ -102,17 +102,15 @@ impl Node {
         wait_eq(|| bird.count("edge"), count);
         let validate = timed(|| felis.cli("validate").expect(0, "is valid"));
         let scrape = timed(|| {
-            drop(
-                felis
-                    .host
-                    .run("curl -fso /dev/null 127.0.0.1:59179/metrics"),
-            )
+            felis
+                .host
+                .run("curl -fso /dev/null 127.0.0.1:59179/metrics");
         });
 
         bird.ask("restart edge");
         wait_until("the old routes to go", || bird.count("edge") == 0);
         let routing = Pid::from_raw(felis.process.thread("felis-routing")).expect("a thread's ID");
-        let worked = || milliseconds(threads::runs(routing).expect("felis runs").0);
+        let worked = || milliseconds(threads::run_time(routing).expect("felis runs").time);
         let before = worked();
         spin_until("the session", || {
             bird.ask("show protocols edge").contains("Established")

@@ -10,7 +10,8 @@ pub const DNS: &str = "type = 'dns', dns = { resolver = '127.0.0.1', names = ['a
 pub fn vips(numbers: std::ops::Range<u32>, check: &str, policy: &str) -> String {
     let vip = |n| {
         format!(
-            "[[vips]]\nname = 'v{n}'\nprefix = '{}'\ncheck = {{ timeout = '900ms', {check} }}\npolicy = {{ {policy} }}\n",
+            "[[vips]]\nname = 'v{n}'\nprefix = '{}'\ncheck = {{ timeout = '900ms', {check} }}\n\
+             policy = {{ {policy} }}\n",
             Site::address(n)
         )
     };

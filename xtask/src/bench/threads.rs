@@ -15,7 +15,13 @@ pub fn make_real_time(thread: Pid) -> Result<()> {
 }
 
 /// How long a thread has had a processor, and how often.
-pub fn runs(thread: Pid) -> Result<(Duration, u64)> {
+pub struct RunTime {
+    pub time: Duration,
+    #[cfg_attr(not(feature = "packets"), allow(dead_code, reason = "read by `packets`"))]
+    pub turns: u64,
+}
+
+pub fn run_time(thread: Pid) -> Result<RunTime> {
     let text = fs::read_to_string(format!("/proc/{thread}/schedstat"))?;
     let field = |at| {
         text.split_whitespace()
@@ -23,5 +29,8 @@ pub fn runs(thread: Pid) -> Result<(Duration, u64)> {
             .and_then(|field| field.parse().ok())
             .context("odd schedstat")
     };
-    Ok((Duration::from_nanos(field(0)?), field(2)?))
+    Ok(RunTime {
+        time: Duration::from_nanos(field(0)?),
+        turns: field(2)?,
+    })
 }

@@ -1,6 +1,7 @@
 //! The HTTP routes, and what every request passes through.
 //!
-//! [`router`] puts together those of a [`Scope`]. Their handlers are in `reading` and `changing`, and share an `App`.
+//! [`router`] puts together those of a [`Scope`]. Their handlers are in `reading` and `changing`,
+//! and share an `App`.
 
 mod app;
 mod changing;
@@ -74,6 +75,7 @@ pub fn router(
             .route("/api/v1/vips/{name}/drain", put(drain).delete(undrain))
             .route("/api/v1/drain", put(drain).delete(undrain)),
     };
+
     routes
         .fallback(|| async { ApiError::new(StatusCode::NOT_FOUND, "there is no such route here") })
         .layer(DefaultBodyLimit::max(BODY_LIMIT))
@@ -96,8 +98,9 @@ async fn guard(
     request: Request,
     next: Next,
 ) -> Response {
-    const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; \
-        connect-src 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+    const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; \
+                          style-src 'unsafe-inline'; img-src data:; connect-src 'self'; \
+                          frame-ancestors 'none'; require-trusted-types-for 'script'";
     let (parts, body) = request.into_parts();
     let mut response = match access::authorize(&parts, caller, &app.api) {
         Ok(()) => next.run(Request::from_parts(parts, body)).await,

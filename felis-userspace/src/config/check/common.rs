@@ -101,7 +101,12 @@ macro_rules! declare_check_table {
             }
 
             /// Resolves the table of this type.
-            fn take_spec(&mut self, kind: CheckType, scope: &mut Scope, reader: &mut Reader) -> Option<CheckSpec> {
+            fn take_spec(
+                &mut self,
+                kind: CheckType,
+                scope: &mut Scope,
+                reader: &mut Reader,
+            ) -> Option<CheckSpec> {
                 Some(match kind {
                     $(CheckType::$spec => {
                         let table = self.$name.take().or_empty(reader)?;

@@ -31,20 +31,29 @@ pub struct Dns {
     pub queries: Vec<Query>,
 }
 
-pub(in crate::config) struct Resolver(IpAddr, Option<u16>);
+pub(in crate::config) struct Resolver {
+    address: IpAddr,
+    port: Option<u16>,
+}
 
 impl Scalar for Resolver {
     fn parse(text: &str) -> Result<Self, String> {
-        let with_port = || {
-            text.parse()
-                .map(|server: SocketAddr| Self(server.ip(), Some(server.port())))
-        };
-        let resolver = IpAddr::parse(text)
-            .map(|address| Self(address, None))
-            .or_else(|_| with_port());
-        resolver.map_err(|_| {
-            "expected an address such as 192.0.2.53, 192.0.2.53:5353 or [2001:db8::53]:5353".into()
-        })
+        if let Ok(address) = IpAddr::parse(text) {
+            return Ok(Self {
+                address,
+                port: None,
+            });
+        }
+        match text.parse::<SocketAddr>() {
+            Ok(server) => Ok(Self {
+                address: server.ip(),
+                port: Some(server.port()),
+            }),
+            Err(_) => Err(
+                "expected an address such as 192.0.2.53, 192.0.2.53:5353 or [2001:db8::53]:5353"
+                    .into(),
+            ),
+        }
     }
 }
 
@@ -70,12 +79,17 @@ impl Scalar for RecordType {
 
 impl DnsTable {
     pub fn resolve(self, scope: &mut Scope, reader: &mut Reader) -> Option<Dns> {
-        let Resolver(address, port) =
-            scope.target(self.resolver, "resolver", |ip| Resolver(ip, None), reader)?;
+        let without_port = |address| Resolver {
+            address,
+            port: None,
+        };
+        let Resolver { address, port } =
+            scope.target(self.resolver, "resolver", without_port, reader)?;
         let mut names = self.names.value?;
         if names.is_empty() {
             return reader.refuse(self.names.span, "`names` is empty");
         }
+
         names.sort();
         names.dedup();
         let kind = self.query_type.or(RecordType::A);

@@ -117,6 +117,7 @@ impl GrpcTable {
                 "`ok_codes` has no effect without `method`",
             );
         }
+
         let call = match self.method.value {
             Some(MethodPath(path)) => GrpcCall::Method { path, ok_codes },
             None => GrpcCall::Health {

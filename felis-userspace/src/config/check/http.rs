@@ -32,7 +32,8 @@ keywords!(Verb {
 });
 
 table!(HttpTable {
-    /// A path, or a full URL that also gives the scheme, the port, `Host` and the TLS name. Default /.
+    /// A path, or a full URL that also gives the scheme, the port, `Host` and the TLS name. Default
+    /// /.
     url: Url,
     /// Default: the URL's scheme, or http.
     proto: Scheme,
@@ -111,6 +112,7 @@ impl Scalar for Proxy {
     }
 }
 
+#[derive(Default)]
 pub(in crate::config) struct Url {
     origin: Option<Origin>,
     path: Uri,
@@ -135,11 +137,13 @@ impl Url {
                 )
             }
             None if text.starts_with('/') => (None, text),
-            None => return Err(
-                "expected a path such as /healthz, or a URL such as https://example.com/healthz"
-                    .into(),
-            ),
+            None => {
+                let expected = "expected a path such as /healthz, or a URL such as \
+                                https://example.com/healthz";
+                return Err(expected.into());
+            }
         };
+
         let encoded = utf8_percent_encode(
             path.strip_prefix('/').unwrap_or(path),
             const { &CONTROLS.add(b' ') },
@@ -208,14 +212,44 @@ pub(super) fn headers(key: Key<BTreeMap<String, At<Secret>>>, reader: &mut Reade
                 span,
                 "a header's value cannot hold a line break or a control character",
             ),
-            (Ok(name), _) if headers.iter().any(|known| known.0 == name) => {
-                reader.error(span, "duplicate header")
-            }
+            (Ok(name), _) if has_header(&headers, &name) => reader.error(span, "duplicate header"),
             (Ok(name), Some(value)) => headers.push((name, value)),
         }
     }
-    headers.sort_by(|a, b| a.0.as_str().cmp(b.0.as_str()));
+    sort_by_name(&mut headers);
     headers
+}
+
+fn has_header(headers: &Headers, wanted: &HeaderName) -> bool {
+    headers.iter().any(|(name, _)| name == wanted)
+}
+
+fn sort_by_name(headers: &mut Headers) {
+    headers.sort_by(|(a, _), (b, _)| a.as_str().cmp(b.as_str()));
+}
+
+/// Adds each header that has a value, unless the file has set it.
+fn add_missing(
+    headers: &mut Headers,
+    usual: impl IntoIterator<Item = (HeaderName, Option<HeaderValue>)>,
+) {
+    for (name, value) in usual {
+        if let Some(value) = value
+            && !has_header(headers, &name)
+        {
+            headers.push((name, value));
+        }
+    }
+    sort_by_name(headers);
+    headers.shrink_to_fit();
+}
+
+fn passing_codes(listed: Option<&[Number<u16, 100, 599>]>) -> Vec<u16> {
+    let codes: BTreeSet<u16> = listed.into_iter().flatten().map(|code| code.0).collect();
+    if codes.is_empty() {
+        return vec![200];
+    }
+    codes.into_iter().collect()
 }
 
 /// `host:port` as in a URL, where the scheme's own port goes unsaid.
@@ -247,10 +281,7 @@ impl HttpTable {
         let Url { origin, path } = if self.url.given {
             self.url.value?
         } else {
-            Url {
-                origin: None,
-                path: Uri::default(),
-            }
+            Url::default()
         };
         let scheme = self
             .proto
@@ -316,20 +347,7 @@ impl HttpTable {
                 fetching.and_then(|proxy| proxy.authorization.clone()),
             ),
         ];
-        for (name, value) in usual {
-            let value = value.filter(|_| headers.iter().all(|given| given.0 != name));
-            headers.extend(value.map(|value| (name, value)));
-        }
-        headers.sort_by(|a, b| a.0.as_str().cmp(b.0.as_str()));
-        headers.shrink_to_fit();
-
-        let codes: BTreeSet<_> = self
-            .response_codes
-            .value
-            .iter()
-            .flatten()
-            .map(|code| code.0)
-            .collect();
+        add_missing(&mut headers, usual);
         Some(Http {
             server,
             tls,
@@ -339,11 +357,7 @@ impl HttpTable {
                 .map_err(|error| reader.error(self.url.span, format!("not a valid URL: {error}")))
                 .ok()?,
             headers,
-            codes: if codes.is_empty() {
-                vec![200]
-            } else {
-                codes.into_iter().collect()
-            },
+            codes: passing_codes(self.response_codes.value.as_deref()),
             text: self.response_text.value,
             regex: self.response_regex.value,
             jq: self.response_jq.value,

@@ -1,7 +1,7 @@
 //! A VIP's checks.
 //!
-//! A [`Check`] has what all types share, and a [`CheckSpec`] with the rest. Each type has a file here for its table and
-//! one in `probe` for its probe, and is registered by one line in `types`.
+//! A [`Check`] has what all types share, and a [`CheckSpec`] with the rest. Each type has a file
+//! here for its table and one in `probe` for its probe, and is registered by one line in `types`.
 
 mod always;
 mod common;

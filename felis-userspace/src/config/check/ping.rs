@@ -61,13 +61,15 @@ impl PingTable {
         let whole = scope.timeout;
         let destination = scope.target(self.dst_ip, "dst_ip", Host::Address, reader)?;
         let source = self.src_ip.value.filter(|source| !source.is_unspecified());
-        if matches!((&destination, source), (Host::Address(to), Some(from)) if to.is_ipv4() != from.is_ipv4())
+        if let (Host::Address(to), Some(from)) = (&destination, source)
+            && to.is_ipv4() != from.is_ipv4()
         {
             reader.error(
                 self.src_ip.span,
                 "`src_ip` and `dst_ip` must be of one family",
             );
         }
+
         let count = self.count.or(Positive(1)).0;
         let interval = self.interval.value.unwrap_or(whole / 2 / u32::from(count));
         if count > 1 && interval * u32::from(count - 1) >= whole {
@@ -76,6 +78,7 @@ impl PingTable {
             );
             reader.error(self.interval.span, message);
         }
+
         Some(Ping {
             destination,
             source,

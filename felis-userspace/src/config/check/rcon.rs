@@ -37,6 +37,7 @@ impl RconTable {
                 "`response_regex` needs a `command` whose reply it can match",
             );
         }
+
         for key in [&self.password, &self.command] {
             if key
                 .value
@@ -49,6 +50,7 @@ impl RconTable {
                 );
             }
         }
+
         Some(Rcon {
             server: scope.endpoint(self.host, Some(self.port.or(Positive(25575))), reader)?,
             password: self.password.value?,

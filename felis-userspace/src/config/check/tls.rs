@@ -16,7 +16,8 @@ pub struct Tls {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Trust {
     System,
-    /// The CA file's content rather than its path, so that a reload sees a replaced file as a changed check.
+    /// The CA file's content rather than its path, so that a reload sees a replaced file as a
+    /// changed check.
     Pem(Arc<[u8]>),
     Anyone,
 }
@@ -28,7 +29,8 @@ pub(super) struct TlsKeys {
 }
 
 impl TlsKeys {
-    /// `name` is the server's name unless the keys give one, and `None` if the check does not use TLS.
+    /// `name` is the server's name unless the keys give one, and `None` if the check does not use
+    /// TLS.
     pub fn resolve(self, name: Option<Host>, reader: &mut Reader) -> Option<Tls> {
         let Some(name) = name else {
             let insecure_at = self.insecure.is_on().then_some(self.insecure.span);
@@ -47,6 +49,7 @@ impl TlsKeys {
             }
             return None;
         };
+
         let trust = match self.ca_cert.value {
             Some(_) if self.insecure.is_on() => reader.refuse(
                 self.insecure.span,
@@ -62,6 +65,7 @@ impl TlsKeys {
             None if self.insecure.is_on() => Some(Trust::Anyone),
             None => Some(Trust::System),
         };
+
         // After an error the file is refused, so what stands in for the trust is never used.
         Some(Tls {
             trust: trust.unwrap_or(Trust::Anyone),

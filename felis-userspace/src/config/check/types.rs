@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use crate::config::declare::keywords;
 
-/// Hands the list to another macro. Each line has the type's description, its name, its table and what that resolves
-/// to. The name is also that of its file here, and of its file in `probe`, which has a function `build`.
+/// Hands the list to another macro. Each line has the type's description, its name, its table and
+/// what that resolves to. The name is also that of its file here, and of its file in `probe`, which
+/// has a function `build`.
 macro_rules! with_check_types {
     ($consumer:ident) => {
         $consumer! {

@@ -38,8 +38,8 @@ impl Format {
         clap::ValueEnum::from_str(path.extension()?.to_str()?, true).ok()
     }
 
-    /// Hands the tree to `read`. It borrows from a copy of `source` that lives only that long. `before` is the size of
-    /// the files that have been read so far.
+    /// Hands the tree to `read`. It borrows from a copy of `source` that lives only that long.
+    /// `before` is the size of the files that have been read so far.
     pub(in crate::config) fn parse<T>(
         self,
         source: &str,

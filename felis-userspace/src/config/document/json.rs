@@ -1,4 +1,5 @@
-//! JSON into the tree. `serde_json` gives each value as a slice of the text, which says where it stood.
+//! JSON into the tree. `serde_json` gives each value as a slice of the text, which says where it
+//! stood.
 
 use std::{collections::HashSet, fmt};
 

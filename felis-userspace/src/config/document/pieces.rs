@@ -1,7 +1,8 @@
-//! Finds the runs of `[[vips]]` tables that mean the same when they are parsed apart from the rest of a TOML file.
+//! Finds the runs of `[[vips]]` tables that mean the same when they are parsed apart from the rest
+//! of a TOML file.
 //!
-//! The parser takes dozens of times the memory of its text, and touching that is most of its time. A piece at a
-//! time, it uses the same memory over again.
+//! The parser takes dozens of times the memory of its text, and touching that is most of its time.
+//! A piece at a time, it uses the same memory over again.
 
 use std::ops::Range;
 
@@ -44,7 +45,8 @@ impl Cutter {
     }
 }
 
-/// `text` with each piece blanked but for its first header, so that everything else stands where it stood.
+/// `text` with each piece blanked but for its first header, so that everything else stands where it
+/// stood.
 pub fn without(text: &str, pieces: &[Range<usize>]) -> String {
     let mut rest = String::with_capacity(text.len());
     for piece in pieces {

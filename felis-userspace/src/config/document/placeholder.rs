@@ -1,4 +1,5 @@
-//! `%{NAME}` is an environment variable, and `%{file:PATH}` a file's content. With `%%`, either is literal text.
+//! `%{NAME}` is an environment variable, and `%{file:PATH}` a file's content. With `%%`, either is
+//! literal text.
 
 use std::borrow::Cow;
 

@@ -25,12 +25,15 @@ pub fn parse<T>(
         pieces,
         values,
     } = survey(source, before.values)?;
-    // A placeholder without quotes is not TOML, but pathosd takes it. A string of the same length stands in for it.
+
+    // A placeholder without quotes is not TOML, but pathosd takes it. A string of the same length
+    // stands in for it.
     let mut text = Cow::Borrowed(source);
     for range in bare {
         let blank = format!("'{}'", " ".repeat(range.len() - 2));
         text.to_mut().replace_range(range, &blank);
     }
+
     let rest = pieces::without(&text, &pieces);
     let root = TextOffset { source, offset: 0 }.parse(&rest)?;
     let unparsed = Unparsed {
@@ -89,7 +92,8 @@ struct Survey {
     values: usize,
 }
 
-/// Refuses a file that is past a limit before the parser builds it, which takes many times its size.
+/// Refuses a file that is past a limit before the parser builds it, which takes many times its
+/// size.
 fn survey(source: &str, mut values: usize) -> Result<Survey, Malformed> {
     let mut bare = Vec::new();
     let mut cutter = Cutter::default();
@@ -231,6 +235,7 @@ impl<'a> TextOffset<'a> {
             // As written, so that the dotted ASN 1.10 is not the number 1.1.
             _ => Kind::Text(written.into()),
         };
+
         Ok(Node {
             span: span.into(),
             kind,

@@ -49,7 +49,8 @@ pub struct Node<'a> {
 #[derive(Clone)]
 pub enum Kind<'a> {
     Null,
-    /// Any scalar. The key decides what it means, so `65001:100` or `no` is never taken for something else.
+    /// Any scalar. The key decides what it means, so `65001:100` or `no` is never taken for
+    /// something else.
     Text(Cow<'a, str>),
     List(Rc<[Node<'a>]>),
     Table(Rc<[Entry<'a>]>),
@@ -104,7 +105,8 @@ impl Node<'_> {
     }
 }
 
-/// How much has been read, counting each use of a YAML alias in full. The limits hold for all files together.
+/// How much has been read, counting each use of a YAML alias in full. The limits hold for all files
+/// together.
 #[derive(Clone, Copy, Default)]
 pub struct Size {
     pub values: usize,

@@ -10,8 +10,9 @@ use super::{
 };
 use crate::config::limits;
 
-/// A plain scalar cannot start with `%` or, inside brackets, hold braces; yet pathosd takes a placeholder anywhere.
-/// While the file is parsed these, of the same length, stand in for `%{` or `%%{`, and for `}`.
+/// A plain scalar cannot start with `%` or, inside brackets, hold braces; yet pathosd takes a
+/// placeholder anywhere. While the file is parsed these, of the same length, stand in for `%{` or
+/// `%%{`, and for `}`.
 const OPEN: &str = "\u{7fe}";
 const ESCAPED_OPEN: &str = "\u{e000}";
 const CLOSE: &str = "~";
@@ -33,7 +34,8 @@ pub fn parse<T>(
         let (event, span) = event.map_err(|error| {
             let at = error.marker().byte_offset().unwrap_or_default();
             let message = error.info();
-            // The scanner looks ahead, and so meets its own, wider limit before the builder meets ours.
+            // The scanner looks ahead, and so meets its own, wider limit before the builder meets
+            // ours.
             let too_deep = message.contains("recursion limit") || message.contains("nesting limit");
             Malformed::new(
                 at..at,
@@ -47,6 +49,7 @@ pub fn parse<T>(
         let span = Span::from(span.byte_range().unwrap_or_default());
         builder.event(event, span)?;
     }
+
     let empty = Node {
         span: Span::default(),
         kind: Kind::Null,
@@ -63,6 +66,7 @@ fn disguise(source: &str) -> Cow<'_, str> {
     if !source.contains("%{") || has_stand_ins() {
         return Cow::Borrowed(source);
     }
+
     let mut text = String::with_capacity(source.len());
     let mut copied = 0;
     for (at, _) in source.match_indices("%{") {
@@ -249,6 +253,7 @@ impl<'a> TreeBuilder<'a> {
                 },
             );
         }
+
         match self.open.last_mut() {
             Some(parent) if parent.items.len() == limits::PREFIXES => {
                 return Err(Malformed::new(node.span, limits::TOO_LONG_A_LIST));
@@ -289,6 +294,7 @@ fn table(items: Vec<Node<'_>>, span: Span) -> Result<Kind<'_>, Malformed> {
             _ => entries.push(Entry { key, value }),
         }
     }
+
     for merge in merges {
         let Kind::Table(inherited) = merge.kind else {
             return Err(Malformed::new(merge.span, "`<<` merges only tables"));

@@ -27,7 +27,8 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    /// Asks the kernel, since an interface can be deleted and made again under the same name and number.
+    /// Asks the kernel, since an interface can be deleted and made again under the same name and
+    /// number.
     pub fn is_on(&self, link: &Link) -> bool {
         // A question that fails is no reason to give up a link.
         sys::linked_interface(self.link.as_fd()).map_or(true, |index| index == link.index)
@@ -45,42 +46,51 @@ impl Program {
         let name = &link.name;
         if !link.has_ethernet_header {
             bail!(
-                "{name} has no Ethernet header, so felis cannot filter it; name the card beneath it in xdp.interfaces"
+                "{name} has no Ethernet header, so felis cannot filter it; \
+                 name the card beneath it in xdp.interfaces"
             );
         }
-        let attached = |mode, fallback| {
-            move |link| Attachment {
-                mode,
-                fallback,
-                link,
+
+        self.attach_in(mode, link).map_err(|error| {
+            if is_occupied(&error) {
+                anyhow!(
+                    "{name} already has an XDP program, and felis never replaces one; \
+                     `bpftool net show dev {name}` names it. Remove it, choose other \
+                     xdp.interfaces, or set xdp.enabled = false"
+                )
+            } else if mode == XdpMode::Native {
+                let reason = refusal(&error);
+                anyhow!(
+                    "cannot attach to {name} in native mode: {reason}; \
+                     xdp.mode = \"auto\" falls back"
+                )
+            } else {
+                anyhow!("cannot attach to {name}: {error}; XDP links need Linux 5.9 or later")
             }
-        };
-        let generic = |fallback| {
-            self.link(link, GENERIC)
-                .map(attached(XdpMode::Generic, fallback))
-        };
-        let result = match mode {
-            XdpMode::Generic => generic(None),
-            _ => self
-                .link(link, NATIVE)
-                .map(attached(XdpMode::Native, None))
-                .or_else(|error| {
-                    if mode == XdpMode::Native || is_occupied(&error) {
-                        Err(error)
-                    } else {
-                        generic(Some(refusal(&error)))
-                    }
-                }),
-        };
-        result.map_err(|error| match error {
-            _ if is_occupied(&error) => anyhow!(
-                "{name} already has an XDP program, and felis never replaces one; `bpftool net show dev {name}` names \
-                 it. Remove it, choose other xdp.interfaces, or set xdp.enabled = false"
-            ),
-            _ if mode == XdpMode::Native => {
-                anyhow!("cannot attach to {name} in native mode: {}; xdp.mode = \"auto\" falls back", refusal(&error))
+        })
+    }
+
+    fn attach_in(&self, mode: XdpMode, interface: &Link) -> io::Result<Attachment> {
+        let mut fallback = None;
+        if mode != XdpMode::Generic {
+            match self.link(interface, NATIVE) {
+                Ok(link) => {
+                    return Ok(Attachment {
+                        mode: XdpMode::Native,
+                        fallback,
+                        link,
+                    });
+                }
+                Err(error) if mode == XdpMode::Native || is_occupied(&error) => return Err(error),
+                Err(error) => fallback = Some(refusal(&error)),
             }
-            _ => anyhow!("cannot attach to {name}: {error}; XDP links need Linux 5.9 or later"),
+        }
+
+        let link = self.link(interface, GENERIC)?;
+        Ok(Attachment {
+            mode: XdpMode::Generic,
+            fallback,
+            link,
         })
     }
 

@@ -1,4 +1,5 @@
-//! Opening and closing prefixes: the engine's part of the filter, where nothing takes long or can fail.
+//! Opening and closing prefixes: the engine's part of the filter, where nothing takes long or can
+//! fail.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -18,7 +19,8 @@ pub struct Gate {
     /// By slot: whether it is wanted closed. One that must never drop stays open all the same.
     closed: Vec<bool>,
     layout: Arc<Layout>,
-    /// The same for prefixes that have no slot yet, because a switch of tables has failed and is being tried again.
+    /// The same for prefixes that have no slot yet, because a switch of tables has failed and is
+    /// being tried again.
     closed_without_slot: BTreeMap<IpNet, bool>,
 }
 
@@ -46,7 +48,8 @@ impl Gate {
         }
     }
 
-    /// Puts a table that was built aside into use, for both families and on every interface at once.
+    /// Puts a table that was built aside into use, for both families and on every interface at
+    /// once.
     pub fn commit(&mut self, staged: &Staged) {
         // No packet can reach a new slot yet.
         for change in &staged.changes {

@@ -24,7 +24,8 @@ pub struct FilterPrefix {
 pub struct HostAddresses {
     /// Those of the attached interfaces. One that is itself a VIP is treated as a VIP.
     pub interfaces: BTreeSet<IpAddr>,
-    /// Those of the BGP connections. One that is a VIP is counted and never dropped, or the route could not return.
+    /// Those of the BGP connections. One that is a VIP is counted and never dropped, or the route
+    /// could not return.
     pub sessions: BTreeSet<IpAddr>,
 }
 
@@ -43,8 +44,9 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The layout that follows this one. A prefix that stays keeps its slot, and so its counters; a new one gets the
-    /// lowest that is free in both, since packets use the old layout until the last moment.
+    /// The layout that follows this one. A prefix that stays keeps its slot, and so its counters; a
+    /// new one gets the lowest that is free in both, since packets use the old layout until the
+    /// last moment.
     pub fn followed_by(
         &self,
         wanted: &[FilterPrefix],

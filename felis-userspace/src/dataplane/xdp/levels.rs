@@ -1,4 +1,5 @@
-//! Sorts prefixes into as few levels as there is room for, since a packet pays for each level that it tries.
+//! Sorts prefixes into as few levels as there is room for, since a packet pays for each level that
+//! it tries.
 
 use std::{
     cmp::Reverse,
@@ -7,15 +8,15 @@ use std::{
 
 use ipnet::IpNet;
 
-/// How many entries a family may spend on spelling wide prefixes out as longer ones. This many still fit in a
-/// processor's own cache.
+/// How many entries a family may spend on spelling wide prefixes out as longer ones. This many
+/// still fit in a processor's own cache.
 pub const SPARE_ENTRIES: usize = 4096;
 
 /// Prefixes of one length, and their slots.
 pub type PrefixLevel = HashMap<IpNet, u32>;
 
-/// One family's levels, longest first. A length joins the level before it if its prefixes can be spelled out at that
-/// level's length (controlled prefix expansion).
+/// One family's levels, longest first. A length joins the level before it if its prefixes can be
+/// spelled out at that level's length (controlled prefix expansion).
 pub fn levels(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> Vec<PrefixLevel> {
     let mut by_length: BTreeMap<_, PrefixLevel> = BTreeMap::new();
     for (prefix, slot) in prefixes {
@@ -24,6 +25,7 @@ pub fn levels(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> Vec<PrefixLev
             .or_default()
             .insert(prefix, slot);
     }
+
     let mut levels = Vec::<(u8, PrefixLevel)>::new();
     let mut spare = SPARE_ENTRIES;
     for (Reverse(length), prefixes) in by_length {
@@ -67,6 +69,7 @@ fn near_lengths_share_a_level_and_the_longest_match_wins() {
         levels.iter().map(PrefixLevel::len).collect::<Vec<_>>(),
         [256, 4]
     );
+
     let slot = |level: usize, prefix: &str| levels[level][&prefix.parse().unwrap()];
     assert_eq!(
         ["198.51.100.7/32", "198.51.100.8/32", "198.51.100.16/32"].map(|host| slot(0, host)),

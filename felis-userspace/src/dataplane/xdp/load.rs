@@ -188,6 +188,7 @@ fn explain(action: &str, error: &anyhow::Error) -> anyhow::Error {
         (5, 8, "BPF ring buffers"),
         (5, 9, "XDP links"),
     ];
+
     let kernel = KernelVersion::current().ok();
     let lacking = NEEDS.iter().find(|(major, minor, _)| {
         kernel.is_some_and(|k| k < KernelVersion::new(*major, *minor, 0))

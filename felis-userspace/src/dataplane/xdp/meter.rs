@@ -46,7 +46,7 @@ impl Meter {
             .unwrap_or(0);
         let mut by_slot = Vec::with_capacity(count);
         sys::read_per_cpu_array(&self.counters, count, |cpus: &[Counters]| {
-            by_slot.push(sum(cpus.iter().copied()))
+            by_slot.push(sum(cpus.iter().copied()));
         })?;
         Ok(TrafficReading {
             layout: layout.clone(),

@@ -1,7 +1,8 @@
 //! The packet filter, from userspace.
 //!
-//! Loading a [`Filter`] gives one handle for each job. The [`Program`] attaches to interfaces, the [`Gate`] opens and
-//! closes prefixes, the [`Stager`] builds the next table aside, and the [`Meter`] reads the counters.
+//! Loading a [`Filter`] gives one handle for each job. The [`Program`] attaches to interfaces, the
+//! [`Gate`] opens and closes prefixes, the [`Stager`] builds the next table aside, and the
+//! [`Meter`] reads the counters.
 
 mod attach;
 mod gate;

@@ -19,7 +19,8 @@ pub struct Pins {
 }
 
 impl Pins {
-    /// Takes the directory, mounting a BPF file system if it is not on one, and clears what a crash left there.
+    /// Takes the directory, mounting a BPF file system if it is not on one, and clears what a crash
+    /// left there.
     pub fn claim(directory: &Path) -> Result<Self> {
         let mount_point = if directory.starts_with(BPFFS) {
             Path::new(BPFFS)
@@ -36,15 +37,20 @@ impl Pins {
                 .with_context(|| format!("cannot create {name} for xdp.pin_path"))?;
             if fs::read_dir(mount_point)?.next().is_some() {
                 bail!(
-                    "xdp.pin_path: {name} is not on a BPF file system, and mounting one would hide the files in it"
+                    "xdp.pin_path: {name} is not on a BPF file system, \
+                     and mounting one would hide the files in it"
                 );
             }
             let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
             mount("bpf", mount_point, "bpf", flags, c"mode=0700").with_context(|| {
-                format!("cannot mount a BPF file system for xdp.pin_path; as root, run `mount -t bpf bpf {name}`")
+                format!(
+                    "cannot mount a BPF file system for xdp.pin_path; as root, \
+                     run `mount -t bpf bpf {name}`"
+                )
             })?;
             tracing::info!(path = %name, "mounted a BPF file system");
         }
+
         let lock = crate::host::lock_directory(directory).context("xdp.pin_path")?;
         let pins = Self {
             directory: directory.to_owned(),

@@ -33,7 +33,8 @@ impl BankId {
     }
 }
 
-/// Packets only read it, and this is the one writer. A write is a plain store: it cannot fail, or wait.
+/// Packets only read it, and this is the one writer. A write is a plain store: it cannot fail, or
+/// wait.
 pub struct SharedRoot(*mut Root);
 
 // SAFETY: the mapping belongs to the process, and writing takes `&mut self`.

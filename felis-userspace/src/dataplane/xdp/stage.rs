@@ -113,7 +113,8 @@ impl Stager {
         self.sizes.prefixes
     }
 
-    /// Fills the idle bank, unless the table would be the same. Nothing that a packet or an operator sees changes.
+    /// Fills the idle bank, unless the table would be the same. Nothing that a packet or an
+    /// operator sees changes.
     pub fn stage(
         &mut self,
         prefixes: &[FilterPrefix],
@@ -194,8 +195,8 @@ impl Stager {
         Ok(())
     }
 
-    /// After the gate has committed `staged`: waits until no packet uses the old table, so that its bank and its
-    /// slots can be used again.
+    /// After the gate has committed `staged`: waits until no packet uses the old table, so that its
+    /// bank and its slots can be used again.
     pub fn retire(&mut self, staged: &Staged) -> Result<()> {
         let old = std::mem::replace(&mut self.layout, staged.layout.clone());
         self.active = staged.bank_id;

@@ -14,9 +14,8 @@ const MAP_UPDATE_BATCH: libc::c_int = 26;
 const LINK_CREATE: libc::c_int = 28;
 const ATTACH_XDP: u32 = 37;
 
-/// # Safety
-/// `attributes` must be the command's part of `union bpf_attr`, and any pointer in it must be good for what the
-/// command does through it.
+/// # Safety `attributes` must be the command's part of `union bpf_attr`, and any pointer in it must
+/// be good for what the command does through it.
 unsafe fn bpf<T>(command: libc::c_int, attributes: &mut T) -> io::Result<libc::c_long> {
     // SAFETY: the caller's promise.
     let result = unsafe {
@@ -34,8 +33,8 @@ unsafe fn bpf<T>(command: libc::c_int, attributes: &mut T) -> io::Result<libc::c
     }
 }
 
-/// Attaches through a link, which ends with the process and never replaces another program. aya would fall back to
-/// netlink, which does neither.
+/// Attaches through a link, which ends with the process and never replaces another program. aya
+/// would fall back to netlink, which does neither.
 pub fn attach(program: BorrowedFd, interface: u32, flags: u32) -> io::Result<OwnedFd> {
     let mut attributes = [
         program.as_raw_fd().cast_unsigned(),
@@ -50,7 +49,8 @@ pub fn attach(program: BorrowedFd, interface: u32, flags: u32) -> io::Result<Own
     Ok(unsafe { OwnedFd::from_raw_fd(link) })
 }
 
-/// The interface that a link is attached to; 0 once that is gone, or somebody has detached the link.
+/// The interface that a link is attached to; 0 once that is gone, or somebody has detached the
+/// link.
 pub fn linked_interface(link: BorrowedFd) -> io::Result<u32> {
     #[repr(C)]
     struct Query {
@@ -83,7 +83,8 @@ struct Batch {
     flags: u64,
 }
 
-/// Fails unless the map has `u32` keys and values of `V`'s size, which is all that the kernel goes by.
+/// Fails unless the map has `u32` keys and values of `V`'s size, which is all that the kernel goes
+/// by.
 pub fn ensure_holds<V>(map: &MapData) -> io::Result<()> {
     let info = map.info().map_err(io::Error::other)?;
     if (info.key_size() as usize, info.value_size() as usize) != (size_of::<u32>(), size_of::<V>())
@@ -117,8 +118,10 @@ pub fn write_array<V: Pod>(map: &MapData, first: u32, values: &[V]) -> io::Resul
         values: values.as_ptr() as u64,
         ..Batch::on::<V>(map, keys.len())?
     };
-    // SAFETY: the kernel only reads, `count` keys and as many values, of the sizes that `on` has checked.
-    unsafe { bpf(MAP_UPDATE_BATCH, &mut batch) }.map(drop)
+    // SAFETY: the kernel only reads, `count` keys and as many values, of the sizes that `on` has
+    // checked.
+    unsafe { bpf(MAP_UPDATE_BATCH, &mut batch) }?;
+    Ok(())
 }
 
 /// Reads the first `count` elements of a per-CPU array, and gives `each` one's values in order.
@@ -144,10 +147,13 @@ pub fn read_per_cpu_array<V: Pod + Default>(
             values: values.as_mut_ptr() as u64,
             ..Batch::on::<V>(map, wanted)?
         };
-        // SAFETY: there is room for `wanted` keys and for that many values for every possible CPU, of the sizes that
-        // `on` has checked; the cursor is one key; and a `Pod` may hold any bytes.
+        // SAFETY: there is room for `wanted` keys and for that many values for every possible CPU,
+        // of the sizes that `on` has checked; the cursor is one key; and a `Pod` may hold any
+        // bytes.
         unsafe { bpf(MAP_LOOKUP_BATCH, &mut batch) }?;
-        values.chunks(cpus).take(wanted).for_each(&mut each);
+        for element in values.chunks(cpus).take(wanted) {
+            each(element);
+        }
     }
     Ok(())
 }

@@ -37,10 +37,9 @@ pub trait TableAddress: Address {
 
 impl TableAddress for Ipv4 {
     fn of(address: IpAddr) -> Option<Self> {
-        if let IpAddr::V4(address) = address {
-            Some(Self(address.to_bits()))
-        } else {
-            None
+        match address {
+            IpAddr::V4(address) => Some(Self(address.to_bits())),
+            IpAddr::V6(_) => None,
         }
     }
 }
@@ -55,17 +54,16 @@ impl TableAddress for Ipv6 {
             high: (bits >> 64) as u64,
             low: bits as u64,
         };
-        if let IpAddr::V6(address) = address {
-            Some(halves(Ipv6Addr::to_bits(address)))
-        } else {
-            None
+        match address {
+            IpAddr::V6(address) => Some(halves(Ipv6Addr::to_bits(address))),
+            IpAddr::V4(_) => None,
         }
     }
 }
 
 impl<A: TableAddress, const N: usize> Table<A, N> {
-    /// The table of this family's prefixes among those given, for the positions from `base` on. `None` is not expected
-    /// to happen.
+    /// The table of this family's prefixes among those given, for the positions from `base` on.
+    /// `None` is not expected to happen.
     pub fn build(prefixes: impl Iterator<Item = (IpNet, u32)>, base: u32) -> Option<Self> {
         let levels = levels::levels(prefixes.filter(|(prefix, _)| A::of(prefix.addr()).is_some()));
         // With no prefixes, every address is masked down to one that is a hole.
@@ -79,16 +77,21 @@ impl<A: TableAddress, const N: usize> Table<A, N> {
             further: levels.len().saturating_sub(1) as u64,
             levels: [empty; N],
         };
-        let mut entries = Vec::from_iter(
-            levels
-                .is_empty()
-                .then(|| Entry::new(A::default(), HOLE, false)),
-        );
+        let mut entries = Vec::new();
+        if levels.is_empty() {
+            entries.push(Entry::new(A::default(), HOLE, false));
+        }
+
         for (level, prefixes) in index.levels.iter_mut().zip(levels) {
             let mask = A::of(prefixes.keys().next()?.netmask())?;
             let keys: Vec<_> = prefixes
                 .iter()
-                .filter_map(|(p, slot)| Some((A::of(p.addr())?, *slot)))
+                .filter_map(|(prefix, &slot)| {
+                    Some(SlottedPrefix {
+                        prefix: A::of(prefix.addr())?,
+                        slot,
+                    })
+                })
                 .collect();
             let best = Placement::best(&keys, mask)?;
             *level = Level {
@@ -101,8 +104,11 @@ impl<A: TableAddress, const N: usize> Table<A, N> {
     }
 }
 
-/// A prefix and its slot.
-type SlottedPrefix<A> = (A, u32);
+#[derive(Clone, Copy)]
+struct SlottedPrefix<A> {
+    prefix: A,
+    slot: u32,
+}
 
 /// Where one level's prefixes sit under one multiplier.
 struct Placement<A> {
@@ -117,15 +123,17 @@ impl<A: Address> Placement<A> {
     const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
     /// Nearly every multiplier works for any set of prefixes, so this many cannot all fail.
     const ATTEMPTS: usize = 256;
-    /// How many that work to compare. Regular sets of addresses suit some multipliers much better than others.
+    /// How many that work to compare. Regular sets of addresses suit some multipliers much better
+    /// than others.
     const CANDIDATES: usize = 4;
     const MOST_EVICTIONS: usize = 500;
 
     fn best(keys: &[SlottedPrefix<A>], mask: A) -> Option<Self> {
         let shift = 64 - positions(keys.len()).ilog2();
         let mut random = fastrand::Rng::with_seed(0);
-        // A run of addresses often fits half the room without one collision, and then takes half as much of the cache.
-        let snug = Self::new(
+        // A run of addresses often fits half the room without one collision, and then takes half as
+        // much of the cache.
+        let compact = Self::new(
             keys,
             Level {
                 multiplier: Self::GOLDEN,
@@ -134,8 +142,9 @@ impl<A: Address> Placement<A> {
                 mask,
             },
         );
-        if let Some(snug) = snug.filter(|snug| snug.spills == 0) {
-            return Some(snug);
+
+        if let Some(compact) = compact.filter(|compact| compact.spills == 0) {
+            return Some(compact);
         }
         let multipliers = std::iter::successors(Some(Self::GOLDEN), |_| Some(random.u64(..) | 1));
         let levels = multipliers.take(Self::ATTEMPTS).map(|multiplier| Level {
@@ -156,16 +165,16 @@ impl<A: Address> Placement<A> {
     }
 
     fn new(keys: &[SlottedPrefix<A>], level: Level<A>) -> Option<Self> {
-        let first = |key: SlottedPrefix<A>| level.first(key.0) as usize;
-        let second = |key: SlottedPrefix<A>| level.second(key.0) as usize;
+        let first = |key: SlottedPrefix<A>| level.first(key.prefix) as usize;
+        let second = |key: SlottedPrefix<A>| level.second(key.prefix) as usize;
         let mut positions = vec![None; 1 << (64 - level.shift)];
 
         // Every first position that can be had is taken before anything spills.
-        let homeless: Vec<_> = keys
+        let displaced: Vec<_> = keys
             .iter()
             .filter_map(|key| positions[first(*key)].replace(*key))
             .collect();
-        for mut key in homeless {
+        for mut key in displaced {
             let mut at = second(key);
             let mut evictions = 0..Self::MOST_EVICTIONS;
             while let Some(evicted) = positions[at].replace(key) {
@@ -199,7 +208,7 @@ impl<A: Address> Placement<A> {
             .into_iter()
             .zip(self.has_spilled)
             .map(move |(key, has_spilled)| {
-                let (prefix, slot) = key.unwrap_or(filler);
+                let SlottedPrefix { prefix, slot } = key.unwrap_or(filler);
                 Entry::new(prefix, slot, has_spilled)
             })
     }
@@ -251,6 +260,7 @@ mod tests {
             &|n| v6(u128::from(n >> 8) << 120 | u128::from(n & 0xff) << 56),
             &|n| v6(fastrand::Rng::with_seed(n.into()).u128(..)),
         ];
+
         // 6,553 and 3 are as full as a level gets.
         for (pattern, count) in patterns
             .iter()

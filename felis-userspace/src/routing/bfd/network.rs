@@ -7,7 +7,7 @@ use std::{
     os::fd::AsRawFd,
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use nix::sys::socket::{
     ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt,
 };
@@ -69,15 +69,17 @@ fn listen(address: SocketAddr) -> Result<UdpSocket> {
         socket.set_only_v6(true)?;
         setsockopt(&socket, sockopt::Ipv6RecvHopLimit, &true)?;
     }
+
     // No SO_REUSEADDR: two daemons on one port would each get some of the other's packets.
-    socket.bind(&address.into()).map_err(|error| match error.kind() {
-        io::ErrorKind::AddrInUse => anyhow!(
-            "cannot listen for BFD on {address}: another program, such as this host's routing daemon, holds the port. \
-             Switch BFD off there or in bgp.neighbors[].bfd, or set another bfd.port at both ends"
+    match socket.bind(&address.into()) {
+        Ok(()) => Ok(socket.into()),
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => bail!(
+            "cannot listen for BFD on {address}: another program, such as this host's routing \
+             daemon, holds the port. Switch BFD off there or in bgp.neighbors[].bfd, or set \
+             another bfd.port at both ends"
         ),
-        _ => anyhow!("cannot listen for BFD on {address}: {error}"),
-    })?;
-    Ok(socket.into())
+        Err(error) => bail!("cannot listen for BFD on {address}: {error}"),
+    }
 }
 
 /// A session's own socket, on a port from 49152 up that it keeps.

@@ -15,7 +15,12 @@ pub enum State {
 
 impl State {
     pub const fn as_str(self) -> &'static str {
-        ["admin_down", "down", "init", "up"][self as usize]
+        match self {
+            Self::AdminDown => "admin_down",
+            Self::Down => "down",
+            Self::Init => "init",
+            Self::Up => "up",
+        }
     }
 }
 
@@ -76,6 +81,7 @@ impl Packet {
             desired_transmit: microseconds(transmit),
             required_receive: microseconds(receive),
         };
+
         let is_sound = first >> 5 == VERSION
             && (LENGTH.into()..=bytes.len()).contains(&length.into())
             && multiplier != 0

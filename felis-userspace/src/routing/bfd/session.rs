@@ -23,13 +23,19 @@ pub struct Status {
     pub last_failure: Option<&'static str>,
 }
 
+#[derive(Clone, Copy)]
+struct Heard {
+    packet: Packet,
+    at: Instant,
+}
+
 pub struct Session {
     config: Bfd,
     discriminator: u32,
     state: State,
     diagnostic: Diagnostic,
-    /// The last packet, and when it came, until the detection time passes.
-    remote: Option<(Packet, Instant)>,
+    /// The last packet, until the detection time passes.
+    remote: Option<Heard>,
     polling: bool,
     owes_final: bool,
     /// `None` if a packet is due at once.
@@ -62,14 +68,23 @@ impl Session {
 
     /// Section 6.8.6.
     pub fn receive(&mut self, packet: &Packet, now: Instant) -> Option<Change> {
-        if ![0, self.discriminator].contains(&packet.your_discriminator)
-            || self.state == State::AdminDown
-        {
+        let is_for_us =
+            packet.your_discriminator == 0 || packet.your_discriminator == self.discriminator;
+        if !is_for_us || self.state == State::AdminDown {
             return None;
         }
-        self.remote = Some((*packet, now));
-        self.polling &= !packet.is_final;
-        self.owes_final |= packet.poll;
+
+        self.remote = Some(Heard {
+            packet: *packet,
+            at: now,
+        });
+        if packet.is_final {
+            self.polling = false;
+        }
+
+        if packet.poll {
+            self.owes_final = true;
+        }
         match (self.state, packet.state) {
             (State::Init | State::Up, State::AdminDown) => self
                 .enter(State::Down, Diagnostic::NEIGHBOR_SIGNALED_DOWN)
@@ -103,10 +118,12 @@ impl Session {
     }
 
     fn fail(&mut self, diagnostic: Diagnostic, reason: &'static str) -> Option<Change> {
-        self.enter(State::Down, diagnostic).then(|| {
-            self.last_failure = Some(reason);
-            Change::Failed(reason)
-        })
+        let was_up = self.enter(State::Down, diagnostic);
+        if !was_up {
+            return None;
+        }
+        self.last_failure = Some(reason);
+        Some(Change::Failed(reason))
     }
 
     /// Tells the router that BFD ends on purpose (section 6.8.16).
@@ -126,24 +143,26 @@ impl Session {
     fn transmit_interval(&self) -> Duration {
         self.desired_transmit().max(
             self.remote
-                .map_or(Duration::ZERO, |(remote, _)| remote.required_receive),
+                .map_or(Duration::ZERO, |Heard { packet: remote, .. }| {
+                    remote.required_receive
+                }),
         )
     }
 
     /// Section 6.8.4.
     fn detection_time(&self) -> Option<Duration> {
-        self.remote.map(|(remote, _)| {
+        self.remote.map(|Heard { packet: remote, .. }| {
             self.config.receive.max(remote.desired_transmit) * remote.multiplier.into()
         })
     }
 
     fn expires_at(&self) -> Option<Instant> {
-        Some(self.remote?.1 + self.detection_time()?)
+        Some(self.remote?.at + self.detection_time()?)
     }
 
     /// `None` while the neighbor has asked for no periodic packets (section 6.8.7).
     fn periodic_at(&self) -> Option<Instant> {
-        let is_quiet = self.remote.is_some_and(|(remote, _)| {
+        let is_quiet = self.remote.is_some_and(|Heard { packet: remote, .. }| {
             let on_demand = remote.demand
                 && remote.state == State::Up
                 && self.state == State::Up
@@ -155,7 +174,8 @@ impl Session {
             .map(|at| at + self.transmit_interval().mul_f64(self.jitter))
     }
 
-    /// When `handle_timeout` or `poll_transmit` next has something to do, once `poll_transmit` has run dry.
+    /// When `handle_timeout` or `poll_transmit` next has something to do, once `poll_transmit` has
+    /// run dry.
     pub fn poll_timeout(&self) -> Option<Instant> {
         self.periodic_at()
             .into_iter()
@@ -164,19 +184,22 @@ impl Session {
     }
 
     pub fn handle_timeout(&mut self, now: Instant) -> Option<Change> {
-        self.expires_at().filter(|at| now >= *at)?;
+        if now < self.expires_at()? {
+            return None;
+        }
         self.remote = None;
-        let is_talking = matches!(self.state, State::Init | State::Up);
-        is_talking.then(|| {
-            self.fail(
+        match self.state {
+            State::Init | State::Up => self.fail(
                 Diagnostic::DETECTION_TIME_EXPIRED,
                 "no packet within the detection time",
-            )
-        })?
+            ),
+            State::Down | State::AdminDown => None,
+        }
     }
 
     pub fn poll_transmit(&mut self, now: Instant) -> Option<Packet> {
-        // A final goes out at once, apart from the periodic packets, and is never also a poll (section 6.8.7).
+        // A final goes out at once, apart from the periodic packets, and is never also a poll
+        // (section 6.8.7).
         let is_final = std::mem::take(&mut self.owes_final);
         if !is_final {
             if self.sent_at.is_some() && self.periodic_at().is_none_or(|at| now < at) {
@@ -190,6 +213,7 @@ impl Session {
             self.sent_at = Some(now);
             self.jitter = 0.75 + self.random.f64() * (most - 0.75);
         }
+
         Some(Packet {
             diagnostic: self.diagnostic,
             state: self.state,
@@ -198,7 +222,9 @@ impl Session {
             demand: false,
             multiplier: self.config.multiplier,
             my_discriminator: self.discriminator,
-            your_discriminator: self.remote.map_or(0, |(remote, _)| remote.my_discriminator),
+            your_discriminator: self
+                .remote
+                .map_or(0, |Heard { packet: remote, .. }| remote.my_discriminator),
             desired_transmit: self.desired_transmit(),
             required_receive: self.config.receive,
         })

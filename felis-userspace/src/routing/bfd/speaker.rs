@@ -64,7 +64,8 @@ impl Speaker {
     ) -> Result<()> {
         let listeners = listeners.register()?;
         loop {
-            // Reading comes before the timers: after a stall of ours, the router's packets may be waiting.
+            // Reading comes before the timers: after a stall of ours, the router's packets may be
+            // waiting.
             for listener in &listeners {
                 self.receive(listener, &on_change);
             }
@@ -94,7 +95,8 @@ impl Speaker {
         let socket = &listener.socket;
         let mut buffer = [0; 256];
         for _ in 0..MOST_AT_ONCE {
-            // Asks the kernel even if tokio has not heard of a packet yet. The second call only clears readiness.
+            // Asks the kernel even if tokio has not heard of a packet yet. The second call only
+            // clears readiness.
             let datagram = network::receive(socket, &mut buffer).or_else(|_| {
                 socket.try_io(Interest::READABLE, || network::receive(socket, &mut buffer))
             });
@@ -137,7 +139,8 @@ async fn readable(listeners: &[Listener]) {
 impl Peer {
     fn has_sent(&self, datagram: &Datagram, port: u16, network: &SharedNetwork) -> bool {
         let address = &self.neighbor.address;
-        // A single-hop packet has crossed no router (RFC 5881, section 5). Multihop ones start with any TTL.
+        // A single-hop packet has crossed no router (RFC 5881, section 5). Multihop ones start with
+        // any TTL.
         address.ip == datagram.from.ip()
             && self.port == port
             && (datagram.ttl == u8::MAX || self.neighbor.multihop)
@@ -149,7 +152,8 @@ impl Peer {
             // A packet that cannot be sent is a packet lost, which is what BFD is there to notice.
             if let Err(error) = self.send(&packet, network) {
                 tracing::debug!(neighbor = &*self.neighbor.name, %error, "cannot send a BFD packet");
-                // Its address or its interface may be gone. A session that is up must keep its port.
+                // Its address or its interface may be gone. A session that is up must keep its
+                // port.
                 if self.session.status().state != State::Up {
                     self.sender = None;
                 }

@@ -30,6 +30,7 @@ impl Pair {
                 discriminator,
             )
         };
+
         let ends = [session(0, NonZeroU32::MIN), session(1, NonZeroU32::MAX)];
         Self {
             ends,
@@ -43,8 +44,9 @@ impl Pair {
         let end = self.now + Duration::from_secs(seconds);
         while self.now < end {
             let now = self.now;
-            self.changes
-                .extend(self.ends[0].handle_timeout(now).map(|change| (now, change)));
+            if let Some(change) = self.ends[0].handle_timeout(now) {
+                self.changes.push((now, change));
+            }
             self.ends[1].handle_timeout(now);
             while let Some((from, packet)) =
                 (0..2).find_map(|from| Some((from, self.ends[from].poll_transmit(now)?)))
@@ -52,15 +54,15 @@ impl Pair {
                 if from == 0 {
                     self.sent.push((now, packet));
                 }
-                let change = connected.then(|| {
-                    self.ends[1 - from].receive(&Packet::decode(&packet.encode()).unwrap(), now)
-                });
-                self.changes.extend(
-                    change
-                        .flatten()
-                        .filter(|_| from == 1)
-                        .map(|change| (now, change)),
-                );
+                if !connected {
+                    continue;
+                }
+                let packet = Packet::decode(&packet.encode()).unwrap();
+                if let Some(change) = self.ends[1 - from].receive(&packet, now)
+                    && from == 1
+                {
+                    self.changes.push((now, change));
+                }
             }
             self.now = self
                 .ends
@@ -129,7 +131,9 @@ fn unsound_packets_are_discarded() {
         .unwrap()
         .encode();
     assert!(Packet::decode(&good).is_some() && Packet::decode(&good[..23]).is_none());
-    // The version, authentication, multipoint, up with nobody, the multiplier, the length, and the discriminator.
+
+    // The version, authentication, multipoint, up with nobody, the multiplier, the length, and the
+    // discriminator.
     for (at, byte) in [
         (0, 0x40),
         (1, 0x44),

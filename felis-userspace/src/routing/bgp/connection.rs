@@ -41,7 +41,7 @@ enum ConnectionState {
 
 pub struct Connection {
     ours: Open,
-    phase: ConnectionState,
+    state: ConnectionState,
     addresses: LocalAddresses,
     /// The start of a message.
     inbox: Vec<u8>,
@@ -56,22 +56,20 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// How long to wait for the OPEN. The four minutes of section 8.2.2 would be a long outage for one lost message.
+    /// How long to wait for the OPEN. The four minutes of section 8.2.2 would be a long outage for
+    /// one lost message.
     const OPEN_WAIT: Duration = Duration::from_secs(30);
 
     pub fn new(ours: Open, keepalive: Duration, addresses: LocalAddresses, now: Instant) -> Self {
         let mut outbox = Vec::new();
         ours.encode(&mut outbox);
-        let phase = ConnectionState::OpenSent;
-        let inbox = Vec::new();
-        let hold = Self::OPEN_WAIT;
         Self {
             ours,
-            phase,
+            state: ConnectionState::OpenSent,
             addresses,
-            inbox,
+            inbox: Vec::new(),
             outbox,
-            hold,
+            hold: Self::OPEN_WAIT,
             keepalive,
             heard_at: now,
             keepalive_at: now,
@@ -80,7 +78,7 @@ impl Connection {
     }
 
     pub fn state(&self) -> SessionState {
-        match self.phase {
+        match self.state {
             ConnectionState::OpenSent => SessionState::OpenSent,
             ConnectionState::OpenConfirm(_) => SessionState::OpenConfirm,
             ConnectionState::Established(..) => SessionState::Established,
@@ -122,7 +120,7 @@ impl Connection {
     ) -> Result<Option<Milestone>, Failure> {
         self.heard_at = now;
         let unexpected = |code: Code| Err(Failure::Sent(code.into()));
-        match (&mut self.phase, message) {
+        match (&mut self.state, message) {
             (_, Message::Notification(notification)) => Err(Failure::Received(notification)),
             (ConnectionState::OpenSent, Message::Open(theirs)) => {
                 self.accept(theirs, neighbor, now).map(Some)
@@ -138,7 +136,7 @@ impl Connection {
                 };
                 let advertised =
                     AdjRibOut::new(neighbor.name.clone(), dialect, self.families(&theirs));
-                self.phase = ConnectionState::Established(theirs, advertised.into());
+                self.state = ConnectionState::Established(theirs, advertised.into());
                 self.set_addresses(self.addresses, rib);
                 Ok(Some(Milestone::Established))
             }
@@ -171,7 +169,7 @@ impl Connection {
         if theirs.hold_seconds < self.ours.hold_seconds {
             self.keepalive = self.keepalive.min(self.hold / 3);
         }
-        self.phase = ConnectionState::OpenConfirm(theirs);
+        self.state = ConnectionState::OpenConfirm(theirs);
         packet::encode_keepalive(&mut self.outbox);
         self.keepalive_at = now + self.keepalive;
         Ok(Milestone::Opened(theirs))
@@ -195,10 +193,9 @@ impl Connection {
             ipv4_is_configured,
             ipv6,
         } = self.addresses;
-        let link_local = if let IpAddr::V6(own) = local {
-            Some(own).filter(Ipv6Addr::is_unicast_link_local)
-        } else {
-            None
+        let link_local = match local {
+            IpAddr::V6(own) if own.is_unicast_link_local() => Some(own),
+            _ => None,
         };
         let ipv6 = ipv6
             .or(link_local)
@@ -225,46 +222,53 @@ impl Connection {
 
     pub fn set_addresses(&mut self, addresses: LocalAddresses, rib: &Rib) {
         self.addresses = addresses;
-        let ConnectionState::Established(theirs, _) = &self.phase else {
+        let ConnectionState::Established(theirs, _) = &self.state else {
             return;
         };
         let next_hops = self.next_hops(theirs);
-        if let ConnectionState::Established(_, advertised) = &mut self.phase {
+        if let ConnectionState::Established(_, advertised) = &mut self.state {
             advertised.set_next_hops(PerFamily::from_fn(|family| next_hops[family].ok()), rib);
         }
     }
 
     pub fn reconsider(&mut self, prefix: IpNet, rib: &Rib) {
-        if let ConnectionState::Established(_, advertised) = &mut self.phase {
+        if let ConnectionState::Established(_, advertised) = &mut self.state {
             advertised.reconsider(prefix, rib);
         }
     }
 
-    /// The bytes to write next. UPDATEs are made only when the last have been taken, from what is wanted by then.
+    /// The bytes to write next. UPDATEs are made only when the last have been taken, from what is
+    /// wanted by then.
     pub fn transmit(&mut self, rib: &Rib, now: Instant) -> &[u8] {
-        if let (true, ConnectionState::Established(_, advertised)) =
-            (self.outbox.is_empty(), &mut self.phase)
+        if self.outbox.is_empty()
+            && let ConnectionState::Established(_, advertised) = &mut self.state
         {
             advertised.write(rib, &mut self.outbox);
         }
-        self.stalled_since = (!self.outbox.is_empty()).then(|| self.stalled_since.unwrap_or(now));
+        if self.outbox.is_empty() {
+            self.stalled_since = None;
+        } else {
+            self.stalled_since.get_or_insert(now);
+        }
         &self.outbox
     }
 
     pub fn written(&mut self, count: usize) {
         self.outbox = self.outbox.split_off(count.min(self.outbox.len()));
-        self.stalled_since = self.stalled_since.filter(|_| count == 0);
+        if count > 0 {
+            self.stalled_since = None;
+        }
     }
 
-    /// Anything already waiting serves as well, so a stalled connection piles nothing up.
+    /// Any message that is already waiting does as well, so a stalled connection piles nothing up.
     pub fn send_keepalive(&mut self) {
         if self.outbox.is_empty() {
             packet::encode_keepalive(&mut self.outbox);
         }
     }
 
-    /// How long the neighbor may refuse to read. It must exceed the hold time (RFC 9687, section 4.4); the sooner
-    /// after that the better, since a withdrawal may be waiting.
+    /// How long the neighbor may refuse to read. It must exceed the hold time (RFC 9687, section
+    /// 4.4); the sooner after that the better, since a withdrawal may be waiting.
     pub fn send_hold(&self) -> Duration {
         if self.hold.is_zero() {
             Duration::from_mins(8)
@@ -273,33 +277,41 @@ impl Connection {
         }
     }
 
-    /// The hold, send hold and keepalive deadlines.
-    fn timers(&self) -> [Option<Instant>; 3] {
-        let timed = !self.hold.is_zero();
-        [
-            timed.then(|| self.heard_at + self.hold),
-            self.stalled_since.map(|since| since + self.send_hold()),
-            (timed && !matches!(self.phase, ConnectionState::OpenSent))
-                .then_some(self.keepalive_at),
-        ]
+    fn hold_deadline(&self) -> Option<Instant> {
+        (!self.hold.is_zero()).then(|| self.heard_at + self.hold)
+    }
+
+    fn send_hold_deadline(&self) -> Option<Instant> {
+        self.stalled_since.map(|since| since + self.send_hold())
+    }
+
+    fn keepalive_deadline(&self) -> Option<Instant> {
+        let has_agreed_on_timers = !matches!(self.state, ConnectionState::OpenSent);
+        (has_agreed_on_timers && !self.hold.is_zero()).then_some(self.keepalive_at)
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.timers().into_iter().flatten().min()
+        let deadlines = [
+            self.hold_deadline(),
+            self.send_hold_deadline(),
+            self.keepalive_deadline(),
+        ];
+        deadlines.into_iter().flatten().min()
     }
 
     /// `jitter` shortens the next keepalive time (section 10).
     pub fn handle_timeout(&mut self, now: Instant, jitter: f64) -> Result<(), Failure> {
-        match self.timers().map(|timer| timer.is_some_and(|at| now >= at)) {
-            [true, ..] => return Err(Failure::Sent(Code::HOLD_TIMER_EXPIRED.into())),
-            [_, true, _] => return Err(Failure::Sent(Code::SEND_HOLD_TIMER_EXPIRED.into())),
-            [.., true] => {
-                self.send_keepalive();
-                // Never more than one a second (section 4.4).
-                self.keepalive_at =
-                    now + self.keepalive.mul_f64(jitter).max(Duration::from_secs(1));
-            }
-            _ => {}
+        let is_due = |deadline: Option<Instant>| deadline.is_some_and(|at| now >= at);
+        if is_due(self.hold_deadline()) {
+            return Err(Failure::Sent(Code::HOLD_TIMER_EXPIRED.into()));
+        }
+        if is_due(self.send_hold_deadline()) {
+            return Err(Failure::Sent(Code::SEND_HOLD_TIMER_EXPIRED.into()));
+        }
+        if is_due(self.keepalive_deadline()) {
+            self.send_keepalive();
+            // Never more than one a second (section 4.4).
+            self.keepalive_at = now + self.keepalive.mul_f64(jitter).max(Duration::from_secs(1));
         }
         Ok(())
     }
@@ -315,7 +327,7 @@ impl Connection {
 
     /// What was agreed, and how many routes the neighbor has been sent.
     pub fn established(&self) -> Option<(Negotiated, usize)> {
-        let ConnectionState::Established(theirs, advertised) = &self.phase else {
+        let ConnectionState::Established(theirs, advertised) = &self.state else {
             return None;
         };
         let both = |has: fn(&packet::Capabilities) -> bool| {

@@ -37,14 +37,16 @@ impl Failure {
         }
     }
 
-    /// Whether `next` adds nothing: it is the same, or a router that has said why it refuses now just hangs up.
+    /// Whether `next` is not worth telling after this. That is so if it is the same, or if the
+    /// router has already said why it refuses us and now only hangs up.
     pub(super) fn explains(&self, next: &Self) -> bool {
         self == next || matches!(next, Self::Lost(_)) && !matches!(self, Self::Unreachable { .. })
     }
 
-    /// Whether the router is there and will not have us, so that trying again soon would only annoy it.
+    /// Whether the router is there and refuses the session, so that trying again soon would not
+    /// help.
     pub(super) fn is_refusal(&self, was_established: bool) -> bool {
-        const PASSING: [Code; 6] = [
+        const TRANSIENT: [Code; 6] = [
             Code::HOLD_TIMER_EXPIRED,
             Code::SHUTDOWN,
             Code::RESET,
@@ -55,7 +57,7 @@ impl Failure {
         match self {
             Self::Unreachable { .. } => false,
             _ if !was_established => self.code() != Some(Code::COLLISION),
-            _ => self.code().is_some_and(|code| !PASSING.contains(&code)),
+            _ => self.code().is_some_and(|code| !TRANSIENT.contains(&code)),
         }
     }
 }
@@ -93,7 +95,8 @@ pub(super) fn hint(failure: Option<&Failure>, neighbor: &Neighbor) -> Option<&'s
             cause: HostUnreachable | TimedOut,
             on_link: false,
         }) if !neighbor.multihop && (neighbor.ttl == 1 || neighbor.min_ttl > 0) => {
-            "the router is on none of our subnets; if it is more than one hop away, set `enable_multihop`"
+            "the router is on none of our subnets; if it is more than one hop away, \
+             set `enable_multihop`"
         }
         Some(Failure::Unreachable {
             cause: TimedOut, ..
@@ -103,7 +106,8 @@ pub(super) fn hint(failure: Option<&Failure>, neighbor: &Neighbor) -> Option<&'s
         Some(Failure::Unreachable {
             cause: TimedOut, ..
         }) => {
-            "the router is down or filtered, or expects an MD5 key (`auth_password`) or `ttl_security`"
+            "the router is down or filtered, or expects an MD5 key (`auth_password`) or \
+             `ttl_security`"
         }
         Some(Failure::Unreachable {
             cause: ConnectionRefused,
@@ -114,7 +118,8 @@ pub(super) fn hint(failure: Option<&Failure>, neighbor: &Neighbor) -> Option<&'s
             ..
         }) => "`local_address` is not an address of this host",
         _ if neighbor.passive && has_key => {
-            "waiting for the router to connect; it must not be passive too, and must have the same MD5 key"
+            "waiting for the router to connect; it must not be passive too, \
+             and must have the same MD5 key"
         }
         _ if neighbor.passive => {
             "waiting for the router to connect; if it is passive too, neither end ever will"

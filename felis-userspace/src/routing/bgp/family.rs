@@ -23,7 +23,10 @@ impl Family {
     }
 
     pub const fn as_str(self) -> &'static str {
-        ["ipv4", "ipv6"][self as usize]
+        match self {
+            Self::Ipv4 => "ipv4",
+            Self::Ipv6 => "ipv6",
+        }
     }
 }
 
@@ -33,6 +36,13 @@ pub struct PerFamily<T>([T; 2]);
 impl<T> PerFamily<T> {
     pub fn from_fn(value: impl FnMut(Family) -> T) -> Self {
         Self(Family::BOTH.map(value))
+    }
+}
+
+impl PerFamily<bool> {
+    /// The families for which it is true.
+    pub fn selected(self) -> impl Iterator<Item = Family> {
+        Family::BOTH.into_iter().filter(move |family| self[*family])
     }
 }
 

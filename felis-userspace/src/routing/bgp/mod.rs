@@ -1,8 +1,9 @@
 //! A BGP speaker that only originates (RFC 4271).
 //!
-//! A [`Session`] is the state machine for one neighbor, with no sockets or clock. It has up to two `Connection`s until
-//! one wins, and sends what the [`Rib`] wants. The [`Speaker`] drives all the sessions from one thread, each in a task
-//! of its own. A [`Failure`] says why a session is down, and what to do about it.
+//! A [`Session`] is the state machine for one neighbor, with no sockets or clock. It has up to two
+//! `Connection`s until one wins, and sends what the [`Rib`] wants. The [`Speaker`] drives all the
+//! sessions from one thread, each in a task of its own. A [`Failure`] says why a session is down,
+//! and what to do about it.
 
 mod connection;
 mod failure;

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, bail};
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::{TcpSocket, TcpStream};
 
@@ -48,6 +48,7 @@ fn listen_on(address: SocketAddr, neighbors: &[Neighbor]) -> Result<std::net::Tc
     if address.is_ipv6() {
         socket.set_only_v6(true)?;
     }
+
     // A neighbor that checks the TTL checks the handshake's too.
     host::set_ttl(&socket, address.ip(), u8::MAX)?;
     for neighbor in neighbors
@@ -57,24 +58,33 @@ fn listen_on(address: SocketAddr, neighbors: &[Neighbor]) -> Result<std::net::Tc
         sign(&socket, neighbor)
             .with_context(|| format!("cannot set neighbor {}'s TCP MD5 key", neighbor.name))?;
     }
-    socket.bind(&address.into()).and_then(|()| socket.listen(128)).map_err(|error| {
+
+    if let Err(error) = socket
+        .bind(&address.into())
+        .and_then(|()| socket.listen(128))
+    {
         let remedy = match error.kind() {
-            io::ErrorKind::AddrInUse => "another program, such as this host's routing daemon, holds the port. Change",
-            io::ErrorKind::PermissionDenied => "a port below 1024 needs CAP_NET_BIND_SERVICE. Grant it, or change",
+            io::ErrorKind::AddrInUse => {
+                "another program, such as this host's routing daemon, holds the port. Change"
+            }
+            io::ErrorKind::PermissionDenied => {
+                "a port below 1024 needs CAP_NET_BIND_SERVICE. Grant it, or change"
+            }
             _ => "check",
         };
-        anyhow!(
-            "cannot listen for BGP on {address}: {error}; {remedy} bgp.listen_address or bgp.listen_port (-1 for none)"
-        )
-    })?;
+        bail!(
+            "cannot listen for BGP on {address}: {error}; {remedy} bgp.listen_address or \
+             bgp.listen_port (-1 for none)"
+        );
+    }
     Ok(socket.into())
 }
 
 fn sign(socket: &Socket, neighbor: &Neighbor) -> io::Result<()> {
-    let key = neighbor.password.as_ref();
-    key.map_or(Ok(()), |key| {
-        host::set_md5_key(socket, neighbor.address.ip, key.expose().as_bytes())
-    })
+    match &neighbor.password {
+        Some(key) => host::set_md5_key(socket, neighbor.address.ip, key.expose().as_bytes()),
+        None => Ok(()),
+    }
 }
 
 /// Sets what both directions share.
@@ -82,7 +92,8 @@ pub fn tune(socket: &Socket, neighbor: &Neighbor) -> io::Result<()> {
     host::set_ttl(socket, neighbor.address.ip, neighbor.ttl)?;
     host::set_min_ttl(socket, neighbor.address.ip, neighbor.min_ttl)?;
     host::mark_as_network_control(socket, neighbor.address.ip)?;
-    // Unsent routes wait in the session, where a withdrawal can overtake them, rather than in the kernel.
+    // Unsent routes wait in the session, where a withdrawal can overtake them, rather than in the
+    // kernel.
     socket.set_tcp_notsent_lowat(16 << 10)?;
     socket.set_tcp_nodelay(true)
 }
@@ -114,7 +125,8 @@ pub async fn dial(neighbor: &Neighbor, network: &host::SharedNetwork) -> io::Res
     .await?
 }
 
-/// The next hops: what the file says, or else the connection's own address, or else its interface's.
+/// The next hops: what the file says, or else the connection's own address, or else its
+/// interface's.
 pub fn addresses(
     local: SocketAddr,
     router: &Router,
@@ -133,20 +145,14 @@ pub fn addresses(
     let all: Vec<IpAddr> = configured.chain(own).chain(network.beside(local)).collect();
     LocalAddresses {
         local: local.ip(),
-        ipv4: all.iter().find_map(|ip| {
-            if let IpAddr::V4(ip) = ip {
-                Some(*ip)
-            } else {
-                None
-            }
+        ipv4: all.iter().find_map(|ip| match ip {
+            IpAddr::V4(ip) => Some(*ip),
+            IpAddr::V6(_) => None,
         }),
         ipv4_is_configured: router.local_ipv4.is_some(),
-        ipv6: all.iter().find_map(|ip| {
-            if let IpAddr::V6(ip) = ip {
-                Some(*ip)
-            } else {
-                None
-            }
+        ipv6: all.iter().find_map(|ip| match ip {
+            IpAddr::V6(ip) => Some(*ip),
+            IpAddr::V4(_) => None,
         }),
     }
 }

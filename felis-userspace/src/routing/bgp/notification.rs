@@ -6,32 +6,35 @@ use crate::text::one_line;
 
 /// An error code and subcode (RFC 4271, section 4.5).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Code(pub u8, pub u8);
+pub struct Code {
+    pub error: u8,
+    pub subcode: u8,
+}
 
 impl Code {
-    pub const NOT_SYNCHRONIZED: Self = Self(1, 1);
-    pub const BAD_LENGTH: Self = Self(1, 2);
-    pub const BAD_TYPE: Self = Self(1, 3);
-    pub const MALFORMED_OPEN: Self = Self(2, 0);
-    pub const UNSUPPORTED_VERSION: Self = Self(2, 1);
-    pub const BAD_PEER_AS: Self = Self(2, 2);
-    pub const BAD_IDENTIFIER: Self = Self(2, 3);
-    pub const UNSUPPORTED_PARAMETER: Self = Self(2, 4);
-    pub const UNACCEPTABLE_HOLD_TIME: Self = Self(2, 6);
-    pub const MALFORMED_ATTRIBUTES: Self = Self(3, 1);
-    pub const HOLD_TIMER_EXPIRED: Self = Self(4, 0);
+    pub const NOT_SYNCHRONIZED: Self = Self::new(1, 1);
+    pub const BAD_LENGTH: Self = Self::new(1, 2);
+    pub const BAD_TYPE: Self = Self::new(1, 3);
+    pub const MALFORMED_OPEN: Self = Self::new(2, 0);
+    pub const UNSUPPORTED_VERSION: Self = Self::new(2, 1);
+    pub const BAD_PEER_AS: Self = Self::new(2, 2);
+    pub const BAD_IDENTIFIER: Self = Self::new(2, 3);
+    pub const UNSUPPORTED_PARAMETER: Self = Self::new(2, 4);
+    pub const UNACCEPTABLE_HOLD_TIME: Self = Self::new(2, 6);
+    pub const MALFORMED_ATTRIBUTES: Self = Self::new(3, 1);
+    pub const HOLD_TIMER_EXPIRED: Self = Self::new(4, 0);
     // RFC 6608.
-    pub const UNEXPECTED_IN_OPEN_SENT: Self = Self(5, 1);
-    pub const UNEXPECTED_IN_OPEN_CONFIRM: Self = Self(5, 2);
-    pub const UNEXPECTED_IN_ESTABLISHED: Self = Self(5, 3);
+    pub const UNEXPECTED_IN_OPEN_SENT: Self = Self::new(5, 1);
+    pub const UNEXPECTED_IN_OPEN_CONFIRM: Self = Self::new(5, 2);
+    pub const UNEXPECTED_IN_ESTABLISHED: Self = Self::new(5, 3);
     // RFC 4486 and RFC 9384.
-    pub const SHUTDOWN: Self = Self(6, 2);
-    pub const RESET: Self = Self(6, 4);
-    pub const CONFIGURATION_CHANGE: Self = Self(6, 6);
-    pub const COLLISION: Self = Self(6, 7);
-    pub const BFD_DOWN: Self = Self(6, 10);
+    pub const SHUTDOWN: Self = Self::new(6, 2);
+    pub const RESET: Self = Self::new(6, 4);
+    pub const CONFIGURATION_CHANGE: Self = Self::new(6, 6);
+    pub const COLLISION: Self = Self::new(6, 7);
+    pub const BFD_DOWN: Self = Self::new(6, 10);
     // RFC 9687.
-    pub const SEND_HOLD_TIMER_EXPIRED: Self = Self(8, 0);
+    pub const SEND_HOLD_TIMER_EXPIRED: Self = Self::new(8, 0);
 
     /// Each code's name, then its subcodes' from 1 on.
     const NAMES: [&[&str]; 8] = [
@@ -93,6 +96,10 @@ impl Code {
         &["Send Hold Timer Expired"],
     ];
 
+    pub const fn new(error: u8, subcode: u8) -> Self {
+        Self { error, subcode }
+    }
+
     pub fn with(self, data: impl Into<Vec<u8>>) -> Notification {
         Notification {
             code: self,
@@ -103,20 +110,20 @@ impl Code {
 
 impl fmt::Display for Code {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(code, subcode) = *self;
-        let names = usize::from(code)
-            .checked_sub(1)
-            .and_then(|code| Self::NAMES.get(code))
-            .copied();
-        let names = names.unwrap_or(&["Unknown Error"]);
+        let Self { error, subcode } = *self;
+        let position = usize::from(error).checked_sub(1);
+        let names = position
+            .and_then(|position| Self::NAMES.get(position).copied())
+            .unwrap_or(&["Unknown Error"]);
+
         f.write_str(names[0])?;
-        if let Some(name) = names
-            .get(usize::from(subcode))
-            .filter(|name| subcode != 0 && !name.is_empty())
+        if let Some(name) = names.get(usize::from(subcode))
+            && subcode != 0
+            && !name.is_empty()
         {
             write!(f, ": {name}")?;
         }
-        write!(f, " ({code}/{subcode})")
+        write!(f, " ({error}/{subcode})")
     }
 }
 
@@ -155,7 +162,9 @@ impl Notification {
 impl fmt::Display for Notification {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.code.fmt(f)?;
-        self.message()
-            .map_or(Ok(()), |message| write!(f, ": \"{message}\""))
+        if let Some(message) = self.message() {
+            write!(f, ": \"{message}\"")?;
+        }
+        Ok(())
     }
 }

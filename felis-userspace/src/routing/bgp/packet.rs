@@ -26,6 +26,15 @@ const NOTIFICATION: u8 = 3;
 const KEEPALIVE: u8 = 4;
 const ROUTE_REFRESH: u8 = 5;
 
+/// The codes of the capabilities that felis knows.
+mod capability {
+    pub const MULTIPROTOCOL: u8 = 1;
+    pub const ROUTE_REFRESH: u8 = 2;
+    pub const EXTENDED_NEXT_HOP: u8 = 5;
+    pub const GRACEFUL_RESTART: u8 = 64;
+    pub const FOUR_BYTE_ASN: u8 = 65;
+}
+
 /// A message from a neighbor.
 #[derive(Debug, PartialEq)]
 pub enum Message {
@@ -34,7 +43,8 @@ pub enum Message {
     Update,
     Notification(Notification),
     Keepalive,
-    /// `None` for a family or a subtype that felis does not speak, which is ignored (RFC 2918, section 4).
+    /// `None` for a family or a subtype that felis does not speak, which is ignored (RFC 2918,
+    /// section 4).
     RouteRefresh(Option<Family>),
 }
 
@@ -61,8 +71,8 @@ pub struct Capabilities {
     pub graceful_restart: bool,
 }
 
-/// Takes the first message off `bytes`, if all of it is there. A bad header is refused as soon as the header is
-/// (RFC 4271, section 6.1).
+/// Takes the first message off `bytes`, if all of it is there. A bad header is refused as soon as
+/// the header is (RFC 4271, section 6.1).
 pub fn decode(bytes: &mut &[u8]) -> Result<Option<Message>, Notification> {
     let Some([marker @ .., high, low, kind]) = bytes.first_chunk::<HEADER_LENGTH>() else {
         return Ok(None);
@@ -70,6 +80,7 @@ pub fn decode(bytes: &mut &[u8]) -> Result<Option<Message>, Notification> {
     if *marker != MARKER {
         return Err(Code::NOT_SYNCHRONIZED.into());
     }
+
     let length = usize::from(u16::from_be_bytes([*high, *low]));
     let allowed = match *kind {
         _ if !(HEADER_LENGTH..=MAX_LENGTH).contains(&length) => false,
@@ -82,6 +93,7 @@ pub fn decode(bytes: &mut &[u8]) -> Result<Option<Message>, Notification> {
     if !allowed {
         return Err(Code::BAD_LENGTH.with([*high, *low]));
     }
+
     let Some(message) = bytes.split_off(..length) else {
         return Ok(None);
     };
@@ -95,7 +107,7 @@ pub fn decode(bytes: &mut &[u8]) -> Result<Option<Message>, Notification> {
             Message::Update
         }
         (NOTIFICATION, [code, subcode, data @ ..]) => {
-            Message::Notification(Code(*code, *subcode).with(data))
+            Message::Notification(Code::new(*code, *subcode).with(data))
         }
         (ROUTE_REFRESH, [high, low, 0, safi, ..]) => {
             Message::RouteRefresh(unicast([*high, *low], *safi))
@@ -126,14 +138,15 @@ fn unicast(afi: [u8; 2], safi: u8) -> Option<Family> {
 }
 
 impl Open {
-    /// RFC 4271, section 6.2. Not left to netgauze, which refuses the long form of the parameters, and a capability
-    /// that names a family it does not know.
+    /// RFC 4271, section 6.2. Not left to netgauze, which refuses the long form of the parameters,
+    /// and a capability that names a family it does not know.
     fn decode(mut body: &[u8]) -> Result<Self, Notification> {
         const CAPABILITIES: u8 = 2;
         let malformed = Code::MALFORMED_OPEN;
-        let [version, a, b, c, d, id @ ..] = take::<9>(&mut body).ok_or(malformed)?;
-        let asn = Asn(u16::from_be_bytes([a, b]).into());
-        let hold_seconds = u16::from_be_bytes([c, d]);
+        let [version] = take(&mut body).ok_or(malformed)?;
+        let asn = Asn(u16::from_be_bytes(take(&mut body).ok_or(malformed)?).into());
+        let hold_seconds = u16::from_be_bytes(take(&mut body).ok_or(malformed)?);
+        let id = take::<4>(&mut body).ok_or(malformed)?;
         let mut open = Self {
             asn,
             hold_seconds,
@@ -149,7 +162,8 @@ impl Open {
             return Err(Code::BAD_IDENTIFIER.into());
         }
 
-        // In the long form, a first type of 255 announces that all lengths take two bytes (RFC 9072, section 2).
+        // In the long form, a first type of 255 announces that all lengths take two bytes (RFC
+        // 9072, section 2).
         let is_long = matches!(body, [1..=255, 255, ..]);
         let field = if is_long { counted::<2> } else { counted::<1> };
         body = &body[if is_long { 2 } else { 0 }..];
@@ -169,23 +183,26 @@ impl Open {
         Ok(open)
     }
 
-    /// `None` for a capability that we know and that is malformed. Others are ignored (RFC 5492, section 3).
+    /// `None` for a capability that we know and that is malformed. Others are ignored (RFC 5492,
+    /// section 3).
     fn learn(&mut self, code: u8, value: &[u8]) -> Option<()> {
         let capabilities = &mut self.capabilities;
         match code {
-            1 => {
+            capability::MULTIPROTOCOL => {
                 let [high, low, _, safi] = value.try_into().ok()?;
                 let families = capabilities.families.get_or_insert_default();
                 if let Some(family) = unicast([high, low], safi) {
                     families[family] = true;
                 }
             }
-            2 => capabilities.route_refresh = true,
-            5 => {
-                capabilities.extended_next_hop |= value.as_chunks().0.contains(&[0, 1, 0, 1, 0, 2])
+            capability::ROUTE_REFRESH => capabilities.route_refresh = true,
+            capability::EXTENDED_NEXT_HOP => {
+                const IPV4_UNICAST_OVER_IPV6: [u8; 6] = [0, 1, 0, 1, 0, 2];
+                capabilities.extended_next_hop |=
+                    value.as_chunks().0.contains(&IPV4_UNICAST_OVER_IPV6);
             }
-            64 => capabilities.graceful_restart = true,
-            65 => {
+            capability::GRACEFUL_RESTART => capabilities.graceful_restart = true,
+            capability::FOUR_BYTE_ASN => {
                 capabilities.four_byte_asn = true;
                 self.asn = Asn(u32::from_be_bytes(value.try_into().ok()?));
             }
@@ -194,47 +211,54 @@ impl Open {
         Some(())
     }
 
+    fn capabilities_on_the_wire(&self) -> Vec<BgpCapability> {
+        let offered = &self.capabilities;
+        let mut list = Vec::new();
+        for (family, kind) in [
+            (Family::Ipv4, AddressType::Ipv4Unicast),
+            (Family::Ipv6, AddressType::Ipv6Unicast),
+        ] {
+            if offered.families.is_some_and(|families| families[family]) {
+                let capability = MultiProtocolExtensionsCapability::new(kind);
+                list.push(BgpCapability::MultiProtocolExtensions(capability));
+            }
+        }
+
+        if offered.route_refresh {
+            list.push(BgpCapability::RouteRefresh);
+        }
+        if offered.extended_next_hop {
+            let encoding =
+                ExtendedNextHopEncoding::new(AddressType::Ipv4Unicast, AddressFamily::IPv6);
+            let capability = ExtendedNextHopEncodingCapability::new([encoding]);
+            list.push(BgpCapability::ExtendedNextHopEncoding(capability));
+        }
+
+        if offered.graceful_restart {
+            // With no family in it, it asks the router to keep nothing when the session drops (RFC
+            // 4724, section 3).
+            let capability = GracefulRestartCapability::new(false, false, 0, []);
+            list.push(BgpCapability::GracefulRestartCapability(capability));
+        }
+
+        if offered.four_byte_asn {
+            let capability = FourOctetAsCapability::new(self.asn.0);
+            list.push(BgpCapability::FourOctetAs(capability));
+        }
+        list
+    }
+
     pub fn encode(&self, out: &mut Vec<u8>) {
-        let Capabilities {
-            families,
-            four_byte_asn,
-            route_refresh,
-            extended_next_hop,
-            graceful_restart,
-        } = self.capabilities;
-        let family = |family, kind| {
-            let capability = BgpCapability::MultiProtocolExtensions(
-                MultiProtocolExtensionsCapability::new(kind),
-            );
-            families
-                .is_some_and(|families: PerFamily<bool>| families[family])
-                .then_some(capability)
-        };
-        let encoding = ExtendedNextHopEncoding::new(AddressType::Ipv4Unicast, AddressFamily::IPv6);
-        // With no family in it, it asks the router to keep nothing when the session drops (RFC 4724, section 3).
-        let restart = GracefulRestartCapability::new(false, false, 0, []);
-        let capabilities = [
-            family(Family::Ipv4, AddressType::Ipv4Unicast),
-            family(Family::Ipv6, AddressType::Ipv6Unicast),
-            route_refresh.then_some(BgpCapability::RouteRefresh),
-            extended_next_hop.then(|| {
-                BgpCapability::ExtendedNextHopEncoding(ExtendedNextHopEncodingCapability::new([
-                    encoding,
-                ]))
-            }),
-            graceful_restart.then_some(BgpCapability::GracefulRestartCapability(restart)),
-            four_byte_asn.then_some(BgpCapability::FourOctetAs(FourOctetAsCapability::new(
-                self.asn.0,
-            ))),
-        ];
-        let capabilities: Vec<_> = capabilities.into_iter().flatten().collect();
-        let parameters = (!capabilities.is_empty())
-            .then(|| BgpOpenMessageParameter::new_capabilities(capabilities));
+        let capabilities = self.capabilities_on_the_wire();
+        let mut parameters = Vec::new();
+        if !capabilities.is_empty() {
+            parameters.push(BgpOpenMessageParameter::new_capabilities(capabilities));
+        }
         let open = BgpOpenMessage::new(
             self.asn.as_two_bytes(),
             self.hold_seconds,
             self.id,
-            Vec::from_iter(parameters),
+            parameters,
         );
         encode(&BgpMessage::Open(open), out);
     }
@@ -251,18 +275,10 @@ pub fn encode_keepalive(out: &mut Vec<u8>) {
 }
 
 /// By hand, because netgauze has no name for the newer codes.
-pub fn encode_notification(
-    Notification {
-        code: Code(code, subcode),
-        data,
-    }: &Notification,
-    out: &mut Vec<u8>,
-) {
+pub fn encode_notification(notification: &Notification, out: &mut Vec<u8>) {
+    let Notification { code, data } = notification;
     let [.., high, low] = (HEADER_LENGTH + 2 + data.len()).to_be_bytes();
-    out.extend(
-        MARKER
-            .iter()
-            .chain(&[high, low, NOTIFICATION, *code, *subcode])
-            .chain(data),
-    );
+    out.extend(MARKER);
+    out.extend([high, low, NOTIFICATION, code.error, code.subcode]);
+    out.extend(data);
 }

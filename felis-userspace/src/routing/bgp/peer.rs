@@ -80,24 +80,26 @@ impl<'a> Driver<'a> {
                 return;
             }
             let deadline = peer.session.borrow().poll_timeout();
-            let [outgoing, incoming] = Side::BOTH.map(|s| {
+            let [outgoing, incoming] = Side::BOTH.map(|side| {
                 ready(
-                    driver.streams[s as usize].as_ref(),
-                    wants_to_write[s as usize],
+                    driver.streams[side as usize].as_ref(),
+                    wants_to_write[side as usize],
                 )
             });
             tokio::select! {
                 () = peer.wake.notified() => {}
                 () = clock::sleep_until(deadline) => {}
-                // A socket that is always ready must not keep the thread from the others, or from BFD.
+                // A socket that is always ready must not keep the thread from the others, or from
+                // BFD.
                 () = outgoing => tokio::task::yield_now().await,
                 () = incoming => tokio::task::yield_now().await,
-                result = async { driver.dial.as_mut()?.await.into() }, if driver.dial.is_some() => driver.dialed(result),
+                result = outcome_of(&mut driver.dial) => driver.dialed(result),
             }
         }
     }
 
-    /// Does a bounded amount of everything that can be done now. Returns which sides have more to write.
+    /// Does a bounded amount of everything that can be done now. Returns which sides have more to
+    /// write.
     fn step(&mut self) -> [bool; 2] {
         let now = Instant::now();
         let rib = self.speaker.rib.borrow();
@@ -105,6 +107,7 @@ impl<'a> Driver<'a> {
         if let Some(stream) = self.peer.accepted.take() {
             self.adopt(Side::Incoming, stream);
         }
+
         let mut session = self.peer.session.borrow_mut();
         let addresses_changed = self.peer.addresses_changed.take();
         let open = || {
@@ -112,9 +115,11 @@ impl<'a> Driver<'a> {
                 .into_iter()
                 .filter_map(|side| Some((side, self.streams[side as usize].as_ref()?)))
         };
-        // Reading comes before the timers: after a stall of ours, the neighbor's KEEPALIVE may be waiting.
+
+        // Reading comes before the timers: after a stall of ours, the neighbor's KEEPALIVE may be
+        // waiting.
         for (side, stream) in open() {
-            if let (true, Ok(local)) = (addresses_changed, stream.local_addr()) {
+            if addresses_changed && let Ok(local) = stream.local_addr() {
                 session.set_addresses(
                     side,
                     self.speaker.addresses(local, &self.peer.neighbor),
@@ -129,21 +134,24 @@ impl<'a> Driver<'a> {
                 Err(error) => session.fail(side, Failure::Lost(Some(error.kind())), now),
             }
         }
+
         session.handle_timeout(now);
         let mut wants_to_write = [false; 2];
         for (side, stream) in open() {
             let bytes = session.transmit(side, &rib, now);
-            match if bytes.is_empty() {
+            let written = if bytes.is_empty() {
                 Ok(0)
             } else {
                 stream.try_write(bytes)
-            } {
+            };
+            match written {
                 Ok(count) => session.written(side, count),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => session.fail(side, Failure::Lost(Some(error.kind())), now),
             }
             wants_to_write[side as usize] = !session.transmit(side, &rib, now).is_empty();
         }
+
         let status = session.status();
         drop(session);
         self.peer
@@ -160,11 +168,11 @@ impl<'a> Driver<'a> {
         while let Some(action) = { peer.session.borrow_mut().poll_action() } {
             match action {
                 Action::Dial => {
-                    self.dial = Some(Box::pin(network::dial(&peer.neighbor, &speaker.network)))
+                    self.dial = Some(Box::pin(network::dial(&peer.neighbor, &speaker.network)));
                 }
                 Action::Close(side, bytes) => {
                     if let Some(stream) = self.streams[side as usize].take() {
-                        self.farewells.spawn_local(part(stream, bytes));
+                        self.farewells.spawn_local(say_farewell(stream, bytes));
                     }
                 }
                 Action::Up { side, send_hold } => {
@@ -186,12 +194,11 @@ impl<'a> Driver<'a> {
         }
     }
 
-    fn dialed(&mut self, result: Option<io::Result<TcpStream>>) {
+    fn dialed(&mut self, result: io::Result<TcpStream>) {
         self.dial = None;
         match result {
-            Some(Ok(stream)) => self.adopt(Side::Outgoing, stream),
-            Some(Err(error)) => self.unreachable(&error),
-            None => {}
+            Ok(stream) => self.adopt(Side::Outgoing, stream),
+            Err(error) => self.unreachable(&error),
         }
     }
 
@@ -210,23 +217,26 @@ impl<'a> Driver<'a> {
     }
 
     fn adopt(&mut self, side: Side, stream: TcpStream) {
-        match network::tune(&SockRef::from(&stream), &self.peer.neighbor)
-            .and_then(|()| stream.local_addr())
-        {
-            Ok(local) => {
-                let addresses = self.speaker.addresses(local, &self.peer.neighbor);
-                if self
-                    .peer
-                    .session
-                    .borrow_mut()
-                    .connected(side, addresses, Instant::now())
-                {
-                    self.streams[side as usize] = Some(stream);
-                }
-            }
-            Err(error) if side == Side::Outgoing => self.unreachable(&error),
-            Err(_) => {}
+        let neighbor = &self.peer.neighbor;
+        let tuned = network::tune(&SockRef::from(&stream), neighbor);
+        let local = match tuned.and_then(|()| stream.local_addr()) {
+            Ok(local) => local,
+            Err(error) if side == Side::Outgoing => return self.unreachable(&error),
+            Err(_) => return,
+        };
+
+        let addresses = self.speaker.addresses(local, neighbor);
+        let mut session = self.peer.session.borrow_mut();
+        if session.connected(side, addresses, Instant::now()) {
+            self.streams[side as usize] = Some(stream);
         }
+    }
+}
+
+async fn outcome_of(dial: &mut Option<Dial<'_>>) -> io::Result<TcpStream> {
+    match dial {
+        Some(dial) => dial.await,
+        None => pending().await,
     }
 }
 
@@ -242,9 +252,9 @@ async fn ready(stream: Option<&TcpStream>, wants_to_write: bool) {
     stream.ready(interest).await.ok();
 }
 
-/// Writes the last bytes and waits for the neighbor to close: closing over unread bytes sends a reset, which could
-/// overtake the NOTIFICATION.
-async fn part(mut stream: TcpStream, bytes: Vec<u8>) {
+/// Writes the last bytes and waits for the neighbor to close: closing over unread bytes sends a
+/// reset, which could overtake the NOTIFICATION.
+async fn say_farewell(mut stream: TcpStream, bytes: Vec<u8>) {
     let politely = async {
         stream.write_all(&bytes).await?;
         stream.shutdown().await?;

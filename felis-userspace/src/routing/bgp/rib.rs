@@ -17,7 +17,7 @@ use crate::config::{Attributes, Name, Route};
 #[derive(Default)]
 pub struct Rib {
     routes: BTreeMap<IpNet, Arc<Route>>,
-    /// While the engine is stuck nobody vouches for the routes, and none is wanted.
+    /// The engine or the probes are stuck, so no route is wanted.
     pub lease_expired: bool,
 }
 
@@ -42,8 +42,9 @@ impl Rib {
     }
 }
 
-/// One session's Adj-RIB-Out. It holds sets of prefixes that differ rather than a queue of changes, so a slow
-/// neighbor costs bounded memory, and a change that is undone before it is sent is never sent.
+/// One session's Adj-RIB-Out. It holds sets of prefixes that differ rather than a queue of changes,
+/// so a slow neighbor costs bounded memory, and a change that is undone before it is sent is never
+/// sent.
 pub struct AdjRibOut {
     neighbor: Name,
     dialect: Dialect,
@@ -58,21 +59,20 @@ pub struct AdjRibOut {
 }
 
 impl AdjRibOut {
-    /// How many prefixes to turn into bytes at a time. It bounds both the work done in one go, and what a
-    /// withdrawal can be stuck behind.
+    /// How many prefixes to turn into bytes at a time. It bounds both the work done in one go, and
+    /// what a withdrawal can be stuck behind.
     const BATCH: usize = 2048;
 
     pub fn new(neighbor: Name, dialect: Dialect, families: PerFamily<bool>) -> Self {
-        let (next_hops, sent, to_withdraw, to_announce, owes_refresh) = Default::default();
         Self {
             neighbor,
             dialect,
-            next_hops,
-            sent,
-            to_withdraw,
-            to_announce,
+            next_hops: PerFamily::default(),
+            sent: HashMap::new(),
+            to_withdraw: BTreeSet::new(),
+            to_announce: BTreeSet::new(),
             owes_end_of_rib: families,
-            owes_refresh,
+            owes_refresh: PerFamily::default(),
         }
     }
 
@@ -82,26 +82,24 @@ impl AdjRibOut {
 
     pub fn set_next_hops(&mut self, next_hops: PerFamily<Option<NextHop>>, rib: &Rib) {
         let before = std::mem::replace(&mut self.next_hops, next_hops);
-        for family in Family::BOTH
-            .into_iter()
-            .filter(|f| before[*f] != next_hops[*f])
-        {
-            self.resend(family, rib);
+        for family in Family::BOTH {
+            if before[family] != next_hops[family] {
+                self.resend(family, rib);
+            }
         }
     }
 
-    /// A route refresh (RFC 2918). It is only noted, so that a flood of requests costs no more than one.
+    /// A route refresh (RFC 2918). It is only noted, so that a flood of requests costs no more than
+    /// one.
     pub fn ask_again(&mut self, family: Family) {
         self.owes_refresh[family] = true;
     }
 
     fn resend(&mut self, family: Family, rib: &Rib) {
-        for (_, sent) in self
-            .sent
-            .iter_mut()
-            .filter(|(prefix, _)| Family::of(prefix) == family)
-        {
-            *sent = None;
+        for (prefix, sent) in &mut self.sent {
+            if Family::of(prefix) == family {
+                *sent = None;
+            }
         }
         for prefix in rib.prefixes().filter(|prefix| Family::of(prefix) == family) {
             self.reconsider(prefix, rib);
@@ -128,57 +126,77 @@ impl AdjRibOut {
 
     /// Writes the next batch of differences, withdrawals first.
     pub fn write(&mut self, rib: &Rib, out: &mut Vec<u8>) {
-        let batch = |set: &mut BTreeSet<IpNet>| {
-            std::iter::from_fn(|| set.pop_first())
-                .take(Self::BATCH)
-                .collect::<Vec<_>>()
-        };
         if !self.to_withdraw.is_empty() {
-            for prefixes in
-                batch(&mut self.to_withdraw).chunk_by(|a, b| Family::of(a) == Family::of(b))
-            {
-                let family = Family::of(&prefixes[0]);
-                for prefix in prefixes {
-                    self.sent.remove(prefix);
-                }
-                let multiprotocol = matches!(self.next_hops[family], Some(NextHop::Ipv6 { .. }));
-                update::withdraw(family, multiprotocol, prefixes, out);
-            }
-            return;
+            return self.write_withdrawals(out);
         }
-
         if self.to_announce.is_empty() {
-            let owed = std::mem::take(&mut self.owes_refresh);
-            for family in Family::BOTH.into_iter().filter(|family| owed[*family]) {
+            for family in std::mem::take(&mut self.owes_refresh).selected() {
                 self.resend(family, rib);
             }
         }
-        let mut groups: Vec<(Family, &Attributes, Vec<IpNet>)> = Vec::new();
+        self.write_announcements(rib, out);
+        if self.to_announce.is_empty() {
+            for family in std::mem::take(&mut self.owes_end_of_rib).selected() {
+                update::end_of_rib(family, out);
+            }
+        }
+    }
+
+    fn write_withdrawals(&mut self, out: &mut Vec<u8>) {
+        let batch = Self::take_batch(&mut self.to_withdraw);
+        for prefix in &batch {
+            self.sent.remove(prefix);
+        }
+        for prefixes in batch.chunk_by(|a, b| Family::of(a) == Family::of(b)) {
+            let family = Family::of(&prefixes[0]);
+            let multiprotocol = matches!(self.next_hops[family], Some(NextHop::Ipv6 { .. }));
+            update::withdraw(family, multiprotocol, prefixes, out);
+        }
+    }
+
+    fn write_announcements(&mut self, rib: &Rib, out: &mut Vec<u8>) {
+        /// Prefixes that can share UPDATEs.
+        struct Group<'a> {
+            family: Family,
+            attributes: &'a Attributes,
+            prefixes: Vec<IpNet>,
+        }
+
+        let mut groups = Vec::new();
         let mut positions = HashMap::new();
-        for prefix in batch(&mut self.to_announce) {
-            let (family, Some(attributes)) =
-                (Family::of(&prefix), rib.wanted(&prefix, &self.neighbor))
-            else {
+        for prefix in Self::take_batch(&mut self.to_announce) {
+            let Some(attributes) = rib.wanted(&prefix, &self.neighbor) else {
                 continue;
             };
+            let family = Family::of(&prefix);
             let position = *positions.entry((family, attributes)).or_insert_with(|| {
-                groups.push((family, attributes, Vec::new()));
+                groups.push(Group {
+                    family,
+                    attributes,
+                    prefixes: Vec::new(),
+                });
                 groups.len() - 1
             });
-            groups[position].2.push(prefix);
+            groups[position].prefixes.push(prefix);
             self.sent.insert(prefix, Some(attributes.clone()));
         }
-        for (family, attributes, prefixes) in groups {
+
+        for Group {
+            family,
+            attributes,
+            prefixes,
+        } in groups
+        {
             if let Some(next_hop) = self.next_hops[family] {
                 self.dialect
                     .announce(family, next_hop, attributes, &prefixes, out);
             }
         }
-        if self.to_announce.is_empty() {
-            let owed = std::mem::take(&mut self.owes_end_of_rib);
-            for family in Family::BOTH.into_iter().filter(|family| owed[*family]) {
-                update::end_of_rib(family, out);
-            }
-        }
+    }
+
+    fn take_batch(set: &mut BTreeSet<IpNet>) -> Vec<IpNet> {
+        std::iter::from_fn(|| set.pop_first())
+            .take(Self::BATCH)
+            .collect()
     }
 }

@@ -1,4 +1,5 @@
-//! One neighbor, without I/O: when to dial, which of two connections to keep, and what to say of it all.
+//! One neighbor, without I/O: when to dial, which of two connections to keep, and what to say of it
+//! all.
 
 use std::{
     collections::VecDeque,
@@ -26,7 +27,10 @@ impl Side {
     pub const BOTH: [Self; 2] = [Self::Outgoing, Self::Incoming];
 
     fn other(self) -> Self {
-        Self::BOTH[1 - self as usize]
+        match self {
+            Self::Outgoing => Self::Incoming,
+            Self::Incoming => Self::Outgoing,
+        }
     }
 }
 
@@ -46,6 +50,33 @@ pub enum Action {
     Failed(Failure),
 }
 
+/// A delay that doubles with each failure in a row.
+struct Backoff {
+    first: Duration,
+    longest: Duration,
+    next: Duration,
+}
+
+impl Backoff {
+    fn new(first: Duration, longest: Duration) -> Self {
+        Self {
+            first,
+            longest,
+            next: first,
+        }
+    }
+
+    fn next_delay(&mut self) -> Duration {
+        let delay = self.next;
+        self.next = self.longest.min(2 * delay);
+        delay
+    }
+
+    fn reset(&mut self) {
+        self.next = self.first;
+    }
+}
+
 #[allow(
     clippy::struct_excessive_bools,
     reason = "they are independent of one another"
@@ -58,9 +89,10 @@ pub struct Session {
     dialing: bool,
     stopped: bool,
     retry_at: Instant,
-    /// In a row: attempts that found nobody, and attempts that were turned away.
-    misses: u32,
-    refusals: u32,
+    /// After attempts that found nobody.
+    misses: Backoff,
+    /// After attempts that were turned away.
+    refusals: Backoff,
     /// The neighbor has refused an OPEN with capabilities (RFC 5492, section 3).
     dislikes_capabilities: bool,
     random: fastrand::Rng,
@@ -96,8 +128,8 @@ impl Session {
             dialing: false,
             stopped: false,
             retry_at: now,
-            misses: 0,
-            refusals: 0,
+            misses: Backoff::new(Duration::from_millis(200), Duration::from_secs(2)),
+            refusals: Backoff::new(Duration::from_secs(1), Duration::from_secs(30)),
             dislikes_capabilities: false,
             random: fastrand::Rng::with_seed(seed),
             actions: VecDeque::new(),
@@ -112,15 +144,18 @@ impl Session {
         self.actions.pop_front()
     }
 
-    /// Offers a new connection. If it is refused the driver closes it; if not, it replaces any on that side.
+    /// Offers a new connection. If it is refused the driver closes it; if not, it replaces any on
+    /// that side.
     pub fn connected(&mut self, side: Side, addresses: LocalAddresses, now: Instant) -> bool {
-        self.dialing &= side != Side::Outgoing;
+        if side == Side::Outgoing {
+            self.dialing = false;
+        }
         if self.up || self.stopped {
-            // The established one stays (RFC 4271, section 6.8). If the router has rebooted, this finds out at once.
-            self.connections
-                .iter_mut()
-                .flatten()
-                .for_each(Connection::send_keepalive);
+            // The established one stays (RFC 4271, section 6.8). If the router has rebooted, this
+            // finds out at once.
+            for connection in self.connections.iter_mut().flatten() {
+                connection.send_keepalive();
+            }
             return false;
         }
         let mut ours = self.ours;
@@ -150,7 +185,7 @@ impl Session {
                     self.discard(side.other(), Some(&Code::COLLISION.into()));
                     self.up = true;
                     self.since = now;
-                    self.misses = 0;
+                    self.misses.reset();
                     self.actions.push_back(Action::Up { side, send_hold });
                 }
                 Milestone::Established => {}
@@ -161,19 +196,18 @@ impl Session {
         }
     }
 
-    /// The connection opened by the higher identifier survives (RFC 4271, section 6.8; RFC 6286, section 2.3).
+    /// The connection opened by the higher identifier survives (RFC 4271, section 6.8; RFC 6286,
+    /// section 2.3).
     fn resolve_collision(&mut self, side: Side, theirs: &Open) {
         let other = self.connections[side.other() as usize].as_ref();
         if other.is_some_and(|other| other.state() == SessionState::OpenConfirm) {
             let we_rank_higher = (self.ours.id, self.ours.asn.0) > (theirs.id, theirs.asn.0);
-            self.discard(
-                if we_rank_higher {
-                    Side::Incoming
-                } else {
-                    Side::Outgoing
-                },
-                Some(&Code::COLLISION.into()),
-            );
+            let loser = if we_rank_higher {
+                Side::Incoming
+            } else {
+                Side::Outgoing
+            };
+            self.discard(loser, Some(&Code::COLLISION.into()));
         }
     }
 
@@ -199,28 +233,18 @@ impl Session {
 
     fn note(&mut self, failure: Failure, was_up: bool, now: Instant) {
         if was_up && now.duration_since(self.since) >= Self::STABLE {
-            self.refusals = 0;
+            self.refusals.reset();
         }
-        let (count, first, longest) = if failure.is_refusal(was_up) {
-            (
-                &mut self.refusals,
-                Duration::from_secs(1),
-                Duration::from_secs(30),
-            )
+        let delay = if failure.is_refusal(was_up) {
+            self.refusals.next_delay()
         } else {
-            (
-                &mut self.misses,
-                Duration::from_millis(200),
-                Duration::from_secs(2),
-            )
+            self.misses.next_delay()
         };
-        let delay = (first * 2_u32.pow((*count).min(8))).min(longest);
-        *count = count.saturating_add(1);
         self.retry_at = now + delay.mul_f64(self.jitter());
 
         if was_up {
             self.since = now;
-            self.flaps = self.flaps + 1;
+            self.flaps += 1;
             self.actions.push_back(Action::Down(failure.clone()));
         } else if self.up || self.connections.iter().any(Option::is_some) {
             // The other connection is the one that matters.
@@ -302,9 +326,8 @@ impl Session {
     pub fn handle_timeout(&mut self, now: Instant) {
         for side in Side::BOTH {
             let jitter = self.jitter();
-            if let Some(Err(failure)) = self.connections[side as usize]
-                .as_mut()
-                .map(|c| c.handle_timeout(now, jitter))
+            if let Some(connection) = &mut self.connections[side as usize]
+                && let Err(failure) = connection.handle_timeout(now, jitter)
             {
                 self.fail(side, failure, now);
             }
@@ -316,10 +339,12 @@ impl Session {
     }
 
     pub fn status(&self) -> NeighborStatus {
-        let waiting = match () {
-            () if self.stopped => SessionState::Idle,
-            () if self.dialing => SessionState::Connect,
-            () => SessionState::Active,
+        let waiting = if self.stopped {
+            SessionState::Idle
+        } else if self.dialing {
+            SessionState::Connect
+        } else {
+            SessionState::Active
         };
         let established = self
             .connections

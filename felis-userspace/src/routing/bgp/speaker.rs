@@ -55,6 +55,7 @@ impl Speaker {
             };
             peers.insert(neighbor.name.clone(), peer);
         }
+
         let state = SpeakerState {
             router,
             rib: RefCell::default(),
@@ -79,7 +80,8 @@ impl Speaker {
         }
     }
 
-    /// Announces `routes` for as long as all the `lessors` beat, until `stop`. Must run in a `LocalSet`.
+    /// Announces `routes` for as long as all the `lessors` beat, until `stop`. Must run in a
+    /// `LocalSet`.
     pub async fn run(
         self: Rc<Self>,
         listeners: Vec<TcpListener>,
@@ -88,10 +90,11 @@ impl Speaker {
         stop: impl Future,
     ) {
         let mut sessions = JoinSet::new();
-        for name in self.peers.keys().cloned() {
+        for peer in self.peers.values() {
+            let name = peer.neighbor.name.clone();
             let speaker = self.clone();
             sessions.spawn_local(async move {
-                Driver::run(&speaker.peers[&name], &speaker.state).await
+                Driver::run(&speaker.peers[&name], &speaker.state).await;
             });
         }
         for listener in listeners {
@@ -150,8 +153,8 @@ impl Speaker {
         }
     }
 
-    /// Counts our own ticks without a beat rather than the time, so that a pause of the whole process is not taken
-    /// for a stuck engine.
+    /// Counts our own ticks without a beat rather than the time, so that a pause of the whole
+    /// process is not taken for a stuck engine.
     async fn hold_lease(&self, lessors: &[&Heartbeat]) {
         let oldest_beat = || lessors.iter().map(|heartbeat| heartbeat.last_beat()).min();
         let mut ticker = Heartbeat::ticker();
@@ -210,7 +213,8 @@ impl Speaker {
                 peer.accepted.set(Some(stream));
                 peer.wake.notify_one();
             } else {
-                tracing::debug!(%remote, "closed a BGP connection from an address that is no neighbor's");
+                tracing::debug!(%remote, "closed a BGP connection from an address that is no \
+                                          neighbor's");
             }
         }
     }

@@ -23,14 +23,14 @@ pub enum SessionState {
 
 impl SessionState {
     pub const fn as_str(self) -> &'static str {
-        [
-            "idle",
-            "active",
-            "connect",
-            "opensent",
-            "openconfirm",
-            "established",
-        ][self as usize]
+        match self {
+            Self::Idle => "idle",
+            Self::Active => "active",
+            Self::Connect => "connect",
+            Self::OpenSent => "opensent",
+            Self::OpenConfirm => "openconfirm",
+            Self::Established => "established",
+        }
     }
 }
 

@@ -118,9 +118,11 @@ fn backoff_stays_short_for_a_router_that_is_down_and_grows_for_one_that_refuses(
     let delays = |fail: fn(&mut Bench)| {
         let mut bench = Bench::new();
         bench.wait();
-        let delays: Vec<_> = (0..10)
-            .map(|_| (fail(&mut bench), bench.wait().as_secs_f64()).1)
-            .collect();
+        let mut delays = Vec::new();
+        for _ in 0..10 {
+            fail(&mut bench);
+            delays.push(bench.wait().as_secs_f64());
+        }
         assert_eq!(
             bench
                 .actions()
@@ -132,6 +134,7 @@ fn backoff_stays_short_for_a_router_that_is_down_and_grows_for_one_that_refuses(
         );
         delays
     };
+
     let down = delays(|bench| {
         bench.session.dial_failed(
             Failure::Unreachable {
@@ -141,6 +144,7 @@ fn backoff_stays_short_for_a_router_that_is_down_and_grows_for_one_that_refuses(
             bench.now,
         );
     });
+
     assert!(
         down[0] <= 0.2 && down[5..].iter().all(|delay| (1.5..=2.0).contains(delay)),
         "{down:?}"
@@ -150,7 +154,7 @@ fn backoff_stays_short_for_a_router_that_is_down_and_grows_for_one_that_refuses(
             .session
             .connected(Side::Outgoing, ADDRESSES, bench.now);
         bench.hear(Side::Outgoing, |bytes| {
-            packet::encode_notification(&Code::BAD_PEER_AS.into(), bytes)
+            packet::encode_notification(&Code::BAD_PEER_AS.into(), bytes);
         });
     });
     assert!(
@@ -207,6 +211,7 @@ fn a_stalled_neighbor_piles_nothing_up_and_meets_the_send_hold_timer() {
         bench.hear(Side::Outgoing, packet::encode_keepalive);
         bench.wait();
     }
+
     assert_eq!(most, 46);
     assert_eq!(bench.now - started, Duration::from_secs(18));
     assert_eq!(
@@ -222,7 +227,7 @@ fn a_router_that_refuses_capabilities_is_offered_none() {
         .session
         .connected(Side::Outgoing, ADDRESSES, bench.now);
     bench.hear(Side::Outgoing, |bytes| {
-        packet::encode_notification(&Code::UNSUPPORTED_PARAMETER.into(), bytes)
+        packet::encode_notification(&Code::UNSUPPORTED_PARAMETER.into(), bytes);
     });
     bench
         .session

@@ -47,50 +47,20 @@ impl Dialect {
     ) {
         let shared = self.attributes(with);
         pack(prefixes, out, |prefixes| {
-            let (reach, nlri) = match (family, next_hop) {
-                (_, NextHop::Ipv4(address)) => {
-                    (Value::NextHop(wire::NextHop::new(address)), ipv4(prefixes))
-                }
-                (
-                    Family::Ipv4,
-                    NextHop::Ipv6 {
-                        global,
-                        link_local: next_hop_local,
-                    },
-                ) => {
-                    let reach = MpReach::Ipv4Unicast {
-                        next_hop: IpAddr::V6(global),
-                        next_hop_local,
-                        nlri: ipv4(prefixes),
-                    };
-                    (Value::MpReach(reach), Box::default())
-                }
-                (
-                    Family::Ipv6,
-                    NextHop::Ipv6 {
-                        global: next_hop_global,
-                        link_local: next_hop_local,
-                    },
-                ) => {
-                    let reach = MpReach::Ipv6Unicast {
-                        next_hop_global,
-                        next_hop_local,
-                        nlri: ipv6(prefixes),
-                    };
-                    (Value::MpReach(reach), Box::default())
-                }
-            };
-            // In order of type (RFC 4271, section 5), but with MP_REACH_NLRI first (RFC 7606, section 5.1).
+            // In order of type (RFC 4271, section 5), but with MP_REACH_NLRI first (RFC 7606,
+            // section 5.1).
             let mut attributes = shared.clone();
-            attributes.insert(
-                if matches!(reach, Value::NextHop(_)) {
-                    2
-                } else {
-                    0
-                },
-                attribute(reach),
-            );
-            BgpUpdateMessage::new([], attributes, nlri)
+            match next_hop {
+                NextHop::Ipv4(address) => {
+                    attributes.insert(2, attribute(Value::NextHop(wire::NextHop::new(address))));
+                    BgpUpdateMessage::new([], attributes, ipv4(prefixes))
+                }
+                NextHop::Ipv6 { global, link_local } => {
+                    let reach = multiprotocol_reach(family, global, link_local, prefixes);
+                    attributes.insert(0, attribute(Value::MpReach(reach)));
+                    BgpUpdateMessage::new([], attributes, [])
+                }
+            }
         });
     }
 
@@ -128,24 +98,51 @@ impl Dialect {
             match *community {
                 Community::Standard(value) => standard.push(community::Community::new(value)),
                 Community::Large([global, a, b]) => {
-                    large.push(community::LargeCommunity::new(global, a, b))
+                    large.push(community::LargeCommunity::new(global, a, b));
                 }
             }
         }
-        let values = [
-            Some(Value::Origin(Origin::IGP)),
-            Some(Value::AsPath(path)),
-            attributes
-                .med
-                .map(|med| Value::MultiExitDiscriminator(wire::MultiExitDiscriminator::new(med))),
-            self.is_internal
-                .then(|| Value::LocalPreference(wire::LocalPreference::new(attributes.local_pref))),
-            (!standard.is_empty()).then(|| Value::Communities(wire::Communities::new(standard))),
-            needs_as4_path.then(|| Value::As4Path(As4Path::new(long()))),
-            (!large.is_empty())
-                .then(|| Value::LargeCommunities(wire::LargeCommunities::new(large))),
-        ];
-        values.into_iter().flatten().map(attribute).collect()
+        let mut values = vec![Value::Origin(Origin::IGP), Value::AsPath(path)];
+        if let Some(med) = attributes.med {
+            values.push(Value::MultiExitDiscriminator(
+                wire::MultiExitDiscriminator::new(med),
+            ));
+        }
+        if self.is_internal {
+            values.push(Value::LocalPreference(wire::LocalPreference::new(
+                attributes.local_pref,
+            )));
+        }
+        if !standard.is_empty() {
+            values.push(Value::Communities(wire::Communities::new(standard)));
+        }
+        if needs_as4_path {
+            values.push(Value::As4Path(As4Path::new(long())));
+        }
+        if !large.is_empty() {
+            values.push(Value::LargeCommunities(wire::LargeCommunities::new(large)));
+        }
+        values.into_iter().map(attribute).collect()
+    }
+}
+
+fn multiprotocol_reach(
+    family: Family,
+    global: Ipv6Addr,
+    link_local: Option<Ipv6Addr>,
+    prefixes: &[IpNet],
+) -> MpReach {
+    match family {
+        Family::Ipv4 => MpReach::Ipv4Unicast {
+            next_hop: IpAddr::V6(global),
+            next_hop_local: link_local,
+            nlri: ipv4(prefixes),
+        },
+        Family::Ipv6 => MpReach::Ipv6Unicast {
+            next_hop_global: global,
+            next_hop_local: link_local,
+            nlri: ipv6(prefixes),
+        },
     }
 }
 
@@ -190,36 +187,38 @@ fn pack(mut prefixes: &[IpNet], out: &mut Vec<u8>, build: impl Fn(&[IpNet]) -> B
 }
 
 fn attribute(value: Value) -> PathAttribute {
-    let (optional, transitive, is_long) = match &value {
-        Value::MpReach(_) | Value::MpUnreach(_) => (true, false, true),
-        Value::MultiExitDiscriminator(_) => (true, false, false),
-        Value::Communities(list) => (true, true, list.communities().len() * 4 > 255),
-        Value::LargeCommunities(list) => (true, true, list.communities().len() * 12 > 255),
-        Value::As4Path(_) => (true, true, false),
-        _ => (false, true, false),
+    let is_only_for_the_neighbor = matches!(
+        value,
+        Value::MpReach(_) | Value::MpUnreach(_) | Value::MultiExitDiscriminator(_)
+    );
+    let optional = is_only_for_the_neighbor
+        || matches!(
+            value,
+            Value::Communities(_) | Value::LargeCommunities(_) | Value::As4Path(_)
+        );
+    let transitive = !is_only_for_the_neighbor;
+    let is_long = match &value {
+        Value::MpReach(_) | Value::MpUnreach(_) => true,
+        Value::Communities(list) => list.communities().len() * 4 > 255,
+        Value::LargeCommunities(list) => list.communities().len() * 12 > 255,
+        _ => false,
     };
     PathAttribute::from(optional, transitive, false, is_long, value)
         .expect("these are each attribute's own flags")
 }
 
 fn ipv4(prefixes: &[IpNet]) -> Box<[Ipv4UnicastAddress]> {
-    let nets = prefixes.iter().filter_map(|prefix| {
-        if let IpNet::V4(net) = prefix {
-            (*net).try_into().ok()
-        } else {
-            None
-        }
+    let nets = prefixes.iter().filter_map(|prefix| match prefix {
+        IpNet::V4(net) => (*net).try_into().ok(),
+        IpNet::V6(_) => None,
     });
     nets.map(Ipv4UnicastAddress::new_no_path_id).collect()
 }
 
 fn ipv6(prefixes: &[IpNet]) -> Box<[Ipv6UnicastAddress]> {
-    let nets = prefixes.iter().filter_map(|prefix| {
-        if let IpNet::V6(net) = prefix {
-            (*net).try_into().ok()
-        } else {
-            None
-        }
+    let nets = prefixes.iter().filter_map(|prefix| match prefix {
+        IpNet::V6(net) => (*net).try_into().ok(),
+        IpNet::V4(_) => None,
     });
     nets.map(|net| Ipv6UnicastAddress::new(None, net)).collect()
 }

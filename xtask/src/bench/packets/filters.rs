@@ -47,7 +47,8 @@ pub fn rival(rivals: &mut Ebpf, name: &str) -> Result<OwnedFd> {
     Ok(program.fd()?.as_fd().try_clone_to_owned()?)
 }
 
-/// xdp-filter with only its IP features, and without the dispatcher that libxdp would put before it.
+/// xdp-filter with only its IP features, and without the dispatcher that libxdp would put before
+/// it.
 pub fn xdp_filter(lab: &Lab, address: fn(u32) -> IpAddr, count: u32) -> Result<OwnedFd> {
     let host = lab.host("xdp-filter");
     host.run("mount -t bpf bpf /sys/fs/bpf");
@@ -66,6 +67,7 @@ pub fn xdp_filter(lab: &Lab, address: fn(u32) -> IpAddr, count: u32) -> Result<O
             "map update pinned /sys/fs/bpf/xdp-filter/filter_{map} key {key} value 2 0 0 0 0 0 0 0"
         )?;
     }
+
     host.write("updates", updates);
     host.run("bpftool batch file updates");
     let id = host.link("eth0")["xdp"]["prog"]["id"].clone();

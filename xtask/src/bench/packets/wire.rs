@@ -3,10 +3,10 @@
 //! ```text
 //! sender eth0 ── in0 relay out0 ── bench0 receiver
 //! ```
-//! The relay gives each frame its destination and redirects it, so that the receiver gets XDP frames, as from a card.
-//! No socket can send as fast as XDP drops, so the sender gets ahead in another way: it shares one processor with the
-//! receiving thread, and lets that run only when its ring is full. The figure is the frames for each second that the
-//! receiving thread ran.
+//! The relay gives each frame its destination and redirects it, so that the receiver gets XDP
+//! frames, as from a card. No socket can send as fast as XDP drops, so the sender gets ahead in
+//! another way: it shares one processor with the receiving thread, and lets that run only when its
+//! ring is full. The figure is the frames for each second that the receiving thread ran.
 
 use std::{
     fs,
@@ -27,13 +27,14 @@ use rustix::{
 use super::filters::{XDP_FILTER_LIMIT, felis, rival, xdp_filter};
 use crate::bench::{
     Report,
-    threads::{make_real_time, runs},
+    threads::{make_real_time, run_time},
 };
 
 /// The size of veth's receive ring.
 const RING: u64 = 256;
 const BURSTS: u64 = 2048;
-/// The kernel cuts one write into this many datagrams, of this size, which makes frames of 64 bytes.
+/// The kernel cuts one write into this many datagrams, of this size, which makes frames of 64
+/// bytes.
 const SEGMENTS: usize = 64;
 const PAYLOAD: u8 = 22;
 const ROUNDS: u32 = 9;
@@ -72,7 +73,7 @@ pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
             eprintln!("veth, {vips} VIPs: round {round} of {ROUNDS}");
             for (name, program) in subjects
                 .into_iter()
-                .filter(|s| s.0 != "xdp-filter" || count <= XDP_FILTER_LIMIT)
+                .filter(|(name, _)| *name != "xdp-filter" || count <= XDP_FILTER_LIMIT)
             {
                 attach(&wire.receiver, "bench0", program);
                 let before = dropped()?;
@@ -188,12 +189,14 @@ impl Wire {
             }
             anyhow::Ok(())
         };
-        let before = (received(), runs(thread)?);
+
+        let received_before = received();
+        let before = run_time(thread)?;
         std::thread::scope(|scope| scope.spawn(send).join()).expect("sending does not panic")?;
-        let delivered = received() - before.0;
-        let (time, turns) = runs(thread)?;
-        let time = time.saturating_sub(before.1.0);
-        let turns = turns - before.1.1;
+        let after = run_time(thread)?;
+        let delivered = received() - received_before;
+        let time = after.time.saturating_sub(before.time);
+        let turns = after.turns - before.turns;
         ensure!(
             delivered >= RING * turns * 9 / 10,
             "{delivered} frames in {turns} turns: the ring was not full"
