@@ -76,3 +76,15 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: a, vip: web }
             exp_annotations: { summary: "The certificate of web on a expires within two weeks." }
+  - interval: 1m
+    input_series:
+      - { series: 'felis_bgp_session_up{instance="a",neighbor="tor"}', values: 1x10 }
+      - { series: 'felis_bfd_session_up{instance="a",neighbor="tor"}', values: 0x10 }
+      - { series: 'felis_bgp_session_up{instance="b",neighbor="tor"}', values: 0x10 }
+      - { series: 'felis_bfd_session_up{instance="b",neighbor="tor"}', values: 0x10 }
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: FelisBfdNotUp
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, neighbor: tor }
+            exp_annotations: { summary: "a has BGP with tor, and its BFD is not up." }

@@ -25,6 +25,12 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} has no BGP session with {{ $labels.neighbor }}."
+      - alert: FelisBfdNotUp
+        expr: felis_bfd_session_up == 0 and felis_bgp_session_up == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has BGP with {{ $labels.neighbor }}, and its BFD is not up."
       - alert: FelisReloadRejected
         expr: felis_config_last_reload_success == 0
         for: 1m

@@ -13,6 +13,7 @@ libfuzzer_sys::fuzz_target!(|inputs: Vec<(u16, &[u8])>| {
     let interval = Duration::from_millis(50);
     let mut session = Session::new(
         Bfd {
+            multihop: false,
             port: 3784,
             transmit: interval,
             receive: interval,

@@ -19,7 +19,7 @@ libfuzzer_sys::fuzz_target!(|inputs: Vec<(bool, bool, u8, u8, &[u8])>| {
     let mut now = Instant::now();
     let mut rib = Rib::default();
     for vip in CONFIG.vips.values() {
-        rib.set(vip.prefixes[0], Some(vip.policy.normal.clone()));
+        rib.apply([(vip.prefixes[0], Some(vip.policy.normal.clone()))]);
     }
     let mut session = Session::new(
         &CONFIG.router,
@@ -48,17 +48,16 @@ libfuzzer_sys::fuzz_target!(|inputs: Vec<(bool, bool, u8, u8, &[u8])>| {
                     &[kind],
                 ]
                 .concat(),
-                &rib,
                 now,
             );
         }
         for chunk in body.chunks(usize::from(kind) + 1) {
-            session.receive(side, chunk, &rib, now);
+            session.receive(side, chunk, now);
         }
         now += Duration::from_secs(seconds.into());
         session.handle_timeout(now);
         let count = session.transmit(side, &rib, now).len();
-        session.written(side, count);
+        session.written(side, count, now);
         while session.poll_action().is_some() {}
         assert!(
             session.poll_timeout().is_none_or(|at| at > now),

@@ -78,6 +78,7 @@ impl Sketch {
                 },
                 lower_priority_file: self.has_priority_file.then(|| PRIORITY_FILE.into()),
                 drop_after: self.drop_after_seconds.map(Duration::from_secs),
+                node_drain: true,
                 normal: self.route(0, &[]),
                 lower: self.route(6, &[]),
                 drained: self.route(6, &[Community::GRACEFUL_SHUTDOWN]),

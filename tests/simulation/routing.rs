@@ -74,10 +74,7 @@ impl Routing {
     }
 
     pub fn set_route(&mut self, prefix: IpNet, route: Option<Arc<Route>>) {
-        self.rib.set(prefix, route);
-        for link in &mut self.links {
-            link.session.reconsider(prefix, &self.rib);
-        }
+        self.rib.apply([(prefix, route)]);
     }
 
     pub fn reset(&mut self, router: usize, now: Instant) {
@@ -152,25 +149,25 @@ impl Link {
         self.session.handle_timeout(now);
         while let Some(action) = self.session.poll_action() {
             match action {
-                Action::Dial => self.connect(rib, now),
+                Action::Dial => self.connect(now),
                 Action::Close(..) => self.router = Router::default(),
                 _ => {}
             }
         }
         if self.router.connected {
-            self.session.receive(SIDE, &router::keepalive(), rib, now);
+            self.session.receive(SIDE, &router::keepalive(), now);
         }
 
         for _ in 0..4 {
             let waiting = self.session.transmit(SIDE, rib, now);
             let count = waiting.len().min(self.bytes_at_a_time);
             self.router.receive(&waiting[..count])?;
-            self.session.written(SIDE, count);
+            self.session.written(SIDE, count, now);
         }
         Ok(())
     }
 
-    fn connect(&mut self, rib: &Rib, now: Instant) {
+    fn connect(&mut self, now: Instant) {
         let addresses = LocalAddresses {
             local: CONFIG.router.id.into(),
             ipv4: Some(CONFIG.router.id),
@@ -178,6 +175,6 @@ impl Link {
             ipv6: Some([0x2001, 0xdb8, 0, 0, 0, 0, 0, 2].into()),
         };
         self.router.connected = self.session.connected(SIDE, addresses, now);
-        self.session.receive(SIDE, &router::open(), rib, now);
+        self.session.receive(SIDE, &router::open(), now);
     }
 }

@@ -137,3 +137,52 @@ fn the_lower_priority_file_counts_from_the_start_whatever_the_interval() {
     wait_eq(hops, 7);
     assert_has(&felis.vip("web")["reason"], "maintenance exists");
 }
+
+#[test]
+fn a_managed_address_is_never_chosen_as_a_source() {
+    let site = Site::new();
+    let other = site.lab.host("other");
+    site.lab.cable(
+        (&site.edge, "up0", "fe80::2/64"),
+        (&other, "eth0", "fe80::1/64"),
+    );
+    site.edge.run("ip -6 address flush dev eth0 scope global");
+    site.edge.run("ip address add 2001:db8:a::2/128 dev lo");
+    site.edge.run("ip -6 route add default via fe80::1 dev up0");
+    site.edge
+        .run("ip -4 route add default via inet6 fe80::1 dev up0");
+
+    let config = format!(
+        "{HEAD}{}manage_address = true",
+        Site::vip("dns", "198.51.100.53 2001:db8:a::53")
+    );
+    let sources_are_the_hosts = || {
+        let felis = start(&site, &config);
+        felis.wait_for_state("dns", "announced");
+        assert_has(
+            site.edge.run("ip route get 2001:db8:a::55"),
+            "src 2001:db8:a::2 ",
+        );
+        assert_has(site.edge.run("ip route get 203.0.113.9"), "src 192.0.2.2 ");
+        site.router.wait_for_port("198.51.100.53:80");
+        site.edge.wait_for_port("[2001:db8:a::53]:80");
+    };
+    sources_are_the_hosts();
+
+    // As the first release left them after a crash.
+    let listed = site.edge.run("ip address show dev lo");
+    let metric = listed
+        .split("metric ")
+        .nth(1)
+        .unwrap()
+        .split(' ')
+        .next()
+        .unwrap();
+    for address in ["198.51.100.53/32", "2001:db8:a::53/128"] {
+        site.edge
+            .run(&format!("ip address delete {address} dev lo"));
+        site.edge
+            .run(&format!("ip address add {address} dev lo metric {metric}"));
+    }
+    sources_are_the_hosts();
+}

@@ -187,3 +187,31 @@ fn a_flood_with_scrapes_and_reloads_flaps_nothing() {
             && felis.metric("felis_bgp_session_flaps_total") == Some(0.0)
     );
 }
+
+#[test]
+fn bfd_that_does_not_come_up_is_a_warning_that_names_the_cure() {
+    let site = Site::new();
+    let bird = site.bird_with(
+        "local 192.0.2.1 as 65001; neighbor 192.0.2.2 as 65001; bfd;",
+        "",
+        "protocol bfd {}",
+    );
+    let config = |keys| {
+        format!(
+            "vips = []\n{}bfd = {{ enabled = true, {keys} }}",
+            HEAD.replace("65000", "65001")
+        )
+    };
+    let felis = start(&site, &config(""));
+    felis.process.wait_for_log("BGP is up and BFD is not");
+    felis.cli("status").expect(0, "try `bfd.multihop = true`");
+    assert_has(&felis.status()["peers"][0]["bfd"]["hint"], "iBGP");
+    drop(felis);
+
+    let felis = start(&site, &config("multihop = true"));
+    wait_eq(|| felis.metric("felis_bfd_session_up"), Some(1.0));
+    wait_until("BFD at the router", || {
+        bird.ask("show bfd sessions").contains("Up")
+    });
+    assert_eq!(felis.status()["warnings"].to_string(), "[]");
+}

@@ -152,3 +152,16 @@ fn sigterm_withdraws_and_keeps_passing_until_the_traffic_stops_or_time_is_up_or_
         assert!(felis.process.wait().success());
     }
 }
+
+#[test]
+fn a_state_directory_that_was_removed_is_made_again() {
+    let site = Site::new();
+    let felis = start(&site, &config());
+    felis.cli("drain web").expect(0, "drained");
+    site.edge.run("rm -r state");
+    felis.cli("drain").expect(0, "drained");
+
+    let drains = felis.status()["drains"].clone();
+    drop(felis);
+    assert_eq!(start(&site, &config()).status()["drains"], drains);
+}

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use felis_lab::{Felis, Finished, Host, Lab, Site, wait_eq};
+use felis_lab::{Felis, Finished, Host, Lab, Site, wait_eq, wait_until};
 
 use crate::{HEAD, assert_has, binary, cli, start};
 
@@ -217,4 +217,30 @@ fn all_patterns_together_are_bounded() {
     );
     validate(40, r"(?-u)\w{128}").expect(0, "is valid");
     validate(2000, r"^status: (ok|up) \d+").expect(0, "is valid");
+}
+
+#[test]
+fn messages_name_the_file_that_they_mean_and_a_remedy_that_works() {
+    let site = Site::new();
+    let config = format!("vips = []\n{HEAD}");
+    let felis = start(&site, &config);
+    site.edge.run("cp felis.toml candidate.toml");
+    let dry_run = cli(&site.edge, "reload --dry-run --config candidate.toml");
+    dry_run.expect(0, "what already runs (/run/lab/edge/felis.toml)");
+    assert_has(dry_run.text, "candidate.toml only says where the socket is");
+
+    for (edit, remedy) in [
+        ("logging.level = 'warn'", "apply it with `felis reload`"),
+        (
+            "bgp.hold_time = '9s'",
+            "restart required: bgp changed, so apply it with `systemctl",
+        ),
+        ("imports = 1", "`felis validate` says why"),
+    ] {
+        Felis::configure(&site.edge, &format!("{edit}\n{config}"));
+        wait_until(remedy, || felis.cli("status").text.contains(remedy));
+    }
+    felis
+        .cli("validate")
+        .expect(2, "unknown key `imports`; this table takes schema,");
 }

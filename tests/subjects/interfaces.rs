@@ -19,16 +19,20 @@ fn start_up_stops_with_the_cause_and_the_remedy() {
     assert!(!site.edge.has_xdp("eth0"));
 }
 
-#[test]
-fn someone_elses_program_is_never_replaced() {
-    let site = Site::new();
+pub fn other_program() -> felis::dataplane::xdp::Filter {
     let options = felis::dataplane::xdp::Options {
         max_prefixes: 1,
         exempt: [].into(),
         debug: false,
         multi_buffer: false,
     };
-    let other = felis::dataplane::xdp::Filter::load(options).unwrap();
+    felis::dataplane::xdp::Filter::load(options).unwrap()
+}
+
+#[test]
+fn someone_elses_program_is_never_replaced() {
+    let site = Site::new();
+    let other = other_program();
     let id = felis_lab::frame::program_id(&*other.objects.program);
     for kind in ["xdpdrv", "xdpgeneric"] {
         site.edge

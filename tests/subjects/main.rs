@@ -12,8 +12,10 @@ mod faults;
 mod files;
 mod filter;
 mod interfaces;
+mod links;
 mod observing;
 mod page;
+mod placement;
 mod privileges;
 mod program;
 mod released;
@@ -21,6 +23,7 @@ mod reload;
 mod reload_faults;
 mod routers;
 mod scripted_peer;
+mod waiting;
 
 use std::path::{Path, PathBuf};
 

@@ -33,6 +33,9 @@ pub const LAB: &[Package] = &[
 pub const TESTS: &[Package] = &[
     Package::new("frr", "/usr/lib/frr/bgpd"),
     Package::new("gobgpd", "gobgpd"),
+    Package::new("socat", "socat"),
+    Package::new("libcap2-bin", "setcap"),
+    Package::new("python3", "python3"),
     Package::new("nginx-light", "nginx"),
     Package::new("dnsmasq-base", "dnsmasq"),
     Package::new("etcd-server", "etcd"),

@@ -99,17 +99,18 @@ const BUGS: &[Bug] = &[
         complaint: "has not earned",
     },
     Bug {
-        name: "a route that was undone is sent again",
-        file: "routing/bgp/rib.rs",
-        before: "wanted == sent",
-        insert: "!PLANTED &&",
+        name: "a change sends the routes beside it again",
+        file: "routing/bgp/adj_rib_out.rs",
+        before: "self.count -= sent.count;",
+        insert: "let starts_afresh = PerFamily::from_fn(|family| starts_afresh[family] || \
+                 PLANTED);",
         complaint: "an UPDATE changed nothing",
     },
     Bug {
         name: "withdrawals are lost",
-        file: "routing/bgp/rib.rs",
-        before: "(None, Some(_)) =>",
-        insert: "(None, _) if PLANTED => {}",
+        file: "routing/bgp/adj_rib_out.rs",
+        before: "(Some(_), None) =>",
+        insert: "(_, None) if PLANTED => {}",
         complaint: "does not hold what the engine wants",
     },
 ];

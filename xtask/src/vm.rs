@@ -64,13 +64,20 @@ pub fn run() -> Result<()> {
         &router,
         &fs::read_to_string(root().join("vagrant/bird.conf"))?,
     );
-    examine(&mut Guest::boot(&router, directory)?, &bird)?;
+    let mut guest = Guest::boot(&router, directory)?;
+    examine(&mut guest, &bird)?;
+    examine_stacked_devices(&mut guest)?;
     println!("\nThe package works in the virtual machine.");
     Ok(())
 }
 
 fn examine(guest: &mut Guest, bird: &Bird) -> Result<()> {
     guest.expect("export NO_COLOR=1 SYSTEMD_PAGER=; uname -r", "6.1.")?;
+    guest.expect(
+        "mount -o remount,ro /sys/fs/bpf; dpkg -i /root/felis.deb && echo installed; \
+         mount -o remount,rw /sys/fs/bpf",
+        "\ninstalled",
+    )?;
     guest.expect(
         "cp /root/felis.deb /tmp; dpkg -i /tmp/felis.deb; systemctl start felis; \
          systemctl is-active felis",
@@ -144,6 +151,40 @@ fn examine(guest: &mut Guest, bird: &Bird) -> Result<()> {
     guest.expect("felis undrain; systemctl show -P NRestarts felis", "\n0")?;
     wait_eq(|| bird.wait_for_route("edge1", VIP).path, "65001");
     Ok(())
+}
+
+/// A VLAN on a bond of two veths, with a router that is a namespace of the guest's. Not every
+/// kernel that runs the tests has either.
+fn examine_stacked_devices(guest: &mut Guest) -> Result<()> {
+    let bond = |ip: &str, host: u8| {
+        format!(
+            "{ip} link add bond0 type bond mode balance-xor; for port in port1 port2; \
+             do {ip} link set $port master bond0; done; {ip} link set bond0 up; \
+             {ip} link add link bond0 name vlan7 up type vlan id 7; \
+             {ip} address add 203.0.113.{host}/24 dev vlan7"
+        )
+    };
+    guest.run(
+        "systemctl stop felis systemd-networkd.socket systemd-networkd; \
+         modprobe bonding max_bonds=0; ip netns add tor; for port in port1 port2; \
+         do ip link add $port type veth peer name $port netns tor; done",
+    )?;
+    guest.run(&bond("ip", 2))?;
+    guest.run(&bond("ip -n tor", 1))?;
+    guest.run("ip -n tor route add default via 203.0.113.2")?;
+
+    guest.expect(
+        "sed -i s/192.0.2.254/203.0.113.1/ /etc/felis/felis.toml; systemctl start felis; \
+         felis status",
+        "\nbond0      attached  native  up",
+    )?;
+    guest.run(
+        "ip netns exec tor bash -c 'for n in $(seq 40); do echo > /dev/udp/198.51.100.11/9; done'",
+    )?;
+    guest.expect(
+        "felis status --format json | grep -E -m2 '(passed|dropped)_packets'",
+        ": 40",
+    )
 }
 
 fn build_disk(deb: &Path, directory: &Path) -> Result<()> {

@@ -49,6 +49,7 @@ impl Listener {
                 None,
             )?;
             socket.set_reuse_address(true)?;
+            host::socket::allow_missing_address(&socket, address.ip())?;
             if address.is_ipv6() {
                 socket.set_only_v6(false)?;
             }

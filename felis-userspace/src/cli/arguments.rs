@@ -72,13 +72,7 @@ pub(super) enum Command {
     /// Move traffic away from VIPs, or from the whole node, until `undrain`; it survives restarts
     Drain(Drain),
     /// Lift the maintenance lock of VIPs, or of the whole node
-    Undrain {
-        #[command(flatten)]
-        daemon: Daemon,
-        /// None lifts the node's lock, and leaves those of single VIPs
-        #[arg(value_name = "VIP")]
-        vips: Vec<String>,
-    },
+    Undrain(Undrain),
     /// Ask whether the daemon is ready
     Healthcheck {
         #[command(flatten)]
@@ -182,13 +176,29 @@ pub(super) struct Drain {
     /// Why, for whoever finds it drained
     #[arg(long, value_name = "TEXT")]
     pub reason: Option<String>,
-    /// Return when the traffic has stopped
+    /// Return when the traffic has stopped; exit 1 if it does not, or felis cannot see it
     #[arg(long)]
     pub wait: bool,
     /// The packets a second that count as stopped
     #[arg(long, value_name = "RATE", default_value_t = 0, requires = "wait")]
     pub threshold: u32,
     /// When to give up waiting, and exit 1; the drain stays
+    #[arg(long, value_name = "DURATION", default_value = "5m")]
+    #[arg(value_parser = parse_duration, requires = "wait")]
+    pub timeout: Duration,
+}
+
+#[derive(Args)]
+pub(super) struct Undrain {
+    #[command(flatten)]
+    pub daemon: Daemon,
+    /// None lifts the node's lock, and leaves those of single VIPs
+    #[arg(value_name = "VIP")]
+    pub vips: Vec<String>,
+    /// Return when the VIPs are healthy and their routes are out
+    #[arg(long)]
+    pub wait: bool,
+    /// When to give up waiting, and exit 1; the lock stays lifted
     #[arg(long, value_name = "DURATION", default_value = "5m")]
     #[arg(value_parser = parse_duration, requires = "wait")]
     pub timeout: Duration,

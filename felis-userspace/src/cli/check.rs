@@ -2,7 +2,7 @@
 
 use std::{io::Write, sync::Arc};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
@@ -16,7 +16,7 @@ use crate::{
     engine::{Health, Outcome, Report},
     host,
     host::{Netlink, privileges, threads},
-    probe::{Environment, Probe, ProbeBuilder},
+    probe::{Environment, Probe, ProbeBuilder, RATION_PERIOD},
     status::view,
     text::one_line,
 };
@@ -43,6 +43,7 @@ pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
         }
         probes.push(builder.build(&Arc::new(check))?);
     }
+    act_as_the_daemon(&config).context("cannot take on the daemon's privileges")?;
     let mut reports = threads::runtime()?
         .block_on(probe(&config, probes))?
         .into_iter();
@@ -65,6 +66,17 @@ pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
         Format::Text => print_table(&verdicts, out)?,
     }
     Ok(healthy.into())
+}
+
+/// So that a command that passes here passes there. The state directory tells the daemon's user.
+fn act_as_the_daemon(config: &Config) -> std::io::Result<()> {
+    privileges::become_owner_of(&config.paths.state_dir)?;
+    privileges::reduce(&privileges::Needs {
+        filter: config.xdp.enabled,
+        low_port: false,
+        files: Vec::new(),
+    })?;
+    Ok(())
 }
 
 fn print_table(verdicts: &[Verdict], out: &mut impl Write) -> std::io::Result<()> {
@@ -134,7 +146,15 @@ async fn probe(config: &Config, probes: Vec<Probe>) -> Result<Vec<Report>> {
     Netlink::open()?.survey(&network).await?;
     network.set_vips(config.prefixes());
     let environment = &Environment::new(network, config, privileges::raise_limits());
-    let reports = stream::iter(probes).map(|mut probe| async move { probe.run(environment).await });
+    let reports = stream::iter(probes).map(|mut probe| async move {
+        let report = probe.run(environment).await;
+        if report.outcome != Outcome::Unmade {
+            return report;
+        }
+        // The daemon would try again too, and a `udp` check may need this long.
+        tokio::time::sleep(2 * RATION_PERIOD).await;
+        probe.run(environment).await
+    });
     Ok(reports.buffered(AT_ONCE).collect().await)
 }
 

@@ -81,8 +81,8 @@ fn dispatch(command: Command) -> Result<Answer> {
             follow,
             format,
         } => events::run(&Client::new(&daemon)?, follow, format, out)?,
-        Command::Drain(options) => return drain::drain(&options, out),
-        Command::Undrain { daemon, vips } => drain::undrain(&Client::new(&daemon)?, &vips, out)?,
+        Command::Drain(options) => drain::drain(&options, out)?,
+        Command::Undrain(options) => drain::undrain(&options, out)?,
         Command::Healthcheck { daemon, live } => {
             return healthcheck(&Client::new(&daemon)?, live, out);
         }

@@ -1,19 +1,16 @@
 //! `felis drain` and `felis undrain`.
 
-use std::{
-    io::Write,
-    time::{Duration, Instant},
-};
+use std::io::Write;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use http::Method;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{answer::Answer, arguments, client::Client, table::printable};
+use super::{arguments, client::Client, drain_wait, table::printable, undrain_wait};
 use crate::{
     engine::Drains,
     status::view::{DrainRequest, TrafficSample},
-    text::{quantity, some_of},
+    text::some_of,
 };
 
 /// The routes of the VIPs' locks or, with none, of the node's.
@@ -39,7 +36,7 @@ fn subject(vips: &[String]) -> String {
     }
 }
 
-pub fn drain(options: &arguments::Drain, out: &mut impl Write) -> Result<Answer> {
+pub fn drain(options: &arguments::Drain, out: &mut impl Write) -> Result<()> {
     let client = Client::new(&options.daemon)?;
     // A mistyped name should not leave the others half done.
     let known: TrafficSample = client.get("/api/v1/traffic")?;
@@ -72,81 +69,24 @@ pub fn drain(options: &arguments::Drain, out: &mut impl Write) -> Result<Answer>
         "drained {}: its routes are {how} until `felis undrain`",
         subject(&options.vips)
     )?;
-    if options.wait {
-        wait(&client, options, out)
-    } else {
-        Ok(Answer::Yes)
-    }
-}
-
-struct PacketCount {
-    uptime_seconds: f64,
-    packets: u64,
-}
-
-impl PacketCount {
-    /// Counts dropped packets too: while they come, a router still sends traffic here.
-    fn read(client: &Client, vips: &[String]) -> Result<Self> {
-        let sample: TrafficSample = client.get("/api/v1/traffic")?;
-        ensure!(
-            sample.counting,
-            "cannot wait for the traffic, because the filter is not attached; the drain stays"
-        );
-        let drained = sample
-            .vips
-            .iter()
-            .filter(|vip| vips.is_empty() || vips.iter().any(|name| **name == *vip.name));
-        let packets = drained.map(|vip| vip.traffic.passed_packets + vip.traffic.dropped_packets);
-        Ok(Self {
-            uptime_seconds: sample.uptime_seconds,
-            packets: packets.sum(),
-        })
-    }
-
-    /// `None` if the counters went back, through a reload or a restart.
-    fn rate_since(&self, before: &Self) -> Option<f64> {
-        let packets = self.packets.checked_sub(before.packets)?;
-        let seconds = self.uptime_seconds - before.uptime_seconds;
-        (seconds > 0.0).then(|| packets as f64 / seconds)
-    }
-}
-fn wait(client: &Client, options: &arguments::Drain, out: &mut impl Write) -> Result<Answer> {
-    /// One quiet second could be a lull.
-    const QUIET_SECONDS: u32 = 2;
-    let deadline = Instant::now() + options.timeout;
-    let mut before = PacketCount::read(client, &options.vips)?;
-    let mut quiet = 0;
-    loop {
-        std::thread::sleep(Duration::from_secs(1));
-        let now = PacketCount::read(client, &options.vips)?;
-        let rate = now.rate_since(&before);
-        before = now;
-        let Some(rate) = rate else { continue };
-        writeln!(out, "  {} packets/s", quantity(rate))?;
-        quiet = if rate <= options.threshold.into() {
-            quiet + 1
-        } else {
-            0
-        };
-        if quiet == QUIET_SECONDS {
-            writeln!(out, "the traffic has stopped")?;
-            return Ok(Answer::Yes);
-        } else if quiet == 0 && Instant::now() >= deadline {
-            let advice = if options.withdraw {
-                ""
-            } else {
-                "; if no other node announces it, only --withdraw will stop it"
-            };
-            bail!(
-                "{} packets/s still arrive after {:?}, and the drain stays{advice}",
-                quantity(rate),
-                options.timeout
-            );
+    if options.vips.is_empty() {
+        let after: TrafficSample = client.get("/api/v1/traffic")?;
+        let spared = after.vips.iter().filter(|vip| vip.drained == Some(false));
+        let spared = printable(&some_of(spared.map(|vip| &vip.name)));
+        if !spared.is_empty() {
+            writeln!(out, "left alone, by `policy.node_drain`: {spared}")?;
         }
     }
+
+    if options.wait {
+        drain_wait::run(&client, options, out)?;
+    }
+    Ok(())
 }
 
-pub fn undrain(client: &Client, vips: &[String], out: &mut impl Write) -> Result<()> {
+pub fn undrain(options: &arguments::Undrain, out: &mut impl Write) -> Result<()> {
+    let client = Client::new(&options.daemon)?;
+    let vips = &options.vips;
     let mut left = Drains::default();
     for path in paths(vips) {
         left = client.json(Method::DELETE, &path, None)?;
@@ -165,6 +105,10 @@ pub fn undrain(client: &Client, vips: &[String], out: &mut impl Write) -> Result
             "still drained by name: {}",
             printable(&some_of(left.vips.keys()))
         )?;
+    }
+
+    if options.wait {
+        undrain_wait::run(&client, options, out)?;
     }
     Ok(())
 }

@@ -11,10 +11,12 @@ mod client;
 mod config_file;
 mod dispatch;
 mod drain;
+mod drain_wait;
 mod events;
 mod reload;
 mod status;
 mod table;
 mod top;
+mod undrain_wait;
 
 pub use self::{arguments::Arguments, dispatch::main};

@@ -32,6 +32,7 @@ pub fn run(options: &arguments::Reload, out: &mut impl Write) -> Result<Answer> 
     let path = format!("/api/v1/reload?dry_run={}", options.dry_run);
     let (status, body) = client.fetch(Method::POST, &path, None)?;
     let report: Reload = serde_json::from_slice(&body).map_err(|_| refusal(status, &body))?;
+    warn_of_other_file(options, &report)?;
     print_problems(&report)?;
     print_plan(&report, out)?;
 
@@ -42,6 +43,22 @@ pub fn run(options: &arguments::Reload, out: &mut impl Write) -> Result<Answer> 
         is_success &= wait(&client, &before, &report, out)?;
     }
     Ok(is_success.into())
+}
+
+/// `--config` only says where the socket is, which is easy to mistake.
+fn warn_of_other_file(options: &arguments::Reload, report: &Reload) -> io::Result<()> {
+    if let (Some(given), Some(running)) = (&options.daemon.config, &report.path)
+        && given.canonicalize().ok() != running.canonicalize().ok()
+    {
+        let given = given.display();
+        let running = printable(&running.to_string_lossy());
+        writeln!(
+            io::stderr(),
+            "warning: this is about {running}, the daemon's own file. \
+             {given} only says where the socket is; try it with `felis validate --config`"
+        )?;
+    }
+    Ok(())
 }
 
 fn print_problems(report: &Reload) -> io::Result<()> {
@@ -60,11 +77,16 @@ fn print_problems(report: &Reload) -> io::Result<()> {
 }
 
 fn print_plan(report: &Reload, out: &mut impl Write) -> io::Result<()> {
+    let file = report
+        .path
+        .as_ref()
+        .map(|path| format!(" ({})", printable(&path.to_string_lossy())))
+        .unwrap_or_default();
     let heading = match report.outcome {
         ReloadOutcome::Rejected => "rejected: nothing has changed".into(),
-        ReloadOutcome::Unchanged => "unchanged: the file means what already runs".into(),
+        ReloadOutcome::Unchanged => format!("unchanged: the file means what already runs{file}"),
         _ if report.dry_run => {
-            "dry run: nothing has changed, and a reload would make this plan".into()
+            format!("dry run: nothing has changed, and a reload would make this plan{file}")
         }
         outcome => format!("{}: generation {}", outcome.as_str(), report.generation),
     };

@@ -84,7 +84,7 @@ fn age(since: Timestamp) -> String {
 
 fn notices(status: &Status) -> Vec<String> {
     let config = &status.config;
-    let mut notices = status.not_ready.clone();
+    let mut notices = [&status.not_ready[..], &status.warnings].concat();
     if let Some(drain) = &status.drains.node {
         notices.push(format!(
             "for {} the node has been {drain}",
@@ -98,10 +98,8 @@ fn notices(status: &Status) -> Vec<String> {
         notices.push(format!("last reload {}: {error}", reload.outcome.as_str()));
     }
     if config.file_changed {
-        let path = config.path.display();
-        notices.push(format!(
-            "{path} differs from what runs; apply it with `felis reload`"
-        ));
+        let plain = || format!("{} differs from what runs", config.path.display());
+        notices.push(config.file_notice.clone().unwrap_or_else(plain));
     }
 
     if !config.pending_vips.is_empty() {

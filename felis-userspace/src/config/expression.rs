@@ -2,7 +2,7 @@
 
 use std::iter::Peekable;
 
-use super::{limits, reader::nearest};
+use super::{limits, reader::suggestion};
 
 /// A condition on checks, which it knows by their position.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -140,8 +140,8 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<'a, I> {
                 .position(|known| *known == name)
                 .map(Expression::Check)
                 .ok_or_else(|| {
-                    let nearest = nearest(name, self.names.iter().copied()).unwrap_or_default();
-                    format!("this VIP has no check named `{name}`; the nearest is `{nearest}`")
+                    let suggestion = suggestion(name, self.names.iter().copied());
+                    format!("this VIP has no check named `{name}`{suggestion}")
                 }),
         }
     }

@@ -1,6 +1,6 @@
 //! The top level of the main file, and of the files that it includes.
 
-use std::{collections::BTreeSet, sync::LazyLock};
+use std::{collections::BTreeSet, net::IpAddr, sync::LazyLock};
 
 use ipnet::IpNet;
 use serde_json::{Value as Json, json};
@@ -39,6 +39,34 @@ impl Config {
         self.vips
             .values()
             .flat_map(|vip| vip.prefixes.iter().copied())
+    }
+
+    /// The addresses that the host must have, each with the key that gives it.
+    pub fn own_addresses(&self) -> Vec<(&'static str, IpAddr)> {
+        let given = [
+            (
+                "router.local_address",
+                self.router.local_ipv4.map(IpAddr::from),
+            ),
+            (
+                "router.local_address_ipv6",
+                self.router.local_ipv6.map(IpAddr::from),
+            ),
+            (
+                "bgp.listen_address",
+                self.bgp.listen.map(|address| address.ip()),
+            ),
+            ("api.listen", Some(self.api.listen.ip())),
+        ];
+        let mut addresses: Vec<(&str, IpAddr)> = Vec::new();
+        for (key, address) in given {
+            if let Some(address) = address.filter(|address| !address.is_unspecified())
+                && addresses.iter().all(|(_, known)| *known != address)
+            {
+                addresses.push((key, address));
+            }
+        }
+        addresses
     }
 
     /// The sections that differ in `new` and that a running daemon cannot change.

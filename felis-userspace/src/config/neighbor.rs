@@ -222,7 +222,9 @@ impl Scalar for BfdInterval {
 table!(BfdTable {
     /// Whether to run BFD with this neighbor.
     enabled: bool,
-    /// The UDP port at both ends. Default 3784, or 4784 with `enable_multihop`.
+    /// Whether BFD is multihop (RFC 5883), as BIRD's is for iBGP. Default: `enable_multihop`.
+    multihop: bool,
+    /// The UDP port at both ends. Default 3784, or 4784 for multihop.
     port: Port,
     /// How often we would like to send: a duration, or microseconds. Default 300ms.
     desired_minimum_tx_interval: BfdInterval,
@@ -234,6 +236,7 @@ table!(BfdTable {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Bfd {
+    pub multihop: bool,
     pub port: u16,
     pub transmit: Duration,
     pub receive: Duration,
@@ -241,12 +244,14 @@ pub struct Bfd {
 }
 
 impl BfdTable {
-    fn resolve(self, multihop: bool, reader: &mut Reader) -> Option<Bfd> {
+    fn resolve(self, is_bgp_multihop: bool, reader: &mut Reader) -> Option<Bfd> {
+        let multihop = self.multihop.or(is_bgp_multihop);
         if !self.enabled.given {
             reader.warn(self.span, "BFD is off without `enabled = true`");
         }
         let interval = |key: Key<BfdInterval>| key.or(BfdInterval(Duration::from_millis(300))).0;
         self.enabled.is_on().then(|| Bfd {
+            multihop,
             port: self.port.or(Positive(if multihop { 4784 } else { 3784 })).0,
             transmit: interval(self.desired_minimum_tx_interval),
             receive: interval(self.required_minimum_receive),

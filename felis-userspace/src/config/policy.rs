@@ -138,6 +138,8 @@ table!(PolicyTable {
     lower_priority_file: PathBuf,
     /// How long after a withdrawal packets are dropped, or "never". Default 0s.
     drop_after: DropAfter,
+    /// Whether a drain of the whole node takes this VIP too. Default true.
+    node_drain: bool,
     /// The attributes of the normal route.
     announce: AnnounceTable,
     /// The attributes of the pessimized route.
@@ -172,6 +174,7 @@ pub struct Policy {
     pub lower_priority_file: Option<PathBuf>,
     /// `None` is never.
     pub drop_after: Option<Duration>,
+    pub node_drain: bool,
     pub normal: Arc<Route>,
     pub lower: Arc<Route>,
     pub drained: Arc<Route>,
@@ -244,6 +247,7 @@ impl PolicyTable {
             fail_action: self.fail_action.or(FailAction::LowerPriority),
             lower_priority_file: self.lower_priority_file.value,
             drop_after: self.drop_after.or(DropAfter(Some(Duration::ZERO))).0,
+            node_drain: self.node_drain.or(true),
             normal: share(normal),
             lower: share(lower),
             drained: share(drained),

@@ -346,8 +346,14 @@ impl<'a> Reader<'a> {
                 "unknown key `{}`; the nearest known key is `{nearest}`",
                 shortened(name)
             )
-        } else {
+        } else if known.is_empty() {
             format!("unknown key `{}`; this table takes none", shortened(name))
+        } else {
+            format!(
+                "unknown key `{}`; this table takes {}",
+                shortened(name),
+                known.join(", ")
+            )
         };
         self.error(key.span, message);
     }
@@ -357,19 +363,27 @@ fn shortened(name: &str) -> &str {
     &name[..name.floor_char_boundary(64)]
 }
 
-/// The candidate that is most like `name`.
-pub(super) fn nearest<'a>(
-    name: &str,
-    candidates: impl IntoIterator<Item = &'a str>,
-) -> Option<&'a str> {
+/// The candidate that is most like `name`, unless none is like enough to have been meant.
+fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = shortened(name).to_lowercase();
     let likeness = |candidate: &str| {
         strsim::normalized_damerau_levenshtein(&name, candidate)
             + strsim::sorensen_dice(&name, candidate)
     };
+    let is_near = |candidate: &&str| {
+        likeness(candidate) >= 0.65 || candidate.contains(&name) || name.contains(candidate)
+    };
     candidates
         .into_iter()
+        .filter(is_near)
         .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// Such as "; the nearest is `web`", or nothing.
+pub(super) fn suggestion<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
+    nearest(name, candidates)
+        .map(|nearest| format!("; the nearest is `{nearest}`"))
+        .unwrap_or_default()
 }
 
 /// One key of a table, as the file has it.

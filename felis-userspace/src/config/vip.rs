@@ -12,7 +12,7 @@ use super::{
     expression::Expression,
     limits,
     policy::{Policy, PolicyTable, SharedRoutes},
-    reader::{Key, Reader, nearest},
+    reader::{Key, Reader, suggestion},
     value::{At, Name},
 };
 
@@ -197,12 +197,8 @@ fn audience(
         );
     }
     for name in names.iter().filter(|name| !neighbors.contains(&name.value)) {
-        let nearest =
-            nearest(&name.value, neighbors.iter().map(|name| &**name)).unwrap_or_default();
-        reader.error(
-            name.span,
-            format!("no neighbor has this name; the nearest is `{nearest}`"),
-        );
+        let suggestion = suggestion(&name.value, neighbors.iter().map(|name| &**name));
+        reader.error(name.span, format!("no neighbor has this name{suggestion}"));
     }
     let names: BTreeSet<_> = names.into_iter().map(|name| name.value).collect();
     (names.len() != neighbors.len()).then_some(names)

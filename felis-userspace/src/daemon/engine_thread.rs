@@ -9,7 +9,7 @@ use std::{
 use ipnet::IpNet;
 use prometheus::Histogram;
 
-use super::priority_files::PriorityFiles;
+use super::{closings::Closings, priority_files::PriorityFiles};
 use crate::{
     config::{Check, CheckType, Name, Route},
     dataplane::{ManagedAddresses, xdp::Gate},
@@ -19,7 +19,7 @@ use crate::{
     host::{ManagedAddress, threads},
     probe::{Probe, ProbeResult, ResultQueue, Scheduler},
     reconcile::{EngineRequest, Envelope},
-    routing::bgp::Routes,
+    routing::bgp::{Rib, Routes},
     status::StatusStore,
 };
 
@@ -30,6 +30,8 @@ const COLLECTION_INTERVAL: Duration = Duration::from_millis(200);
 pub struct Node {
     /// `None` without the filter.
     pub gate: Option<Gate>,
+    pub closings: Closings,
+    pub rib: Rib,
     pub routes: Arc<Routes>,
     pub scheduler: Scheduler,
     /// Those that came with the edits that are being made.
@@ -75,6 +77,7 @@ impl EngineThread {
 
             // Results first: one that came before an edit must not count as having come after it.
             self.count_results();
+            self.node.close_behind_withdrawals();
             if self
                 .engine
                 .next_timeout()
@@ -115,7 +118,7 @@ impl EngineThread {
                 }
             }
             EngineRequest::ProbeNow { check, asker } => self.node.scheduler.ask(check, asker),
-            EngineRequest::CollectResults => {}
+            EngineRequest::Wake => {}
         }
     }
 
@@ -165,15 +168,34 @@ impl EngineThread {
     }
 }
 
+impl Node {
+    fn close_behind_withdrawals(&mut self) {
+        let Some(gate) = &mut self.gate else { return };
+        let written = self.routes.withdrawals_written();
+        let now = Instant::now();
+        while let Some(prefix) = self.closings.pop_due(written, now) {
+            gate.set(prefix, true);
+        }
+    }
+}
+
 impl Actuators for Node {
     fn set_dropping(&mut self, prefix: IpNet, dropping: bool) {
-        if let Some(gate) = &mut self.gate {
+        let Some(gate) = &mut self.gate else { return };
+        self.closings.cancel(prefix);
+        if dropping && self.routes.withdrawals_written() < self.rib.last_withdrawal {
+            self.closings
+                .defer(prefix, self.rib.last_withdrawal, Instant::now());
+        } else {
             gate.set(prefix, dropping);
         }
     }
 
     fn set_routes(&mut self, routes: Vec<(IpNet, Option<Arc<Route>>)>) {
-        self.routes.post(routes);
+        if !routes.is_empty() {
+            self.rib.apply(routes);
+            self.routes.publish(&self.rib);
+        }
     }
 
     fn start_check(&mut self, id: CheckId, _: &Name, check: &Arc<Check>) {

@@ -4,6 +4,7 @@
 //! starts the threads. The reload thread then applies the first configuration as it does every
 //! later one. `docs/architecture.md` says what runs on each thread, and why.
 
+mod closings;
 mod engine_thread;
 mod logging;
 mod options;

@@ -124,6 +124,7 @@ impl ReloadThread {
     fn attempt(&mut self, dry_run: bool) -> view::Reload {
         let generation = lock(&self.store.config).generation;
         let mut report = view::Reload::new(clock::wall(Instant::now()), dry_run, generation);
+        report.path = Some(self.source.path().to_owned());
         if !dry_run {
             systemd::reloading();
         }
@@ -132,9 +133,9 @@ impl ReloadThread {
         match self.load(Some(&mut builder)) {
             Ok(Loaded { config, warnings }) => {
                 report.warnings = warnings.iter().map(ToString::to_string).collect();
-                let differed = self.reconciler.running() != Some(&config);
+                let remedy = self.remedy_for(&config);
                 self.reconciler.apply(config, &mut builder, &mut report);
-                self.note_whether_files_differ(differed && report.generation == generation);
+                self.note_difference(remedy.filter(|_| report.generation == generation));
             }
             Err(invalid) => {
                 report.end_with(ReloadOutcome::Rejected, &invalid.into());
@@ -164,16 +165,34 @@ impl ReloadThread {
     }
 
     fn compare_files(&mut self) {
-        let loaded = self.load(None);
-        let is_same = loaded.is_ok_and(|loaded| self.reconciler.running() == Some(&loaded.config));
-        self.note_whether_files_differ(!is_same);
+        let remedy = match self.load(None) {
+            Ok(loaded) => self.remedy_for(&loaded.config),
+            Err(_) => Some("it cannot be used as it is, and `felis validate` says why".into()),
+        };
+        self.note_difference(remedy);
     }
 
-    fn note_whether_files_differ(&self, differ: bool) {
-        let differed = std::mem::replace(&mut lock(&self.store.config).file_changed, differ);
-        if differ && !differed {
-            let path = self.source.path().display();
-            tracing::warn!(%path, "the file differs from what runs; apply it with `felis reload`");
+    /// What it takes to run `wanted`. `None` if that runs already.
+    fn remedy_for(&self, wanted: &Config) -> Option<String> {
+        if self.reconciler.running() == Some(wanted) {
+            return None;
         }
+        Some(match self.reconciler.ensure_no_restart_is_needed(wanted) {
+            Ok(()) => "apply it with `felis reload`".into(),
+            Err(reason) => format!("{reason}, so apply it with `systemctl restart felis`"),
+        })
+    }
+
+    fn note_difference(&self, remedy: Option<String>) {
+        let path = self.source.path().display();
+        let mut config = lock(&self.store.config);
+        let notice = remedy
+            .as_ref()
+            .map(|remedy| format!("{path} differs from what runs; {remedy}"));
+        if let Some(remedy) = remedy.filter(|_| notice != config.file_notice) {
+            tracing::warn!(%path, "the file differs from what runs; {remedy}");
+        }
+        config.file_changed = notice.is_some();
+        config.file_notice = notice;
     }
 }

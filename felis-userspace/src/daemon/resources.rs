@@ -41,7 +41,7 @@ pub struct HttpListener {
 struct FilterResources {
     _links: Attachments,
     _objects: KernelObjects,
-    _pins: Pins,
+    _pins: Option<Pins>,
 }
 
 /// The threads' handles on the filter.
@@ -144,25 +144,32 @@ fn wants_filter(config: &Config, finder: &UplinkFinder) -> bool {
     true
 }
 
-fn load_filter(options: &Options, config: &Config) -> Result<(Filter, Pins)> {
-    let multi_buffer = xdp::Options::kernel_has_multi_buffer();
-    if !multi_buffer {
-        tracing::warn!(
-            "this kernel lacks multi-buffer XDP (Linux 5.18): \
-             with jumbo frames, only generic mode will do"
-        );
-    }
+fn load_filter(options: &Options, config: &Config) -> Result<(Filter, Option<Pins>)> {
     let usual_max_prefixes = xdp::Options::default_max_prefixes(config.prefixes().count());
     let filter = Filter::load(xdp::Options {
         max_prefixes: config.xdp.max_prefixes.unwrap_or(usual_max_prefixes),
         exempt: config.xdp.exempt.clone(),
         debug: options.log_level(config.logging.level) == LogLevel::Debug,
-        multi_buffer,
+        multi_buffer: true,
     })?;
 
-    let pins = Pins::claim(&config.xdp.pin_path)?;
-    filter.objects.pin(&pins)?;
-    Ok((filter, pins))
+    let pinned =
+        Pins::claim(&config.xdp.pin_path).and_then(|pins| filter.objects.pin(&pins).map(|()| pins));
+    match pinned {
+        // They are only for show, and not worth the routes.
+        Err(error) if is_read_only(&error) => {
+            tracing::warn!("{error:#}; running without pinned maps, which only bpftool needs");
+            Ok((filter, None))
+        }
+        pinned => Ok((filter, Some(pinned?))),
+    }
+}
+
+fn is_read_only(error: &anyhow::Error) -> bool {
+    let mut causes = error
+        .chain()
+        .filter_map(|cause| cause.downcast_ref::<std::io::Error>());
+    causes.any(|cause| cause.kind() == std::io::ErrorKind::ReadOnlyFilesystem)
 }
 
 fn bind_http(options: &Options, config: &Config) -> Result<Vec<HttpListener>> {

@@ -1,6 +1,11 @@
 //! The routing thread: BGP and BFD, and nothing that could hold them up.
 
-use std::{collections::BTreeMap, net::TcpListener, rc::Rc, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, TcpListener},
+    rc::Rc,
+    sync::Arc,
+};
 
 use anyhow::Result;
 use tokio::{sync::oneshot, task::LocalSet};
@@ -44,7 +49,7 @@ impl RoutingThread {
                 .iter()
                 .map(TcpListener::try_clone)
                 .collect::<Result<_, _>>()?,
-            bfd: bfd::Speaker::new(&config.bgp.neighbors, network.clone()),
+            bfd: bfd::Speaker::new(config.router.asn, &config.bgp.neighbors, network.clone()),
             bfd_listeners: resources.bfd.try_clone()?,
         })
     }
@@ -78,7 +83,7 @@ impl RoutingThread {
         let Self {
             bgp,
             bgp_listeners,
-            mut bfd,
+            bfd,
             bfd_listeners,
         } = self;
         let bgp = Rc::new(bgp);
@@ -86,22 +91,36 @@ impl RoutingThread {
             .into_iter()
             .map(tokio::net::TcpListener::from_std)
             .collect::<Result<_, _>>()?;
-        let on_bfd_change = |neighbor: &Name, change| {
-            report_bfd(&store.events, neighbor, change);
-            if let bfd::Change::Failed(_) = change {
-                bgp.bfd_down(neighbor);
-            }
+        let client = BfdClient {
+            bgp: &bgp,
+            events: &store.events,
         };
-
         let heartbeats = &store.heartbeats;
         let lessors = [&heartbeats.engine, &heartbeats.probes];
+        // BFD ends after BGP has said goodbye.
+        let bgp_runs = bgp.clone().run(bgp_listeners, routes, &lessors, stop);
         tokio::select! {
-            () = bgp.clone().run(bgp_listeners, routes, &lessors, stop) => {}
-            result = bfd.run(bfd_listeners, on_bfd_change) => result?,
-            () = heartbeats.routing.keep_beating() => {}
+            result = bfd.run(bfd_listeners, &client, bgp_runs) => result,
+            () = heartbeats.routing.keep_beating() => Ok(()),
         }
-        bfd.stop();
-        Ok(())
+    }
+}
+
+struct BfdClient<'a> {
+    bgp: &'a bgp::Speaker,
+    events: &'a Events,
+}
+
+impl bfd::Client for BfdClient<'_> {
+    fn local_address(&self, neighbor: &Name) -> Option<IpAddr> {
+        self.bgp.local_address(neighbor)
+    }
+
+    fn on_change(&self, neighbor: &Name, change: bfd::Change) {
+        report_bfd(self.events, neighbor, change);
+        if let bfd::Change::Failed(_) = change {
+            self.bgp.bfd_down(neighbor);
+        }
     }
 }
 
@@ -126,7 +145,12 @@ fn report_bfd(events: &Events, neighbor: &Name, change: bfd::Change) {
         bfd::Change::Up => "BFD up".into(),
         bfd::Change::Failed(reason) => format!("BFD down: {reason}"),
         bfd::Change::Disabled => "BFD switched off by the router".into(),
+        bfd::Change::NotComingUp(cause) => format!("BGP is up and BFD is not: {cause}"),
     };
-    tracing::info!(neighbor = &**neighbor, "{message}");
+    if change == bfd::Change::Up {
+        tracing::info!(neighbor = &**neighbor, "{message}");
+    } else {
+        tracing::warn!(neighbor = &**neighbor, "{message}");
+    }
     events.record("neighbor", Some(neighbor.clone()), message);
 }

@@ -61,12 +61,12 @@ impl Daemon {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         // Without the filter, going takes nothing away from the traffic but the managed addresses.
-        if !had_routes || !store.is_counting() && self.addresses.is_empty().await {
+        if !had_routes || store.blind_spot().is_some() && self.addresses.is_empty().await {
             return;
         }
 
         let passed = || {
-            let reading = store.traffic().filter(|_| store.is_counting())?;
+            let reading = store.traffic().filter(|_| store.blind_spot().is_none())?;
             Some(reading.grand_total().passed_packets)
         };
         let mut before = passed();

@@ -8,6 +8,7 @@ use rustix::fs::Access;
 use tokio::sync::mpsc;
 
 use super::{
+    closings::Closings,
     engine_thread::{EngineThread, Node},
     logging::{self, LevelControl},
     options::Options,
@@ -31,7 +32,7 @@ use crate::{
     },
     probe::{Environment, ProbeBuilder, ResultQueue, Scheduler},
     reconcile::{DrainLock, EngineHandle, EngineRequest, Reconciler, TableKeeper, Targets},
-    routing::bgp::Routes,
+    routing::bgp::{self, Rib, Routes},
     source::FileSource,
     status::{Events, Feeds, StatusStore},
     text,
@@ -92,7 +93,11 @@ async fn start(
 
     let routing = RoutingThread::new(&config, &resources, &network, events.clone())?;
     let probe_runtime = threads::runtime()?;
+    let (engine, requests) = EngineHandle::channel();
+    let routes = Arc::new(Routes::new(waker(&engine)));
     let feeds = Feeds {
+        routes: routes.wanted(),
+        own_addresses: config.own_addresses(),
         neighbors: routing.feeds(),
         interfaces: filter.as_ref().map(|filter| filter.interfaces.statuses()),
         meter: filter.as_ref().map(|filter| filter.meter.clone()),
@@ -107,8 +112,6 @@ async fn start(
         events,
     ));
     let probes = probe_thread::spawn(probe_runtime, store.clone())?;
-
-    let (engine, requests) = EngineHandle::channel();
     let handles = Handles {
         addresses: Arc::new(ManagedAddresses::new(AddressManager::new(
             netlink,
@@ -117,13 +120,13 @@ async fn start(
         ))),
         priority_files: Arc::default(),
         drain_lock: Arc::new(DrainLock::new(state_dir, engine.clone(), store.clone())),
-        routes: Arc::default(),
+        routes,
         engine,
         store,
     };
     let (gate, table) = filter.map(|filter| handles.maintain_filter(filter)).unzip();
 
-    let results = handles.result_queue();
+    let results = Arc::new(ResultQueue::new(waker(&handles.engine)));
     let environment = Environment::new(network, &config, descriptors);
     let scheduler = Scheduler::new(
         handles.store.feeds.probe_runtime.clone(),
@@ -133,6 +136,15 @@ async fn start(
     let engine_thread =
         EngineThread::new(Engine::new(drains), handles.node(gate, scheduler), results);
     threads::spawn("felis-engine", move || engine_thread.run(&requests))?;
+
+    for listener in &resources.bgp {
+        let neighbors = config.bgp.neighbors.clone();
+        tokio::spawn(bgp::screen(
+            listener.try_clone()?,
+            neighbors,
+            handles.store.network.clone(),
+        ));
+    }
 
     let api = config.api.clone();
     let shutdown_wait = config.bgp.shutdown_wait;
@@ -164,6 +176,11 @@ async fn start(
     })
 }
 
+fn waker(engine: &EngineHandle) -> impl Fn() + use<> {
+    let engine = engine.clone();
+    move || engine.send(EngineRequest::Wake)
+}
+
 /// What more than one thread has a handle on.
 struct Handles {
     engine: EngineHandle,
@@ -193,10 +210,9 @@ impl Handles {
 
         let store = self.store.clone();
         tokio::spawn(async move {
-            let session_addresses = || store.session_addresses();
             filter
                 .interfaces
-                .maintain(session_addresses, &store.heartbeats.interfaces)
+                .maintain(|| store.sessions(), &store.heartbeats.interfaces)
                 .await;
         });
         if let Some(log) = filter.log {
@@ -205,16 +221,11 @@ impl Handles {
         (filter.gate, table)
     }
 
-    fn result_queue(&self) -> Arc<ResultQueue> {
-        let engine = self.engine.clone();
-        Arc::new(ResultQueue::new(move || {
-            engine.send(EngineRequest::CollectResults);
-        }))
-    }
-
     fn node(&self, gate: Option<Gate>, scheduler: Scheduler) -> Node {
         Node {
             gate,
+            closings: Closings::default(),
+            rib: Rib::default(),
             routes: self.routes.clone(),
             scheduler,
             probes_to_start: Vec::new(),
@@ -291,8 +302,18 @@ fn reduce_privileges(source: &FileSource, config: &Config, filter: bool) -> Resu
         }
     }
 
-    let kept = privileges::reduce(&privileges::Needs { filter, files })
-        .context("cannot give up privileges")?;
+    let mut bfd = config
+        .bgp
+        .neighbors
+        .iter()
+        .filter_map(|neighbor| neighbor.bfd);
+    let low_port = bfd.any(|bfd| bfd.port < 1024);
+    let kept = privileges::reduce(&privileges::Needs {
+        filter,
+        low_port,
+        files,
+    })
+    .context("cannot give up privileges")?;
     let names: Vec<_> = kept.iter_names().map(|(name, _)| name).collect();
     tracing::debug!(kept = names.join(" "), "gave up the other capabilities");
     Ok(())

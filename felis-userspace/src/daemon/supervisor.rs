@@ -1,4 +1,4 @@
-//! What systemd hears from a running daemon.
+//! What systemd and the log hear from a running daemon without asking.
 
 use std::sync::Arc;
 
@@ -10,11 +10,21 @@ use crate::{
 pub async fn report(store: Arc<StatusStore>) {
     let mut ticker = Heartbeat::ticker();
     let mut last_line = String::new();
+    let mut last_warnings = Vec::new();
     loop {
         ticker.tick().await;
         if store.heartbeats.are_routes_maintained() {
             systemd::feed_watchdog();
         }
+        let warnings = store.host_warnings();
+        for warning in warnings
+            .iter()
+            .filter(|warning| !last_warnings.contains(*warning))
+        {
+            tracing::warn!("{warning}");
+        }
+        last_warnings = warnings;
+
         // This also folds the engine's news into the store when nobody else reads it.
         let line = status_line(&store);
         if line != last_line {
@@ -59,6 +69,12 @@ fn status_line(store: &StatusStore) -> String {
     }
     if lock(&store.config).file_changed {
         parts.push("the file is edited and not loaded".into());
+    }
+    if let count @ 1.. = store.warnings().len() {
+        parts.push(format!(
+            "{}, see `felis status`",
+            text::count(count, "warning")
+        ));
     }
     parts.join("; ")
 }

@@ -2,34 +2,36 @@
 
 use std::{
     collections::BTreeMap,
-    net::IpAddr,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{
-    uplinks::UplinkFinder,
+    placement::{self, Place, Refusals},
+    uplinks::{Sessions, Stack, UplinkFinder},
     xdp::{Attachment, HostAddresses, Program},
 };
 use crate::{
     clock::Heartbeat,
     config::{Xdp, XdpMode},
-    host::{Link, SharedNetwork},
+    host::{Link, Network, SharedNetwork, threads},
     sync::lock,
 };
 
-/// The filter's links, by interface. The filter is gone from an interface when its link is dropped.
-pub type Attachments = Arc<Mutex<BTreeMap<String, Attachment>>>;
+/// The filter's links, by interface index. The filter is gone from an interface when its link is
+/// dropped.
+pub type Attachments = Arc<Mutex<BTreeMap<u32, Attachment>>>;
 
 /// Hears of an interface's news, in words.
 pub type OnChange = Box<dyn Fn(&str, String) + Send + Sync>;
 
 /// This is also part of the API's JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(clippy::struct_excessive_bools, reason = "each is a field of the API")]
 pub struct InterfaceStatus {
     pub name: String,
     pub attached: bool,
@@ -38,14 +40,13 @@ pub struct InterfaceStatus {
     pub mode: String,
     /// Why it is not attached, or not in native mode.
     pub detail: Option<String>,
-}
-
-/// An interface that should have the filter.
-struct WatchedInterface {
-    /// The last that it had.
-    mode: XdpMode,
-    /// Why the filter is not attached.
-    error: Option<String>,
+    /// A tunnel that leads to a neighbor. It can have no filter, and readiness does not ask for
+    /// one.
+    #[serde(default)]
+    pub unfilterable: bool,
+    /// It was deleted, or has not been made yet.
+    #[serde(default)]
+    pub missing: bool,
 }
 
 pub struct Interfaces {
@@ -54,10 +55,9 @@ pub struct Interfaces {
     finder: UplinkFinder,
     network: SharedNetwork,
     mode: XdpMode,
-    follows_neighbors: bool,
-    /// An interface that once led to a neighbor stays: a route that flaps should not take the
-    /// filter with it.
-    watched: BTreeMap<String, WatchedInterface>,
+    /// `xdp.interfaces`, each with the index that it last had. Without it, the neighbors decide.
+    named: Option<BTreeMap<String, u32>>,
+    refusals: Refusals,
     on_change: OnChange,
     statuses: watch::Sender<Vec<InterfaceStatus>>,
     host_addresses: watch::Sender<HostAddresses>,
@@ -72,44 +72,56 @@ impl Interfaces {
         network: SharedNetwork,
         on_change: OnChange,
     ) -> Result<Self> {
+        let mut named = BTreeMap::new();
+        for name in xdp.interfaces.iter().flatten() {
+            let Some(index) = network.read(|network| Some(network.link(&name.0)?.index)) else {
+                bail!(
+                    "xdp.interfaces: there is no interface {name}; \
+                     `ip link` lists those that there are"
+                );
+            };
+            named.insert(name.0.clone(), index);
+        }
+
         let mut interfaces = Self {
             program,
             attachments: Attachments::default(),
             finder,
             network,
             mode: xdp.mode,
-            follows_neighbors: xdp.interfaces.is_none(),
-            watched: BTreeMap::new(),
+            named: xdp.interfaces.is_some().then_some(named),
+            refusals: Refusals::new(),
             on_change,
             statuses: watch::Sender::default(),
             host_addresses: watch::Sender::default(),
         };
-        for name in xdp.interfaces.iter().flatten() {
-            if interfaces.link(&name.0).is_none() {
-                bail!(
-                    "xdp.interfaces: there is no interface {name}; \
-                     `ip link` lists those that there are"
-                );
-            }
-            interfaces.watch(name.0.clone());
+        interfaces.wait_for_bridge_ports().await;
+        let statuses = interfaces
+            .converge(&Sessions::new(), &Heartbeat::default())
+            .await;
+        if let Some(failed) = statuses
+            .iter()
+            .find(|status| !status.attached && !status.unfilterable)
+        {
+            bail!("{}", failed.detail.as_deref().unwrap_or_default());
         }
-        interfaces.survey(Vec::new()).await;
-
-        for name in interfaces.names() {
-            let link = interfaces
-                .link(&name)
-                .with_context(|| format!("interface {name} is gone"))?;
-            let attachment = interfaces.program.attach(&link, xdp.mode)?;
-            interfaces.record(&name, Ok(attachment));
-        }
-        if interfaces.watched.is_empty() {
-            tracing::warn!(
-                "no interface leads to a neighbor: running unfiltered until one does; \
-                 see xdp.interfaces"
-            );
-        }
-        interfaces.publish();
+        interfaces.publish(statuses);
         Ok(interfaces)
+    }
+
+    /// Attaching may reset a link, so it is best done before there is a session to lose.
+    async fn wait_for_bridge_ports(&mut self) {
+        let deadline = Instant::now() + Duration::from_millis(1500);
+        loop {
+            let uplinks = self
+                .finder
+                .find(&Sessions::new(), self.named.is_none())
+                .await;
+            if !uplinks.stacks.iter().any(Stack::lacks_port) || Instant::now() >= deadline {
+                return;
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
     }
 
     pub fn attachments(&self) -> Attachments {
@@ -124,12 +136,7 @@ impl Interfaces {
         self.host_addresses.subscribe()
     }
 
-    /// `session_addresses` gives the local addresses of the BGP sessions that are up.
-    pub async fn maintain(
-        mut self,
-        session_addresses: impl Fn() -> Vec<IpAddr>,
-        heartbeat: &Heartbeat,
-    ) {
+    pub async fn maintain(mut self, sessions: impl Fn() -> Sessions, heartbeat: &Heartbeat) {
         let mut changes = self.network.changes();
         loop {
             heartbeat.beat();
@@ -138,115 +145,176 @@ impl Interfaces {
             tokio::time::timeout(Duration::from_secs(2), changes.changed())
                 .await
                 .ok();
-
-            self.survey(session_addresses()).await;
-            for name in self.names() {
-                self.repair(&name).await;
-                heartbeat.beat();
-            }
-            self.publish();
+            let statuses = self.converge(&sessions(), heartbeat).await;
+            self.publish(statuses);
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }
 
-    /// Looks for new uplinks, and for the host's own addresses.
-    async fn survey(&mut self, session_addresses: Vec<IpAddr>) {
-        let uplinks = self.finder.find().await;
-        if self.follows_neighbors {
-            for name in uplinks.interfaces {
-                self.watch(name);
+    /// Puts the filter where it should be, and takes it from everywhere else.
+    async fn converge(
+        &mut self,
+        sessions: &Sessions,
+        heartbeat: &Heartbeat,
+    ) -> Vec<InterfaceStatus> {
+        let uplinks = self.finder.find(sessions, self.named.is_none()).await;
+        'choosing: loop {
+            let places = self.network.read(|network| {
+                self.refusals
+                    .retain(|index, _| network.link_at(*index).is_some());
+                match &mut self.named {
+                    Some(named) => named_places(named, network),
+                    None => placement::choose(&uplinks.stacks, &self.refusals, network),
+                }
+            });
+            let mut host = HostAddresses {
+                sessions: uplinks.local_addresses.clone(),
+                ..HostAddresses::default()
+            };
+            self.network
+                .read(|network| add_addresses(&mut host, &places, network));
+            if *self.host_addresses.borrow() != host {
+                self.host_addresses.send_replace(host);
             }
-        }
 
-        let mut host = HostAddresses {
-            sessions: uplinks.local_addresses,
-            ..HostAddresses::default()
-        };
-        host.sessions.extend(session_addresses);
-        self.network.read(|network| {
-            for link in self.watched.keys().filter_map(|name| network.link(name)) {
-                host.interfaces.extend(network.addresses_on(link.index));
+            // First, because the kernel refuses a device while one above it has a program.
+            self.detach_all_but(&places).await;
+            let mut statuses = Vec::new();
+            for (name, place) in places {
+                let attached = self.ensure_attached(place.link.as_ref()).await;
+                heartbeat.beat();
+                if let (Err(reason), Some(link), true) =
+                    (&attached, &place.link, place.has_fallback)
+                {
+                    self.refusals.insert(link.index, reason.clone());
+                    continue 'choosing;
+                }
+                statuses.push(self.describe(name, place, attached.err()));
             }
-        });
-        if *self.host_addresses.borrow() != host {
-            self.host_addresses.send_replace(host);
+            return statuses;
         }
     }
 
-    async fn repair(&mut self, name: &str) {
-        let Some(link) = self.link(name) else {
-            return self.record(name, Err("there is no such interface".into()));
+    async fn detach_all_but(&self, places: &BTreeMap<String, Place>) {
+        let is_wanted = |attachment: &Attachment| {
+            places
+                .values()
+                .flat_map(|place| &place.link)
+                .any(|link| attachment.is_on(link))
         };
-        if lock(&self.attachments)
-            .get(name)
-            .is_some_and(|attachment| attachment.is_on(&link))
-        {
-            return;
+        let unwanted: Vec<_> = lock(&self.attachments)
+            .extract_if(.., |_, attachment| !is_wanted(attachment))
+            .collect();
+        if !unwanted.is_empty() {
+            // A driver may take seconds.
+            threads::aside(move || drop(unwanted)).await.ok();
+        }
+    }
+
+    async fn ensure_attached(&self, link: Option<&Link>) -> Result<(), String> {
+        let link = link.ok_or("there is no such interface")?.clone();
+        let index = link.index;
+        if lock(&self.attachments).contains_key(&index) {
+            return Ok(());
         }
 
-        // A driver may take seconds.
         let program = self.program.clone();
         let mode = self.mode;
-        if let Ok(result) = tokio::task::spawn_blocking(move || program.attach(&link, mode)).await {
-            self.record(name, result.map_err(|error| error.to_string()));
+        let attached = threads::aside(move || program.attach(&link, mode)).await;
+        let attachment = attached
+            .map_err(|error| error.to_string())?
+            .map_err(|error| error.to_string())?;
+        lock(&self.attachments).insert(index, attachment);
+        Ok(())
+    }
+
+    fn describe(&self, name: String, place: Place, error: Option<String>) -> InterfaceStatus {
+        let attachments = lock(&self.attachments);
+        let link = place.link.as_ref();
+        let attachment = link.and_then(|link| attachments.get(&link.index));
+        let last_mode = || {
+            let statuses = self.statuses.borrow();
+            let last = statuses.iter().find(|status| status.name == name);
+            last.map_or(self.mode.as_str().into(), |status| status.mode.clone())
+        };
+        InterfaceStatus {
+            attached: attachment.is_some(),
+            up: link.is_some_and(|link| link.is_up),
+            mode: attachment.map_or_else(last_mode, |attachment| attachment.mode.as_str().into()),
+            detail: error
+                .or(place.remark)
+                .or_else(|| attachment?.fallback.clone()),
+            unfilterable: self.named.is_none()
+                && link.is_some_and(|link| !link.has_ethernet_header),
+            missing: link.is_none(),
+            name,
         }
     }
 
-    fn record(&mut self, name: &str, result: Result<Attachment, String>) {
-        let Some(watched) = self.watched.get_mut(name) else {
-            return;
-        };
-        match result {
-            Ok(attachment) => {
-                let mode = attachment.mode.as_str();
+    /// Tells of what has changed.
+    fn publish(&self, statuses: Vec<InterfaceStatus>) {
+        let before = self.statuses.send_replace(statuses);
+        let statuses = self.statuses.borrow().clone();
+        for gone in before
+            .iter()
+            .filter(|old| old.attached && statuses.iter().all(|new| new.name != old.name))
+        {
+            tracing::info!(interface = gone.name, "filter no longer wanted here");
+            (self.on_change)(&gone.name, "filter no longer wanted here".into());
+        }
+
+        for status in &statuses {
+            let InterfaceStatus {
+                name, mode, detail, ..
+            } = status;
+            let is_same = |old: &InterfaceStatus| {
+                old.name == *name
+                    && old.attached == status.attached
+                    && (old.attached || old.detail == *detail)
+            };
+            if before.iter().any(is_same) || status.unfilterable {
+                continue;
+            }
+            if status.attached {
                 tracing::info!(
                     interface = name,
                     mode,
-                    why_not_native = attachment.fallback,
+                    why_not_native = detail,
                     "filter attached"
                 );
                 (self.on_change)(name, format!("filter attached in {mode} mode"));
-                watched.mode = attachment.mode;
-                watched.error = None;
-                lock(&self.attachments).insert(name.to_owned(), attachment);
-            }
-            Err(reason) if watched.error.as_ref() == Some(&reason) => {}
-            Err(reason) => {
+            } else {
+                let reason = detail.as_deref().unwrap_or_default();
                 tracing::error!(interface = name, reason, "filter not attached");
                 (self.on_change)(name, format!("filter not attached: {reason}"));
-                watched.error = Some(reason);
-                lock(&self.attachments).remove(name);
             }
         }
     }
+}
 
-    fn watch(&mut self, name: String) {
-        self.watched.entry(name).or_insert(WatchedInterface {
-            mode: self.mode,
-            error: Some("not yet tried".into()),
-        });
+/// A device that is renamed is still the one that was meant, until another takes its name.
+fn named_places(named: &mut BTreeMap<String, u32>, network: &Network) -> BTreeMap<String, Place> {
+    let mut places = BTreeMap::new();
+    for (name, index) in named {
+        let link = network.link(name).or(network.link_at(*index));
+        *index = link.map_or(0, |link| link.index);
+        let name_now = link.map_or(name, |link| &link.name);
+        let place = Place {
+            link: link.cloned(),
+            has_fallback: false,
+            remark: (name_now != name)
+                .then(|| format!("xdp.interfaces knows it by its old name, {name}")),
+        };
+        places.insert(name_now.clone(), place);
     }
+    places
+}
 
-    fn names(&self) -> Vec<String> {
-        self.watched.keys().cloned().collect()
-    }
-
-    fn link(&self, name: &str) -> Option<Link> {
-        self.network.read(|network| network.link(name).cloned())
-    }
-
-    fn publish(&self) {
-        let attachments = lock(&self.attachments);
-        let statuses = self.watched.iter().map(|(name, watched)| InterfaceStatus {
-            name: name.clone(),
-            attached: watched.error.is_none(),
-            up: self.link(name).is_some_and(|link| link.is_up),
-            mode: watched.mode.as_str().into(),
-            detail: watched
-                .error
-                .clone()
-                .or_else(|| attachments.get(name)?.fallback.clone()),
-        });
-        self.statuses.send_replace(statuses.collect());
+/// A bridge's, a bond's or a VLAN's address is reached through the filter on the device beneath.
+fn add_addresses(host: &mut HostAddresses, places: &BTreeMap<String, Place>, network: &Network) {
+    for link in places.values().flat_map(|place| &place.link) {
+        for link in network.links_above(link).into_iter().chain([link]) {
+            host.interfaces.extend(network.addresses_on(link.index));
+        }
     }
 }

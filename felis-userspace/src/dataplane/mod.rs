@@ -6,11 +6,13 @@
 
 mod addresses;
 mod interfaces;
+mod neighbor_links;
+mod placement;
 mod uplinks;
 pub mod xdp;
 
 pub use self::{
     addresses::ManagedAddresses,
     interfaces::{Attachments, InterfaceStatus, Interfaces},
-    uplinks::UplinkFinder,
+    uplinks::{Sessions, UplinkFinder},
 };

@@ -36,9 +36,10 @@ pub struct Drains {
 
 impl Drains {
     /// The stronger of the two locks that can hold a VIP.
-    pub fn on(&self, vip: &str) -> Option<&Arc<Drain>> {
+    pub fn on(&self, vip: &str, follows_node: bool) -> Option<&Arc<Drain>> {
         self.node
             .iter()
+            .filter(|_| follows_node)
             .chain(self.vips.get(vip))
             .max_by_key(|drain| drain.withdraw)
     }

@@ -113,17 +113,24 @@ impl Engine {
     }
 
     /// Tries a new definition, or with `None` its removal, on a copy of a VIP.
-    pub fn forecast(mut status: VipStatus, new: Option<&Arc<Vip>>, now: Instant) -> Forecast {
+    pub fn forecast(
+        mut status: VipStatus,
+        new: Option<&Arc<Vip>>,
+        drains: &Drains,
+        now: Instant,
+    ) -> Forecast {
         let mut engine = Self::new(Drains {
-            node: status.drain.clone(),
+            node: drains.node.clone(),
             ..Drains::default()
         });
+        let own_drain = drains.vips.get(&status.name).cloned();
         // Beyond the copy's own checks.
         engine.last_check = CheckId(u64::MAX / 2);
         if let Some(new) = new {
             status.name = new.name.clone();
         }
         let name = status.name.clone();
+        engine.conditions.drains.set(Some(&name), own_drain);
         engine.vips.insert(name.clone(), status);
         match new {
             Some(new) => engine.put(new.clone(), false, now),

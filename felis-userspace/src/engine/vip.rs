@@ -141,7 +141,9 @@ impl VipStatus {
         self.health = Health::of(
             checks_policy.evaluate(&|at, negated| self.runs[at].streak.verdict(negated)),
         );
-        self.drain = conditions.drains.on(&self.name).cloned();
+        // A node's own address must not wait for a shadow to be safe from a drain.
+        let follows_node = self.latest().policy.node_drain;
+        self.drain = conditions.drains.on(&self.name, follows_node).cloned();
         if self.health == Health::Healthy {
             for cohort in &mut self.cohorts {
                 cohort.try_to_earn(checks_policy, &self.runs);

@@ -5,12 +5,13 @@ use std::{collections::BTreeMap, net::IpAddr, os::unix::ffi::OsStrExt, path::Pat
 use ipnet::IpNet;
 use rtnetlink::packet_route::{
     RouteNetlinkMessage,
-    address::{AddressAttribute, AddressHeaderFlags},
+    address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope, CacheInfo},
 };
 
 use super::{
+    link::Link,
     netlink::{self, Netlink},
-    network::{Link, Network, SharedNetwork},
+    network::{Network, SharedNetwork},
 };
 use crate::config::Interface;
 
@@ -103,17 +104,25 @@ impl AddressManager {
     fn differences(&self, network: &Network, errors: &mut Vec<String>) -> Vec<AddressChange> {
         let mut changes = Vec::new();
         for ManagedAddress { interface, address } in self.wanted.keys() {
-            match network.link(&interface.0) {
-                None => errors.push(format!(
+            let Some(link) = network.link(&interface.0) else {
+                errors.push(format!(
                     "cannot add {address}: there is no interface {interface}"
-                )),
-                Some(link) if network.find(link.index, *address).is_some() => {}
-                Some(link) => changes.push(AddressChange {
-                    action: Action::Add,
-                    link: link.clone(),
-                    address: *address,
-                }),
-            }
+                ));
+                continue;
+            };
+            let actions: &[Action] = match network.find(link.index, *address) {
+                None => &[Action::Add],
+                // Left by a release that let it be a source. A scope cannot be changed in place.
+                Some(ours) if ours.metric == self.mark && ours.may_be_source => {
+                    &[Action::Remove, Action::Add]
+                }
+                Some(_) => &[],
+            };
+            changes.extend(actions.iter().map(|&action| AddressChange {
+                action,
+                link: link.clone(),
+                address: *address,
+            }));
         }
 
         for assigned in network
@@ -156,6 +165,7 @@ impl AddressManager {
             .header
             .flags
             .set(AddressHeaderFlags::Nodad, change.address.is_ipv6());
+        never_a_source(message, change.address);
         let message = message.clone();
 
         let result = match change.action {
@@ -176,5 +186,21 @@ impl AddressManager {
             Err(error) => return Err(error),
         }
         Ok(())
+    }
+}
+
+/// The reply to a connection from a VIP may go to another node, or be dropped. The kernel passes
+/// over an IPv4 address of host scope, and a deprecated IPv6 one (RFC 6724, section 5, rule 3).
+fn never_a_source(message: &mut AddressMessage, address: IpAddr) {
+    if address.is_ipv4() {
+        message.header.scope = AddressScope::Host;
+    } else {
+        let mut lifetimes = CacheInfo::default();
+        lifetimes.ifa_preferred = 0;
+        lifetimes.ifa_valid = u32::MAX;
+        message
+            .attributes
+            .push(AddressAttribute::CacheInfo(lifetimes));
+        message.header.flags.insert(AddressHeaderFlags::Deprecated);
     }
 }

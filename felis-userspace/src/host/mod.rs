@@ -6,18 +6,24 @@
 
 mod addresses;
 mod files;
+mod link;
 pub mod memory;
 mod netlink;
 mod network;
+mod next_hop;
 pub mod privileges;
-mod socket;
+pub mod socket;
+mod socket_filter;
+pub mod socket_table;
 pub mod systemd;
 pub mod threads;
 
 pub use self::{
     addresses::{AddressManager, ManagedAddress},
     files::{lock_directory, lock_file, write_atomically},
+    link::{Link, LinkKind},
     netlink::{Netlink, NetworkMonitor},
-    network::{Endpoints, Link, Network, SharedNetwork, unspecified_like},
-    socket::{mark_as_network_control, set_md5_key, set_min_ttl, set_ttl},
+    network::{Endpoints, Network, SharedNetwork, unspecified_like},
+    next_hop::NextHop,
+    socket_filter::SocketFilter,
 };

@@ -1,33 +1,29 @@
-//! Asks the kernel about interfaces, addresses and routes, and follows its news.
+//! Asks the kernel about interfaces and addresses, and follows its news.
 
-use std::{net::IpAddr, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use rtnetlink::{
-    Handle, MulticastGroup, RouteMessageBuilder,
+    Handle, MulticastGroup,
     packet_core::NetlinkPayload,
     packet_route::{
         RouteNetlinkMessage as Message,
-        address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
-        link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage},
-        route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage},
+        address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
+        link::LinkMessage,
     },
 };
 use tokio::task::JoinSet;
 
-use super::network::{AssignedAddress, Link, Network, SharedNetwork};
+use super::{
+    link::Link,
+    network::{AssignedAddress, Network, SharedNetwork},
+};
 
 /// A connection for requests. It lives on the runtime that opened it.
 #[derive(Clone)]
 pub struct Netlink {
     pub(super) handle: Handle,
-}
-
-/// How packets to an address leave.
-pub struct Egress {
-    pub interfaces: Vec<u32>,
-    pub source: Option<IpAddr>,
 }
 
 impl Netlink {
@@ -65,63 +61,9 @@ impl Netlink {
         shared.change(|network| {
             std::mem::swap(&mut network.links, &mut fresh.links);
             std::mem::swap(&mut network.addresses, &mut fresh.addresses);
+            std::mem::swap(&mut network.subnets, &mut fresh.subnets);
         });
         Ok(())
-    }
-
-    /// `None` if there is no route.
-    pub async fn egress_to(&self, target: IpAddr, source: Option<IpAddr>) -> Option<Egress> {
-        let host = |address: IpAddr| if address.is_ipv4() { 32 } else { 128 };
-        let mut query = RouteMessageBuilder::<IpAddr>::new()
-            .destination_prefix(target, host(target))
-            .ok()?;
-        if let Some(source) = source {
-            query = query.source_prefix(source, host(source)).ok()?;
-        }
-        let mut query = query.build();
-        let mut attributes = self.ask(query.clone()).await?.attributes;
-
-        // That was the one path that the kernel chose. The route itself shows every path of
-        // several.
-        query.header.flags |= RouteFlags::FibMatch;
-        if let Some(route) = self.ask(query).await {
-            let is_multipath =
-                |attribute: &RouteAttribute| matches!(attribute, RouteAttribute::MultiPath(_));
-            attributes.extend(route.attributes.into_iter().filter(is_multipath));
-        }
-
-        let mut egress = Egress {
-            interfaces: Vec::new(),
-            source,
-        };
-        for attribute in attributes {
-            match attribute {
-                RouteAttribute::Oif(index) => egress.interfaces.push(index),
-                RouteAttribute::MultiPath(paths) => {
-                    egress
-                        .interfaces
-                        .extend(paths.iter().map(|path| path.interface_index));
-                }
-                RouteAttribute::PrefSource(RouteAddress::Inet(address)) => {
-                    egress.source = source.or(Some(address.into()));
-                }
-                RouteAttribute::PrefSource(RouteAddress::Inet6(address)) => {
-                    egress.source = source.or(Some(address.into()));
-                }
-                _ => {}
-            }
-        }
-        Some(egress)
-    }
-
-    async fn ask(&self, query: RouteMessage) -> Option<RouteMessage> {
-        self.handle
-            .route()
-            .get(query)
-            .execute()
-            .try_next()
-            .await
-            .ok()?
     }
 }
 
@@ -183,7 +125,7 @@ pub(super) fn apply(network: &mut Network, message: Message) {
     };
     match message {
         Message::NewLink(message) if is_device(&message) => {
-            if let Some(link) = link(&message) {
+            if let Some(link) = Link::of(&message) {
                 network.links.insert(link.index, link);
             }
         }
@@ -192,39 +134,16 @@ pub(super) fn apply(network: &mut Network, message: Message) {
         }
         Message::NewAddress(message) => {
             if let Some(assigned) = address(&message) {
-                network.addresses.insert(assigned.key(), assigned);
+                network.add_address(assigned);
             }
         }
         Message::DelAddress(message) => {
             if let Some(assigned) = address(&message) {
-                network.addresses.remove(&assigned.key());
+                network.remove_address(&assigned);
             }
         }
         _ => {}
     }
-}
-
-fn link(message: &LinkMessage) -> Option<Link> {
-    let name = message
-        .attributes
-        .iter()
-        .find_map(|attribute| match attribute {
-            LinkAttribute::IfName(name) => Some(name),
-            _ => None,
-        })?;
-    Some(Link {
-        index: message.header.index,
-        name: name.clone(),
-        is_up: message
-            .header
-            .flags
-            .contains(LinkFlags::Up | LinkFlags::LowerUp),
-        is_loopback: message.header.flags.contains(LinkFlags::Loopback),
-        has_ethernet_header: matches!(
-            message.header.link_layer_type,
-            LinkLayerType::Ether | LinkLayerType::Loopback
-        ),
-    })
 }
 
 fn address(message: &AddressMessage) -> Option<AssignedAddress> {
@@ -246,6 +165,11 @@ fn address(message: &AddressMessage) -> Option<AssignedAddress> {
         ip: ip?,
         prefix_length: message.header.prefix_len,
         is_tentative: message.header.flags.intersects(unusable),
+        may_be_source: message.header.scope != AddressScope::Host
+            && !message
+                .header
+                .flags
+                .contains(AddressHeaderFlags::Deprecated),
         metric,
     })
 }

@@ -10,16 +10,8 @@ use std::{
 use ipnet::IpNet;
 use tokio::sync::watch;
 
+use super::link::Link;
 use crate::config::{Interface, ScopedAddress, host_address, is_link_local};
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Link {
-    pub index: u32,
-    pub name: String,
-    pub is_up: bool,
-    pub is_loopback: bool,
-    pub has_ethernet_header: bool,
-}
 
 /// An address on an interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +21,8 @@ pub(super) struct AssignedAddress {
     pub prefix_length: u8,
     /// Duplicate address detection has not cleared it.
     pub is_tentative: bool,
+    /// Whether the kernel may choose it for a connection that asks for no source.
+    pub may_be_source: bool,
     pub metric: u32,
 }
 
@@ -48,13 +42,16 @@ impl AssignedAddress {
             prefix_length: self.prefix_length,
         }
     }
+}
 
-    fn subnet_contains(&self, address: IpAddr) -> bool {
+impl AddressKey {
+    fn subnet_contains(self, address: IpAddr) -> bool {
         IpNet::new(self.ip, self.prefix_length).is_ok_and(|subnet| subnet.contains(&address))
     }
 }
 
 /// The two ends of a connection to a neighbor.
+#[derive(Clone, Copy, PartialEq)]
 pub struct Endpoints {
     pub remote: SocketAddr,
     /// What to bind. Its port is 0, and its address may be unspecified.
@@ -65,11 +62,25 @@ pub struct Endpoints {
 pub struct Network {
     pub(super) links: BTreeMap<u32, Link>,
     pub(super) addresses: BTreeMap<AddressKey, AssignedAddress>,
+    /// Those of the addresses that have a subnet. The others may be tens of thousands of VIPs.
+    pub(super) subnets: BTreeSet<AddressKey>,
     vips: HashSet<IpNet>,
     vip_lengths: BTreeSet<u8>,
 }
 
 impl Network {
+    pub(super) fn add_address(&mut self, assigned: AssignedAddress) {
+        if assigned.prefix_length < IpNet::from(assigned.ip).prefix_len() {
+            self.subnets.insert(assigned.key());
+        }
+        self.addresses.insert(assigned.key(), assigned);
+    }
+
+    pub(super) fn remove_address(&mut self, assigned: &AssignedAddress) {
+        self.subnets.remove(&assigned.key());
+        self.addresses.remove(&assigned.key());
+    }
+
     pub fn link(&self, name: &str) -> Option<&Link> {
         self.links.values().find(|link| link.name == name)
     }
@@ -78,16 +89,52 @@ impl Network {
         self.links.get(&index)
     }
 
-    /// Whether the filter may drop packets to this address.
-    pub fn is_vip(&self, address: IpAddr) -> bool {
-        let mut covering = self
-            .vip_lengths
-            .iter()
-            .filter_map(|length| IpNet::new(address, *length).ok());
-        covering.any(|prefix| self.vips.contains(&prefix.trunc()))
+    /// The links to which `lower` hands packets, at any height.
+    pub fn links_above(&self, lower: &Link) -> Vec<&Link> {
+        let mut above = Vec::new();
+        for link in self.links.values().filter(|link| link.sits_on(lower)) {
+            above.push(link);
+            above.extend(self.links_above(link));
+        }
+        above
     }
 
-    fn is_host_vip(&self, address: IpAddr) -> bool {
+    pub fn ports_of(&self, bridge: u32) -> impl Iterator<Item = &Link> {
+        self.links
+            .values()
+            .filter(move |link| link.controller == Some(bridge))
+    }
+
+    /// The links that another host is on, going by this host's addresses and not by its routes.
+    pub fn links_to(&self, host: &ScopedAddress) -> Vec<&Link> {
+        match &host.interface {
+            Some(interface) => Vec::from_iter(self.link(&interface.0)),
+            None if self.is_local(host.ip) => Vec::new(),
+            None => self
+                .subnets_with(host.ip)
+                .filter_map(|key| self.link_at(key.link))
+                .collect(),
+        }
+    }
+
+    /// The longest VIP prefix that holds this address.
+    pub fn vip_of(&self, address: IpAddr) -> Option<IpNet> {
+        let covering = self
+            .vip_lengths
+            .iter()
+            .rev()
+            .filter_map(|length| IpNet::new(address, *length).ok());
+        covering
+            .map(|prefix| prefix.trunc())
+            .find(|prefix| self.vips.contains(prefix))
+    }
+
+    /// Whether the filter may drop packets to this address.
+    pub fn is_vip(&self, address: IpAddr) -> bool {
+        self.vip_of(address).is_some()
+    }
+
+    pub fn is_host_vip(&self, address: IpAddr) -> bool {
         self.vips.contains(&address.into())
     }
 
@@ -206,12 +253,26 @@ impl Network {
     }
 
     /// This host's addresses, on real interfaces, whose subnets hold `target`.
-    fn on_subnet_of(&self, target: IpAddr) -> impl Iterator<Item = IpAddr> {
-        let links = self.links.values().filter(|link| !link.is_loopback);
-        let addresses = links.flat_map(|link| self.all_on(link.index));
-        addresses
-            .filter(move |assigned| assigned.subnet_contains(target))
-            .map(|assigned| assigned.ip)
+    pub fn on_subnet_of(&self, target: IpAddr) -> impl Iterator<Item = IpAddr> {
+        self.subnets_with(target).map(|key| key.ip)
+    }
+
+    fn subnets_with(&self, target: IpAddr) -> impl Iterator<Item = &AddressKey> {
+        let is_real =
+            |key: &&AddressKey| self.link_at(key.link).is_some_and(|link| !link.is_loopback);
+        self.subnets
+            .iter()
+            .filter(move |key| key.subnet_contains(target))
+            .filter(is_real)
+    }
+
+    /// The addresses that are the host's own, and not there to be served.
+    pub fn own_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let links = self.links.values();
+        links.flat_map(|link| {
+            self.plain(link.index)
+                .filter(|ip| !link.is_loopback || !self.is_vip(*ip))
+        })
     }
 
     pub fn is_on_link(&self, address: IpAddr) -> bool {

@@ -1,8 +1,9 @@
 //! Giving up what is no longer needed. Capabilities belong to a thread, and new threads inherit
 //! them, so this is done before any other thread that lasts is started.
 
-use std::{io, path::Path};
+use std::{ffi::CString, io, os::unix::fs::MetadataExt, path::Path};
 
+use nix::unistd::{User, geteuid, initgroups, setgid, setuid};
 use rustix::{
     fs::{Access, AtFlags, CWD, accessat},
     process::{DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit},
@@ -12,6 +13,8 @@ use rustix::{
 /// What the running daemon may still need.
 pub struct Needs<'a> {
     pub filter: bool,
+    /// Whether it opens sockets on a port below 1024 as it goes.
+    pub low_port: bool,
     /// What it goes on reading and writing.
     pub files: Vec<(&'a Path, Access)>,
 }
@@ -22,6 +25,7 @@ pub fn reduce(needs: &Needs) -> io::Result<CapabilitySet> {
     let mut keep = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
     // Before Linux 6.5, every bpf() call needs it where unprivileged BPF is off.
     keep.set(CapabilitySet::BPF, needs.filter);
+    keep.set(CapabilitySet::NET_BIND_SERVICE, needs.low_port);
 
     // Root without CAP_DAC_OVERRIDE cannot open another user's private files, so see whether it has
     // to.
@@ -47,17 +51,48 @@ pub fn reduce(needs: &Needs) -> io::Result<CapabilitySet> {
     keep_only(keep)
 }
 
+/// For a helper process. It leaves the bounding set alone: the kernel refuses to start a program
+/// such as `ping` whose file asks for a capability that is not in it.
+pub fn give_up_all() -> io::Result<()> {
+    // Starting a program has undone the daemon's own setting.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    hold_only(CapabilitySet::empty())?;
+    Ok(())
+}
+
+/// If this is root and the file is another user's, becomes that user. The capabilities stay.
+pub fn become_owner_of(path: &Path) -> io::Result<()> {
+    let owner = path.metadata().map_or(0, |about| about.uid());
+    let user = User::from_uid(owner.into())?;
+    let Some(user) = user.filter(|user| geteuid().is_root() && !user.uid.is_root()) else {
+        return Ok(());
+    };
+
+    let held = thread::capabilities(None)?;
+    thread::set_keep_capabilities(true)?;
+    initgroups(&CString::new(user.name)?, user.gid)?;
+    setgid(user.gid)?;
+    setuid(user.uid)?;
+    Ok(thread::set_capabilities(None, held)?)
+}
+
 /// Gives up every other capability of this thread for good, and passes none to the programs that it
 /// starts.
 pub fn keep_only(keep: CapabilitySet) -> io::Result<CapabilitySet> {
-    let held = thread::capabilities(None)?;
-    if held.effective.contains(CapabilitySet::SETPCAP) {
+    if thread::capabilities(None)?
+        .effective
+        .contains(CapabilitySet::SETPCAP)
+    {
         // Bits that this kernel does not know are refused, which is as good.
         for unwanted in CapabilitySet::all().difference(keep).iter() {
             thread::remove_capability_from_bounding_set(unwanted).ok();
         }
     }
+    hold_only(keep)
+}
 
+fn hold_only(keep: CapabilitySet) -> io::Result<CapabilitySet> {
+    let held = thread::capabilities(None)?;
     // Without this, root would get everything back by starting a program.
     thread::set_no_new_privs(true)?;
     let kept = held.permitted & keep;

@@ -1,13 +1,15 @@
-//! Socket options for routing protocols. `like` is any address of the socket's family.
-#![allow(unsafe_code, reason = "two options that no crate wraps")]
+//! Socket options. `like` is any address of the socket's family.
+#![allow(unsafe_code, reason = "options that no crate wraps")]
 
 use std::{
     io,
     net::{IpAddr, SocketAddr},
     os::fd::AsRawFd,
+    time::Duration,
 };
 
-use socket2::{SockAddr, SockAddrStorage, Socket};
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{Domain, SockAddr, SockAddrStorage, Socket, Type};
 
 pub fn set_ttl(socket: &Socket, like: IpAddr, ttl: u8) -> io::Result<()> {
     if like.is_ipv4() {
@@ -15,6 +17,22 @@ pub fn set_ttl(socket: &Socket, like: IpAddr, ttl: u8) -> io::Result<()> {
     } else {
         socket.set_unicast_hops_v6(ttl.into())
     }
+}
+
+/// The address that the kernel would send from, with a port of 0. Connecting a UDP socket sends
+/// nothing, and shows its choice.
+pub fn usual_source(target: SocketAddr) -> io::Result<SocketAddr> {
+    let trial = Socket::new(Domain::for_address(target), Type::DGRAM, None)?;
+    match trial.connect(&target.into()) {
+        // From TCP, the same error would mean that the ports are used up.
+        Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
+            return Err(io::Error::other("this host has no address to send from"));
+        }
+        result => result?,
+    }
+    let mut source = std::net::UdpSocket::from(trial).local_addr()?;
+    source.set_port(0);
+    Ok(source)
 }
 
 /// Has the kernel drop TCP segments that arrive with a lower TTL (RFC 5082).
@@ -28,14 +46,66 @@ pub fn set_min_ttl(socket: &Socket, like: IpAddr, ttl: u8) -> io::Result<()> {
     set(socket, level, name, &libc::c_int::from(ttl))
 }
 
-/// DSCP CS6, so that congestion drops other traffic first (RFC 4594, section 3.2).
+/// DSCP CS6, so that congestion drops other traffic first (RFC 4594, section 3.2), and the same
+/// standing in this host's own queues.
 pub fn mark_as_network_control(socket: &Socket, like: IpAddr) -> io::Result<()> {
     const CS6: u32 = 0xc0;
+    const CONTROL: u32 = 7;
+    const HIGHEST_WITHOUT_PRIVILEGES: u32 = 6;
     if like.is_ipv4() {
-        socket.set_tos_v4(CS6)
+        socket.set_tos_v4(CS6)?;
     } else {
-        socket.set_tclass_v6(CS6)
+        socket.set_tclass_v6(CS6)?;
     }
+    // Last, because the type of service sets a priority of its own.
+    socket
+        .set_priority(CONTROL)
+        .or_else(|_| socket.set_priority(HIGHEST_WITHOUT_PRIVILEGES))
+}
+
+/// Lets the socket bind to an address that the host does not have yet.
+pub fn allow_missing_address(socket: &Socket, like: IpAddr) -> io::Result<()> {
+    if like.is_ipv4() {
+        socket.set_freebind_v4(true)
+    } else {
+        socket.set_freebind_v6(true)
+    }
+}
+
+/// Frees the port as soon as the peer has acknowledged our FIN, rather than after TIME-WAIT. The
+/// peer still reads an orderly end, which it would not with `SO_LINGER`.
+pub fn skip_time_wait(socket: &Socket) -> io::Result<()> {
+    set(socket, libc::IPPROTO_TCP, libc::TCP_LINGER2, &-1_i32)
+}
+
+/// Without this, a UDP socket hears of a closed port, but not of a host that cannot be reached.
+pub fn report_every_icmp_error(socket: &Socket, like: IpAddr) -> io::Result<()> {
+    if like.is_ipv4() {
+        Ok(setsockopt(socket, sockopt::Ipv4RecvErr, &true)?)
+    } else {
+        Ok(setsockopt(socket, sockopt::Ipv6RecvErr, &true)?)
+    }
+}
+
+/// How long ago the peer last acknowledged anything.
+pub fn time_since_last_ack(socket: &Socket) -> io::Result<Duration> {
+    // `struct tcp_info` as far as `tcpi_last_ack_recv`.
+    let mut info = [0_u32; 15];
+    let mut length: libc::socklen_t = 15 * 4;
+    // SAFETY: the kernel writes no more than `length` bytes to `info`.
+    let result = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            info.as_mut_ptr().cast(),
+            &raw mut length,
+        )
+    };
+    if result != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(Duration::from_millis(info[14].into()))
 }
 
 /// Signs and verifies every segment exchanged with `peer` (RFC 2385).

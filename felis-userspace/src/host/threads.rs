@@ -23,6 +23,16 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     Ok(())
 }
 
+/// Does slow work on a thread that ends with it. One of the runtime's would stay, and keep the
+/// privileges of start-up.
+pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    let (done, result) = oneshot::channel();
+    spawn("felis-aside", move || {
+        done.send(work()).ok();
+    })?;
+    Ok(result.await?)
+}
+
 /// A thread that can be told to stop, and waited for.
 pub struct Worker {
     stop: Option<oneshot::Sender<()>>,

@@ -29,13 +29,15 @@ pub async fn exchange(
         .map_err(|error| ProbeError::Failed(format!("cannot ask for {}: {error}", query.name())))?;
     let broken = |error| ProbeError::io(format_args!("query {server}"), &error);
 
-    let socket = net::datagrams(server, attempt)?;
+    let (socket, _) = net::datagrams(server, attempt)?;
     socket.send(&bytes).await.map_err(broken)?;
     // Without EDNS a server may send 512 bytes; some send more.
     let mut datagram = Vec::with_capacity(4096);
     loop {
         datagram.clear();
-        socket.recv_buf(&mut datagram).await.map_err(broken)?;
+        let received = socket.recv_buf(&mut datagram).await;
+        attempt.note_any_answer(&received);
+        received.map_err(broken)?;
         // A truncated reply may end in the middle of a record.
         let header = Header::from_bytes(&datagram).ok();
         if header.is_some_and(|header| {

@@ -1,13 +1,15 @@
 //! What all running probes share.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::BTreeSet, net::IpAddr, path::PathBuf, sync::Arc, time::Instant};
 
+use ipnet::IpNet;
 use tokio::sync::Semaphore;
 
-use super::jq;
+use super::{helper, jq, ration::Rations, worker_pool::WorkerPool};
 use crate::{
-    config::{self, AddressGuard},
+    config::{self, AddressGuard, ScopedAddress},
     host,
+    host::{LinkKind, Network},
 };
 
 pub struct Environment {
@@ -16,6 +18,10 @@ pub struct Environment {
     /// The descriptors that probes may have open.
     pub(super) budget: Arc<Semaphore>,
     pub(super) jq: jq::Workers,
+    pub(super) exec: WorkerPool,
+    pub(super) rations: Rations,
+    neighbors: Vec<ScopedAddress>,
+    exempt: BTreeSet<IpNet>,
 }
 
 impl Environment {
@@ -35,6 +41,15 @@ impl Environment {
             procfs: config.paths.procfs.clone(),
             budget,
             jq: jq::Workers::default(),
+            exec: WorkerPool::new(helper::EXEC),
+            rations: Rations::new(Instant::now()),
+            neighbors: config
+                .bgp
+                .neighbors
+                .iter()
+                .map(|neighbor| neighbor.address.clone())
+                .collect(),
+            exempt: config.xdp.exempt.clone(),
         })
     }
 
@@ -47,5 +62,33 @@ impl Environment {
                 .iter()
                 .try_for_each(|prefix| network.require(*prefix, interface))
         })
+    }
+
+    /// Whether other nodes may answer at this address as well as this one.
+    pub(super) fn is_anycast(&self, address: IpAddr, network: &Network) -> bool {
+        let is_exempt = || self.exempt.iter().any(|prefix| prefix.contains(&address));
+        match network.vip_of(address) {
+            Some(prefix) if config::host_address(&prefix).is_some() => true,
+            // A default route is no claim to serve every address.
+            Some(prefix) => prefix.prefix_len() > 0 && !is_exempt(),
+            None => false,
+        }
+    }
+
+    /// The interfaces from which an answer at an anycast address must be another node's.
+    pub(super) fn uplinks_to_ignore(&self, address: IpAddr, network: &Network) -> Vec<u32> {
+        // Such as a gateway whose link lies inside a wide VIP.
+        if !network.is_host_vip(address) && network.is_on_link(address) {
+            return Vec::new();
+        }
+
+        let links = self
+            .neighbors
+            .iter()
+            .flat_map(|neighbor| network.links_to(neighbor));
+        // This host's containers may be on a bridge too.
+        let uplinks = links.filter(|link| link.kind != LinkKind::Bridge);
+        let indexes: BTreeSet<u32> = uplinks.map(|link| link.index).collect();
+        indexes.into_iter().collect()
     }
 }

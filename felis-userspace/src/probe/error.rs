@@ -10,6 +10,8 @@ pub enum ProbeError {
     Failed(String),
     /// The fault is this host's.
     Unmade(String),
+    /// The probe was made, and shows nothing either way.
+    Inconclusive(&'static str),
 }
 
 impl ProbeError {

@@ -2,29 +2,19 @@
 
 use std::{
     io,
-    os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
-    process::Stdio,
     sync::Arc,
-    time::Duration,
 };
 
-use rustix::{
-    fs::{Access, access},
-    process::{Pid, Signal, WaitOptions, kill_process_group, waitpgid},
-};
-use tokio::{io::AsyncReadExt, net::unix::pipe, process::Child};
+use rustix::fs::{Access, access};
 
 use super::{
     cache::BuildCache,
     error::{Detail, ProbeError, failed},
-    helper,
+    exec_helper::{Ending, Reply, Request},
     prober::{Attempt, Built, Prober, Probing},
 };
-use crate::{
-    config::{self, Secret, Unbuildable, limits},
-    text::one_line,
-};
+use crate::config::{self, Unbuildable};
 
 struct Exec {
     spec: Arc<config::Exec>,
@@ -60,70 +50,17 @@ fn search_path() -> std::ffi::OsString {
         .unwrap_or_else(|| "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin".into())
 }
 
-impl Exec {
-    fn spawn(&self) -> io::Result<(ProcessGroup, pipe::Receiver)> {
-        let (output, input) = io::pipe()?;
-        let prefixes: Vec<_> = self.spec.prefixes.iter().map(ToString::to_string).collect();
-        let child = helper::command(helper::EXEC)
-            .arg(&self.program)
-            .args(self.spec.arguments.iter().map(Secret::expose))
-            .env("PATH", search_path())
-            .env("FELIS_VIP", &*self.spec.vip)
-            .env("FELIS_PREFIXES", prefixes.join(" "))
-            .stdin(Stdio::null())
-            .stdout(input.try_clone()?)
-            .stderr(input)
-            .spawn()?;
-
-        let id = child
-            .id()
-            .and_then(|id| Pid::from_raw(id.cast_signed()))
-            .ok_or(io::ErrorKind::NotFound)?;
-        Ok((
-            ProcessGroup {
-                leader: Some(child),
-                id,
-            },
-            pipe::Receiver::from_owned_fd(output.into())?,
-        ))
-    }
-
-    async fn run(&self) -> Result<Detail, ProbeError> {
-        let (mut group, mut pipe) = self
-            .spawn()
-            .map_err(|error| ProbeError::io("start the command", &error))?;
-        let Some(leader) = &mut group.leader else {
-            return failed("the command is gone");
-        };
-        let mut output = OutputTail::default();
-        let mut chunk = vec![0; 4096];
-        let status = loop {
-            tokio::select! {
-                status = leader.wait() => break status.map_err(|error| ProbeError::io("wait for the command", &error))?,
-                Ok(count @ 1..) = pipe.read(&mut chunk) => output.push(&chunk[..count])?,
-            }
-        };
-
-        // Not to the end of the pipe: something that the command left running may hold it open.
-        while let Ok(count @ 1..) = rustix::io::read(&pipe, &mut chunk[..]) {
-            output.push(&chunk[..count])?;
-        }
-        let ending = match (status.code(), status.signal()) {
-            (Some(code), _) => format!("exit status {code}"),
-            (_, signal) => format!("killed by signal {}", signal.unwrap_or_default()),
-        };
-        match (status.success(), output.last_line()) {
-            (true, line) => Ok(line.unwrap_or(ending).into()),
-            (false, Some(line)) => failed(format!("{ending}: {line}")),
-            (false, None) => failed(ending),
-        }
-    }
-}
-
 impl Prober for Exec {
     fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
-        attempt.doing = "running the command";
-        Box::pin(self.run())
+        Box::pin(async {
+            attempt.doing = "running the command";
+            let request = serde_json::to_string(&self.request()).unwrap_or_default() + "\n";
+            let reply = attempt.environment.exec.ask(request.as_bytes()).await?;
+            match reply.and_then(|line| serde_json::from_str(&line).ok()) {
+                Some(reply) => judge(reply),
+                None => Err(ProbeError::Unmade("felis's helper has died".into())),
+            }
+        })
     }
 
     fn descriptors(&self) -> u32 {
@@ -131,55 +68,41 @@ impl Prober for Exec {
     }
 }
 
-/// The end of what a command has printed.
-#[derive(Default)]
-struct OutputTail {
-    tail: Vec<u8>,
-    total: usize,
-}
-
-impl OutputTail {
-    fn push(&mut self, bytes: &[u8]) -> Result<(), ProbeError> {
-        self.total += bytes.len();
-        self.tail.drain(..self.tail.len().saturating_sub(4096));
-        self.tail.extend(bytes);
-        if self.total > limits::REPLY_BYTES {
-            failed("the output is past the limit of 1 MiB")
-        } else {
-            Ok(())
+impl Exec {
+    fn request(&self) -> Request {
+        let prefixes: Vec<_> = self.spec.prefixes.iter().map(ToString::to_string).collect();
+        Request {
+            program: self.program.clone().into(),
+            arguments: self
+                .spec
+                .arguments
+                .iter()
+                .map(|word| word.expose().to_owned())
+                .collect(),
+            environment: vec![
+                ("PATH".into(), search_path()),
+                ("FELIS_VIP".into(), (*self.spec.vip).into()),
+                ("FELIS_PREFIXES".into(), prefixes.join(" ").into()),
+            ],
         }
     }
-
-    fn last_line(&self) -> Option<String> {
-        String::from_utf8_lossy(&self.tail)
-            .lines()
-            .map(str::trim)
-            .rfind(|line| !line.is_empty())
-            .map(one_line)
-    }
 }
 
-/// A command's process group, all of which dies when this is dropped.
-struct ProcessGroup {
-    leader: Option<Child>,
-    id: Pid,
-}
-
-impl Drop for ProcessGroup {
-    fn drop(&mut self) {
-        let id = self.id;
-        let (Ok(()), Some(mut leader)) = (kill_process_group(id, Signal::KILL), self.leader.take())
-        else {
-            return;
-        };
-        tokio::spawn(async move {
-            leader.wait().await.ok();
-            // As a container's first process, felis inherits the orphans too.
-            while let Ok(reaped) = waitpgid(id, WaitOptions::NOHANG) {
-                if reaped.is_none() {
-                    tokio::time::sleep(Duration::from_millis(10)).await;
-                }
-            }
-        });
+fn judge(Reply { ending, last_line }: Reply) -> Result<Detail, ProbeError> {
+    let ending = match ending {
+        Ending::Exited(0) => return Ok(last_line.map_or("exit status 0".into(), Into::into)),
+        Ending::Exited(code) => format!("exit status {code}"),
+        Ending::Killed(signal) => format!("killed by signal {signal}"),
+        Ending::TooMuchOutput => return failed("the output is past the limit of 1 MiB"),
+        Ending::Error(errno) => {
+            return Err(ProbeError::io(
+                "start the command",
+                &io::Error::from_raw_os_error(errno),
+            ));
+        }
+    };
+    match last_line {
+        Some(line) => failed(format!("{ending}: {line}")),
+        None => failed(ending),
     }
 }

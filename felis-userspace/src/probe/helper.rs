@@ -4,14 +4,16 @@
 //! `fork` and `exec` in a daemon with threads, and lets the daemon spawn without copying its
 //! memory.
 
-use std::{ffi::OsString, io, os::unix::process::CommandExt, process::ExitCode};
-
-use rustix::{
-    process::{Resource, Rlimit, Signal, getrlimit, set_parent_process_death_signal, setrlimit},
-    thread::CapabilitySet,
+use std::{
+    ffi::OsString,
+    io,
+    os::{fd::AsFd, unix::net::UnixStream},
+    process::{ExitCode, Stdio},
 };
 
-use super::jq_filter;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::{exec_helper, jq_filter};
 use crate::host::privileges;
 
 /// The first argument that makes this program a helper.
@@ -29,31 +31,30 @@ pub(super) fn command(role: &str) -> tokio::process::Command {
         .args([MARKER, role])
         .env_clear()
         .process_group(0)
-        .kill_on_drop(true);
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
     command
 }
 
-/// `arguments` are those after the marker.
+/// `arguments` are those after the marker. Standard input is a socket to the daemon.
 pub fn main(arguments: &[OsString]) -> ExitCode {
-    let result = disinherit().and_then(|()| match arguments {
-        [role] if role == JQ => jq_filter::serve(),
-        [role, program, arguments @ ..] if role == EXEC => {
-            Err(std::process::Command::new(program).args(arguments).exec())
+    let served = disinherit().and_then(|()| {
+        let daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        match arguments {
+            [role] if role == JQ => jq_filter::serve(&daemon),
+            [role] if role == EXEC => exec_helper::serve(&daemon),
+            _ => Err(io::ErrorKind::InvalidInput.into()),
         }
-        _ => Err(io::ErrorKind::InvalidInput.into()),
     });
-    result.map_or_else(
-        |error| {
-            eprintln!("cannot start: {error}");
-            ExitCode::from(127)
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    if served.is_ok() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 fn disinherit() -> io::Result<()> {
-    privileges::keep_only(CapabilitySet::empty())?;
-    set_parent_process_death_signal(Some(Signal::KILL))?;
+    privileges::give_up_all()?;
     // The daemon's own close on exec, but those that it inherited may not.
     let open = std::fs::read_dir("/proc/self/fd")?
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());

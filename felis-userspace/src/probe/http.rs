@@ -9,7 +9,10 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Empty, LengthLimitError, Limited};
-use hyper::{body::Incoming, client::conn::http1};
+use hyper::{
+    body::{Body, Incoming},
+    client::conn::http1,
+};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -19,6 +22,7 @@ use tokio::{
 use super::{
     cache::BuildCache,
     error::{Detail, ProbeError, cause, failed},
+    http_stream::Lenient,
     prober::{Attempt, Built, Prober, Probing},
     resolve, tls,
 };
@@ -100,31 +104,65 @@ impl Http {
             ));
         }
         attempt.doing = "reading the body";
-        let body = drive(
-            &mut connection.driver,
-            Limited::new(response.into_body(), limits::REPLY_BYTES).collect(),
-        );
-        let body = match body.await {
-            Ok(body) => body.to_bytes(),
-            Err(error) if error.is::<LengthLimitError>() => {
-                return failed("the body is past the limit of 1 MiB");
+        let body = response.into_body();
+        if self.spec.text.is_none() && self.spec.regex.is_none() && self.spec.jq.is_none() {
+            let has_ended = drive(&mut connection.driver, discard(body, attempt)).await?;
+            self.kept = (self.spec.keep_alive && has_ended).then_some(connection);
+        } else {
+            let body = drive(&mut connection.driver, collect(body)).await?;
+            self.kept = self.spec.keep_alive.then_some(connection);
+            attempt.doing = "matching the body";
+            search(&self.spec, &body).await?;
+            if let Some(filter) = &self.spec.jq {
+                attempt.doing = "running `response_jq`";
+                Box::pin(attempt.environment.jq.evaluate(filter, &body)).await?;
             }
-            Err(error) => return failed(format!("cannot read the body: {}", cause(&*error))),
-        };
-        self.kept = self.spec.keep_alive.then_some(connection);
-
-        attempt.doing = "matching the body";
-        search(&self.spec, &body).await?;
-        if let Some(filter) = &self.spec.jq {
-            attempt.doing = "running `response_jq`";
-            Box::pin(attempt.environment.jq.evaluate(filter, &body)).await?;
         }
+
         Ok(if status == 200 {
             "status 200".into()
         } else {
             format!("status {status}").into()
         })
     }
+}
+
+async fn collect(body: Incoming) -> Result<Bytes, ProbeError> {
+    match Limited::new(body, limits::REPLY_BYTES).collect().await {
+        Ok(body) => Ok(body.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => {
+            failed("the body is past the limit of 1 MiB")
+        }
+        Err(error) => failed(format!("cannot read the body: {}", cause(&*error))),
+    }
+}
+
+/// Reads a body that nothing is matched against, to see whether it breaks off. One that may be
+/// endless is given only a moment. Returns whether it ended.
+async fn discard(mut body: Incoming, attempt: &Attempt) -> Result<bool, ProbeError> {
+    let length = body.size_hint().exact();
+    let is_short = length.is_some_and(|length| length <= limits::REPLY_BYTES as u64);
+    let reading = async {
+        let mut total = 0;
+        while let Some(frame) = body.frame().await {
+            let frame = frame
+                .or_else(|error| failed(format!("cannot read the body: {}", cause(&error))))?;
+            total += frame.data_ref().map_or(0, Bytes::len);
+            if total > limits::REPLY_BYTES {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    };
+    if is_short {
+        return reading.await;
+    }
+
+    let time_left = attempt.deadline.saturating_duration_since(Instant::now());
+    let moment = (time_left / 2).min(Duration::from_millis(100));
+    tokio::time::timeout(moment, reading)
+        .await
+        .unwrap_or(Ok(false))
 }
 
 async fn connect(
@@ -144,10 +182,14 @@ async fn connect(
         Box::pin(tunnel(&mut stream, proxy, &spec.server)).await?;
     }
 
-    let stream = TokioIo::new(tls::secure(tls, stream, attempt).await?);
+    let stream = TokioIo::new(Lenient::new(tls::secure(tls, stream, attempt).await?));
     let handshake = http1::Builder::new()
         .title_case_headers(true)
-        .max_buf_size(64 << 10)
+        .allow_spaces_after_header_name_in_responses(true)
+        .allow_obsolete_multiline_headers_in_responses(true)
+        .ignore_invalid_headers_in_responses(true)
+        .max_headers(1000)
+        .max_buf_size(300 << 10)
         .handshake(stream)
         .await;
     let (sender, driver) = handshake.map_err(|error| ProbeError::Failed(cause(&error)))?;

@@ -2,7 +2,8 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    io::{self, BufRead, Read, Write},
+    io::{self, BufRead, BufReader, Read, Write},
+    os::unix::net::UnixStream,
 };
 
 use jaq_core::{
@@ -11,7 +12,10 @@ use jaq_core::{
     load::{Arena, File, Loader},
 };
 use jaq_json::Val;
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    process::{Resource, Rlimit, setrlimit},
+};
 
 use crate::{config::Unbuildable, text::one_line};
 
@@ -79,7 +83,7 @@ impl Compiler {
 
 /// The helper's side. A request is a line with two lengths, the filter, and the body. A reply is a
 /// line with what is wrong, or an empty one.
-pub(super) fn serve() -> io::Result<()> {
+pub(super) fn serve(daemon: &UnixStream) -> io::Result<()> {
     for (resource, most) in [(Resource::Data, MOST_WORKER_BYTES), (Resource::Core, 0)] {
         setrlimit(
             resource,
@@ -90,9 +94,12 @@ pub(super) fn serve() -> io::Result<()> {
         )?;
     }
 
+    let watched = daemon.try_clone()?;
+    std::thread::Builder::new().spawn(move || exit_at_hang_up(&watched))?;
     // A filter that spins must not take the daemon's processor.
     rustix::process::nice(10)?;
-    let mut input = io::stdin().lock();
+
+    let mut input = BufReader::new(daemon);
     let mut filters = HashMap::new();
     loop {
         let mut lengths = String::new();
@@ -121,8 +128,16 @@ pub(super) fn serve() -> io::Result<()> {
             .map_err(String::clone)
             .and_then(|filter| apply(filter, &body))
             .err();
-        writeln!(io::stdout(), "{}", one_line(&problem.unwrap_or_default()))?;
+        let reply = one_line(&problem.unwrap_or_default()) + "\n";
+        input.get_mut().write_all(reply.as_bytes())?;
     }
+}
+
+/// The daemon hangs up when the time is up, and when it dies.
+fn exit_at_hang_up(daemon: &UnixStream) {
+    let mut watched = [PollFd::new(daemon, PollFlags::RDHUP)];
+    rustix::io::retry_on_intr(|| poll(&mut watched, None)).ok();
+    std::process::exit(0);
 }
 
 fn apply(filter: &Filter, body: &[u8]) -> Result<(), String> {

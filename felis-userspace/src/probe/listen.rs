@@ -8,22 +8,15 @@ use std::{
     sync::Arc,
 };
 
-use netlink_packet_sock_diag::{
-    SockDiagMessage,
-    constants::{AF_INET6, IPPROTO_TCP, IPPROTO_UDP},
-    inet::{ExtensionFlags, InetRequest, SocketId, StateFlags, nlas::Nla},
-};
-use rtnetlink::{
-    packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload},
-    sys::{Socket, protocols::NETLINK_SOCK_DIAG},
-};
-
 use super::{
     cache::BuildCache,
     error::{Detail, ProbeError, failed},
     prober::{Attempt, Built, Prober, Probing},
 };
-use crate::config::{Listen, Transport};
+use crate::{
+    config::{Listen, Transport},
+    host::socket_table::has_dual_stack_wildcard,
+};
 
 /// The kernel's states of a listening TCP socket and of a UDP socket that hears from anyone.
 const fn waiting_state(transport: Transport) -> u8 {
@@ -91,12 +84,10 @@ fn bound_to(port: u16, transport: Transport, table: &Path) -> io::Result<Vec<IpA
     let mut addresses = Vec::new();
     for line in BufReader::new(File::open(table)?).lines().skip(1) {
         match socket(&line?) {
-            Some((local, state)) if state == waiting_state(transport) => {
-                let is_wanted = local.port() == port;
-                if is_wanted {
-                    addresses.push(local.ip());
-                }
+            Some((local, state)) if state == waiting_state(transport) && local.port() == port => {
+                addresses.push(local.ip());
             }
+            Some((_, state)) if state == waiting_state(transport) => {}
             // Listeners come first, and a busy host has a million connections after them.
             Some(_) if transport == Transport::Tcp => break,
             _ => {}
@@ -122,48 +113,4 @@ fn socket(line: &str) -> Option<(SocketAddr, u8)> {
         .or_else(|_| <[u8; 16]>::try_from(&*bytes).map(IpAddr::from));
     let local = SocketAddr::new(ip.ok()?.to_canonical(), u16::from_str_radix(port, 16).ok()?);
     Some((local, u8::from_str_radix(state, 16).ok()?))
-}
-
-/// Asks `sock_diag`(7) whether a socket on `[::]:port` has `IPV6_V6ONLY` off. `None` if it cannot
-/// tell.
-fn has_dual_stack_wildcard(port: u16, transport: Transport) -> Option<bool> {
-    let query = InetRequest {
-        family: AF_INET6,
-        protocol: match transport {
-            Transport::Tcp => IPPROTO_TCP,
-            Transport::Udp => IPPROTO_UDP,
-        },
-        extensions: ExtensionFlags::empty(),
-        states: StateFlags::from_bits_retain(1 << waiting_state(transport)),
-        socket_id: SocketId {
-            source_port: port,
-            ..SocketId::new_v6()
-        },
-    };
-    let mut request = NetlinkMessage::from(SockDiagMessage::InetRequest(query));
-    request.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
-    request.finalize();
-    let mut bytes = vec![0; request.buffer_len()];
-    request.serialize(&mut bytes);
-    let socket = Socket::new(NETLINK_SOCK_DIAG).ok()?;
-    socket.send(&bytes, 0).ok()?;
-
-    let mut answer = None;
-    loop {
-        let (datagram, _) = socket.recv_from_full().ok()?;
-        let mut rest = &datagram[..];
-        while !rest.is_empty() {
-            let message = NetlinkMessage::<SockDiagMessage>::deserialize(rest).ok()?;
-            rest = rest.get(message.header.length as usize..)?;
-            let NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(bound)) =
-                message.payload
-            else {
-                return answer;
-            };
-            if bound.header.socket_id.source_address.is_unspecified() {
-                let is_dual_stack = bound.nlas.contains(&Nla::SkV6Only(false));
-                answer = answer.max(Some(is_dual_stack));
-            }
-        }
-    }
 }

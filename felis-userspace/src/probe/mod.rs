@@ -18,15 +18,19 @@ mod dns_client;
 mod environment;
 mod error;
 mod exec;
+mod exec_helper;
 mod grpc;
 pub mod helper;
 mod http;
+mod http_stream;
 mod jq;
 mod jq_filter;
 mod listen;
 mod net;
+mod path;
 mod ping;
 mod prober;
+mod ration;
 pub mod rcon;
 mod resolve;
 mod results;
@@ -35,10 +39,12 @@ mod scheduler;
 mod tcp;
 mod tls;
 mod udp;
+mod worker_pool;
 
 pub use self::{
     builder::ProbeBuilder,
     environment::Environment,
+    ration::PERIOD as RATION_PERIOD,
     results::{ProbeResult, ResultQueue},
     runner::Probe,
     scheduler::Scheduler,

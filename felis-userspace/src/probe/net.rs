@@ -1,75 +1,64 @@
-//! Sockets whose replies get past the filter.
+//! The probes' sockets.
 
-use std::{
-    io,
-    net::{IpAddr, SocketAddr},
-};
+use std::{io, net::SocketAddr};
 
+use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 
-use super::{error::ProbeError, prober::Attempt};
+use super::{error::ProbeError, path::Path, prober::Attempt};
+use crate::host::socket;
 
 pub async fn connect_to(
     server: SocketAddr,
     attempt: &mut Attempt,
 ) -> Result<TcpStream, ProbeError> {
     attempt.doing = "connecting";
-    let connected = match open(server, Type::STREAM, attempt) {
-        Ok(socket) => {
-            TcpSocket::from_std_stream(socket.into())
-                .connect(server)
-                .await
-        }
-        Err(error) => Err(error),
+    let connected = async {
+        let socket = open(server, Type::STREAM, &Path::to(server, attempt)?)?;
+        socket::skip_time_wait(&socket)?;
+        TcpSocket::from_std_stream(socket.into())
+            .connect(server)
+            .await
     };
-    connected.map_err(|error| ProbeError::io(format_args!("connect to {server}"), &error))
+    let connected = connected.await;
+    attempt.note_any_answer(&connected);
+    connected.map_err(|error| explain("connect to", server, error))
 }
 
 /// A UDP socket that hears only from `server`.
-pub fn datagrams(server: SocketAddr, attempt: &mut Attempt) -> Result<UdpSocket, ProbeError> {
+pub fn datagrams(
+    server: SocketAddr,
+    attempt: &mut Attempt,
+) -> Result<(UdpSocket, Path), ProbeError> {
     attempt.doing = "waiting for a reply";
-    let connected = open(server, Type::DGRAM, attempt).and_then(|socket| {
+    let connected = Path::to(server, attempt).and_then(|path| {
+        let socket = open(server, Type::DGRAM, &path)?;
+        socket::report_every_icmp_error(&socket, server.ip())?;
         socket.connect(&server.into())?;
-        UdpSocket::from_std(socket.into())
+        Ok((UdpSocket::from_std(socket.into())?, path))
     });
-    connected.map_err(|error| ProbeError::io(format_args!("send to {server}"), &error))
+    connected.map_err(|error| explain("send to", server, error))
 }
 
-fn open(server: SocketAddr, kind: Type, attempt: &mut Attempt) -> io::Result<Socket> {
-    let source = source(server, attempt)?;
+fn open(server: SocketAddr, kind: Type, path: &Path) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(server), kind.nonblocking(), None)?;
-    if let Some(source) = source {
+    path.confine(&socket)?;
+    if let Some(source) = path.source {
         // Lets `connect` choose the port, which it can share between servers.
-        nix::sys::socket::setsockopt(
-            &socket,
-            nix::sys::socket::sockopt::IpBindAddressNoPort,
-            &true,
-        )?;
+        setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
         socket.bind(&SocketAddr::new(source, 0).into())?;
     }
     Ok(socket)
 }
 
-/// Another source address, if the kernel would pick a VIP's. The reply to that would be dropped
-/// while the VIP is withdrawn, and the VIP could never recover.
-fn source(server: SocketAddr, attempt: &mut Attempt) -> io::Result<Option<IpAddr>> {
-    let network = &attempt.environment.network;
-    if network.read(|network| network.is_local(server.ip())) {
-        return Ok(None);
+/// Tells a lack of ports, which passes, from a lack of addresses, as when IPv6 is off.
+fn explain(action: &str, server: SocketAddr, mut error: io::Error) -> ProbeError {
+    if error.kind() == io::ErrorKind::AddrNotAvailable
+        && let Err(no_source) = socket::usual_source(server)
+        && no_source.kind() == io::ErrorKind::Other
+    {
+        error = no_source;
     }
-    // Connecting a UDP socket sends nothing, and shows the kernel's choice.
-    let trial = Socket::new(Domain::for_address(server), Type::DGRAM, None)?;
-    trial.connect(&server.into())?;
-    let usual = trial.local_addr()?.as_socket().map(|local| local.ip());
-    if !usual.is_some_and(|usual| network.read(|network| network.is_vip(usual))) {
-        return Ok(None);
-    }
-
-    let other = network.read(|network| network.plain_source(server.ip()));
-    if other.is_none() {
-        attempt.doing = "waiting for a reply to a VIP's address, the only source that this host \
-                         has; see xdp.exempt";
-    }
-    Ok(other)
+    ProbeError::io(format_args!("{action} {server}"), &error)
 }

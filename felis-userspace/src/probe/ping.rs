@@ -13,6 +13,7 @@ use tokio::net::UdpSocket;
 use super::{
     cache::BuildCache,
     error::{ProbeError, failed},
+    path::Path,
     prober::{Attempt, Built, Prober, Probing},
     resolve,
 };
@@ -26,7 +27,7 @@ impl Prober for Arc<Ping> {
     fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
         Box::pin(async {
             let target = resolve::first(&self.destination, self.source, attempt).await?;
-            let trips = Echo::open(self, target)?
+            let trips = Echo::open(self, target, attempt)?
                 .send_and_time(self, attempt.deadline)
                 .await?;
             let missing = usize::from(self.count) - trips.len();
@@ -62,7 +63,7 @@ struct Echo {
 
 impl Echo {
     /// Whichever kind of ICMP socket this process may open.
-    fn open(spec: &Ping, target: IpAddr) -> Result<Self, ProbeError> {
+    fn open(spec: &Ping, target: IpAddr, attempt: &mut Attempt) -> Result<Self, ProbeError> {
         let remote = SocketAddr::new(target, 0);
         let protocol = if target.is_ipv4() {
             Protocol::ICMPV4
@@ -95,8 +96,10 @@ impl Echo {
             })?;
         }
 
-        let socket = socket
-            .connect(&remote.into())
+        // With `src_ip`, there may be a route where there would otherwise be none.
+        let confined = Path::to(remote, attempt).map_or(Ok(()), |path| path.confine(&socket));
+        let socket = confined
+            .and_then(|()| socket.connect(&remote.into()))
             .and_then(|()| UdpSocket::from_std(socket.into()));
         let socket =
             socket.map_err(|error| ProbeError::io(format_args!("ping {target}"), &error))?;

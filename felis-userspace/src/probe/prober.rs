@@ -1,6 +1,6 @@
 //! What each type of check implements.
 
-use std::{sync::Arc, time::Instant};
+use std::{io, sync::Arc, time::Instant};
 
 use futures_util::future::BoxFuture;
 
@@ -38,4 +38,18 @@ pub struct Attempt {
     /// What a timeout would interrupt, such as "connecting".
     pub doing: &'static str,
     pub measurements: Measurements,
+    /// Why there may be no answer. It is added to a failure's detail.
+    pub caveat: Option<&'static str>,
+    /// Any node may answer that, even at a VIP's address.
+    pub is_name_lookup: bool,
+}
+
+impl Attempt {
+    /// Drops the caveat if the target has answered, be it with a refusal.
+    pub fn note_any_answer<T>(&mut self, result: &io::Result<T>) {
+        let error = result.as_ref().err().map(io::Error::kind);
+        if error.is_none_or(|kind| kind == io::ErrorKind::ConnectionRefused) {
+            self.caveat = None;
+        }
+    }
 }

@@ -8,12 +8,12 @@ use std::{
     fs, future, io,
     net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6},
     sync::{Arc, OnceLock},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use futures_util::{
     StreamExt,
-    stream::{self, BoxStream},
+    stream::{self, BoxStream, FuturesUnordered},
 };
 use hickory_proto::{
     op::{DnsRequest, DnsResponse, Query, ResponseCode},
@@ -41,16 +41,48 @@ use crate::{
     host::Network,
 };
 
-/// Tries each of the server's addresses in turn.
+/// Connects to any of the server's addresses.
 pub async fn connect(server: &Endpoint, attempt: &mut Attempt) -> Result<TcpStream, ProbeError> {
-    let mut result = failed("the host has no address");
-    for address in all(&server.host, attempt).await? {
-        result = net::connect_to((address, server.port).into(), attempt).await;
-        if result.is_ok() {
-            break;
+    match all(&server.host, attempt).await?[..] {
+        [only] => net::connect_to((only, server.port).into(), attempt).await,
+        ref several => Box::pin(race(several, server.port, attempt)).await,
+    }
+}
+
+/// Tries the addresses in turn, and does not let one that is silent use up the time (RFC 8305,
+/// section 5).
+async fn race(
+    addresses: &[IpAddr],
+    port: u16,
+    attempt: &mut Attempt,
+) -> Result<TcpStream, ProbeError> {
+    attempt.doing = "connecting";
+    let time_left = attempt.deadline.saturating_duration_since(Instant::now());
+    let head_start = time_left
+        .div_f64(addresses.len() as f64 + 1.0)
+        .min(Duration::from_millis(250));
+
+    let mut untried = addresses.iter().copied();
+    let mut connecting = FuturesUnordered::new();
+    let mut first_error = None;
+    loop {
+        if let Some(address) = untried.next() {
+            let mut attempt = attempt.clone();
+            connecting
+                .push(async move { net::connect_to((address, port).into(), &mut attempt).await });
+        }
+        let ended = tokio::select! {
+            ended = connecting.next() => ended,
+            () = tokio::time::sleep(head_start), if untried.len() > 0 => continue,
+        };
+        match ended {
+            Some(Ok(stream)) => return Ok(stream),
+            // The address that could not be tried may be the one that works.
+            Some(Err(unmade @ ProbeError::Unmade(_))) => first_error = Some(unmade),
+            Some(Err(error)) => first_error = first_error.or(Some(error)),
+            None => return first_error.map_or_else(|| failed("the host has no address"), Err),
         }
     }
-    result
 }
 
 /// The first address, of the family of `like` if that is given.
@@ -195,7 +227,10 @@ impl Transport {
         }
         Self {
             servers: servers.into(),
-            attempt: attempt.clone(),
+            attempt: Attempt {
+                is_name_lookup: true,
+                ..attempt.clone()
+            },
             unmade: Arc::default(),
             runtime: TokioRuntimeProvider::new(),
         }

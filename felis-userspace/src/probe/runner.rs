@@ -39,6 +39,8 @@ impl Probe {
             deadline: started + self.check.timeout,
             doing: "probing",
             measurements: Measurements::default(),
+            caveat: None,
+            is_name_lookup: false,
         };
 
         let admitted = self
@@ -50,7 +52,13 @@ impl Probe {
             Err(reason) => (Outcome::NoAddress, one_line(&reason).into()),
             Ok(()) => match self.attempt(&mut attempt).await {
                 Ok(detail) => (Outcome::Pass, detail),
-                Err(ProbeError::Failed(detail)) => (Outcome::Fail, one_line(&detail).into()),
+                Err(ProbeError::Failed(mut detail)) => {
+                    if let Some(caveat) = attempt.caveat {
+                        detail.extend(["; ", caveat]);
+                    }
+                    (Outcome::Fail, one_line(&detail).into())
+                }
+                Err(ProbeError::Inconclusive(detail)) => (Outcome::Unmade, detail.into()),
                 Err(ProbeError::Unmade(detail)) => (
                     Outcome::Unmade,
                     one_line(&format!("not probed: {detail}")).into(),

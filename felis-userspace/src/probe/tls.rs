@@ -7,7 +7,8 @@ use std::{
 };
 
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, PeerIncompatible,
+    RootCertStore, SignatureScheme,
     client::{
         Resumption,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -168,6 +169,23 @@ fn explain(error: &io::Error, attempt: &mut Attempt) -> ProbeError {
         rustls::Error::InvalidCertificate(
             CertificateError::UnknownIssuer | CertificateError::BadSignature,
         ) => "certificate is not from a trusted CA; see `tls_ca_cert`".into(),
+        rustls::Error::InvalidCertificate(
+            CertificateError::UnsupportedSignatureAlgorithmContext { .. }
+            | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
+        ) => "the certificate's signature is unsupported: felis has RSA, P-256, \
+              P-384 and Ed25519 with SHA-2, and not P-521, Ed448 or SHA-1"
+            .into(),
+        // The server does not say which of these it missed.
+        rustls::Error::AlertReceived(
+            AlertDescription::HandshakeFailure | AlertDescription::InsufficientSecurity,
+        ) => "the server refused the TLS handshake. It may want a client certificate, \
+              or have only what is unsupported: a P-521 or Ed448 certificate, CBC ciphers, \
+              or RSA or DHE key exchange"
+            .into(),
+        rustls::Error::AlertReceived(AlertDescription::ProtocolVersion)
+        | rustls::Error::PeerIncompatible(PeerIncompatible::ServerDoesNotSupportTls12Or13) => {
+            "the server has neither TLS 1.2 nor 1.3, and older versions are unsupported".into()
+        }
         rustls::Error::InvalidMessage(_) => "the server does not speak TLS on this port".into(),
         _ => format!("TLS: {error}"),
     })
@@ -253,9 +271,17 @@ impl ServerCertVerifier for Verifier {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        PROVIDER
+        let mut schemes = PROVIDER
             .signature_verification_algorithms
-            .supported_schemes()
+            .supported_schemes();
+        // With `tls_insecure` no signature is checked, so any kind will do.
+        if self.roots.is_none() {
+            schemes.extend([
+                SignatureScheme::ECDSA_NISTP521_SHA512,
+                SignatureScheme::ED448,
+            ]);
+        }
+        schemes
     }
 }
 

@@ -1,40 +1,135 @@
-//! `udp`: no port-unreachable comes back in time.
+//! `udp`: a reply comes in time or, unless one is required, no refusal does.
 
-use std::sync::Arc;
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Instant,
+};
+
+use tokio::net::UdpSocket;
 
 use super::{
     cache::BuildCache,
-    error::{ProbeError, failed},
+    error::{Detail, ProbeError, failed},
     net,
     prober::{Attempt, Built, Prober, Probing},
     resolve,
 };
-use crate::config::Udp;
+use crate::config;
 
-pub(super) fn build(spec: Arc<Udp>, _: &mut BuildCache) -> Built {
-    Ok(Box::new(spec))
+struct Udp {
+    spec: Arc<config::Udp>,
+    standing: Standing,
 }
 
-impl Prober for Arc<Udp> {
+/// What is known of a port on another host. See `ration`.
+enum Standing {
+    Unknown,
+    Open,
+    Refused { detail: String, until: Instant },
+}
+
+pub(super) fn build(spec: Arc<config::Udp>, _: &mut BuildCache) -> Built {
+    Ok(Box::new(Udp {
+        spec,
+        standing: Standing::Unknown,
+    }))
+}
+
+impl Prober for Udp {
     fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
-        Box::pin(async {
-            let address = resolve::first(&self.server.host, None, attempt).await?;
-            let socket = net::datagrams((address, self.server.port).into(), attempt)?;
-            let exchange = async {
-                socket.send(&self.payload).await?;
-                socket.recv(&mut [0]).await
-            };
-            match tokio::time::timeout_at(attempt.deadline.into(), exchange).await {
-                Err(_) => Ok("not refused".into()),
-                Ok(Ok(_)) => Ok("answered".into()),
-                Ok(Err(error)) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
-                    failed(format!("port unreachable at {}", self.server))
-                }
-                Ok(Err(error)) => Err(ProbeError::io(
-                    format_args!("send to {}", self.server),
-                    &error,
-                )),
-            }
-        })
+        Box::pin(self.send(attempt))
     }
+}
+
+impl Udp {
+    async fn send(&mut self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
+        if let Standing::Refused { detail, until } = &self.standing
+            && Instant::now() < *until
+        {
+            return failed(detail);
+        }
+
+        let address = resolve::first(&self.spec.server.host, None, attempt).await?;
+        let server = SocketAddr::new(address, self.spec.server.port);
+        let (socket, path) = net::datagrams(server, attempt)?;
+        // One container or router may speak for many VIPs, so those are told apart only by the
+        // link, which our own address stands for.
+        let host = match socket.local_addr() {
+            Ok(local) if path.is_confined() => local.ip(),
+            _ => address,
+        };
+
+        let sent_at = Instant::now();
+        let exchange = exchange(&socket, &self.spec.payload);
+        let answer = if self.spec.require_reply {
+            exchange.await
+        } else if let Ok(answer) = tokio::time::timeout_at(attempt.deadline.into(), exchange).await
+        {
+            answer
+        } else if path.is_local {
+            return Ok("not refused".into());
+        } else {
+            return self.judge_silence(host, sent_at, attempt);
+        };
+
+        attempt.note_any_answer(&answer);
+        let Err(error) = answer else {
+            self.standing = Standing::Open;
+            return Ok("answered".into());
+        };
+        let mut error = self.explain(&error);
+        if let ProbeError::Failed(detail) = &mut error
+            && !path.is_local
+            && !self.spec.require_reply
+        {
+            if let Some(caveat) = attempt.caveat.take() {
+                detail.extend(["; ", caveat]);
+            }
+            self.standing = Standing::Refused {
+                detail: detail.clone(),
+                until: attempt.environment.rations.draw(host, sent_at),
+            };
+        }
+        Err(error)
+    }
+
+    fn judge_silence(
+        &mut self,
+        host: IpAddr,
+        sent_at: Instant,
+        attempt: &mut Attempt,
+    ) -> Result<Detail, ProbeError> {
+        attempt.caveat = None;
+        let may_be_rationed = attempt.environment.rations.was_spent(host, sent_at);
+        match &self.standing {
+            Standing::Refused { detail, .. } if may_be_rationed => failed(detail),
+            Standing::Unknown if may_be_rationed => Err(ProbeError::Inconclusive(
+                "silent so far, but the other host may be holding its refusals back",
+            )),
+            _ => {
+                self.standing = Standing::Open;
+                Ok(
+                    "not refused; a host that is down is silent too, so prefer `require_reply`"
+                        .into(),
+                )
+            }
+        }
+    }
+
+    fn explain(&self, error: &io::Error) -> ProbeError {
+        let server = &self.spec.server;
+        if error.kind() == io::ErrorKind::ConnectionRefused {
+            ProbeError::Failed(format!("port unreachable at {server}"))
+        } else {
+            ProbeError::io(format_args!("send to {server}"), error)
+        }
+    }
+}
+
+async fn exchange(socket: &UdpSocket, payload: &[u8]) -> io::Result<()> {
+    socket.send(payload).await?;
+    socket.recv(&mut [0]).await?;
+    Ok(())
 }

@@ -1,6 +1,7 @@
 //! The maintenance lock on disk.
 
 use std::{
+    fs::File,
     io,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard},
@@ -35,6 +36,8 @@ pub struct DrainLock {
     path: PathBuf,
     /// One change at a time, so that the file and the engine agree.
     turn: Mutex<()>,
+    /// Holds a state directory that had to be made again.
+    new_directory: Mutex<Option<File>>,
     engine: EngineHandle,
     store: Arc<StatusStore>,
 }
@@ -58,6 +61,7 @@ impl DrainLock {
         Self {
             path: state_dir.join(FILE_NAME),
             turn: Mutex::new(()),
+            new_directory: Mutex::default(),
             engine,
             store,
         }
@@ -123,6 +127,13 @@ impl DrainLock {
             version: VERSION,
             drains: &drains,
         })? + "\n";
+        if let Some(directory) = self.path.parent().filter(|directory| !directory.exists()) {
+            let held = host::lock_directory(directory)
+                .context("the state directory is gone; nothing has changed")?;
+            tracing::warn!(path = %directory.display(), "the state directory was gone, \
+                                                         and is made again");
+            *lock(&self.new_directory) = Some(held);
+        }
         if let Err(error) = host::write_atomically(&self.path, content.as_bytes()) {
             bail!(
                 "cannot write {}: {error}; nothing has changed",

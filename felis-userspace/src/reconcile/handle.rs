@@ -33,8 +33,8 @@ pub enum EngineRequest {
         check: CheckId,
         asker: oneshot::Sender<Report>,
     },
-    /// There are results that should not wait.
-    CollectResults,
+    /// There are results that should not wait, or withdrawals have been written.
+    Wake,
 }
 
 pub struct Envelope {

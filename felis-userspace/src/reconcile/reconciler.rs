@@ -22,6 +22,7 @@ use crate::{
         StatusStore,
         view::{self, ReloadOutcome},
     },
+    sync::lock,
     text,
 };
 
@@ -104,7 +105,7 @@ impl Reconciler {
         }))
     }
 
-    fn ensure_no_restart_is_needed(&self, wanted: &Config) -> Result<()> {
+    pub fn ensure_no_restart_is_needed(&self, wanted: &Config) -> Result<()> {
         let sections = self
             .running()
             .map(|running| running.fixed_differences(wanted))
@@ -161,7 +162,8 @@ impl Reconciler {
         let Some(status) = self.targets.store.vip(name) else {
             return;
         };
-        let forecast = Engine::forecast(Arc::unwrap_or_clone(status), new, Instant::now());
+        let drains = lock(&self.targets.store.drains);
+        let forecast = Engine::forecast(Arc::unwrap_or_clone(status), new, &drains, Instant::now());
         let vip = new.map_or(name, |new| &new.name).clone();
         if forecast.is_pending {
             report.pending.push(vip.clone());
@@ -176,12 +178,16 @@ impl Reconciler {
 
     fn commit(&mut self, prepared: Prepared, report: &mut view::Reload) {
         let targets = &self.targets;
+        // While the locks still have the old names.
+        let mut described = report.clone();
+        self.describe(&prepared, &mut described);
+
         // The last thing that may still be refused.
         let mut drain_turn = match targets.drain_lock.follow_renames(&prepared.plan) {
             Ok(turn) => turn,
             Err(error) => return report.end_with(ReloadOutcome::Rejected, &error),
         };
-        self.describe(&prepared, report);
+        *report = described;
         report.generation += 1;
 
         let Prepared {

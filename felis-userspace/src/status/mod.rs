@@ -4,6 +4,7 @@
 //! Readers never wait for those parts: [`snapshot`] turns the store into the JSON types of
 //! [`view`], and [`metrics`] into Prometheus's text.
 
+mod concerns;
 mod events;
 mod exposition;
 mod heartbeats;
@@ -11,6 +12,7 @@ pub mod metrics;
 mod reloads;
 pub mod snapshot;
 mod store;
+pub mod traffic;
 pub mod view;
 
 pub use self::{

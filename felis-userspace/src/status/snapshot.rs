@@ -1,14 +1,13 @@
-//! `/status` and `/api/v1/traffic`, made from the store.
+//! `/status`, made from the store.
 
 use serde::Deserialize;
 
 use super::{
-    store::{NeighborFeed, StatusStore},
+    store::{EstablishedSession, NeighborFeed, StatusStore},
     view,
 };
 use crate::{
     clock::wall,
-    config::Name,
     dataplane::xdp::TrafficReading,
     engine::{CheckRun, VipState, VipStatus},
     routing::bgp::{Family, Negotiated},
@@ -43,17 +42,11 @@ impl Selection {
     }
 }
 
-/// Why one family's routes cannot be sent to one neighbor.
-struct Obstacle {
-    neighbor: Name,
-    family: Family,
-    reason: &'static str,
-}
-
 pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
     let all = store.vips();
     let reading = store.traffic();
-    let obstacles = obstacles(store);
+    let sessions = store.established_sessions();
+    let routes_version = store.feeds.routes.borrow().version;
 
     let is_selected = selection.matcher();
     let mut selected: Vec<_> = all.iter().filter(|vip| is_selected(vip)).collect();
@@ -87,13 +80,17 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
         router_id: store.router.id,
         started_at: wall(store.started),
         not_ready: store.not_ready(),
+        warnings: store.warnings(),
         drains,
         totals,
         vips: selected
             .iter()
-            .map(|status| vip(status, reading.as_ref(), &obstacles))
+            .map(|status| vip(status, reading.as_ref(), &sessions))
             .collect(),
-        peers: store.neighbors().map(peer).collect(),
+        peers: store
+            .neighbors()
+            .map(|feed| peer(feed, routes_version))
+            .collect(),
         interfaces: store.interfaces(),
         config,
     }
@@ -106,42 +103,11 @@ pub fn hostname() -> String {
         .into_owned()
 }
 
-pub fn traffic(store: &StatusStore) -> view::TrafficSample {
-    let vips = store.vips();
-    let reading = store.traffic().unwrap_or_default();
-    let uptime_seconds = store.started.elapsed().as_secs_f64();
-    let vips = vips.iter().map(|vip| view::VipTraffic {
-        name: vip.name.clone(),
-        state_name: vip.state,
-        traffic: reading.total(vip.latest().prefixes.iter()).into(),
-    });
-    view::TrafficSample {
-        uptime_seconds,
-        counting: store.is_counting(),
-        vips: vips.collect(),
-    }
-}
-
-fn obstacles(store: &StatusStore) -> Vec<Obstacle> {
-    let mut obstacles = Vec::new();
-    for feed in store.neighbors() {
-        let Some(session) = feed.bgp.borrow().negotiated else {
-            continue;
-        };
-        for family in Family::BOTH {
-            if let Some(reason) = session.obstacles[family] {
-                obstacles.push(Obstacle {
-                    neighbor: feed.neighbor.name.clone(),
-                    family,
-                    reason,
-                });
-            }
-        }
-    }
-    obstacles
-}
-
-fn vip(status: &VipStatus, reading: Option<&TrafficReading>, obstacles: &[Obstacle]) -> view::Vip {
+fn vip(
+    status: &VipStatus,
+    reading: Option<&TrafficReading>,
+    sessions: &[EstablishedSession],
+) -> view::Vip {
     let prefixes = &status.latest().prefixes;
     let closed = status.cohorts.iter().filter(|cohort| cohort.dropping);
     let mut closed = closed.flat_map(|cohort| cohort.prefixes.iter());
@@ -160,27 +126,36 @@ fn vip(status: &VipStatus, reading: Option<&TrafficReading>, obstacles: &[Obstac
         pending: status.shadow.is_some(),
         dropping: reading.is_some_and(|reading| closed.any(|prefix| !reading.never_drops(prefix))),
         drain: status.drain.clone(),
-        notes: notes(status, obstacles),
+        neighbors: Some(
+            sessions
+                .iter()
+                .filter(|session| session.carries(status))
+                .count(),
+        ),
+        notes: notes(status, sessions),
         checks: governing.chain(in_shadow).collect(),
         traffic: reading.map(|reading| reading.total(prefixes.iter()).into()),
     }
 }
 
-fn notes(status: &VipStatus, obstacles: &[Obstacle]) -> Vec<String> {
+fn notes(status: &VipStatus, sessions: &[EstablishedSession]) -> Vec<String> {
     let mut notes = Vec::new();
-    for Obstacle {
+    for EstablishedSession {
         neighbor,
-        family,
-        reason,
-    } in obstacles
+        obstacles,
+    } in sessions
     {
-        let has_family = status
-            .latest()
-            .prefixes
-            .iter()
-            .any(|prefix| Family::of(prefix) == *family);
-        if has_family && status.definition.policy.normal.is_for(neighbor) {
-            notes.push(format!("cannot be sent to {neighbor}: {reason}"));
+        for family in Family::BOTH {
+            if let Some(reason) = obstacles[family]
+                && status
+                    .latest()
+                    .prefixes
+                    .iter()
+                    .any(|prefix| Family::of(prefix) == family)
+                && status.definition.policy.normal.is_for(neighbor)
+            {
+                notes.push(format!("cannot be sent to {neighbor}: {reason}"));
+            }
         }
     }
 
@@ -209,7 +184,7 @@ fn check(run: &CheckRun, shadow: bool) -> view::Check {
     }
 }
 
-fn peer(feed: &NeighborFeed) -> view::Peer {
+fn peer(feed: &NeighborFeed, routes_version: u64) -> view::Peer {
     let status = feed.bgp.borrow().clone();
     let bfd = feed.bfd.as_ref().map(|bfd| *bfd.borrow());
     view::Peer {
@@ -221,6 +196,7 @@ fn peer(feed: &NeighborFeed) -> view::Peer {
         since: wall(status.since),
         flaps: status.flaps,
         routes_advertised: status.routes,
+        up_to_date: Some(status.written_version >= Some(routes_version)),
         negotiated: status.negotiated.as_ref().map(negotiated),
         last_error: status.last_failure.map(|failure| failure.to_string()),
         hint: status.hint.map(Into::into),
@@ -229,6 +205,7 @@ fn peer(feed: &NeighborFeed) -> view::Peer {
             transmit_interval_seconds: bfd.transmit_interval.as_secs_f64(),
             detection_time_seconds: bfd.detection_time.map(|time| time.as_secs_f64()),
             last_error: bfd.last_failure.map(Into::into),
+            hint: bfd.complaint.map(Into::into),
         }),
     }
 }

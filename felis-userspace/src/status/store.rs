@@ -20,17 +20,16 @@ use crate::{
     clock,
     config::{Name, Neighbor, Router},
     dataplane::{
-        InterfaceStatus,
+        InterfaceStatus, Sessions,
         xdp::{Meter, TrafficReading},
     },
     engine::{Drains, Latency, VipStatus},
     host::SharedNetwork,
     routing::{
         bfd,
-        bgp::{NeighborStatus, SessionState},
+        bgp::{Family, NeighborStatus, PerFamily, Rib, SessionState},
     },
     sync::{Mailbox, lock},
-    text,
 };
 
 pub struct NeighborFeed {
@@ -45,6 +44,28 @@ impl NeighborFeed {
     }
 }
 
+pub struct EstablishedSession {
+    pub neighbor: Name,
+    /// Why a family's routes cannot be sent.
+    pub obstacles: PerFamily<Option<&'static str>>,
+}
+
+impl EstablishedSession {
+    /// Whether the neighbor is sent a route to any of the VIP's prefixes.
+    pub fn carries(&self, vip: &VipStatus) -> bool {
+        vip.cohorts.iter().any(|cohort| {
+            cohort
+                .route
+                .as_ref()
+                .is_some_and(|route| route.is_for(&self.neighbor))
+                && cohort
+                    .prefixes
+                    .iter()
+                    .any(|prefix| self.obstacles[Family::of(prefix)].is_none())
+        })
+    }
+}
+
 /// The state that other parts keep, and the store only reads.
 pub struct Feeds {
     pub neighbors: BTreeMap<Name, NeighborFeed>,
@@ -52,6 +73,9 @@ pub struct Feeds {
     pub interfaces: Option<watch::Receiver<Vec<InterfaceStatus>>>,
     pub meter: Option<Arc<Meter>>,
     pub probe_runtime: tokio::runtime::Handle,
+    pub routes: watch::Receiver<Arc<Rib>>,
+    /// The addresses that the file expects the host to have, each with its key.
+    pub own_addresses: Vec<(&'static str, IpAddr)>,
 }
 
 pub struct StatusStore {
@@ -90,6 +114,7 @@ impl StatusStore {
             loaded_at: clock::wall(started),
             generation: 1,
             file_changed: false,
+            file_notice: None,
             pending_vips: Vec::new(),
             last_reload: None,
         };
@@ -160,12 +185,22 @@ impl StatusStore {
         self.feeds.neighbors.values()
     }
 
-    /// The local addresses of the BGP sessions that are up.
-    pub fn session_addresses(&self) -> Vec<IpAddr> {
-        let sessions = self
-            .neighbors()
-            .filter_map(|feed| feed.bgp.borrow().negotiated);
-        sessions.map(|session| session.local_address).collect()
+    pub fn sessions(&self) -> Sessions {
+        let sessions = self.neighbors().filter_map(|feed| {
+            let negotiated = feed.bgp.borrow().negotiated?;
+            Some((feed.neighbor.name.clone(), negotiated.local_address))
+        });
+        sessions.collect()
+    }
+
+    pub fn established_sessions(&self) -> Vec<EstablishedSession> {
+        let sessions = self.neighbors().filter_map(|feed| {
+            Some(EstablishedSession {
+                obstacles: feed.bgp.borrow().negotiated?.obstacles,
+                neighbor: feed.neighbor.name.clone(),
+            })
+        });
+        sessions.collect()
     }
 
     pub fn interfaces(&self) -> Vec<InterfaceStatus> {
@@ -182,59 +217,5 @@ impl StatusStore {
         reading
             .inspect_err(|error| tracing::warn!(%error, "cannot read the counters"))
             .ok()
-    }
-
-    /// Whether the counters see all that arrives.
-    pub fn is_counting(&self) -> bool {
-        let interfaces = self.interfaces();
-        !interfaces.is_empty() && interfaces.iter().all(|link| link.attached || !link.up)
-    }
-
-    /// Why the node is not ready.
-    pub fn not_ready(&self) -> Vec<String> {
-        let mut reasons = self.heartbeats.complaints();
-        if self.is_stopping() {
-            reasons.push("felis is stopping".into());
-        }
-
-        for InterfaceStatus {
-            name,
-            attached,
-            detail,
-            ..
-        } in self.interfaces()
-        {
-            if !attached {
-                reasons.push(format!(
-                    "the filter is not attached to {name}: {}",
-                    detail.unwrap_or_default()
-                ));
-            }
-        }
-        if let Some(fault) = &*lock(&self.table_fault) {
-            reasons.push(format!("the filter's table is out of date: {fault}"));
-        }
-
-        let unprobed = self.with_vips(|vips| {
-            let unprobed = vips
-                .values()
-                .filter(|vip| vip.runs.iter().any(|run| run.last.is_none()));
-            text::some_of(unprobed.map(|vip| &vip.name))
-        });
-        if !unprobed.is_empty() {
-            reasons.push(format!("no first check result for {unprobed}"));
-        }
-
-        for feed in self
-            .neighbors()
-            .filter(|feed| feed.neighbor.required && !feed.is_established())
-        {
-            let name = &feed.neighbor.name;
-            reasons.push(match &feed.bgp.borrow().last_failure {
-                Some(failure) => format!("neighbor {name} is not established: {failure}"),
-                None => format!("neighbor {name} is not established"),
-            });
-        }
-        reasons
     }
 }

@@ -1,5 +1,5 @@
 //! The JSON of the API, which the commands read too. These names are a promise: add, and never
-//! rename.
+//! rename. A command may be newer than the daemon that runs, so what is added is optional.
 
 use std::{
     collections::HashSet,
@@ -29,6 +29,8 @@ pub struct Status {
     pub started_at: Timestamp,
     /// Empty when the node is ready.
     pub not_ready: Vec<String>,
+    #[serde(default)]
+    pub warnings: Vec<String>,
     pub drains: Drains,
     pub totals: Totals,
     pub vips: Vec<Vip>,
@@ -62,6 +64,8 @@ pub struct Vip {
     /// Whether the filter drops any of its prefixes.
     pub dropping: bool,
     pub drain: Option<Arc<Drain>>,
+    /// How many established neighbors are sent its route.
+    pub neighbors: Option<usize>,
     /// What else is amiss, such as a neighbor that it cannot be sent to.
     pub notes: Vec<String>,
     pub checks: Vec<Check>,
@@ -130,14 +134,21 @@ pub struct TrafficSample {
     pub uptime_seconds: f64,
     /// Whether the filter is attached wherever it should be, and so the counters see everything.
     pub counting: bool,
+    /// Why not.
+    pub blind_spot: Option<String>,
     pub vips: Vec<VipTraffic>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct VipTraffic {
     pub name: Name,
+    #[serde(default)]
+    pub prefixes: Vec<IpNet>,
     pub state_name: VipState,
+    pub drained: Option<bool>,
     pub traffic: Traffic,
+    /// The TCP connections that other hosts have open to it, if those were asked for.
+    pub connections: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -150,6 +161,8 @@ pub struct Peer {
     pub since: Timestamp,
     pub flaps: u64,
     pub routes_advertised: usize,
+    /// Whether every change so far has been written to its session.
+    pub up_to_date: Option<bool>,
     pub negotiated: Option<Negotiated>,
     pub last_error: Option<String>,
     pub hint: Option<String>,
@@ -172,6 +185,8 @@ pub struct Bfd {
     pub transmit_interval_seconds: f64,
     pub detection_time_seconds: Option<f64>,
     pub last_error: Option<String>,
+    /// Why it is not up although BGP is.
+    pub hint: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -180,6 +195,8 @@ pub struct Config {
     pub loaded_at: Timestamp,
     pub generation: u64,
     pub file_changed: bool,
+    /// That, and what to do about it, in a sentence.
+    pub file_notice: Option<String>,
     pub pending_vips: Vec<Name>,
     pub last_reload: Option<Reload>,
 }
@@ -213,6 +230,9 @@ impl ReloadOutcome {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reload {
     pub at: Timestamp,
+    /// The daemon's file.
+    #[serde(default)]
+    pub path: Option<PathBuf>,
     pub outcome: ReloadOutcome,
     pub dry_run: bool,
     pub generation: u64,
@@ -236,6 +256,7 @@ impl Reload {
     pub fn new(at: Timestamp, dry_run: bool, generation: u64) -> Self {
         Self {
             at,
+            path: None,
             outcome: ReloadOutcome::Applied,
             dry_run,
             generation,

@@ -278,12 +278,12 @@ fn a_hostile_server_or_filter_costs_one_failed_check() {
             ),
             (
                 "http",
-                "port = 82",
+                "port = 82, response_text = 'y'",
                 "fail: timed out after 2s while reading the body",
             ),
             (
                 "http",
-                "port = 83",
+                "port = 83, response_text = 'y'",
                 "fail: the body is past the limit of 1 MiB",
             ),
             (
@@ -296,6 +296,8 @@ fn a_hostile_server_or_filter_costs_one_failed_check() {
                 "port = 85, response_jq = 'last(repeat(1))'",
                 "fail: timed out after 2s while running `response_jq`",
             ),
+            ("http", "port = 82", "pass"),
+            ("http", "port = 83, keep_alive = true", "pass"),
             ("grpc", "port = 82", "fail"),
             (
                 "rcon",
@@ -314,5 +316,105 @@ fn a_hostile_server_or_filter_costs_one_failed_check() {
             "port = 85, response_jq = '\"x\" * 1000000 | [repeat(. + \"y\")]'",
             "fail: `response_jq` ran out of memory",
         )],
+    );
+}
+
+#[test]
+fn what_curl_accepts_passes_and_what_it_refuses_fails() {
+    let site = site();
+    let many_headers = "X-A: b\r\n".repeat(300);
+    let replies = [
+        ("X-A : b\r\nContent-Length: 2\r\n\r\nok", true),
+        ("X-A: b\r\n folded\r\n\r\nok", true),
+        ("X[A]: b\r\n\r\nok", true),
+        (&format!("{many_headers}\r\nok"), true),
+        ("Content-Length: 9\r\n\r\nok", false),
+        ("Transfer-Encoding: chunked\r\n\r\n2\r\nok\r\n", false),
+    ];
+    for (port, (reply, is_fine)) in (81..).zip(replies) {
+        let reply = format!("HTTP/1.1 200 OK\r\n{reply}");
+        // It does not wait for the request.
+        let _server = Service::custom(&site.edge, port, move |mut stream| {
+            stream.write_all(reply.as_bytes()).ok();
+            stream.shutdown(std::net::Shutdown::Write).ok();
+            stream.read_to_end(&mut Vec::new()).ok();
+        });
+        assert_eq!(
+            site.edge
+                .try_run(&format!("curl -fs 127.0.0.1:{port}"))
+                .is_ok(),
+            is_fine
+        );
+
+        let keys = [
+            format!("port = {port}"),
+            format!("port = {port}, response_text = 'ok'"),
+        ];
+        let expected = if is_fine {
+            "pass"
+        } else {
+            "fail: cannot read the body"
+        };
+        expect(
+            &site.edge,
+            "10s",
+            &keys.each_ref().map(|keys| ("http", &**keys, expected)),
+        );
+    }
+}
+
+#[test]
+fn tls_takes_a_bare_close_and_names_what_it_lacks() {
+    let site = site();
+    certificates(&site.edge);
+    site.edge.run(
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-521 -nodes -keyout p521.key \
+         -out p521.pem -subj /CN=lab",
+    );
+    let config = "server { listen 441 ssl; ssl_protocols TLSv1.3; ssl_certificate p521.pem; ssl_certificate_key p521.key; return 200; }
+        ssl_certificate good.pem; ssl_certificate_key key.pem;
+        server { listen 442 ssl; ssl_protocols TLSv1.2; ssl_ciphers ECDHE-ECDSA-AES128-SHA; }
+        server { listen 444 ssl; ssl_protocols TLSv1; ssl_ciphers ALL:@SECLEVEL=0; }";
+    let _nginx = felis_lab::nginx(&site.edge, config, "127.0.0.1:444");
+
+    // Python closes its TLS sockets with no close_notify.
+    site.edge.write(
+        "server.py",
+        r#"
+import http.server, ssl
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain("good.pem", "key.pem")
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\nfine")
+server = http.server.HTTPServer(("", 443), Handler)
+server.socket = context.wrap_socket(server.socket, server_side=True)
+server.serve_forever()
+"#,
+    );
+    let _python = site.edge.start("python", "python3 server.py");
+    site.edge.wait_for_port("127.0.0.1:443");
+
+    let tls = "url = 'https://web.example', tls_ca_cert = 'ca.pem'";
+    let refused = "fail: the server refused the TLS handshake. It may want a client certificate, \
+                   or have only what is unsupported: a P-521 or Ed448 certificate, CBC ciphers";
+    expect(
+        &site.edge,
+        "10s",
+        &[
+            ("http", &format!("{tls}, response_text = 'fine'"), "pass"),
+            ("http", &format!("{tls}, port = 441"), refused),
+            (
+                "http",
+                "proto = 'https', port = 441, tls_insecure = true",
+                "pass",
+            ),
+            ("http", &format!("{tls}, port = 442"), refused),
+            (
+                "http",
+                &format!("{tls}, port = 444"),
+                "fail: the server has neither TLS 1.2 nor 1.3",
+            ),
+        ],
     );
 }

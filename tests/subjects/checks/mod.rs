@@ -3,6 +3,7 @@
 mod dns;
 mod http;
 mod others;
+mod this_node;
 
 use std::fmt::Write as _;
 
@@ -35,7 +36,8 @@ fn expect(host: &Host, timeout: &str, cases: &[(&str, &str, &str)]) {
 
     let ran = Finished::of(&mut command);
     let report: serde_json::Value =
-        serde_json::from_str(&ran.text).unwrap_or_else(|_| panic!("{}", ran.text));
+        serde_json::from_str(ran.text.split("\nwarning: ").next().unwrap())
+            .unwrap_or_else(|_| panic!("{}", ran.text));
     let mut wrong = String::new();
     for (vip, (kind, keys, expected)) in report["vips"].as_array().unwrap().iter().zip(cases) {
         let found = format!(

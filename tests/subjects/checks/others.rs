@@ -122,6 +122,11 @@ fn tcp_udp_ping_listen_and_always() {
                     "fail: port unreachable at [2001:db8::1]:516",
                 ),
                 (
+                    "udp",
+                    "port = 514, require_reply = true",
+                    "fail: timed out after 1s while waiting for a reply",
+                ),
+                (
                     "ping",
                     "dst_ip = '192.0.2.1', count = 3",
                     "pass: 3 of 3 replies",
@@ -142,7 +147,7 @@ fn tcp_udp_ping_listen_and_always() {
                 (
                     "listen",
                     "proto = 'tcp', port = 82",
-                    "fail: no TCP socket is bound to 198.18.0.13:82",
+                    "fail: no TCP socket is bound to 198.18.0.14:82",
                 ),
                 ("listen", "proto = 'tcp', port = 82, host = '::1'", "pass"),
                 (
@@ -259,12 +264,12 @@ fn exec_inherits_nothing_and_leaves_nothing() {
             ),
             (
                 "exec",
-                &sh("sleep 600 & echo $! > orphan; kill -9 $$"),
+                &sh("setsid sleep 600 & echo $! > orphan; kill -9 $$"),
                 "fail: killed by signal 9",
             ),
             (
                 "exec",
-                &sh("sleep 600 & echo $! > child; wait"),
+                &sh("timeout 600 sh -c 'echo $$ > child; exec sleep 600'; true"),
                 "fail: timed out after 3s while running the command",
             ),
         ],
@@ -287,14 +292,19 @@ fn exec_inherits_nothing_and_leaves_nothing() {
             sh(script)
         )
     };
-    let checks = [check("sleep 600"), check("cat /proc/$PPID/environ")].join(", ");
+    let checks = [
+        check("timeout 600 sleep 600; true"),
+        check("cat /proc/$PPID/environ"),
+    ]
+    .join(", ");
     let felis = start(
         &site,
         &format!("{HEAD}[[vips]]\nname = 'web'\nprefix = '198.51.100.10'\nchecks = [{checks}]"),
     );
     felis.wait_for_probes("web", 16);
     wait_until("no children, living or dead, but the latest", || {
-        felis.process.family().len() <= 3
+        // The daemon, two helpers, and one command of three processes.
+        felis.process.family().len() <= 6
     });
     wait_until("the daemon's environment to be refused", || {
         felis.vip("web")["checks"]

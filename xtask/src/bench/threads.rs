@@ -17,7 +17,10 @@ pub fn make_real_time(thread: Pid) -> Result<()> {
 /// How long a thread has had a processor, and how often.
 pub struct RunTime {
     pub time: Duration,
-    #[cfg_attr(not(feature = "packets"), allow(dead_code, reason = "read by `packets`"))]
+    #[cfg_attr(
+        not(feature = "packets"),
+        allow(dead_code, reason = "read by `packets`")
+    )]
     pub turns: u64,
 }
 

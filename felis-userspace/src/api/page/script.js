@@ -208,10 +208,11 @@ function showVips({ vips, totals }) {
 }
 
 /** @param {Json} status */
-function showBanners({ not_ready, drains, config }) {
+function showBanners({ not_ready, warnings, drains, config }) {
   const { node } = drains;
   const banners = [
     ...not_ready.map((/** @type {string} */ reason) => ["bad", `Not ready: ${reason}`]),
+    ...warnings.map((/** @type {string} */ warning) => ["warn", `Warning: ${warning}`]),
     node && [
       "warn",
       `This node has been drained${node.withdraw ? " and withdrawn" : ""} for ${age(node.since)}${node.reason ? `: ${node.reason}` : ""}`,
@@ -220,10 +221,7 @@ function showBanners({ not_ready, drains, config }) {
       "bad",
       `Last reload ${config.last_reload.outcome}: ${config.last_reload.error}`,
     ],
-    config.file_changed && [
-      "warn",
-      `${config.path} differs from what runs. Apply it with: felis reload`,
-    ],
+    config.file_notice && ["warn", config.file_notice],
   ];
   fill(
     byId("banners"),

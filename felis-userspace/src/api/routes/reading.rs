@@ -15,7 +15,7 @@ use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize};
 
 use super::app::{ApiError, App, AppState};
-use crate::status::{Events, StatusStore, metrics, snapshot, view};
+use crate::status::{Events, StatusStore, metrics, snapshot, traffic, view};
 
 fn verdict(reasons: &[String]) -> (StatusCode, String) {
     if reasons.is_empty() {
@@ -49,8 +49,11 @@ pub async fn status(
     bulky_json(&app, move |store| snapshot::status(store, &selection)).await
 }
 
-pub async fn traffic(State(app): AppState) -> Result<Response, ApiError> {
-    bulky_json(&app, snapshot::traffic).await
+pub async fn traffic(
+    State(app): AppState,
+    Query(options): Query<traffic::Options>,
+) -> Result<Response, ApiError> {
+    bulky_json(&app, move |store| traffic::sample(store, &options)).await
 }
 
 async fn bulky_json<T: Serialize>(

@@ -52,6 +52,18 @@ impl<'a> Scope<'a> {
             .map(|(_, span)| *span)
     }
 
+    /// Whether a check of this host is sure to stay on the node.
+    pub fn is_surely_local(&self, host: &Host) -> bool {
+        match host {
+            Host::Name(name) => name == "localhost",
+            Host::Address(address) => {
+                let is_guarded =
+                    self.vip.guard.is_some() && self.vip.prefixes.contains(&(*address).into());
+                address.is_loopback() || is_guarded
+            }
+        }
+    }
+
     /// What `key` gives, or else the VIP's own address.
     pub fn target<T>(
         &self,

@@ -16,12 +16,15 @@ table!(UdpTable {
     port: Port = required,
     /// Text, or a list of bytes. Default: one zero byte.
     payload: Payload,
+    /// Fail unless a datagram comes back. Otherwise silence passes too.
+    require_reply: bool,
 });
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Udp {
     pub server: Endpoint,
     pub payload: Vec<u8>,
+    pub require_reply: bool,
 }
 
 pub(in crate::config) struct Payload(Vec<u8>);
@@ -49,9 +52,18 @@ impl Value for Payload {
 impl UdpTable {
     pub fn resolve(self, scope: &mut Scope, reader: &mut Reader) -> Option<Udp> {
         let payload = self.payload.or(Payload(vec![0])).0;
+        let server = scope.endpoint(self.host, self.port.value, reader)?;
+        if !self.require_reply.given && !scope.is_surely_local(&server.host) {
+            let message = "silence passes a `udp` check, and proves nothing unless the server is \
+                           on this host; set `require_reply` to true, \
+                           or to false if it never replies";
+            reader.warn(self.span, message);
+        }
+
         Some(Udp {
-            server: scope.endpoint(self.host, self.port.value, reader)?,
+            server,
             payload,
+            require_reply: self.require_reply.is_on(),
         })
     }
 }

@@ -65,7 +65,12 @@ impl Program {
                      xdp.mode = \"auto\" falls back"
                 )
             } else {
-                anyhow!("cannot attach to {name}: {error}; XDP links need Linux 5.9 or later")
+                let hint = if error.raw_os_error() == Some(libc::EINVAL) {
+                    "; this kernel may lack XDP links, which came in Linux 5.9"
+                } else {
+                    ""
+                };
+                anyhow!("cannot attach to {name}: {error}{hint}")
             }
         })
     }

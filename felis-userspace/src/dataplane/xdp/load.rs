@@ -9,9 +9,9 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use aya::{
     Ebpf, EbpfLoader,
-    maps::{Map, MapData},
-    programs::Xdp,
-    util::KernelVersion,
+    maps::{Map, MapData, MapType},
+    programs::{ProgramType, Xdp},
+    sys::{is_map_supported, is_program_supported},
 };
 use aya_log::EbpfLogger;
 use ipnet::IpNet;
@@ -35,7 +35,7 @@ pub struct Options {
     pub exempt: BTreeSet<IpNet>,
     /// Whether the program logs. Off, the verifier deletes the code.
     pub debug: bool,
-    /// Whether the program can take frames of several buffers.
+    /// Whether to try first the program that can take frames of several buffers.
     pub multi_buffer: bool,
 }
 
@@ -43,10 +43,6 @@ impl Options {
     /// Leaves a filter that starts with this many prefixes room to grow.
     pub fn default_max_prefixes(prefixes: usize) -> usize {
         (2 * prefixes).clamp(1024, limits::PREFIXES)
-    }
-
-    pub fn kernel_has_multi_buffer() -> bool {
-        KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(5, 18, 0))
     }
 }
 
@@ -125,7 +121,9 @@ impl Filter {
         let mut stager = Stager::new(maps, meter.clone(), sizes, options.exempt);
 
         // Maps of zeros are not an empty table: they give every address slot 0.
-        let empty = stager.stage_empty()?;
+        let empty = stager
+            .stage_empty()
+            .context("this kernel may lack batched map operations, which came in Linux 5.6")?;
         gate.commit(&empty);
         stager.retire(&empty)?;
         Ok(Self {
@@ -149,19 +147,32 @@ impl Filter {
 }
 
 fn load_program(mut ebpf: Ebpf, multi_buffer: bool) -> Result<KernelObjects> {
-    let name = if multi_buffer {
+    let mut load = |name| {
+        let program: &mut Xdp = ebpf
+            .program_mut(name)
+            .context("the object lacks its program")?
+            .try_into()?;
+        program.load()?;
+        anyhow::Ok(Program(program.fd()?.as_fd().try_clone_to_owned()?))
+    };
+    // Trying is the only way to know: vendors add features to kernels with old numbers.
+    let mut program = load(if multi_buffer {
         "felis_filter"
     } else {
         "felis_linear"
-    };
-    let program: &mut Xdp = ebpf
-        .program_mut(name)
-        .context("the object lacks its program")?
-        .try_into()?;
-    program
-        .load()
-        .map_err(|error| explain("load the XDP program", &error.into()))?;
-    let program = Arc::new(Program(program.fd()?.as_fd().try_clone_to_owned()?));
+    });
+    if multi_buffer
+        && program
+            .as_ref()
+            .is_err_and(|error| errno(error) == Some(libc::EINVAL))
+    {
+        program = load("felis_linear").inspect(|_| {
+            tracing::warn!(
+                "this kernel lacks multi-buffer XDP: with jumbo frames, only generic mode will do"
+            );
+        });
+    }
+    let program = Arc::new(program.map_err(|error| explain("load the XDP program", &error))?);
 
     let mut maps = BTreeMap::new();
     for (name, map) in ebpf.maps() {
@@ -180,31 +191,24 @@ fn duplicate(map: &MapData) -> Result<MapData> {
     Ok(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?)
 }
 
-/// Names the feature that a kernel lacks, where its version tells.
-fn explain(action: &str, error: &anyhow::Error) -> anyhow::Error {
-    const NEEDS: [(u8, u8, &str); 4] = [
-        (5, 3, "bounded loops"),
-        (5, 6, "batched map operations"),
-        (5, 8, "BPF ring buffers"),
-        (5, 9, "XDP links"),
-    ];
-
-    let kernel = KernelVersion::current().ok();
-    let lacking = NEEDS.iter().find(|(major, minor, _)| {
-        kernel.is_some_and(|k| k < KernelVersion::new(*major, *minor, 0))
-    });
-    let errno = error
+fn errno(error: &anyhow::Error) -> Option<i32> {
+    error
         .chain()
-        .find_map(|cause| cause.downcast_ref::<std::io::Error>()?.raw_os_error());
-    let cause = match (lacking, errno) {
-        (Some((major, minor, feature)), _) => {
-            format!("this kernel lacks {feature}, which came in Linux {major}.{minor}")
-        }
-        (_, Some(libc::ENOSYS)) => {
-            "this kernel has no bpf() system call (CONFIG_BPF_SYSCALL)".into()
-        }
-        (_, Some(libc::EPERM)) => {
+        .find_map(|cause| cause.downcast_ref::<std::io::Error>()?.raw_os_error())
+}
+
+/// Asks the kernel which feature it lacks.
+fn explain(action: &str, error: &anyhow::Error) -> anyhow::Error {
+    let cause = match errno(error) {
+        Some(libc::ENOSYS) => "this kernel has no bpf() system call (CONFIG_BPF_SYSCALL)".into(),
+        Some(libc::EPERM) => {
             "not permitted; run felis as root or with CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON".into()
+        }
+        _ if matches!(is_program_supported(ProgramType::Xdp), Ok(false)) => {
+            "this kernel lacks XDP".into()
+        }
+        _ if matches!(is_map_supported(MapType::RingBuf), Ok(false)) => {
+            "this kernel lacks BPF ring buffers, which came in Linux 5.8".into()
         }
         _ => format!("{error:#}"),
     };

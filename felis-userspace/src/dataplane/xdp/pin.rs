@@ -2,12 +2,17 @@
 
 use std::{
     fs::{self, File},
+    io,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail};
 use aya::maps::Map;
-use rustix::mount::{MountFlags, mount};
+use rustix::{
+    fs::{StatVfsMountFlags, statvfs},
+    mount::{MountFlags, mount},
+    thread::{CapabilitySet, capabilities},
+};
 
 const BPFFS: &str = "/sys/fs/bpf";
 const NAMES: [&str; 2] = ["vips", "counters"];
@@ -42,6 +47,15 @@ impl Pins {
                 );
             }
             let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+            // Where that is read-only, as in the unit's sandbox, a failure to mount would hide why.
+            if statvfs(mount_point)?
+                .f_flag
+                .contains(StatVfsMountFlags::RDONLY)
+                && !may_mount()
+            {
+                return Err(io::Error::from(io::ErrorKind::ReadOnlyFilesystem))
+                    .context(format!("xdp.pin_path: {name}"));
+            }
             mount("bpf", mount_point, "bpf", flags, c"mode=0700").with_context(|| {
                 format!(
                     "cannot mount a BPF file system for xdp.pin_path; as root, \
@@ -85,4 +99,8 @@ impl Drop for Pins {
 
 fn is_bpffs(path: &Path) -> bool {
     rustix::fs::statfs(path).is_ok_and(|about| about.f_type == libc::BPF_FS_MAGIC)
+}
+
+fn may_mount() -> bool {
+    capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::SYS_ADMIN))
 }

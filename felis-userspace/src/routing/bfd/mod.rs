@@ -4,6 +4,7 @@
 //! [`Speaker`] drives one for each neighbor, with what arrives on the [`Listeners`], and tells of
 //! each [`Change`].
 
+mod complaint;
 mod network;
 mod packet;
 mod session;
@@ -15,5 +16,5 @@ pub use self::{
     network::Listeners,
     packet::{Packet, State},
     session::{Change, Session, Status},
-    speaker::Speaker,
+    speaker::{Client, Speaker},
 };

@@ -1,21 +1,26 @@
 //! BFD's sockets (RFC 5881, sections 4 and 5; RFC 5883, section 5).
+//!
+//! Each session hears on a socket of its own, to which the kernel gives only what comes from the
+//! neighbor to the session's address. All else on the port goes to a [`Listeners`] socket, whose
+//! filter drops it there, unless it has crossed no router and names a session.
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
-    io::{self, IoSliceMut},
+    io,
     net::{SocketAddr, UdpSocket},
-    os::fd::AsRawFd,
 };
 
 use anyhow::{Result, bail};
-use nix::sys::socket::{
-    ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt,
+use socket2::{Domain, SockRef, Socket, Type};
+use tokio::io::Interest;
+
+use super::packet;
+use crate::{
+    config::Neighbor,
+    host::{self, Endpoints, SocketFilter, socket},
 };
-use socket2::{Domain, Socket, Type};
 
-use crate::{config::Neighbor, host};
-
-/// Where the neighbors' packets arrive: a socket for each family and port that is in use.
+/// They hold each port that is in use, on every address of its family.
 pub struct Listeners(BTreeMap<SocketAddr, UdpSocket>);
 
 impl Listeners {
@@ -40,39 +45,37 @@ impl Listeners {
         sockets.collect::<io::Result<_>>().map(Self)
     }
 
-    /// Registers them with the current runtime.
-    pub(super) fn register(self) -> io::Result<Vec<Listener>> {
-        let listeners = self.0.into_iter().map(|(address, socket)| {
-            Ok(Listener {
-                port: address.port(),
-                socket: tokio::net::UdpSocket::from_std(socket)?,
-            })
+    /// Registers them with the current runtime, and admits the packets of these single-hop
+    /// sessions. Those may come from any address once they name it (RFC 5881, section 6).
+    pub(super) fn register(self, discriminators: &[u32]) -> io::Result<Vec<Receiver>> {
+        let receivers = self.0.into_iter().map(|(address, socket)| {
+            admit(&SockRef::from(&socket), address, discriminators)?;
+            Ok(Receiver(tokio::net::UdpSocket::from_std(socket)?))
         });
-        listeners.collect()
+        receivers.collect()
     }
 }
 
-pub(super) struct Listener {
-    pub port: u16,
-    pub socket: tokio::net::UdpSocket,
+fn admit(socket: &Socket, address: SocketAddr, discriminators: &[u32]) -> io::Result<()> {
+    let filter = SocketFilter::new(address.ip()).ttl_is_255();
+    filter
+        .payload_word_among(packet::YOUR_DISCRIMINATOR_OFFSET, discriminators)
+        .attach(socket)
+}
+
+fn datagram_socket(like: SocketAddr) -> io::Result<Socket> {
+    Socket::new(Domain::for_address(like), Type::DGRAM.nonblocking(), None)
 }
 
 fn listen(address: SocketAddr) -> Result<UdpSocket> {
-    let socket = Socket::new(
-        Domain::for_address(address),
-        Type::DGRAM.nonblocking(),
-        None,
-    )?;
-    if address.is_ipv4() {
-        setsockopt(&socket, sockopt::Ipv4RecvTtl, &true)?;
-    } else {
+    let socket = datagram_socket(address)?;
+    if address.is_ipv6() {
         socket.set_only_v6(true)?;
-        setsockopt(&socket, sockopt::Ipv6RecvHopLimit, &true)?;
     }
+    admit(&socket, address, &[])?;
 
-    // No SO_REUSEADDR: two daemons on one port would each get some of the other's packets.
     match socket.bind(&address.into()) {
-        Ok(()) => Ok(socket.into()),
+        Ok(()) => {}
         Err(error) if error.kind() == io::ErrorKind::AddrInUse => bail!(
             "cannot listen for BFD on {address}: another program, such as this host's routing \
              daemon, holds the port. Switch BFD off there or in bgp.neighbors[].bfd, or set \
@@ -80,47 +83,69 @@ fn listen(address: SocketAddr) -> Result<UdpSocket> {
         ),
         Err(error) => bail!("cannot listen for BFD on {address}: {error}"),
     }
-}
-
-/// A session's own socket, on a port from 49152 up that it keeps.
-pub fn sender(mut source: SocketAddr) -> io::Result<UdpSocket> {
-    let socket = Socket::new(Domain::for_address(source), Type::DGRAM.nonblocking(), None)?;
-    host::set_ttl(&socket, source.ip(), u8::MAX)?;
-    host::mark_as_network_control(&socket, source.ip())?;
-    source.set_port(fastrand::u16(49152..));
-    socket.bind(&source.into())?;
+    // Only now, so that the sessions' sockets can share the port and a second daemon cannot.
+    socket.set_reuse_port(true)?;
     Ok(socket.into())
 }
 
-pub struct Datagram {
-    pub from: SocketAddr,
-    pub ttl: u8,
-    pub length: usize,
+pub(super) struct Receiver(tokio::net::UdpSocket);
+
+impl Receiver {
+    /// Asks the kernel even if tokio has not heard of a packet yet.
+    pub fn take<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        let mut receive = || Ok(rustix::io::read(&self.0, &mut *buffer)?);
+        // The second call only clears readiness.
+        let length = receive().or_else(|_| self.0.try_io(Interest::READABLE, receive));
+        buffer.get(..length.ok()?)
+    }
+
+    pub async fn readable(&self) {
+        self.0.readable().await.ok();
+    }
 }
 
-pub fn receive(socket: &impl AsRawFd, buffer: &mut [u8]) -> io::Result<Datagram> {
-    let mut buffers = [IoSliceMut::new(buffer)];
-    let mut control = nix::cmsg_space!(libc::c_int);
-    let message = recvmsg::<SockaddrStorage>(
-        socket.as_raw_fd(),
-        &mut buffers,
-        Some(&mut control),
-        MsgFlags::empty(),
-    )?;
-    let ttl = message.cmsgs()?.find_map(|message| match message {
-        ControlMessageOwned::Ipv4Ttl(ttl) | ControlMessageOwned::Ipv6HopLimit(ttl) => {
-            u8::try_from(ttl).ok()
+/// One session's sockets.
+pub(super) struct Channel {
+    pub endpoints: Endpoints,
+    pub receiver: Receiver,
+    /// On a port from 49152 up, which it keeps.
+    sender: UdpSocket,
+}
+
+impl Channel {
+    pub fn open(endpoints: Endpoints, multihop: bool) -> io::Result<Self> {
+        let Endpoints {
+            mut local,
+            mut remote,
+        } = endpoints;
+        let sender = datagram_socket(local)?;
+        socket::set_ttl(&sender, local.ip(), u8::MAX)?;
+        socket::mark_as_network_control(&sender, local.ip())?;
+        local.set_port(fastrand::u16(49152..));
+        sender.bind(&local.into())?;
+
+        let receiver = datagram_socket(local)?;
+        // A single-hop packet has crossed no router. Multihop ones start with any TTL.
+        if !multihop {
+            SocketFilter::new(local.ip())
+                .ttl_is_255()
+                .attach(&receiver)?;
         }
-        _ => None,
-    });
-    let from = message.address.and_then(|from| {
-        from.as_sockaddr_in()
-            .map(|from| SocketAddr::from(*from))
-            .or(from.as_sockaddr_in6().map(|from| (*from).into()))
-    });
-    Ok(Datagram {
-        from: from.ok_or(io::ErrorKind::InvalidData)?,
-        ttl: ttl.unwrap_or(0),
-        length: message.bytes,
-    })
+        receiver.set_reuse_port(true)?;
+        local.set_port(remote.port());
+        receiver.bind(&local.into())?;
+        // From any of the neighbor's ports.
+        remote.set_port(0);
+        receiver.connect(&remote.into())?;
+
+        Ok(Self {
+            endpoints,
+            receiver: Receiver(tokio::net::UdpSocket::from_std(receiver.into())?),
+            sender: sender.into(),
+        })
+    }
+
+    pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
+        self.sender.send_to(bytes, self.endpoints.remote)
+    }
 }

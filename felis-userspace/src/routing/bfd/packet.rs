@@ -57,6 +57,12 @@ const AUTHENTICATED: u8 = 0x04;
 const DEMAND: u8 = 0x02;
 const MULTIPOINT: u8 = 0x01;
 
+pub const YOUR_DISCRIMINATOR_OFFSET: i32 = 8;
+
+pub fn is_authenticated(bytes: &[u8]) -> bool {
+    bytes.get(1).is_some_and(|flags| flags & AUTHENTICATED != 0)
+}
+
 impl Packet {
     /// `None` for a packet that must be discarded (section 6.8.6).
     pub fn decode(bytes: &[u8]) -> Option<Self> {

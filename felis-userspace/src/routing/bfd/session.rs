@@ -13,6 +13,8 @@ pub enum Change {
     Failed(&'static str),
     /// The router has switched BFD off, which says nothing of the path (RFC 5882, section 3.2).
     Disabled,
+    /// BGP has been up for a while without it, most likely for this reason.
+    NotComingUp(&'static str),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +23,10 @@ pub struct Status {
     pub transmit_interval: Duration,
     pub detection_time: Option<Duration>,
     pub last_failure: Option<&'static str>,
+    /// `None` while the router is not heard.
+    pub remote_state: Option<State>,
+    /// The speaker's addition: why it is not up although BGP is.
+    pub complaint: Option<&'static str>,
 }
 
 #[derive(Clone, Copy)]
@@ -236,6 +242,8 @@ impl Session {
             transmit_interval: self.transmit_interval(),
             detection_time: self.detection_time(),
             last_failure: self.last_failure,
+            remote_state: self.remote.map(|heard| heard.packet.state),
+            complaint: None,
         }
     }
 }

@@ -1,54 +1,90 @@
 //! Drives all the sessions from one task.
 
-use std::{collections::BTreeMap, io, net::UdpSocket, num::NonZeroU32, task::Poll, time::Instant};
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeMap, HashMap},
+    future::pending,
+    io,
+    net::IpAddr,
+    num::NonZeroU32,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
-use tokio::{io::Interest, sync::watch};
+use futures_util::future::join_all;
+use tokio::{
+    sync::{Notify, watch},
+    task::yield_now,
+};
 
 use super::{
-    network::{self, Datagram, Listener, Listeners},
-    packet::{Packet, State},
+    complaint::{self, Evidence},
+    network::{Channel, Listeners, Receiver},
+    packet::{self, Packet, State},
     session::{Change, Session, Status},
 };
 use crate::{
-    clock,
-    config::{Name, Neighbor},
-    host::SharedNetwork,
+    config::{Asn, Bfd, Name, Neighbor},
+    host::{SharedNetwork, socket},
 };
+
+/// The protocol that BFD runs for.
+pub trait Client {
+    /// The address at this end of its session with a neighbor, while that is up.
+    fn local_address(&self, neighbor: &Name) -> Option<IpAddr>;
+    fn on_change(&self, neighbor: &Name, change: Change);
+}
 
 struct Peer {
     neighbor: Neighbor,
-    port: u16,
-    session: Session,
-    /// Opened when first needed, since its address may come late.
-    sender: Option<UdpSocket>,
+    config: Bfd,
+    is_internal: bool,
+    session: RefCell<Session>,
+    router_authenticates: Cell<bool>,
     status: watch::Sender<Status>,
+    wake: Notify,
 }
 
 pub struct Speaker {
     peers: BTreeMap<Name, Peer>,
+    by_discriminator: HashMap<u32, Name>,
     network: SharedNetwork,
+    stopping: Cell<bool>,
 }
 
 impl Speaker {
-    pub fn new(neighbors: &[Neighbor], network: SharedNetwork) -> Self {
-        // Unique, and hard to guess (RFC 5880, section 6.8.1).
-        let mut discriminator = NonZeroU32::MIN.saturating_add(fastrand::u32(..1 << 31));
+    pub fn new(asn: Asn, neighbors: &[Neighbor], network: SharedNetwork) -> Self {
         let mut peers = BTreeMap::new();
+        let mut by_discriminator = HashMap::new();
         for neighbor in neighbors {
-            let Some(bfd) = neighbor.bfd else { continue };
-            discriminator = discriminator.saturating_add(1);
-            let session = Session::new(bfd, discriminator);
+            let Some(config) = neighbor.bfd else { continue };
+            // Unique, and hard to guess (RFC 5880, section 6.8.1).
+            let discriminator = loop {
+                let candidate = NonZeroU32::MIN.saturating_add(fastrand::u32(..));
+                if !by_discriminator.contains_key(&candidate.get()) {
+                    break candidate;
+                }
+            };
+            by_discriminator.insert(discriminator.get(), neighbor.name.clone());
+
+            let session = Session::new(config, discriminator);
             let peer = Peer {
                 neighbor: neighbor.clone(),
-                port: bfd.port,
+                config,
+                is_internal: neighbor.asn == asn,
                 status: watch::Sender::new(session.status()),
-                session,
-                sender: None,
+                session: RefCell::new(session),
+                router_authenticates: Cell::new(false),
+                wake: Notify::new(),
             };
             peers.insert(neighbor.name.clone(), peer);
         }
-        Self { peers, network }
+        Self {
+            peers,
+            by_discriminator,
+            network,
+            stopping: Cell::new(false),
+        }
     }
 
     /// `None` for a neighbor without BFD.
@@ -56,123 +92,196 @@ impl Speaker {
         self.peers.get(neighbor).map(|peer| peer.status.subscribe())
     }
 
-    /// Runs until it is dropped.
+    /// Runs until `stop`, and then tells every router that BFD ends on purpose.
     pub async fn run(
-        &mut self,
+        &self,
         listeners: Listeners,
-        on_change: impl Fn(&Name, Change),
+        client: &impl Client,
+        stop: impl Future,
     ) -> Result<()> {
-        let listeners = listeners.register()?;
+        let single_hop = self
+            .by_discriminator
+            .iter()
+            .filter(|(_, name)| !self.peers[*name].config.multihop);
+        let discriminators: Vec<u32> = single_hop
+            .map(|(discriminator, _)| *discriminator)
+            .collect();
+        let listeners = listeners.register(&discriminators)?;
+
+        let listening = async {
+            join_all(
+                listeners
+                    .iter()
+                    .map(|listener| self.listen(listener, client)),
+            )
+            .await;
+            pending::<()>().await;
+        };
+        let stopping = async {
+            tokio::select! {
+                () = listening => {}
+                _ = stop => {}
+            }
+            self.stopping.set(true);
+            for peer in self.peers.values() {
+                peer.session.borrow_mut().stop();
+                peer.wake.notify_one();
+            }
+        };
+        let sessions = join_all(self.peers.values().map(|peer| self.drive(peer, client)));
+        tokio::join!(biased; sessions, stopping);
+        Ok(())
+    }
+
+    async fn listen(&self, listener: &Receiver, client: &impl Client) {
+        loop {
+            listener.readable().await;
+            self.receive(listener, None, client);
+            yield_now().await;
+        }
+    }
+
+    /// `sender` is the neighbor whose socket it is, if it is one's.
+    fn receive(&self, socket: &Receiver, sender: Option<&Peer>, client: &impl Client) {
+        const MOST_AT_ONCE: usize = 64;
+        let mut buffer = [0; 256];
+        for _ in 0..MOST_AT_ONCE {
+            let Some(bytes) = socket.take(&mut buffer) else {
+                return;
+            };
+            if let Some(sender) = sender {
+                sender
+                    .router_authenticates
+                    .set(packet::is_authenticated(bytes));
+            }
+            let Some(packet) = Packet::decode(bytes) else {
+                continue;
+            };
+
+            // RFC 5880, section 6.3.
+            let peer = match packet.your_discriminator {
+                0 => sender,
+                named => self
+                    .by_discriminator
+                    .get(&named)
+                    .map(|name| &self.peers[name]),
+            };
+            let Some(peer) = peer else { continue };
+            let is_senders_own = sender.is_some_and(|sender| std::ptr::eq(sender, peer));
+            // A multihop socket has not checked the TTL.
+            if !is_senders_own && sender.is_some_and(|sender| sender.config.multihop) {
+                continue;
+            }
+
+            let change = peer.session.borrow_mut().receive(&packet, Instant::now());
+            if let Some(change) = change {
+                client.on_change(&peer.neighbor.name, change);
+            }
+            if !is_senders_own {
+                peer.wake.notify_one();
+            }
+        }
+    }
+
+    async fn drive(&self, peer: &Peer, client: &impl Client) {
+        let mut channel: Option<Channel> = None;
+        let mut unprotected_since = None;
         loop {
             // Reading comes before the timers: after a stall of ours, the router's packets may be
             // waiting.
-            for listener in &listeners {
-                self.receive(listener, &on_change);
-            }
-
             let now = Instant::now();
-            for (name, peer) in &mut self.peers {
-                if let Some(change) = peer.session.handle_timeout(now) {
-                    on_change(name, change);
+            if let Some(channel) = &channel {
+                self.receive(&channel.receiver, Some(peer), client);
+            }
+            let change = peer.session.borrow_mut().handle_timeout(now);
+            if let Some(change) = change {
+                client.on_change(&peer.neighbor.name, change);
+            }
+
+            let local = client.local_address(&peer.neighbor.name);
+            while let Some(packet) = { peer.session.borrow_mut().poll_transmit(now) } {
+                // A packet that cannot be sent is a packet lost, which is what BFD is there to
+                // notice.
+                if let Err(error) = self.send(peer, &packet, local, &mut channel) {
+                    tracing::debug!(neighbor = &*peer.neighbor.name, %error, "cannot send BFD");
                 }
-                peer.transmit(&self.network, now);
+            }
+            if self.stopping.get() {
+                return;
             }
 
-            let deadline = self
-                .peers
-                .values()
-                .filter_map(|peer| peer.session.poll_timeout())
-                .min();
+            let status = peer.session.borrow().status();
+            let is_unprotected = local.is_some() && status.state != State::Up;
+            unprotected_since = is_unprotected.then(|| unprotected_since.unwrap_or(now));
+            peer.publish(status, unprotected_since.map(|since| now - since), client);
+
+            let next_look = now + Duration::from_secs(1);
+            let deadline = peer
+                .session
+                .borrow()
+                .poll_timeout()
+                .map_or(next_look, |at| at.min(next_look));
             tokio::select! {
-                () = readable(&listeners) => tokio::task::yield_now().await,
-                () = clock::sleep_until(deadline) => {}
+                () = readable(channel.as_ref()) => yield_now().await,
+                () = peer.wake.notified() => {}
+                () = tokio::time::sleep_until(deadline.into()) => {}
             }
         }
     }
 
-    fn receive(&mut self, listener: &Listener, on_change: &impl Fn(&Name, Change)) {
-        const MOST_AT_ONCE: usize = 512;
-        let socket = &listener.socket;
-        let mut buffer = [0; 256];
-        for _ in 0..MOST_AT_ONCE {
-            // Asks the kernel even if tokio has not heard of a packet yet. The second call only
-            // clears readiness.
-            let datagram = network::receive(socket, &mut buffer).or_else(|_| {
-                socket.try_io(Interest::READABLE, || network::receive(socket, &mut buffer))
-            });
-            let Ok(datagram) = datagram else { return };
-
-            let mut peers = self.peers.values_mut();
-            if let Some(packet) = Packet::decode(&buffer[..datagram.length])
-                && let Some(peer) =
-                    peers.find(|peer| peer.has_sent(&datagram, listener.port, &self.network))
-                && let Some(change) = peer.session.receive(&packet, Instant::now())
+    /// Until the session is up, its sockets follow the address that it should be on.
+    fn send(
+        &self,
+        peer: &Peer,
+        packet: &Packet,
+        local: Option<IpAddr>,
+        channel: &mut Option<Channel>,
+    ) -> io::Result<()> {
+        if packet.state != State::Up || channel.is_none() {
+            let Neighbor {
+                address, source, ..
+            } = &peer.neighbor;
+            let mut endpoints = self
+                .network
+                .read(|network| network.endpoints(address, peer.config.port, source.or(local)))?;
+            if endpoints.local.ip().is_unspecified() {
+                endpoints.local = socket::usual_source(endpoints.remote)?;
+            }
+            if channel
+                .as_ref()
+                .is_none_or(|channel| channel.endpoints != endpoints)
             {
-                on_change(&peer.neighbor.name, change);
+                *channel = Some(Channel::open(endpoints, peer.config.multihop)?);
             }
         }
-    }
-
-    /// Tells every router that BFD ends on purpose.
-    pub fn stop(&mut self) {
-        for peer in self.peers.values_mut() {
-            peer.session.stop();
-            peer.transmit(&self.network, Instant::now());
+        if let Some(channel) = channel {
+            channel.send(&packet.encode())?;
         }
+        Ok(())
     }
-}
-
-async fn readable(listeners: &[Listener]) {
-    std::future::poll_fn(|context| {
-        let is_ready = listeners
-            .iter()
-            .any(|listener| listener.socket.poll_recv_ready(context).is_ready());
-        if is_ready {
-            Poll::Ready(())
-        } else {
-            Poll::Pending
-        }
-    })
-    .await;
 }
 
 impl Peer {
-    fn has_sent(&self, datagram: &Datagram, port: u16, network: &SharedNetwork) -> bool {
-        let address = &self.neighbor.address;
-        // A single-hop packet has crossed no router (RFC 5881, section 5). Multihop ones start with
-        // any TTL.
-        address.ip == datagram.from.ip()
-            && self.port == port
-            && (datagram.ttl == u8::MAX || self.neighbor.multihop)
-            && network.read(|network| network.is_same_host(address, datagram.from))
-    }
-
-    fn transmit(&mut self, network: &SharedNetwork, now: Instant) {
-        while let Some(packet) = self.session.poll_transmit(now) {
-            // A packet that cannot be sent is a packet lost, which is what BFD is there to notice.
-            if let Err(error) = self.send(&packet, network) {
-                tracing::debug!(neighbor = &*self.neighbor.name, %error, "cannot send a BFD packet");
-                // Its address or its interface may be gone. A session that is up must keep its
-                // port.
-                if self.session.status().state != State::Up {
-                    self.sender = None;
-                }
+    fn publish(&self, mut status: Status, unprotected_for: Option<Duration>, client: &impl Client) {
+        if unprotected_for.is_some_and(|time| time >= complaint::PATIENCE) {
+            let evidence = Evidence {
+                is_internal: self.is_internal,
+                router_authenticates: self.router_authenticates.get(),
+            };
+            let cause = complaint::likely_cause(&status, &self.config, &evidence);
+            status.complaint = Some(cause);
+            if self.status.borrow().complaint != status.complaint {
+                client.on_change(&self.neighbor.name, Change::NotComingUp(cause));
             }
         }
-        let status = self.session.status();
         self.status
             .send_if_modified(|known| std::mem::replace(known, status) != status);
     }
+}
 
-    fn send(&mut self, packet: &Packet, network: &SharedNetwork) -> io::Result<usize> {
-        let Neighbor {
-            address, source, ..
-        } = &self.neighbor;
-        let endpoints = network.read(|network| network.endpoints(address, self.port, *source))?;
-        let sender = match &self.sender {
-            Some(sender) => sender,
-            None => self.sender.insert(network::sender(endpoints.local)?),
-        };
-        sender.send_to(&packet.encode(), endpoints.remote)
+async fn readable(channel: Option<&Channel>) {
+    match channel {
+        Some(channel) => channel.receiver.readable().await,
+        None => pending().await,
     }
 }

@@ -22,6 +22,7 @@ impl Pair {
             let interval = Duration::from_millis(milliseconds[at]);
             Session::new(
                 Bfd {
+                    multihop: false,
                     port: 3784,
                     transmit: interval,
                     receive: interval,

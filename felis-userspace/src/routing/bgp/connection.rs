@@ -5,12 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ipnet::IpNet;
-
 use super::{
     Code, Failure, Family, Negotiated, Notification, PerFamily, Rib, SessionState,
+    adj_rib_out::{AdjRibOut, Progress},
     packet::{self, Message, Open},
-    rib::AdjRibOut,
     update::{Dialect, NextHop},
 };
 use crate::config::Neighbor;
@@ -46,6 +44,9 @@ pub struct Connection {
     /// The start of a message.
     inbox: Vec<u8>,
     outbox: Vec<u8>,
+    /// How far the outbox brings the neighbor, and how far what has left it does.
+    queued: Progress,
+    written: Progress,
     /// Zero if there are no timers.
     hold: Duration,
     keepalive: Duration,
@@ -69,6 +70,8 @@ impl Connection {
             addresses,
             inbox: Vec::new(),
             outbox,
+            queued: Progress::default(),
+            written: Progress::default(),
             hold: Self::OPEN_WAIT,
             keepalive,
             heard_at: now,
@@ -90,7 +93,6 @@ impl Connection {
         &mut self,
         bytes: &[u8],
         neighbor: &Neighbor,
-        rib: &Rib,
         now: Instant,
     ) -> (Vec<Milestone>, Option<Failure>) {
         let mut inbox = std::mem::take(&mut self.inbox);
@@ -100,7 +102,7 @@ impl Connection {
         let failure = loop {
             match packet::decode(&mut rest).map_err(Failure::Sent) {
                 Ok(None) => break None,
-                Ok(Some(message)) => match self.handle(message, neighbor, rib, now) {
+                Ok(Some(message)) => match self.handle(message, neighbor, now) {
                     Ok(step) => progress.extend(step),
                     Err(failure) => break Some(failure),
                 },
@@ -115,7 +117,6 @@ impl Connection {
         &mut self,
         message: Message,
         neighbor: &Neighbor,
-        rib: &Rib,
         now: Instant,
     ) -> Result<Option<Milestone>, Failure> {
         self.heard_at = now;
@@ -137,7 +138,7 @@ impl Connection {
                 let advertised =
                     AdjRibOut::new(neighbor.name.clone(), dialect, self.families(&theirs));
                 self.state = ConnectionState::Established(theirs, advertised.into());
-                self.set_addresses(self.addresses, rib);
+                self.set_addresses(self.addresses);
                 Ok(Some(Milestone::Established))
             }
             (ConnectionState::OpenConfirm(_), _) => unexpected(Code::UNEXPECTED_IN_OPEN_CONFIRM),
@@ -220,21 +221,32 @@ impl Connection {
         })
     }
 
-    pub fn set_addresses(&mut self, addresses: LocalAddresses, rib: &Rib) {
+    pub fn set_addresses(&mut self, addresses: LocalAddresses) {
         self.addresses = addresses;
         let ConnectionState::Established(theirs, _) = &self.state else {
             return;
         };
         let next_hops = self.next_hops(theirs);
         if let ConnectionState::Established(_, advertised) = &mut self.state {
-            advertised.set_next_hops(PerFamily::from_fn(|family| next_hops[family].ok()), rib);
+            advertised.set_next_hops(PerFamily::from_fn(|family| next_hops[family].ok()));
         }
     }
 
-    pub fn reconsider(&mut self, prefix: IpNet, rib: &Rib) {
-        if let ConnectionState::Established(_, advertised) = &mut self.state {
-            advertised.reconsider(prefix, rib);
+    /// Whether `transmit` may have more.
+    pub fn has_more(&self, rib: &Rib) -> bool {
+        match &self.state {
+            _ if !self.outbox.is_empty() => true,
+            ConnectionState::Established(_, advertised) => advertised.is_behind(rib),
+            _ => false,
         }
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.written
+    }
+
+    pub fn stalled_since(&self) -> Option<Instant> {
+        self.stalled_since
     }
 
     /// The bytes to write next. UPDATEs are made only when the last have been taken, from what is
@@ -243,9 +255,10 @@ impl Connection {
         if self.outbox.is_empty()
             && let ConnectionState::Established(_, advertised) = &mut self.state
         {
-            advertised.write(rib, &mut self.outbox);
+            self.queued = advertised.write(rib, self.queued, &mut self.outbox);
         }
         if self.outbox.is_empty() {
+            self.written = self.queued;
             self.stalled_since = None;
         } else {
             self.stalled_since.get_or_insert(now);
@@ -253,10 +266,13 @@ impl Connection {
         &self.outbox
     }
 
-    pub fn written(&mut self, count: usize) {
+    pub fn written(&mut self, count: usize, now: Instant) {
         self.outbox = self.outbox.split_off(count.min(self.outbox.len()));
         if count > 0 {
-            self.stalled_since = None;
+            self.stalled_since = (!self.outbox.is_empty()).then_some(now);
+        }
+        if self.outbox.is_empty() {
+            self.written = self.queued;
         }
     }
 

@@ -1,6 +1,6 @@
 //! Why a session is not up, and what an operator can do about it.
 
-use std::{fmt, io};
+use std::{fmt, io, net::IpAddr};
 
 use super::{Code, Notification};
 use crate::config::{Asn, Neighbor};
@@ -14,6 +14,10 @@ pub enum Failure {
     },
     /// The connection ended with no NOTIFICATION.
     Lost(Option<io::ErrorKind>),
+    /// The interface that the router is on.
+    LinkDown(String),
+    /// The address at this end.
+    NoAddress(IpAddr),
     WrongAsn(Asn),
     Sent(Notification),
     Received(Notification),
@@ -40,7 +44,12 @@ impl Failure {
     /// Whether `next` is not worth telling after this. That is so if it is the same, or if the
     /// router has already said why it refuses us and now only hangs up.
     pub(super) fn explains(&self, next: &Self) -> bool {
-        self == next || matches!(next, Self::Lost(_)) && !matches!(self, Self::Unreachable { .. })
+        self == next
+            || matches!(next, Self::Lost(_))
+                && !matches!(
+                    self,
+                    Self::Unreachable { .. } | Self::LinkDown(_) | Self::NoAddress(_)
+                )
     }
 
     /// Whether the router is there and refuses the session, so that trying again soon would not
@@ -55,7 +64,7 @@ impl Failure {
             Code::BFD_DOWN,
         ];
         match self {
-            Self::Unreachable { .. } => false,
+            Self::Unreachable { .. } | Self::LinkDown(_) | Self::NoAddress(_) => false,
             _ if !was_established => self.code() != Some(Code::COLLISION),
             _ => self.code().is_some_and(|code| !TRANSIENT.contains(&code)),
         }
@@ -66,6 +75,8 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unreachable { cause, .. } => write!(f, "cannot connect: {cause}"),
+            Self::LinkDown(link) => write!(f, "{link} is down, or has no carrier"),
+            Self::NoAddress(address) => write!(f, "this host does not have {address}"),
             Self::Lost(None) => f.write_str("the router closed the connection"),
             Self::Lost(Some(cause)) => write!(f, "the connection broke: {cause}"),
             Self::WrongAsn(Asn(asn)) => {
@@ -78,12 +89,33 @@ impl fmt::Display for Failure {
 }
 
 /// The likely cause of the failures that say little by themselves.
-pub(super) fn hint(failure: Option<&Failure>, neighbor: &Neighbor) -> Option<&'static str> {
+pub(super) fn hint(
+    failure: Option<&Failure>,
+    neighbor: &Neighbor,
+    has_been_up: bool,
+) -> Option<&'static str> {
     use io::ErrorKind::{
         AddrNotAvailable, ConnectionRefused, ConnectionReset, HostUnreachable, TimedOut,
     };
-    let has_key = neighbor.password.is_some();
+    // A session that has been up has shown the key to be right.
+    let has_key = neighbor.password.is_some() && !has_been_up;
     Some(match failure {
+        Some(Failure::LinkDown(_)) => return None,
+        Some(Failure::NoAddress(_)) => "felis waits for the address; see `local_address`",
+        Some(Failure::Unreachable {
+            cause: HostUnreachable | TimedOut,
+            ..
+        }) if has_been_up => {
+            "the router has gone silent: it or the link to it is down, \
+             or something drops the packets"
+        }
+        Some(Failure::Unreachable {
+            cause: HostUnreachable,
+            on_link: true,
+        }) => {
+            "nothing on the link has the router's address: the router or the link is down, \
+             or `address` is wrong"
+        }
         Some(Failure::WrongAsn(_)) => "`peer_asn` is not the router's ASN",
         Some(Failure::Received(notification)) if notification.code == Code::BAD_PEER_AS => {
             "the router expects another ASN of us than `router.asn`"
@@ -101,7 +133,8 @@ pub(super) fn hint(failure: Option<&Failure>, neighbor: &Neighbor) -> Option<&'s
         Some(Failure::Unreachable {
             cause: TimedOut, ..
         }) if has_key => {
-            "a wrong MD5 key is met with silence; check that `auth_password` is the router's"
+            "the router or the link may be down; a wrong MD5 key is met with silence too, \
+             so check that `auth_password` is the router's"
         }
         Some(Failure::Unreachable {
             cause: TimedOut, ..

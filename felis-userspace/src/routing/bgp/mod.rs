@@ -5,14 +5,18 @@
 //! sessions from one thread, each in a task of its own. A [`Failure`] says why a session is down,
 //! and what to do about it.
 
+mod adj_rib_out;
 mod connection;
 mod failure;
 mod family;
+mod listener;
 mod network;
 mod notification;
 mod packet;
+mod path;
 mod peer;
 mod rib;
+mod routes;
 mod session;
 mod speaker;
 mod status;
@@ -24,10 +28,11 @@ pub use self::{
     connection::LocalAddresses,
     failure::Failure,
     family::{Family, PerFamily},
-    network::listen,
+    listener::{listen, screen},
     notification::{Code, Notification},
     rib::Rib,
+    routes::Routes,
     session::{Action, Session, Side},
-    speaker::{Routes, Speaker},
+    speaker::Speaker,
     status::{Negotiated, NeighborStatus, SessionState},
 };

@@ -1,97 +1,32 @@
-//! BGP's sockets: MD5 keys, TTLs and next hops.
+//! BGP's connections: MD5 keys, TTLs and next hops.
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::{TcpSocket, TcpStream};
 
 use super::LocalAddresses;
 use crate::{
-    config::{Bgp, Neighbor, Router, is_link_local},
-    host::{self, Network},
+    config::{Neighbor, Router, is_link_local},
+    host::{self, Network, socket},
 };
 
-/// Binds the listening sockets. That may take privileges, so it is done before they are given up.
-pub fn listen(bgp: &Bgp) -> Result<Vec<std::net::TcpListener>> {
-    let Some(address) = bgp.listen else {
-        return Ok(Vec::new());
-    };
-    let is_spoken = |ip: &IpAddr| {
-        bgp.neighbors
-            .iter()
-            .any(|neighbor| neighbor.address.ip.is_ipv4() == ip.is_ipv4())
-    };
-    let ips: Vec<IpAddr> = match address.ip() {
-        ip if ip == Ipv6Addr::UNSPECIFIED => [Ipv4Addr::UNSPECIFIED.into(), ip]
-            .into_iter()
-            .filter(is_spoken)
-            .collect(),
-        ip => vec![ip],
-    };
-    ips.into_iter()
-        .map(|ip| listen_on(SocketAddr::new(ip, address.port()), &bgp.neighbors))
-        .collect()
-}
-
-fn listen_on(address: SocketAddr, neighbors: &[Neighbor]) -> Result<std::net::TcpListener> {
-    let socket = Socket::new(
-        Domain::for_address(address),
-        Type::STREAM.nonblocking(),
-        None,
-    )?;
-    socket.set_reuse_address(true)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(true)?;
-    }
-
-    // A neighbor that checks the TTL checks the handshake's too.
-    host::set_ttl(&socket, address.ip(), u8::MAX)?;
-    for neighbor in neighbors
-        .iter()
-        .filter(|neighbor| neighbor.address.ip.is_ipv4() == address.is_ipv4())
-    {
-        sign(&socket, neighbor)
-            .with_context(|| format!("cannot set neighbor {}'s TCP MD5 key", neighbor.name))?;
-    }
-
-    if let Err(error) = socket
-        .bind(&address.into())
-        .and_then(|()| socket.listen(128))
-    {
-        let remedy = match error.kind() {
-            io::ErrorKind::AddrInUse => {
-                "another program, such as this host's routing daemon, holds the port. Change"
-            }
-            io::ErrorKind::PermissionDenied => {
-                "a port below 1024 needs CAP_NET_BIND_SERVICE. Grant it, or change"
-            }
-            _ => "check",
-        };
-        bail!(
-            "cannot listen for BGP on {address}: {error}; {remedy} bgp.listen_address or \
-             bgp.listen_port (-1 for none)"
-        );
-    }
-    Ok(socket.into())
-}
-
-fn sign(socket: &Socket, neighbor: &Neighbor) -> io::Result<()> {
+pub fn sign(socket: &Socket, neighbor: &Neighbor) -> io::Result<()> {
     match &neighbor.password {
-        Some(key) => host::set_md5_key(socket, neighbor.address.ip, key.expose().as_bytes()),
+        Some(key) => socket::set_md5_key(socket, neighbor.address.ip, key.expose().as_bytes()),
         None => Ok(()),
     }
 }
 
 /// Sets what both directions share.
 pub fn tune(socket: &Socket, neighbor: &Neighbor) -> io::Result<()> {
-    host::set_ttl(socket, neighbor.address.ip, neighbor.ttl)?;
-    host::set_min_ttl(socket, neighbor.address.ip, neighbor.min_ttl)?;
-    host::mark_as_network_control(socket, neighbor.address.ip)?;
+    socket::set_ttl(socket, neighbor.address.ip, neighbor.ttl)?;
+    socket::set_min_ttl(socket, neighbor.address.ip, neighbor.min_ttl)?;
+    socket::mark_as_network_control(socket, neighbor.address.ip)?;
     // Unsent routes wait in the session, where a withdrawal can overtake them, rather than in the
     // kernel.
     socket.set_tcp_notsent_lowat(16 << 10)?;

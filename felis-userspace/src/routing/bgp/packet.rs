@@ -1,4 +1,4 @@
-//! Framing, and every message but the UPDATEs that we send.
+//! Framing, and every message but the content of UPDATEs.
 
 use std::net::Ipv4Addr;
 
@@ -264,7 +264,7 @@ impl Open {
     }
 }
 
-pub fn encode(message: &BgpMessage, out: &mut Vec<u8>) {
+fn encode(message: &BgpMessage, out: &mut Vec<u8>) {
     message
         .write(out)
         .expect("felis builds only messages that fit, and memory takes any write");
@@ -277,8 +277,35 @@ pub fn encode_keepalive(out: &mut Vec<u8>) {
 /// By hand, because netgauze has no name for the newer codes.
 pub fn encode_notification(notification: &Notification, out: &mut Vec<u8>) {
     let Notification { code, data } = notification;
-    let [.., high, low] = (HEADER_LENGTH + 2 + data.len()).to_be_bytes();
-    out.extend(MARKER);
-    out.extend([high, low, NOTIFICATION, code.error, code.subcode]);
+    encode_header(NOTIFICATION, 2 + data.len(), out);
+    out.extend([code.error, code.subcode]);
     out.extend(data);
+}
+
+/// `attributes` come in pieces, which are joined.
+pub fn encode_update(withdrawn: &[u8], attributes: &[&[u8]], announced: &[u8], out: &mut Vec<u8>) {
+    let attributes_length: usize = attributes.iter().map(|piece| piece.len()).sum();
+    encode_header(
+        UPDATE,
+        4 + withdrawn.len() + attributes_length + announced.len(),
+        out,
+    );
+    out.extend(two_bytes(withdrawn.len()));
+    out.extend(withdrawn);
+    out.extend(two_bytes(attributes_length));
+    for piece in attributes {
+        out.extend(*piece);
+    }
+    out.extend(announced);
+}
+
+fn encode_header(kind: u8, body_length: usize, out: &mut Vec<u8>) {
+    out.extend(MARKER);
+    out.extend(two_bytes(HEADER_LENGTH + body_length));
+    out.push(kind);
+}
+
+fn two_bytes(length: usize) -> [u8; 2] {
+    let [.., high, low] = length.to_be_bytes();
+    [high, low]
 }

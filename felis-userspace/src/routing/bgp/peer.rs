@@ -6,6 +6,7 @@ use std::{
     io,
     net::SocketAddr,
     pin::Pin,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -17,11 +18,13 @@ use tokio::{
     task::JoinSet,
 };
 
-use super::{Action, Failure, LocalAddresses, NeighborStatus, Rib, Session, Side, network};
+use super::{
+    Action, Failure, LocalAddresses, NeighborStatus, Rib, Session, Side, network, path::Path,
+};
 use crate::{
     clock,
     config::{Neighbor, Router},
-    host::SharedNetwork,
+    host::{SharedNetwork, socket},
 };
 
 type Dial<'a> = Pin<Box<dyn Future<Output = io::Result<TcpStream>> + 'a>>;
@@ -32,7 +35,9 @@ pub type OnChange = Box<dyn Fn(&Neighbor, Option<&Failure>) + Send>;
 /// What all the sessions' tasks share.
 pub struct SpeakerState {
     pub router: Router,
-    pub rib: RefCell<Rib>,
+    pub rib: RefCell<Arc<Rib>>,
+    /// Hears that a session has written something.
+    pub progress: Notify,
     pub network: SharedNetwork,
     pub on_change: OnChange,
     pub stopping: Cell<bool>,
@@ -51,7 +56,7 @@ pub struct Peer {
     pub session: RefCell<Session>,
     pub status: watch::Sender<NeighborStatus>,
     pub accepted: Cell<Option<TcpStream>>,
-    pub addresses_changed: Cell<bool>,
+    pub network_changed: Cell<bool>,
     pub wake: Notify,
 }
 
@@ -61,7 +66,14 @@ pub struct Driver<'a> {
     streams: [Option<TcpStream>; 2],
     dial: Option<Dial<'a>>,
     farewells: JoinSet<()>,
+    path: Path,
+    /// When the path came back, while the router has yet to acknowledge anything since.
+    resumed_at: Option<Instant>,
 }
+
+/// How long a router may take to do that, which allows for one lost ARP request.
+const PROOF_PATIENCE: Duration = Duration::from_millis(1500);
+const PROOF_POLL: Duration = Duration::from_millis(20);
 
 impl<'a> Driver<'a> {
     /// Returns when the session has been stopped and has said so.
@@ -72,6 +84,8 @@ impl<'a> Driver<'a> {
             streams: [None, None],
             dial: None,
             farewells: JoinSet::new(),
+            path: Path::default(),
+            resumed_at: None,
         };
         loop {
             let wants_to_write = driver.step();
@@ -79,7 +93,14 @@ impl<'a> Driver<'a> {
                 driver.farewells.join_all().await;
                 return;
             }
-            let deadline = peer.session.borrow().poll_timeout();
+            let next_look = driver.resumed_at.map(|_| Instant::now() + PROOF_POLL);
+            let deadline = peer
+                .session
+                .borrow()
+                .poll_timeout()
+                .into_iter()
+                .chain(next_look)
+                .min();
             let [outgoing, incoming] = Side::BOTH.map(|side| {
                 ready(
                     driver.streams[side as usize].as_ref(),
@@ -102,63 +123,130 @@ impl<'a> Driver<'a> {
     /// write.
     fn step(&mut self) -> [bool; 2] {
         let now = Instant::now();
-        let rib = self.speaker.rib.borrow();
         self.act();
         if let Some(stream) = self.peer.accepted.take() {
             self.adopt(Side::Incoming, stream);
         }
 
-        let mut session = self.peer.session.borrow_mut();
-        let addresses_changed = self.peer.addresses_changed.take();
-        let open = || {
-            Side::BOTH
-                .into_iter()
-                .filter_map(|side| Some((side, self.streams[side as usize].as_ref()?)))
-        };
-
         // Reading comes before the timers: after a stall of ours, the neighbor's KEEPALIVE may be
         // waiting.
-        for (side, stream) in open() {
-            if addresses_changed && let Ok(local) = stream.local_addr() {
-                session.set_addresses(
-                    side,
-                    self.speaker.addresses(local, &self.peer.neighbor),
-                    &rib,
-                );
-            }
-            let mut buffer = [0; 16 << 10];
-            match stream.try_read(&mut buffer) {
-                Ok(0) => session.fail(side, Failure::Lost(None), now),
-                Ok(count) => session.receive(side, &buffer[..count], &rib, now),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                Err(error) => session.fail(side, Failure::Lost(Some(error.kind())), now),
-            }
+        self.read(now);
+        self.await_proof(now);
+        if self.peer.network_changed.take() {
+            self.follow_network(now);
         }
+        self.peer.session.borrow_mut().handle_timeout(now);
+        let wants_to_write = Side::BOTH.map(|side| self.write(side, now));
 
-        session.handle_timeout(now);
-        let mut wants_to_write = [false; 2];
-        for (side, stream) in open() {
-            let bytes = session.transmit(side, &rib, now);
-            let written = if bytes.is_empty() {
-                Ok(0)
-            } else {
-                stream.try_write(bytes)
-            };
-            match written {
-                Ok(count) => session.written(side, count),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                Err(error) => session.fail(side, Failure::Lost(Some(error.kind())), now),
-            }
-            wants_to_write[side as usize] = !session.transmit(side, &rib, now).is_empty();
-        }
-
-        let status = session.status();
-        drop(session);
+        let status = self.peer.session.borrow().status();
         self.peer
             .status
             .send_if_modified(|known| std::mem::replace(known, status.clone()) != status);
+        self.speaker.progress.notify_one();
         self.act();
         wants_to_write
+    }
+
+    fn open_streams(&self) -> impl Iterator<Item = (Side, &TcpStream)> {
+        Side::BOTH
+            .into_iter()
+            .filter_map(|side| Some((side, self.streams[side as usize].as_ref()?)))
+    }
+
+    fn established_stream(&self) -> Option<(Side, &TcpStream)> {
+        let side = self.peer.session.borrow().established_side()?;
+        Some((side, self.streams[side as usize].as_ref()?))
+    }
+
+    fn read(&self, now: Instant) {
+        let mut session = self.peer.session.borrow_mut();
+        for (side, stream) in self.open_streams() {
+            let mut buffer = [0; 16 << 10];
+            match stream.try_read(&mut buffer) {
+                Ok(0) => session.fail(side, Failure::Lost(None), now),
+                Ok(count) => session.receive(side, &buffer[..count], now),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => session.fail(side, Failure::Lost(Some(error.kind())), now),
+            }
+        }
+    }
+
+    /// Returns whether there is more to write.
+    fn write(&self, side: Side, now: Instant) -> bool {
+        let Some(stream) = &self.streams[side as usize] else {
+            return false;
+        };
+        let rib = self.speaker.rib.borrow();
+        let mut session = self.peer.session.borrow_mut();
+        let bytes = session.transmit(side, &rib, now);
+        if !bytes.is_empty() {
+            match stream.try_write(bytes) {
+                Ok(count) => session.written(side, count, now),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => session.fail(side, Failure::Lost(Some(error.kind())), now),
+            }
+        }
+        session.has_more(side, &rib)
+    }
+
+    fn follow_network(&mut self, now: Instant) {
+        let neighbor = &self.peer.neighbor;
+        let established = self.established_stream();
+        let local = established.and_then(|(_, stream)| stream.local_addr().ok());
+        let path = self
+            .speaker
+            .network
+            .read(|network| Path::to(neighbor, local.map(|local| local.ip()), network));
+        let side = established.map(|(side, _)| side);
+
+        let mut session = self.peer.session.borrow_mut();
+        for (side, stream) in self.open_streams() {
+            if let Ok(local) = stream.local_addr() {
+                session.set_addresses(side, self.speaker.addresses(local, neighbor));
+            }
+        }
+        if path == self.path {
+            return;
+        }
+
+        self.resumed_at = None;
+        match (path.obstacle.clone(), side) {
+            (Some(obstacle), Some(side)) if path.has_other_source => {
+                session.resume(now);
+                session.fail(side, obstacle, now);
+            }
+            (Some(obstacle), _) => session.obstruct(obstacle, now),
+            (None, _) => {
+                // Its SYN may be in a long backoff.
+                self.dial = None;
+                session.resume(now);
+                self.resumed_at = side.map(|_| now);
+            }
+        }
+        self.path = path;
+    }
+
+    /// A router that has dropped the session usually says so with a reset, but that may be
+    /// filtered.
+    fn await_proof(&mut self, now: Instant) {
+        let Some(resumed_at) = self.resumed_at.take() else {
+            return;
+        };
+        let Some((side, stream)) = self.established_stream() else {
+            return;
+        };
+
+        let waited = now - resumed_at;
+        let mut session = self.peer.session.borrow_mut();
+        if socket::time_since_last_ack(&SockRef::from(stream))
+            .is_ok_and(|silence| silence <= waited + PROOF_POLL)
+        {
+            session.confirm(now);
+        } else if waited >= PROOF_PATIENCE {
+            session.fail(side, Failure::Lost(Some(io::ErrorKind::TimedOut)), now);
+        } else {
+            self.resumed_at = Some(resumed_at);
+        }
     }
 
     fn act(&mut self) {
@@ -203,10 +291,12 @@ impl<'a> Driver<'a> {
     }
 
     fn unreachable(&self, error: &io::Error) {
-        let on_link = self
-            .speaker
-            .network
-            .read(|network| network.is_on_link(self.peer.neighbor.address.ip));
+        let address = &self.peer.neighbor.address;
+        let on_link = address.interface.is_some()
+            || self
+                .speaker
+                .network
+                .read(|network| network.is_on_link(address.ip));
         self.peer.session.borrow_mut().dial_failed(
             Failure::Unreachable {
                 cause: error.kind(),

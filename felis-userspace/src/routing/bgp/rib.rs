@@ -1,202 +1,194 @@
-//! What is wanted, what one neighbor has been told, and the difference.
+//! The routes that are wanted.
+//!
+//! A [`Rib`] is a fixed number of pages, and a change makes a new version of one page. A session
+//! remembers which version of each it has sent. So sessions that have been told the same share
+//! their memory, and the [`Delta`] between two versions is worked out once for all of them.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
+    collections::HashMap,
+    net::IpAddr,
+    sync::{Arc, Mutex},
 };
 
 use ipnet::IpNet;
 
-use super::{
-    Family, PerFamily,
-    update::{self, Dialect, NextHop},
-};
-use crate::config::{Attributes, Name, Route};
+use super::{Family, update};
+use crate::{config::Route, sync::lock};
 
-/// The routes that the engine wants announced.
-#[derive(Default)]
+/// At the limit on prefixes, a page has about as many routes as there are pages.
+const PAGES: usize = 256;
+
+/// A clone is a snapshot, and costs the same however many routes there are.
+#[derive(Clone)]
 pub struct Rib {
-    routes: BTreeMap<IpNet, Arc<Route>>,
-    /// The engine or the probes are stuck, so no route is wanted.
-    pub lease_expired: bool,
+    pub(super) pages: Vec<Arc<Page>>,
+    /// It grows with every change.
+    pub version: u64,
+    /// The version that last took a route away.
+    pub last_withdrawal: u64,
+}
+
+impl Default for Rib {
+    fn default() -> Self {
+        let empty = Arc::<Page>::default();
+        Self {
+            pages: vec![empty; PAGES],
+            version: 0,
+            last_withdrawal: 0,
+        }
+    }
 }
 
 impl Rib {
-    pub fn set(&mut self, prefix: IpNet, route: Option<Arc<Route>>) {
-        match route {
-            Some(route) => self.routes.insert(prefix, route),
-            None => self.routes.remove(&prefix),
-        };
-    }
+    /// Gives each prefix that route or, with `None`, none.
+    pub fn apply(&mut self, changes: impl IntoIterator<Item = (IpNet, Option<Arc<Route>>)>) {
+        self.version += 1;
+        for (prefix, route) in changes {
+            let slot = &mut self.pages[page_number(prefix)];
+            if slot.version != self.version {
+                *slot = Arc::new(slot.successor(self.version));
+            }
+            let page = Arc::get_mut(slot).expect("nobody has seen this version yet");
 
-    pub fn prefixes(&self) -> impl Iterator<Item = IpNet> {
-        self.routes.keys().copied()
-    }
-
-    fn wanted(&self, prefix: &IpNet, neighbor: &str) -> Option<&Arc<Attributes>> {
-        let route = self
-            .routes
-            .get(prefix)
-            .filter(|route| !self.lease_expired && route.is_for(neighbor));
-        route.map(|route| &route.attributes)
+            match (
+                page.routes
+                    .binary_search_by_key(&prefix, |(prefix, _)| *prefix),
+                route,
+            ) {
+                (Ok(at), Some(route)) => page.routes[at].1 = route,
+                (Err(at), Some(route)) => page.routes.insert(at, (prefix, route)),
+                (Ok(at), None) => {
+                    page.routes.remove(at);
+                    page.last_withdrawal = self.version;
+                    self.last_withdrawal = self.version;
+                }
+                (Err(_), None) => {}
+            }
+        }
     }
 }
 
-/// One session's Adj-RIB-Out. It holds sets of prefixes that differ rather than a queue of changes,
-/// so a slow neighbor costs bounded memory, and a change that is undone before it is sent is never
-/// sent.
-pub struct AdjRibOut {
-    neighbor: Name,
-    dialect: Dialect,
-    /// `None` for a family that cannot be sent.
-    next_hops: PerFamily<Option<NextHop>>,
-    /// `None` for a route that the neighbor has, and must be sent again whatever its attributes.
-    sent: HashMap<IpNet, Option<Arc<Attributes>>>,
-    to_withdraw: BTreeSet<IpNet>,
-    to_announce: BTreeSet<IpNet>,
-    owes_end_of_rib: PerFamily<bool>,
-    owes_refresh: PerFamily<bool>,
+/// Multiplying by the golden ratio spreads any regular set of addresses evenly.
+fn page_number(prefix: IpNet) -> usize {
+    const GOLDEN: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835;
+    let bits = match prefix.addr() {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits(),
+    };
+    let number = bits.unbounded_shr((prefix.max_prefix_len() - prefix.prefix_len()).into());
+    let mixed = (number ^ number >> 64).wrapping_mul(GOLDEN);
+    mixed.to_be_bytes()[0].into()
 }
 
-impl AdjRibOut {
-    /// How many prefixes to turn into bytes at a time. It bounds both the work done in one go, and
-    /// what a withdrawal can be stuck behind.
-    const BATCH: usize = 2048;
+/// It never changes once its version has been seen.
+#[derive(Default)]
+pub(super) struct Page {
+    pub version: u64,
+    pub last_withdrawal: u64,
+    /// In order of prefix.
+    routes: Vec<(IpNet, Arc<Route>)>,
+    /// The last few that were asked for, the latest last.
+    deltas: Mutex<Vec<Arc<Delta>>>,
+}
 
-    pub fn new(neighbor: Name, dialect: Dialect, families: PerFamily<bool>) -> Self {
+/// What differs between two versions of a page, whichever the neighbor.
+pub(super) struct Delta {
+    from_version: u64,
+    pub changes: Vec<Change>,
+}
+
+/// Prefixes that go from one route to another.
+pub(super) struct Change {
+    pub family: Family,
+    pub old: Option<Arc<Route>>,
+    pub new: Option<Arc<Route>>,
+    pub count: usize,
+    /// The prefixes, as an UPDATE carries them.
+    pub nlri: Vec<u8>,
+}
+
+impl Page {
+    const DELTAS_KEPT: usize = 3;
+
+    fn successor(&self, version: u64) -> Self {
+        let mut routes = Vec::with_capacity(self.routes.len() + 1);
+        routes.extend_from_slice(&self.routes);
         Self {
-            neighbor,
-            dialect,
-            next_hops: PerFamily::default(),
-            sent: HashMap::new(),
-            to_withdraw: BTreeSet::new(),
-            to_announce: BTreeSet::new(),
-            owes_end_of_rib: families,
-            owes_refresh: PerFamily::default(),
+            version,
+            last_withdrawal: self.last_withdrawal,
+            routes,
+            deltas: Mutex::default(),
         }
     }
 
-    pub fn count(&self) -> usize {
-        self.sent.len()
+    /// All its routes, as changes from nothing.
+    pub fn whole(&self) -> Arc<Delta> {
+        self.since(&Self::default())
     }
 
-    pub fn set_next_hops(&mut self, next_hops: PerFamily<Option<NextHop>>, rib: &Rib) {
-        let before = std::mem::replace(&mut self.next_hops, next_hops);
-        for family in Family::BOTH {
-            if before[family] != next_hops[family] {
-                self.resend(family, rib);
-            }
-        }
-    }
-
-    /// A route refresh (RFC 2918). It is only noted, so that a flood of requests costs no more than
-    /// one.
-    pub fn ask_again(&mut self, family: Family) {
-        self.owes_refresh[family] = true;
-    }
-
-    fn resend(&mut self, family: Family, rib: &Rib) {
-        for (prefix, sent) in &mut self.sent {
-            if Family::of(prefix) == family {
-                *sent = None;
-            }
-        }
-        for prefix in rib.prefixes().filter(|prefix| Family::of(prefix) == family) {
-            self.reconsider(prefix, rib);
-        }
-    }
-
-    pub fn reconsider(&mut self, prefix: IpNet, rib: &Rib) {
-        let wanted = rib
-            .wanted(&prefix, &self.neighbor)
-            .filter(|_| self.next_hops[Family::of(&prefix)].is_some());
-        self.to_withdraw.remove(&prefix);
-        self.to_announce.remove(&prefix);
-        match (wanted, self.sent.get(&prefix)) {
-            (None, None) => {}
-            (None, Some(_)) => {
-                self.to_withdraw.insert(prefix);
-            }
-            (Some(wanted), Some(Some(sent))) if wanted == sent => {}
-            (Some(_), _) => {
-                self.to_announce.insert(prefix);
-            }
-        }
-    }
-
-    /// Writes the next batch of differences, withdrawals first.
-    pub fn write(&mut self, rib: &Rib, out: &mut Vec<u8>) {
-        if !self.to_withdraw.is_empty() {
-            return self.write_withdrawals(out);
-        }
-        if self.to_announce.is_empty() {
-            for family in std::mem::take(&mut self.owes_refresh).selected() {
-                self.resend(family, rib);
-            }
-        }
-        self.write_announcements(rib, out);
-        if self.to_announce.is_empty() {
-            for family in std::mem::take(&mut self.owes_end_of_rib).selected() {
-                update::end_of_rib(family, out);
-            }
-        }
-    }
-
-    fn write_withdrawals(&mut self, out: &mut Vec<u8>) {
-        let batch = Self::take_batch(&mut self.to_withdraw);
-        for prefix in &batch {
-            self.sent.remove(prefix);
-        }
-        for prefixes in batch.chunk_by(|a, b| Family::of(a) == Family::of(b)) {
-            let family = Family::of(&prefixes[0]);
-            let multiprotocol = matches!(self.next_hops[family], Some(NextHop::Ipv6 { .. }));
-            update::withdraw(family, multiprotocol, prefixes, out);
-        }
-    }
-
-    fn write_announcements(&mut self, rib: &Rib, out: &mut Vec<u8>) {
-        /// Prefixes that can share UPDATEs.
-        struct Group<'a> {
-            family: Family,
-            attributes: &'a Attributes,
-            prefixes: Vec<IpNet>,
-        }
-
-        let mut groups = Vec::new();
-        let mut positions = HashMap::new();
-        for prefix in Self::take_batch(&mut self.to_announce) {
-            let Some(attributes) = rib.wanted(&prefix, &self.neighbor) else {
-                continue;
-            };
-            let family = Family::of(&prefix);
-            let position = *positions.entry((family, attributes)).or_insert_with(|| {
-                groups.push(Group {
-                    family,
-                    attributes,
-                    prefixes: Vec::new(),
-                });
-                groups.len() - 1
-            });
-            groups[position].prefixes.push(prefix);
-            self.sent.insert(prefix, Some(attributes.clone()));
-        }
-
-        for Group {
-            family,
-            attributes,
-            prefixes,
-        } in groups
+    pub fn since(&self, old: &Self) -> Arc<Delta> {
+        let mut deltas = lock(&self.deltas);
+        if let Some(known) = deltas
+            .iter()
+            .find(|delta| delta.from_version == old.version)
         {
-            if let Some(next_hop) = self.next_hops[family] {
-                self.dialect
-                    .announce(family, next_hop, attributes, &prefixes, out);
-            }
+            return known.clone();
         }
-    }
 
-    fn take_batch(set: &mut BTreeSet<IpNet>) -> Vec<IpNet> {
-        std::iter::from_fn(|| set.pop_first())
-            .take(Self::BATCH)
-            .collect()
+        let delta = Arc::new(Delta::between(old, self));
+        // The empty page is of every number, so the version alone does not say which is meant.
+        if self.version > 0 {
+            if deltas.len() == Self::DELTAS_KEPT {
+                deltas.remove(0);
+            }
+            deltas.push(delta.clone());
+        }
+        delta
+    }
+}
+
+impl Delta {
+    fn between(old: &Page, new: &Page) -> Self {
+        let mut changes = Vec::new();
+        let mut positions = HashMap::new();
+        let mut note = |prefix: &IpNet, old: Option<&Arc<Route>>, new: Option<&Arc<Route>>| {
+            // Equal routes are nearly always one allocation, and each session compares the rest.
+            let family = Family::of(prefix);
+            let key = (family, old.map(Arc::as_ptr), new.map(Arc::as_ptr));
+            if key.1 == key.2 {
+                return;
+            }
+
+            let position = *positions.entry(key).or_insert_with(|| {
+                changes.push(Change {
+                    family,
+                    old: old.cloned(),
+                    new: new.cloned(),
+                    count: 0,
+                    nlri: Vec::new(),
+                });
+                changes.len() - 1
+            });
+            changes[position].count += 1;
+            update::encode_prefix(prefix, &mut changes[position].nlri);
+        };
+
+        let mut olds = old.routes.iter().peekable();
+        for (prefix, route) in &new.routes {
+            while let Some((gone, was)) = olds.next_if(|(earlier, _)| earlier < prefix) {
+                note(gone, Some(was), None);
+            }
+            let was = olds.next_if(|(same, _)| same == prefix);
+            note(prefix, was.map(|(_, was)| was), Some(route));
+        }
+        for (gone, was) in olds {
+            note(gone, Some(was), None);
+        }
+
+        changes.shrink_to_fit();
+        Self {
+            from_version: old.version,
+            changes,
+        }
     }
 }

@@ -6,8 +6,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ipnet::IpNet;
-
 use super::{
     Code, Failure, LocalAddresses, NeighborStatus, Notification, PerFamily, Rib, SessionState,
     connection::{Connection, Milestone},
@@ -101,11 +99,18 @@ pub struct Session {
     since: Instant,
     flaps: u64,
     last_failure: Option<Failure>,
+    /// What stands in the way at this end. A session that was up is kept meanwhile, since the
+    /// router may keep it too, but it counts as down and sends nothing.
+    obstacle: Option<Failure>,
+    /// The obstacle has gone, and the router has yet to show that it has kept the session.
+    is_in_doubt: bool,
 }
 
 impl Session {
     /// A session that has lasted this long has its refusals forgiven.
     const STABLE: Duration = Duration::from_secs(30);
+    /// A router that takes no byte for this long is not reading.
+    pub const STALL: Duration = Duration::from_millis(250);
 
     pub fn new(router: &Router, bgp: &Bgp, neighbor: Neighbor, seed: u64, now: Instant) -> Self {
         let capabilities = Capabilities {
@@ -137,6 +142,8 @@ impl Session {
             since: now,
             flaps: 0,
             last_failure: None,
+            obstacle: None,
+            is_in_doubt: false,
         }
     }
 
@@ -172,11 +179,11 @@ impl Session {
         self.note(failure, false, now);
     }
 
-    pub fn receive(&mut self, side: Side, bytes: &[u8], rib: &Rib, now: Instant) {
+    pub fn receive(&mut self, side: Side, bytes: &[u8], now: Instant) {
         let Some(connection) = &mut self.connections[side as usize] else {
             return;
         };
-        let (progress, failure) = connection.receive(bytes, &self.neighbor, rib, now);
+        let (progress, failure) = connection.receive(bytes, &self.neighbor, now);
         let send_hold = connection.send_hold();
         for step in progress {
             match step {
@@ -184,6 +191,7 @@ impl Session {
                 Milestone::Established if self.connections[side as usize].is_some() => {
                     self.discard(side.other(), Some(&Code::COLLISION.into()));
                     self.up = true;
+                    self.obstacle = None;
                     self.since = now;
                     self.misses.reset();
                     self.actions.push_back(Action::Up { side, send_hold });
@@ -191,9 +199,77 @@ impl Session {
                 Milestone::Established => {}
             }
         }
-        if let Some(failure) = failure {
-            self.fail(side, failure, now);
+        match failure {
+            Some(failure) => self.fail(side, failure, now),
+            None => self.confirm(now),
         }
+    }
+
+    /// The link is down, or our address is gone.
+    pub fn obstruct(&mut self, obstacle: Failure, now: Instant) {
+        if self.is_established() {
+            self.since = now;
+            self.actions.push_back(Action::Down(obstacle.clone()));
+        } else if self.obstacle.as_ref() != Some(&obstacle) {
+            self.actions.push_back(Action::Failed(obstacle.clone()));
+        }
+        self.is_in_doubt = false;
+        self.last_failure = Some(obstacle.clone());
+        self.obstacle = Some(obstacle);
+    }
+
+    /// The way is clear again, or has flapped. A KEEPALIVE brings a reset from a router that has
+    /// dropped the session; otherwise the driver answers with `confirm` or `fail`.
+    pub fn resume(&mut self, now: Instant) {
+        self.is_in_doubt |= self.obstacle.take().is_some() && self.up;
+        self.misses.reset();
+        self.retry_at = now;
+        self.dialing = false;
+        if self.up {
+            for connection in self.connections.iter_mut().flatten() {
+                connection.send_keepalive();
+            }
+        }
+    }
+
+    /// The router has been heard from, so a session that was in doubt stands.
+    pub fn confirm(&mut self, now: Instant) {
+        if self.up
+            && !self.is_established()
+            && let Some((side, connection)) = self.winner()
+        {
+            let send_hold = connection.send_hold();
+            self.obstacle = None;
+            self.is_in_doubt = false;
+            self.since = now;
+            self.actions.push_back(Action::Up { side, send_hold });
+        }
+    }
+
+    fn is_established(&self) -> bool {
+        self.up && self.obstacle.is_none() && !self.is_in_doubt
+    }
+
+    /// The connection that carries the session.
+    fn winner(&self) -> Option<(Side, &Connection)> {
+        let mut all = Side::BOTH
+            .into_iter()
+            .filter_map(|side| Some((side, self.connections[side as usize].as_ref()?)));
+        all.find(|(_, connection)| connection.state() == SessionState::Established)
+    }
+
+    pub fn established_side(&self) -> Option<Side> {
+        self.winner().map(|(side, _)| side)
+    }
+
+    /// Up to which version it has written every withdrawal. `None` if it is not to be waited for,
+    /// because it is down or the router has stopped reading.
+    pub fn withdrawals_written(&self, now: Instant) -> Option<u64> {
+        let (_, connection) = self.winner().filter(|_| self.is_established())?;
+        let has_stalled = connection
+            .stalled_since()
+            .is_some_and(|since| now >= since + Self::STALL);
+        (!has_stalled).then_some(connection.progress().withdrawals)
     }
 
     /// The connection opened by the higher identifier survives (RFC 4271, section 6.8; RFC 6286,
@@ -219,6 +295,7 @@ impl Session {
         self.dislikes_capabilities =
             failure == Failure::Received(Code::UNSUPPORTED_PARAMETER.into());
         let was_up = std::mem::take(&mut self.up);
+        self.is_in_doubt = false;
         self.note(failure, was_up, now);
     }
 
@@ -246,6 +323,9 @@ impl Session {
             self.since = now;
             self.flaps += 1;
             self.actions.push_back(Action::Down(failure.clone()));
+        } else if self.obstacle.is_some() {
+            // That is the cause, and it has been told.
+            return;
         } else if self.up || self.connections.iter().any(Option::is_some) {
             // The other connection is the one that matters.
             return;
@@ -282,29 +362,34 @@ impl Session {
         }
     }
 
-    /// What `rib` wants for `prefix` may have changed.
-    pub fn reconsider(&mut self, prefix: IpNet, rib: &Rib) {
-        for connection in self.connections.iter_mut().flatten() {
-            connection.reconsider(prefix, rib);
-        }
-    }
-
-    pub fn set_addresses(&mut self, side: Side, addresses: LocalAddresses, rib: &Rib) {
+    pub fn set_addresses(&mut self, side: Side, addresses: LocalAddresses) {
         if let Some(connection) = &mut self.connections[side as usize] {
-            connection.set_addresses(addresses, rib);
+            connection.set_addresses(addresses);
         }
     }
 
     /// The bytes that wait to be written. `written` says how many were.
     pub fn transmit(&mut self, side: Side, rib: &Rib, now: Instant) -> &[u8] {
-        self.connections[side as usize]
+        let may_send = self.may_send();
+        let connection = self.connections[side as usize]
             .as_mut()
-            .map_or(&[], |connection| connection.transmit(rib, now))
+            .filter(|_| may_send);
+        connection.map_or(&[], |connection| connection.transmit(rib, now))
     }
 
-    pub fn written(&mut self, side: Side, count: usize) {
+    pub fn has_more(&self, side: Side, rib: &Rib) -> bool {
+        let connection = self.connections[side as usize].as_ref();
+        self.may_send() && connection.is_some_and(|connection| connection.has_more(rib))
+    }
+
+    /// Bytes sent into an outage would put TCP into a backoff that outlasts it.
+    fn may_send(&self) -> bool {
+        !self.up || self.obstacle.is_none()
+    }
+
+    pub fn written(&mut self, side: Side, count: usize, now: Instant) {
         if let Some(connection) = &mut self.connections[side as usize] {
-            connection.written(count);
+            connection.written(count, now);
         }
     }
 
@@ -346,25 +431,28 @@ impl Session {
         } else {
             SessionState::Active
         };
-        let established = self
+        let winner = self
+            .winner()
+            .filter(|_| self.is_established())
+            .map(|(_, connection)| connection);
+        let established = winner.and_then(Connection::established);
+        let is_suspended = self.up && winner.is_none();
+        let furthest = self
             .connections
             .iter()
             .flatten()
-            .find_map(Connection::established);
+            .map(Connection::state)
+            .max();
+        let last_failure = self.obstacle.as_ref().or(self.last_failure.as_ref());
         NeighborStatus {
-            state: self
-                .connections
-                .iter()
-                .flatten()
-                .map(Connection::state)
-                .max()
-                .unwrap_or(waiting),
+            state: furthest.filter(|_| !is_suspended).unwrap_or(waiting),
             since: self.since,
             flaps: self.flaps,
             routes: established.map_or(0, |(_, routes)| routes),
+            written_version: winner.and_then(|connection| connection.progress().everything),
             negotiated: established.map(|(negotiated, _)| negotiated),
-            last_failure: self.last_failure.clone(),
-            hint: hint(self.last_failure.as_ref(), &self.neighbor).filter(|_| !self.up),
+            last_failure: last_failure.cloned(),
+            hint: hint(last_failure, &self.neighbor, self.flaps > 0).filter(|_| !self.up),
         }
     }
 }

@@ -3,31 +3,27 @@
 use std::{
     cell::{Cell, RefCell},
     collections::BTreeMap,
+    net::IpAddr,
     rc::Rc,
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use ipnet::IpNet;
 use tokio::{
     net::TcpListener,
     sync::{Notify, watch},
-    task::{JoinSet, spawn_local, yield_now},
+    task::{JoinSet, spawn_local},
 };
 
 use super::{
-    NeighborStatus, Rib, Session,
+    NeighborStatus, Routes, Session,
     peer::{Driver, OnChange, Peer, SpeakerState},
 };
 use crate::{
     clock::Heartbeat,
-    config::{Bgp, Name, Neighbor, Route, Router},
+    config::{Bgp, Name, Neighbor, Router},
     host::SharedNetwork,
-    sync::Mailbox,
 };
-
-/// The wanted route of each prefix that has changed.
-pub type Routes = Mailbox<IpNet, Option<Arc<Route>>>;
 
 pub struct Speaker {
     peers: BTreeMap<Name, Peer>,
@@ -50,7 +46,7 @@ impl Speaker {
                 status: watch::Sender::new(session.status()),
                 session: RefCell::new(session),
                 accepted: Cell::new(None),
-                addresses_changed: Cell::new(false),
+                network_changed: Cell::new(true),
                 wake: Notify::new(),
             };
             peers.insert(neighbor.name.clone(), peer);
@@ -59,6 +55,7 @@ impl Speaker {
         let state = SpeakerState {
             router,
             rib: RefCell::default(),
+            progress: Notify::new(),
             network,
             on_change,
             stopping: Cell::new(false),
@@ -70,6 +67,12 @@ impl Speaker {
         self.peers
             .values()
             .map(|peer| (&peer.neighbor, peer.status.subscribe()))
+    }
+
+    /// The address at this end, while the session is up.
+    pub fn local_address(&self, neighbor: &str) -> Option<IpAddr> {
+        let negotiated = self.peers.get(neighbor)?.status.borrow().negotiated?;
+        Some(negotiated.local_address)
     }
 
     /// BFD has lost the path to this neighbor.
@@ -103,9 +106,9 @@ impl Speaker {
 
         tokio::select! {
             biased;
-            () = self.follow(routes) => {}
-            () = self.hold_lease(lessors) => {}
-            () = self.follow_addresses() => {}
+            () = self.follow_routes(routes, lessors) => {}
+            () = self.report_withdrawals(routes) => {}
+            () = self.follow_network() => {}
             _ = stop => {}
         }
 
@@ -117,83 +120,58 @@ impl Speaker {
         sessions.join_all().await;
     }
 
-    async fn follow(&self, routes: &Routes) {
+    async fn follow_routes(&self, routes: &Routes, lessors: &[&Heartbeat]) {
+        let mut wanted = routes.wanted();
+        let mut lease = Lease::new(lessors);
         loop {
-            routes.posted().await;
-            let apply = |rib: &mut Rib, (prefix, route)| {
-                rib.set(prefix, route);
-                prefix
+            let rib = if lease.has_expired {
+                Arc::default()
+            } else {
+                wanted.borrow_and_update().clone()
             };
-            self.revise(routes.take().into_iter(), apply).await;
-        }
-    }
-
-    /// Applies changes a slice at a time, so that BFD's timers are served in between.
-    async fn revise<T>(
-        &self,
-        mut changes: impl ExactSizeIterator<Item = T>,
-        apply: impl Fn(&mut Rib, T) -> IpNet,
-    ) {
-        let slice = (4096 / self.peers.len()).max(1);
-        loop {
-            for change in changes.by_ref().take(slice) {
-                let mut rib = self.state.rib.borrow_mut();
-                let prefix = apply(&mut rib, change);
-                for peer in self.peers.values() {
-                    peer.session.borrow_mut().reconsider(prefix, &rib);
-                }
-            }
+            self.state.rib.replace(rib);
             for peer in self.peers.values() {
                 peer.wake.notify_one();
             }
-            if changes.len() == 0 {
-                return;
+
+            tokio::select! {
+                Ok(()) = wanted.changed() => {}
+                () = lease.changed() => {}
             }
-            yield_now().await;
         }
     }
 
-    /// Counts our own ticks without a beat rather than the time, so that a pause of the whole
-    /// process is not taken for a stuck engine.
-    async fn hold_lease(&self, lessors: &[&Heartbeat]) {
-        let oldest_beat = || lessors.iter().map(|heartbeat| heartbeat.last_beat()).min();
-        let mut ticker = Heartbeat::ticker();
-        let mut last_seen = oldest_beat();
-        let mut silent_ticks = 0_u32;
+    /// Tells the engine how far the withdrawals have got, so that the filter can close behind them.
+    async fn report_withdrawals(&self, routes: &Routes) {
         loop {
-            ticker.tick().await;
-            let seen = oldest_beat();
-            silent_ticks = if seen == last_seen {
-                silent_ticks.saturating_add(1)
-            } else {
-                0
-            };
-            last_seen = seen;
+            let latest = self.state.rib.borrow().last_withdrawal;
+            if routes.withdrawals_written() < latest {
+                let now = Instant::now();
+                let each = self
+                    .peers
+                    .values()
+                    .filter_map(|peer| peer.session.borrow().withdrawals_written(now));
+                routes.note_withdrawals_written(each.fold(latest, u64::min));
+            }
 
-            let expired = Heartbeat::INTERVAL * silent_ticks >= Heartbeat::PATIENCE;
-            if self.state.rib.borrow().lease_expired == expired {
-                continue;
+            let is_waiting = routes.withdrawals_written() < latest;
+            tokio::select! {
+                () = self.state.progress.notified() => {}
+                () = tokio::time::sleep(Session::STALL / 5), if is_waiting => {}
             }
-            self.state.rib.borrow_mut().lease_expired = expired;
-            if expired {
-                tracing::error!("the engine or the probes are stuck: withdrawing every route");
-            } else {
-                tracing::warn!("the engine and the probes run again: announcing their routes");
-            }
-            let prefixes: Vec<_> = self.state.rib.borrow().prefixes().collect();
-            self.revise(prefixes.into_iter(), |_, prefix| prefix).await;
         }
     }
 
-    /// A next hop may appear long after its session, as an IPv6 address does at boot.
-    async fn follow_addresses(&self) {
+    /// Links go down and come up, and a next hop may appear long after its session, as an IPv6
+    /// address does at boot.
+    async fn follow_network(&self) {
         let mut changes = self.state.network.changes();
         while changes.changed().await.is_ok() {
             for peer in self.peers.values() {
-                peer.addresses_changed.set(true);
+                peer.network_changed.set(true);
                 peer.wake.notify_one();
             }
-            tokio::time::sleep(Heartbeat::INTERVAL).await;
+            tokio::time::sleep(Duration::from_millis(100)).await;
         }
     }
 
@@ -216,6 +194,55 @@ impl Speaker {
                 tracing::debug!(%remote, "closed a BGP connection from an address that is no \
                                           neighbor's");
             }
+        }
+    }
+}
+
+/// The routes stand for as long as all the lessors beat.
+struct Lease<'a> {
+    lessors: &'a [&'a Heartbeat],
+    ticker: tokio::time::Interval,
+    oldest_beat: Option<Instant>,
+    /// Our own ticks rather than the time, so that a pause of the whole process is not taken for a
+    /// stuck engine.
+    silent_ticks: u32,
+    has_expired: bool,
+}
+
+impl<'a> Lease<'a> {
+    fn new(lessors: &'a [&'a Heartbeat]) -> Self {
+        Self {
+            lessors,
+            ticker: Heartbeat::ticker(),
+            oldest_beat: None,
+            silent_ticks: 0,
+            has_expired: false,
+        }
+    }
+
+    /// Returns when it expires, or is renewed after that.
+    async fn changed(&mut self) {
+        let had_expired = self.has_expired;
+        while self.has_expired == had_expired {
+            self.ticker.tick().await;
+            let oldest_beat = self
+                .lessors
+                .iter()
+                .filter_map(|heartbeat| heartbeat.last_beat())
+                .min();
+            self.silent_ticks = if oldest_beat == self.oldest_beat {
+                self.silent_ticks.saturating_add(1)
+            } else {
+                0
+            };
+            self.oldest_beat = oldest_beat;
+            self.has_expired = Heartbeat::INTERVAL * self.silent_ticks >= Heartbeat::PATIENCE;
+        }
+
+        if self.has_expired {
+            tracing::error!("the engine or the probes are stuck: withdrawing every route");
+        } else {
+            tracing::warn!("the engine and the probes run again: announcing their routes");
         }
     }
 }

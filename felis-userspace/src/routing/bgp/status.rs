@@ -41,6 +41,8 @@ pub struct NeighborStatus {
     pub since: Instant,
     pub flaps: u64,
     pub routes: usize,
+    /// The last version of the wanted routes that it has been sent in full.
+    pub written_version: Option<u64>,
     pub negotiated: Option<Negotiated>,
     pub last_failure: Option<Failure>,
     pub hint: Option<&'static str>,

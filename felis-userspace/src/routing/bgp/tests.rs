@@ -46,7 +46,7 @@ impl Bench {
     fn hear(&mut self, side: Side, write: impl FnOnce(&mut Vec<u8>)) {
         let mut bytes = Vec::new();
         write(&mut bytes);
-        self.session.receive(side, &bytes, &self.rib, self.now);
+        self.session.receive(side, &bytes, self.now);
     }
 
     fn open(&mut self, side: Side, id: u8, hold_seconds: u16) {
@@ -72,7 +72,7 @@ impl Bench {
             .session
             .transmit(Side::Outgoing, &self.rib, self.now)
             .to_vec();
-        self.session.written(Side::Outgoing, bytes.len());
+        self.session.written(Side::Outgoing, bytes.len(), self.now);
         let mut rest = &bytes[..];
         std::iter::from_fn(|| packet::decode(&mut rest).unwrap()).collect()
     }
@@ -199,8 +199,7 @@ fn a_stalled_neighbor_piles_nothing_up_and_meets_the_send_hold_timer() {
             .cycle()
             .take(1000)
         {
-            bench.rib.set(vip.prefixes[0], route);
-            bench.session.reconsider(vip.prefixes[0], &bench.rib);
+            bench.rib.apply([(vip.prefixes[0], route)]);
             most = most.max(
                 bench
                     .session

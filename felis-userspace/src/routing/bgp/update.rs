@@ -1,16 +1,14 @@
-//! Building UPDATEs.
+//! Building UPDATEs. Prefixes come already encoded, since all neighbors share that work.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use netgauze_bgp_pkt::{
-    BgpMessage, community,
-    nlri::{Ipv4UnicastAddress, Ipv6UnicastAddress},
+    community,
     path_attribute::{
-        self as wire, As2PathSegment, As4Path, As4PathSegment, AsPath, AsPathSegmentType, MpReach,
-        MpUnreach, Origin, PathAttribute, PathAttributeValue as Value,
+        self as wire, As2PathSegment, As4Path, As4PathSegment, AsPath, AsPathSegmentType, Origin,
+        PathAttribute, PathAttributeValue as Value,
     },
-    update::BgpUpdateMessage,
 };
 use netgauze_parse_utils::WritablePdu;
 
@@ -36,32 +34,44 @@ pub struct Dialect {
 }
 
 impl Dialect {
-    /// Announces `prefixes`, all of `family`, in as few messages as will hold them.
+    /// Announces prefixes of one family, in as few messages as will hold them.
     pub fn announce(
         self,
         family: Family,
         next_hop: NextHop,
         with: &Attributes,
-        prefixes: &[IpNet],
+        nlri: &[u8],
         out: &mut Vec<u8>,
     ) {
-        let shared = self.attributes(with);
-        pack(prefixes, out, |prefixes| {
-            // In order of type (RFC 4271, section 5), but with MP_REACH_NLRI first (RFC 7606,
-            // section 5.1).
-            let mut attributes = shared.clone();
-            match next_hop {
-                NextHop::Ipv4(address) => {
-                    attributes.insert(2, attribute(Value::NextHop(wire::NextHop::new(address))));
-                    BgpUpdateMessage::new([], attributes, ipv4(prefixes))
-                }
-                NextHop::Ipv6 { global, link_local } => {
-                    let reach = multiprotocol_reach(family, global, link_local, prefixes);
-                    attributes.insert(0, attribute(Value::MpReach(reach)));
-                    BgpUpdateMessage::new([], attributes, [])
+        // In order of type (RFC 4271, section 5), but with MP_REACH_NLRI first (RFC 7606, section
+        // 5.1).
+        let mut attributes = self.attributes(with);
+        match next_hop {
+            NextHop::Ipv4(address) => {
+                attributes.insert(2, attribute(Value::NextHop(wire::NextHop::new(address))));
+                let attributes = encode(&attributes);
+                for nlri in pack(nlri, attributes.len()) {
+                    packet::encode_update(&[], &[&attributes], nlri, out);
                 }
             }
-        });
+            NextHop::Ipv6 { global, link_local } => {
+                let attributes = encode(&attributes);
+                let hops: Vec<u8> = [global]
+                    .into_iter()
+                    .chain(link_local)
+                    .flat_map(|hop| hop.octets())
+                    .collect();
+                let before_nlri = [&[hops.len().to_le_bytes()[0]], &hops[..], &[0]].concat();
+                for nlri in pack(
+                    nlri,
+                    MULTIPROTOCOL_HEAD + before_nlri.len() + attributes.len(),
+                ) {
+                    let head =
+                        multiprotocol_head(MP_REACH_NLRI, family, before_nlri.len() + nlri.len());
+                    packet::encode_update(&[], &[&head, &before_nlri, nlri, &attributes], &[], out);
+                }
+            }
+        }
     }
 
     fn attributes(self, attributes: &Attributes) -> Vec<PathAttribute> {
@@ -126,99 +136,86 @@ impl Dialect {
     }
 }
 
-fn multiprotocol_reach(
-    family: Family,
-    global: Ipv6Addr,
-    link_local: Option<Ipv6Addr>,
-    prefixes: &[IpNet],
-) -> MpReach {
-    match family {
-        Family::Ipv4 => MpReach::Ipv4Unicast {
-            next_hop: IpAddr::V6(global),
-            next_hop_local: link_local,
-            nlri: ipv4(prefixes),
-        },
-        Family::Ipv6 => MpReach::Ipv6Unicast {
-            next_hop_global: global,
-            next_hop_local: link_local,
-            nlri: ipv6(prefixes),
-        },
+const MP_REACH_NLRI: u8 = 14;
+const MP_UNREACH_NLRI: u8 = 15;
+const MULTIPROTOCOL_HEAD: usize = 7;
+
+/// The start of either attribute, as far as the family (RFC 4760, sections 3 and 4).
+fn multiprotocol_head(kind: u8, family: Family, rest: usize) -> [u8; MULTIPROTOCOL_HEAD] {
+    const OPTIONAL_AND_LONG: u8 = 0x90;
+    const UNICAST: u8 = 1;
+    let [.., high, low] = (3 + rest).to_be_bytes();
+    let afi = if family == Family::Ipv4 { 1 } else { 2 };
+    [OPTIONAL_AND_LONG, kind, high, low, 0, afi, UNICAST]
+}
+
+/// RFC 4271, section 4.3.
+pub fn encode_prefix(prefix: &IpNet, out: &mut Vec<u8>) {
+    let bytes = usize::from(prefix.prefix_len().div_ceil(8));
+    out.push(prefix.prefix_len());
+    match prefix.addr() {
+        IpAddr::V4(address) => out.extend(&address.octets()[..bytes]),
+        IpAddr::V6(address) => out.extend(&address.octets()[..bytes]),
     }
 }
 
-/// Withdraws `prefixes`, all of `family`, the way that they were announced.
-pub fn withdraw(family: Family, multiprotocol: bool, prefixes: &[IpNet], out: &mut Vec<u8>) {
-    pack(prefixes, out, |prefixes| {
-        withdrawal(family, multiprotocol, prefixes)
-    });
+/// Withdraws prefixes of one family, the way that they were announced.
+pub fn withdraw(family: Family, multiprotocol: bool, nlri: &[u8], out: &mut Vec<u8>) {
+    for nlri in pack(nlri, MULTIPROTOCOL_HEAD) {
+        withdrawal(family, multiprotocol, nlri, out);
+    }
 }
 
 /// A withdrawal of nothing marks the end of the first batch of routes (RFC 4724, section 2).
 pub fn end_of_rib(family: Family, out: &mut Vec<u8>) {
-    packet::encode(&BgpMessage::Update(withdrawal(family, false, &[])), out);
+    withdrawal(family, false, &[], out);
 }
 
-fn withdrawal(family: Family, multiprotocol: bool, prefixes: &[IpNet]) -> BgpUpdateMessage {
-    let unreach = match family {
-        Family::Ipv4 if !multiprotocol => return BgpUpdateMessage::new(ipv4(prefixes), [], []),
-        Family::Ipv4 => MpUnreach::Ipv4Unicast {
-            nlri: ipv4(prefixes),
-        },
-        Family::Ipv6 => MpUnreach::Ipv6Unicast {
-            nlri: ipv6(prefixes),
-        },
-    };
-    BgpUpdateMessage::new([], [attribute(Value::MpUnreach(unreach))], [])
-}
-
-fn pack(mut prefixes: &[IpNet], out: &mut Vec<u8>, build: impl Fn(&[IpNet]) -> BgpUpdateMessage) {
-    let room = packet::MAX_LENGTH.saturating_sub(packet::HEADER_LENGTH + build(&[]).len());
-    while !prefixes.is_empty() {
-        let sizes = prefixes.iter().scan(0, |used, prefix| {
-            *used += 1 + usize::from(prefix.prefix_len().div_ceil(8));
-            Some(*used)
-        });
-        // The configuration has made sure that there is room for one.
-        let (fitting, rest) =
-            prefixes.split_at(sizes.take_while(|used| *used <= room).count().max(1));
-        packet::encode(&BgpMessage::Update(build(fitting)), out);
-        prefixes = rest;
+fn withdrawal(family: Family, multiprotocol: bool, nlri: &[u8], out: &mut Vec<u8>) {
+    if family == Family::Ipv4 && !multiprotocol {
+        packet::encode_update(nlri, &[], &[], out);
+    } else {
+        let head = multiprotocol_head(MP_UNREACH_NLRI, family, nlri.len());
+        packet::encode_update(&[], &[&head, nlri], &[], out);
     }
 }
 
+/// Cuts prefixes into runs that each fit a message beside that many bytes of attributes. The
+/// configuration has made sure that there is room for one.
+fn pack(mut nlri: &[u8], attributes: usize) -> impl Iterator<Item = &[u8]> {
+    let room = packet::MAX_LENGTH.saturating_sub(packet::HEADER_LENGTH + 4 + attributes);
+    let size = |length: u8| 1 + usize::from(length.div_ceil(8));
+    std::iter::from_fn(move || {
+        let mut end = size(*nlri.first()?);
+        while let Some(length) = nlri.get(end)
+            && end + size(*length) <= room
+        {
+            end += size(*length);
+        }
+        nlri.split_off(..end)
+    })
+}
+
 fn attribute(value: Value) -> PathAttribute {
-    let is_only_for_the_neighbor = matches!(
-        value,
-        Value::MpReach(_) | Value::MpUnreach(_) | Value::MultiExitDiscriminator(_)
-    );
-    let optional = is_only_for_the_neighbor
+    let is_med = matches!(value, Value::MultiExitDiscriminator(_));
+    let optional = is_med
         || matches!(
             value,
             Value::Communities(_) | Value::LargeCommunities(_) | Value::As4Path(_)
         );
-    let transitive = !is_only_for_the_neighbor;
     let is_long = match &value {
-        Value::MpReach(_) | Value::MpUnreach(_) => true,
         Value::Communities(list) => list.communities().len() * 4 > 255,
         Value::LargeCommunities(list) => list.communities().len() * 12 > 255,
         _ => false,
     };
-    PathAttribute::from(optional, transitive, false, is_long, value)
+    PathAttribute::from(optional, !is_med, false, is_long, value)
         .expect("these are each attribute's own flags")
 }
 
-fn ipv4(prefixes: &[IpNet]) -> Box<[Ipv4UnicastAddress]> {
-    let nets = prefixes.iter().filter_map(|prefix| match prefix {
-        IpNet::V4(net) => (*net).try_into().ok(),
-        IpNet::V6(_) => None,
-    });
-    nets.map(Ipv4UnicastAddress::new_no_path_id).collect()
-}
-
-fn ipv6(prefixes: &[IpNet]) -> Box<[Ipv6UnicastAddress]> {
-    let nets = prefixes.iter().filter_map(|prefix| match prefix {
-        IpNet::V6(net) => (*net).try_into().ok(),
-        IpNet::V4(_) => None,
-    });
-    nets.map(|net| Ipv6UnicastAddress::new(None, net)).collect()
+fn encode(attributes: &[PathAttribute]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for attribute in attributes {
+        attribute.write(&mut bytes).expect("memory takes any write");
+    }
+    bytes
 }

@@ -1,0 +1,159 @@
+//! `felis drain --wait`. A reboot may follow, so it succeeds only on what it has seen.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    io::Write,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail, ensure};
+use ipnet::IpNet;
+
+use super::{arguments, client::Client, table::printable};
+use crate::{
+    config::Name,
+    status::view::{TrafficSample, VipTraffic},
+    text::{count, quantity, some_of},
+};
+
+/// One quiet second could be a lull.
+const QUIET_SECONDS: u32 = 2;
+
+pub fn run(client: &Client, options: &arguments::Drain, out: &mut impl Write) -> Result<()> {
+    let deadline = Instant::now() + options.timeout;
+    let mut watch = Watch::default();
+    watch
+        .names
+        .extend(options.vips.iter().map(|name| Name::from(&**name)));
+    watch.is_whole_node = options.vips.is_empty();
+
+    let mut before = watch.read(client)?;
+    let mut quiet = 0;
+    while quiet < QUIET_SECONDS {
+        std::thread::sleep(Duration::from_secs(1));
+        let now = watch.read(client)?;
+        let rate = now.rate_since(&before);
+        before = now;
+
+        if let Some(rate) = rate {
+            writeln!(out, "  {} packets/s", quantity(rate))?;
+        }
+        let is_quiet = rate.is_some_and(|rate| rate <= options.threshold.into());
+        quiet = if is_quiet { quiet + 1 } else { 0 };
+        if let Some(rate) = rate.filter(|_| !is_quiet && Instant::now() >= deadline) {
+            let advice = if options.withdraw {
+                ""
+            } else {
+                "; if no other node announces it, only --withdraw will stop it"
+            };
+            let connections = watch.connections(client).unwrap_or_default();
+            bail!(
+                "{} packets/s still arrive after {:?}, and the drain stays{advice}; {connections}",
+                quantity(rate),
+                options.timeout
+            );
+        }
+    }
+
+    if before.packets == 0 {
+        writeln!(
+            out,
+            "felis has never seen a packet to what is drained: either none come, \
+             or they come in on an interface without the filter; see xdp.interfaces"
+        )?;
+    } else {
+        writeln!(out, "the traffic has stopped")?;
+    }
+    Ok(writeln!(out, "{}", watch.connections(client)?)?)
+}
+
+/// What is being waited for. It only grows, and goes by prefix, so that a reload cannot hide any of
+/// it.
+#[derive(Default)]
+struct Watch {
+    is_whole_node: bool,
+    names: HashSet<Name>,
+    prefixes: BTreeSet<IpNet>,
+}
+
+impl Watch {
+    fn covers(&self, vip: &VipTraffic) -> bool {
+        self.is_whole_node && vip.drained != Some(false)
+            || self.names.contains(&vip.name)
+            || vip
+                .prefixes
+                .iter()
+                .any(|prefix| self.prefixes.contains(prefix))
+    }
+
+    fn read(&mut self, client: &Client) -> Result<PacketCount> {
+        let sample: TrafficSample = client.get("/api/v1/traffic")?;
+        let blind_spot = sample
+            .blind_spot
+            .as_deref()
+            .unwrap_or("the filter is not attached");
+        ensure!(
+            sample.counting,
+            "cannot wait for the traffic, because {}; the drain stays",
+            printable(blind_spot)
+        );
+
+        let vips: Vec<_> = sample.vips.iter().filter(|vip| self.covers(vip)).collect();
+        if let Some(vip) = vips.iter().find(|vip| vip.drained == Some(false)) {
+            bail!("{} is no longer drained", printable(&vip.name));
+        }
+
+        let names: HashSet<_> = vips.iter().map(|vip| vip.name.clone()).collect();
+        let prefixes: BTreeSet<_> = vips.iter().flat_map(|vip| vip.prefixes.clone()).collect();
+        // An older daemon gives no prefixes.
+        let lost = if self.prefixes.is_empty() {
+            some_of(self.names.difference(&names))
+        } else {
+            some_of(self.prefixes.difference(&prefixes).map(IpNet::to_string))
+        };
+        ensure!(
+            lost.is_empty(),
+            "cannot wait for the traffic, because a reload has taken {} away; the drain stays",
+            printable(&lost)
+        );
+        self.names = names;
+        self.prefixes = prefixes;
+
+        // Dropped packets count too: while they come, a router still sends traffic here.
+        let packets = vips
+            .iter()
+            .map(|vip| vip.traffic.passed_packets + vip.traffic.dropped_packets);
+        Ok(PacketCount {
+            uptime_seconds: sample.uptime_seconds,
+            packets: packets.sum(),
+        })
+    }
+
+    fn connections(&self, client: &Client) -> Result<String> {
+        let sample: TrafficSample = client.get("/api/v1/traffic?connections=true")?;
+        let open: Option<u64> = sample
+            .vips
+            .iter()
+            .filter(|vip| self.covers(vip))
+            .map(|vip| vip.connections)
+            .sum();
+        Ok(match open.and_then(|open| usize::try_from(open).ok()) {
+            Some(open) => format!("{} still open", count(open, "TCP connection")),
+            None => "the daemon cannot count its TCP connections".into(),
+        })
+    }
+}
+
+struct PacketCount {
+    uptime_seconds: f64,
+    packets: u64,
+}
+
+impl PacketCount {
+    /// `None` if the counters went back, through a restart.
+    fn rate_since(&self, before: &Self) -> Option<f64> {
+        let packets = self.packets.checked_sub(before.packets)?;
+        let seconds = self.uptime_seconds - before.uptime_seconds;
+        (seconds > 0.0).then(|| packets as f64 / seconds)
+    }
+}

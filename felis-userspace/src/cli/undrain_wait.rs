@@ -1,0 +1,92 @@
+//! `felis undrain --wait`. The next node's drain may follow, so this one must be serving.
+
+use std::{
+    io::Write,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail};
+
+use super::{arguments, client::Client, table::printable};
+use crate::{
+    engine::{Health, VipState},
+    routing::bgp::SessionState,
+    status::view::{Status, Vip},
+    text::some_of,
+};
+
+pub fn run(client: &Client, options: &arguments::Undrain, out: &mut impl Write) -> Result<()> {
+    let deadline = Instant::now() + options.timeout;
+    let mut told = String::new();
+    loop {
+        let status: Status = client.get("/status")?;
+        let missing = printable(&some_of(missing(&status, &select(&status, &options.vips)?)));
+        if missing.is_empty() {
+            return Ok(writeln!(out, "the routes are out")?);
+        } else if Instant::now() >= deadline {
+            bail!(
+                "the routes are not out after {:?}: {missing}",
+                options.timeout
+            );
+        } else if missing != told {
+            writeln!(out, "  waiting: {missing}")?;
+            told = missing;
+        }
+        std::thread::sleep(Duration::from_millis(250));
+    }
+}
+
+/// The VIPs that were named or, with none, all that no lock holds by name.
+fn select<'a>(status: &'a Status, names: &[String]) -> Result<Vec<&'a Vip>> {
+    let mut vips = Vec::new();
+    if names.is_empty() {
+        vips.extend(
+            status
+                .vips
+                .iter()
+                .filter(|vip| !status.drains.vips.contains_key(&vip.name)),
+        );
+    }
+    for name in names {
+        let Some(vip) = status.vips.iter().find(|vip| *vip.name == **name) else {
+            bail!("there is no VIP named `{}` to wait for", printable(name));
+        };
+        vips.push(vip);
+    }
+
+    if let Some(vip) = vips.iter().find(|vip| vip.drain.is_some()) {
+        bail!(
+            "{} is still drained, so its route will not come",
+            printable(&vip.name)
+        );
+    }
+    Ok(vips)
+}
+
+fn missing(status: &Status, vips: &[&Vip]) -> Vec<String> {
+    let mut missing = Vec::new();
+    for vip in vips {
+        if vip.health_name != Health::Healthy || vip.state_name == VipState::Withdrawn {
+            missing.push(format!(
+                "{} is {} ({})",
+                vip.name,
+                vip.state_name.as_str(),
+                vip.reason
+            ));
+        } else if vip.neighbors == Some(0) {
+            missing.push(format!("no neighbor is sent {}", vip.name));
+        }
+    }
+    for peer in &status.peers {
+        let is_established = peer.session_state == SessionState::Established;
+        if peer.required && !is_established {
+            missing.push(format!("neighbor {} is not established", peer.name));
+        } else if is_established && peer.up_to_date == Some(false) {
+            missing.push(format!(
+                "neighbor {} has not taken all its routes",
+                peer.name
+            ));
+        }
+    }
+    missing
+}

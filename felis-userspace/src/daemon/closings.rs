@@ -1,0 +1,71 @@
+//! Prefixes whose filter is to close once their withdrawal has been written.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    time::Instant,
+};
+
+use ipnet::IpNet;
+
+use crate::clock::Heartbeat;
+
+#[derive(Default)]
+pub struct Closings {
+    /// In order of version.
+    queue: VecDeque<Closing>,
+    /// The version that each waits for. One that has been opened again is not here.
+    waiting: HashMap<IpNet, u64>,
+}
+
+struct Closing {
+    prefix: IpNet,
+    version: u64,
+    /// In case the routing thread is stuck.
+    deadline: Instant,
+}
+
+impl Closings {
+    pub fn defer(&mut self, prefix: IpNet, version: u64, now: Instant) {
+        self.waiting.insert(prefix, version);
+        self.queue.push_back(Closing {
+            prefix,
+            version,
+            deadline: now + Heartbeat::PATIENCE,
+        });
+    }
+
+    pub fn cancel(&mut self, prefix: IpNet) {
+        self.waiting.remove(&prefix);
+    }
+
+    /// The next to close, given the version up to which withdrawals have been written.
+    pub fn pop_due(&mut self, written: u64, now: Instant) -> Option<IpNet> {
+        while let Some(Closing {
+            prefix, version, ..
+        }) = self
+            .queue
+            .pop_front_if(|next| next.version <= written || next.deadline <= now)
+        {
+            if self.waiting.get(&prefix) == Some(&version) {
+                self.cancel(prefix);
+                return Some(prefix);
+            }
+        }
+        if self.queue.is_empty() {
+            *self = Self::default();
+        }
+        None
+    }
+}
+
+#[test]
+fn a_prefix_that_was_opened_meanwhile_waits_for_its_next_withdrawal() {
+    let prefix = "198.51.100.1/32".parse().unwrap();
+    let now = Instant::now();
+    let mut closings = Closings::default();
+    closings.defer(prefix, 1, now);
+    closings.cancel(prefix);
+    closings.defer(prefix, 3, now);
+    assert_eq!(closings.pop_due(2, now), None);
+    assert_eq!(closings.pop_due(2, now + Heartbeat::PATIENCE), Some(prefix));
+}

@@ -1,0 +1,97 @@
+//! Which links lead to one neighbor, over time. A route says so only for the moment: while an
+//! uplink is down, the default route of the management network seems to lead there too.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use crate::host::{Network, NextHop};
+
+/// How long a session must outlast the loss of all its usual links before another is believed.
+const DETOUR_PATIENCE: Duration = Duration::from_secs(10);
+
+/// A link that leads to the neighbor just now.
+pub struct Sighting {
+    pub name: String,
+    pub next_hop: NextHop,
+    /// Whether the neighbor is on the link itself.
+    pub is_direct: bool,
+}
+
+struct KnownLink {
+    next_hop: NextHop,
+    /// One that is settled stays when its route goes, so that a route that flaps does not take the
+    /// filter with it. Any other is only a stand-in.
+    is_settled: bool,
+}
+
+#[derive(Default)]
+pub struct NeighborLinks {
+    /// By name, so that a link that is deleted and made again is the same.
+    known: BTreeMap<String, KnownLink>,
+    /// Since when no settled link has led to the neighbor.
+    outage_since: Option<Instant>,
+}
+
+impl NeighborLinks {
+    pub fn links(&self) -> impl Iterator<Item = (&str, NextHop)> {
+        self.known
+            .iter()
+            .map(|(name, known)| (&**name, known.next_hop))
+    }
+
+    pub fn update(
+        &mut self,
+        sightings: &[Sighting],
+        is_established: bool,
+        network: &Network,
+        now: Instant,
+    ) {
+        self.follow_renames(network);
+
+        let is_settled = |name| self.known.get(name).is_some_and(|known| known.is_settled);
+        let has_outage = self.known.values().any(|known| known.is_settled)
+            && !sightings
+                .iter()
+                .any(|sighting| sighting.is_direct || is_settled(&sighting.name));
+        self.outage_since = has_outage.then(|| self.outage_since.unwrap_or(now));
+        if let Some(since) = self.outage_since
+            && !(is_established && now >= since + DETOUR_PATIENCE)
+        {
+            return;
+        }
+
+        for sighting in sightings {
+            let was_settled = self
+                .known
+                .get(&sighting.name)
+                .is_some_and(|known| known.is_settled);
+            let link = KnownLink {
+                next_hop: sighting.next_hop,
+                is_settled: was_settled || sighting.is_direct || is_established && !has_outage,
+            };
+            self.known.insert(sighting.name.clone(), link);
+        }
+
+        if !sightings.is_empty() {
+            self.known.retain(|name, known| {
+                let may_return = network
+                    .link(name)
+                    .is_some_and(|link| link.controller.is_none());
+                known.is_settled && may_return
+                    || sightings.iter().any(|sighting| sighting.name == *name)
+            });
+        }
+    }
+
+    fn follow_renames(&mut self, network: &Network) {
+        let known = std::mem::take(&mut self.known)
+            .into_iter()
+            .map(|(name, known)| {
+                let link = network.link_at(known.next_hop.link);
+                (link.map_or(name, |link| link.name.clone()), known)
+            });
+        self.known = known.collect();
+    }
+}

@@ -1,0 +1,175 @@
+//! The helper process that runs `exec` checks' commands, one at a time.
+//!
+//! It is a subreaper: whatever a command starts becomes the helper's child when its parent ends,
+//! even if it has left the process group. So the helper can find and kill all of it.
+
+use std::{
+    ffi::OsString,
+    fs,
+    io::{self, BufRead, BufReader, PipeReader, Write},
+    os::unix::{
+        net::UnixStream,
+        process::{CommandExt, ExitStatusExt},
+    },
+    process::{Child, Command, Stdio},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    process::{
+        Pid, PidfdFlags, Signal, WaitOptions, getpid, kill_process, kill_process_group, pidfd_open,
+        set_child_subreaper, wait,
+    },
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{config::limits, text::one_line};
+
+/// A line of JSON from the daemon.
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    pub program: OsString,
+    pub arguments: Vec<String>,
+    pub environment: Vec<(String, OsString)>,
+}
+
+/// A line of JSON in reply.
+#[derive(Serialize, Deserialize)]
+pub struct Reply {
+    pub ending: Ending,
+    pub last_line: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Ending {
+    Exited(i32),
+    Killed(i32),
+    TooMuchOutput,
+    /// The command could not be run, for this `errno`.
+    Error(i32),
+}
+
+pub(super) fn serve(mut daemon: &UnixStream) -> io::Result<()> {
+    set_child_subreaper(Some(getpid()))?;
+    for line in BufReader::new(daemon).lines() {
+        let request = serde_json::from_str(&line?)?;
+        let mut output = OutputTail::default();
+        let ending = run(request, daemon, &mut output);
+        kill_descendants();
+
+        let reply = Reply {
+            ending: ending
+                .unwrap_or_else(|error| Ending::Error(error.raw_os_error().unwrap_or(libc::EIO))),
+            last_line: output.last_line(),
+        };
+        daemon.write_all((serde_json::to_string(&reply)? + "\n").as_bytes())?;
+    }
+    Ok(())
+}
+
+fn run(request: Request, daemon: &UnixStream, output: &mut OutputTail) -> io::Result<Ending> {
+    let (reader, writer) = io::pipe()?;
+    rustix::io::ioctl_fionbio(&reader, true)?;
+    // In a group of its own, so that a script's `kill 0` spares the helper.
+    let mut command = Command::new(request.program)
+        .args(request.arguments)
+        .envs(request.environment)
+        .process_group(0)
+        .stdin(Stdio::null())
+        .stdout(writer.try_clone()?)
+        .stderr(writer.try_clone()?)
+        .spawn()?;
+
+    let ending = follow(&mut command, &reader, daemon, output);
+    kill_process_group(Pid::from_child(&command), Signal::KILL).ok();
+    ending
+}
+
+/// Reads the output until the command ends, and not until the pipe does: something that it has left
+/// running may hold that open.
+fn follow(
+    command: &mut Child,
+    pipe: &PipeReader,
+    daemon: &UnixStream,
+    output: &mut OutputTail,
+) -> io::Result<Ending> {
+    let exit = pidfd_open(Pid::from_child(command), PidfdFlags::empty())?;
+    loop {
+        let mut watched = [
+            PollFd::new(daemon, PollFlags::RDHUP),
+            PollFd::new(&exit, PollFlags::IN),
+            PollFd::new(pipe, PollFlags::IN),
+        ];
+        rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
+        // The daemon hangs up when the time is up, and when it dies.
+        if !watched[0].revents().is_empty() {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+
+        let status = command.try_wait()?;
+        if !output.read_from(pipe) {
+            return Ok(Ending::TooMuchOutput);
+        }
+        if let Some(status) = status {
+            let killed = || Ending::Killed(status.signal().unwrap_or_default());
+            return Ok(status.code().map_or_else(killed, Ending::Exited));
+        }
+    }
+}
+
+/// Kills a generation at a time, since each one's children then become ours.
+fn kill_descendants() {
+    while let Ok(reaped) = wait(WaitOptions::NOHANG) {
+        if reaped.is_some() {
+            continue;
+        }
+        let children = children_of(getpid());
+        for child in &children {
+            kill_process(*child, Signal::KILL).ok();
+        }
+        if children.is_empty() || wait(WaitOptions::empty()).is_err() {
+            return;
+        }
+    }
+}
+
+fn children_of(process: Pid) -> Vec<Pid> {
+    let id = process.as_raw_nonzero();
+    let list = fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
+    list.split_whitespace()
+        .filter_map(|child| Pid::from_raw(child.parse().ok()?))
+        .collect()
+}
+
+/// The end of what a command has printed.
+#[derive(Default)]
+struct OutputTail {
+    tail: Vec<u8>,
+    total: usize,
+}
+
+impl OutputTail {
+    const KEPT: usize = 4096;
+
+    /// Reads what is there. Returns whether the whole is still within the limit.
+    fn read_from(&mut self, pipe: &PipeReader) -> bool {
+        let mut chunk = [0; Self::KEPT];
+        while self.total <= limits::REPLY_BYTES
+            && let Ok(count @ 1..) = rustix::io::read(pipe, &mut chunk)
+        {
+            self.total += count;
+            self.tail
+                .drain(..self.tail.len().saturating_sub(Self::KEPT));
+            self.tail.extend(&chunk[..count]);
+        }
+        self.total <= limits::REPLY_BYTES
+    }
+
+    fn last_line(&self) -> Option<String> {
+        let text = String::from_utf8_lossy(&self.tail);
+        text.lines()
+            .map(str::trim)
+            .rfind(|line| !line.is_empty())
+            .map(one_line)
+    }
+}

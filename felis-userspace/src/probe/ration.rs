@@ -1,0 +1,83 @@
+//! When silence from another host can be believed.
+//!
+//! Linux sends each peer one ICMP error a second, after a burst of six. While that ration is spent,
+//! a closed port is as silent as an open one. So felis keeps track of what it has drawn from each
+//! host, and has the checks that were refused take turns, which leaves some for the others.
+
+use std::{
+    collections::HashMap,
+    net::IpAddr,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use crate::sync::lock;
+
+/// A second, and a little for the clocks and the way.
+pub const PERIOD: Duration = Duration::from_millis(1100);
+const BURST: u32 = 6;
+/// Refused checks use less than half of the ration between them.
+const TURN: Duration = Duration::from_millis(2500);
+
+pub struct Rations {
+    /// Until then, a process before this one may have spent any of them.
+    known_from: Instant,
+    by_host: Mutex<HashMap<IpAddr, Ration>>,
+}
+
+struct Ration {
+    /// When the last datagram that was refused was sent.
+    drawn_at: Instant,
+    spent_until: Instant,
+    last_turn: Instant,
+}
+
+impl Rations {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            known_from: now + PERIOD,
+            by_host: Mutex::default(),
+        }
+    }
+
+    /// Whether the host may have had no refusal left for a datagram that was sent then.
+    pub fn was_spent(&self, host: IpAddr, sent_at: Instant) -> bool {
+        let covers = |ration: &Ration| (ration.drawn_at..ration.spent_until).contains(&sent_at);
+        sent_at < self.known_from || lock(&self.by_host).get(&host).is_some_and(covers)
+    }
+
+    /// Notes that a datagram was refused. Returns when its check may send the next.
+    pub fn draw(&self, host: IpAddr, sent_at: Instant) -> Instant {
+        let mut by_host = lock(&self.by_host);
+        // For all that we know, the first refusal is the last of a burst.
+        let ration = by_host.entry(host).or_insert(Ration {
+            drawn_at: sent_at,
+            spent_until: sent_at,
+            last_turn: sent_at,
+        });
+
+        let when_full = sent_at.checked_sub(PERIOD * (BURST - 1)).unwrap_or(sent_at);
+        ration.spent_until = ration.spent_until.clamp(when_full, sent_at) + PERIOD;
+        ration.drawn_at = sent_at;
+        ration.last_turn = ration.last_turn.max(sent_at) + TURN;
+        ration.last_turn
+    }
+}
+
+#[test]
+fn a_ration_builds_up_again_while_refused_checks_take_turns() {
+    let start = Instant::now();
+    let at = |milliseconds| start + Duration::from_millis(milliseconds);
+    let host = IpAddr::from([192, 0, 2, 1]);
+    let rations = Rations::new(start);
+    assert!(rations.was_spent(host, at(1000)));
+    assert!(!rations.was_spent(host, at(1200)));
+
+    assert_eq!(rations.draw(host, at(2000)), at(4500));
+    assert_eq!(rations.draw(host, at(2001)), at(7000));
+    assert!(rations.was_spent(host, at(3000)));
+    assert!(!rations.was_spent([192, 0, 2, 9].into(), at(3000)));
+
+    rations.draw(host, at(7000));
+    assert!(!rations.was_spent(host, at(7001)));
+}

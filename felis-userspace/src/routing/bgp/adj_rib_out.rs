@@ -1,0 +1,267 @@
+//! What one neighbor has been told, and what to tell it next.
+
+use std::{collections::HashMap, mem, sync::Arc};
+
+use super::{
+    Family, PerFamily, Rib,
+    rib::{Change, Page},
+    update::{self, Dialect, NextHop},
+};
+use crate::config::{Attributes, Name, Route};
+
+/// How far a neighbor has been brought, in versions of the [`Rib`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Progress {
+    /// Every withdrawal up to this version.
+    pub withdrawals: u64,
+    /// Everything up to this one.
+    pub everything: Option<u64>,
+}
+
+/// It holds what was sent rather than a queue of changes, so a slow neighbor costs bounded memory,
+/// and a change that is undone before it is sent is never sent.
+pub struct AdjRibOut {
+    neighbor: Name,
+    dialect: Dialect,
+    /// `None` for a family that cannot be sent.
+    next_hops: PerFamily<Option<NextHop>>,
+    pages: Vec<SentPage>,
+    count: usize,
+    /// The numbers of the pages that are out of date, the most urgent last.
+    to_send: Vec<usize>,
+    /// The version that `to_send` was made for.
+    planned_for: Option<u64>,
+    owes_end_of_rib: PerFamily<bool>,
+    owes_refresh: PerFamily<bool>,
+}
+
+struct SentPage {
+    page: Arc<Page>,
+    /// The families whose routes were sent from it.
+    families: PerFamily<bool>,
+    /// Those that must be sent again, changed or not.
+    stale: PerFamily<bool>,
+    count: usize,
+}
+
+impl SentPage {
+    fn owes_withdrawal(&self, wanted: &Page) -> bool {
+        self.count > 0 && wanted.last_withdrawal > self.page.version
+    }
+}
+
+impl AdjRibOut {
+    pub fn new(neighbor: Name, dialect: Dialect, families: PerFamily<bool>) -> Self {
+        let pages = Rib::default().pages.into_iter().map(|page| SentPage {
+            page,
+            families: PerFamily::default(),
+            stale: PerFamily::default(),
+            count: 0,
+        });
+        Self {
+            neighbor,
+            dialect,
+            next_hops: PerFamily::default(),
+            pages: pages.collect(),
+            count: 0,
+            to_send: Vec::new(),
+            planned_for: None,
+            owes_end_of_rib: families,
+            owes_refresh: PerFamily::default(),
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub fn set_next_hops(&mut self, next_hops: PerFamily<Option<NextHop>>) {
+        let before = mem::replace(&mut self.next_hops, next_hops);
+        for family in Family::BOTH {
+            if before[family] != next_hops[family] {
+                self.resend(family);
+            }
+        }
+    }
+
+    /// A route refresh (RFC 2918). It is only noted, so that a flood of requests costs no more than
+    /// one.
+    pub fn ask_again(&mut self, family: Family) {
+        self.owes_refresh[family] = true;
+    }
+
+    fn resend(&mut self, family: Family) {
+        for sent in &mut self.pages {
+            sent.stale[family] = true;
+        }
+        self.planned_for = None;
+    }
+
+    /// Whether `write` has anything left to do for this version.
+    pub fn is_behind(&self, rib: &Rib) -> bool {
+        self.planned_for != Some(rib.version)
+            || !self.to_send.is_empty()
+            || self.owes_refresh != PerFamily::default()
+    }
+
+    /// Writes the next batch of differences, the most urgent first. Returns how far that brings the
+    /// neighbor.
+    pub fn write(&mut self, rib: &Rib, mut progress: Progress, out: &mut Vec<u8>) -> Progress {
+        if self.to_send.is_empty() {
+            for family in mem::take(&mut self.owes_refresh).selected() {
+                self.resend(family);
+            }
+        }
+        if self.planned_for != Some(rib.version) {
+            self.plan(rib);
+        }
+
+        let mut batch = Batch::default();
+        // Withdrawals go out by themselves, so that every other neighbor has them sooner.
+        let is_urgent = self.is_next_urgent(rib);
+        while !batch.is_full()
+            && self.is_next_urgent(rib) == is_urgent
+            && let Some(number) = self.to_send.pop()
+        {
+            self.send_page(number, rib, &mut batch);
+        }
+        // Or pages that keep changing could keep an old one waiting for ever.
+        if !is_urgent && !self.to_send.is_empty() {
+            let oldest = self.to_send.remove(0);
+            self.send_page(oldest, rib, &mut batch);
+        }
+        batch.encode(self.dialect, self.next_hops, out);
+
+        if !self.is_next_urgent(rib) {
+            progress.withdrawals = rib.last_withdrawal;
+        }
+        if self.to_send.is_empty() {
+            progress.everything = Some(rib.version);
+            for family in mem::take(&mut self.owes_end_of_rib).selected() {
+                update::end_of_rib(family, out);
+            }
+        }
+        progress
+    }
+
+    /// Withdrawals come first, and then the latest change: a VIP that fails overtakes a drain.
+    fn plan(&mut self, rib: &Rib) {
+        let is_out_of_date = |number: &usize| {
+            let sent = &self.pages[*number];
+            !Arc::ptr_eq(&sent.page, &rib.pages[*number]) || sent.stale != PerFamily::default()
+        };
+        self.to_send = (0..self.pages.len()).filter(is_out_of_date).collect();
+        self.to_send.sort_by_key(|number| {
+            let wanted = &rib.pages[*number];
+            (self.pages[*number].owes_withdrawal(wanted), wanted.version)
+        });
+        self.planned_for = Some(rib.version);
+    }
+
+    fn is_next_urgent(&self, rib: &Rib) -> bool {
+        self.to_send
+            .last()
+            .is_some_and(|number| self.pages[*number].owes_withdrawal(&rib.pages[*number]))
+    }
+
+    fn send_page(&mut self, number: usize, rib: &Rib, batch: &mut Batch) {
+        let wanted = &rib.pages[number];
+        let sent = &mut self.pages[number];
+        let can_send = PerFamily::from_fn(|family| self.next_hops[family].is_some());
+        let starts_afresh =
+            PerFamily::from_fn(|family| sent.stale[family] || !sent.families[family]);
+        let attributes = |route: &Option<Arc<Route>>| {
+            let route = route.as_ref().filter(|route| route.is_for(&self.neighbor));
+            route.map(|route| route.attributes.clone())
+        };
+        self.count -= sent.count;
+
+        if sent.count > 0 {
+            for change in &wanted.since(&sent.page).changes {
+                if !sent.families[change.family] || !can_send[change.family] {
+                    continue;
+                }
+                match (attributes(&change.old), attributes(&change.new)) {
+                    (Some(_), None) => batch.withdraw(change),
+                    (old, Some(new))
+                        if !starts_afresh[change.family] && old.as_ref() != Some(&new) =>
+                    {
+                        batch.announce(change, new);
+                    }
+                    _ => {}
+                }
+            }
+            for family in sent.families.selected().filter(|family| !can_send[*family]) {
+                for change in &sent.page.whole().changes {
+                    if change.family == family && attributes(&change.new).is_some() {
+                        batch.withdraw(change);
+                    }
+                }
+            }
+        }
+
+        let mut count = 0;
+        for change in wanted
+            .whole()
+            .changes
+            .iter()
+            .filter(|change| can_send[change.family])
+        {
+            let Some(attributes) = attributes(&change.new) else {
+                continue;
+            };
+            count += change.count;
+            if starts_afresh[change.family] || sent.count == 0 {
+                batch.announce(change, attributes);
+            }
+        }
+
+        self.count += count;
+        *sent = SentPage {
+            page: wanted.clone(),
+            families: can_send,
+            stale: PerFamily::default(),
+            count,
+        };
+    }
+}
+
+/// Prefixes on their way into UPDATEs.
+#[derive(Default)]
+struct Batch {
+    withdrawn: PerFamily<Vec<u8>>,
+    announced: HashMap<(Family, Arc<Attributes>), Vec<u8>>,
+    prefixes: usize,
+}
+
+impl Batch {
+    /// This bounds both the work done in one go, and what a withdrawal can be stuck behind.
+    fn is_full(&self) -> bool {
+        self.prefixes >= 2048 || self.announced.len() >= 64
+    }
+
+    fn withdraw(&mut self, change: &Change) {
+        self.withdrawn[change.family].extend(&change.nlri);
+        self.prefixes += change.count;
+    }
+
+    fn announce(&mut self, change: &Change, attributes: Arc<Attributes>) {
+        self.announced
+            .entry((change.family, attributes))
+            .or_default()
+            .extend(&change.nlri);
+        self.prefixes += change.count;
+    }
+
+    fn encode(self, dialect: Dialect, next_hops: PerFamily<Option<NextHop>>, out: &mut Vec<u8>) {
+        for family in Family::BOTH {
+            let multiprotocol = matches!(next_hops[family], Some(NextHop::Ipv6 { .. }));
+            update::withdraw(family, multiprotocol, &self.withdrawn[family], out);
+        }
+        for ((family, attributes), nlri) in self.announced {
+            if let Some(next_hop) = next_hops[family] {
+                dialect.announce(family, next_hop, &attributes, &nlri, out);
+            }
+        }
+    }
+}

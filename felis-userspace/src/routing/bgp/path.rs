@@ -1,0 +1,39 @@
+//! What the host's links and addresses say of the way to a neighbor.
+
+use std::net::IpAddr;
+
+use super::Failure;
+use crate::{config::Neighbor, host::Network};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Path {
+    pub obstacle: Option<Failure>,
+    /// Whether a new connection could start from another address than the one that is gone.
+    pub has_other_source: bool,
+    /// It differs after a flap, however short.
+    carrier_changes: u32,
+}
+
+impl Path {
+    /// `local` is the address of the session, if there is one.
+    pub fn to(neighbor: &Neighbor, local: Option<IpAddr>, network: &Network) -> Self {
+        let links = network.links_to(&neighbor.address);
+        let is_down = links.iter().all(|link| !link.is_up);
+        let missing = local
+            .or(neighbor.source)
+            .filter(|address| !network.is_local(*address));
+        let obstacle = match links.first() {
+            Some(link) if is_down => Some(Failure::LinkDown(link.name.clone())),
+            _ => missing.map(Failure::NoAddress),
+        };
+        Self {
+            has_other_source: matches!(obstacle, Some(Failure::NoAddress(_)))
+                && neighbor.source.is_none()
+                && (neighbor.multihop || !links.is_empty() && neighbor.address.interface.is_none()),
+            obstacle,
+            carrier_changes: links
+                .iter()
+                .fold(0, |sum, link| link.carrier_changes.wrapping_add(sum)),
+        }
+    }
+}

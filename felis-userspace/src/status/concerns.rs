@@ -1,0 +1,110 @@
+//! What is wrong with the node as a whole, in sentences.
+
+use super::store::StatusStore;
+use crate::{dataplane::InterfaceStatus, sync::lock, text};
+
+impl StatusStore {
+    /// Why the node is not ready.
+    pub fn not_ready(&self) -> Vec<String> {
+        let mut reasons = self.heartbeats.complaints();
+        if self.is_stopping() {
+            reasons.push("felis is stopping".into());
+        }
+
+        for InterfaceStatus {
+            name,
+            attached,
+            detail,
+            unfilterable,
+            ..
+        } in self.interfaces()
+        {
+            if !attached && !unfilterable {
+                reasons.push(format!(
+                    "the filter is not attached to {name}: {}",
+                    detail.unwrap_or_default()
+                ));
+            }
+        }
+        if let Some(fault) = &*lock(&self.table_fault) {
+            reasons.push(format!("the filter's table is out of date: {fault}"));
+        }
+
+        let unprobed = self.with_vips(|vips| {
+            let unprobed = vips
+                .values()
+                .filter(|vip| vip.runs.iter().any(|run| run.last.is_none()));
+            text::some_of(unprobed.map(|vip| &vip.name))
+        });
+        if !unprobed.is_empty() {
+            reasons.push(format!("no first check result for {unprobed}"));
+        }
+
+        for feed in self
+            .neighbors()
+            .filter(|feed| feed.neighbor.required && !feed.is_established())
+        {
+            let name = &feed.neighbor.name;
+            reasons.push(match &feed.bgp.borrow().last_failure {
+                Some(failure) => format!("neighbor {name} is not established: {failure}"),
+                None => format!("neighbor {name} is not established"),
+            });
+        }
+        reasons
+    }
+
+    /// What an operator should mend, although the node serves.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = self.host_warnings();
+        for feed in self.neighbors() {
+            if let Some(cause) = feed.bfd.as_ref().and_then(|bfd| bfd.borrow().complaint) {
+                let name = &feed.neighbor.name;
+                warnings.push(format!(
+                    "BGP with {name} is up and BFD is not, so a failure would go unnoticed: {cause}"
+                ));
+            }
+        }
+        warnings
+    }
+
+    /// Those of the warnings that nothing else logs.
+    pub fn host_warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for (key, address) in &self.feeds.own_addresses {
+            if !self.network.read(|network| network.is_local(*address)) {
+                warnings.push(format!(
+                    "this host does not have {address}, its {key}; felis waits for it"
+                ));
+            }
+        }
+
+        let interfaces = self.interfaces();
+        if self.feeds.interfaces.is_some() && interfaces.is_empty() {
+            warnings.push(
+                "no interface leads to a neighbor: running unfiltered until one does; \
+                 see xdp.interfaces"
+                    .into(),
+            );
+        }
+        for InterfaceStatus { name, .. } in interfaces.iter().filter(|link| link.unfilterable) {
+            warnings.push(format!(
+                "a neighbor is behind {name}, which has no Ethernet header: \
+                 traffic through it is unfiltered and uncounted"
+            ));
+        }
+        warnings
+    }
+
+    /// Why the counters may not see all that arrives.
+    pub fn blind_spot(&self) -> Option<String> {
+        let interfaces = self.interfaces();
+        if interfaces.is_empty() {
+            return Some("the filter is not attached".into());
+        }
+        // Nothing arrives on a link that is down. One that is missing may be there by another name.
+        let blind = interfaces
+            .iter()
+            .find(|link| !link.attached && (link.up || link.missing))?;
+        Some(format!("the filter is not attached to {}", blind.name))
+    }
+}

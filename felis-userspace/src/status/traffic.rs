@@ -1,0 +1,66 @@
+//! `/api/v1/traffic`, made from the store.
+
+use std::collections::HashMap;
+
+use ipnet::IpNet;
+use serde::Deserialize;
+
+use super::{store::StatusStore, view};
+use crate::host::socket_table::{self, ConnectionEnds};
+
+#[derive(Debug, Default, Deserialize)]
+pub struct Options {
+    /// Whether to count the TCP connections too, which takes long if there are millions.
+    #[serde(default)]
+    connections: bool,
+}
+
+pub fn sample(store: &StatusStore, options: &Options) -> view::TrafficSample {
+    let connections = options.connections.then(|| connections(store)).flatten();
+    let vips = store.vips();
+    let reading = store.traffic();
+    let uptime_seconds = store.started.elapsed().as_secs_f64();
+    let unreadable = || {
+        reading
+            .is_none()
+            .then(|| "the counters cannot be read".into())
+    };
+    let blind_spot = store.blind_spot().or_else(unreadable);
+
+    let reading = reading.unwrap_or_default();
+    let vips = vips.iter().map(|vip| {
+        let prefixes = &vip.latest().prefixes;
+        let count =
+            |all: &HashMap<_, _>| prefixes.iter().filter_map(|prefix| all.get(prefix)).sum();
+        view::VipTraffic {
+            name: vip.name.clone(),
+            prefixes: prefixes.to_vec(),
+            state_name: vip.state,
+            drained: Some(vip.drain.is_some()),
+            traffic: reading.total(prefixes.iter()).into(),
+            connections: connections.as_ref().map(count),
+        }
+    });
+    view::TrafficSample {
+        uptime_seconds,
+        counting: blind_spot.is_none(),
+        blind_spot,
+        vips: vips.collect(),
+    }
+}
+
+/// Those from other hosts, by prefix. `None` if the kernel does not tell.
+fn connections(store: &StatusStore) -> Option<HashMap<IpNet, u64>> {
+    let mut counts = HashMap::new();
+    let counted = socket_table::for_each_connection(|ConnectionEnds { local, remote }| {
+        let prefix = store.network.read(|network| {
+            network
+                .vip_of(local)
+                .filter(|_| remote != local && !network.is_local(remote))
+        });
+        if let Some(prefix) = prefix {
+            *counts.entry(prefix).or_default() += 1;
+        }
+    });
+    counted.ok().map(|()| counts)
+}
