@@ -57,6 +57,7 @@ struct RunningCheck {
     vip: Name,
     check: Arc<Check>,
     started: Instant,
+    turns: u32,
     evidence_at: Instant,
     /// Each with the moment at which it came.
     record: Vec<(usize, Evidence)>,
@@ -123,6 +124,7 @@ impl Oracle {
                 vip,
                 check,
                 started: now,
+                turns: 0,
                 evidence_at: now,
                 record: Vec::new(),
             },
@@ -137,6 +139,7 @@ impl Oracle {
         let Some(run) = self.running.get_mut(&id) else {
             return;
         };
+        run.turns += 1;
         let evidence = match outcome {
             Outcome::Pass => Evidence::Passed,
             Outcome::Fail | Outcome::NoAddress => Evidence::Failed,
@@ -381,7 +384,9 @@ impl ModelVip {
             .iter_mut()
             .filter(|run| new_checks.contains(&run.check))
         {
-            let patience = run.check.interval * 4 * run.check.rise.max(run.check.fall);
+            let turns = 4 * run.check.rise.max(run.check.fall);
+            let grace = Duration::from_secs(if run.turns < turns { 30 } else { 0 });
+            let patience = run.check.interval * turns + grace;
             if run.health().is_none() && now >= run.started + patience {
                 run.record.push((moment, Evidence::Overdue));
             }

@@ -12,6 +12,7 @@
 //! A step that does not work panics, with what it was waiting for.
 
 mod bird;
+mod crowd;
 mod felis;
 pub mod frame;
 mod frr;
@@ -31,6 +32,7 @@ use std::{
 
 pub use self::{
     bird::{Bird, Route},
+    crowd::Crowd,
     felis::{Felis, Finished},
     frr::Frr,
     host::{Host, Lab},

@@ -116,6 +116,16 @@ impl Process {
         Usage::of(self.id())
     }
 
+    /// How often its thread of this name has been given a processor.
+    pub fn turns(&self, name: &str) -> u64 {
+        let path = format!("/proc/{}/task/{}/schedstat", self.id(), self.thread(name));
+        let text = fs::read_to_string(path).expect("a thread that runs");
+        text.split_whitespace()
+            .nth(2)
+            .and_then(|turns| turns.parse().ok())
+            .expect("three numbers")
+    }
+
     /// Its own ID, and those of all its descendants.
     pub fn family(&self) -> Vec<u32> {
         let mut family = vec![self.id()];

@@ -1,7 +1,7 @@
 //! Real packets: UDP from one host, counted where they arrive.
 
 use std::{
-    net::{IpAddr, UdpSocket},
+    net::{IpAddr, SocketAddr, UdpSocket},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -9,6 +9,8 @@ use std::{
     thread::JoinHandle,
     time::Duration,
 };
+
+use socket2::{Domain, Socket, Type};
 
 use crate::Host;
 
@@ -57,6 +59,10 @@ pub struct Flow(Worker);
 impl Flow {
     /// `pause` is between packets; zero is a flood.
     pub fn start(from: &Host, to: &str, pause: Duration) -> Self {
+        Self::to_port(from, to, PORT, pause)
+    }
+
+    pub fn to_port(from: &Host, to: &str, port: u16, pause: Duration) -> Self {
         let sockets: Vec<_> = (0..64).map(|_| socket(from, to)).collect();
         let to: IpAddr = to.parse().expect("an address");
         let mut turn = 0;
@@ -64,10 +70,22 @@ impl Flow {
             std::thread::sleep(pause);
             turn += 1;
             sockets[turn % sockets.len()]
-                .send_to(&[0; 22], (to, PORT))
+                .send_to(&[0; 22], (to, port))
                 .is_ok()
                 .into()
         }))
+    }
+
+    /// A flood of attempts to connect, none of which is waited for.
+    pub fn of_syns(from: &Host, to: &str, port: u16) -> Self {
+        let to = SocketAddr::new(to.parse().expect("an address"), port);
+        let attempt = move || {
+            let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None)?;
+            socket.set_linger(Some(Duration::ZERO))?;
+            socket.connect(&to.into()).ok();
+            std::io::Result::Ok(())
+        };
+        from.enter(|| Self(Worker::start(move || attempt().is_ok().into())))
     }
 
     /// Sends this many datagrams of `size` bytes, and no more.

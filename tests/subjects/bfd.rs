@@ -6,14 +6,14 @@ use felis_lab::{Bird, Felis, Flow, Signal, Site, wait_eq, wait_until};
 
 use crate::{HEAD, assert_has, refusal, start};
 
-fn bfd(milliseconds: u32) -> String {
+pub fn bfd(milliseconds: u32) -> String {
     format!(
         "bfd = {{ enabled = true, desired_minimum_tx_interval = '{milliseconds}ms', \
          required_minimum_receive = {milliseconds}000 }}\n"
     )
 }
 
-fn router(site: &Site, neighbor: &str, milliseconds: u32) -> Bird {
+pub fn router(site: &Site, neighbor: &str, milliseconds: u32) -> Bird {
     let protocol = format!(
         "protocol bfd bfd1 {{ interface \"*\" {{ interval {milliseconds} ms; multiplier 3; }}; }}"
     );
@@ -24,7 +24,7 @@ fn router(site: &Site, neighbor: &str, milliseconds: u32) -> Bird {
     )
 }
 
-fn wait_until_up(felis: &Felis, bird: &Bird, detection: f64) {
+pub fn wait_until_up(felis: &Felis, bird: &Bird, detection: f64) {
     wait_eq(
         || {
             felis.http("GET /status?limit=0").json()["peers"][0]["bfd"]["detection_time_seconds"]
@@ -106,18 +106,20 @@ fn bfd_that_never_came_up_or_is_switched_off_or_is_spoofed_leaves_bgp_alone() {
         packet
     };
     let first = hear();
-    let say = |flags: u8, ttl| {
-        let minute = 60_000_000_u32.to_be_bytes();
-        socket.set_ttl(ttl).unwrap();
-        let packet = [
+    let minute = 60_000_000_u32.to_be_bytes();
+    let packet = |flags: u8| {
+        [
             &[0x20, flags, 3, 24, 0, 0, 0, 9],
             &first[4..8],
             &minute,
             &[0, 1, 0, 0],
             &[0; 4],
         ]
-        .concat();
-        socket.send_to(&packet, "192.0.2.2:3784").unwrap();
+        .concat()
+    };
+    let say = |flags, ttl| {
+        socket.set_ttl(ttl).unwrap();
+        socket.send_to(&packet(flags), "192.0.2.2:3784").unwrap();
     };
 
     let state = || felis.status()["peers"][0]["bfd"]["state"].clone();
@@ -133,7 +135,14 @@ fn bfd_that_never_came_up_or_is_switched_off_or_is_spoofed_leaves_bgp_alone() {
             >> 6,
         3
     );
-    say(0x00, 255);
+    // Its discriminator names the session, whichever address of the router's it comes from.
+    site.router.run("ip address add 192.0.2.9/24 dev eth0");
+    let other = site
+        .router
+        .enter(|| UdpSocket::bind("192.0.2.9:0"))
+        .unwrap();
+    other.set_ttl(255).unwrap();
+    other.send_to(&packet(0x00), "192.0.2.2:3784").unwrap();
     wait_eq(state, "down");
     assert_eq!(felis.metric("felis_bgp_session_flaps_total"), Some(0.0));
     assert_eq!(bird.changes("edge"), (1, 0));

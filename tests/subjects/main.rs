@@ -13,6 +13,7 @@ mod files;
 mod filter;
 mod interfaces;
 mod links;
+mod load;
 mod observing;
 mod page;
 mod placement;

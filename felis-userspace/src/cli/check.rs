@@ -147,13 +147,13 @@ async fn probe(config: &Config, probes: Vec<Probe>) -> Result<Vec<Report>> {
     network.set_vips(config.prefixes());
     let environment = &Environment::new(network, config, privileges::raise_limits());
     let reports = stream::iter(probes).map(|mut probe| async move {
-        let report = probe.run(environment).await;
+        let report = probe.run(environment, None).await;
         if report.outcome != Outcome::Unmade {
             return report;
         }
         // The daemon would try again too, and a `udp` check may need this long.
         tokio::time::sleep(2 * RATION_PERIOD).await;
-        probe.run(environment).await
+        probe.run(environment, None).await
     });
     Ok(reports.buffered(AT_ONCE).collect().await)
 }

@@ -1,4 +1,4 @@
-//! The probes' thread.
+//! The thread of the cheap probes.
 
 use std::sync::Arc;
 
@@ -15,12 +15,11 @@ pub fn spawn(runtime: Runtime, store: Arc<StatusStore>) -> Result<Worker> {
         threads::wake_promptly();
         runtime.block_on(async {
             tokio::select! {
-                () = store.heartbeats.probes.keep_beating() => {}
+                () = store.feeds.lanes.keep_beating(&store.heartbeats.probes) => {}
                 _ = stop => {}
             }
         });
-        // Dropping the probes kills their commands. It does not wait for one that is stuck in a
-        // file system.
+        // A probe may be stuck in a file system.
         runtime.shutdown_background();
         Ok(())
     })

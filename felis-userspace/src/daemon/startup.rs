@@ -30,7 +30,7 @@ use crate::{
     host::{
         self, AddressManager, Netlink, NetworkMonitor, SharedNetwork, privileges, systemd, threads,
     },
-    probe::{Environment, ProbeBuilder, ResultQueue, Scheduler},
+    probe::{Environment, Lanes, ProbeBuilder, ResultQueue, Scheduler},
     reconcile::{DrainLock, EngineHandle, EngineRequest, Reconciler, TableKeeper, Targets},
     routing::bgp::{self, Rib, Routes},
     source::FileSource,
@@ -101,7 +101,8 @@ async fn start(
         neighbors: routing.feeds(),
         interfaces: filter.as_ref().map(|filter| filter.interfaces.statuses()),
         meter: filter.as_ref().map(|filter| filter.meter.clone()),
-        probe_runtime: probe_runtime.handle().clone(),
+        lanes: Arc::new(Lanes::new(probe_runtime.handle().clone())),
+        pace: Arc::default(),
     };
     let store = Arc::new(StatusStore::new(
         config.router,
@@ -129,7 +130,8 @@ async fn start(
     let results = Arc::new(ResultQueue::new(waker(&handles.engine)));
     let environment = Environment::new(network, &config, descriptors);
     let scheduler = Scheduler::new(
-        handles.store.feeds.probe_runtime.clone(),
+        handles.store.feeds.lanes.clone(),
+        handles.store.feeds.pace.clone(),
         environment,
         results.clone(),
     )?;

@@ -11,11 +11,13 @@ pub async fn report(store: Arc<StatusStore>) {
     let mut ticker = Heartbeat::ticker();
     let mut last_line = String::new();
     let mut last_warnings = Vec::new();
+    let mut is_behind = false;
     loop {
         ticker.tick().await;
         if store.heartbeats.are_routes_maintained() {
             systemd::feed_watchdog();
         }
+        is_behind = follow_pace(&store, is_behind);
         let warnings = store.host_warnings();
         for warning in warnings
             .iter()
@@ -32,6 +34,23 @@ pub async fn report(store: Arc<StatusStore>) {
             last_line = line;
         }
     }
+}
+
+/// Returns whether the probes are behind. They count as such until they have wholly caught up.
+fn follow_pace(store: &StatusStore, was_behind: bool) -> bool {
+    let pace = &store.feeds.pace;
+    pace.sample();
+    let is_behind = pace.is_behind() || was_behind && pace.ratio() < 1.0;
+    if is_behind != was_behind {
+        let message = if is_behind {
+            "felis cannot keep up, and probes less often than asked"
+        } else {
+            "felis probes as often as asked again"
+        };
+        tracing::warn!("{message}");
+        store.events.record("pace", None, message.into());
+    }
+    is_behind
 }
 
 fn status_line(store: &StatusStore) -> String {

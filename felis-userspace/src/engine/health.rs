@@ -160,9 +160,14 @@ impl CheckRun {
         self.last = Some(report);
     }
 
-    /// When a check in shadow that is still unknown counts as unhealthy.
+    /// When a check in shadow that is still unknown counts as unhealthy. One that felis has been
+    /// too busy to give its turns gets longer.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        let patience = self.check.interval * 4 * self.check.rise.max(self.check.fall);
+        let turns = 4 * self.check.rise.max(self.check.fall);
+        let mut patience = self.check.interval * turns;
+        if self.totals.iter().sum::<u64>() < turns.into() {
+            patience += Self::EVIDENCE_LIFE;
+        }
         self.started
             .checked_add(patience)
             .filter(|_| self.streak.health == Health::Unknown)

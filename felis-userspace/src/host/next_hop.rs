@@ -44,10 +44,11 @@ impl Netlink {
         // That was the one path that the kernel chose. The route itself shows every path of
         // several.
         query.header.flags |= RouteFlags::FibMatch;
-        let mut next_hops = next_hops(&chosen, target);
-        if let Some(route) = self.route(query).await {
-            next_hops.extend(self::next_hops(&route, target));
-        }
+        let route = self.route(query).await;
+        let all = route
+            .map(|route| next_hops(&route, target))
+            .filter(|all| !all.is_empty());
+        let mut next_hops = all.unwrap_or_else(|| next_hops(&chosen, target));
         next_hops.sort();
         next_hops.dedup_by_key(|hop| hop.link);
 

@@ -8,6 +8,8 @@ pub type Detail = Cow<'static, str>;
 #[derive(Debug)]
 pub enum ProbeError {
     Failed(String),
+    /// A helper has found that the time is up.
+    TimedOut,
     /// The fault is this host's.
     Unmade(String),
     /// The probe was made, and shows nothing either way.

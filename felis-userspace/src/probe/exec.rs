@@ -4,6 +4,7 @@ use std::{
     io,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use rustix::fs::{Access, access};
@@ -12,7 +13,7 @@ use super::{
     cache::BuildCache,
     error::{Detail, ProbeError, failed},
     exec_helper::{Ending, Reply, Request},
-    prober::{Attempt, Built, Prober, Probing},
+    prober::{Attempt, Built, Prober, Probing, Weight},
 };
 use crate::config::{self, Unbuildable};
 
@@ -52,15 +53,12 @@ fn search_path() -> std::ffi::OsString {
 
 impl Prober for Exec {
     fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
-        Box::pin(async {
-            attempt.doing = "running the command";
-            let request = serde_json::to_string(&self.request()).unwrap_or_default() + "\n";
-            let reply = attempt.environment.exec.ask(request.as_bytes()).await?;
-            match reply.and_then(|line| serde_json::from_str(&line).ok()) {
-                Some(reply) => judge(reply),
-                None => Err(ProbeError::Unmade("felis's helper has died".into())),
-            }
-        })
+        attempt.doing = "running the command";
+        Box::pin(attempt.stopwatch.excluding(self.run(attempt)))
+    }
+
+    fn weight(&self) -> Weight {
+        Weight::Helper
     }
 
     fn descriptors(&self) -> u32 {
@@ -69,9 +67,35 @@ impl Prober for Exec {
 }
 
 impl Exec {
-    fn request(&self) -> Request {
+    async fn run(&self, attempt: &Attempt) -> Result<Detail, ProbeError> {
+        let pool = &attempt.environment.exec;
+        let request = serde_json::to_string(&self.request(attempt.stopwatch.time_left()));
+        let mut worker = pool
+            .send((request.unwrap_or_default() + "\n").as_bytes())
+            .await?;
+        loop {
+            match worker
+                .reply()
+                .await
+                .ok()
+                .and_then(|line| serde_json::from_str(&line).ok())
+            {
+                Some(Reply::TakingLong) => attempt.stopwatch.give_up_slot(),
+                // The helper may be stuck on a process that cannot be killed.
+                Some(Reply::TimedOut) => return Err(ProbeError::TimedOut),
+                Some(Reply::Ended { ending, last_line }) => {
+                    pool.keep(worker);
+                    return judge(&ending, last_line);
+                }
+                None => return Err(ProbeError::Unmade("felis's helper has died".into())),
+            }
+        }
+    }
+
+    fn request(&self, timeout: Duration) -> Request {
         let prefixes: Vec<_> = self.spec.prefixes.iter().map(ToString::to_string).collect();
         Request {
+            timeout,
             program: self.program.clone().into(),
             arguments: self
                 .spec
@@ -88,8 +112,8 @@ impl Exec {
     }
 }
 
-fn judge(Reply { ending, last_line }: Reply) -> Result<Detail, ProbeError> {
-    let ending = match ending {
+fn judge(ending: &Ending, last_line: Option<String>) -> Result<Detail, ProbeError> {
+    let ending = match *ending {
         Ending::Exited(0) => return Ok(last_line.map_or("exit status 0".into(), Into::into)),
         Ending::Exited(code) => format!("exit status {code}"),
         Ending::Killed(signal) => format!("killed by signal {signal}"),

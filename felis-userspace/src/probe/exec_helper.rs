@@ -5,13 +5,13 @@
 
 use std::{
     ffi::OsString,
-    fs,
     io::{self, BufRead, BufReader, PipeReader, Write},
     os::unix::{
         net::UnixStream,
         process::{CommandExt, ExitStatusExt},
     },
     process::{Child, Command, Stdio},
+    time::Duration,
 };
 
 use rustix::{
@@ -20,14 +20,17 @@ use rustix::{
         Pid, PidfdFlags, Signal, WaitOptions, getpid, kill_process, kill_process_group, pidfd_open,
         set_child_subreaper, wait,
     },
+    time::Timespec,
 };
 use serde::{Deserialize, Serialize};
 
+use super::command_clock::{CommandClock, children_of};
 use crate::{config::limits, text::one_line};
 
 /// A line of JSON from the daemon.
 #[derive(Serialize, Deserialize)]
 pub struct Request {
+    pub timeout: Duration,
     pub program: OsString,
     pub arguments: Vec<String>,
     pub environment: Vec<(String, OsString)>,
@@ -35,9 +38,20 @@ pub struct Request {
 
 /// A line of JSON in reply.
 #[derive(Serialize, Deserialize)]
-pub struct Reply {
-    pub ending: Ending,
-    pub last_line: Option<String>,
+pub enum Reply {
+    /// Another reply will follow.
+    TakingLong,
+    TimedOut,
+    Ended {
+        ending: Ending,
+        last_line: Option<String>,
+    },
+}
+
+impl Reply {
+    fn send(&self, mut daemon: &UnixStream) -> io::Result<()> {
+        daemon.write_all((serde_json::to_string(self)? + "\n").as_bytes())
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,7 +63,7 @@ pub enum Ending {
     Error(i32),
 }
 
-pub(super) fn serve(mut daemon: &UnixStream) -> io::Result<()> {
+pub(super) fn serve(daemon: &UnixStream) -> io::Result<()> {
     set_child_subreaper(Some(getpid()))?;
     for line in BufReader::new(daemon).lines() {
         let request = serde_json::from_str(&line?)?;
@@ -57,17 +71,26 @@ pub(super) fn serve(mut daemon: &UnixStream) -> io::Result<()> {
         let ending = run(request, daemon, &mut output);
         kill_descendants();
 
-        let reply = Reply {
-            ending: ending
-                .unwrap_or_else(|error| Ending::Error(error.raw_os_error().unwrap_or(libc::EIO))),
-            last_line: output.last_line(),
+        let ending = match ending {
+            Ok(Some(ending)) => ending,
+            Ok(None) => break,
+            Err(error) => Ending::Error(error.raw_os_error().unwrap_or(libc::EIO)),
         };
-        daemon.write_all((serde_json::to_string(&reply)? + "\n").as_bytes())?;
+        Reply::Ended {
+            ending,
+            last_line: output.last_line(),
+        }
+        .send(daemon)?;
     }
     Ok(())
 }
 
-fn run(request: Request, daemon: &UnixStream, output: &mut OutputTail) -> io::Result<Ending> {
+/// `None` if the daemon has no more use for this helper.
+fn run(
+    request: Request,
+    daemon: &UnixStream,
+    output: &mut OutputTail,
+) -> io::Result<Option<Ending>> {
     let (reader, writer) = io::pipe()?;
     rustix::io::ioctl_fionbio(&reader, true)?;
     // In a group of its own, so that a script's `kill 0` spares the helper.
@@ -80,7 +103,7 @@ fn run(request: Request, daemon: &UnixStream, output: &mut OutputTail) -> io::Re
         .stderr(writer.try_clone()?)
         .spawn()?;
 
-    let ending = follow(&mut command, &reader, daemon, output);
+    let ending = follow(&mut command, request.timeout, &reader, daemon, output);
     kill_process_group(Pid::from_child(&command), Signal::KILL).ok();
     ending
 }
@@ -89,30 +112,40 @@ fn run(request: Request, daemon: &UnixStream, output: &mut OutputTail) -> io::Re
 /// running may hold that open.
 fn follow(
     command: &mut Child,
+    timeout: Duration,
     pipe: &PipeReader,
     daemon: &UnixStream,
     output: &mut OutputTail,
-) -> io::Result<Ending> {
+) -> io::Result<Option<Ending>> {
     let exit = pidfd_open(Pid::from_child(command), PidfdFlags::empty())?;
+    let mut clock = CommandClock::start(timeout);
+    let mut is_taking_long = false;
     loop {
         let mut watched = [
             PollFd::new(daemon, PollFlags::RDHUP),
             PollFd::new(&exit, PollFlags::IN),
             PollFd::new(pipe, PollFlags::IN),
         ];
-        rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
-        // The daemon hangs up when the time is up, and when it dies.
+        let patience = Timespec::try_from(clock.until_next_look()).map_err(io::Error::other)?;
+        rustix::io::retry_on_intr(|| poll(&mut watched, Some(&patience)))?;
+        // The daemon hangs up when the check is removed, and when it dies.
         if !watched[0].revents().is_empty() {
-            return Err(io::ErrorKind::BrokenPipe.into());
+            return Ok(None);
         }
 
+        clock.advance();
         let status = command.try_wait()?;
         if !output.read_from(pipe) {
-            return Ok(Ending::TooMuchOutput);
-        }
-        if let Some(status) = status {
+            return Ok(Some(Ending::TooMuchOutput));
+        } else if let Some(status) = status {
             let killed = || Ending::Killed(status.signal().unwrap_or_default());
-            return Ok(status.code().map_or_else(killed, Ending::Exited));
+            return Ok(Some(status.code().map_or_else(killed, Ending::Exited)));
+        } else if clock.charged() >= timeout {
+            Reply::TimedOut.send(daemon)?;
+            return Ok(None);
+        } else if !is_taking_long && !clock.charged().is_zero() {
+            is_taking_long = true;
+            Reply::TakingLong.send(daemon)?;
         }
     }
 }
@@ -131,14 +164,6 @@ fn kill_descendants() {
             return;
         }
     }
-}
-
-fn children_of(process: Pid) -> Vec<Pid> {
-    let id = process.as_raw_nonzero();
-    let list = fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
-    list.split_whitespace()
-        .filter_map(|child| Pid::from_raw(child.parse().ok()?))
-        .collect()
 }
 
 /// The end of what a command has printed.

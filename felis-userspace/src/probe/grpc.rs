@@ -2,14 +2,15 @@
 
 use std::{
     error::Error as _,
-    sync::{Arc, Mutex, Weak},
+    pin::pin,
+    sync::Arc,
     task::{Context, Poll},
 };
 
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use hyper::{body::Incoming, client::conn::http2};
 use hyper_util::rt::TokioIo;
-use tokio::task::JoinSet;
+use tokio::sync::mpsc;
 use tonic::{Code, Request, Status, body::Body, metadata::MetadataMap};
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
@@ -18,13 +19,10 @@ use tonic_health::pb::{
 use super::{
     cache::BuildCache,
     error::{Detail, ProbeError, cause, failed},
-    prober::{Attempt, Built, Prober, Probing},
+    prober::{Attempt, Built, Prober, Probing, Weight},
     resolve, tls,
 };
-use crate::{
-    config::{self, Endpoint, GrpcCall, limits},
-    sync::lock,
-};
+use crate::config::{self, Endpoint, GrpcCall, limits};
 
 struct Grpc {
     spec: Arc<config::Grpc>,
@@ -44,6 +42,14 @@ impl Prober for Grpc {
     fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
         Box::pin(self.call(attempt))
     }
+
+    fn weight(&self) -> Weight {
+        if self.tls.is_some() {
+            Weight::Handshake
+        } else {
+            Weight::Light
+        }
+    }
 }
 
 impl Grpc {
@@ -52,8 +58,25 @@ impl Grpc {
         stream.set_nodelay(true).ok();
         let stream = TokioIo::new(tls::secure(self.tls.as_ref(), stream, attempt).await?);
         attempt.doing = "waiting for the gRPC reply";
-        let tasks = Arc::default();
-        let executor = Scoped(Arc::downgrade(&tasks));
+        let (executor, mut spawned) = mpsc::unbounded_channel();
+        let mut tasks = FuturesUnordered::new();
+        let mut exchange = pin!(self.exchange(stream, Scoped(executor), attempt));
+        loop {
+            tokio::select! {
+                biased;
+                Some(task) = spawned.recv() => tasks.push(task),
+                Some(()) = tasks.next() => {}
+                result = &mut exchange => return result,
+            }
+        }
+    }
+
+    async fn exchange(
+        &self,
+        stream: TokioIo<Box<dyn tls::Stream>>,
+        executor: Scoped,
+        attempt: &mut Attempt,
+    ) -> Result<Detail, ProbeError> {
         let handshake = http2::handshake(executor.clone(), stream).await;
         let (sender, driver) = handshake
             .map_err(|error| ProbeError::Failed(format!("no HTTP/2: {}", cause(&error))))?;
@@ -138,17 +161,14 @@ fn accept(
     ))
 }
 
-/// Runs hyper's tasks for as long as the probe lasts, and no longer.
+/// Has the probe itself run hyper's tasks, so that they end with it and its stopwatch sees their
+/// work.
 #[derive(Clone)]
-struct Scoped(Weak<Mutex<JoinSet<()>>>);
+struct Scoped(mpsc::UnboundedSender<BoxFuture<'static, ()>>);
 
 impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Scoped {
     fn execute(&self, task: F) {
-        if let Some(tasks) = self.0.upgrade() {
-            lock(&tasks).spawn(async {
-                task.await;
-            });
-        }
+        self.0.send(task.map(drop).boxed()).ok();
     }
 }
 

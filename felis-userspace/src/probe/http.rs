@@ -23,7 +23,7 @@ use super::{
     cache::BuildCache,
     error::{Detail, ProbeError, cause, failed},
     http_stream::Lenient,
-    prober::{Attempt, Built, Prober, Probing},
+    prober::{Attempt, Built, Prober, Probing, Weight},
     resolve, tls,
 };
 use crate::config::{self, Endpoint, Proxy, limits};
@@ -62,6 +62,14 @@ struct Connection {
 impl Prober for Http {
     fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
         Box::pin(self.fetch(attempt))
+    }
+
+    fn weight(&self) -> Weight {
+        match (&self.spec.jq, &self.tls) {
+            (Some(_), _) => Weight::Helper,
+            (None, Some(_)) => Weight::Handshake,
+            (None, None) => Weight::Light,
+        }
     }
 
     fn holds_connection(&self) -> bool {
@@ -112,10 +120,16 @@ impl Http {
             let body = drive(&mut connection.driver, collect(body)).await?;
             self.kept = self.spec.keep_alive.then_some(connection);
             attempt.doing = "matching the body";
-            search(&self.spec, &body).await?;
+            search(&self.spec, &body, attempt).await?;
             if let Some(filter) = &self.spec.jq {
                 attempt.doing = "running `response_jq`";
-                Box::pin(attempt.environment.jq.evaluate(filter, &body)).await?;
+                Box::pin(
+                    attempt
+                        .environment
+                        .jq
+                        .evaluate(filter, &body, &attempt.stopwatch),
+                )
+                .await?;
             }
         }
 
@@ -158,8 +172,7 @@ async fn discard(mut body: Incoming, attempt: &Attempt) -> Result<bool, ProbeErr
         return reading.await;
     }
 
-    let time_left = attempt.deadline.saturating_duration_since(Instant::now());
-    let moment = (time_left / 2).min(Duration::from_millis(100));
+    let moment = (attempt.stopwatch.time_left() / 2).min(Duration::from_millis(100));
     tokio::time::timeout(moment, reading)
         .await
         .unwrap_or(Ok(false))
@@ -287,7 +300,11 @@ async fn tunnel(
 }
 
 /// Applies `response_text` and `response_regex`; to a long body, on another thread.
-async fn search(spec: &Arc<config::Http>, body: &Bytes) -> Result<(), ProbeError> {
+async fn search(
+    spec: &Arc<config::Http>,
+    body: &Bytes,
+    attempt: &Attempt,
+) -> Result<(), ProbeError> {
     fn apply(spec: &config::Http, body: &[u8]) -> Result<(), ProbeError> {
         if spec
             .text
@@ -311,7 +328,5 @@ async fn search(spec: &Arc<config::Http>, body: &Bytes) -> Result<(), ProbeError
     }
     let spec = spec.clone();
     let body = body.clone();
-    tokio::task::spawn_blocking(move || apply(&spec, &body))
-        .await
-        .map_err(|error| ProbeError::Unmade(error.to_string()))?
+    attempt.aside(move || apply(&spec, &body)).await
 }

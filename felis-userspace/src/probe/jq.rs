@@ -6,6 +6,7 @@ use tokio::sync::Semaphore;
 use super::{
     error::{ProbeError, failed},
     helper,
+    stopwatch::Stopwatch,
     worker_pool::WorkerPool,
 };
 
@@ -27,17 +28,30 @@ impl Default for Workers {
 
 impl Workers {
     /// Passes if the filter's first output is `true`.
-    pub async fn evaluate(&self, filter: &str, body: &[u8]) -> Result<(), ProbeError> {
-        let _turn = self
-            .turns
-            .try_acquire()
-            .map_err(|_| ProbeError::Unmade("too many jq filters are running".into()))?;
-        let head = format!("{} {}\n{filter}", filter.len(), body.len());
-        let reply = self.pool.ask(&[head.as_bytes(), body].concat()).await?;
-        match reply.as_deref().map(str::trim) {
-            Some("") => Ok(()),
-            Some(problem) => failed(problem),
-            None => failed("`response_jq` ran out of memory or stack"),
+    pub async fn evaluate(
+        &self,
+        filter: &str,
+        body: &[u8],
+        stopwatch: &Stopwatch,
+    ) -> Result<(), ProbeError> {
+        let microseconds = stopwatch.time_left().as_micros();
+        let head = format!("{microseconds} {} {}\n{filter}", filter.len(), body.len());
+        let request = [head.as_bytes(), body].concat();
+        stopwatch.excluding(self.ask(&request)).await
+    }
+
+    async fn ask(&self, request: &[u8]) -> Result<(), ProbeError> {
+        let _turn = self.turns.acquire().await;
+        let mut worker = self.pool.send(request).await?;
+        let problem = match worker.reply().await {
+            Ok(line) => line,
+            Err(Some(libc::SIGPROF)) => return Err(ProbeError::TimedOut),
+            Err(_) => return failed("`response_jq` ran out of memory or stack"),
+        };
+        self.pool.keep(worker);
+        match problem.trim() {
+            "" => Ok(()),
+            problem => failed(problem),
         }
     }
 }

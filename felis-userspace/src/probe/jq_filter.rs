@@ -4,6 +4,7 @@ use std::{
     collections::{HashMap, HashSet},
     io::{self, BufRead, BufReader, Read, Write},
     os::unix::net::UnixStream,
+    time::Duration,
 };
 
 use jaq_core::{
@@ -12,6 +13,13 @@ use jaq_core::{
     load::{Arena, File, Loader},
 };
 use jaq_json::Val;
+use nix::{
+    sys::{
+        signal::{SigEvent, SigevNotify, Signal},
+        timer::{Expiration, Timer, TimerSetTimeFlags},
+    },
+    time::ClockId,
+};
 use rustix::{
     event::{PollFd, PollFlags, poll},
     process::{Resource, Rlimit, setrlimit},
@@ -81,8 +89,9 @@ impl Compiler {
     }
 }
 
-/// The helper's side. A request is a line with two lengths, the filter, and the body. A reply is a
-/// line with what is wrong, or an empty one.
+/// The helper's side. A request is a line with the microseconds of processor time that it may take
+/// and two lengths, then the filter, and the body. A reply is a line with what is wrong, or an
+/// empty one.
 pub(super) fn serve(daemon: &UnixStream) -> io::Result<()> {
     for (resource, most) in [(Resource::Data, MOST_WORKER_BYTES), (Resource::Core, 0)] {
         setrlimit(
@@ -97,7 +106,14 @@ pub(super) fn serve(daemon: &UnixStream) -> io::Result<()> {
     let watched = daemon.try_clone()?;
     std::thread::Builder::new().spawn(move || exit_at_hang_up(&watched))?;
     // A filter that spins must not take the daemon's processor.
-    rustix::process::nice(10)?;
+    rustix::process::nice(5)?;
+    let signal = SigEvent::new(SigevNotify::SigevSignal {
+        signal: Signal::SIGPROF,
+        si_value: 0,
+    });
+    let mut fuse = Timer::new(ClockId::CLOCK_THREAD_CPUTIME_ID, signal)?;
+    let mut set_fuse =
+        |time: Duration| fuse.set(Expiration::OneShot(time.into()), TimerSetTimeFlags::empty());
 
     let mut input = BufReader::new(daemon);
     let mut filters = HashMap::new();
@@ -109,6 +125,7 @@ pub(super) fn serve(daemon: &UnixStream) -> io::Result<()> {
         let mut lengths = lengths
             .split_whitespace()
             .map(|length| length.parse().unwrap_or(0));
+        let budget = Duration::from_micros(lengths.next().unwrap_or(0).max(1));
         let mut code = String::new();
         let mut body = Vec::new();
         input
@@ -123,11 +140,13 @@ pub(super) fn serve(daemon: &UnixStream) -> io::Result<()> {
             filters.clear();
         }
         let filter = filters.entry(code).or_insert_with_key(|code| compile(code));
+        set_fuse(budget)?;
         let problem = filter
             .as_ref()
             .map_err(String::clone)
             .and_then(|filter| apply(filter, &body))
             .err();
+        set_fuse(Duration::ZERO)?;
         let reply = one_line(&problem.unwrap_or_default()) + "\n";
         input.get_mut().write_all(reply.as_bytes())?;
     }

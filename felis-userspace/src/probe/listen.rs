@@ -35,12 +35,7 @@ impl Prober for Arc<Listen> {
         attempt.doing = "reading the socket table";
         let spec = self.clone();
         let procfs = attempt.environment.procfs.clone();
-        let search = tokio::task::spawn_blocking(move || search(&spec, &procfs));
-        Box::pin(async {
-            search
-                .await
-                .map_err(|error| ProbeError::Unmade(error.to_string()))?
-        })
+        Box::pin(attempt.aside(move || search(&spec, &procfs)))
     }
 }
 

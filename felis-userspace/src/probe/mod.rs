@@ -3,7 +3,8 @@
 //! Each type of check is one file with a `Prober`, and a function `build` that makes it. A
 //! [`ProbeBuilder`] wraps that in a [`Probe`], which adds the timeout and the address guard. The
 //! [`Scheduler`] runs each probe on its interval, and leaves [`ProbeResult`]s in a [`ResultQueue`]
-//! for the engine.
+//! for the engine. [`Lanes`] are the threads that they run on, and the [`Pace`] says whether they
+//! keep up.
 
 #![allow(
     clippy::unnecessary_wraps,
@@ -13,6 +14,7 @@
 mod always;
 mod builder;
 mod cache;
+mod command_clock;
 mod dns;
 mod dns_client;
 mod environment;
@@ -25,8 +27,10 @@ mod http;
 mod http_stream;
 mod jq;
 mod jq_filter;
+mod lanes;
 mod listen;
 mod net;
+mod pace;
 mod path;
 mod ping;
 mod prober;
@@ -36,6 +40,7 @@ mod resolve;
 mod results;
 mod runner;
 mod scheduler;
+mod stopwatch;
 mod tcp;
 mod tls;
 mod udp;
@@ -44,6 +49,8 @@ mod worker_pool;
 pub use self::{
     builder::ProbeBuilder,
     environment::Environment,
+    lanes::Lanes,
+    pace::Pace,
     ration::PERIOD as RATION_PERIOD,
     results::{ProbeResult, ResultQueue},
     runner::Probe,

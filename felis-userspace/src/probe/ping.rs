@@ -16,6 +16,7 @@ use super::{
     path::Path,
     prober::{Attempt, Built, Prober, Probing},
     resolve,
+    stopwatch::Stopwatch,
 };
 use crate::config::Ping;
 
@@ -28,7 +29,7 @@ impl Prober for Arc<Ping> {
         Box::pin(async {
             let target = resolve::first(&self.destination, self.source, attempt).await?;
             let trips = Echo::open(self, target, attempt)?
-                .send_and_time(self, attempt.deadline)
+                .send_and_time(self, &attempt.stopwatch)
                 .await?;
             let missing = usize::from(self.count) - trips.len();
             let loss = missing as f64 / f64::from(self.count);
@@ -116,42 +117,56 @@ impl Echo {
     async fn send_and_time(
         &self,
         spec: &Ping,
-        deadline: Instant,
+        stopwatch: &Stopwatch,
     ) -> Result<Vec<Duration>, ProbeError> {
-        let started = Instant::now();
-        let mut unanswered = Vec::<Option<Instant>>::new();
+        /// When a request went, on the clock and on the stopwatch.
+        struct Sent {
+            at: Instant,
+            time_left: Duration,
+        }
+
+        let mut unanswered = Vec::<Option<Sent>>::new();
         let mut trips = Vec::new();
         let mut buffer = [0; 128];
         for sequence in 0..spec.count {
-            unanswered.push(Some(Instant::now()));
+            let time_left = stopwatch.time_left();
+            unanswered.push(Some(Sent {
+                at: Instant::now(),
+                time_left,
+            }));
             // A request that the network refuses is a request lost.
-            let sent = self.socket.send(&self.request(sequence)).await;
+            let sent = stopwatch
+                .excluding(self.socket.send(&self.request(sequence)))
+                .await;
             if let Err(unmade @ ProbeError::Unmade(_)) =
                 sent.map_err(|error| ProbeError::io("ping", &error))
             {
                 return Err(unmade);
             }
-            let is_last = sequence + 1 == spec.count;
-            let until = if is_last {
-                Instant::now() + spec.timeout
+
+            let wait = if sequence + 1 == spec.count {
+                spec.timeout
             } else {
-                started + spec.interval * (u32::from(sequence) + 1)
+                spec.interval
             };
+            let waited_since =
+                |time_left: Duration| time_left.saturating_sub(stopwatch.time_left());
             while trips.len() < spec.count.into()
-                && let Ok(received) = tokio::time::timeout_at(
-                    until.min(deadline).into(),
-                    self.socket.recv(&mut buffer),
-                )
-                .await
+                && let Some(received) = stopwatch
+                    .within(
+                        wait.saturating_sub(waited_since(time_left)),
+                        self.socket.recv(&mut buffer),
+                    )
+                    .await
             {
                 if let Ok(length) = received
                     && let Some(sequence) = self.answered(&buffer[..length])
-                    && let Some(sent_at) = unanswered
+                    && let Some(sent) = unanswered
                         .get_mut(usize::from(sequence))
                         .and_then(Option::take)
-                    && sent_at.elapsed() <= spec.timeout
+                    && waited_since(sent.time_left) <= spec.timeout
                 {
-                    trips.push(sent_at.elapsed());
+                    trips.push(sent.at.elapsed());
                 }
             }
         }

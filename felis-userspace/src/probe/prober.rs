@@ -1,12 +1,13 @@
 //! What each type of check implements.
 
-use std::{io, sync::Arc, time::Instant};
+use std::{io, sync::Arc};
 
 use futures_util::future::BoxFuture;
 
 use super::{
     environment::Environment,
     error::{Detail, ProbeError},
+    stopwatch::Stopwatch,
 };
 use crate::{config::Unbuildable, engine::Measurements};
 
@@ -24,17 +25,31 @@ pub trait Prober: Send {
         false
     }
 
+    fn weight(&self) -> Weight {
+        Weight::Light
+    }
+
     /// The most descriptors that one probe has open.
     fn descriptors(&self) -> u32 {
         1
     }
 }
 
+/// What a probe costs.
+#[derive(Clone, Copy)]
+pub enum Weight {
+    Light,
+    /// TLS.
+    Handshake,
+    /// Work in another process.
+    Helper,
+}
+
 /// One probe under way.
 #[derive(Clone)]
 pub struct Attempt {
     pub environment: Arc<Environment>,
-    pub deadline: Instant,
+    pub stopwatch: Stopwatch,
     /// What a timeout would interrupt, such as "connecting".
     pub doing: &'static str,
     pub measurements: Measurements,
@@ -45,6 +60,17 @@ pub struct Attempt {
 }
 
 impl Attempt {
+    /// Does work of felis's own that may block, in time that is not the service's.
+    pub async fn aside<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, ProbeError> + Send + 'static,
+    ) -> Result<T, ProbeError> {
+        let done = self
+            .stopwatch
+            .excluding(tokio::task::spawn_blocking(work))
+            .await;
+        done.map_err(|error| ProbeError::Unmade(error.to_string()))?
+    }
     /// Drops the caveat if the target has answered, be it with a refusal.
     pub fn note_any_answer<T>(&mut self, result: &io::Result<T>) {
         let error = result.as_ref().err().map(io::Error::kind);

@@ -8,7 +8,7 @@ use std::{
     fs, future, io,
     net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6},
     sync::{Arc, OnceLock},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use futures_util::{
@@ -57,7 +57,7 @@ async fn race(
     attempt: &mut Attempt,
 ) -> Result<TcpStream, ProbeError> {
     attempt.doing = "connecting";
-    let time_left = attempt.deadline.saturating_duration_since(Instant::now());
+    let time_left = attempt.stopwatch.time_left();
     let head_start = time_left
         .div_f64(addresses.len() as f64 + 1.0)
         .min(Duration::from_millis(250));
@@ -111,8 +111,7 @@ async fn look_up(text: &str, attempt: &mut Attempt) -> Result<Vec<IpAddr>, Probe
     attempt.doing = "looking up the host's name";
     let name =
         Name::from_str_relaxed(text).or_else(|_| failed(format!("{text} is not a host name")))?;
-    let files = tokio::task::spawn_blocking(SystemFiles::read).await;
-    let files = files.map_err(|error| ProbeError::Unmade(error.to_string()))??;
+    let files = attempt.aside(SystemFiles::read).await?;
 
     let listed = files.listed_addresses(&name);
     if !listed.is_empty() {
@@ -249,17 +248,14 @@ impl Transport {
             .filter(|(_, server)| server.ip() == ip)
         {
             let servers_left = u32::try_from(self.servers.len() - position).unwrap_or(1);
-            let share = self
-                .attempt
-                .deadline
-                .saturating_duration_since(Instant::now())
-                / (servers_left + 1);
-            let reply = tokio::time::timeout(
+            let stopwatch = self.attempt.stopwatch.clone();
+            let share = stopwatch.time_left() / (servers_left + 1);
+            let reply = stopwatch.within(
                 share,
                 dns_client::exchange(*server, query, &mut self.attempt),
             );
             match reply.await {
-                Ok(Ok(reply))
+                Some(Ok(reply))
                     if matches!(
                         reply.metadata.response_code,
                         ResponseCode::NoError | ResponseCode::NXDomain
@@ -267,7 +263,7 @@ impl Transport {
                 {
                     return Ok(DnsResponse::from_message(reply)?);
                 }
-                Ok(Err(ProbeError::Unmade(reason))) => {
+                Some(Err(ProbeError::Unmade(reason))) => {
                     self.unmade.get_or_init(|| reason);
                 }
                 _ => {}

@@ -1,19 +1,26 @@
 //! Running one probe: the address guard, the budget of descriptors, and the timeout.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
     environment::Environment,
     error::{Detail, ProbeError},
-    prober::{Attempt, Prober},
+    prober::{Attempt, Prober, Weight},
+    stopwatch::{Expiry, Stopwatch},
 };
 use crate::{
     config::Check,
     engine::{Measurements, Outcome, Report},
     text::one_line,
 };
+
+/// A server that is kept waiting this long may hang up, through no fault of its own.
+const SERVERS_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Probe {
     pub check: Arc<Check>,
@@ -31,12 +38,20 @@ impl Probe {
         }
     }
 
-    /// Probes once. The timeout covers everything.
-    pub async fn run(&mut self, environment: &Arc<Environment>) -> Report {
+    pub(super) fn weight(&self) -> Weight {
+        self.prober.weight()
+    }
+
+    /// Probes once. It holds `slot` for as long as it has work to do.
+    pub async fn run(
+        &mut self,
+        environment: &Arc<Environment>,
+        slot: Option<OwnedSemaphorePermit>,
+    ) -> Report {
         let started = Instant::now();
         let mut attempt = Attempt {
             environment: environment.clone(),
-            deadline: started + self.check.timeout,
+            stopwatch: Stopwatch::new(self.check.timeout, slot),
             doing: "probing",
             measurements: Measurements::default(),
             caveat: None,
@@ -48,23 +63,14 @@ impl Probe {
             .guard
             .as_ref()
             .map_or(Ok(()), |guard| environment.admit(guard));
-        let (outcome, detail) = match admitted {
-            Err(reason) => (Outcome::NoAddress, one_line(&reason).into()),
-            Ok(()) => match self.attempt(&mut attempt).await {
-                Ok(detail) => (Outcome::Pass, detail),
-                Err(ProbeError::Failed(mut detail)) => {
-                    if let Some(caveat) = attempt.caveat {
-                        detail.extend(["; ", caveat]);
-                    }
-                    (Outcome::Fail, one_line(&detail).into())
-                }
-                Err(ProbeError::Inconclusive(detail)) => (Outcome::Unmade, detail.into()),
-                Err(ProbeError::Unmade(detail)) => (
-                    Outcome::Unmade,
-                    one_line(&format!("not probed: {detail}")).into(),
-                ),
-            },
+        let (outcome, detail) = if let Err(reason) = admitted {
+            (Outcome::NoAddress, one_line(&reason).into())
+        } else {
+            let result = self.attempt(&mut attempt).await;
+            self.judge(result, &attempt)
         };
+        // A kept connection may hold on to the stopwatch.
+        attempt.stopwatch.give_up_slot();
 
         let finished_at = Instant::now();
         Report {
@@ -90,15 +96,41 @@ impl Probe {
             return Err(ProbeError::Unmade(reason.into()));
         };
 
-        let deadline = attempt.deadline.into();
-        let result = tokio::time::timeout_at(deadline, self.prober.probe(attempt)).await;
+        let stopwatch = attempt.stopwatch.clone();
+        let result = stopwatch.run(self.prober.probe(attempt)).await;
         self.descriptors = self.prober.holds_connection().then_some(descriptors);
-        result.unwrap_or_else(|_| {
-            let timeout = self.check.timeout;
-            Err(ProbeError::Failed(format!(
-                "timed out after {timeout:?} while {}",
+        match result {
+            Ok(Err(ProbeError::Failed(_))) if stopwatch.longest_delay() > SERVERS_PATIENCE => {
+                Err(ProbeError::Unmade("felis was paused".into()))
+            }
+            Ok(result) => result,
+            Err(Expiry::Timeout) => Err(ProbeError::TimedOut),
+            Err(Expiry::Starved) => Err(ProbeError::Unmade(format!(
+                "felis itself was too slow while {}",
                 attempt.doing
-            )))
-        })
+            ))),
+        }
+    }
+
+    fn judge(&self, result: Result<Detail, ProbeError>, attempt: &Attempt) -> (Outcome, Detail) {
+        let mut failure = match result {
+            Ok(detail) => return (Outcome::Pass, detail),
+            Err(ProbeError::Inconclusive(detail)) => return (Outcome::Unmade, detail.into()),
+            Err(ProbeError::Unmade(reason)) => {
+                return (
+                    Outcome::Unmade,
+                    one_line(&format!("not probed: {reason}")).into(),
+                );
+            }
+            Err(ProbeError::Failed(detail)) => detail,
+            Err(ProbeError::TimedOut) => format!(
+                "timed out after {:?} while {}",
+                self.check.timeout, attempt.doing
+            ),
+        };
+        if let Some(caveat) = attempt.caveat {
+            failure.extend(["; ", caveat]);
+        }
+        (Outcome::Fail, one_line(&failure).into())
     }
 }

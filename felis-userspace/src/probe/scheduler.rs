@@ -12,13 +12,14 @@ use std::{
 };
 
 use tokio::{
-    runtime::Handle,
-    sync::{Notify, oneshot},
+    sync::{Notify, Semaphore, oneshot},
     task::AbortHandle,
 };
 
 use super::{
     environment::Environment,
+    lanes::Lanes,
+    pace::Pace,
     results::{ProbeResult, ResultQueue},
     runner::Probe,
 };
@@ -30,10 +31,9 @@ use crate::{
 /// Waking this much later than asked means that this process was not running.
 const STALL: Duration = Duration::from_millis(250);
 
-/// Starts and stops checks from any thread. The probes themselves run on the runtime that it is
-/// given.
+/// Starts and stops checks from any thread. The probes themselves run in their lanes.
 pub struct Scheduler {
-    runtime: Handle,
+    lanes: Arc<Lanes>,
     context: Arc<TaskContext>,
     checks: HashMap<CheckId, RunningCheck>,
     /// Every check's turns are counted from here.
@@ -52,6 +52,7 @@ struct RunningCheck {
 struct TaskContext {
     environment: Arc<Environment>,
     results: Arc<ResultQueue>,
+    pace: Arc<Pace>,
     /// Set by SIGCONT.
     continued: Arc<AtomicBool>,
     pauses: AtomicU64,
@@ -66,7 +67,8 @@ struct Requests {
 
 impl Scheduler {
     pub fn new(
-        runtime: Handle,
+        lanes: Arc<Lanes>,
+        pace: Arc<Pace>,
         environment: Arc<Environment>,
         results: Arc<ResultQueue>,
     ) -> io::Result<Self> {
@@ -75,11 +77,12 @@ impl Scheduler {
         let context = TaskContext {
             environment,
             results,
+            pace,
             continued,
             pauses: AtomicU64::new(0),
         };
         Ok(Self {
-            runtime,
+            lanes,
             context: Arc::new(context),
             checks: HashMap::new(),
             epoch: Instant::now(),
@@ -101,7 +104,9 @@ impl Scheduler {
         let first_turn = Instant::now() + interval.min(self.opening).mul_f64(phase);
 
         let requests = Arc::<Requests>::default();
-        let task = Task {
+        let lane = self.lanes.assign(probe.weight());
+        let mut task = Task {
+            slots: lane.slots,
             context: self.context.clone(),
             requests: requests.clone(),
             id,
@@ -111,7 +116,10 @@ impl Scheduler {
             last_outcome: Outcome::Unmade,
             repeats: 0,
         };
-        let task = self.runtime.spawn(task.run(first_turn)).abort_handle();
+        let task = lane
+            .runtime
+            .spawn(async move { task.run(first_turn).await })
+            .abort_handle();
         self.checks.insert(id, RunningCheck { task, requests });
     }
 
@@ -161,6 +169,7 @@ impl TaskContext {
 struct Task {
     context: Arc<TaskContext>,
     requests: Arc<Requests>,
+    slots: Arc<Semaphore>,
     id: CheckId,
     probe: Probe,
     /// Its turns are at this time and at every interval after it.
@@ -173,7 +182,7 @@ struct Task {
 }
 
 impl Task {
-    async fn run(mut self, mut due: Instant) {
+    async fn run(&mut self, mut due: Instant) {
         let mut has_skipped = false;
         loop {
             let pauses = self.context.pauses();
@@ -197,13 +206,18 @@ impl Task {
             if was_asked && askers.is_empty() {
                 continue;
             }
-            let report = self.probe().await;
+            // Boxed, so that a check that waits for its turn takes little memory.
+            let report = Box::pin(self.probe()).await;
             self.deliver(report, askers);
 
             if !was_asked {
                 // Half an interval at least, also between the first turn and the grid.
                 let earliest = due + self.probe.check.interval / 2;
-                due = self.turn_after(earliest.max(Instant::now()));
+                let next = self.turn_after(earliest.max(Instant::now()));
+                let lost = (next - self.turn_after(earliest)).as_nanos()
+                    / self.probe.check.interval.as_nanos();
+                self.context.pace.count(lost.try_into().unwrap_or(0));
+                due = next;
             }
         }
     }
@@ -238,11 +252,17 @@ impl Task {
 
     /// A probe that fails while felis itself is not running says nothing of the service.
     async fn probe(&mut self) -> Report {
+        // A service that has begun to fail does not queue behind those that are well.
+        let is_suspect = self.last_outcome == Outcome::Fail && self.repeats < self.probe.check.fall;
+        let slot = if is_suspect {
+            None
+        } else {
+            self.slots.clone().acquire_owned().await.ok()
+        };
+
         let pauses = self.context.pauses();
-        let report = self.probe.run(&self.context.environment).await;
-        let was_paused =
-            report.took > self.probe.check.timeout + STALL || self.context.pauses() != pauses;
-        if report.outcome == Outcome::Fail && was_paused {
+        let report = self.probe.run(&self.context.environment, slot).await;
+        if report.outcome == Outcome::Fail && self.context.pauses() != pauses {
             return Report {
                 outcome: Outcome::Unmade,
                 detail: "not probed: felis was paused".into(),

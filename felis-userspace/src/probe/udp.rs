@@ -4,7 +4,7 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use tokio::net::UdpSocket;
@@ -65,8 +65,7 @@ impl Udp {
         let exchange = exchange(&socket, &self.spec.payload);
         let answer = if self.spec.require_reply {
             exchange.await
-        } else if let Ok(answer) = tokio::time::timeout_at(attempt.deadline.into(), exchange).await
-        {
+        } else if let Some(answer) = attempt.stopwatch.within(Duration::MAX, exchange).await {
             answer
         } else if path.is_local {
             return Ok("not refused".into());

@@ -2,7 +2,10 @@
 
 use std::{
     io,
-    os::{fd::OwnedFd, unix::net},
+    os::{
+        fd::OwnedFd,
+        unix::{net, process::ExitStatusExt},
+    },
     sync::{Arc, Mutex, Weak},
     time::{Duration, Instant},
 };
@@ -32,10 +35,10 @@ struct Idle {
 }
 
 /// It serves one request at a time. Dropping it closes its socket, at which it cleans up and ends.
-struct Worker {
+pub struct Worker {
     socket: BufReader<UnixStream>,
     last_used: Instant,
-    _process: Child,
+    process: Child,
 }
 
 impl WorkerPool {
@@ -46,28 +49,27 @@ impl WorkerPool {
         }
     }
 
-    /// The line that a worker replies with, or `None` if it died over the request.
-    pub async fn ask(&self, request: &[u8]) -> Result<Option<String>, ProbeError> {
+    /// Hands a request to a worker. One that is not given back with `keep` ends.
+    pub async fn send(&self, request: &[u8]) -> Result<Worker, ProbeError> {
         let idle = lock(&self.idle).workers.pop();
-        let mut worker = match idle {
-            Some(worker) => worker,
-            None => Worker::spawn(self.role)
-                .map_err(|error| ProbeError::Unmade(format!("cannot start a helper: {error}")))?,
+        let mut worker = if let Some(worker) = idle {
+            worker
+        } else {
+            // Starting a process waits for that process to get a processor.
+            let role = self.role;
+            let spawned = tokio::task::spawn_blocking(move || Worker::spawn(role)).await;
+            let spawned = spawned.map_err(io::Error::other).flatten();
+            spawned
+                .map_err(|error| ProbeError::Unmade(format!("cannot start a helper: {error}")))?
         };
 
-        if worker.socket.write_all(request).await.is_err() {
-            return Err(ProbeError::Unmade("felis's helper is gone".into()));
+        match worker.socket.write_all(request).await {
+            Ok(()) => Ok(worker),
+            Err(_) => Err(ProbeError::Unmade("felis's helper is gone".into())),
         }
-        let mut reply = String::new();
-        if !matches!(worker.socket.read_line(&mut reply).await, Ok(1..)) {
-            return Ok(None);
-        }
-
-        self.keep(worker);
-        Ok(Some(reply))
     }
 
-    fn keep(&self, mut worker: Worker) {
+    pub fn keep(&self, mut worker: Worker) {
         worker.last_used = Instant::now();
         let mut idle = lock(&self.idle);
         if idle.workers.len() < MOST_IDLE {
@@ -96,6 +98,19 @@ async fn thin_out(idle: Weak<Mutex<Idle>>) {
 }
 
 impl Worker {
+    /// Its next line or, if it has died, the signal that killed it.
+    pub async fn reply(&mut self) -> Result<String, Option<i32>> {
+        let mut line = String::new();
+        match self.socket.read_line(&mut line).await {
+            Ok(1..) => Ok(line),
+            _ => Err(self
+                .process
+                .wait()
+                .await
+                .ok()
+                .and_then(|status| status.signal())),
+        }
+    }
     fn spawn(role: &str) -> io::Result<Self> {
         let (ours, theirs) = net::UnixStream::pair()?;
         let process = helper::command(role).stdin(OwnedFd::from(theirs)).spawn()?;
@@ -103,7 +118,7 @@ impl Worker {
         Ok(Self {
             socket: BufReader::with_capacity(1024, UnixStream::from_std(ours)?),
             last_used: Instant::now(),
-            _process: process,
+            process,
         })
     }
 }

@@ -56,6 +56,13 @@ impl StatusStore {
     /// What an operator should mend, although the node serves.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = self.host_warnings();
+        if self.feeds.pace.is_behind() {
+            let percent = 100.0 * self.feeds.pace.ratio();
+            warnings.push(format!(
+                "felis cannot keep up, and probes only {percent:.0}% as often as asked; \
+                 it is short of CPU"
+            ));
+        }
         for feed in self.neighbors() {
             if let Some(cause) = feed.bfd.as_ref().and_then(|bfd| bfd.borrow().complaint) {
                 let name = &feed.neighbor.name;

@@ -149,8 +149,15 @@ fn write_checks(page: &mut Exposition, vips: Vips, store: &StatusStore) {
         family.add(&labels, run.streak.health == Health::Healthy);
     }
 
-    let tasks = store.feeds.probe_runtime.metrics().num_alive_tasks();
-    let help = "Tasks on the probes' thread: one a check, and a few while they probe.";
+    let turns = &store.feeds.pace;
+    let help = "Turns that checks lost because felis could not keep up.";
+    page.counter("check_skipped_total", help)
+        .add(&[], turns.skipped() as f64);
+    let help = "The share of their turns that checks have had in the last five seconds.";
+    page.gauge("check_pace_ratio", help).add(&[], turns.ratio());
+
+    let tasks = store.feeds.lanes.tasks();
+    let help = "Tasks on the probes' threads: one a check, and a few while they probe.";
     page.gauge("probe_tasks", help).add(&[], tasks as f64);
 }
 

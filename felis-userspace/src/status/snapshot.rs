@@ -124,7 +124,7 @@ fn vip(
         last_transition_at: wall(status.since),
         last_transition_reason: status.transition_reason.clone(),
         pending: status.shadow.is_some(),
-        dropping: reading.is_some_and(|reading| closed.any(|prefix| !reading.never_drops(prefix))),
+        dropping: reading.is_some_and(|reading| closed.any(|prefix| reading.drops(prefix))),
         drain: status.drain.clone(),
         neighbors: Some(
             sessions

@@ -25,6 +25,7 @@ use crate::{
     },
     engine::{Drains, Latency, VipStatus},
     host::SharedNetwork,
+    probe::{Lanes, Pace},
     routing::{
         bfd,
         bgp::{Family, NeighborStatus, PerFamily, Rib, SessionState},
@@ -72,7 +73,8 @@ pub struct Feeds {
     /// Both are `None` without the filter.
     pub interfaces: Option<watch::Receiver<Vec<InterfaceStatus>>>,
     pub meter: Option<Arc<Meter>>,
-    pub probe_runtime: tokio::runtime::Handle,
+    pub lanes: Arc<Lanes>,
+    pub pace: Arc<Pace>,
     pub routes: watch::Receiver<Arc<Rib>>,
     /// The addresses that the file expects the host to have, each with its key.
     pub own_addresses: Vec<(&'static str, IpAddr)>,

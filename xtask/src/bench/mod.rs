@@ -2,8 +2,11 @@
 //!
 //! Each `Part` adds samples to the one `Report`, which makes the tables, the JSON and the chart.
 
+mod bfd_tap;
+mod busy;
 mod daemon;
 mod load;
+mod neighbors;
 mod observer;
 #[cfg(feature = "packets")]
 mod packets;
@@ -37,12 +40,19 @@ enum Part {
     Scale,
     /// 10,000 checks a second, and the reaction among them
     Load,
+    /// 256 neighbors, and floods at the routing ports
+    Neighbors,
+    /// Checks on a host that is short of CPU
+    Busy,
 }
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Default: all
     parts: Vec<Part>,
+    /// Measure this daemon, such as an earlier release, instead of building one
+    #[arg(long, value_name = "FILE")]
+    binary: Option<PathBuf>,
     /// Print JSON instead of tables
     #[arg(long)]
     json: bool,
@@ -77,6 +87,7 @@ pub fn run(options: &Options) -> Result<()> {
             Package::new("exabgp", "exabgp"),
             Package::new("python3-venv", "/usr/lib/python3.11/ensurepip"),
             Package::new("nginx-light", "nginx"),
+            Package::new("openssl", "openssl"),
             Package::new("dnsmasq-base", "dnsmasq"),
         ];
         install::packages(&[install::LAB, &tools].concat())?;
@@ -84,10 +95,21 @@ pub fn run(options: &Options) -> Result<()> {
             if is_needed { make() } else { Ok("-".into()) }
         };
         Ok(vec![
-            needed(
-                wants(Part::Daemon) || wants(Part::Scale) || wants(Part::Load),
-                || shell::build(true),
-            )?,
+            match &options.binary {
+                Some(binary) => std::path::absolute(binary)?,
+                None => needed(
+                    [
+                        Part::Daemon,
+                        Part::Scale,
+                        Part::Load,
+                        Part::Neighbors,
+                        Part::Busy,
+                    ]
+                    .into_iter()
+                    .any(wants),
+                    || shell::build(true),
+                )?,
+            },
             needed(wants(Part::Daemon), peers::install_healthchecker)?,
             needed(wants(Part::Xdp) || wants(Part::Veth), ebpf::build_rivals)?,
         ])
@@ -112,6 +134,13 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if wants(Part::Load) {
         load::run(&files[0], &mut report);
+    }
+
+    if wants(Part::Neighbors) {
+        neighbors::run(&files[0], &mut report);
+    }
+    if wants(Part::Busy) {
+        busy::run(&files[0], &mut report);
     }
 
     let json = report.json();

@@ -1,14 +1,17 @@
 //! Opening and closing prefixes: the engine's part of the filter, where nothing takes long or can
 //! fail.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use aya::maps::{HashMap, MapData};
 use felis_ebpf::maps::{Action, Char, Vip};
 use ipnet::IpNet;
 
 use super::{
-    layout::{Layout, Slot},
+    layout::{ClosedSlots, Layout, Slot},
     root::SharedRoot,
     stage::Staged,
 };
@@ -16,8 +19,7 @@ use super::{
 pub struct Gate {
     root: SharedRoot,
     labels: HashMap<MapData, u32, Vip>,
-    /// By slot: whether it is wanted closed. One that must never drop stays open all the same.
-    closed: Vec<bool>,
+    closed: ClosedSlots,
     layout: Arc<Layout>,
     /// The same for prefixes that have no slot yet, because a switch of tables has failed and is
     /// being tried again.
@@ -25,11 +27,15 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub(super) fn new(root: SharedRoot, labels: HashMap<MapData, u32, Vip>, slots: u32) -> Self {
+    pub(super) fn new(
+        root: SharedRoot,
+        labels: HashMap<MapData, u32, Vip>,
+        closed: ClosedSlots,
+    ) -> Self {
         Self {
             root,
             labels,
-            closed: vec![false; slots as usize],
+            closed,
             layout: Arc::default(),
             closed_without_slot: BTreeMap::new(),
         }
@@ -41,7 +47,7 @@ impl Gate {
             self.closed_without_slot.insert(prefix, closed);
             return;
         };
-        if std::mem::replace(&mut self.closed[slot.number as usize], closed) != closed {
+        if self.closed[slot.number as usize].swap(closed, Relaxed) != closed {
             self.root
                 .set_closed(slot.number, closed && !slot.never_drop);
             self.label(prefix);
@@ -53,15 +59,18 @@ impl Gate {
     pub fn commit(&mut self, staged: &Staged) {
         // No packet can reach a new slot yet.
         for change in &staged.changes {
-            let closed = &mut self.closed[change.slot as usize];
+            let closed = &self.closed[change.slot as usize];
             if let Some(starts_closed) = change.starts_closed {
-                *closed = *self
-                    .closed_without_slot
-                    .get(&change.prefix)
-                    .unwrap_or(&starts_closed);
+                closed.store(
+                    *self
+                        .closed_without_slot
+                        .get(&change.prefix)
+                        .unwrap_or(&starts_closed),
+                    Relaxed,
+                );
             }
             self.root
-                .set_closed(change.slot, *closed && !change.never_drop);
+                .set_closed(change.slot, closed.load(Relaxed) && !change.never_drop);
         }
         self.root.switch_to(staged.bank_id, &staged.bank);
         self.layout = staged.layout.clone();
@@ -85,7 +94,7 @@ impl Gate {
         else {
             return;
         };
-        let action = if self.closed[*number as usize] && !never_drop {
+        let action = if self.closed[*number as usize].load(Relaxed) && !never_drop {
             Action::drop
         } else {
             Action::pass

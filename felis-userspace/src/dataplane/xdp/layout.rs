@@ -3,12 +3,16 @@
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     net::IpAddr,
+    sync::{Arc, atomic::AtomicBool},
 };
 
 use felis_ebpf::maps::HOLE;
 use ipnet::IpNet;
 
 use crate::config::Name;
+
+/// By slot: whether it is wanted closed. One that must never drop stays open all the same.
+pub type ClosedSlots = Arc<[AtomicBool]>;
 
 /// A VIP's prefix, as the filter is told of it.
 #[derive(Clone, Debug)]

@@ -19,7 +19,7 @@ use ipnet::IpNet;
 use super::{
     attach::Program,
     gate::Gate,
-    layout::{FilterPrefix, HostAddresses},
+    layout::{ClosedSlots, FilterPrefix, HostAddresses},
     meter::Meter,
     pin::Pins,
     root::SharedRoot,
@@ -108,8 +108,9 @@ impl Filter {
 
         let root = SharedRoot::map(&objects.map_data("felis_root")?)
             .context("cannot map the filter's root")?;
-        let mut gate = Gate::new(root, objects.map("felis_vips")?.try_into()?, sizes.slots);
-        let meter = Arc::new(Meter::new(objects.map_data("felis_counters")?));
+        let closed: ClosedSlots = (0..sizes.slots).map(|_| false.into()).collect();
+        let mut gate = Gate::new(root, objects.map("felis_vips")?.try_into()?, closed.clone());
+        let meter = Arc::new(Meter::new(objects.map_data("felis_counters")?, closed));
         let maps = StagerMaps {
             ipv4: objects.map_data("felis_ipv4")?,
             ipv6: objects.map_data("felis_ipv6")?,

@@ -2,17 +2,21 @@
 
 use std::{
     io,
-    sync::{Arc, PoisonError, RwLock},
+    sync::{Arc, PoisonError, RwLock, atomic::Ordering::Relaxed},
 };
 
 use aya::maps::MapData;
 use felis_ebpf::maps::Counters;
 use ipnet::IpNet;
 
-use super::{layout::Layout, sys};
+use super::{
+    layout::{ClosedSlots, Layout},
+    sys,
+};
 
 pub struct Meter {
     counters: MapData,
+    closed: ClosedSlots,
     layout: RwLock<Arc<Layout>>,
 }
 
@@ -21,12 +25,14 @@ pub struct Meter {
 pub struct TrafficReading {
     layout: Arc<Layout>,
     by_slot: Vec<Counters>,
+    closed: ClosedSlots,
 }
 
 impl Meter {
-    pub(super) fn new(counters: MapData) -> Self {
+    pub(super) fn new(counters: MapData, closed: ClosedSlots) -> Self {
         Self {
             counters,
+            closed,
             layout: RwLock::default(),
         }
     }
@@ -51,6 +57,7 @@ impl Meter {
         Ok(TrafficReading {
             layout: layout.clone(),
             by_slot,
+            closed: self.closed.clone(),
         })
     }
 }
@@ -70,12 +77,15 @@ impl TrafficReading {
         self.total(self.layout.slots.keys())
     }
 
-    /// Whether the prefix is exempt, or a BGP session's address.
-    pub fn never_drops(&self, prefix: &IpNet) -> bool {
-        self.layout
+    /// Whether the filter drops the prefix's packets at this moment.
+    pub fn drops(&self, prefix: &IpNet) -> bool {
+        let slot = self
+            .layout
             .slots
             .get(prefix)
-            .is_some_and(|slot| slot.never_drop)
+            .filter(|slot| !slot.never_drop);
+        slot.and_then(|slot| self.closed.get(slot.number as usize))
+            .is_some_and(|closed| closed.load(Relaxed))
     }
 }
 

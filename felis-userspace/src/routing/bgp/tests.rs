@@ -235,3 +235,43 @@ fn a_router_that_refuses_capabilities_is_offered_none() {
         matches!(bench.sent()[..], [Message::Open(open)] if open.capabilities == Capabilities::default())
     );
 }
+
+#[test]
+fn a_withdrawal_overtakes_bulk_work_and_then_lets_the_filter_close() {
+    let mut bench = Bench::new();
+    let policy =
+        with_vips("[{ name: v, prefix: 198.51.100.1, check: { type: always } }]").vips["v"]
+            .policy
+            .clone();
+    let prefix = |n: u32| ipnet::IpNet::from(std::net::IpAddr::V4((0xc612_0000 + n).into()));
+    bench
+        .rib
+        .apply((0..65_536).map(|n| (prefix(n), Some(policy.normal.clone()))));
+    bench.establish(90);
+    while !bench.sent().is_empty() {}
+    assert_eq!(bench.session.status().routes, 65_536);
+
+    bench
+        .rib
+        .apply((0..65_536).map(|n| (prefix(n), Some(policy.drained.clone()))));
+    assert!(bench.sent().len() <= 4, "a batch is bounded");
+    bench.rib.apply([(prefix(77), None)]);
+    let next = bench
+        .session
+        .transmit(Side::Outgoing, &bench.rib, bench.now);
+    assert_eq!(next[18..26], [2, 0, 5, 32, 198, 18, 0, 77]);
+
+    assert_eq!(bench.session.withdrawals_written(bench.now), Some(0));
+    assert_eq!(
+        bench
+            .session
+            .withdrawals_written(bench.now + Session::STALL),
+        None
+    );
+    bench.sent();
+    assert_eq!(
+        bench.session.withdrawals_written(bench.now),
+        Some(bench.rib.last_withdrawal)
+    );
+    assert!(bench.session.has_more(Side::Outgoing, &bench.rib));
+}

@@ -1,0 +1,128 @@
+//! The threads that probes run on, and the queues in which they wait when felis cannot keep up.
+//!
+//! Cheap checks share one thread. Heavy ones have threads of their own, up to one a processor, made
+//! as they are needed. Only so many probes are at work at a time. The rest wait in the order in
+//! which they came, so all checks slow down alike, and a probe that has begun is soon done.
+
+use std::{
+    num::NonZero,
+    sync::{Arc, Mutex},
+};
+
+use tokio::{runtime::Handle, sync::Semaphore};
+
+use super::prober::Weight;
+use crate::{clock::Heartbeat, host::threads, sync::lock};
+
+/// Where one check runs.
+#[derive(Clone)]
+pub struct Lane {
+    pub runtime: Handle,
+    pub slots: Arc<Semaphore>,
+}
+
+pub struct Lanes {
+    light: Lane,
+    heavy: Mutex<HeavyLanes>,
+    /// Shared by all lanes, since the work is done in other processes.
+    helper_slots: Arc<Semaphore>,
+    processors: usize,
+}
+
+#[derive(Default)]
+struct HeavyLanes {
+    lanes: Vec<Lane>,
+    /// How many checks have been dealt out.
+    dealt: usize,
+}
+
+impl Lanes {
+    const LIGHT_SLOTS: usize = 64;
+    const HEAVY_SLOTS: usize = 8;
+    const MOST_HEAVY_LANES: usize = 16;
+    /// So many checks come before each further thread.
+    const CHECKS_A_NEW_LANE: usize = 8;
+
+    pub fn new(light: Handle) -> Self {
+        let processors = std::thread::available_parallelism().map_or(1, NonZero::get);
+        Self {
+            light: Lane {
+                runtime: light,
+                slots: Arc::new(Semaphore::new(Self::LIGHT_SLOTS)),
+            },
+            heavy: Mutex::default(),
+            helper_slots: Arc::new(Semaphore::new((4 * processors).clamp(8, 32))),
+            processors,
+        }
+    }
+
+    pub(super) fn assign(&self, weight: Weight) -> Lane {
+        match weight {
+            Weight::Light => self.light.clone(),
+            Weight::Handshake => self.next_heavy(),
+            Weight::Helper => Lane {
+                slots: self.helper_slots.clone(),
+                ..self.next_heavy()
+            },
+        }
+    }
+
+    fn next_heavy(&self) -> Lane {
+        let mut heavy = lock(&self.heavy);
+        let count = heavy.lanes.len();
+        if count < self.processors.min(Self::MOST_HEAVY_LANES)
+            && heavy.dealt >= count * Self::CHECKS_A_NEW_LANE
+        {
+            match spawn_lane() {
+                Ok(runtime) => heavy.lanes.push(Lane {
+                    runtime,
+                    slots: Arc::new(Semaphore::new(Self::HEAVY_SLOTS)),
+                }),
+                Err(error) => tracing::warn!("{error:#}; heavy checks make do with fewer"),
+            }
+        }
+
+        heavy.dealt += 1;
+        let turn = heavy.dealt.checked_rem(heavy.lanes.len());
+        turn.map_or(&self.light, |turn| &heavy.lanes[turn]).clone()
+    }
+
+    fn heavy_runtimes(&self) -> Vec<Handle> {
+        lock(&self.heavy)
+            .lanes
+            .iter()
+            .map(|lane| lane.runtime.clone())
+            .collect()
+    }
+
+    pub fn tasks(&self) -> usize {
+        let runtimes = self.heavy_runtimes();
+        runtimes
+            .iter()
+            .chain([&self.light.runtime])
+            .map(|runtime| runtime.metrics().num_alive_tasks())
+            .sum()
+    }
+
+    /// Runs on the light lane, and beats for as long as every other answers.
+    pub async fn keep_beating(&self, heartbeat: &Heartbeat) {
+        let mut ticker = Heartbeat::ticker();
+        loop {
+            ticker.tick().await;
+            for runtime in self.heavy_runtimes() {
+                runtime.spawn(async {}).await.ok();
+            }
+            heartbeat.beat();
+        }
+    }
+}
+
+/// Each has a runtime to itself, because a stopwatch relies on its own thread asking the kernel.
+fn spawn_lane() -> anyhow::Result<Handle> {
+    let runtime = threads::runtime()?;
+    let handle = runtime.handle().clone();
+    threads::spawn("felis-heavy", move || {
+        runtime.block_on(std::future::pending::<()>());
+    })?;
+    Ok(handle)
+}

@@ -1,0 +1,186 @@
+//! A timeout that counts only the service's time.
+//!
+//! On a busy host, felis may read a reply long after it came. So time counts only while felis is
+//! known to be waiting: it looks at growing intervals, and charges a span if it then sees that
+//! nothing has come, or if something comes and felis is there on time. Its own work, and its waits
+//! for a processor, are free.
+
+use std::{
+    future::poll_fn,
+    pin::pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, Wake, Waker},
+    time::{Duration, Instant},
+};
+
+use tokio::{sync::OwnedSemaphorePermit, task::yield_now, time::sleep_until};
+
+use crate::sync::lock;
+
+const FIRST_LOOK: Duration = Duration::from_millis(2);
+/// How late a timer may be on an idle host.
+const SLACK: Duration = Duration::from_millis(2);
+/// How long felis's own part of a probe may take, such as reading a file that hangs.
+const OWN_PATIENCE: Duration = Duration::from_secs(10);
+
+/// A server that makes more work than this is flooding, and pays for it.
+const FREE_STEPS: u32 = 256;
+
+pub enum Expiry {
+    /// The service has had all its time.
+    Timeout,
+    /// felis has given up on itself.
+    Starved,
+}
+
+#[derive(Clone)]
+pub struct Stopwatch(Arc<Shared>);
+
+struct Shared {
+    limit: Duration,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    charged: Duration,
+    pauses: u32,
+    /// The longest that felis has been late at once.
+    longest_delay: Duration,
+    /// A place among the probes that are at work. One that is only waiting gives it up.
+    slot: Option<OwnedSemaphorePermit>,
+    woken_at: Option<Instant>,
+    task: Option<Waker>,
+}
+
+impl Wake for Shared {
+    fn wake(self: Arc<Self>) {
+        let mut state = lock(&self.state);
+        state.woken_at.get_or_insert_with(Instant::now);
+        let task = state.task.take();
+        drop(state);
+        if let Some(task) = task {
+            task.wake();
+        }
+    }
+}
+
+impl Stopwatch {
+    pub fn new(limit: Duration, slot: Option<OwnedSemaphorePermit>) -> Self {
+        let state = Mutex::new(State {
+            slot,
+            ..State::default()
+        });
+        Self(Arc::new(Shared { limit, state }))
+    }
+
+    pub fn time_left(&self) -> Duration {
+        self.0.limit.saturating_sub(lock(&self.0.state).charged)
+    }
+
+    pub fn longest_delay(&self) -> Duration {
+        lock(&self.0.state).longest_delay
+    }
+
+    pub fn give_up_slot(&self) {
+        lock(&self.0.state).slot = None;
+    }
+
+    /// For felis's own work, and for what keeps its own time.
+    pub async fn excluding<T>(&self, work: impl Future<Output = T>) -> T {
+        struct Pause<'a>(&'a Shared);
+        impl Drop for Pause<'_> {
+            fn drop(&mut self) {
+                lock(&self.0.state).pauses -= 1;
+            }
+        }
+
+        lock(&self.0.state).pauses += 1;
+        let _pause = Pause(&self.0);
+        work.await
+    }
+
+    /// Gives `work` part of the time that is left, and carries on when that is up.
+    pub async fn within<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+        let slot = lock(&self.0.state).slot.take();
+        let part = Self::new(limit.min(self.time_left()), slot);
+        let result = self.excluding(part.run(work)).await;
+
+        let mut part = lock(&part.0.state);
+        let mut state = lock(&self.0.state);
+        state.charged += part.charged;
+        state.slot = part.slot.take();
+        result.ok()
+    }
+
+    pub async fn run<T>(&self, work: impl Future<Output = T>) -> Result<T, Expiry> {
+        let give_up_at = Instant::now() + self.0.limit + OWN_PATIENCE;
+        let waker = Waker::from(self.0.clone());
+        let mut work = pin!(work);
+        let mut steps = 0_u32;
+        loop {
+            let started = Instant::now();
+            if let Poll::Ready(value) = work.as_mut().poll(&mut Context::from_waker(&waker)) {
+                return Ok(value);
+            }
+            steps = steps.saturating_add(1);
+            if steps > FREE_STEPS {
+                lock(&self.0.state).charged += started.elapsed();
+            }
+
+            if lock(&self.0.state).pauses > 0 {
+                tokio::time::timeout_at(give_up_at.into(), self.woken())
+                    .await
+                    .map_err(|_| Expiry::Starved)?;
+            } else {
+                self.wait_for_service().await?;
+            }
+        }
+    }
+
+    async fn wait_for_service(&self) -> Result<(), Expiry> {
+        let mut since = Instant::now();
+        let mut span = FIRST_LOOK;
+        loop {
+            let time_left = self.time_left();
+            if time_left.is_zero() {
+                return Err(Expiry::Timeout);
+            }
+
+            let look_at = since + span.min(time_left);
+            let mut looked_at = look_at;
+            let woken_at = tokio::select! {
+                biased;
+                woken_at = self.woken() => Some(woken_at),
+                () = sleep_until(look_at.into()) => {
+                    // The runtime asks the kernel afresh before this returns.
+                    looked_at = Instant::now();
+                    yield_now().await;
+                    lock(&self.0.state).woken_at.take()
+                }
+            };
+
+            let mut state = lock(&self.0.state);
+            state.longest_delay = state.longest_delay.max(look_at.elapsed());
+            if let Some(woken_at) = woken_at {
+                if woken_at <= look_at + SLACK {
+                    state.charged += woken_at.saturating_duration_since(since);
+                }
+                return Ok(());
+            }
+            state.charged += looked_at - since;
+            state.slot = None;
+            since = looked_at;
+            span = (span * 4).min(self.0.limit / 4).max(FIRST_LOOK);
+        }
+    }
+
+    async fn woken(&self) -> Instant {
+        poll_fn(|context| {
+            let mut state = lock(&self.0.state);
+            state.task = Some(context.waker().clone());
+            state.woken_at.take().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
