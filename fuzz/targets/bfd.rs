@@ -14,6 +14,7 @@ libfuzzer_sys::fuzz_target!(|inputs: Vec<(u16, &[u8])>| {
     let mut session = Session::new(
         Bfd {
             multihop: false,
+            strict: false,
             port: 3784,
             transmit: interval,
             receive: interval,

@@ -10,7 +10,9 @@ use felis::{
 
 static CONFIG: std::sync::LazyLock<Config> = std::sync::LazyLock::new(|| {
     let file = include_str!("../../felis-userspace/dist/felis.toml");
-    config::parse("felis.toml", file).unwrap().config
+    let mut config = config::parse("felis.toml", file).unwrap().config;
+    config.bgp.install_metric = Some(20);
+    config
 });
 
 // Each input is a side, whether to give the bytes a sound header, a type, the seconds that pass,

@@ -18,8 +18,11 @@ pub mod frame;
 mod frr;
 mod host;
 pub mod http;
+mod manual;
 mod nginx;
 mod process;
+mod queries;
+mod rack;
 mod service;
 mod site;
 mod traffic;
@@ -36,8 +39,11 @@ pub use self::{
     felis::{Felis, Finished},
     frr::Frr,
     host::{Host, Lab},
+    manual::{documented, samples},
     nginx::nginx,
     process::{Process, Signal, Usage},
+    queries::Queries,
+    rack::Rack,
     service::{Service, listen},
     site::Site,
     traffic::{Flow, Sink},

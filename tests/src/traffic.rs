@@ -17,14 +17,14 @@ use crate::Host;
 const PORT: u16 = 9;
 
 /// Does some work over and over on a thread, and adds up what it returns.
-struct Worker {
+pub(crate) struct Worker {
     stop: Arc<AtomicBool>,
     total: Arc<AtomicU64>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Worker {
-    fn start(mut work: impl FnMut() -> u64 + Send + 'static) -> Self {
+    pub fn start(mut work: impl FnMut() -> u64 + Send + 'static) -> Self {
         let stop = Arc::<AtomicBool>::default();
         let total = Arc::<AtomicU64>::default();
         let thread = std::thread::spawn({

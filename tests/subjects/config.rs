@@ -61,6 +61,7 @@ fn every_sample_in_the_manual_is_valid_and_fits_the_schema() {
             host.command(binary())
                 .args(["validate", "--config"])
                 .arg(file)
+                .env("NODE", "192.0.2.11")
                 .env("BGP_KEY", "x")
                 .env("RCON_PASSWORD", "x"),
         );

@@ -6,19 +6,23 @@ mod architecture;
 mod bfd;
 mod checks;
 mod config;
+mod default_route;
 mod drain;
 mod failover;
 mod faults;
 mod files;
 mod filter;
+mod finding;
 mod interfaces;
 mod links;
 mod load;
 mod observing;
 mod page;
+mod per_neighbor;
 mod placement;
 mod privileges;
 mod program;
+mod rack;
 mod released;
 mod reload;
 mod reload_faults;
@@ -28,7 +32,7 @@ mod waiting;
 
 use std::path::{Path, PathBuf};
 
-use felis_lab::{Felis, Finished, Host, Site};
+use felis_lab::{Felis, Finished, Host, Site, documented, samples};
 
 const HEAD: &str = Site::HEAD;
 
@@ -68,24 +72,6 @@ fn refusal(host: &Host, config: &str) -> Finished {
 /// A command that needs no daemon.
 fn cli(host: &Host, words: &str) -> Finished {
     Finished::of(host.command(binary()).args(words.split_whitespace()))
-}
-
-/// The fenced blocks of a document whose opening line, after the backticks, starts with `info`.
-fn samples(document: &Path, info: &str) -> Vec<String> {
-    let text = std::fs::read_to_string(document).unwrap();
-    let blocks = text
-        .split("```")
-        .skip(1)
-        .step_by(2)
-        .filter(|block| block.starts_with(info));
-    blocks
-        .map(|block| block.split_once('\n').unwrap().1.to_owned())
-        .collect()
-}
-
-/// A router's configuration from the manual, so that the manual's is one that works.
-fn documented(info: &str) -> String {
-    samples(&repository().join("docs/bgp.md"), info).remove(0)
 }
 
 #[track_caller]

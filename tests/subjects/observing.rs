@@ -131,7 +131,10 @@ fn the_metrics_pass_promtool_and_hold_every_series_of_the_alerts_and_the_dashboa
                   { type = 'ping', timeout = '900ms', detailed_metrics = true, \
                   ping.dst_ip = '192.0.2.1' }]";
     let vip = format!("[[vips]]\nname = 'a\"b\\'\nprefix = '198.51.100.10'\nchecks = {checks}");
-    let felis = start(&site, &format!("{HEAD}bfd.enabled = true\n{vip}"));
+    let felis = start(
+        &site,
+        &format!("bgp.install_default = true\n{HEAD}bfd.enabled = true\n{vip}"),
+    );
     wait_eq(
         || felis.metric(r#"felis_vip_state{vip="a\"b\\"}"#),
         Some(1.0),

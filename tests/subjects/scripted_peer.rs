@@ -204,7 +204,7 @@ fn a_million_routes_from_the_router_cost_no_memory() {
     let felis = start(
         &site,
         &format!(
-            "{HEAD}passive = true\n{}",
+            "bgp.install_default = true\n{HEAD}passive = true\n{}",
             Site::constant_vip("web", "198.51.100.10")
         ),
     );
@@ -233,7 +233,7 @@ fn a_million_routes_from_the_router_cost_no_memory() {
     assert_eq!(
         site.edge.run("ip route show").lines().count(),
         1,
-        "felis installs nothing"
+        "felis installs only defaults"
     );
 }
 
@@ -274,5 +274,99 @@ fn a_peer_that_stops_reading_holds_up_no_other_and_is_cut_off() {
     assert_has(
         error.replace("the connection broke: timed out", "Send Hold Timer Expired"),
         "Send Hold Timer Expired",
+    );
+}
+
+const ORIGIN: &[u8] = &[0x40, 1, 1, 0];
+const PATH: &[u8] = &[0x40, 2, 4, 2, 1, 0xfd, 0xe8];
+const NEXT_HOP: &[u8] = &[0x40, 3, 4, 192, 0, 2, 1];
+
+fn update(attributes: &[&[u8]], announced: &[u8]) -> Vec<u8> {
+    let attributes = attributes.concat();
+    let length = u16::try_from(attributes.len()).unwrap().to_be_bytes();
+    message(2, &[&[0, 0], &length[..], &attributes, announced].concat())
+}
+
+#[test]
+fn a_malformed_default_route_counts_as_withdrawn_and_only_what_cannot_be_read_resets() {
+    let site = Site::new();
+    let felis = start(
+        &site,
+        &format!("vips = []\nbgp.install_default = true\n{HEAD}passive = true"),
+    );
+    let has_default = || !site.edge.run("ip route show default").is_empty();
+    let mut peer = Peer::establish(&site, &open(90, &[0]));
+    let withdrawing: [&[&[u8]]; 9] = [
+        &[PATH, NEXT_HOP],
+        &[&[0x40, 1, 1, 3], PATH, NEXT_HOP],
+        &[&[0xc0, 1, 1, 0], PATH, NEXT_HOP],
+        &[ORIGIN, &[0x40, 2, 2, 2, 0], NEXT_HOP],
+        &[ORIGIN, PATH, &[0x40, 3, 3, 192, 0, 2]],
+        &[ORIGIN, PATH, NEXT_HOP, &[0xc0, 8, 3, 0, 0, 0]],
+        &[ORIGIN, PATH, NEXT_HOP, &[0x80, 4, 9, 0]],
+        // These are sound: a loop, and our own address as the next hop.
+        &[
+            ORIGIN,
+            &[0x40, 2, 6, 2, 2, 0xfd, 0xe8, 0xfd, 0xe9],
+            NEXT_HOP,
+        ],
+        &[ORIGIN, PATH, &[0x40, 3, 4, 192, 0, 2, 2]],
+    ];
+    for attributes in withdrawing {
+        // A second ORIGIN, a bad AGGREGATOR and an external LOCAL_PREF are only discarded.
+        let discarded: &[u8] = &[0x40, 1, 1, 9, 0xc0, 7, 1, 0, 0x40, 5, 0, 0xc0, 200, 0];
+        peer.0
+            .write_all(&update(&[ORIGIN, PATH, NEXT_HOP, discarded], &[8, 10, 0]))
+            .unwrap();
+        wait_until("the default route", has_default);
+        peer.0.write_all(&update(attributes, &[0])).unwrap();
+        wait_until(&format!("{attributes:?} to take it"), || !has_default());
+    }
+    assert_eq!(felis.metric("felis_bgp_malformed_updates_total"), Some(7.0));
+    assert_eq!(felis.metric("felis_bgp_session_flaps_total"), Some(0.0));
+    drop(peer);
+
+    let unreach: &[u8] = &[0x80, 15, 3, 0, 2, 1];
+    for (bytes, code) in [
+        (
+            update(&[ORIGIN, PATH, NEXT_HOP], &[33, 1, 2, 3, 4, 5]),
+            [3, 10],
+        ),
+        (update(&[unreach, unreach], &[]), [3, 1]),
+        (
+            update(&[ORIGIN, PATH, &[0x80, 14, 7, 0, 2, 1, 1, 9, 0, 0]], &[]),
+            [3, 9],
+        ),
+        (
+            update(&[ORIGIN, PATH, NEXT_HOP, &[0x40, 200, 0]], &[0]),
+            [3, 2],
+        ),
+    ] {
+        let mut peer = Peer::establish(&site, &open(90, &[0]));
+        peer.0.write_all(&bytes).unwrap();
+        assert_eq!(peer.next_of(3)[..2], code);
+    }
+}
+
+#[test]
+fn a_capability_that_is_refused_is_left_out_and_told_of() {
+    let site = Site::new();
+    let felis = start(&site, &format!("vips = []\n{HEAD}passive = true"));
+    let graceful_restart = [64, 2, 0, 0];
+    let mut peer = Peer::connect(&site);
+    peer.0
+        .write_all(&message(3, &[&[2, 7], &graceful_restart[..]].concat()))
+        .unwrap();
+    assert!(peer.next().is_none());
+
+    let offer = [&[8, 2, 6, 2, 0], &graceful_restart[..]].concat();
+    let _peer = Peer::establish(&site, &open(90, &offer));
+    wait_eq(
+        || felis.status()["peers"][0]["negotiated"]["capabilities"].to_string(),
+        r#"["route-refresh"]"#,
+    );
+    felis.cli("status").expect(
+        0,
+        "refused a capability, so its session does without graceful-restart",
     );
 }

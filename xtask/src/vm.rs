@@ -175,7 +175,7 @@ fn examine_stacked_devices(guest: &mut Guest) -> Result<()> {
 
     guest.expect(
         "sed -i s/192.0.2.254/203.0.113.1/ /etc/felis/felis.toml; systemctl start felis; \
-         felis status",
+         felis status | cat",
         "\nbond0      attached  native  up",
     )?;
     guest.run(

@@ -54,6 +54,16 @@ pub(super) enum Command {
         #[arg(long, value_enum, ignore_case = true, default_value_t)]
         format: Format,
     },
+    /// Show each route as it was sent, why any was not, and the default routes that are installed
+    Routes {
+        #[command(flatten)]
+        daemon: Daemon,
+        /// Only this neighbor's
+        #[arg(long, value_name = "NAME")]
+        neighbor: Option<String>,
+        #[arg(long, value_enum, ignore_case = true, default_value_t)]
+        format: Format,
+    },
     /// Show each VIP's packets and bits a second, live
     Top {
         #[command(flatten)]

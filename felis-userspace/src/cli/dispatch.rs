@@ -13,7 +13,7 @@ use super::{
     arguments::{Arguments, Command},
     check,
     client::Client,
-    config_file, drain, events, reload, status, top,
+    config_file, drain, events, reload, routes, status, top,
 };
 use crate::{
     config::{self, InvalidConfig},
@@ -75,6 +75,11 @@ fn dispatch(command: Command) -> Result<Answer> {
         Command::Check(options) => return check::run(&options, out),
         Command::Reload(options) => return reload::run(&options, out),
         Command::Status { daemon, format } => status::run(&Client::new(&daemon)?, format, out)?,
+        Command::Routes {
+            daemon,
+            neighbor,
+            format,
+        } => routes::run(&Client::new(&daemon)?, neighbor.as_deref(), format, out)?,
         Command::Top { daemon } => top::run(&Client::new(&daemon)?)?,
         Command::Events {
             daemon,

@@ -14,6 +14,7 @@ mod drain;
 mod drain_wait;
 mod events;
 mod reload;
+mod routes;
 mod status;
 mod table;
 mod top;

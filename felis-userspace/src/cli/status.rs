@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use super::{
     arguments::Format,
     client::Client,
+    routes,
     table::{self, printable},
 };
 use crate::{
@@ -70,7 +71,7 @@ pub fn run(client: &Client, format: Format, out: &mut impl Write) -> Result<()> 
             status.interfaces.iter().map(interface),
         )?;
     }
-    Ok(())
+    Ok(routes::print_defaults(&status.default_routes, out)?)
 }
 
 fn age(since: Timestamp) -> String {
@@ -164,7 +165,11 @@ fn peer(peer: &Peer) -> [String; 8] {
     [
         peer.name.to_string(),
         peer.address.clone(),
-        peer.peer_asn.to_string(),
+        if peer.peer_asn == 0 {
+            "external".into()
+        } else {
+            peer.peer_asn.to_string()
+        },
         peer.session_state.as_str().into(),
         age(peer.since),
         peer.routes_advertised.to_string(),

@@ -6,11 +6,12 @@ use std::{
 };
 
 use super::{
-    Name, Neighbor, Router,
+    Neighbor, Router,
     declare::table,
-    neighbor::{self, NeighborTable},
+    family::Family,
+    neighbor::{self, Audience, DefaultsTable, NeighborTable},
     reader::Reader,
-    value::{Ignored, Number},
+    value::{Ignored, Number, Unsigned},
 };
 
 table!(BgpTable {
@@ -28,6 +29,12 @@ table!(BgpTable {
     graceful_restart: bool,
     /// How long to keep passing traffic after the last withdrawal, when stopping. Default 5s.
     shutdown_wait: Duration,
+    /// Install the default routes that the neighbors send.
+    install_default: bool,
+    /// Their metric. Default 20.
+    install_metric: Unsigned,
+    /// Keys for each neighbor that does not set them.
+    neighbor_defaults: DefaultsTable,
     /// The routers.
     neighbors: Vec<NeighborTable> = required,
     /// pathosd's; it has no effect.
@@ -41,22 +48,36 @@ pub struct Bgp {
     pub listen: Option<SocketAddr>,
     pub graceful_restart: bool,
     pub shutdown_wait: Duration,
+    /// The metric of the default routes, if they are installed.
+    pub install_metric: Option<u32>,
     /// In order of name.
     pub neighbors: Vec<Neighbor>,
 }
 
 impl BgpTable {
-    /// The neighbors' names, those with errors elsewhere included.
-    pub fn names(&self) -> Vec<Name> {
+    /// The neighbors as VIPs refer to them, those with errors elsewhere included.
+    pub fn audiences(&self) -> Vec<Audience> {
+        let defaults = self.neighbor_defaults.value.as_ref();
         self.neighbors
             .value
             .iter()
             .flatten()
-            .filter_map(|neighbor| neighbor.name.value.clone())
+            .filter_map(|neighbor| neighbor.audience(defaults))
             .collect()
     }
 
-    pub fn resolve(self, router: Option<&Router>, reader: &mut Reader) -> Bgp {
+    pub fn resolve(mut self, router: Option<&Router>, reader: &mut Reader) -> Bgp {
+        if let Some(defaults) = &self.neighbor_defaults.value {
+            for neighbor in self.neighbors.value.iter_mut().flatten() {
+                neighbor.inherit(defaults);
+            }
+        }
+        if self.install_metric.given && !self.install_default.is_on() {
+            reader.warn(
+                self.install_metric.span,
+                "`install_metric` has no effect without `install_default`",
+            );
+        }
         let hold = self.hold_time.value.unwrap_or(Duration::from_secs(90));
         let hold_seconds = u16::try_from(hold.as_secs()).unwrap_or(1);
         if matches!(hold_seconds, 1 | 2) || hold.subsec_nanos() != 0 {
@@ -105,7 +126,7 @@ impl BgpTable {
                 .address
                 .value
                 .as_ref()
-                .is_some_and(|address| address.ip.is_ipv4());
+                .is_some_and(|address| address.family() == Family::Ipv4);
             is_ipv4
                 && neighbor
                     .local_address
@@ -129,6 +150,10 @@ impl BgpTable {
             listen,
             graceful_restart: self.graceful_restart.or(true),
             shutdown_wait: self.shutdown_wait.or(Duration::from_secs(5)),
+            install_metric: self
+                .install_default
+                .is_on()
+                .then_some(self.install_metric.or(Number(20)).0),
             neighbors: neighbor::resolve(self.neighbors, router, listen, reader),
         }
     }

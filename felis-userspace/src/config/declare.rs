@@ -3,11 +3,12 @@
 /// Declares a table of the file: a struct of `Key`s, how to read it, and its schema, described by
 /// the doc comments.
 macro_rules! table {
-    ($name:ident {
+    ($(#[$meta:meta])* $name:ident {
         $($(#[doc = $doc:literal])* $field:ident: $type:ty $(= $required:ident)?,)*
     }) => {
         #[allow(dead_code, reason = "some tables are never pointed at, \
                                      and some keys are only tolerated")]
+        $(#[$meta])*
         pub(in crate::config) struct $name {
             pub span: $crate::config::document::Span,
             $(pub $field: $crate::config::reader::Key<$type>,)*

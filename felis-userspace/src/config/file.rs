@@ -154,7 +154,7 @@ impl FileTable {
             .bgp
             .value
             .as_ref()
-            .map(BgpTable::names)
+            .map(BgpTable::audiences)
             .unwrap_or_default();
         let bgp = self
             .bgp

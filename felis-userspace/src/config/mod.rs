@@ -8,6 +8,7 @@
 //! all share collects the errors.
 
 mod address;
+mod bfd;
 mod bgp;
 mod check;
 mod declare;
@@ -15,11 +16,13 @@ pub mod document;
 mod duration;
 mod excerpt;
 mod expression;
+mod family;
 mod file;
 mod include;
 mod inputs;
 pub mod limits;
 mod load;
+mod locator;
 mod neighbor;
 mod node;
 mod pattern;
@@ -39,15 +42,18 @@ pub use self::{
         Endpoint, Host, Interface, Prefixes, ScopedAddress, host_address, is_link_local,
         parse_listen_address,
     },
+    bfd::Bfd,
     bgp::Bgp,
     check::*,
     document::Format,
     duration::parse_duration,
     expression::Expression,
+    family::{Family, PerFamily},
     file::{Config, schema},
     inputs::{InMemory, Inputs},
     load::{Context, DEFAULT_PATH, Loaded, load, load_api, parse},
-    neighbor::{Bfd, Neighbor},
+    locator::Locator,
+    neighbor::{Additions, Neighbor, PeerAsn},
     node::{Api, DEFAULT_SOCKET, LogFormat, LogLevel, Logging, Paths, Timeouts, Xdp, XdpMode},
     pattern::Pattern,
     policy::{Attributes, Community, FailAction, Policy, Route},

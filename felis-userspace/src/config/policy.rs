@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashSet},
+    fmt,
     path::PathBuf,
     sync::Arc,
     time::Duration,
@@ -27,6 +28,13 @@ impl Community {
     /// RFC 8326.
     pub const GRACEFUL_SHUTDOWN: Self = Self::Standard(0xffff_0000);
 
+    pub const fn bytes(self) -> usize {
+        match self {
+            Self::Standard(_) => 4,
+            Self::Large(_) => 12,
+        }
+    }
+
     const WELL_KNOWN: [(&str, u32); 9] = [
         ("graceful-shutdown", 0xffff_0000),
         ("accept-own", 0xffff_0001),
@@ -38,6 +46,15 @@ impl Community {
         ("local-as", 0xffff_ff03),
         ("no-peer", 0xffff_ff04),
     ];
+}
+
+impl fmt::Display for Community {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Standard(value) => write!(f, "{}:{}", value >> 16, value & 0xffff),
+            Self::Large([global, first, second]) => write!(f, "{global}:{first}:{second}"),
+        }
+    }
 }
 
 impl Scalar for Community {
@@ -95,19 +112,6 @@ impl Attributes {
     /// (23), ORIGIN (4), `AS_PATH` and `AS4_PATH` of 33 hops (210), MED (7), one IPv6 prefix with
     /// both next hops (58), and the headers of the two kinds of community (8).
     pub const COMMUNITY_BYTES: usize = 4096 - 310;
-
-    fn community_bytes(&self) -> usize {
-        self.communities
-            .iter()
-            .map(|community| {
-                if matches!(community, Community::Large(_)) {
-                    12
-                } else {
-                    4
-                }
-            })
-            .sum()
-    }
 }
 
 keywords!(FailAction {
@@ -196,9 +200,11 @@ impl SharedRoutes {
 }
 
 impl PolicyTable {
+    /// `reserved` is how many bytes a neighbor may add to the route.
     pub fn resolve(
         self,
         neighbors: Option<&BTreeSet<Name>>,
+        reserved: usize,
         routes: &mut SharedRoutes,
         reader: &mut Reader,
     ) -> Option<Policy> {
@@ -228,9 +234,13 @@ impl PolicyTable {
         };
         let mut drained = lower.clone();
         drained.communities.insert(Community::GRACEFUL_SHUTDOWN);
-        if drained.community_bytes() > Attributes::COMMUNITY_BYTES {
-            let needed = drained.community_bytes();
-            let room = Attributes::COMMUNITY_BYTES;
+        let needed: usize = drained
+            .communities
+            .iter()
+            .map(|community| community.bytes())
+            .sum();
+        let room = Attributes::COMMUNITY_BYTES.saturating_sub(reserved);
+        if needed > room {
             let message = format!(
                 "these communities take {needed} bytes, and a 4,096-byte UPDATE has room for {room}"
             );

@@ -201,12 +201,17 @@ impl<'a> Reader<'a> {
     }
 
     pub fn error(&mut self, span: Span, message: impl Into<String>) {
+        let remark = Remark {
+            span,
+            message: message.into(),
+        };
+        // A default that is wrong is so for every table that inherits it.
+        if self.file().errors.contains(&remark) {
+            return;
+        }
         self.error_count += 1;
         if self.error_count <= Self::MOST_REMARKS {
-            self.file().errors.push(Remark {
-                span,
-                message: message.into(),
-            });
+            self.file().errors.push(remark);
         }
     }
 
@@ -232,12 +237,13 @@ impl<'a> Reader<'a> {
     }
 
     pub fn warn(&mut self, span: Span, message: impl Into<String>) {
-        self.warning_count += 1;
-        if self.warning_count <= Self::MOST_REMARKS {
-            self.file().warnings.push(Remark {
-                span,
-                message: message.into(),
-            });
+        let remark = Remark {
+            span,
+            message: message.into(),
+        };
+        if self.warning_count < Self::MOST_REMARKS && !self.file().warnings.contains(&remark) {
+            self.warning_count += 1;
+            self.file().warnings.push(remark);
         }
     }
 
@@ -387,6 +393,7 @@ pub(super) fn suggestion<'a>(name: &str, candidates: impl IntoIterator<Item = &'
 }
 
 /// One key of a table, as the file has it.
+#[derive(Clone)]
 pub(super) struct Key<T> {
     /// The value's place or, without one, the table's.
     pub span: Span,
@@ -421,6 +428,22 @@ impl<T> Key<T> {
     /// more.
     pub fn is_wrong(&self) -> bool {
         self.given && self.value.is_none()
+    }
+}
+
+impl<T: Clone> Key<T> {
+    pub fn inherit(&mut self, default: &Self) {
+        if !self.given && default.given {
+            *self = default.clone();
+        }
+    }
+
+    /// For a table: where both are given, `merge` fills in its keys one by one.
+    pub fn inherit_each(&mut self, default: &Self, merge: fn(&mut T, &T)) {
+        self.inherit(default);
+        if let (Some(table), Some(default)) = (&mut self.value, &default.value) {
+            merge(table, default);
+        }
     }
 }
 

@@ -116,7 +116,7 @@ fn yaml_merges_and_bare_communities_mean_what_their_author_meant() {
         .config;
     let second = &config.bgp.neighbors[1];
     assert_eq!(&*second.name, "tor-b");
-    assert_eq!(second.asn, Asn(65000));
+    assert_eq!(second.asn, PeerAsn::Exactly(Asn(65000)));
     assert_eq!(second.bfd.unwrap().transmit, Duration::from_millis(100));
     let communities = [
         Community::Standard(0xfde9_029a),
@@ -141,7 +141,7 @@ fn placeholders_hold_any_text_work_without_quotes_and_are_not_sought_in_comments
     {
         let neighbor = &config.bgp.neighbors[0];
         assert_eq!(config.router.asn, Asn(65001));
-        assert_eq!(neighbor.asn, Asn(65546));
+        assert_eq!(neighbor.asn, PeerAsn::Exactly(Asn(65546)));
         assert_eq!(&*neighbor.name, "%{ASN}");
         assert_eq!(
             neighbor.password.as_ref().unwrap().expose(),
@@ -484,4 +484,68 @@ fn patterns_match_as_they_did_and_a_reload_does_not_compile_them_again() {
     assert!(std::ptr::eq(old.as_str(), new.as_str()));
     assert!(new.is_match("un Été".as_bytes()) && new.is_match(b"\xff"));
     assert!(!new.is_match("aété".as_bytes()));
+}
+
+#[test]
+fn a_neighbor_inherits_key_by_key_and_a_bad_default_is_one_error() {
+    let file = |defaults: &str, second: &str| {
+        let text = format!(
+            "schema: v1\nrouter: {{ asn: 1, router_id: 192.0.2.2 }}\nvips: []\n\
+             bgp:\n  neighbor_defaults: {{ {defaults} }}\n  neighbors: [{{ name: a, interface: \
+             up1 }}, {{ name: b, {second} }}]"
+        );
+        read("a.yaml", &text).map(|loaded| loaded.config.bgp.neighbors)
+    };
+    let defaults = "peer_asn: external, bfd: { enabled: true, detection_multiplier: 5 }";
+    let neighbors = file(
+        defaults,
+        "address: Gateway, peer_asn: internal, bfd: { strict: true }",
+    )
+    .unwrap();
+    assert_eq!(
+        neighbors
+            .iter()
+            .map(Neighbor::is_internal)
+            .collect::<Vec<_>>(),
+        [false, true]
+    );
+    assert!(matches!(
+        neighbors[1].bfd,
+        Some(Bfd {
+            multiplier: 5,
+            strict: true,
+            ..
+        })
+    ));
+
+    for (defaults, second, error) in [
+        (
+            "peer_asn: 2, families: []",
+            "interface: up2",
+            "`families` is empty",
+        ),
+        (
+            "peer_asn: 2, name: x",
+            "interface: up2",
+            "unknown key `name`",
+        ),
+        (
+            "peer_asn: 2",
+            "interface: up1",
+            "neighbor a has this interface too",
+        ),
+        ("peer_asn: 2", "address: up2", "give `interface` instead"),
+        (
+            "peer_asn: 2",
+            "address: 'fe80::1%up2', interface: up2",
+            "not both",
+        ),
+        ("", "interface: up2, peer_asn: 2", "`peer_asn` is required"),
+    ] {
+        let errors = file(defaults, second).unwrap_err().errors;
+        assert!(
+            matches!(&errors[..], [only] if only.message.contains(error)),
+            "{errors:?}"
+        );
+    }
 }

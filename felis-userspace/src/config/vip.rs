@@ -11,6 +11,7 @@ use super::{
     document::Span,
     expression::Expression,
     limits,
+    neighbor::Audience,
     policy::{Policy, PolicyTable, SharedRoutes},
     reader::{Key, Reader, suggestion},
     value::{At, Name},
@@ -58,13 +59,13 @@ impl Eq for Vip {}
 
 /// What every VIP is resolved with.
 pub(super) struct VipContext<'a> {
-    neighbors: Vec<Name>,
+    neighbors: Vec<Audience>,
     verify: Verify<'a>,
     routes: SharedRoutes,
 }
 
 impl<'a> VipContext<'a> {
-    pub fn new(neighbors: Vec<Name>, verify: Verify<'a>) -> Self {
+    pub fn new(neighbors: Vec<Audience>, verify: Verify<'a>) -> Self {
         Self {
             neighbors,
             verify,
@@ -101,9 +102,19 @@ impl VipTable {
         let prefixes = Prefixes(prefixes.iter().map(|prefix| prefix.value).collect());
 
         let audience = audience(self.neighbors, &context.neighbors, reader);
+        let sent_to = context.neighbors.iter().filter(|neighbor| {
+            audience
+                .as_ref()
+                .is_none_or(|names| names.contains(&neighbor.name))
+        });
+        let reserved = sent_to
+            .map(|neighbor| neighbor.added_bytes)
+            .max()
+            .unwrap_or(0);
         let policy = self.policy.or_empty(reader);
-        let policy = policy
-            .and_then(|policy| policy.resolve(audience.as_ref(), &mut context.routes, reader));
+        let policy = policy.and_then(|policy| {
+            policy.resolve(audience.as_ref(), reserved, &mut context.routes, reader)
+        });
 
         let is_managed = self.manage_address.is_on();
         let is_guarded = is_managed || self.require_local_address.is_on();
@@ -186,7 +197,7 @@ fn is_unicast(prefix: IpNet) -> bool {
 /// The neighbors that a VIP is announced to. `None` is all of them.
 fn audience(
     key: Key<Vec<At<Name>>>,
-    neighbors: &[Name],
+    neighbors: &[Audience],
     reader: &mut Reader,
 ) -> Option<BTreeSet<Name>> {
     let names = key.value?;
@@ -196,8 +207,14 @@ fn audience(
             "`neighbors` is empty; leave it out to announce to all",
         );
     }
-    for name in names.iter().filter(|name| !neighbors.contains(&name.value)) {
-        let suggestion = suggestion(&name.value, neighbors.iter().map(|name| &**name));
+    for name in names
+        .iter()
+        .filter(|name| neighbors.iter().all(|neighbor| neighbor.name != name.value))
+    {
+        let suggestion = suggestion(
+            &name.value,
+            neighbors.iter().map(|neighbor| &*neighbor.name),
+        );
         reader.error(name.span, format!("no neighbor has this name{suggestion}"));
     }
     let names: BTreeSet<_> = names.into_iter().map(|name| name.value).collect();

@@ -11,6 +11,7 @@ use super::{
     check::Verify,
     document::{Document, Kind, Malformed, Node},
     limits,
+    neighbor::Audience,
     reader::{Location, Reader, Value},
     value::{At, Name},
     vip::{Vip, VipContext, VipTable},
@@ -48,7 +49,7 @@ pub(super) struct VipSet<'a> {
 }
 
 impl<'a> VipSet<'a> {
-    pub fn new(neighbors: Vec<Name>, running: Option<&'a Vips>, verify: Verify<'a>) -> Self {
+    pub fn new(neighbors: Vec<Audience>, running: Option<&'a Vips>, verify: Verify<'a>) -> Self {
         Self {
             context: VipContext::new(neighbors, verify),
             running,

@@ -9,6 +9,7 @@ mod engine_thread;
 mod logging;
 mod options;
 mod orders;
+mod paths_thread;
 mod priority_files;
 mod probe_thread;
 mod reload_thread;

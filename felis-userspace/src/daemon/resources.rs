@@ -75,7 +75,7 @@ impl Resources {
             listener: socket,
             scope: Scope::Everything,
         });
-        let bgp = bgp::listen(&config.bgp)?;
+        let bgp = bgp::listen(&config.bgp, network)?;
         let bfd = bfd::Listeners::bind(&config.bgp.neighbors)?;
 
         let mut filter = None;
@@ -126,6 +126,16 @@ impl Resources {
             _state_lock: state_lock,
         };
         Ok((resources, handles))
+    }
+    pub fn screen_bgp_listeners(&self, config: &Config, network: &SharedNetwork) -> Result<()> {
+        for listener in &self.bgp {
+            tokio::spawn(bgp::screen(
+                listener.try_clone()?,
+                config.bgp.neighbors.clone(),
+                network.clone(),
+            ));
+        }
+        Ok(())
     }
 }
 

@@ -8,7 +8,10 @@ use std::{
 };
 
 use anyhow::Result;
-use tokio::{sync::oneshot, task::LocalSet};
+use tokio::{
+    sync::{Notify, oneshot},
+    task::LocalSet,
+};
 
 use super::resources::Resources;
 use crate::{
@@ -49,7 +52,7 @@ impl RoutingThread {
                 .iter()
                 .map(TcpListener::try_clone)
                 .collect::<Result<_, _>>()?,
-            bfd: bfd::Speaker::new(config.router.asn, &config.bgp.neighbors, network.clone()),
+            bfd: bfd::Speaker::new(&config.bgp.neighbors, network.clone()),
             bfd_listeners: resources.bfd.try_clone()?,
         })
     }
@@ -64,6 +67,10 @@ impl RoutingThread {
             (neighbor.name.clone(), feed)
         });
         feeds.collect()
+    }
+
+    pub fn defaults_changed(&self) -> Arc<Notify> {
+        self.bgp.defaults_changed()
     }
 
     /// When it is stopped, it says goodbye to every router.
@@ -118,6 +125,7 @@ impl bfd::Client for BfdClient<'_> {
 
     fn on_change(&self, neighbor: &Name, change: bfd::Change) {
         report_bfd(self.events, neighbor, change);
+        self.bgp.set_bfd_up(neighbor, change == bfd::Change::Up);
         if let bfd::Change::Failed(_) = change {
             self.bgp.bfd_down(neighbor);
         }

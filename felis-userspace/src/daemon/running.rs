@@ -4,6 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use futures_util::future::OptionFuture;
 
 use super::{reload_thread::Reloads, resources::Resources, signals::Signals};
 use crate::{
@@ -21,6 +22,7 @@ pub struct Daemon {
     pub reloads: Reloads,
     pub addresses: Arc<ManagedAddresses>,
     pub routing: Worker,
+    pub paths: Option<Worker>,
     pub probes: Worker,
     pub shutdown_wait: Duration,
 }
@@ -29,6 +31,9 @@ impl Daemon {
     pub async fn serve(mut self, signals: &mut Signals) -> Result<()> {
         tokio::select! {
             () = signals.until_stop(|| self.reloads.signal()) => {}
+            Some(ended) = OptionFuture::from(self.paths.as_mut().map(Worker::ended)) => {
+                return ended.context("finding routers or installing routes has failed");
+            }
             ended = self.routing.ended() => return ended.context("the routing thread has failed"),
         }
 
@@ -81,6 +86,10 @@ impl Daemon {
     }
 
     async fn finish(self) {
+        // First, so that the default routes outlast the sessions.
+        if let Some(paths) = self.paths {
+            paths.stop().await.ok();
+        }
         self.routing.stop().await.ok();
         for error in self.addresses.remove_all().await {
             tracing::error!("manage_address: {error}");

@@ -12,7 +12,7 @@ use super::{
     engine_thread::{EngineThread, Node},
     logging::{self, LevelControl},
     options::Options,
-    orders,
+    orders, paths_thread,
     priority_files::PriorityFiles,
     probe_thread,
     reload_thread::{ReloadThread, Reloads},
@@ -31,8 +31,13 @@ use crate::{
         self, AddressManager, Netlink, NetworkMonitor, SharedNetwork, privileges, systemd, threads,
     },
     probe::{Environment, Lanes, ProbeBuilder, ResultQueue, Scheduler},
-    reconcile::{DrainLock, EngineHandle, EngineRequest, Reconciler, TableKeeper, Targets},
-    routing::bgp::{self, Rib, Routes},
+    reconcile::{
+        DrainLock, EngineHandle, EngineRequest, Envelope, Reconciler, TableKeeper, Targets,
+    },
+    routing::{
+        bgp::{Rib, Routes},
+        discovery,
+    },
     source::FileSource,
     status::{Events, Feeds, StatusStore},
     text,
@@ -83,6 +88,14 @@ async fn start(
             .run(),
     );
     let events = Arc::new(Events::default());
+    // So that the filter is on the gateway's link before there is a session.
+    discovery::locate_gateways(
+        &config.bgp.neighbors,
+        &netlink,
+        &network,
+        &paths_thread::report_router(&events),
+    )
+    .await;
     let state_dir = &config.paths.state_dir;
 
     let state_lock = host::lock_directory(state_dir).context("paths.state_dir")?;
@@ -95,8 +108,10 @@ async fn start(
     let probe_runtime = threads::runtime()?;
     let (engine, requests) = EngineHandle::channel();
     let routes = Arc::new(Routes::new(waker(&engine)));
+    let (default_statuses, defaults) = tokio::sync::watch::channel(Vec::new());
     let feeds = Feeds {
-        routes: routes.wanted(),
+        defaults,
+        routes: routes.clone(),
         own_addresses: config.own_addresses(),
         neighbors: routing.feeds(),
         interfaces: filter.as_ref().map(|filter| filter.interfaces.statuses()),
@@ -127,26 +142,17 @@ async fn start(
     };
     let (gate, table) = filter.map(|filter| handles.maintain_filter(filter)).unzip();
 
-    let results = Arc::new(ResultQueue::new(waker(&handles.engine)));
     let environment = Environment::new(network, &config, descriptors);
-    let scheduler = Scheduler::new(
-        handles.store.feeds.lanes.clone(),
-        handles.store.feeds.pace.clone(),
-        environment,
-        results.clone(),
-    )?;
-    let engine_thread =
-        EngineThread::new(Engine::new(drains), handles.node(gate, scheduler), results);
-    threads::spawn("felis-engine", move || engine_thread.run(&requests))?;
+    handles.spawn_engine(Engine::new(drains), gate, environment, requests)?;
 
-    for listener in &resources.bgp {
-        let neighbors = config.bgp.neighbors.clone();
-        tokio::spawn(bgp::screen(
-            listener.try_clone()?,
-            neighbors,
-            handles.store.network.clone(),
-        ));
-    }
+    resources.screen_bgp_listeners(&config, &handles.store.network)?;
+
+    let paths = paths_thread::spawn(
+        &config.bgp,
+        routing.defaults_changed(),
+        default_statuses,
+        handles.store.clone(),
+    )?;
 
     let api = config.api.clone();
     let shutdown_wait = config.bgp.shutdown_wait;
@@ -173,6 +179,7 @@ async fn start(
         reloads,
         addresses: handles.addresses,
         routing,
+        paths,
         probes,
         shutdown_wait,
     })
@@ -223,18 +230,28 @@ impl Handles {
         (filter.gate, table)
     }
 
-    fn node(&self, gate: Option<Gate>, scheduler: Scheduler) -> Node {
-        Node {
+    fn spawn_engine(
+        &self,
+        engine: Engine,
+        gate: Option<Gate>,
+        environment: Arc<Environment>,
+        requests: std::sync::mpsc::Receiver<Envelope>,
+    ) -> Result<()> {
+        let results = Arc::new(ResultQueue::new(waker(&self.engine)));
+        let Feeds { lanes, pace, .. } = &self.store.feeds;
+        let node = Node {
             gate,
             closings: Closings::default(),
             rib: Rib::default(),
             routes: self.routes.clone(),
-            scheduler,
+            scheduler: Scheduler::new(lanes.clone(), pace.clone(), environment, results.clone())?,
             probes_to_start: Vec::new(),
             addresses: self.addresses.clone(),
             priority_files: self.priority_files.clone(),
             store: self.store.clone(),
-        }
+        };
+        let thread = EngineThread::new(engine, node, results);
+        threads::spawn("felis-engine", move || thread.run(&requests))
     }
 
     /// Without a level control, reloads leave the log level alone.

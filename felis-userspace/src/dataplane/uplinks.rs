@@ -8,7 +8,7 @@ use std::{
 
 use super::neighbor_links::{NeighborLinks, Sighting};
 use crate::{
-    config::{Bgp, Name, Neighbor},
+    config::{Bgp, Locator, Name, Neighbor},
     host::{Link, LinkKind, Netlink, Network, NextHop, SharedNetwork},
 };
 
@@ -67,7 +67,7 @@ impl UplinkFinder {
     pub fn all_are_local(&self) -> bool {
         let mut addresses = self.neighbors.iter().map(|(neighbor, _)| &neighbor.address);
         self.network.read(|network| {
-            addresses.all(|address| address.interface.is_none() && network.is_local(address.ip))
+            addresses.all(|locator| matches!(locator, Locator::Address(address) if address.interface.is_none() && network.is_local(address.ip)))
         })
     }
 
@@ -80,20 +80,20 @@ impl UplinkFinder {
         let mut next_hops = BTreeSet::new();
         for (neighbor, links) in &mut self.neighbors {
             uplinks.local_addresses.extend(neighbor.source);
-            let mut routed = Vec::new();
-            if neighbor.address.interface.is_none()
-                && let Some(egress) = self
-                    .netlink
-                    .egress_to(neighbor.address.ip, neighbor.source)
-                    .await
+            let mut by_route = Vec::new();
+            let router = self
+                .network
+                .read(|network| network.locate(&neighbor.address).cloned());
+            if let Some(router) = router.filter(|router| router.interface.is_none())
+                && let Some(egress) = self.netlink.egress_to(router.ip, neighbor.source).await
             {
                 uplinks.local_addresses.extend(egress.source);
-                routed = egress.next_hops;
+                by_route = egress.next_hops;
             }
 
             let is_established = sessions.contains_key(&neighbor.name);
             self.network.read(|network| {
-                let sightings = sightings(neighbor, routed, network);
+                let sightings = sightings(neighbor, by_route, network);
                 links.update(&sightings, is_established, network, Instant::now());
             });
             next_hops.extend(links.links().map(|(name, hop)| (name.to_owned(), hop)));
@@ -143,15 +143,16 @@ impl UplinkFinder {
     }
 }
 
-fn sightings(neighbor: &Neighbor, routed: Vec<NextHop>, network: &Network) -> Vec<Sighting> {
+fn sightings(neighbor: &Neighbor, by_route: Vec<NextHop>, network: &Network) -> Vec<Sighting> {
     let direct = network.links_to(&neighbor.address);
     // A link that is down has no route, and the neighbor is still on it.
-    let trusts_routes = neighbor.address.interface.is_none()
+    let router = network.locate(&neighbor.address);
+    let trusts_routes = router.is_some_and(|router| router.interface.is_none())
         && (direct.is_empty() || direct.iter().any(|link| link.is_up));
     let next_hops = if trusts_routes {
-        routed
+        by_route
     } else {
-        let address = neighbor.address.ip;
+        let address = router.map_or(neighbor.address.family().unspecified(), |router| router.ip);
         direct
             .iter()
             .map(|link| NextHop {

@@ -15,6 +15,7 @@ pub struct Link {
     pub is_up: bool,
     /// It shows a flap that was over before anybody looked.
     pub carrier_changes: u32,
+    pub hardware_address: Option<[u8; 6]>,
     pub is_loopback: bool,
     pub has_ethernet_header: bool,
 }
@@ -37,6 +38,7 @@ impl Link {
         let mut parent = None;
         let mut is_parent_elsewhere = false;
         let mut controller = None;
+        let mut hardware_address = None;
         let mut carrier_changes = 0;
         for attribute in &message.attributes {
             match attribute {
@@ -44,6 +46,7 @@ impl Link {
                 LinkAttribute::LinkInfo(list) => details = list,
                 LinkAttribute::Link(index) => parent = Some(*index),
                 LinkAttribute::LinkNetNsId(_) => is_parent_elsewhere = true,
+                LinkAttribute::Address(bytes) => hardware_address = bytes[..].try_into().ok(),
                 LinkAttribute::Controller(index) => controller = Some(*index),
                 LinkAttribute::CarrierChanges(count) => carrier_changes = *count,
                 _ => {}
@@ -63,6 +66,7 @@ impl Link {
             controller,
             is_up: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
             carrier_changes,
+            hardware_address,
             is_loopback: header.flags.contains(LinkFlags::Loopback),
             has_ethernet_header: matches!(
                 header.link_layer_type,

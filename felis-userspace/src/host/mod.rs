@@ -5,6 +5,7 @@
 //! [`AddressManager`] changes addresses.
 
 mod addresses;
+mod default_route;
 mod files;
 mod link;
 pub mod memory;
@@ -20,10 +21,11 @@ pub mod threads;
 
 pub use self::{
     addresses::{AddressManager, ManagedAddress},
+    default_route::{DefaultRoute, DefaultRouteNews},
     files::{lock_directory, lock_file, write_atomically},
     link::{Link, LinkKind},
     netlink::{Netlink, NetworkMonitor},
-    network::{Endpoints, Network, SharedNetwork, unspecified_like},
+    network::{Endpoints, FoundRouter, Network, SharedNetwork},
     next_hop::NextHop,
     socket_filter::SocketFilter,
 };

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use tokio::sync::watch;
 
 use super::link::Link;
-use crate::config::{Interface, ScopedAddress, host_address, is_link_local};
+use crate::config::{Family, Interface, Locator, ScopedAddress, host_address, is_link_local};
 
 /// An address on an interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,12 +58,22 @@ pub struct Endpoints {
     pub local: SocketAddr,
 }
 
+/// What a search for a router has come to.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct FoundRouter {
+    pub address: Option<ScopedAddress>,
+    /// There may be one although there is an address, which is then the one from before.
+    pub problem: Option<String>,
+}
+
 #[derive(Debug, Default)]
 pub struct Network {
     pub(super) links: BTreeMap<u32, Link>,
     pub(super) addresses: BTreeMap<AddressKey, AssignedAddress>,
     /// Those of the addresses that have a subnet. The others may be tens of thousands of VIPs.
     pub(super) subnets: BTreeSet<AddressKey>,
+    /// The routers that the file does not give by address.
+    routers: BTreeMap<Locator, FoundRouter>,
     vips: HashSet<IpNet>,
     vip_lengths: BTreeSet<u8>,
 }
@@ -105,8 +115,30 @@ impl Network {
             .filter(move |link| link.controller == Some(bridge))
     }
 
-    /// The links that another host is on, going by this host's addresses and not by its routes.
-    pub fn links_to(&self, host: &ScopedAddress) -> Vec<&Link> {
+    /// A neighbor's address, if it has been found.
+    pub fn locate<'a>(&'a self, locator: &'a Locator) -> Option<&'a ScopedAddress> {
+        match locator {
+            Locator::Address(address) => Some(address),
+            _ => self.routers.get(locator)?.address.as_ref(),
+        }
+    }
+
+    pub fn problem_locating(&self, locator: &Locator) -> Option<&str> {
+        self.routers.get(locator)?.problem.as_deref()
+    }
+
+    /// The links that a neighbor is on, going by this host's addresses and not by its routes.
+    pub fn links_to(&self, neighbor: &Locator) -> Vec<&Link> {
+        match neighbor.interface() {
+            Some(interface) => Vec::from_iter(self.link(&interface.0)),
+            None => self
+                .locate(neighbor)
+                .map(|address| self.links_with(address))
+                .unwrap_or_default(),
+        }
+    }
+
+    pub fn links_with(&self, host: &ScopedAddress) -> Vec<&Link> {
         match &host.interface {
             Some(interface) => Vec::from_iter(self.link(&interface.0)),
             None if self.is_local(host.ip) => Vec::new(),
@@ -169,6 +201,10 @@ impl Network {
 
     pub fn addresses_on(&self, link: u32) -> impl Iterator<Item = IpAddr> {
         self.all_on(link).map(|assigned| assigned.ip)
+    }
+
+    pub fn has_address(&self, link: u32, address: IpAddr) -> bool {
+        self.find(link, address).is_some()
     }
 
     pub(super) fn find(&self, link: u32, address: IpAddr) -> Option<&AssignedAddress> {
@@ -281,24 +317,28 @@ impl Network {
 
     pub fn endpoints(
         &self,
-        to: &ScopedAddress,
+        to: &Locator,
         port: u16,
         from: Option<IpAddr>,
     ) -> io::Result<Endpoints> {
+        let to = self.locate(to).ok_or(io::ErrorKind::HostUnreachable)?;
         let scope = self.scope_of(to).ok_or(io::ErrorKind::NetworkDown)?;
         let scoped = |ip, port| match ip {
             IpAddr::V6(v6) if is_link_local(ip) => SocketAddrV6::new(v6, port, 0, scope).into(),
             _ => SocketAddr::new(ip, port),
         };
-        let from = from.unwrap_or_else(|| unspecified_like(to.ip));
+        let from = from.unwrap_or_else(|| Family::of_address(to.ip).unspecified());
         Ok(Endpoints {
             remote: scoped(to.ip, port),
             local: scoped(from, 0),
         })
     }
 
-    /// Whether `remote` is `address`, on the right link.
-    pub fn is_same_host(&self, address: &ScopedAddress, remote: SocketAddr) -> bool {
+    /// Whether `remote` is the neighbor, on the right link.
+    pub fn is_same_host(&self, neighbor: &Locator, remote: SocketAddr) -> bool {
+        let Some(address) = self.locate(neighbor) else {
+            return false;
+        };
         let scope = match remote {
             SocketAddr::V4(_) => 0,
             SocketAddr::V6(remote) => remote.scope_id(),
@@ -312,14 +352,6 @@ impl Network {
             Some(interface) => self.link(&interface.0).map(|link| link.index),
             None => Some(0),
         }
-    }
-}
-
-/// The wildcard address of the same family.
-pub fn unspecified_like(address: IpAddr) -> IpAddr {
-    match address {
-        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
     }
 }
 
@@ -338,6 +370,17 @@ impl SharedNetwork {
 
     pub fn changes(&self) -> watch::Receiver<Network> {
         self.0.subscribe()
+    }
+
+    /// Returns what was known before, if this is news.
+    pub fn set_router(&self, locator: &Locator, found: FoundRouter) -> Option<FoundRouter> {
+        let mut before = None;
+        self.0.send_if_modified(|network| {
+            let known = network.routers.entry(locator.clone()).or_default();
+            before = (*known != found).then(|| std::mem::replace(known, found));
+            before.is_some()
+        });
+        before
     }
 
     /// Says which prefixes are VIPs, so that none of their addresses is taken for a next hop or a

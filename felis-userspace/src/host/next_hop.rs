@@ -1,6 +1,6 @@
 //! How packets to an address leave: the kernel's routes, its neighbors, and its bridges' tables.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use futures_util::TryStreamExt;
 use rtnetlink::{
@@ -78,6 +78,9 @@ impl Netlink {
     /// The port behind which a bridge has seen the next hop. If the kernel does not know its
     /// hardware address, this has it ask, so a later call may succeed.
     pub async fn bridge_port(&self, bridge: u32, hop: NextHop) -> Option<u32> {
+        if hop.address.is_unspecified() {
+            return None;
+        }
         let Some(hardware_address) = self.hardware_address(hop).await else {
             let request = self.handle.neighbours().add(hop.link, hop.address);
             let request = request
@@ -111,13 +114,36 @@ impl Netlink {
             .find(|attribute| matches!(attribute, NeighbourAttribute::LinkLayerAddress(_)))
     }
 
+    /// The link-local addresses that the kernel has seen on a link.
+    pub async fn link_local_neighbors(&self, link: u32) -> Vec<Ipv6Addr> {
+        let mut addresses = Vec::new();
+        for entry in self.neighbors(AddressFamily::Inet6).await {
+            let has_answered = !matches!(
+                entry.header.state,
+                NeighbourState::Incomplete | NeighbourState::Failed | NeighbourState::None
+            );
+            for attribute in entry
+                .attributes
+                .iter()
+                .filter(|_| entry.header.ifindex == link && has_answered)
+            {
+                if let NeighbourAttribute::Destination(NeighbourAddress::Inet6(address)) = attribute
+                    && address.is_unicast_link_local()
+                {
+                    addresses.push(*address);
+                }
+            }
+        }
+        addresses
+    }
+
     async fn neighbors(&self, family: AddressFamily) -> Vec<NeighbourMessage> {
         let request = self.handle.neighbours().get().set_address_family(family);
         request.execute().try_collect().await.unwrap_or_default()
     }
 }
 
-fn next_hops(route: &RouteMessage, target: IpAddr) -> Vec<NextHop> {
+pub(super) fn next_hops(route: &RouteMessage, target: IpAddr) -> Vec<NextHop> {
     let mut hops = Vec::new();
     for attribute in &route.attributes {
         match attribute {

@@ -7,7 +7,7 @@ use tokio::sync::Semaphore;
 
 use super::{helper, jq, ration::Rations, worker_pool::WorkerPool};
 use crate::{
-    config::{self, AddressGuard, ScopedAddress},
+    config::{self, AddressGuard, Locator},
     host,
     host::{LinkKind, Network},
 };
@@ -20,7 +20,7 @@ pub struct Environment {
     pub(super) jq: jq::Workers,
     pub(super) exec: WorkerPool,
     pub(super) rations: Rations,
-    neighbors: Vec<ScopedAddress>,
+    neighbors: Vec<Locator>,
     exempt: BTreeSet<IpNet>,
 }
 

@@ -55,6 +55,7 @@ pub fn main(arguments: &[OsString]) -> ExitCode {
 
 fn disinherit() -> io::Result<()> {
     privileges::give_up_all()?;
+    rustix::thread::set_name(c"felis-helper")?;
     // The daemon's own close on exec, but those that it inherited may not.
     let open = std::fs::read_dir("/proc/self/fd")?
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());

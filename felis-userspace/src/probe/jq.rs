@@ -13,7 +13,7 @@ use super::{
 const MOST_AT_ONCE: usize = 32;
 
 pub struct Workers {
-    pool: WorkerPool,
+    pub pool: WorkerPool,
     turns: Semaphore,
 }
 

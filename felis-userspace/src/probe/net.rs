@@ -15,7 +15,9 @@ pub async fn connect_to(
 ) -> Result<TcpStream, ProbeError> {
     attempt.doing = "connecting";
     let connected = async {
-        let socket = open(server, Type::STREAM, &Path::to(server, attempt)?)?;
+        let path = Path::to(server, attempt)?;
+        attempt.is_local = path.is_local;
+        let socket = open(server, Type::STREAM, &path)?;
         socket::skip_time_wait(&socket)?;
         TcpSocket::from_std_stream(socket.into())
             .connect(server)

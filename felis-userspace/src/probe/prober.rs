@@ -57,6 +57,8 @@ pub struct Attempt {
     pub caveat: Option<&'static str>,
     /// Any node may answer that, even at a VIP's address.
     pub is_name_lookup: bool,
+    /// Whether the last connection was to this host.
+    pub is_local: bool,
 }
 
 impl Attempt {

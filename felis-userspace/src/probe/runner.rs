@@ -56,6 +56,7 @@ impl Probe {
             measurements: Measurements::default(),
             caveat: None,
             is_name_lookup: false,
+            is_local: false,
         };
 
         let admitted = self

@@ -128,6 +128,11 @@ impl Scheduler {
         if let Some(check) = self.checks.remove(&id) {
             check.task.abort();
         }
+        // As when the daemon stops, whose helpers should be gone before it is.
+        if self.checks.is_empty() {
+            self.context.environment.exec.dismiss_idle();
+            self.context.environment.jq.pool.dismiss_idle();
+        }
     }
 
     /// Probes now or, if a probe is under way, right after it. `asker` is dropped if the check ends

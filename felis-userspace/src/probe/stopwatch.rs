@@ -49,6 +49,8 @@ struct State {
     longest_delay: Duration,
     /// A place among the probes that are at work. One that is only waiting gives it up.
     slot: Option<OwnedSemaphorePermit>,
+    /// How much may be charged before it does.
+    slot_patience: Duration,
     woken_at: Option<Instant>,
     task: Option<Waker>,
 }
@@ -84,6 +86,12 @@ impl Stopwatch {
 
     pub fn give_up_slot(&self) {
         lock(&self.0.state).slot = None;
+    }
+
+    /// The service's work takes this host's processors too, so waiting for it counts as work for a
+    /// while. Otherwise felis could itself bring the service more than it can answer in time.
+    pub fn keep_slot_while_waiting(&self) {
+        lock(&self.0.state).slot_patience = (self.0.limit / 2).min(Duration::from_millis(50));
     }
 
     /// For felis's own work, and for what keeps its own time.
@@ -169,7 +177,9 @@ impl Stopwatch {
                 return Ok(());
             }
             state.charged += looked_at - since;
-            state.slot = None;
+            if state.charged >= state.slot_patience {
+                state.slot = None;
+            }
             since = looked_at;
             span = (span * 4).min(self.0.limit / 4).max(FIRST_LOOK);
         }

@@ -133,6 +133,9 @@ pub async fn secure(
         return Ok(Box::new(stream));
     };
     attempt.doing = "in the TLS handshake";
+    if attempt.is_local {
+        attempt.stopwatch.keep_slot_while_waiting();
+    }
     // Or the request would wait for the acknowledgement of the handshake's last flight.
     stream.set_nodelay(true).ok();
     let handshake =

@@ -80,6 +80,10 @@ impl WorkerPool {
             tokio::spawn(thin_out(Arc::downgrade(&self.idle)));
         }
     }
+
+    pub fn dismiss_idle(&self) {
+        lock(&self.idle).workers.clear();
+    }
 }
 
 /// Ends the workers that are no longer needed. Returns when none is left.

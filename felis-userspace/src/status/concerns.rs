@@ -26,6 +26,19 @@ impl StatusStore {
                 ));
             }
         }
+        for feed in self.neighbors().filter(|feed| feed.neighbor.required) {
+            if let Some(reason) = feed
+                .bgp
+                .borrow()
+                .negotiated
+                .and_then(|session| session.embargo)
+            {
+                reasons.push(format!(
+                    "neighbor {} is sent no routes: {reason}",
+                    feed.neighbor.name
+                ));
+            }
+        }
         if let Some(fault) = &*lock(&self.table_fault) {
             reasons.push(format!("the filter's table is out of date: {fault}"));
         }
@@ -83,6 +96,34 @@ impl StatusStore {
                     "this host does not have {address}, its {key}; felis waits for it"
                 ));
             }
+        }
+
+        // Without a session, this is the neighbor's own error.
+        for feed in self.neighbors().filter(|feed| feed.is_established()) {
+            let name = &feed.neighbor.name;
+            if let Some(problem) = self.network.read(|network| {
+                network
+                    .problem_locating(&feed.neighbor.address)
+                    .map(str::to_owned)
+            }) {
+                warnings.push(format!(
+                    "neighbor {name} stays as it was found, although {problem}"
+                ));
+            }
+            let refused = feed.bgp.borrow().refused_capabilities.join(", ");
+            if !refused.is_empty() {
+                warnings.push(format!(
+                    "neighbor {name} refused a capability, so its session does without {refused}"
+                ));
+            }
+        }
+        for route in self.feeds.defaults.borrow().iter() {
+            warnings.extend(
+                route
+                    .problems
+                    .iter()
+                    .map(|problem| format!("the {} default route: {problem}", route.family)),
+            );
         }
 
         let interfaces = self.interfaces();

@@ -54,6 +54,11 @@ fn write_vips(page: &mut Exposition, vips: Vips, store: &StatusStore) {
 
     let family = page.gauge("vip_state", "0 withdrawn, 1 announced, 2 pessimized.");
     per_vip(family, vips, |vip| vip.state as u8);
+    let mut reach = store.reach();
+    let mut family = page.gauge("vip_neighbors", "How many neighbors hold the VIP's route.");
+    for vip in vips {
+        family.add(&[("vip", &vip.name)], reach.of(vip) as f64);
+    }
     let family = page.gauge("vip_drained", "Whether a maintenance lock holds the VIP.");
     per_vip(family, vips, |vip| vip.drain.is_some());
     let family = page.gauge(
@@ -223,6 +228,23 @@ fn write_neighbors(page: &mut Exposition, store: &StatusStore) {
         "The routes that the neighbor has been sent.",
     );
     per_neighbor(family, |feed| Some(feed.bgp.borrow().routes as f64));
+    let defaults = store.feeds.defaults.borrow().clone();
+    if !defaults.is_empty() {
+        let family = page.counter(
+            "bgp_malformed_updates_total",
+            "UPDATEs whose routes were treated as withdrawn.",
+        );
+        per_neighbor(family, |feed| {
+            Some(feed.bgp.borrow().malformed_updates as f64)
+        });
+    }
+    let mut family = page.gauge(
+        "default_route_next_hops",
+        "The next hops of the default route that felis keeps.",
+    );
+    for route in &defaults {
+        family.add(&[("family", &route.family)], route.next_hops.len() as f64);
+    }
     let family = page.gauge("bfd_session_up", "Whether the BFD session is up.");
     per_neighbor(family, |feed| {
         let state = feed.bfd.as_ref()?.borrow().state;

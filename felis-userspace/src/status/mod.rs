@@ -10,6 +10,7 @@ mod exposition;
 mod heartbeats;
 pub mod metrics;
 mod reloads;
+pub mod routes;
 pub mod snapshot;
 mod store;
 pub mod traffic;

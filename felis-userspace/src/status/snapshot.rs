@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::{
-    store::{EstablishedSession, NeighborFeed, StatusStore},
+    store::{EstablishedSession, NeighborFeed, Reach, StatusStore},
     view,
 };
 use crate::{
@@ -45,8 +45,8 @@ impl Selection {
 pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
     let all = store.vips();
     let reading = store.traffic();
-    let sessions = store.established_sessions();
-    let routes_version = store.feeds.routes.borrow().version;
+    let mut reach = store.reach();
+    let routes_version = store.feeds.routes.wanted().borrow().version;
 
     let is_selected = selection.matcher();
     let mut selected: Vec<_> = all.iter().filter(|vip| is_selected(vip)).collect();
@@ -85,13 +85,14 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
         totals,
         vips: selected
             .iter()
-            .map(|status| vip(status, reading.as_ref(), &sessions))
+            .map(|status| vip(status, reading.as_ref(), &mut reach))
             .collect(),
         peers: store
             .neighbors()
-            .map(|feed| peer(feed, routes_version))
+            .map(|feed| peer(feed, routes_version, store))
             .collect(),
         interfaces: store.interfaces(),
+        default_routes: store.feeds.defaults.borrow().clone(),
         config,
     }
 }
@@ -103,11 +104,7 @@ pub fn hostname() -> String {
         .into_owned()
 }
 
-fn vip(
-    status: &VipStatus,
-    reading: Option<&TrafficReading>,
-    sessions: &[EstablishedSession],
-) -> view::Vip {
+fn vip(status: &VipStatus, reading: Option<&TrafficReading>, reach: &mut Reach) -> view::Vip {
     let prefixes = &status.latest().prefixes;
     let closed = status.cohorts.iter().filter(|cohort| cohort.dropping);
     let mut closed = closed.flat_map(|cohort| cohort.prefixes.iter());
@@ -126,13 +123,8 @@ fn vip(
         pending: status.shadow.is_some(),
         dropping: reading.is_some_and(|reading| closed.any(|prefix| reading.drops(prefix))),
         drain: status.drain.clone(),
-        neighbors: Some(
-            sessions
-                .iter()
-                .filter(|session| session.carries(status))
-                .count(),
-        ),
-        notes: notes(status, sessions),
+        neighbors: Some(reach.of(status)),
+        notes: notes(status, &reach.sessions),
         checks: governing.chain(in_shadow).collect(),
         traffic: reading.map(|reading| reading.total(prefixes.iter()).into()),
     }
@@ -146,7 +138,8 @@ fn notes(status: &VipStatus, sessions: &[EstablishedSession]) -> Vec<String> {
     } in sessions
     {
         for family in Family::BOTH {
-            if let Some(reason) = obstacles[family]
+            if let Some(reason) =
+                obstacles[family].filter(|reason| *reason != EstablishedSession::NOT_WANTED)
                 && status
                     .latest()
                     .prefixes
@@ -184,13 +177,28 @@ fn check(run: &CheckRun, shadow: bool) -> view::Check {
     }
 }
 
-fn peer(feed: &NeighborFeed, routes_version: u64) -> view::Peer {
+fn peer(feed: &NeighborFeed, routes_version: u64, store: &StatusStore) -> view::Peer {
     let status = feed.bgp.borrow().clone();
     let bfd = feed.bfd.as_ref().map(|bfd| *bfd.borrow());
+    let locator = &feed.neighbor.address;
+    let asn = status
+        .negotiated
+        .map(|session| session.asn)
+        .or(feed.neighbor.asn.exactly());
     view::Peer {
         name: feed.neighbor.name.clone(),
-        address: feed.neighbor.address.to_string(),
-        peer_asn: feed.neighbor.asn.0,
+        address: store.network.read(|network| {
+            network
+                .locate(locator)
+                .map_or(locator.to_string(), ToString::to_string)
+        }),
+        interface: locator.interface().map(ToString::to_string),
+        peer_asn: asn.map_or(0, |asn| asn.0),
+        refused_capabilities: status
+            .refused_capabilities
+            .iter()
+            .map(|name| (*name).into())
+            .collect(),
         required: feed.neighbor.required,
         session_state: status.state,
         since: wall(status.since),

@@ -2,7 +2,7 @@
 //! on any of them.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     net::IpAddr,
     path::Path,
     sync::{
@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use super::{events::Events, heartbeats::Heartbeats, view};
 use crate::{
     clock,
-    config::{Name, Neighbor, Router},
+    config::{Name, Neighbor, Route, Router},
     dataplane::{
         InterfaceStatus, Sessions,
         xdp::{Meter, TrafficReading},
@@ -28,7 +28,8 @@ use crate::{
     probe::{Lanes, Pace},
     routing::{
         bfd,
-        bgp::{Family, NeighborStatus, PerFamily, Rib, SessionState},
+        bgp::{Family, NeighborStatus, PerFamily, Routes, SessionState},
+        default_route::DefaultStatus,
     },
     sync::{Mailbox, lock},
 };
@@ -52,18 +53,44 @@ pub struct EstablishedSession {
 }
 
 impl EstablishedSession {
-    /// Whether the neighbor is sent a route to any of the VIP's prefixes.
-    pub fn carries(&self, vip: &VipStatus) -> bool {
-        vip.cohorts.iter().any(|cohort| {
+    /// The one obstacle that is nothing amiss.
+    pub const NOT_WANTED: &str = "its family is not among the neighbor's `families`";
+}
+
+/// Counts the established neighbors that are sent a VIP's route.
+pub struct Reach {
+    pub sessions: Vec<EstablishedSession>,
+    /// By route and families, since thousands of VIPs share a few.
+    counts: HashMap<(*const Route, [bool; 2]), usize>,
+}
+
+impl Reach {
+    pub fn of(&mut self, vip: &VipStatus) -> usize {
+        // The cohorts that have a route are merged into one.
+        let Some((route, cohort)) = vip
+            .cohorts
+            .iter()
+            .find_map(|cohort| Some((cohort.route.as_ref()?, cohort)))
+        else {
+            return 0;
+        };
+        let has = Family::BOTH.map(|family| {
             cohort
-                .route
-                .as_ref()
-                .is_some_and(|route| route.is_for(&self.neighbor))
-                && cohort
-                    .prefixes
-                    .iter()
-                    .any(|prefix| self.obstacles[Family::of(prefix)].is_none())
-        })
+                .prefixes
+                .iter()
+                .any(|prefix| Family::of(prefix) == family)
+        });
+        *self
+            .counts
+            .entry((Arc::as_ptr(route), has))
+            .or_insert_with(|| {
+                let carries = |session: &&EstablishedSession| {
+                    let mut families = Family::BOTH.into_iter().zip(has);
+                    route.is_for(&session.neighbor)
+                        && families.any(|(family, has)| has && session.obstacles[family].is_none())
+                };
+                self.sessions.iter().filter(carries).count()
+            })
     }
 }
 
@@ -75,7 +102,9 @@ pub struct Feeds {
     pub meter: Option<Arc<Meter>>,
     pub lanes: Arc<Lanes>,
     pub pace: Arc<Pace>,
-    pub routes: watch::Receiver<Arc<Rib>>,
+    pub routes: Arc<Routes>,
+    /// Empty without `bgp.install_default`.
+    pub defaults: watch::Receiver<Vec<DefaultStatus>>,
     /// The addresses that the file expects the host to have, each with its key.
     pub own_addresses: Vec<(&'static str, IpAddr)>,
 }
@@ -195,14 +224,24 @@ impl StatusStore {
         sessions.collect()
     }
 
-    pub fn established_sessions(&self) -> Vec<EstablishedSession> {
+    pub fn reach(&self) -> Reach {
         let sessions = self.neighbors().filter_map(|feed| {
+            let mut obstacles = feed.bgp.borrow().negotiated?.obstacles;
+            for family in Family::BOTH
+                .into_iter()
+                .filter(|family| !feed.neighbor.families[*family])
+            {
+                obstacles[family] = Some(EstablishedSession::NOT_WANTED);
+            }
             Some(EstablishedSession {
-                obstacles: feed.bgp.borrow().negotiated?.obstacles,
+                obstacles,
                 neighbor: feed.neighbor.name.clone(),
             })
         });
-        sessions.collect()
+        Reach {
+            sessions: sessions.collect(),
+            counts: HashMap::new(),
+        }
     }
 
     pub fn interfaces(&self) -> Vec<InterfaceStatus> {

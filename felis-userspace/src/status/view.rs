@@ -16,7 +16,7 @@ use crate::{
     config::Name,
     dataplane::{InterfaceStatus, xdp::Counters},
     engine::{Drain, Drains, Health, Report, VipState},
-    routing::{bfd, bgp::SessionState},
+    routing::{bfd, bgp::SessionState, default_route::DefaultStatus},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -36,6 +36,8 @@ pub struct Status {
     pub vips: Vec<Vip>,
     pub peers: Vec<Peer>,
     pub interfaces: Vec<InterfaceStatus>,
+    #[serde(default)]
+    pub default_routes: Vec<DefaultStatus>,
     pub config: Config,
 }
 
@@ -154,8 +156,13 @@ pub struct VipTraffic {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Peer {
     pub name: Name,
+    /// Until the router has been found, what the file says.
     pub address: String,
+    pub interface: Option<String>,
+    /// 0 for `external`, while there is no session.
     pub peer_asn: u32,
+    #[serde(default)]
+    pub refused_capabilities: Vec<String>,
     pub required: bool,
     pub session_state: SessionState,
     pub since: Timestamp,
@@ -167,6 +174,36 @@ pub struct Peer {
     pub last_error: Option<String>,
     pub hint: Option<String>,
     pub bfd: Option<Bfd>,
+}
+
+/// `GET /api/v1/routes`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RouteList {
+    pub routes: Vec<SentRoute>,
+    pub not_sent: Vec<UnsentRoute>,
+    pub default_routes: Vec<DefaultStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SentRoute {
+    pub neighbor: Name,
+    pub prefix: IpNet,
+    /// `None` if it has just been removed.
+    pub vip: Option<Name>,
+    pub next_hop: IpAddr,
+    pub next_hop_link_local: Option<IpAddr>,
+    pub as_path: Vec<u32>,
+    pub communities: Vec<String>,
+    pub med: Option<u32>,
+    pub local_pref: Option<u32>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct UnsentRoute {
+    pub neighbor: Name,
+    pub prefix: IpNet,
+    pub vip: Name,
+    pub reason: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -157,7 +157,11 @@ impl Description<'_> {
             self.within(&format!("neighbor {}", neighbor.name))
                 .note(
                     "remote",
-                    (neighbor.address.to_string(), neighbor.port, neighbor.asn.0),
+                    (
+                        neighbor.address.to_string(),
+                        neighbor.port,
+                        neighbor.asn.exactly().unwrap().0,
+                    ),
                 )
                 .note("source", neighbor.source)
                 .note("passive", neighbor.passive)

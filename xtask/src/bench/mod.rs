@@ -11,6 +11,7 @@ mod observer;
 #[cfg(feature = "packets")]
 mod packets;
 mod peers;
+mod rack;
 mod report;
 mod scale;
 mod servers;
@@ -44,6 +45,8 @@ enum Part {
     Neighbors,
     /// Checks on a host that is short of CPU
     Busy,
+    /// A silent cut on a rack with FRR and BIRD
+    Rack,
 }
 
 #[derive(clap::Args)]
@@ -88,6 +91,7 @@ pub fn run(options: &Options) -> Result<()> {
             Package::new("python3-venv", "/usr/lib/python3.11/ensurepip"),
             Package::new("nginx-light", "nginx"),
             Package::new("openssl", "openssl"),
+            Package::new("frr", "/usr/lib/frr/bgpd"),
             Package::new("dnsmasq-base", "dnsmasq"),
         ];
         install::packages(&[install::LAB, &tools].concat())?;
@@ -104,6 +108,7 @@ pub fn run(options: &Options) -> Result<()> {
                         Part::Load,
                         Part::Neighbors,
                         Part::Busy,
+                        Part::Rack,
                     ]
                     .into_iter()
                     .any(wants),
@@ -141,6 +146,10 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if wants(Part::Busy) {
         busy::run(&files[0], &mut report);
+    }
+
+    if wants(Part::Rack) {
+        rack::run(&files[0], &mut report);
     }
 
     let json = report.json();

@@ -65,7 +65,7 @@ impl Report {
             let heading = format!("{} ({})", rows[0].measure, rows[0].unit);
             writeln!(
                 text,
-                "\n{heading}\n  {:34}{:>10}{:>22}{:>9}",
+                "\n{heading}\n  {:38}{:>10}{:>26}{:>9}",
                 "", "median", "10% to 90%", "samples"
             )
             .ok();
@@ -82,7 +82,7 @@ impl Report {
                 };
                 writeln!(
                     text,
-                    "  {:34}{median:10.2}{:>22}{:9}{tail}",
+                    "  {:38}{median:10.2}{:>26}{:9}{tail}",
                     row.subject,
                     format!("{low:.2} to {high:.2}"),
                     row.samples.len()

@@ -242,7 +242,7 @@ function showSessions({ peers, interfaces }) {
         element(
           "span",
           "quiet",
-          `${peer.address}, AS ${peer.peer_asn}, ${peer.routes_advertised} sent, for ${age(peer.since)}`,
+          `${peer.address}, AS ${peer.peer_asn || "external"}, ${peer.routes_advertised} sent, for ${age(peer.since)}`,
         ),
         peer.bfd && element("span", TONES[peer.bfd.state] ?? "bad", `BFD ${peer.bfd.state}`),
         !peer.negotiated && peer.last_error && element("p", "", peer.last_error),

@@ -69,6 +69,7 @@ pub fn router(
             .route("/", asset("text/html; charset=utf-8", PAGE))
             .route("/status", get(status))
             .route("/api/v1/traffic", get(traffic))
+            .route("/api/v1/routes", get(reading::routes))
             .route("/api/v1/events", get(events))
             .route("/api/v1/reload", post(reload))
             .route("/api/v1/vips/{name}/check", post(check))

@@ -1,6 +1,6 @@
 //! The routes that only read the status store.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{
     Json,
@@ -15,7 +15,15 @@ use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize};
 
 use super::app::{ApiError, App, AppState};
-use crate::status::{Events, StatusStore, metrics, snapshot, traffic, view};
+use crate::{
+    config::limits,
+    status::{
+        Events, StatusStore, metrics,
+        routes::{self, Advertised},
+        snapshot, traffic, view,
+    },
+    text::one_line,
+};
 
 fn verdict(reasons: &[String]) -> (StatusCode, String) {
     if reasons.is_empty() {
@@ -54,6 +62,58 @@ pub async fn traffic(
     Query(options): Query<traffic::Options>,
 ) -> Result<Response, ApiError> {
     bulky_json(&app, move |store| traffic::sample(store, &options)).await
+}
+
+#[derive(Deserialize)]
+pub struct RoutesQuery {
+    neighbor: Option<String>,
+}
+
+pub async fn routes(
+    State(app): AppState,
+    Query(query): Query<RoutesQuery>,
+) -> Result<Response, ApiError> {
+    const MOST_ROUTES: usize = 4 * limits::PREFIXES;
+    let all = app.store.feeds.neighbors.keys();
+    let names: Vec<_> = all
+        .filter(|name| {
+            query
+                .neighbor
+                .as_ref()
+                .is_none_or(|wanted| **wanted == ***name)
+        })
+        .collect();
+    if let Some(unknown) = query.neighbor.as_ref().filter(|_| names.is_empty()) {
+        let error = format!("there is no neighbor named `{}`", one_line(unknown));
+        return Err(ApiError::new(StatusCode::NOT_FOUND, error));
+    }
+    let prefixes: usize = app
+        .store
+        .with_vips(|vips| vips.values().map(|vip| vip.latest().prefixes.len()).sum());
+    if names.len() * prefixes > MOST_ROUTES {
+        let error = "past the limit of 262,144 routes in a reply; ask for one neighbor";
+        return Err(ApiError::new(StatusCode::BAD_REQUEST, error));
+    }
+
+    let mut neighbors = Vec::new();
+    for name in names {
+        let sent = tokio::time::timeout(
+            Duration::from_secs(5),
+            app.store.feeds.routes.sent_to(name.clone()),
+        )
+        .await;
+        let routes = sent.map_err(|_| {
+            ApiError::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the BGP thread does not answer",
+            )
+        })?;
+        neighbors.push(Advertised {
+            neighbor: name.clone(),
+            routes,
+        });
+    }
+    bulky_json(&app, move |store| routes::list(store, neighbors)).await
 }
 
 async fn bulky_json<T: Serialize>(

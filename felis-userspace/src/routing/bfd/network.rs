@@ -17,7 +17,7 @@ use tokio::io::Interest;
 use super::packet;
 use crate::{
     config::Neighbor,
-    host::{self, Endpoints, SocketFilter, socket},
+    host::{Endpoints, SocketFilter, socket},
 };
 
 /// They hold each port that is in use, on every address of its family.
@@ -28,7 +28,7 @@ impl Listeners {
         let mut sockets = BTreeMap::new();
         for neighbor in neighbors {
             let Some(bfd) = neighbor.bfd else { continue };
-            let address = SocketAddr::new(host::unspecified_like(neighbor.address.ip), bfd.port);
+            let address = SocketAddr::new(neighbor.address.family().unspecified(), bfd.port);
             if let Entry::Vacant(entry) = sockets.entry(address) {
                 entry.insert(listen(address)?);
             }

@@ -24,7 +24,7 @@ use super::{
     session::{Change, Session, Status},
 };
 use crate::{
-    config::{Asn, Bfd, Name, Neighbor},
+    config::{Bfd, Name, Neighbor},
     host::{SharedNetwork, socket},
 };
 
@@ -38,7 +38,7 @@ pub trait Client {
 struct Peer {
     neighbor: Neighbor,
     config: Bfd,
-    is_internal: bool,
+
     session: RefCell<Session>,
     router_authenticates: Cell<bool>,
     status: watch::Sender<Status>,
@@ -53,7 +53,7 @@ pub struct Speaker {
 }
 
 impl Speaker {
-    pub fn new(asn: Asn, neighbors: &[Neighbor], network: SharedNetwork) -> Self {
+    pub fn new(neighbors: &[Neighbor], network: SharedNetwork) -> Self {
         let mut peers = BTreeMap::new();
         let mut by_discriminator = HashMap::new();
         for neighbor in neighbors {
@@ -71,7 +71,7 @@ impl Speaker {
             let peer = Peer {
                 neighbor: neighbor.clone(),
                 config,
-                is_internal: neighbor.asn == asn,
+
                 status: watch::Sender::new(session.status()),
                 session: RefCell::new(session),
                 router_authenticates: Cell::new(false),
@@ -265,7 +265,7 @@ impl Peer {
     fn publish(&self, mut status: Status, unprotected_for: Option<Duration>, client: &impl Client) {
         if unprotected_for.is_some_and(|time| time >= complaint::PATIENCE) {
             let evidence = Evidence {
-                is_internal: self.is_internal,
+                is_internal: self.neighbor.is_internal(),
                 router_authenticates: self.router_authenticates.get(),
             };
             let cause = complaint::likely_cause(&status, &self.config, &evidence);

@@ -23,6 +23,7 @@ impl Pair {
             Session::new(
                 Bfd {
                     multihop: false,
+                    strict: false,
                     port: 3784,
                     transmit: interval,
                     receive: interval,

@@ -1,13 +1,19 @@
 //! What one neighbor has been told, and what to tell it next.
 
-use std::{collections::HashMap, mem, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    mem,
+    sync::Arc,
+};
+
+use ipnet::IpNet;
 
 use super::{
     Family, PerFamily, Rib,
     rib::{Change, Page},
     update::{self, Dialect, NextHop},
 };
-use crate::config::{Attributes, Name, Route};
+use crate::config::{Attributes, Community, Name, Route};
 
 /// How far a neighbor has been brought, in versions of the [`Rib`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -20,9 +26,10 @@ pub struct Progress {
 
 /// It holds what was sent rather than a queue of changes, so a slow neighbor costs bounded memory,
 /// and a change that is undone before it is sent is never sent.
+#[derive(Clone)]
 pub struct AdjRibOut {
     neighbor: Name,
-    dialect: Dialect,
+    pub dialect: Dialect,
     /// `None` for a family that cannot be sent.
     next_hops: PerFamily<Option<NextHop>>,
     pages: Vec<SentPage>,
@@ -35,6 +42,17 @@ pub struct AdjRibOut {
     owes_refresh: PerFamily<bool>,
 }
 
+/// A route as a neighbor was sent it.
+pub struct SentRoute {
+    pub prefix: IpNet,
+    pub next_hop: NextHop,
+    pub as_path: Vec<u32>,
+    pub communities: BTreeSet<Community>,
+    pub med: Option<u32>,
+    pub local_pref: Option<u32>,
+}
+
+#[derive(Clone)]
 struct SentPage {
     page: Arc<Page>,
     /// The families whose routes were sent from it.
@@ -73,6 +91,26 @@ impl AdjRibOut {
 
     pub fn count(&self) -> usize {
         self.count
+    }
+
+    /// In no order.
+    pub fn sent(&self) -> impl Iterator<Item = SentRoute> {
+        let routes = self.pages.iter().flat_map(|sent| {
+            sent.page.routes.iter().filter(|(prefix, route)| {
+                sent.families[Family::of(prefix)] && route.is_for(&self.neighbor)
+            })
+        });
+        routes.filter_map(|(prefix, route)| {
+            let attributes = self.dialect.additions.applied_to(&route.attributes);
+            Some(SentRoute {
+                prefix: *prefix,
+                next_hop: self.next_hops[Family::of(prefix)]?,
+                as_path: vec![self.dialect.asn.0; self.dialect.path_length(&attributes)],
+                med: attributes.med,
+                local_pref: self.dialect.is_internal.then_some(attributes.local_pref),
+                communities: attributes.communities,
+            })
+        })
     }
 
     pub fn set_next_hops(&mut self, next_hops: PerFamily<Option<NextHop>>) {
@@ -130,7 +168,7 @@ impl AdjRibOut {
             let oldest = self.to_send.remove(0);
             self.send_page(oldest, rib, &mut batch);
         }
-        batch.encode(self.dialect, self.next_hops, out);
+        batch.encode(&self.dialect, self.next_hops, out);
 
         if !self.is_next_urgent(rib) {
             progress.withdrawals = rib.last_withdrawal;
@@ -253,7 +291,7 @@ impl Batch {
         self.prefixes += change.count;
     }
 
-    fn encode(self, dialect: Dialect, next_hops: PerFamily<Option<NextHop>>, out: &mut Vec<u8>) {
+    fn encode(self, dialect: &Dialect, next_hops: PerFamily<Option<NextHop>>, out: &mut Vec<u8>) {
         for family in Family::BOTH {
             let multiprotocol = matches!(next_hops[family], Some(NextHop::Ipv6 { .. }));
             update::withdraw(family, multiprotocol, &self.withdrawn[family], out);

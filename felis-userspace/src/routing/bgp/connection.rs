@@ -9,6 +9,7 @@ use super::{
     Code, Failure, Family, Negotiated, Notification, PerFamily, Rib, SessionState,
     adj_rib_out::{AdjRibOut, Progress},
     packet::{self, Message, Open},
+    received::{self, OfferedDefaults},
     update::{Dialect, NextHop},
 };
 use crate::config::Neighbor;
@@ -29,6 +30,8 @@ pub enum Milestone {
     /// The neighbor's OPEN is acceptable.
     Opened(Open),
     Established,
+    /// An UPDATE's routes were treated as withdrawn, for this reason.
+    Malformed(&'static str),
 }
 
 enum ConnectionState {
@@ -37,7 +40,20 @@ enum ConnectionState {
     Established(Open, Box<AdjRibOut>),
 }
 
+/// What a session asks of each of its connections.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub ours: Open,
+    pub keepalive: Duration,
+    pub reads_defaults: bool,
+    /// Why no route is to be sent, if none is.
+    pub embargo: Option<&'static str>,
+}
+
 pub struct Connection {
+    reads_defaults: bool,
+    embargo: Option<&'static str>,
+    defaults: OfferedDefaults,
     ours: Open,
     state: ConnectionState,
     addresses: LocalAddresses,
@@ -61,10 +77,19 @@ impl Connection {
     /// one lost message.
     const OPEN_WAIT: Duration = Duration::from_secs(30);
 
-    pub fn new(ours: Open, keepalive: Duration, addresses: LocalAddresses, now: Instant) -> Self {
+    pub fn new(terms: Terms, addresses: LocalAddresses, now: Instant) -> Self {
+        let Terms {
+            ours,
+            keepalive,
+            reads_defaults,
+            embargo,
+        } = terms;
         let mut outbox = Vec::new();
         ours.encode(&mut outbox);
         Self {
+            reads_defaults,
+            embargo,
+            defaults: OfferedDefaults::default(),
             ours,
             state: ConnectionState::OpenSent,
             addresses,
@@ -131,6 +156,7 @@ impl Connection {
                 let four_byte_asn =
                     theirs.capabilities.four_byte_asn && self.ours.capabilities.four_byte_asn;
                 let dialect = Dialect {
+                    additions: neighbor.additions.clone(),
                     asn: self.ours.asn,
                     is_internal: theirs.asn == self.ours.asn,
                     four_byte_asn,
@@ -149,6 +175,13 @@ impl Connection {
                 advertised.ask_again(family);
                 Ok(None)
             }
+            (ConnectionState::Established(_, advertised), Message::Update(body))
+                if self.reads_defaults =>
+            {
+                let fault = received::apply(body, &advertised.dialect, &mut self.defaults)
+                    .map_err(Failure::Sent)?;
+                Ok(fault.map(Milestone::Malformed))
+            }
             (ConnectionState::Established(..), _) => Ok(None),
         }
     }
@@ -159,7 +192,7 @@ impl Connection {
         neighbor: &Neighbor,
         now: Instant,
     ) -> Result<Milestone, Failure> {
-        if theirs.asn != neighbor.asn {
+        if !neighbor.may_have(theirs.asn) {
             return Err(Failure::WrongAsn(theirs.asn));
         } else if theirs.id == self.ours.id && theirs.asn == self.ours.asn {
             // RFC 6286, section 2.2.
@@ -206,6 +239,9 @@ impl Connection {
         });
         let ipv4 = ipv4.map(NextHop::Ipv4);
         let families = self.families(theirs);
+        if let Some(reason) = self.embargo {
+            return PerFamily::from_fn(|_| Err(reason));
+        }
         let ipv4 = if ipv4_is_configured {
             ipv4
         } else {
@@ -229,6 +265,29 @@ impl Connection {
         let next_hops = self.next_hops(theirs);
         if let ConnectionState::Established(_, advertised) = &mut self.state {
             advertised.set_next_hops(PerFamily::from_fn(|family| next_hops[family].ok()));
+        }
+    }
+
+    pub fn set_embargo(&mut self, embargo: Option<&'static str>) {
+        self.embargo = embargo;
+        self.set_addresses(self.addresses);
+    }
+
+    /// Those that may be used.
+    pub fn defaults(&self) -> OfferedDefaults {
+        let ConnectionState::Established(theirs, _) = &self.state else {
+            return OfferedDefaults::default();
+        };
+        let families = self.families(theirs);
+        PerFamily::from_fn(|family| {
+            self.defaults[family].filter(|_| families[family] && self.embargo.is_none())
+        })
+    }
+
+    pub fn advertised(&self) -> Option<&AdjRibOut> {
+        match &self.state {
+            ConnectionState::Established(_, advertised) => Some(advertised),
+            _ => None,
         }
     }
 
@@ -346,9 +405,8 @@ impl Connection {
         let ConnectionState::Established(theirs, advertised) = &self.state else {
             return None;
         };
-        let both = |has: fn(&packet::Capabilities) -> bool| {
-            has(&self.ours.capabilities) && has(&theirs.capabilities)
-        };
+        let our_capabilities = self.ours.capabilities.list();
+        let their_capabilities = theirs.capabilities.list();
         let next_hops = self.next_hops(theirs);
         let negotiated = Negotiated {
             router_id: theirs.id,
@@ -361,12 +419,12 @@ impl Connection {
             },
             families: self.families(theirs),
             obstacles: PerFamily::from_fn(|family| next_hops[family].err()),
-            capabilities: [
-                ("four-byte-asn", both(|has| has.four_byte_asn)),
-                ("route-refresh", both(|has| has.route_refresh)),
-                ("extended-next-hop", both(|has| has.extended_next_hop)),
-                ("graceful-restart", both(|has| has.graceful_restart)),
-            ],
+            asn: theirs.asn,
+            embargo: self.embargo,
+            capabilities: std::array::from_fn(|at| {
+                let (name, is_offered) = our_capabilities[at];
+                (name, is_offered && their_capabilities[at].1)
+            }),
         };
         Some((negotiated, advertised.count()))
     }

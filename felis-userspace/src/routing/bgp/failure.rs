@@ -18,6 +18,10 @@ pub enum Failure {
     LinkDown(String),
     /// The address at this end.
     NoAddress(IpAddr),
+    /// Why the router's address is not known.
+    NotFound(String),
+    /// The link or the default route now leads to another router.
+    Replaced,
     WrongAsn(Asn),
     Sent(Notification),
     Received(Notification),
@@ -29,8 +33,17 @@ impl Failure {
         match self {
             Self::WrongAsn(_) => Some(Code::BAD_PEER_AS.into()),
             Self::Sent(notification) => Some(notification.clone()),
+            Self::Replaced => Some(Code::DECONFIGURED.into()),
             _ => None,
         }
+    }
+
+    /// Whether it says nothing of what the router thinks of us.
+    fn is_about_the_way(&self) -> bool {
+        !matches!(
+            self,
+            Self::Lost(_) | Self::WrongAsn(_) | Self::Sent(_) | Self::Received(_)
+        )
     }
 
     pub(super) fn code(&self) -> Option<Code> {
@@ -44,12 +57,7 @@ impl Failure {
     /// Whether `next` is not worth telling after this. That is so if it is the same, or if the
     /// router has already said why it refuses us and now only hangs up.
     pub(super) fn explains(&self, next: &Self) -> bool {
-        self == next
-            || matches!(next, Self::Lost(_))
-                && !matches!(
-                    self,
-                    Self::Unreachable { .. } | Self::LinkDown(_) | Self::NoAddress(_)
-                )
+        self == next || matches!(next, Self::Lost(_)) && !self.is_about_the_way()
     }
 
     /// Whether the router is there and refuses the session, so that trying again soon would not
@@ -64,7 +72,7 @@ impl Failure {
             Code::BFD_DOWN,
         ];
         match self {
-            Self::Unreachable { .. } | Self::LinkDown(_) | Self::NoAddress(_) => false,
+            _ if self.is_about_the_way() => false,
             _ if !was_established => self.code() != Some(Code::COLLISION),
             _ => self.code().is_some_and(|code| !TRANSIENT.contains(&code)),
         }
@@ -77,6 +85,8 @@ impl fmt::Display for Failure {
             Self::Unreachable { cause, .. } => write!(f, "cannot connect: {cause}"),
             Self::LinkDown(link) => write!(f, "{link} is down, or has no carrier"),
             Self::NoAddress(address) => write!(f, "this host does not have {address}"),
+            Self::NotFound(reason) => f.write_str(reason),
+            Self::Replaced => f.write_str("another router has taken its place"),
             Self::Lost(None) => f.write_str("the router closed the connection"),
             Self::Lost(Some(cause)) => write!(f, "the connection broke: {cause}"),
             Self::WrongAsn(Asn(asn)) => {
@@ -100,7 +110,10 @@ pub(super) fn hint(
     // A session that has been up has shown the key to be right.
     let has_key = neighbor.password.is_some() && !has_been_up;
     Some(match failure {
-        Some(Failure::LinkDown(_)) => return None,
+        Some(Failure::LinkDown(_) | Failure::NotFound(_) | Failure::Replaced) => return None,
+        Some(Failure::WrongAsn(asn)) if *asn == neighbor.local_asn => {
+            "the router is in our own AS; for iBGP set `peer_asn = \"internal\"`"
+        }
         Some(Failure::NoAddress(_)) => "felis waits for the address; see `local_address`",
         Some(Failure::Unreachable {
             cause: HostUnreachable | TimedOut,
@@ -118,7 +131,7 @@ pub(super) fn hint(
         }
         Some(Failure::WrongAsn(_)) => "`peer_asn` is not the router's ASN",
         Some(Failure::Received(notification)) if notification.code == Code::BAD_PEER_AS => {
-            "the router expects another ASN of us than `router.asn`"
+            "the router expects another ASN of us than `router.asn` or `local_asn`"
         }
         Some(failure) if failure.code() == Some(Code::BAD_IDENTIFIER) => {
             "the router may have the same router ID"

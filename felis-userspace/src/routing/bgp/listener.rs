@@ -12,19 +12,19 @@ use socket2::{Domain, SockRef, Socket, Type};
 
 use super::network::sign;
 use crate::{
-    config::{Bgp, Neighbor, is_link_local},
+    config::{Bgp, Family, Neighbor, is_link_local},
     host::{Network, SharedNetwork, SocketFilter, socket},
 };
 
 /// Binds the listening sockets. That may take privileges, so it is done before they are given up.
-pub fn listen(bgp: &Bgp) -> Result<Vec<TcpListener>> {
+pub fn listen(bgp: &Bgp, network: &SharedNetwork) -> Result<Vec<TcpListener>> {
     let Some(address) = bgp.listen else {
         return Ok(Vec::new());
     };
     let is_spoken = |ip: &IpAddr| {
         bgp.neighbors
             .iter()
-            .any(|neighbor| neighbor.address.ip.is_ipv4() == ip.is_ipv4())
+            .any(|neighbor| neighbor.address.family() == Family::of_address(*ip))
     };
     let ips: Vec<IpAddr> = match address.ip() {
         ip if ip == Ipv6Addr::UNSPECIFIED => [Ipv4Addr::UNSPECIFIED.into(), ip]
@@ -34,11 +34,15 @@ pub fn listen(bgp: &Bgp) -> Result<Vec<TcpListener>> {
         ip => vec![ip],
     };
     ips.into_iter()
-        .map(|ip| listen_on(SocketAddr::new(ip, address.port()), &bgp.neighbors))
+        .map(|ip| listen_on(SocketAddr::new(ip, address.port()), &bgp.neighbors, network))
         .collect()
 }
 
-fn listen_on(address: SocketAddr, neighbors: &[Neighbor]) -> Result<TcpListener> {
+fn listen_on(
+    address: SocketAddr,
+    neighbors: &[Neighbor],
+    network: &SharedNetwork,
+) -> Result<TcpListener> {
     let socket = Socket::new(
         Domain::for_address(address),
         Type::STREAM.nonblocking(),
@@ -53,14 +57,9 @@ fn listen_on(address: SocketAddr, neighbors: &[Neighbor]) -> Result<TcpListener>
     // A neighbor that checks the TTL checks the handshake's too.
     socket::set_ttl(&socket, address.ip(), u8::MAX)?;
     socket::mark_as_network_control(&socket, address.ip())?;
-    only_from(neighbors, address.ip()).attach(&socket)?;
-    for neighbor in neighbors
-        .iter()
-        .filter(|neighbor| neighbor.address.ip.is_ipv4() == address.is_ipv4())
-    {
-        sign(&socket, neighbor)
-            .with_context(|| format!("cannot set neighbor {}'s TCP MD5 key", neighbor.name))?;
-    }
+    network
+        .read(|network| Admission::of(address.ip(), neighbors, network))
+        .impose(&socket, address.ip(), neighbors, None)?;
 
     if let Err(error) = socket
         .bind(&address.into())
@@ -83,38 +82,89 @@ fn listen_on(address: SocketAddr, neighbors: &[Neighbor]) -> Result<TcpListener>
     Ok(socket.into())
 }
 
-fn only_from(neighbors: &[Neighbor], like: IpAddr) -> SocketFilter {
-    let sources: Vec<_> = neighbors
-        .iter()
-        .map(|neighbor| neighbor.address.ip)
-        .collect();
-    SocketFilter::new(like)
-        .except_loopback()
-        .source_among(&sources)
+/// Who may connect to one listener, and at which addresses.
+#[derive(PartialEq)]
+struct Admission {
+    /// One for each neighbor, if it has been found and is of this family.
+    sources: Vec<Option<IpAddr>>,
+    /// `None` for a listener on one address. Anybody can claim a neighbor's source in a packet to a
+    /// VIP.
+    destinations: Option<Vec<IpAddr>>,
 }
 
-/// Keeps what is addressed to a VIP off a listener on every address, whichever source it claims.
+impl Admission {
+    fn of(bound: IpAddr, neighbors: &[Neighbor], network: &Network) -> Self {
+        let is_of_family = |address: &IpAddr| address.is_ipv4() == bound.is_ipv4();
+        let sources = neighbors
+            .iter()
+            .map(|neighbor| Some(network.locate(&neighbor.address)?.ip).filter(is_of_family));
+        let destinations = bound.is_unspecified().then(|| {
+            let addresses = dialable_addresses(neighbors, network)
+                .into_iter()
+                .filter(is_of_family);
+            addresses
+                .take(SocketFilter::MOST_VALUES - neighbors.len())
+                .collect()
+        });
+        Self {
+            sources: sources.collect(),
+            destinations,
+        }
+    }
+
+    fn impose(
+        &self,
+        socket: &Socket,
+        bound: IpAddr,
+        neighbors: &[Neighbor],
+        before: Option<&Self>,
+    ) -> Result<()> {
+        let old_sources = before
+            .iter()
+            .flat_map(|before| before.sources.iter().flatten());
+        for gone in old_sources.filter(|source| !self.sources.contains(&Some(**source))) {
+            // It fails if there was no key.
+            socket::set_md5_key(socket, *gone, &[]).ok();
+        }
+        for (neighbor, source) in neighbors.iter().zip(&self.sources) {
+            if let Some(source) = source {
+                sign(socket, neighbor, *source).with_context(|| {
+                    format!("cannot set neighbor {}'s TCP MD5 key", neighbor.name)
+                })?;
+            }
+        }
+
+        let sources: Vec<_> = self.sources.iter().flatten().copied().collect();
+        let mut filter = SocketFilter::new(bound)
+            .except_loopback()
+            .source_among(&sources);
+        if let Some(destinations) = &self.destinations {
+            filter = filter.destination_among(destinations);
+        }
+        filter
+            .attach(socket)
+            .context("cannot filter the BGP listener")
+    }
+}
+
+/// Keeps a listener's keys and filter in step with the routers' addresses and the host's.
 pub async fn screen(listener: TcpListener, neighbors: Vec<Neighbor>, network: SharedNetwork) {
-    let Some(wildcard) = listener
-        .local_addr()
-        .ok()
-        .map(|local| local.ip())
-        .filter(IpAddr::is_unspecified)
-    else {
+    let Ok(bound) = listener.local_addr().map(|local| local.ip()) else {
         return;
     };
-
     let mut changes = network.changes();
-    let mut admitted = None;
+    let mut imposed = None;
     loop {
-        let mut addresses = network.read(|network| dialable_addresses(&neighbors, network));
-        addresses.retain(|address| address.is_ipv4() == wildcard.is_ipv4());
-        addresses.truncate(SocketFilter::MOST_VALUES - neighbors.len());
-        if admitted.as_ref() != Some(&addresses) {
-            let filter = only_from(&neighbors, wildcard).destination_among(&addresses);
-            match filter.attach(&SockRef::from(&listener)) {
-                Ok(()) => admitted = Some(addresses),
-                Err(error) => tracing::warn!(%error, "cannot update the BGP listener's filter"),
+        let wanted = network.read(|network| Admission::of(bound, &neighbors, network));
+        if imposed.as_ref() != Some(&wanted) {
+            match wanted.impose(
+                &SockRef::from(&listener),
+                bound,
+                &neighbors,
+                imposed.as_ref(),
+            ) {
+                Ok(()) => imposed = Some(wanted),
+                Err(error) => tracing::warn!("{error:#}"),
             }
         }
 
@@ -131,7 +181,10 @@ fn dialable_addresses(neighbors: &[Neighbor], network: &Network) -> Vec<IpAddr> 
         .iter()
         .filter_map(|neighbor| neighbor.source)
         .collect();
-    for Neighbor { address, .. } in neighbors {
+    for address in neighbors
+        .iter()
+        .filter_map(|neighbor| network.locate(&neighbor.address))
+    {
         match address
             .interface
             .as_ref()

@@ -1,4 +1,4 @@
-//! A BGP speaker that only originates (RFC 4271).
+//! A BGP speaker that originates, and keeps only the default routes that it is sent (RFC 4271).
 //!
 //! A [`Session`] is the state machine for one neighbor, with no sockets or clock. It has up to two
 //! `Connection`s until one wins, and sends what the [`Rib`] wants. The [`Speaker`] drives all the
@@ -8,13 +8,13 @@
 mod adj_rib_out;
 mod connection;
 mod failure;
-mod family;
 mod listener;
 mod network;
 mod notification;
 mod packet;
 mod path;
 mod peer;
+mod received;
 mod rib;
 mod routes;
 mod session;
@@ -25,14 +25,17 @@ mod tests;
 mod update;
 
 pub use self::{
+    adj_rib_out::{AdjRibOut, SentRoute},
     connection::LocalAddresses,
     failure::Failure,
-    family::{Family, PerFamily},
     listener::{listen, screen},
     notification::{Code, Notification},
+    received::OfferedDefault,
     rib::Rib,
     routes::Routes,
     session::{Action, Session, Side},
     speaker::Speaker,
     status::{Negotiated, NeighborStatus, SessionState},
+    update::NextHop,
 };
+pub use crate::config::{Family, PerFamily};

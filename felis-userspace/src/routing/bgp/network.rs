@@ -11,22 +11,24 @@ use tokio::net::{TcpSocket, TcpStream};
 
 use super::LocalAddresses;
 use crate::{
-    config::{Neighbor, Router, is_link_local},
+    config::{Locator, Neighbor, Router, is_link_local},
     host::{self, Network, socket},
 };
 
-pub fn sign(socket: &Socket, neighbor: &Neighbor) -> io::Result<()> {
+pub fn sign(socket: &Socket, neighbor: &Neighbor, address: IpAddr) -> io::Result<()> {
     match &neighbor.password {
-        Some(key) => socket::set_md5_key(socket, neighbor.address.ip, key.expose().as_bytes()),
+        Some(key) => socket::set_md5_key(socket, address, key.expose().as_bytes()),
         None => Ok(()),
     }
 }
 
 /// Sets what both directions share.
-pub fn tune(socket: &Socket, neighbor: &Neighbor) -> io::Result<()> {
-    socket::set_ttl(socket, neighbor.address.ip, neighbor.ttl)?;
-    socket::set_min_ttl(socket, neighbor.address.ip, neighbor.min_ttl)?;
-    socket::mark_as_network_control(socket, neighbor.address.ip)?;
+pub fn tune(socket: &Socket, neighbor: &Neighbor, remote: IpAddr) -> io::Result<()> {
+    // The listener may not have had the key yet of a router that was only just found.
+    sign(socket, neighbor, remote)?;
+    socket::set_ttl(socket, remote, neighbor.ttl)?;
+    socket::set_min_ttl(socket, remote, neighbor.min_ttl)?;
+    socket::mark_as_network_control(socket, remote)?;
     // Unsent routes wait in the session, where a withdrawal can overtake them, rather than in the
     // kernel.
     socket.set_tcp_notsent_lowat(16 << 10)?;
@@ -50,8 +52,7 @@ pub async fn dial(neighbor: &Neighbor, network: &host::SharedNetwork) -> io::Res
         Type::STREAM.nonblocking(),
         None,
     )?;
-    sign(&socket, neighbor)?;
-    tune(&socket, neighbor)?;
+    tune(&socket, neighbor, remote.ip())?;
     socket.bind(&local.into())?;
     tokio::time::timeout(
         PATIENCE,
@@ -73,10 +74,21 @@ pub fn addresses(
     let chosen = neighbor
         .source
         .filter(|ip| !ip.is_loopback() && !is_link_local(*ip));
-    let configured = chosen
+    let given = neighbor
+        .next_hop
+        .map(IpAddr::from)
         .into_iter()
-        .chain(router.local_ipv4.map(IpAddr::from))
+        .chain(neighbor.next_hop_ipv6.map(IpAddr::from));
+    // On an unnumbered link the router has no way to the node's own addresses, but by these routes.
+    let is_unnumbered = matches!(neighbor.address, Locator::Link(_));
+    let routers = router
+        .local_ipv4
+        .map(IpAddr::from)
+        .into_iter()
         .chain(router.local_ipv6.map(IpAddr::from));
+    let configured = given
+        .chain(chosen)
+        .chain(routers.filter(|_| !is_unnumbered));
     let all: Vec<IpAddr> = configured.chain(own).chain(network.beside(local)).collect();
     LocalAddresses {
         local: local.ip(),
@@ -84,7 +96,8 @@ pub fn addresses(
             IpAddr::V4(ip) => Some(*ip),
             IpAddr::V6(_) => None,
         }),
-        ipv4_is_configured: router.local_ipv4.is_some(),
+        ipv4_is_configured: neighbor.next_hop.is_some()
+            || router.local_ipv4.is_some() && !is_unnumbered,
         ipv6: all.iter().find_map(|ip| match ip {
             IpAddr::V6(ip) => Some(*ip),
             IpAddr::V4(_) => None,

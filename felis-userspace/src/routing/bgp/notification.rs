@@ -21,7 +21,11 @@ impl Code {
     pub const BAD_IDENTIFIER: Self = Self::new(2, 3);
     pub const UNSUPPORTED_PARAMETER: Self = Self::new(2, 4);
     pub const UNACCEPTABLE_HOLD_TIME: Self = Self::new(2, 6);
+    pub const UNSUPPORTED_CAPABILITY: Self = Self::new(2, 7);
     pub const MALFORMED_ATTRIBUTES: Self = Self::new(3, 1);
+    pub const UNRECOGNIZED_WELL_KNOWN: Self = Self::new(3, 2);
+    pub const BAD_OPTIONAL_ATTRIBUTE: Self = Self::new(3, 9);
+    pub const INVALID_NETWORK: Self = Self::new(3, 10);
     pub const HOLD_TIMER_EXPIRED: Self = Self::new(4, 0);
     // RFC 6608.
     pub const UNEXPECTED_IN_OPEN_SENT: Self = Self::new(5, 1);
@@ -29,6 +33,7 @@ impl Code {
     pub const UNEXPECTED_IN_ESTABLISHED: Self = Self::new(5, 3);
     // RFC 4486 and RFC 9384.
     pub const SHUTDOWN: Self = Self::new(6, 2);
+    pub const DECONFIGURED: Self = Self::new(6, 3);
     pub const RESET: Self = Self::new(6, 4);
     pub const CONFIGURATION_CHANGE: Self = Self::new(6, 6);
     pub const COLLISION: Self = Self::new(6, 7);

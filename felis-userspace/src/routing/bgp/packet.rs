@@ -37,10 +37,10 @@ mod capability {
 
 /// A message from a neighbor.
 #[derive(Debug, PartialEq)]
-pub enum Message {
+pub enum Message<'a> {
     Open(Open),
-    /// felis only originates, so it keeps nothing of one.
-    Update,
+    /// Its body.
+    Update(&'a [u8]),
     Notification(Notification),
     Keepalive,
     /// `None` for a family or a subtype that felis does not speak, which is ignored (RFC 2918,
@@ -71,9 +71,58 @@ pub struct Capabilities {
     pub graceful_restart: bool,
 }
 
+impl Capabilities {
+    /// What is left to offer after a NOTIFICATION that refuses some (RFC 5492, section 5). One that
+    /// does not say which costs the capability that is least missed.
+    pub fn without(self, mut refused: &[u8]) -> Self {
+        let mut left = self;
+        if refused.is_empty() {
+            let in_turn = [
+                &mut left.graceful_restart,
+                &mut left.route_refresh,
+                &mut left.extended_next_hop,
+            ];
+            if let Some(offered) = in_turn.into_iter().find(|offered| **offered) {
+                *offered = false;
+            }
+        }
+
+        while let Some([code]) = take(&mut refused) {
+            match (code, counted::<1>(&mut refused).unwrap_or_default()) {
+                (capability::ROUTE_REFRESH, _) => left.route_refresh = false,
+                (capability::EXTENDED_NEXT_HOP, _) => left.extended_next_hop = false,
+                (capability::GRACEFUL_RESTART, _) => left.graceful_restart = false,
+                (capability::FOUR_BYTE_ASN, _) => left.four_byte_asn = false,
+                (capability::MULTIPROTOCOL, &[high, low, _, safi]) => {
+                    if let (Some(families), Some(family)) =
+                        (&mut left.families, unicast([high, low], safi))
+                    {
+                        families[family] = false;
+                    }
+                }
+                _ => {}
+            }
+        }
+        left
+    }
+
+    /// Their names, each with whether it is there.
+    pub fn list(self) -> [(&'static str, bool); 6] {
+        let has = |family| self.families.is_some_and(|families| families[family]);
+        [
+            ("four-byte-asn", self.four_byte_asn),
+            ("route-refresh", self.route_refresh),
+            ("extended-next-hop", self.extended_next_hop),
+            ("graceful-restart", self.graceful_restart),
+            ("multiprotocol-ipv4", has(Family::Ipv4)),
+            ("multiprotocol-ipv6", has(Family::Ipv6)),
+        ]
+    }
+}
+
 /// Takes the first message off `bytes`, if all of it is there. A bad header is refused as soon as
 /// the header is (RFC 4271, section 6.1).
-pub fn decode(bytes: &mut &[u8]) -> Result<Option<Message>, Notification> {
+pub fn decode<'a>(bytes: &mut &'a [u8]) -> Result<Option<Message<'a>>, Notification> {
     let Some([marker @ .., high, low, kind]) = bytes.first_chunk::<HEADER_LENGTH>() else {
         return Ok(None);
     };
@@ -99,12 +148,13 @@ pub fn decode(bytes: &mut &[u8]) -> Result<Option<Message>, Notification> {
     };
     Ok(Some(match (*kind, &message[HEADER_LENGTH..]) {
         (OPEN, body) => Message::Open(Open::decode(body)?),
-        (UPDATE, mut body) => {
+        (UPDATE, whole) => {
+            let mut body = whole;
             // The withdrawn routes and the attributes must both fit (section 6.3).
             counted::<2>(&mut body)
                 .and_then(|_| counted::<2>(&mut body))
                 .ok_or(Code::MALFORMED_ATTRIBUTES)?;
-            Message::Update
+            Message::Update(whole)
         }
         (NOTIFICATION, [code, subcode, data @ ..]) => {
             Message::Notification(Code::new(*code, *subcode).with(data))
@@ -117,19 +167,19 @@ pub fn decode(bytes: &mut &[u8]) -> Result<Option<Message>, Notification> {
     }))
 }
 
-fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+pub fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     bytes.split_off(..N)?.try_into().ok()
 }
 
 /// A field that starts with its length in `N` bytes.
-fn counted<'a, const N: usize>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+pub fn counted<'a, const N: usize>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     let length = take::<N>(bytes)?
         .iter()
         .fold(0, |length, byte| length << 8 | usize::from(*byte));
     bytes.split_off(..length)
 }
 
-fn unicast(afi: [u8; 2], safi: u8) -> Option<Family> {
+pub fn unicast(afi: [u8; 2], safi: u8) -> Option<Family> {
     match (u16::from_be_bytes(afi), safi) {
         (1, 1) => Some(Family::Ipv4),
         (2, 1) => Some(Family::Ipv6),

@@ -38,6 +38,7 @@ pub struct SpeakerState {
     pub rib: RefCell<Arc<Rib>>,
     /// Hears that a session has written something.
     pub progress: Notify,
+    pub defaults_changed: Arc<Notify>,
     pub network: SharedNetwork,
     pub on_change: OnChange,
     pub stopping: Cell<bool>,
@@ -139,9 +140,13 @@ impl<'a> Driver<'a> {
         let wants_to_write = Side::BOTH.map(|side| self.write(side, now));
 
         let status = self.peer.session.borrow().status();
+        let had_defaults = self.peer.status.borrow().defaults;
         self.peer
             .status
             .send_if_modified(|known| std::mem::replace(known, status.clone()) != status);
+        if status.defaults != had_defaults {
+            self.speaker.defaults_changed.notify_one();
+        }
         self.speaker.progress.notify_one();
         self.act();
         wants_to_write
@@ -210,13 +215,16 @@ impl<'a> Driver<'a> {
         }
 
         self.resumed_at = None;
-        match (path.obstacle.clone(), side) {
+        if self.path.router.is_some() && path.router.is_some() && path.router != self.path.router {
+            session.start_over(now);
+        }
+        match (path.obstacle.clone(), side.and(session.established_side())) {
             (Some(obstacle), Some(side)) if path.has_other_source => {
                 session.resume(now);
                 session.fail(side, obstacle, now);
             }
             (Some(obstacle), _) => session.obstruct(obstacle, now),
-            (None, _) => {
+            (None, side) => {
                 // Its SYN may be in a long backoff.
                 self.dial = None;
                 session.resume(now);
@@ -270,6 +278,13 @@ impl<'a> Driver<'a> {
                     (speaker.on_change)(&peer.neighbor, None);
                 }
                 Action::Down(failure) => (speaker.on_change)(&peer.neighbor, Some(&failure)),
+                Action::Malformed(reason) => {
+                    tracing::warn!(
+                        neighbor = &*peer.neighbor.name,
+                        reason,
+                        "treated an UPDATE's routes as withdrawn"
+                    );
+                }
                 Action::Failed(error) => {
                     let hint = peer.session.borrow().status().hint;
                     tracing::warn!(
@@ -292,11 +307,11 @@ impl<'a> Driver<'a> {
 
     fn unreachable(&self, error: &io::Error) {
         let address = &self.peer.neighbor.address;
-        let on_link = address.interface.is_some()
-            || self
-                .speaker
-                .network
-                .read(|network| network.is_on_link(address.ip));
+        let on_link = self.speaker.network.read(|network| {
+            network
+                .locate(address)
+                .is_none_or(|router| router.interface.is_some() || network.is_on_link(router.ip))
+        });
         self.peer.session.borrow_mut().dial_failed(
             Failure::Unreachable {
                 cause: error.kind(),
@@ -308,7 +323,9 @@ impl<'a> Driver<'a> {
 
     fn adopt(&mut self, side: Side, stream: TcpStream) {
         let neighbor = &self.peer.neighbor;
-        let tuned = network::tune(&SockRef::from(&stream), neighbor);
+        let tuned = stream
+            .peer_addr()
+            .and_then(|remote| network::tune(&SockRef::from(&stream), neighbor, remote.ip()));
         let local = match tuned.and_then(|()| stream.local_addr()) {
             Ok(local) => local,
             Err(error) if side == Side::Outgoing => return self.unreachable(&error),

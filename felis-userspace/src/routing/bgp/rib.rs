@@ -86,7 +86,7 @@ pub(super) struct Page {
     pub version: u64,
     pub last_withdrawal: u64,
     /// In order of prefix.
-    routes: Vec<(IpNet, Arc<Route>)>,
+    pub routes: Vec<(IpNet, Arc<Route>)>,
     /// The last few that were asked for, the latest last.
     deltas: Mutex<Vec<Arc<Delta>>>,
 }

@@ -5,12 +5,21 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
-use super::Rib;
+use super::{Rib, adj_rib_out::AdjRibOut};
+use crate::{config::Name, sync::Mailbox};
+
+/// Who waits for a copy of what a neighbor has been sent.
+pub(super) struct Inquiry {
+    pub neighbor: Name,
+    pub reply: oneshot::Sender<Option<AdjRibOut>>,
+}
 
 pub struct Routes {
     wanted: watch::Sender<Arc<Rib>>,
+    pub(super) inquiries: Mailbox<u64, Inquiry>,
+    inquiries_made: AtomicU64,
     withdrawals_written: AtomicU64,
     on_withdrawals_written: Box<dyn Fn() + Send + Sync>,
 }
@@ -19,6 +28,8 @@ impl Routes {
     pub fn new(on_withdrawals_written: impl Fn() + Send + Sync + 'static) -> Self {
         Self {
             wanted: watch::Sender::default(),
+            inquiries: Mailbox::default(),
+            inquiries_made: AtomicU64::new(0),
             withdrawals_written: AtomicU64::new(0),
             on_withdrawals_written: Box::new(on_withdrawals_written),
         }
@@ -31,6 +42,14 @@ impl Routes {
 
     pub fn wanted(&self) -> watch::Receiver<Arc<Rib>> {
         self.wanted.subscribe()
+    }
+
+    /// `None` while the session is down.
+    pub async fn sent_to(&self, neighbor: Name) -> Option<AdjRibOut> {
+        let (reply, answer) = oneshot::channel();
+        let number = self.inquiries_made.fetch_add(1, Ordering::Relaxed);
+        self.inquiries.post_one(number, Inquiry { neighbor, reply });
+        answer.await.ok()?
     }
 
     /// Up to this version, every withdrawal has been written to every session that is reading.

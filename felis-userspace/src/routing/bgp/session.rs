@@ -7,8 +7,10 @@ use std::{
 };
 
 use super::{
-    Code, Failure, LocalAddresses, NeighborStatus, Notification, PerFamily, Rib, SessionState,
-    connection::{Connection, Milestone},
+    Code, Failure, Family, LocalAddresses, NeighborStatus, Notification, PerFamily, Rib,
+    SessionState,
+    adj_rib_out::AdjRibOut,
+    connection::{Connection, Milestone, Terms},
     failure::hint,
     packet::{Capabilities, Open},
 };
@@ -46,6 +48,8 @@ pub enum Action {
     Down(Failure),
     /// An attempt has failed, and not in the way that the last one did.
     Failed(Failure),
+    /// The session's first UPDATE whose routes were treated as withdrawn.
+    Malformed(&'static str),
 }
 
 /// A delay that doubles with each failure in a row.
@@ -81,8 +85,11 @@ impl Backoff {
 )]
 pub struct Session {
     neighbor: Neighbor,
-    ours: Open,
-    keepalive: Duration,
+    /// Those of the next connection, less the capabilities that the router has refused.
+    terms: Terms,
+    all_capabilities: Capabilities,
+    malformed_updates: u64,
+    has_told_of_malformed: bool,
     connections: [Option<Connection>; 2],
     dialing: bool,
     stopped: bool,
@@ -91,8 +98,7 @@ pub struct Session {
     misses: Backoff,
     /// After attempts that were turned away.
     refusals: Backoff,
-    /// The neighbor has refused an OPEN with capabilities (RFC 5492, section 3).
-    dislikes_capabilities: bool,
+
     random: fastrand::Rng,
     actions: VecDeque<Action>,
     up: bool,
@@ -109,33 +115,46 @@ pub struct Session {
 impl Session {
     /// A session that has lasted this long has its refusals forgiven.
     const STABLE: Duration = Duration::from_secs(30);
+    const WITHOUT_BFD: &str = "BFD is not up, and `bfd.strict` is set";
     /// A router that takes no byte for this long is not reading.
     pub const STALL: Duration = Duration::from_millis(250);
 
     pub fn new(router: &Router, bgp: &Bgp, neighbor: Neighbor, seed: u64, now: Instant) -> Self {
         let capabilities = Capabilities {
-            families: Some(PerFamily::from_fn(|_| true)),
+            families: Some(neighbor.families),
             four_byte_asn: true,
             route_refresh: true,
-            extended_next_hop: neighbor.address.ip.is_ipv6(),
+            extended_next_hop: neighbor.address.family() == Family::Ipv6
+                && neighbor.families[Family::Ipv4],
             graceful_restart: bgp.graceful_restart,
         };
-        Self {
-            neighbor,
+        let terms = Terms {
             ours: Open {
-                asn: router.asn,
+                asn: neighbor.local_asn,
                 hold_seconds: bgp.hold_seconds,
                 id: router.id,
                 capabilities,
             },
             keepalive: bgp.keepalive,
+            reads_defaults: bgp.install_metric.is_some(),
+            embargo: neighbor
+                .bfd
+                .is_some_and(|bfd| bfd.strict)
+                .then_some(Self::WITHOUT_BFD),
+        };
+        Self {
+            neighbor,
+            terms,
+            all_capabilities: capabilities,
+            malformed_updates: 0,
+            has_told_of_malformed: false,
             connections: [None, None],
             dialing: false,
             stopped: false,
             retry_at: now,
             misses: Backoff::new(Duration::from_millis(200), Duration::from_secs(2)),
             refusals: Backoff::new(Duration::from_secs(1), Duration::from_secs(30)),
-            dislikes_capabilities: false,
+
             random: fastrand::Rng::with_seed(seed),
             actions: VecDeque::new(),
             up: false,
@@ -165,12 +184,7 @@ impl Session {
             }
             return false;
         }
-        let mut ours = self.ours;
-        if std::mem::take(&mut self.dislikes_capabilities) {
-            ours.capabilities = Capabilities::default();
-        }
-        self.connections[side as usize] =
-            Some(Connection::new(ours, self.keepalive, addresses, now));
+        self.connections[side as usize] = Some(Connection::new(self.terms, addresses, now));
         true
     }
 
@@ -197,6 +211,12 @@ impl Session {
                     self.actions.push_back(Action::Up { side, send_hold });
                 }
                 Milestone::Established => {}
+                Milestone::Malformed(reason) => {
+                    self.malformed_updates += 1;
+                    if !std::mem::replace(&mut self.has_told_of_malformed, true) {
+                        self.actions.push_back(Action::Malformed(reason));
+                    }
+                }
             }
         }
         match failure {
@@ -277,7 +297,8 @@ impl Session {
     fn resolve_collision(&mut self, side: Side, theirs: &Open) {
         let other = self.connections[side.other() as usize].as_ref();
         if other.is_some_and(|other| other.state() == SessionState::OpenConfirm) {
-            let we_rank_higher = (self.ours.id, self.ours.asn.0) > (theirs.id, theirs.asn.0);
+            let we_rank_higher =
+                (self.terms.ours.id, self.terms.ours.asn.0) > (theirs.id, theirs.asn.0);
             let loser = if we_rank_higher {
                 Side::Incoming
             } else {
@@ -292,11 +313,71 @@ impl Session {
         if !self.discard(side, failure.notification().as_ref()) {
             return;
         }
-        self.dislikes_capabilities =
-            failure == Failure::Received(Code::UNSUPPORTED_PARAMETER.into());
         let was_up = std::mem::take(&mut self.up);
         self.is_in_doubt = false;
+        let offered = self.terms.ours.capabilities;
+        let next_offer = match &failure {
+            // The router may have been upgraded or reconfigured.
+            _ if was_up => self.all_capabilities,
+            // RFC 5492, section 3.
+            Failure::Received(refusal) if refusal.code == Code::UNSUPPORTED_PARAMETER => {
+                Capabilities::default()
+            }
+            Failure::Received(refusal) if refusal.code == Code::UNSUPPORTED_CAPABILITY => {
+                offered.without(&refusal.data)
+            }
+            _ => offered,
+        };
+        // An OPEN that names no family offers IPv4.
+        let has_family = next_offer
+            .families
+            .map_or(self.neighbor.families[Family::Ipv4], |families| {
+                families != PerFamily::default()
+            });
+        if has_family && next_offer != offered {
+            self.terms.ours.capabilities = next_offer;
+            if !was_up {
+                self.refusals.reset();
+            }
+        }
+        self.has_told_of_malformed &= !was_up;
         self.note(failure, was_up, now);
+    }
+
+    /// Another router has taken the neighbor's place, and nothing that was learned holds for it.
+    pub fn start_over(&mut self, now: Instant) {
+        for side in Side::BOTH {
+            self.fail(side, Failure::Replaced, now);
+        }
+        self.terms.ours.capabilities = self.all_capabilities;
+        self.refusals.reset();
+    }
+
+    pub fn set_bfd_up(&mut self, is_up: bool) {
+        if self.neighbor.bfd.is_some_and(|bfd| bfd.strict) {
+            self.terms.embargo = (!is_up).then_some(Self::WITHOUT_BFD);
+            for connection in self.connections.iter_mut().flatten() {
+                connection.set_embargo(self.terms.embargo);
+            }
+        }
+    }
+
+    /// What the neighbor has been sent, while the session is up.
+    pub fn advertised(&self) -> Option<&AdjRibOut> {
+        self.winner()
+            .filter(|_| self.is_established())?
+            .1
+            .advertised()
+    }
+
+    fn refused_capabilities(&self) -> Vec<&'static str> {
+        let pairs = self
+            .all_capabilities
+            .list()
+            .into_iter()
+            .zip(self.terms.ours.capabilities.list());
+        let refused = pairs.filter(|((_, is_wanted), (_, is_offered))| *is_wanted && !is_offered);
+        refused.map(|((name, _), _)| name).collect()
     }
 
     fn discard(&mut self, side: Side, notification: Option<&Notification>) -> bool {
@@ -452,6 +533,9 @@ impl Session {
             written_version: winner.and_then(|connection| connection.progress().everything),
             negotiated: established.map(|(negotiated, _)| negotiated),
             last_failure: last_failure.cloned(),
+            defaults: winner.map(Connection::defaults).unwrap_or_default(),
+            refused_capabilities: self.refused_capabilities(),
+            malformed_updates: self.malformed_updates,
             hint: hint(last_failure, &self.neighbor, self.flaps > 0).filter(|_| !self.up),
         }
     }

@@ -18,6 +18,7 @@ use tokio::{
 use super::{
     NeighborStatus, Routes, Session,
     peer::{Driver, OnChange, Peer, SpeakerState},
+    routes::Inquiry,
 };
 use crate::{
     clock::Heartbeat,
@@ -56,6 +57,7 @@ impl Speaker {
             router,
             rib: RefCell::default(),
             progress: Notify::new(),
+            defaults_changed: Arc::default(),
             network,
             on_change,
             stopping: Cell::new(false),
@@ -73,6 +75,18 @@ impl Speaker {
     pub fn local_address(&self, neighbor: &str) -> Option<IpAddr> {
         let negotiated = self.peers.get(neighbor)?.status.borrow().negotiated?;
         Some(negotiated.local_address)
+    }
+
+    /// Hears when a neighbor's default route comes or goes.
+    pub fn defaults_changed(&self) -> Arc<Notify> {
+        self.state.defaults_changed.clone()
+    }
+
+    pub fn set_bfd_up(&self, neighbor: &str, is_up: bool) {
+        if let Some(peer) = self.peers.get(neighbor) {
+            peer.session.borrow_mut().set_bfd_up(is_up);
+            peer.wake.notify_one();
+        }
     }
 
     /// BFD has lost the path to this neighbor.
@@ -109,6 +123,7 @@ impl Speaker {
             () = self.follow_routes(routes, lessors) => {}
             () = self.report_withdrawals(routes) => {}
             () = self.follow_network() => {}
+            () = self.answer_inquiries(routes) => {}
             _ = stop => {}
         }
 
@@ -158,6 +173,18 @@ impl Speaker {
             tokio::select! {
                 () = self.state.progress.notified() => {}
                 () = tokio::time::sleep(Session::STALL / 5), if is_waiting => {}
+            }
+        }
+    }
+
+    async fn answer_inquiries(&self, routes: &Routes) {
+        loop {
+            routes.inquiries.posted().await;
+            for Inquiry { neighbor, reply } in routes.inquiries.take().into_values() {
+                let peer = self.peers.get(&neighbor);
+                reply
+                    .send(peer.and_then(|peer| peer.session.borrow().advertised().cloned()))
+                    .ok();
             }
         }
     }

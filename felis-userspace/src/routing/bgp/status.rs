@@ -7,7 +7,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, PerFamily};
+use super::{Failure, PerFamily, received::OfferedDefaults};
+use crate::config::Asn;
 
 /// RFC 4271, section 8.2.2.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -46,11 +47,18 @@ pub struct NeighborStatus {
     pub negotiated: Option<Negotiated>,
     pub last_failure: Option<Failure>,
     pub hint: Option<&'static str>,
+    pub defaults: OfferedDefaults,
+    /// Those that felis has stopped offering.
+    pub refused_capabilities: Vec<&'static str>,
+    pub malformed_updates: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Negotiated {
+    pub asn: Asn,
     pub router_id: Ipv4Addr,
+    /// Why the neighbor is sent no routes at all.
+    pub embargo: Option<&'static str>,
     pub local_address: IpAddr,
     pub hold: Duration,
     pub keepalive: Duration,

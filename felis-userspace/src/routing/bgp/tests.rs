@@ -67,13 +67,13 @@ impl Bench {
         self.sent();
     }
 
-    fn sent(&mut self) -> Vec<Message> {
+    fn sent(&mut self) -> Vec<Message<'static>> {
         let bytes = self
             .session
             .transmit(Side::Outgoing, &self.rib, self.now)
             .to_vec();
         self.session.written(Side::Outgoing, bytes.len(), self.now);
-        let mut rest = &bytes[..];
+        let mut rest = &*bytes.leak();
         std::iter::from_fn(|| packet::decode(&mut rest).unwrap()).collect()
     }
 

@@ -13,7 +13,7 @@ use netgauze_bgp_pkt::{
 use netgauze_parse_utils::WritablePdu;
 
 use super::{Family, packet};
-use crate::config::{Asn, Attributes, Community};
+use crate::config::{Additions, Asn, Attributes, Community};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NextHop {
@@ -26,8 +26,9 @@ pub enum NextHop {
 }
 
 /// What shapes the UPDATEs of one session.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Dialect {
+    pub additions: Additions,
     pub asn: Asn,
     pub is_internal: bool,
     pub four_byte_asn: bool,
@@ -36,7 +37,7 @@ pub struct Dialect {
 impl Dialect {
     /// Announces prefixes of one family, in as few messages as will hold them.
     pub fn announce(
-        self,
+        &self,
         family: Family,
         next_hop: NextHop,
         with: &Attributes,
@@ -45,7 +46,7 @@ impl Dialect {
     ) {
         // In order of type (RFC 4271, section 5), but with MP_REACH_NLRI first (RFC 7606, section
         // 5.1).
-        let mut attributes = self.attributes(with);
+        let mut attributes = self.attributes(&self.additions.applied_to(with));
         match next_hop {
             NextHop::Ipv4(address) => {
                 attributes.insert(2, attribute(Value::NextHop(wire::NextHop::new(address))));
@@ -74,13 +75,17 @@ impl Dialect {
         }
     }
 
-    fn attributes(self, attributes: &Attributes) -> Vec<PathAttribute> {
-        // An internal route's path is empty (RFC 4271, section 5.1.2).
-        let hops = if self.is_internal {
+    /// An internal route's path is empty (RFC 4271, section 5.1.2).
+    pub fn path_length(&self, attributes: &Attributes) -> usize {
+        if self.is_internal {
             0
         } else {
             1 + usize::from(attributes.prepend)
-        };
+        }
+    }
+
+    fn attributes(&self, attributes: &Attributes) -> Vec<PathAttribute> {
+        let hops = self.path_length(attributes);
         let sequence = AsPathSegmentType::AsSequence;
         let long = || {
             Box::from_iter(
@@ -136,8 +141,8 @@ impl Dialect {
     }
 }
 
-const MP_REACH_NLRI: u8 = 14;
-const MP_UNREACH_NLRI: u8 = 15;
+pub const MP_REACH_NLRI: u8 = 14;
+pub const MP_UNREACH_NLRI: u8 = 15;
 const MULTIPROTOCOL_HEAD: usize = 7;
 
 /// The start of either attribute, as far as the family (RFC 4760, sections 3 and 4).

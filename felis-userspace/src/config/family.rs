@@ -1,15 +1,21 @@
 //! The two address families, and a value for each.
 
-use std::ops::{Index, IndexMut};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ops::{Index, IndexMut},
+};
 
 use ipnet::IpNet;
 
-/// IPv4 unicast or IPv6 unicast.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Family {
-    Ipv4,
-    Ipv6,
-}
+use super::declare::keywords;
+
+keywords!(
+    /// IPv4 unicast or IPv6 unicast.
+    Family {
+        Ipv4 = "ipv4",
+        Ipv6 = "ipv6",
+    }
+);
 
 impl Family {
     pub const BOTH: [Self; 2] = [Self::Ipv4, Self::Ipv6];
@@ -22,10 +28,23 @@ impl Family {
         }
     }
 
-    pub const fn as_str(self) -> &'static str {
+    pub fn of_address(address: IpAddr) -> Self {
+        Self::of(&address.into())
+    }
+
+    /// The wildcard address.
+    pub const fn unspecified(self) -> IpAddr {
         match self {
-            Self::Ipv4 => "ipv4",
-            Self::Ipv6 => "ipv6",
+            Self::Ipv4 => IpAddr::V4(Ipv4Addr::UNSPECIFIED),
+            Self::Ipv6 => IpAddr::V6(Ipv6Addr::UNSPECIFIED),
+        }
+    }
+
+    /// For a sentence.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Ipv4 => "IPv4",
+            Self::Ipv6 => "IPv6",
         }
     }
 }

@@ -1,0 +1,133 @@
+//! Who the router on one link is, without I/O.
+//!
+//! In each round felis asks everybody that it knows of whether they are still there, so a router
+//! that has been swapped out stops counting within three rounds.
+
+use std::{collections::BTreeMap, net::Ipv6Addr};
+
+use super::message::Message;
+
+const MOST_MISSES: u8 = 3;
+/// Far more than a point-to-point link has.
+const MOST_NODES: usize = 64;
+
+#[derive(Default)]
+pub struct Census {
+    nodes: BTreeMap<Ipv6Addr, Node>,
+    router: Option<Ipv6Addr>,
+}
+
+#[derive(Default)]
+struct Node {
+    /// `None` until it has been heard.
+    standing: Option<Standing>,
+    /// The rounds since then.
+    misses: u8,
+}
+
+/// How much a node looks like the router.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Standing {
+    Host,
+    /// It advertises, as felis itself does.
+    Advertiser,
+    Router,
+}
+
+impl Census {
+    /// Somebody who may be there, going by the kernel's neighbor table.
+    pub fn suggest(&mut self, address: Ipv6Addr) {
+        self.node(address);
+    }
+
+    /// Returns whether the sender is new.
+    pub fn hear(&mut self, from: Ipv6Addr, message: Message) -> bool {
+        let (address, standing) = match message {
+            Message::RouterAdvertisement { is_gateway: true } => (from, Standing::Router),
+            Message::RouterAdvertisement { is_gateway: false } => (from, Standing::Advertiser),
+            Message::NeighborAdvertisement {
+                target,
+                is_router: true,
+            } => (target, Standing::Router),
+            Message::NeighborAdvertisement {
+                target,
+                is_router: false,
+            } => (target, Standing::Host),
+        };
+        let Some(node) = self.node(address) else {
+            return false;
+        };
+        let is_new = node.standing.is_none() || node.misses > MOST_MISSES;
+        node.standing = node.standing.max(Some(standing));
+        node.misses = 0;
+        is_new
+    }
+
+    fn node(&mut self, address: Ipv6Addr) -> Option<&mut Node> {
+        let has_room = self.nodes.len() < MOST_NODES || self.nodes.contains_key(&address);
+        (has_room && address.is_unicast_link_local())
+            .then(|| self.nodes.entry(address).or_default())
+    }
+
+    /// Returns whom to ask.
+    pub fn begin_round(&mut self) -> Vec<Ipv6Addr> {
+        self.nodes.retain(|address, node| {
+            node.misses = node.misses.saturating_add(1);
+            node.misses <= MOST_MISSES || self.router == Some(*address)
+        });
+        self.nodes.keys().copied().collect()
+    }
+
+    /// Those that are there and look most like the router.
+    pub fn contenders(&self) -> Vec<Ipv6Addr> {
+        let standing = |node: &Node| node.standing.filter(|_| node.misses <= MOST_MISSES);
+        let best = self.nodes.values().filter_map(standing).max();
+        let nodes = self
+            .nodes
+            .iter()
+            .filter(|(_, node)| best.is_some() && standing(node) == best);
+        nodes.map(|(address, _)| *address).collect()
+    }
+
+    /// The router stays until one other has clearly taken its place: neither silence nor a second
+    /// router ends a session that works.
+    pub fn decide(&mut self) -> Option<Ipv6Addr> {
+        match self.contenders()[..] {
+            [only] => self.router = Some(only),
+            [] => {}
+            ref several => self.router = self.router.filter(|router| several.contains(router)),
+        }
+        self.router
+    }
+
+    /// Whether there is one router, which has answered in this round.
+    pub fn is_settled(&self) -> bool {
+        let router = self.router.and_then(|router| self.nodes.get(&router));
+        router.is_some_and(|router| router.misses == 0) && self.contenders().len() == 1
+    }
+}
+
+#[test]
+fn a_second_router_takes_over_only_once_the_first_is_gone() {
+    let [old, new, host] = ["fe80::1", "fe80::2", "fe80::3"].map(|text| text.parse().unwrap());
+    let router = Message::RouterAdvertisement { is_gateway: true };
+    let mut census = Census::default();
+    census.hear(
+        host,
+        Message::NeighborAdvertisement {
+            target: host,
+            is_router: false,
+        },
+    );
+    census.hear(old, router);
+    assert_eq!(census.decide(), Some(old));
+
+    for _ in 0..MOST_MISSES {
+        census.begin_round();
+        census.hear(new, router);
+        assert_eq!(census.decide(), Some(old));
+        assert_eq!(census.contenders(), [old, new]);
+    }
+    census.begin_round();
+    assert_eq!(census.decide(), Some(new));
+}

@@ -1,0 +1,114 @@
+//! `/api/v1/routes`: what each session has written, beside what it might have.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use ipnet::IpNet;
+
+use super::{store::StatusStore, view};
+use crate::{
+    config::{Family, Name, PerFamily},
+    engine::{Cohort, VipState, VipStatus},
+    routing::bgp::{AdjRibOut, NextHop, SentRoute},
+};
+
+/// A neighbor, and what it has been sent if its session is up.
+pub struct Advertised {
+    pub neighbor: Name,
+    pub routes: Option<AdjRibOut>,
+}
+
+pub fn list(store: &StatusStore, neighbors: Vec<Advertised>) -> view::RouteList {
+    let vips = store.vips();
+    let mut owners = BTreeMap::new();
+    for vip in &vips {
+        for cohort in &vip.cohorts {
+            owners.extend(
+                cohort
+                    .prefixes
+                    .iter()
+                    .map(|prefix| (*prefix, (vip, cohort))),
+            );
+        }
+    }
+
+    let reach = store.reach();
+    let mut list = view::RouteList {
+        routes: Vec::new(),
+        not_sent: Vec::new(),
+        default_routes: store.feeds.defaults.borrow().clone(),
+    };
+    for Advertised { neighbor, routes } in neighbors {
+        let sent: BTreeMap<_, _> = routes
+            .iter()
+            .flat_map(AdjRibOut::sent)
+            .map(|route| (route.prefix, route))
+            .collect();
+        let session = reach
+            .sessions
+            .iter()
+            .find(|session| session.neighbor == neighbor);
+        for (prefix, (vip, cohort)) in owners
+            .iter()
+            .filter(|(prefix, _)| !sent.contains_key(prefix))
+        {
+            list.not_sent.push(view::UnsentRoute {
+                neighbor: neighbor.clone(),
+                prefix: *prefix,
+                vip: vip.name.clone(),
+                reason: why_not(
+                    prefix,
+                    vip,
+                    cohort,
+                    &neighbor,
+                    session.map(|session| session.obstacles),
+                ),
+            });
+        }
+        for (prefix, route) in sent {
+            let vip = owners.get(&prefix).map(|(vip, _)| vip.name.clone());
+            list.routes.push(sent_route(neighbor.clone(), vip, route));
+        }
+    }
+    list
+}
+
+/// `obstacles` is `None` while the session is down.
+fn why_not(
+    prefix: &IpNet,
+    vip: &VipStatus,
+    cohort: &Cohort,
+    neighbor: &str,
+    obstacles: Option<PerFamily<Option<&str>>>,
+) -> String {
+    if !vip.definition.policy.normal.is_for(neighbor) {
+        "the neighbor is not among the VIP's `neighbors`".into()
+    } else if vip.state == VipState::Withdrawn {
+        format!("withdrawn: {}", vip.reason())
+    } else if !cohort.has_earned() {
+        "new, and yet to earn a route".into()
+    } else if let Some(obstacles) = obstacles {
+        obstacles[Family::of(prefix)]
+            .unwrap_or("the router has yet to take it")
+            .into()
+    } else {
+        "the session is not established".into()
+    }
+}
+
+fn sent_route(neighbor: Name, vip: Option<Name>, route: SentRoute) -> view::SentRoute {
+    let (next_hop, next_hop_link_local) = match route.next_hop {
+        NextHop::Ipv4(address) => (address.into(), None),
+        NextHop::Ipv6 { global, link_local } => (global.into(), link_local.map(IpAddr::from)),
+    };
+    view::SentRoute {
+        neighbor,
+        prefix: route.prefix,
+        vip,
+        next_hop,
+        next_hop_link_local,
+        as_path: route.as_path,
+        communities: route.communities.iter().map(ToString::to_string).collect(),
+        med: route.med,
+        local_pref: route.local_pref,
+    }
+}

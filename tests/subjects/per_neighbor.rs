@@ -1,0 +1,100 @@
+//! Each neighbor as it needs, and `felis routes`.
+
+use felis_lab::{Site, wait_eq, wait_until};
+use serde_json::json;
+
+use crate::{HEAD, assert_has, bfd, start};
+
+const KEYS: &str = "local_asn = 65009\nnext_hop = '192.0.2.77'\nnext_hop_ipv6 = '2001:db8::77'\n\
+                    announce.as_path_prepend = 2\n";
+
+fn web() -> String {
+    Site::constant_vip("web", "198.51.100.10 2001:db8:f::10")
+        + "policy.announce = { communities = '65001:1', med = 7 }\n"
+}
+
+#[test]
+fn gobgp_holds_what_the_neighbors_keys_say_and_routes_shows_the_same() {
+    let site = Site::new();
+    let families = ["ipv4-unicast", "ipv6-unicast"]
+        .map(|name| format!("[[neighbors.afi-safis]]\nconfig.afi-safi-name = '{name}'\n"));
+    let config = "[global.config]\nas = 65000\nrouter-id = '192.0.2.1'\n[[neighbors]]\n\
+                  config = { neighbor-address = '192.0.2.2', peer-as = 65009 }\n";
+    site.router
+        .write("gobgpd.toml", config.to_owned() + &families.concat());
+    let _gobgpd = site
+        .router
+        .start("gobgpd", "gobgpd -f gobgpd.toml --pprof-disable");
+    let rib = |family| {
+        site.router
+            .try_run(&format!("gobgp global rib -a {family}"))
+            .unwrap_or_default()
+    };
+
+    let defaults = "bgp.neighbor_defaults = \
+                    { peer_asn = 'external', announce = { communities = ['65001:2', '1:2:3'], as_path_prepend = 9 } }";
+    let head = format!(
+        "{defaults}\n{}{KEYS}",
+        HEAD.replace("peer_asn = 65000\n", "")
+    );
+    let felis = start(&site, &(head.clone() + &web()));
+    for (family, next_hop) in [("ipv4", "192.0.2.77"), ("ipv6", "2001:db8::77")] {
+        wait_until(next_hop, || rib(family).contains(next_hop));
+        for part in [" 65009 65009 65009  ", "65001:1, 65001:2", "1:2:3"] {
+            assert_has(rib(family), part);
+        }
+    }
+    let sent = json!({
+        "neighbor": "tor", "prefix": "198.51.100.10/32", "vip": "web",
+        "next_hop": "192.0.2.77", "next_hop_link_local": null, "as_path": [65009, 65009, 65009],
+        "communities": ["65001:1", "65001:2", "1:2:3"], "med": 7, "local_pref": null,
+    });
+    assert_eq!(felis.http("GET /api/v1/routes").json()["routes"][0], sent);
+    felis.cli("routes --neighbor tor").expect(
+        0,
+        "65009 65009 65009  7    -           65001:1 65001:2 1:2:3",
+    );
+    felis
+        .cli("routes --neighbor nor")
+        .expect(1, "there is no neighbor named `nor`");
+    assert_eq!(felis.status()["peers"][0]["peer_asn"], 65000);
+    drop(felis);
+
+    let felis = start(&site, &format!("{head}families = 'ipv6'\n{}", web()));
+    wait_eq(|| felis.metric("felis_bgp_routes_advertised"), Some(1.0));
+    wait_until("the IPv6 route alone", || {
+        rib("ipv6").contains("2001:db8::77") && rib("ipv4") == "Network not in table\n"
+    });
+    felis
+        .cli("routes")
+        .expect(0, "its family is not among the neighbor's `families`");
+    assert_eq!(felis.vip("web")["notes"], json!([]));
+}
+
+#[test]
+fn with_strict_bfd_a_router_that_has_stopped_answering_it_gets_no_routes() {
+    let site = Site::new();
+    let bird = bfd::router(&site, "192.0.2.2", 300);
+    let felis = start(
+        &site,
+        &format!("{HEAD}bfd = {{ enabled = true, strict = true }}\n{}", web()),
+    );
+    bfd::wait_until_up(&felis, &bird, 0.9);
+    assert_eq!(felis.metric("felis_vip_neighbors"), Some(1.0));
+
+    site.router.write(
+        "mute.nft",
+        "table ip t { chain c { type filter hook output priority 0; udp dport 3784 drop; }; }",
+    );
+    site.router.run("nft -f mute.nft");
+    wait_eq(
+        || felis.http("GET /readyz").body,
+        "neighbor tor is sent no routes: BFD is not up, and `bfd.strict` is set\n",
+    );
+    felis.cli("routes").expect(0, "No route has been sent");
+    assert_eq!(felis.metric("felis_vip_neighbors"), Some(0.0));
+    assert_eq!(bird.count("edge"), 0);
+
+    site.router.run("nft flush ruleset");
+    wait_eq(|| bird.count("edge"), 2);
+}
