@@ -80,7 +80,7 @@ fn another_route_is_never_touched_and_one_that_wins_is_a_warning() {
     let warns = |words: &str| {
         wait_until(words, || {
             felis.status()["warnings"].to_string().contains(words)
-        })
+        });
     };
     warns("another default route has metric 20");
     assert_eq!(

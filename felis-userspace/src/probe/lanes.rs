@@ -9,7 +9,10 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use tokio::{runtime::Handle, sync::Semaphore};
+use tokio::{
+    runtime::Handle,
+    sync::{OwnedSemaphorePermit, Semaphore},
+};
 
 use super::prober::Weight;
 use crate::{clock::Heartbeat, host::threads, sync::lock};
@@ -18,14 +21,41 @@ use crate::{clock::Heartbeat, host::threads, sync::lock};
 #[derive(Clone)]
 pub struct Lane {
     pub runtime: Handle,
-    pub slots: Arc<Semaphore>,
+    pub slots: Slots,
+}
+
+/// The places among the probes that are at work.
+#[derive(Clone)]
+pub struct Slots {
+    usual: Arc<Semaphore>,
+    /// For services that have begun to fail, which do not queue behind those that are well. They
+    /// are bounded too, or failures would overload a server and so breed more.
+    suspects: Arc<Semaphore>,
+}
+
+impl Slots {
+    fn new(count: usize) -> Self {
+        Self {
+            usual: Arc::new(Semaphore::new(count)),
+            suspects: Arc::new(Semaphore::new(count)),
+        }
+    }
+
+    pub async fn take(&self, is_suspect: bool) -> Option<OwnedSemaphorePermit> {
+        let queue = if is_suspect {
+            &self.suspects
+        } else {
+            &self.usual
+        };
+        queue.clone().acquire_owned().await.ok()
+    }
 }
 
 pub struct Lanes {
     light: Lane,
     heavy: Mutex<HeavyLanes>,
     /// Shared by all lanes, since the work is done in other processes.
-    helper_slots: Arc<Semaphore>,
+    helper_slots: Slots,
     processors: usize,
 }
 
@@ -38,7 +68,7 @@ struct HeavyLanes {
 
 impl Lanes {
     const LIGHT_SLOTS: usize = 64;
-    const HEAVY_SLOTS: usize = 8;
+    const HEAVY_SLOTS: usize = 4;
     const MOST_HEAVY_LANES: usize = 16;
     /// So many checks come before each further thread.
     const CHECKS_A_NEW_LANE: usize = 8;
@@ -48,10 +78,10 @@ impl Lanes {
         Self {
             light: Lane {
                 runtime: light,
-                slots: Arc::new(Semaphore::new(Self::LIGHT_SLOTS)),
+                slots: Slots::new(Self::LIGHT_SLOTS),
             },
             heavy: Mutex::default(),
-            helper_slots: Arc::new(Semaphore::new((4 * processors).clamp(8, 32))),
+            helper_slots: Slots::new((4 * processors).clamp(8, 32)),
             processors,
         }
     }
@@ -76,7 +106,7 @@ impl Lanes {
             match spawn_lane() {
                 Ok(runtime) => heavy.lanes.push(Lane {
                     runtime,
-                    slots: Arc::new(Semaphore::new(Self::HEAVY_SLOTS)),
+                    slots: Slots::new(Self::HEAVY_SLOTS),
                 }),
                 Err(error) => tracing::warn!("{error:#}; heavy checks make do with fewer"),
             }

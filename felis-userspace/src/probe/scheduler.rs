@@ -12,13 +12,13 @@ use std::{
 };
 
 use tokio::{
-    sync::{Notify, Semaphore, oneshot},
+    sync::{Notify, oneshot},
     task::AbortHandle,
 };
 
 use super::{
     environment::Environment,
-    lanes::Lanes,
+    lanes::{Lanes, Slots},
     pace::Pace,
     results::{ProbeResult, ResultQueue},
     runner::Probe,
@@ -174,7 +174,7 @@ impl TaskContext {
 struct Task {
     context: Arc<TaskContext>,
     requests: Arc<Requests>,
-    slots: Arc<Semaphore>,
+    slots: Slots,
     id: CheckId,
     probe: Probe,
     /// Its turns are at this time and at every interval after it.
@@ -257,13 +257,8 @@ impl Task {
 
     /// A probe that fails while felis itself is not running says nothing of the service.
     async fn probe(&mut self) -> Report {
-        // A service that has begun to fail does not queue behind those that are well.
         let is_suspect = self.last_outcome == Outcome::Fail && self.repeats < self.probe.check.fall;
-        let slot = if is_suspect {
-            None
-        } else {
-            self.slots.clone().acquire_owned().await.ok()
-        };
+        let slot = self.slots.take(is_suspect).await;
 
         let pauses = self.context.pauses();
         let report = self.probe.run(&self.context.environment, slot).await;

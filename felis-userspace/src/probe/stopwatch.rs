@@ -91,7 +91,7 @@ impl Stopwatch {
     /// The service's work takes this host's processors too, so waiting for it counts as work for a
     /// while. Otherwise felis could itself bring the service more than it can answer in time.
     pub fn keep_slot_while_waiting(&self) {
-        lock(&self.0.state).slot_patience = (self.0.limit / 2).min(Duration::from_millis(50));
+        lock(&self.0.state).slot_patience = self.0.limit.min(Duration::from_millis(100));
     }
 
     /// For felis's own work, and for what keeps its own time.

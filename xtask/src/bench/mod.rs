@@ -17,7 +17,10 @@ mod scale;
 mod servers;
 mod threads;
 
-use std::{os::unix::process::CommandExt, path::PathBuf};
+use std::{
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 
@@ -65,8 +68,48 @@ pub struct Options {
     save: Option<PathBuf>,
 }
 
+impl Options {
+    fn wants(&self, part: Part) -> bool {
+        self.parts.is_empty() || self.parts.contains(&part)
+    }
+}
+
+/// Installs and builds what the parts need. Returns the daemon, anycast-healthchecker and the rival
+/// filters.
+fn prepare(options: &Options) -> Result<Vec<PathBuf>> {
+    let tools = [
+        Package::new("xdp-tools", "xdp-filter"),
+        Package::new("nftables", "nft"),
+        Package::new("ethtool", "ethtool"),
+        Package::new("exabgp", "exabgp"),
+        Package::new("python3-venv", "/usr/lib/python3.11/ensurepip"),
+        Package::new("nginx-light", "nginx"),
+        Package::new("openssl", "openssl"),
+        Package::new("frr", "/usr/lib/frr/bgpd"),
+        Package::new("dnsmasq-base", "dnsmasq"),
+    ];
+    install::packages(&[install::LAB, &tools].concat())?;
+
+    let needed = |is_needed: bool, make: fn() -> Result<PathBuf>| {
+        if is_needed { make() } else { Ok("-".into()) }
+    };
+    let is_of_packets = |part: &Part| matches!(part, Part::Xdp | Part::Veth);
+    let needs_daemon = options.parts.is_empty() || !options.parts.iter().all(is_of_packets);
+    Ok(vec![
+        match &options.binary {
+            Some(binary) => std::path::absolute(binary)?,
+            None => needed(needs_daemon, || shell::build(true))?,
+        },
+        needed(options.wants(Part::Daemon), peers::install_healthchecker)?,
+        needed(
+            options.wants(Part::Xdp) || options.wants(Part::Veth),
+            ebpf::build_rivals,
+        )?,
+    ])
+}
+
 pub fn run(options: &Options) -> Result<()> {
-    let wants = |part| options.parts.is_empty() || options.parts.contains(&part);
+    let wants = |part| options.wants(part);
     if !cfg!(feature = "packets") && (wants(Part::Xdp) || wants(Part::Veth)) {
         let mut again = shell::cargo();
         again
@@ -82,43 +125,7 @@ pub fn run(options: &Options) -> Result<()> {
             .args(std::env::args_os().skip(1));
         return Err(again.exec()).context("cannot start cargo");
     }
-    let files = shell::prepare_then_be_root(|| {
-        let tools = [
-            Package::new("xdp-tools", "xdp-filter"),
-            Package::new("nftables", "nft"),
-            Package::new("ethtool", "ethtool"),
-            Package::new("exabgp", "exabgp"),
-            Package::new("python3-venv", "/usr/lib/python3.11/ensurepip"),
-            Package::new("nginx-light", "nginx"),
-            Package::new("openssl", "openssl"),
-            Package::new("frr", "/usr/lib/frr/bgpd"),
-            Package::new("dnsmasq-base", "dnsmasq"),
-        ];
-        install::packages(&[install::LAB, &tools].concat())?;
-        let needed = |is_needed: bool, make: fn() -> Result<PathBuf>| {
-            if is_needed { make() } else { Ok("-".into()) }
-        };
-        Ok(vec![
-            match &options.binary {
-                Some(binary) => std::path::absolute(binary)?,
-                None => needed(
-                    [
-                        Part::Daemon,
-                        Part::Scale,
-                        Part::Load,
-                        Part::Neighbors,
-                        Part::Busy,
-                        Part::Rack,
-                    ]
-                    .into_iter()
-                    .any(wants),
-                    || shell::build(true),
-                )?,
-            },
-            needed(wants(Part::Daemon), peers::install_healthchecker)?,
-            needed(wants(Part::Xdp) || wants(Part::Veth), ebpf::build_rivals)?,
-        ])
-    })?;
+    let files = shell::prepare_then_be_root(|| prepare(options))?;
 
     let mut report = Report::default();
     #[cfg(feature = "packets")]
@@ -134,22 +141,16 @@ pub fn run(options: &Options) -> Result<()> {
         daemon::beside_peers(&files[0], &files[1], &mut report);
         daemon::bfd(&files[0], &mut report);
     }
-    if wants(Part::Scale) {
-        scale::run(&files[0], &mut report);
-    }
-    if wants(Part::Load) {
-        load::run(&files[0], &mut report);
-    }
-
-    if wants(Part::Neighbors) {
-        neighbors::run(&files[0], &mut report);
-    }
-    if wants(Part::Busy) {
-        busy::run(&files[0], &mut report);
-    }
-
-    if wants(Part::Rack) {
-        rack::run(&files[0], &mut report);
+    for (part, measure) in [
+        (Part::Scale, scale::run as fn(&Path, &mut Report)),
+        (Part::Load, load::run),
+        (Part::Neighbors, neighbors::run),
+        (Part::Busy, busy::run),
+        (Part::Rack, rack::run),
+    ] {
+        if wants(part) {
+            measure(&files[0], &mut report);
+        }
     }
 
     let json = report.json();
