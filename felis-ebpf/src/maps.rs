@@ -62,12 +62,6 @@ impl Root {
         // An index and not a branch, or a processor could read the bank before it reads `active`.
         &self.banks[(self.active & 1) as usize]
     }
-
-    /// `None` for a hole.
-    #[inline(always)]
-    pub fn flags(&self, slot: u32) -> Option<Flags> {
-        self.flags.get(slot as usize).copied()
-    }
 }
 
 /// What is done with a prefix's packets.

@@ -23,7 +23,7 @@ use felis_ebpf::{
 
 use crate::{
     buffer::{AtFixedOffsets, Buffer},
-    maps::{Table, count, felis_ipv4, felis_ipv6, root},
+    maps::{Table, count, felis_ipv4, felis_ipv6, flags_of, root},
     sibling,
     verdict::{Arrival, Way},
 };
@@ -52,7 +52,7 @@ pub fn run<const FRAGS: bool, const SITE: bool>(context: &XdpContext) -> u32 {
     match step {
         Step::Settled(action) => action,
         Step::Decide(target) => decide::<SITE>(context, target).unwrap_or(XDP_PASS),
-        Step::SearchFurther | Step::GoSlowly => slowly::<FRAGS, SITE>(context.ctx),
+        Step::SearchFurther | Step::GoSlowly => slowly::<FRAGS, SITE>(context),
     }
 }
 
@@ -100,12 +100,11 @@ fn settle<const SITE: bool>(frame: &Buffer, packet: &impl IpPacket, found: Optio
         Some(Found::Nothing) => return Step::Settled(XDP_PASS),
         None => return Step::SearchFurther,
     };
-    let root = root();
-    let is_watched = level_enabled(Level::Debug) || root.tap.tick.is_set();
+    let is_watched = level_enabled(Level::Debug) || root().tap.tick.is_set();
     if is_watched || !packet.is_plain() || frame.may_continue(packet) {
         return Step::GoSlowly;
     }
-    match root.flags(slot) {
+    match flags_of(slot) {
         Some(flags) if !(SITE && flags.keeps_connections()) => {
             count(slot, flags.is_closed(), frame.length() as u64)
                 .map_or(Step::GoSlowly, Step::Settled)
@@ -127,9 +126,9 @@ fn decide<const SITE: bool>(context: &XdpContext, target: Target) -> Option<u32>
     arrival.decide::<SITE>()
 }
 
-#[inline(never)]
-fn slowly<const FRAGS: bool, const SITE: bool>(context: *mut xdp_md) -> u32 {
-    let context = &XdpContext::new(context);
+/// It is inline, because the calls that it makes need all of the stack that is left.
+#[inline(always)]
+fn slowly<const FRAGS: bool, const SITE: bool>(context: &XdpContext) -> u32 {
     let tags = if packet::is_tag(&AtFixedOffsets(&Buffer::of(context)), 0) {
         felis_count_tags(context.ctx)
     } else {
@@ -143,7 +142,20 @@ fn slowly<const FRAGS: bool, const SITE: bool>(context: *mut xdp_md) -> u32 {
     if SITE && let Some(action) = sibling::felis_from_node(context.ctx, tags).action(context) {
         return action;
     }
-    thoroughly::<FRAGS, SITE>(context, tags).unwrap_or(XDP_PASS)
+
+    let mut facts = Facts::default();
+    if !examine::<FRAGS>(context.ctx, tags, &mut facts) {
+        return XDP_PASS;
+    }
+    let arrival = Arrival {
+        context,
+        way: Way::Slow,
+        tags,
+        target: Target(facts.target),
+        length: facts.length,
+        is_spared: facts.is_spared,
+    };
+    arrival.decide::<SITE>().unwrap_or(XDP_PASS)
 }
 
 #[unsafe(no_mangle)]
@@ -152,35 +164,45 @@ extern "C" fn felis_count_tags(context: *mut xdp_md) -> usize {
     packet::vlan_tags(&Buffer::of(&XdpContext::new(context)))
 }
 
-/// `None` is a frame that is no VIP's.
-#[inline(always)]
-fn thoroughly<const FRAGS: bool, const SITE: bool>(
-    context: &XdpContext,
-    tags: usize,
-) -> Option<u32> {
+/// What `examine` has found out. A BPF function cannot return so much.
+#[derive(Default)]
+struct Facts {
+    target: u32,
+    length: u64,
+    is_spared: bool,
+}
+
+/// Returns whether the frame is to a prefix of the table.
+#[inline(never)]
+fn examine<const FRAGS: bool>(context: *mut xdp_md, tags: usize, facts: &mut Facts) -> bool {
+    let context = &XdpContext::new(context);
     let bank = root().bank();
     let frame = Buffer::of(context);
-    let arrival = match packet::parse_behind(&frame, tags)? {
-        Packet::Ipv4(packet) => {
-            let found = bank.ipv4.lookup(&Table(&felis_ipv4), packet.destination());
-            measure::<FRAGS>(context, &frame, tags, &packet, Target(found?))
-        }
-        Packet::Ipv6(packet) => {
-            let found = bank.ipv6.lookup(&Table(&felis_ipv6), packet.destination());
-            measure::<FRAGS>(context, &frame, tags, &packet, Target(found?))
-        }
+    let found = match packet::parse_behind(&frame, tags) {
+        Some(Packet::Ipv4(packet)) => bank
+            .ipv4
+            .lookup(&Table(&felis_ipv4), packet.destination())
+            .map(|target| measure::<FRAGS>(context, &frame, &packet, target)),
+        Some(Packet::Ipv6(packet)) => bank
+            .ipv6
+            .lookup(&Table(&felis_ipv6), packet.destination())
+            .map(|target| measure::<FRAGS>(context, &frame, &packet, target)),
+        None => None,
     };
-    arrival.decide::<SITE>()
+    let Some(found) = found else {
+        return false;
+    };
+    *facts = found;
+    true
 }
 
 #[inline(always)]
-fn measure<'a, const FRAGS: bool>(
-    context: &'a XdpContext,
+fn measure<const FRAGS: bool>(
+    context: &XdpContext,
     frame: &Buffer,
-    tags: usize,
     packet: &impl IpPacket,
-    target: Target,
-) -> Arrival<'a> {
+    target: u32,
+) -> Facts {
     let is_spared = packet.is_spared(frame);
     let length = if FRAGS && frame.may_continue(packet) {
         // SAFETY: the helper only reads the context that the kernel gave us.
@@ -188,10 +210,7 @@ fn measure<'a, const FRAGS: bool>(
     } else {
         frame.length() as u64
     };
-    Arrival {
-        context,
-        way: Way::Slow,
-        tags,
+    Facts {
         target,
         length,
         is_spared,

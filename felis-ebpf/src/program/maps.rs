@@ -16,7 +16,7 @@ use aya_ebpf::{
 use felis_ebpf::{
     envelope::Envelope,
     ip::RawAddress,
-    maps::{Counters, Filtered, Relayed, Root, SLOTS, Vip},
+    maps::{Counters, Filtered, Flags, Relayed, Root, SLOTS, Vip},
     rate::{BUCKETS, Bucket},
     segment::{Flow, Segment},
     shield::{SHIELDS, Shield},
@@ -98,6 +98,16 @@ pub fn root() -> &'static Root {
         );
         &*root
     }
+}
+
+/// `None` for a hole.
+#[inline(always)]
+pub fn flags_of(slot: u32) -> Option<Flags> {
+    let mut index = slot as usize;
+    // SAFETY: it does nothing. Without it the compiler checks the number that the slot was made
+    // from, and the verifier sees no limit on the slot itself.
+    unsafe { core::arch::asm!("{0} = {0}", inout(reg) index, options(nomem, nostack)) };
+    root().flags.get(index).copied()
 }
 
 pub struct Notes {

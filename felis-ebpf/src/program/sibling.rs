@@ -16,7 +16,10 @@ use felis_ebpf::{
 use crate::{
     buffer::Buffer,
     kernel::{Sockets, is_connected, now},
-    maps::{Letter, Notes, Table, count_relayed, felis_ipv4, felis_ipv6, felis_nodes, notes, root},
+    maps::{
+        Letter, Notes, Table, count_relayed, felis_ipv4, felis_ipv6, felis_nodes, flags_of, notes,
+        root,
+    },
     relay::{Outcome, Trip},
     rewrite::MOST_TAGS,
 };
@@ -145,9 +148,7 @@ fn take_segment(trip: &mut Trip, root: &Root) -> Option<Outcome> {
     notes.hops = notes.envelope.hops().checked_add(1)?;
     notes.is_trimmed = notes.segment.length > notes.wrapped_length.saturating_sub(overhead);
     notes.slot = slot_of(root, &notes.segment.flow);
-    let flags = root
-        .flags(notes.slot)
-        .filter(|flags| flags.keeps_connections());
+    let flags = flags_of(notes.slot).filter(|flags| flags.keeps_connections());
 
     let kind = notes.envelope.kind()?;
     let sender = notes.sender;

@@ -11,7 +11,7 @@ use felis_ebpf::{
 };
 
 use crate::{
-    maps::{count, count_filtered, felis_counters, root},
+    maps::{count, count_filtered, felis_counters, flags_of},
     relay::{self, Holder},
     rewrite::MOST_TAGS,
     sampling, shielding,
@@ -40,7 +40,7 @@ impl Arrival<'_> {
     #[inline(always)]
     pub fn decide<const SITE: bool>(&self) -> Option<u32> {
         let slot = self.target.slot();
-        let flags = root().flags(slot)?;
+        let flags = flags_of(slot)?;
         let mut verdict = match (flags.is_closed(), self.is_spared) {
             (false, _) => Verdict::Passed,
             (true, true) => Verdict::Spared,
