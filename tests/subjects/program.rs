@@ -3,9 +3,10 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ops::Range,
 };
 
-use felis::dataplane::xdp::{Counters, Filter, FilterPrefix, HostAddresses, Options};
+use felis::dataplane::xdp::{Counters, Filter, FilterPrefix, HostAddresses, Options, RelayOptions};
 use felis_lab::frame::{UDP, frame, test_run};
 use ipnet::IpNet;
 
@@ -104,14 +105,52 @@ fn packet(random: &mut fastrand::Rng, to: IpAddr, tags: &[u16], longest: usize) 
 }
 
 #[test]
-fn the_program_agrees_with_a_plain_model_across_reloads() {
-    for seed in 0..12 {
+fn every_build_of_the_program_passes_the_verifier() {
+    for has_relay in [false, true] {
+        for multi_buffer in [false, true] {
+            for debug in [false, true] {
+                let relay = has_relay.then(|| RelayOptions {
+                    nodes: vec![Ipv4Addr::new(203, 0, 113, 1).into()],
+                    port: 1,
+                    keys: vec![[1, 2]],
+                });
+                let mut filter = Filter::load(Options {
+                    max_prefixes: 1,
+                    exempt: BTreeSet::new(),
+                    debug,
+                    multi_buffer,
+                    is_successor: true,
+                    relay,
+                })
+                .unwrap();
+                let vip = IpAddr::from([198, 51, 100, 1]);
+                filter
+                    .install(&wanted([vip.into()]), &HostAddresses::default())
+                    .unwrap();
+                let frame = frame(&[], vip, UDP, &[], 64);
+                assert_eq!(test_run(&*filter.objects.program, &frame, 1).0, DROP);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_multi_buffer_program_agrees_with_a_plain_model_across_reloads() {
+    compare_with_a_plain_model(0..9, true);
+}
+
+#[test]
+fn the_single_buffer_program_agrees_with_a_plain_model_across_reloads() {
+    compare_with_a_plain_model(9..12, false);
+}
+
+fn compare_with_a_plain_model(seeds: Range<u64>, multi_buffer: bool) {
+    for seed in seeds {
         let random = &mut fastrand::Rng::with_seed(seed);
         let exempt: BTreeSet<_> = (0..2)
             .map(|_| prefix(random))
             .filter(|prefix| prefix.prefix_len() > 20)
             .collect();
-        let multi_buffer = seed % 4 != 0;
         let mut filter = load(64, &exempt, multi_buffer);
         let mut model: BTreeMap<IpNet, (bool, Counters)> = BTreeMap::new();
         for _reload in 0..6 {

@@ -165,11 +165,7 @@ pub fn cargo_tool(name: &str, version: &str) -> Result<()> {
     let Some(mut install) = cargo_install(name, version) else {
         return Ok(());
     };
-    // These tools run for seconds; an optimised build would take minutes longer.
-    install
-        .args(["--locked", "--debug"])
-        .env("CARGO_PROFILE_DEV_DEBUG", "false")
-        .run()
+    install.arg("--locked").run()
 }
 
 /// The command that installs a tool from crates.io. `None` if it is there.
@@ -182,6 +178,9 @@ pub fn cargo_install(name: &str, version: &str) -> Option<Command> {
     let mut command = cargo();
     command
         .args(["install", "--quiet", name, "--version", version, "--root"])
-        .arg(tools());
+        .arg(tools())
+        // These tools run for seconds; an optimised build would take minutes longer.
+        .arg("--debug")
+        .env("CARGO_PROFILE_DEV_DEBUG", "false");
     Some(command)
 }

@@ -6,6 +6,7 @@ mod ebpf;
 mod fuzz;
 mod image;
 mod install;
+mod kernels;
 mod kube;
 mod layout;
 mod lint;
@@ -29,6 +30,8 @@ enum Task {
     Test(test::Options),
     /// Run the tests that need Kubernetes' own binaries
     Kube,
+    /// Run the XDP program's tests on Debian's kernels, in QEMU
+    Kernels,
     /// Plant bugs in a copy of the code, and fail unless the simulation catches each
     Planted,
     /// Lint the shell scripts, and lint and type-check the page's script
@@ -56,6 +59,7 @@ fn main() -> Result<()> {
         Task::Run(options) => demo::run(&options),
         Task::Test(options) => test::run(&options),
         Task::Kube => kube::run(),
+        Task::Kernels => kernels::run(),
         Task::Planted => planted::run(),
         Task::Lint(options) => lint::run(&options),
         Task::Ebpf(options) => ebpf::run(&options),

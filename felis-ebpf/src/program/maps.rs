@@ -47,16 +47,19 @@ static felis_barrier: ArrayOfMaps<Array<u32, 1>, 1> = ArrayOfMaps::new();
 #[btf_map]
 static felis_token: Array<u32, 1> = Array::new();
 
-// The daemon makes what these hold when it is first needed.
+/// The value of a map that the daemon makes when it is first needed, and without BTF. Linux 6.1
+/// takes such a map only where the value that was declared is no struct.
+type Late<T> = [T; 1];
+
 #[btf_map]
-pub static felis_shields: ArrayOfMaps<Array<Shield, { 2 * SHIELDS as usize }>, 1> =
+pub static felis_shields: ArrayOfMaps<Array<Late<Shield>, { 2 * SHIELDS as usize }>, 1> =
     ArrayOfMaps::new();
 #[btf_map]
-pub static felis_sources: ArrayOfMaps<Array<Bucket, { BUCKETS as usize }, MAPPABLE>, 1> =
+pub static felis_sources: ArrayOfMaps<Array<Late<Bucket>, { BUCKETS as usize }, MAPPABLE>, 1> =
     ArrayOfMaps::new();
 #[btf_map]
 static felis_filtered: ArrayOfMaps<
-    PerCpuArray<Filtered, { Filtered::PAGE as usize }>,
+    PerCpuArray<Late<Filtered>, { Filtered::PAGE as usize }>,
     { (SLOTS / Filtered::PAGE) as usize },
 > = ArrayOfMaps::new();
 #[btf_map]
@@ -179,6 +182,6 @@ pub fn count_filtered(slot: u32, more: Filtered) {
     let place = slot % Filtered::PAGE;
     if let Some(filtered) = felis_filtered.get_value_ptr_mut(slot / Filtered::PAGE, &place) {
         // SAFETY: as in `count`.
-        unsafe { *filtered += more };
+        unsafe { (*filtered)[0] += more };
     }
 }

@@ -31,7 +31,7 @@ pub fn judge(context: &XdpContext, tags: usize, target: Target) -> Verdict {
 
 #[inline(always)]
 fn reason_to_drop(context: &XdpContext, tags: usize, target: Target) -> Option<Verdict> {
-    let shield = felis_shields.get_value(0, &target.shield()?)?;
+    let [shield] = felis_shields.get_value(0, &target.shield()?)?;
 
     let packet = Transport::at(&Buffer::of(context), link_length(tags))?;
     if packet.is_neighbor_discovery() {
@@ -47,7 +47,7 @@ fn reason_to_drop(context: &XdpContext, tags: usize, target: Target) -> Option<V
 #[inline(always)]
 fn admits(rate: &Rate, packet: &Transport, slot: u32) -> Option<bool> {
     let key = rate.key(packet, slot);
-    let bucket = felis_sources.get_value(0, &key.bucket())?;
+    let [bucket] = felis_sources.get_value(0, &key.bucket())?;
     Some(rate.admits(key, bucket, now()))
 }
 

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use aya::{
-    Ebpf, EbpfLoader,
+    Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{Map, MapData, MapType},
     programs::{ProgramType, Xdp},
     sys::{is_map_supported, is_program_supported},
@@ -217,6 +217,8 @@ fn create_maps(object: &[u8], options: &Options, sizes: Sizes) -> Result<Ebpf> {
     let mut loader = EbpfLoader::new();
     loader
         .btf(None)
+        // Without statistics, which would follow the reason for a refusal.
+        .verifier_log_level(VerifierLogLevel::DEBUG)
         .override_global(aya_log::LEVEL, &log_level, true)
         .map_max_entries("felis_ipv4", 2 * sizes.bank)
         .map_max_entries("felis_ipv6", 2 * sizes.bank)
@@ -313,4 +315,20 @@ fn explain(action: &str, error: &anyhow::Error) -> anyhow::Error {
         }
     };
     anyhow!("cannot {action}: {cause}. With xdp.enabled = false, felis runs without the filter")
+}
+
+#[test]
+fn a_refusal_gives_the_verifiers_reason() {
+    let options = Options {
+        max_prefixes: 1,
+        exempt: BTreeSet::new(),
+        debug: false,
+        multi_buffer: true,
+        is_successor: false,
+        relay: None,
+    };
+    let unlinked = create_maps(OBJECT, &options, Sizes::new(1, 0).unwrap()).unwrap();
+    let refusal = load_program(unlinked, &options).err().unwrap().to_string();
+    assert!(refusal.contains("invalid mem access"), "{refusal}");
+    assert!(!refusal.contains("verification time"), "{refusal}");
 }

@@ -4,12 +4,14 @@
 use std::{
     io,
     ops::AddAssign,
-    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
 };
 
 use aya::{Pod, maps::MapData};
 
 const MAP_CREATE: libc::c_int = 0;
+const MAP_LOOKUP_ELEM: libc::c_int = 1;
+const MAP_UPDATE_ELEM: libc::c_int = 2;
 const PROG_TEST_RUN: libc::c_int = 10;
 const OBJ_GET_INFO_BY_FD: libc::c_int = 15;
 const MAP_LOOKUP_BATCH: libc::c_int = 24;
@@ -17,6 +19,9 @@ const MAP_UPDATE_BATCH: libc::c_int = 26;
 const LINK_CREATE: libc::c_int = 28;
 const LINK_UPDATE: libc::c_int = 29;
 const ATTACH_XDP: u32 = 37;
+
+/// The kernel's own number, which the C library has no name for.
+const ENOTSUPP: i32 = 524;
 
 /// # Safety
 /// `attributes` must be the command's part of `union bpf_attr`, and any pointer in it must be good
@@ -153,6 +158,16 @@ pub fn linked_interface(link: BorrowedFd) -> io::Result<u32> {
 
 #[repr(C)]
 #[derive(Default)]
+struct Element {
+    map: u32,
+    padding: u32,
+    key: u64,
+    value: u64,
+    flags: u64,
+}
+
+#[repr(C)]
+#[derive(Default)]
 struct Batch {
     resume_from: u64,
     resume_to: u64,
@@ -177,14 +192,15 @@ pub fn ensure_holds<V>(map: &MapData) -> io::Result<()> {
     Ok(())
 }
 
+fn descriptor_of<V>(map: &MapData) -> io::Result<u32> {
+    ensure_holds::<V>(map)?;
+    Ok(map.fd().as_fd().as_raw_fd().cast_unsigned())
+}
+
 impl Batch {
     fn on<V>(map: &MapData, count: usize) -> io::Result<Self> {
-        ensure_holds::<V>(map)?;
-        let map = std::os::fd::AsFd::as_fd(map.fd())
-            .as_raw_fd()
-            .cast_unsigned();
         Ok(Self {
-            map,
+            map: descriptor_of::<V>(map)?,
             count: count.try_into().map_err(io::Error::other)?,
             ..Self::default()
         })
@@ -207,13 +223,14 @@ pub fn write_array<V: Pod>(map: &MapData, first: u32, values: &[V]) -> io::Resul
 
 pub fn clear_per_cpu<V: Pod + Default>(map: &MapData, index: u32) -> io::Result<()> {
     let zeros = vec![V::default(); cpus::<V>()?];
-    let mut batch = Batch {
-        keys: std::ptr::from_ref(&index) as u64,
-        values: zeros.as_ptr() as u64,
-        ..Batch::on::<V>(map, 1)?
+    let mut element = Element {
+        map: descriptor_of::<V>(map)?,
+        key: std::ptr::from_ref(&index) as u64,
+        value: zeros.as_ptr() as u64,
+        ..Element::default()
     };
     // SAFETY: the kernel only reads, one key and a value for every possible CPU.
-    unsafe { bpf(MAP_UPDATE_BATCH, &mut batch) }?;
+    unsafe { bpf(MAP_UPDATE_ELEM, &mut element) }?;
     Ok(())
 }
 
@@ -248,7 +265,13 @@ pub fn sum_per_cpu_array<V: Pod + Default + AddAssign>(
         // SAFETY: there is room for `wanted` keys and for that many values for every possible CPU,
         // of the sizes that `on` has checked; the cursor is one key; and a `Pod` may hold any
         // bytes.
-        unsafe { bpf(MAP_LOOKUP_BATCH, &mut batch) }?;
+        match unsafe { bpf(MAP_LOOKUP_BATCH, &mut batch) } {
+            Ok(_) => {}
+            Err(error) if error.raw_os_error() == Some(ENOTSUPP) => {
+                read_one_by_one(map, start, &mut values[..wanted * cpus])?;
+            }
+            Err(error) => return Err(error),
+        }
         for element in values.chunks(cpus).take(wanted) {
             let mut sum = V::default();
             for value in element {
@@ -258,4 +281,21 @@ pub fn sum_per_cpu_array<V: Pod + Default + AddAssign>(
         }
     }
     Ok(sums)
+}
+
+/// Fills `values` from the index `first` on. Per-CPU arrays got batches only in Linux 5.13.
+fn read_one_by_one<V: Pod>(map: &MapData, first: usize, values: &mut [V]) -> io::Result<()> {
+    let map = descriptor_of::<V>(map)?;
+    let first = u32::try_from(first).map_err(io::Error::other)?;
+    for (index, values) in (first..).zip(values.chunks_exact_mut(cpus::<V>()?)) {
+        let mut element = Element {
+            map,
+            key: std::ptr::from_ref(&index) as u64,
+            value: values.as_mut_ptr() as u64,
+            ..Element::default()
+        };
+        // SAFETY: there is room for a value for every possible CPU, and a `Pod` may hold any bytes.
+        unsafe { bpf(MAP_LOOKUP_ELEM, &mut element) }?;
+    }
+    Ok(())
 }
