@@ -68,6 +68,7 @@ pub fn run() -> Result<()> {
     examine(&mut guest, &bird)?;
     examine_restart(&mut guest, &bird)?;
     examine_stacked_devices(&mut guest)?;
+    examine_shield(&mut guest)?;
     examine_site(&mut guest)?;
     println!("\nThe package works in the virtual machine.");
     Ok(())
@@ -234,6 +235,23 @@ fn examine_stacked_devices(guest: &mut Guest) -> Result<()> {
     guest.expect(
         "felis status --format json | grep -E -m2 '(passed|dropped)_packets'",
         ": 40",
+    )
+}
+
+/// A `filter` and a capture, whose maps the daemon makes when it has given up its privileges.
+fn examine_shield(guest: &mut Guest) -> Result<()> {
+    const DNS: &str = r#"[[vips]]\nname = "dns"\nprefix = "198.51.100.12"\ncheck = { type = "exec", interval = "5s", timeout = "4s", exec.command = ["true"] }\nfilter = { allow = "udp/53", per_source_pps = 100 }\n"#;
+
+    guest.expect(
+        &format!(
+            "printf '{DNS}' >> /etc/felis/felis.toml; systemctl reload felis && echo reloaded"
+        ),
+        "reloaded",
+    )?;
+    guest.expect(
+        "ip netns exec tor bash -c 'while sleep 0.2; do echo > /dev/udp/198.51.100.12/9; done' & \
+         timeout 60 felis capture dns | grep -m1 'drop port'; kill $!",
+        "> 198.51.100.12:9",
     )
 }
 
