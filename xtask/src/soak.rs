@@ -14,8 +14,9 @@ use felis_lab::{Felis, Fleet, FleetPlan, Flow, Service, Site, wait_eq};
 use crate::{bench::Figure, install, shell};
 
 const VIPS: u32 = 1000;
-/// The heap grows until every VIP has been replaced once, at ten a round.
-const WARM_UP_ROUNDS: u32 = VIPS / 10;
+const REPLACED_EACH_ROUND: u32 = 10;
+/// The heap grows until every VIP has been replaced once.
+const WARM_UP_ROUNDS: u32 = VIPS / REPLACED_EACH_ROUND;
 /// Each round fails one of these, and so the VIPs that check it.
 const PATHS: u32 = 50;
 const SERVICE_PORT: u16 = 81;
@@ -78,10 +79,11 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Each round, ten VIPs leave, ten come, and some others get another check.
+/// Each round, some VIPs leave, as many come, and some others get another check.
 fn config(round: u32) -> String {
     let mut file = PLAN.file(1);
-    for number in round * 10..round * 10 + VIPS {
+    let first = round * REPLACED_EACH_ROUND;
+    for number in first..first + VIPS {
         // The first half of the range has the fleet's links.
         let prefix = Site::address(65_536 + number % 60_000);
         let rise = 1 + (number + round) / 100 % 2;
