@@ -1,10 +1,10 @@
 //! Installs what a task needs, and says so.
 
-use std::{path::PathBuf, process::Command};
+use std::{path::PathBuf, process::Command, thread};
 
 use anyhow::{Result, bail};
 
-use crate::shell::{Run, as_root, cargo, tools};
+use crate::shell::{Run, as_root, cargo, is_root, tools};
 
 /// A Debian package.
 #[derive(Clone, Copy)]
@@ -120,6 +120,23 @@ pub fn packages(wanted: &[Package]) -> Result<()> {
         .args(["--mount", "sh", "-c", INSTALL_QUIETLY, "install"])
         .args(missing)
         .run()
+}
+
+/// Installs and builds, and returns the result of each. Root does both at once. For anybody else,
+/// sudo's prompt would get lost among cargo's lines.
+pub fn beside<I: Send, B>(
+    install: impl FnOnce() -> Result<I> + Send,
+    build: impl FnOnce() -> Result<B>,
+) -> Result<(I, B)> {
+    if !is_root() {
+        return Ok((install()?, build()?));
+    }
+    thread::scope(|scope| {
+        let installing = scope.spawn(install);
+        let built = build();
+        let installed = installing.join().expect("installing does not panic");
+        Ok((installed?, built?))
+    })
 }
 
 /// Installs packages from `PyPI` into an environment of their own. Returns its folder of programs.

@@ -71,13 +71,13 @@ pub fn build(release: bool) -> Result<PathBuf> {
 
 /// Without the optional features, and without what only helps to work on the code. A first build is
 /// then much quicker.
-pub fn build_plain(release: bool) -> Result<PathBuf> {
+pub fn build_plain() -> Result<PathBuf> {
     let flags = [
         "--no-default-features",
         "--config=profile.dev.debug=false",
         "--config=profile.dev.incremental=false",
     ];
-    build_with(release, &flags)
+    build_with(false, &flags)
 }
 
 fn build_with(release: bool, flags: &[&str]) -> Result<PathBuf> {

@@ -20,18 +20,12 @@ pub fn run(options: &Options) -> Result<()> {
         install::packages(&[install::LAB, install::TESTS].concat())?;
         install::otlp_python()
     };
-    let programs = if is_root() {
-        // No password prompt can get lost among cargo's lines, so both can go on at once.
-        let installing = std::thread::spawn(install);
-        let built = cargo()
+    let build = || {
+        cargo()
             .args(["test", "--locked", "--workspace", "--no-run"])
-            .run();
-        let programs = installing.join().expect("installing does not panic")?;
-        built?;
-        programs
-    } else {
-        install()?
+            .run()
     };
+    let (programs, ()) = install::beside(install, build)?;
     let this = std::env::current_exe()?;
     let mut test = cargo_test();
     test.env(felis_lab::MORE_PROGRAMS, programs);

@@ -35,8 +35,15 @@ pub fn run(options: &Options) -> Result<()> {
         return Err(felis.args(&options.arguments).exec()).context("cannot start felis");
     }
     let files = shell::prepare_then_be_root(|| {
-        install::packages(install::LAB)?;
-        Ok(vec![shell::build_plain(options.release)?])
+        let build = || {
+            if options.release {
+                shell::build(true)
+            } else {
+                shell::build_plain()
+            }
+        };
+        let ((), binary) = install::beside(|| install::packages(install::LAB), build)?;
+        Ok(vec![binary])
     })?;
     let failover = Failover::new(&files[0]);
     failover.play();
