@@ -133,9 +133,9 @@ pub fn beside<I: Send, B>(
     }
     thread::scope(|scope| {
         let installing = scope.spawn(install);
-        let built = build();
+        let product = build();
         let installed = installing.join().expect("installing does not panic");
-        Ok((installed?, built?))
+        Ok((installed?, product?))
     })
 }
 
