@@ -13,6 +13,7 @@ use super::{
     daemon::reactions,
     observer::Observer,
     servers::{self, DNS, KEPT_ALIVE, vips},
+    threads::Ticks,
 };
 
 pub fn run(binary: &Path, report: &mut Report) {
@@ -94,6 +95,8 @@ fn throughput(binary: &Path, check: &str, name: &str, report: &mut Report) {
 /// 200 VIPs fail over and over, among 9,800 that are checked every second.
 fn reaction(binary: &Path, report: &mut Report) {
     const MEASURE: &str = "Failing reply to withdrawal, 10,000 VIPs";
+    // The tail of the reaction follows this, so neither can be read alone.
+    const STOLEN: &str = "Processor time stolen by the hypervisor during those reactions";
     let site = Site::new();
     let _servers = servers::start(&site);
     let observer = Observer::start(&site.router);
@@ -108,9 +111,14 @@ fn reaction(binary: &Path, report: &mut Report) {
     let felis = Felis::start(&site.edge, binary, &config(0));
     wait_eq(|| observer.table().routes.len(), 10_000);
 
+    let ticks = || Ticks::now().expect("the kernel counts them");
     let mut sample = |subject| {
-        for time in (0..10).flat_map(|_| reactions(&site, &observer, 0..200)) {
-            report.add(MEASURE, "ms", subject, time);
+        for _ in 0..10 {
+            let before = ticks();
+            for time in reactions(&site, &observer, 0..200) {
+                report.add(MEASURE, "ms", subject, time);
+            }
+            report.add(STOLEN, "%", subject, ticks().percent_stolen_since(before));
         }
     };
     sample("steady");

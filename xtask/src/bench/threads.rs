@@ -49,3 +49,28 @@ pub fn run_time(thread: Pid) -> Result<RunTime> {
         turns: field(2)?,
     })
 }
+
+/// The time of all processors since boot, in clock ticks.
+#[derive(Clone, Copy)]
+pub struct Ticks {
+    all: u64,
+    /// A virtual machine had work to do, and its hypervisor ran something else.
+    stolen: u64,
+}
+
+impl Ticks {
+    pub fn now() -> Result<Self> {
+        let text = fs::read_to_string("/proc/stat")?;
+        // After the label: user, nice, system, idle, iowait, irq, softirq and steal.
+        let fields = text.split_whitespace().skip(1).take(8);
+        let ticks = fields.map(str::parse).collect::<Result<Vec<u64>, _>>()?;
+        Ok(Self {
+            all: ticks.iter().sum(),
+            stolen: *ticks.get(7).context("odd /proc/stat")?,
+        })
+    }
+
+    pub fn percent_stolen_since(self, earlier: Self) -> f64 {
+        (self.stolen - earlier.stolen) as f64 / (self.all - earlier.all) as f64 * 100.0
+    }
+}
