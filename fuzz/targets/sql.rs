@@ -5,10 +5,9 @@ use std::io::Cursor;
 
 use felis::{
     config::{Endpoint, Host, Secret, Sql, SqlDriver},
-    probe::sql::{mysql, postgres, rows::Rows},
+    probe::sql::{mysql, mysql_guard, postgres, rows::Rows},
 };
 use futures_util::FutureExt;
-use mysql_common::{io::ParseBuf, packets::HandshakePacket};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 /// Sends these bytes, whatever it is asked.
@@ -38,7 +37,7 @@ fn spec() -> Sql {
 
 libfuzzer_sys::fuzz_target!(|parts: (&[u8], &[u8])| {
     let (greeting, rest) = parts;
-    if let Ok(greeting) = ParseBuf(greeting).parse::<HandshakePacket>(()) {
+    if let Some(greeting) = mysql_guard::greeting(greeting) {
         mysql::Connection::over(server(rest))
             .log_in(&greeting, greeting.capabilities(), &spec())
             .now_or_never();

@@ -5,6 +5,7 @@ mod dns;
 mod http;
 mod in_common;
 mod kafka;
+mod mysql_login;
 mod others;
 mod sql;
 mod this_node;

@@ -6,6 +6,7 @@
 
 mod check;
 pub mod mysql;
+pub mod mysql_guard;
 pub mod postgres;
 pub mod rows;
 mod wire;

@@ -14,6 +14,7 @@ use mysql_common::{
 use tokio::net::TcpStream;
 
 use super::{
+    mysql_guard,
     rows::{Column, Kind, Rows},
     wire::{self, Fault, Wire},
 };
@@ -43,7 +44,12 @@ const WANTED: Flags = Flags::CLIENT_PROTOCOL_41
     .union(Flags::CLIENT_PLUGIN_AUTH_LENENC_CLIENT_DATA)
     .union(Flags::CLIENT_TRANSACTIONS)
     .union(Flags::CLIENT_MULTI_RESULTS);
+/// Stands in for the server's version, which only chooses the character set. The library's parser of
+/// versions panics on digits that are not ASCII.
+const FIRST_WITH_UTF8MB4: (u16, u16, u16) = (5, 5, 3);
 const MOST_PACKET_BYTES: u32 = 1 << 24;
+/// A real login takes up to four, and one of them costs an RSA encryption.
+const MOST_LOGIN_PACKETS: usize = 8;
 /// The most that either server allows.
 const MOST_COLUMNS: u64 = 4096;
 
@@ -138,7 +144,9 @@ impl Connection {
             sequence: 0,
         };
         let greeting = plain.receive().await?;
-        let greeting: HandshakePacket = ParseBuf(&greeting).parse(()).map_err(malformed)?;
+        let greeting = mysql_guard::greeting(&greeting)
+            .ok_or(())
+            .map_err(malformed)?;
         let mut flags = WANTED & greeting.capabilities();
         flags.set(Flags::CLIENT_CONNECT_WITH_DB, spec.database.is_some());
         if tls.is_some() {
@@ -182,7 +190,7 @@ impl Connection {
         let mut plugin = login.start(&first)?;
         let response = HandshakeResponse::new(
             login.answer(&mut plugin, &login.nonce)?,
-            greeting.server_version_parsed().unwrap_or_default(),
+            FIRST_WITH_UTF8MB4,
             Some(spec.user.as_bytes()),
             spec.database.as_deref().map(str::as_bytes),
             Some(first),
@@ -192,7 +200,7 @@ impl Connection {
         );
         self.send(&encode(&response)).await?;
 
-        loop {
+        for _ in 0..MOST_LOGIN_PACKETS {
             let packet = self.receive().await?;
             let answer = match &packet[..] {
                 [OK, ..] => return Ok(()),
@@ -203,13 +211,18 @@ impl Connection {
                     login.nonce = switch.plugin_data().to_vec();
                     login.answer(&mut plugin, &login.nonce)?
                 }
-                [MORE_DATA, challenge @ ..] => login.answer(&mut plugin, challenge)?,
+                [MORE_DATA, cache_state] => login.answer(&mut plugin, &[*cache_state])?,
+                [MORE_DATA, key @ ..] => {
+                    let key = mysql_guard::server_key(key, login.password)?;
+                    login.answer(&mut plugin, key.as_bytes())?
+                }
                 _ => return Err(malformed(())),
             };
             if let Some(answer) = answer {
                 self.send(&answer).await?;
             }
         }
+        Err(Fault::broken("the server asks for one proof after another"))
     }
 
     pub async fn query(&mut self, statement: &str, rows: &mut Rows) -> Result<(), Fault> {
