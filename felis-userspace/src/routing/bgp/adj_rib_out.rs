@@ -251,19 +251,26 @@ impl AdjRibOut {
         };
         self.count -= sent.count;
 
+        let mut count = sent.count;
         if sent.count > 0 {
             for change in &wanted.since(&sent.page).changes {
                 if !sent.families[change.family] || !can_send[change.family] {
                     continue;
                 }
                 match (attributes(&change.old), attributes(&change.new)) {
-                    (Some(_), None) => batch.withdraw(change),
-                    (old, Some(new))
-                        if !starts_afresh[change.family] && old.as_ref() != Some(&new) =>
-                    {
-                        batch.announce(change, new);
+                    (Some(_), None) => {
+                        count -= change.count;
+                        batch.withdraw(change);
                     }
-                    _ => {}
+                    (old, Some(new)) => {
+                        if old.is_none() {
+                            count += change.count;
+                        }
+                        if !starts_afresh[change.family] && old.as_ref() != Some(&new) {
+                            batch.announce(change, new);
+                        }
+                    }
+                    (None, None) => {}
                 }
             }
             for family in sent.families.selected().filter(|family| !can_send[*family]) {
@@ -275,19 +282,20 @@ impl AdjRibOut {
             }
         }
 
-        let mut count = 0;
-        for change in wanted
-            .whole()
-            .changes
-            .iter()
-            .filter(|change| can_send[change.family])
-        {
-            let Some(attributes) = attributes(&change.new) else {
-                continue;
-            };
-            count += change.count;
-            if starts_afresh[change.family] || sent.count == 0 {
-                batch.announce(change, attributes);
+        // A large reload changes each page many times, and must not encode all of it each time.
+        let needs_whole_page =
+            sent.count == 0 || sent.families != can_send || sent.stale != PerFamily::default();
+        if needs_whole_page {
+            count = 0;
+            for change in &wanted.whole().changes {
+                let Some(attributes) = attributes(&change.new).filter(|_| can_send[change.family])
+                else {
+                    continue;
+                };
+                count += change.count;
+                if starts_afresh[change.family] || sent.count == 0 {
+                    batch.announce(change, attributes);
+                }
             }
         }
 

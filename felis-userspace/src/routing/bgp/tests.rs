@@ -1,6 +1,7 @@
 //! Sessions on a fake clock.
 
 use std::{
+    collections::BTreeSet,
     io::ErrorKind,
     net::Ipv4Addr,
     time::{Duration, Instant},
@@ -10,7 +11,7 @@ use super::{
     packet::{self, Capabilities, Message, Open},
     *,
 };
-use crate::config::{Asn, tests::with_vips};
+use crate::config::{Asn, Route, tests::with_vips};
 
 const OURS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 const ADDRESSES: LocalAddresses = LocalAddresses {
@@ -274,4 +275,45 @@ fn a_withdrawal_overtakes_bulk_work_and_then_lets_the_filter_close() {
         Some(bench.rib.last_withdrawal)
     );
     assert!(bench.session.has_more(Side::Outgoing, &bench.rib));
+}
+
+#[test]
+fn the_count_of_routes_follows_every_change() {
+    let vips = with_vips("[{ name: v, prefix: 198.51.100.1, check: { type: always } }]").vips;
+    let policy = &vips["v"].policy;
+    let for_another = Route {
+        neighbors: Some(["another".into()].into()),
+        ..(*policy.normal).clone()
+    };
+    let choices = [
+        None,
+        Some(policy.normal.clone()),
+        Some(policy.drained.clone()),
+        Some(for_another.into()),
+    ];
+    let prefix = |n: u32| ipnet::IpNet::from(std::net::IpAddr::V4((0xc612_0000 + n).into()));
+
+    let mut bench = Bench::new();
+    bench.establish(90);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut ours = BTreeSet::new();
+    for step in 0..300 {
+        for _ in 0..random.usize(..100) {
+            let prefix = prefix(random.u32(..2000));
+            let route = random.choice(&choices).unwrap().clone();
+            match &route {
+                Some(route) if route.neighbors.is_none() => ours.insert(prefix),
+                _ => ours.remove(&prefix),
+            };
+            bench.rib.apply([(prefix, route)]);
+        }
+        let ipv4 = (random.u8(..10) > 0).then_some(OURS);
+        let addresses = LocalAddresses { ipv4, ..ADDRESSES };
+        bench.session.set_addresses(Side::Outgoing, addresses);
+        while bench.session.has_more(Side::Outgoing, &bench.rib) {
+            bench.sent();
+        }
+        let expected = ipv4.map_or(0, |_| ours.len());
+        assert_eq!(bench.session.status().routes, expected, "step {step}");
+    }
 }
