@@ -15,8 +15,9 @@ use crate::{bench::Figure, install, shell};
 
 const VIPS: u32 = 1000;
 const REPLACED_EACH_ROUND: u32 = 10;
-/// The heap grows until every VIP has been replaced once.
-const WARM_UP_ROUNDS: u32 = VIPS / REPLACED_EACH_ROUND;
+/// What waits for the dead collector takes about 100 rounds to reach its limit, and the heap takes
+/// as long again to settle around it.
+const WARM_UP_ROUNDS: u32 = 200;
 /// Each round fails one of these, and so the VIPs that check it.
 const PATHS: u32 = 50;
 const SERVICE_PORT: u16 = 81;
@@ -31,7 +32,7 @@ const PLAN: FleetPlan = FleetPlan {
 
 #[derive(clap::Args)]
 pub struct Options {
-    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u64).range(1..))]
     minutes: u64,
 }
 
