@@ -60,6 +60,15 @@ impl Frr {
         serde_json::from_str(&self.ask(&format!("{command} json"))).unwrap_or_default()
     }
 
+    /// FRR replaces its first BFD session once BGP has told it the interface, and that resets BGP.
+    /// This waits for the session that lasts.
+    pub fn wait_for_bfd(&self) {
+        wait_until("FRR's BFD session", || {
+            let session = &self.json("show bfd peers")[0];
+            session["interface"].is_string() && session["status"] == "up"
+        });
+    }
+
     /// The first path to a prefix, or null.
     pub fn route(&self, prefix: &str) -> Value {
         let family = if prefix.contains(':') { "ipv6" } else { "ipv4" };

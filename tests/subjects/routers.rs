@@ -242,6 +242,7 @@ fn frr_holds_the_routes_runs_bfd_and_keeps_nothing_of_a_killed_node() {
             web()
         ),
     );
+    frr.wait_for_bfd();
     for prefix in [V4, V6] {
         let route = wait_for("a route", || {
             Some(frr.route(prefix)).filter(|route| !route.is_null())
@@ -252,7 +253,6 @@ fn frr_holds_the_routes_runs_bfd_and_keeps_nothing_of_a_killed_node() {
         assert_eq!(&route["largeCommunity"]["string"], "65001:1:2");
     }
 
-    wait_eq(|| frr.json("show bfd peers")[0]["status"].clone(), "up");
     wait_eq(|| felis.metric("felis_bfd_session_up"), Some(1.0));
     assert_has(
         &peer(&felis)["negotiated"]["capabilities"],

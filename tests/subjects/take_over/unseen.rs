@@ -51,9 +51,11 @@ fn two_hundred_in_a_row_move_no_counter_at_bird_or_frr_and_lose_no_packet() {
     site.service.fail("/down");
     let mut felis = start(&site, &file(2));
     wait_until_up(&felis, &bird, 0.15);
-    let bfd_at_frr = |key: &str| frr.json("show bfd peers")[0][key].clone();
-    wait_eq(|| bfd_at_frr("status"), "up");
-    wait_eq(|| bfd_at_frr("remote-transmit-interval"), 50);
+    frr.wait_for_bfd();
+    wait_eq(
+        || frr.json("show bfd peers")[0]["remote-transmit-interval"].clone(),
+        50,
+    );
     wait_until("FRR's route", || !frr.route("198.51.100.10/32").is_null());
     let at_frr = || {
         let neighbor = &frr.json("show bgp neighbors")["203.0.113.2"];
