@@ -187,40 +187,32 @@ fn the_page_follows_a_failover_in_light_and_dark_and_on_a_phone() {
         let goal = samples() + count;
         wait_until("the page to refresh", || samples() >= goal);
     };
-    wait_until("the session", || {
-        browser.text("peers").contains("established")
-    });
-    more_samples(if std::env::var_os("FELIS_SCREENSHOTS").is_some() {
-        20
-    } else {
-        1
-    });
-    assert_has(browser.text("packets-now"), " 0 dropped");
+    let fill_the_graphs_for_a_picture = |samples: u64| {
+        if std::env::var_os("FELIS_SCREENSHOTS").is_some() {
+            more_samples(samples);
+        }
+    };
+    browser.wait_for_text("peers", "established");
+    fill_the_graphs_for_a_picture(20);
+    browser.wait_for_text("packets-now", " 0 dropped");
 
     site.service.fail("/api");
     felis.cli("drain ntp --reason upgrade").expect(0, "drained");
+    browser.wait_for_text("vips", "status 503, expected 200");
     wait_until("the drops", || {
-        browser.text("vips").contains("status 503, expected 200")
-            && !browser.text("packets-now").contains(" 0 dropped")
+        let rates = browser.text("packets-now");
+        rates.contains(" dropped") && !rates.contains(" 0 dropped")
     });
-    assert_has(browser.text("events"), "announced → withdrawn");
+    browser.wait_for_text("events", "announced → withdrawn");
     browser.act("#vips summary", "click", &json!({}));
-    more_samples(if std::env::var_os("FELIS_SCREENSHOTS").is_some() {
-        15
-    } else {
-        1
-    });
-    assert_has(
-        browser.eval("document.querySelector('details[open] .row').innerText"),
-        "unhealthy",
-    );
+    fill_the_graphs_for_a_picture(15);
+    let opened = |part: &str| {
+        let text = format!("document.querySelector('details[open] {part}')?.innerText");
+        browser.eval(&text).to_string()
+    };
+    wait_until("its check", || opened(".row").contains("unhealthy"));
     wait_until("its sources", || {
-        let tables = browser
-            .eval(
-                "document.querySelector('details[open] \
-                               .sources').innerText",
-            )
-            .to_string();
+        let tables = opened(".sources");
         tables.contains("192.0.2.1") && tables.contains("udp/9")
     });
     browser.screenshot("status-page");
