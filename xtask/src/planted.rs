@@ -101,9 +101,8 @@ const BUGS: &[Bug] = &[
     Bug {
         name: "a change sends the routes beside it again",
         file: "routing/bgp/adj_rib_out.rs",
-        before: "self.count -= sent.count;",
-        insert: "let starts_afresh = PerFamily::from_fn(|family| starts_afresh[family] || \
-                 PLANTED);",
+        before: "let starts_afresh =",
+        insert: "if PLANTED { sent.stale = PerFamily::from_fn(|_| true) }",
         complaint: "an UPDATE changed nothing",
     },
     Bug {
