@@ -27,7 +27,7 @@ use crate::{
     host::{
         AddressManager, InUse,
         logging::{self, LevelControl},
-        privileges, threads,
+        memory, privileges, threads,
     },
     probe::{Environment, Lanes, ProbeBuilder},
     reconcile::{DrainLock, EngineHandle, Generation, Reconciler},
@@ -38,6 +38,7 @@ use crate::{
 
 /// Runs until a signal or a successor. A file that cannot be used gives an `InvalidConfig`.
 pub fn run(options: &Options) -> Result<()> {
+    memory::keep_little_unused();
     let runtime = threads::runtime()?;
     let result = runtime.block_on(async {
         // First of all, or a SIGHUP during start-up would be fatal.

@@ -1,5 +1,18 @@
 //! Returning memory to the kernel.
-#![allow(unsafe_code, reason = "a call into the C library")]
+#![allow(unsafe_code, reason = "calls into the C library")]
+
+/// Makes each thread's heap give back what is free at its end. Left alone, glibc raises the amount
+/// that it keeps there whenever a large block is freed, and [`release_unused`] reaches only the end
+/// of the main heap. The daemon would grow by megabytes as one thread after another had a busy
+/// moment. Call it before any thread starts.
+pub fn keep_little_unused() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and only sets a threshold.
+    unsafe {
+        // The value is glibc's own first one. Setting it is what stops it from rising.
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 128 << 10);
+    }
+}
 
 /// Reading a large file takes many times what is kept of it, and glibc would hold on to the
 /// difference for good.
