@@ -115,6 +115,21 @@ fn of_two_connections_the_one_opened_by_the_higher_identifier_stays() {
 }
 
 #[test]
+fn a_collision_that_closes_both_connections_is_soon_tried_again() {
+    let mut bench = Bench::new();
+    bench.open(Side::Incoming, 1, 90);
+    bench.open(Side::Outgoing, 1, 90);
+    // The router chose the first before it heard our verdict.
+    bench.hear(Side::Outgoing, |bytes| {
+        packet::encode_notification(&Code::COLLISION.into(), bytes);
+    });
+    bench.actions();
+
+    assert!(bench.wait() <= Duration::from_millis(200));
+    assert!(matches!(bench.actions()[..], [Action::Dial]));
+}
+
+#[test]
 fn backoff_stays_short_for_a_router_that_is_down_and_grows_for_one_that_refuses() {
     let delays = |fail: fn(&mut Bench)| {
         let mut bench = Bench::new();
