@@ -25,6 +25,8 @@ pub fn router(site: &Site, neighbor: &str, milliseconds: u32) -> Bird {
 }
 
 pub fn wait_until_up(felis: &Felis, bird: &Bird, detection: f64) {
+    // BGP first: if both ends dial at once BIRD may start over, and take its BFD session along.
+    wait_until("routes", || bird.count("edge") > 0);
     wait_eq(
         || {
             felis.http("GET /status?limit=0").json()["peers"][0]["bfd"]["detection_time_seconds"]
@@ -36,7 +38,10 @@ pub fn wait_until_up(felis: &Felis, bird: &Bird, detection: f64) {
         bird.ask("show bfd sessions")
             .contains(&format!("{detection:.3}"))
     });
-    wait_until("routes", || bird.count("edge") > 0);
+}
+
+pub fn times_down(felis: &Felis) -> usize {
+    felis.process.log().matches("BFD down").count()
 }
 
 /// The hold time is 90 s, so only BFD can do this within the lab's patience. `cargo xtask bench`
@@ -178,6 +183,7 @@ fn a_flood_with_scrapes_and_reloads_flaps_nothing() {
 
     let felis = start(&site, &config(0));
     wait_until_up(&felis, &bird, 0.3);
+    let times_down_before = times_down(&felis);
     let flood = Flow::start(&site.router, "198.51.100.2", Duration::ZERO);
     std::thread::scope(|scope| {
         let reloads = scope.spawn(|| {
@@ -191,10 +197,8 @@ fn a_flood_with_scrapes_and_reloads_flaps_nothing() {
     });
 
     assert!(flood.stop() > 10_000);
-    assert!(
-        !felis.process.log().contains("BFD down")
-            && felis.metric("felis_bgp_session_flaps_total") == Some(0.0)
-    );
+    assert_eq!(times_down(&felis), times_down_before);
+    assert_eq!(felis.metric("felis_bgp_session_flaps_total"), Some(0.0));
 }
 
 #[test]

@@ -120,6 +120,7 @@ fn many_neighbors_share_their_memory_and_leave_bfd_alone() {
         &format!("{HEAD}{}{}{vips}", bfd::bfd(300), crowd.neighbors()),
     );
     bfd::wait_until_up(&felis, &bird, 0.9);
+    let times_down_before = bfd::times_down(&felis);
     wait_eq(|| crowd.tally().announced, ROUTES);
 
     crowd.refresh();
@@ -129,7 +130,7 @@ fn many_neighbors_share_their_memory_and_leave_bfd_alone() {
     felis.cli("drain --withdraw").expect(0, "drained");
     wait_eq(|| crowd.tally().withdrawn, ROUTES);
 
-    assert!(!felis.process.log().contains("BFD down"));
+    assert_eq!(bfd::times_down(&felis), times_down_before);
     assert!(
         felis.process.usage().heap_bytes < 10 * ROUTES,
         "less than ten bytes a route"

@@ -187,8 +187,9 @@ fn listeners_paths_and_the_filter_can_all_change() {
     let bird = site.bird();
     let web = Site::constant_vip("web", "198.51.100.10") + "manage_address = true";
     let mut felis = start(&site, &format!("{HEAD}{web}"));
-    felis.cli("drain --reason move").expect(0, "drained");
     wait_eq(|| bird.count("edge"), 1);
+    felis.cli("drain --reason move").expect(0, "drained");
+    wait_eq(|| bird.changes("edge"), (2, 0));
     let before = record_of(&bird, "edge");
     Flow::burst(&site.router, "198.51.100.10", 5, 22);
 
