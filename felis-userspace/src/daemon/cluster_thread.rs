@@ -115,7 +115,7 @@ impl Node<'_> {
                 decisions = self.follower.next() => self.carry_out(decisions).await,
                 news = events.wait_for_some_after(last_event) => {
                     last_event = news.last().map_or(last_event, |event| event.id);
-                    self.post_transitions(news);
+                    self.post_transitions(&news);
                 }
                 _ = refusals.changed() => self.post_refusals(),
                 _ = ticker.tick() => self.store.heartbeats.cluster.beat(),
@@ -138,30 +138,16 @@ impl Node<'_> {
         }
     }
 
-    fn post_transitions(&self, events: Vec<view::Event>) {
-        for event in events
-            .into_iter()
-            .filter(|event| event.kind == "transition")
-        {
-            let Some(vip) = event.subject.and_then(|name| self.store.vip(&name)) else {
-                continue;
-            };
-            let notice = Notice {
-                severity: Severity::Normal,
-                reason: match vip.state {
-                    VipState::Announced => "Announced",
-                    VipState::Pessimized => "Pessimized",
-                    VipState::Withdrawn => "Withdrawn",
-                },
-                message: format!(
-                    "{} on the node {}: {}",
-                    vip.state.as_str(),
-                    self.feed.node_name,
-                    vip.transition_reason
-                ),
-            };
-            if vip.definition.is_service {
-                self.follower.post(&vip.name, notice);
+    fn post_transitions(&self, events: &[view::Event]) {
+        for event in events {
+            if let Some(name) = &event.subject
+                && let Some(notice) = notice_of_transition(event, &self.feed.node_name)
+                && self
+                    .store
+                    .vip(name)
+                    .is_none_or(|vip| vip.definition.is_service)
+            {
+                self.follower.post(name, notice);
             }
         }
     }
@@ -183,5 +169,46 @@ impl Node<'_> {
             self.follower.post(&refusal.service, notice);
         }
         self.refusals = refusals;
+    }
+}
+
+/// From the event alone: the VIP's status is published after it, and may still be the earlier one.
+fn notice_of_transition(event: &view::Event, node: &str) -> Option<Notice> {
+    let (state, reason) = event.transition()?;
+    Some(Notice {
+        severity: Severity::Normal,
+        reason: match state {
+            VipState::Announced => "Announced",
+            VipState::Pessimized => "Pessimized",
+            VipState::Withdrawn => "Withdrawn",
+        },
+        message: format!("{} on the node {node}: {reason}", state.as_str()),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::status::Events;
+
+    #[test]
+    fn a_notice_tells_its_own_transition() {
+        let events = Events::default();
+        events.record_transition(
+            "shop/web".into(),
+            VipState::Announced,
+            VipState::Withdrawn,
+            "check http is unhealthy: status 503",
+        );
+        events.record("hold", Some("shop/web".into()), "held down: again".into());
+
+        let events = events.after(0);
+        let notice = notice_of_transition(&events[0], "one").unwrap();
+        assert_eq!(notice.reason, "Withdrawn");
+        assert_eq!(
+            notice.message,
+            "withdrawn on the node one: check http is unhealthy: status 503"
+        );
+        assert!(notice_of_transition(&events[1], "one").is_none());
     }
 }

@@ -74,3 +74,11 @@ impl Events {
         self.after(id)
     }
 }
+
+impl Event {
+    /// The new state and the reason for it, if [`Events::record_transition`] made this.
+    pub fn transition(&self) -> Option<(VipState, &str)> {
+        let (_states, reason) = self.message.split_once(": ")?;
+        Some((self.to?, reason))
+    }
+}
