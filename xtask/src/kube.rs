@@ -29,7 +29,7 @@ pub fn run() -> Result<()> {
     install::packages(&[install::LAB, &[Package::new("nftables", "nft")]].concat())?;
     test::cargo_test()
         .env(felis_lab::MORE_PROGRAMS, install_kubernetes()?)
-        .args(["--test", "subjects", "--", "--ignored", "kubernetes::"])
+        .args(["--test", "subjects", "--", "--ignored"])
         .run()
 }
 

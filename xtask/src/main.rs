@@ -8,13 +8,14 @@ mod image;
 mod install;
 mod kernels;
 mod kube;
-mod layout;
+
 mod lint;
 mod package;
 mod planted;
 mod shell;
 mod soak;
 mod test;
+mod upgrade;
 mod vm;
 
 use anyhow::Result;
@@ -38,8 +39,8 @@ enum Task {
     Lint(lint::Options),
     /// Rebuild the committed XDP object
     Ebpf(ebpf::Options),
-    /// Rewrite the list of functions that a release build keeps together
-    Layout,
+    /// Upgrade a running site from the last release, node by node, and back
+    Upgrade,
     /// Measure felis beside its peers
     Bench(bench::Options),
     /// Make a .deb, an .rpm, a tarball, an OCI image and a Helm chart in target/package
@@ -63,7 +64,7 @@ fn main() -> Result<()> {
         Task::Planted => planted::run(),
         Task::Lint(options) => lint::run(&options),
         Task::Ebpf(options) => ebpf::run(&options),
-        Task::Layout => layout::run(),
+        Task::Upgrade => upgrade::run(),
         Task::Bench(options) => bench::run(&options),
         Task::Package => package::run().map(drop),
         Task::Vm => vm::run(),

@@ -3,18 +3,18 @@
 use std::{fmt::Debug, fs, path::Path};
 
 use felis::config::{
-    self, Check, CheckSpec, Config, Context, GrpcCall, InMemory, Pattern, Route, Secret, Tls,
-    Trust, Vip,
+    self, Check, CheckSpec, Config, Context, Family, GrpcCall, Headers, HttpVersion, InMemory,
+    Pattern, Policy, Route, Secret, Tls, Trust, Vip,
 };
 use felis_lab::Site;
 use serde_json::Value;
 
-use super::{Facts, assert_still_true, releases};
+use super::{Facts, assert_still_true, releases_with};
 use crate::{HEAD, start};
 
 #[test]
 fn every_released_config_file_loads_and_means_the_same() {
-    for release in releases() {
+    for release in releases_with("meaning.txt") {
         let files = fs::read_dir(&release)
             .unwrap()
             .map(|entry| entry.unwrap().path());
@@ -37,7 +37,7 @@ fn every_released_config_file_loads_and_means_the_same() {
 
 #[test]
 fn every_released_drain_lock_holds_whole() {
-    for release in releases() {
+    for release in releases_with("meaning.txt") {
         let site = Site::new();
         let stored = fs::read(release.join("drain.json")).unwrap();
         site.edge.run("mkdir state");
@@ -69,8 +69,10 @@ fn load(file: &Path) -> Config {
     inputs
         .variables
         .insert("FOLDER".into(), folder.display().to_string());
-    for path in [file, &folder.join("ca.pem")] {
-        inputs.files.insert(path.into(), fs::read(path).unwrap());
+    let included = fs::read_dir(folder.join("conf.d")).into_iter().flatten();
+    let included = included.map(|entry| entry.unwrap().path());
+    for path in included.chain([file.into(), folder.join("ca.pem")]) {
+        inputs.files.insert(path.clone(), fs::read(path).unwrap());
     }
 
     let context = Context {
@@ -152,7 +154,8 @@ impl Description<'_> {
                 (bgp.hold_seconds, bgp.keepalive, bgp.shutdown_wait),
             )
             .note("listen", bgp.listen)
-            .note("graceful restart", bgp.graceful_restart);
+            .note("graceful restart", bgp.graceful_restart)
+            .note("default route's metric", bgp.install_metric);
         for neighbor in &bgp.neighbors {
             self.within(&format!("neighbor {}", neighbor.name))
                 .note(
@@ -160,10 +163,22 @@ impl Description<'_> {
                     (
                         neighbor.address.to_string(),
                         neighbor.port,
-                        neighbor.asn.exactly().unwrap().0,
+                        neighbor.asn.exactly().map_or(0, |asn| asn.0),
                     ),
                 )
                 .note("source", neighbor.source)
+                .note("our ASN", neighbor.local_asn.0)
+                .note("next hops", (neighbor.next_hop, neighbor.next_hop_ipv6))
+                .note(
+                    "families",
+                    words(neighbor.families.selected().map(Family::name)),
+                )
+                .note("added communities", words(&neighbor.additions.communities))
+                .note("added prepends", neighbor.additions.prepend)
+                .note(
+                    "bfd multihop, strict",
+                    neighbor.bfd.map(|bfd| (bfd.multihop, bfd.strict)),
+                )
                 .note("passive", neighbor.passive)
                 .note("required", neighbor.required)
                 .note("key", neighbor.password.as_ref().map(Secret::expose))
@@ -176,14 +191,49 @@ impl Description<'_> {
                 );
         }
 
+        self.optional_sections(config);
         self.note("vips", words(config.vips.keys()));
         for vip in config.vips.values() {
             self.within(&format!("vip {}", vip.name)).vip(vip);
         }
     }
 
+    fn optional_sections(&mut self, config: &Config) {
+        if let Some(site) = &config.site {
+            self.within("site")
+                .note("nodes", (&site.nodes, site.port))
+                .note("keys", words(site.keys.iter().map(Secret::expose)));
+        }
+        if let Some(otel) = &config.otel {
+            self.within("otel")
+                .note("service", &otel.service_name)
+                .note("level", config.logging.otel_level.as_str())
+                .note(
+                    "signals",
+                    words(otel.collectors.keys().map(|signal| signal.as_str())),
+                );
+            for (signal, collector) in &otel.collectors {
+                self.within(&format!("otel {}", signal.as_str()))
+                    .note("server", (collector.server.to_string(), collector.is_grpc))
+                    .note("path", words(&collector.path))
+                    .headers(&collector.headers)
+                    .tls(collector.tls.as_ref());
+            }
+        }
+        if let Some(kubernetes) = &config.kubernetes {
+            let access = &kubernetes.access;
+            self.within("kubernetes")
+                .note("namespaces", access.namespaces.to_string())
+                .note("class", &access.load_balancer_class)
+                .note("kubeconfig", &access.kubeconfig)
+                .note("node", &kubernetes.node_name)
+                .note("pools", words(&kubernetes.pools))
+                .note("waits for kube-proxy", kubernetes.wait_for_proxy)
+                .policy(&kubernetes.policy);
+        }
+    }
+
     fn vip(&mut self, vip: &Vip) {
-        let policy = &vip.policy;
         // Which of the first 16 combinations of passing checks make it healthy.
         let is_healthy = |passing: &usize| {
             vip.checks_policy
@@ -197,18 +247,41 @@ impl Description<'_> {
                 (0..16).filter(is_healthy).collect::<Vec<_>>(),
             )
             .note("managed on", words(&vip.managed_on))
-            .note(
-                "on failure",
-                (policy.fail_action.as_str(), policy.drop_after),
-            )
-            .note("lower priority file", &policy.lower_priority_file);
-
-        self.route("normal route", &policy.normal);
-        self.route("lower route", &policy.lower);
-        self.route("drained route", &policy.drained);
+            .note("keeps connections", vip.keeps_connections)
+            .policy(&vip.policy);
+        if let Some(expression) = &vip.policy.withdraw_unless {
+            let names: Vec<_> = vip.checks.iter().map(|check| &*check.name).collect();
+            self.note("withdrawn unless", expression.spell(&names));
+        }
+        if let Some(filter) = &vip.shield {
+            let rate = filter.limit.as_ref();
+            self.note("allows", filter.allow.as_ref().map(words))
+                .note("rate", rate.map(|rate| (rate.per_second, rate.burst)));
+        }
         for check in &vip.checks {
             self.within(&format!("check {}", check.name)).check(check);
         }
+    }
+
+    fn policy(&mut self, policy: &Policy) {
+        let hold_down = policy.hold_down.as_ref();
+        self.note(
+            "on failure",
+            (policy.fail_action.as_str(), policy.drop_after),
+        )
+        .note("lower priority file", &policy.lower_priority_file)
+        .note("follows the node's drain", policy.node_drain)
+        .note("hold-down", hold_down.map(|rule| (rule.initial, rule.max)));
+        if let Some(hook) = &policy.on_change {
+            let arguments = words(hook.command.arguments.iter().map(Secret::expose));
+            self.note(
+                "on change",
+                (&hook.command.program, arguments, hook.timeout),
+            );
+        }
+        self.route("normal route", &policy.normal);
+        self.route("lower route", &policy.lower);
+        self.route("drained route", &policy.drained);
     }
 
     fn route(&mut self, name: &str, route: &Route) {
@@ -229,6 +302,11 @@ impl Description<'_> {
                 (check.interval, check.timeout, check.rise, check.fall),
             )
             .note("detailed", check.detailed_metrics)
+            .note("shared", check.is_shared)
+            .note(
+                "each address",
+                words(check.each_address.iter().map(|target| target.address)),
+            )
             .note(
                 "guard",
                 check
@@ -237,13 +315,15 @@ impl Description<'_> {
                     .map(|guard| (&*guard.prefixes, words(&guard.interface))),
             );
 
+        self.spec(&check.spec);
+    }
+
+    #[allow(clippy::too_many_lines, reason = "one arm for each type")]
+    fn spec(&mut self, spec: &CheckSpec) {
         let pattern =
             |pattern: &Option<Pattern>| pattern.as_ref().map(|pattern| pattern.as_str().to_owned());
-        match &check.spec {
+        match spec {
             CheckSpec::Http(http) => {
-                for (name, value) in http.headers.iter().filter(|(name, _)| name != "user-agent") {
-                    self.note(name.as_str(), value.to_str().unwrap());
-                }
                 let proxy = http.proxy.as_ref();
                 self.note("server", http.server.to_string())
                     .note("request", (&http.method, &http.target, http.keep_alive))
@@ -256,12 +336,23 @@ impl Description<'_> {
                         "expects",
                         (&http.codes, &http.text, pattern(&http.regex), &http.jq),
                     )
+                    .note("socket", &http.unix_socket)
+                    .note(
+                        "HTTP/2, body",
+                        (http.version == HttpVersion::Http2, &*http.body),
+                    )
+                    .note("classes", &http.code_classes)
+                    .headers(&http.headers)
                     .tls(http.tls.as_ref())
             }
-            CheckSpec::Tcp(tcp) => self.note("server", tcp.server.to_string()),
+            CheckSpec::Tcp(tcp) => self
+                .note("server", tcp.server.to_string())
+                .note("exchange", (&*tcp.send, pattern(&tcp.regex)))
+                .tls(tcp.tls.as_ref()),
             CheckSpec::Udp(udp) => self
                 .note("server", udp.server.to_string())
-                .note("payload", &udp.payload),
+                .note("payload", &udp.payload)
+                .note("reply", (udp.require_reply, pattern(&udp.regex))),
             CheckSpec::Dns(dns) => {
                 let questions = dns
                     .queries
@@ -269,6 +360,21 @@ impl Description<'_> {
                     .map(|query| format!("{} {}", query.name(), query.query_type()));
                 self.note("server", dns.server)
                     .note("questions", words(questions))
+                    .note(
+                        "classes",
+                        words(
+                            dns.queries
+                                .iter()
+                                .map(|query| query.query_class().to_string()),
+                        ),
+                    )
+                    .note("transport", (dns.transport.as_str(), dns.recursion_desired))
+                    .note(
+                        "header",
+                        (u16::from(dns.expected.code), dns.expected.is_authoritative),
+                    )
+                    .note("answer", (&dns.expected.data, pattern(&dns.expected.regex)))
+                    .tls(dns.tls.as_ref())
             }
             CheckSpec::Ping(ping) => self
                 .note(
@@ -280,9 +386,7 @@ impl Description<'_> {
                     (ping.count, ping.interval, ping.timeout, ping.max_loss_ratio),
                 ),
             CheckSpec::Grpc(grpc) => {
-                for (name, value) in &grpc.metadata {
-                    self.note(name.as_str(), value.to_str().unwrap());
-                }
+                self.headers(&grpc.metadata);
                 match &grpc.call {
                     GrpcCall::Health { service } => self.note("service", service),
                     GrpcCall::Method { path, ok_codes } => self.note("method", (path, ok_codes)),
@@ -294,10 +398,15 @@ impl Description<'_> {
                 "socket",
                 (listen.transport.as_str(), listen.address, listen.pid),
             ),
-            CheckSpec::Exec(exec) => self.note("program", &exec.command.program).note(
-                "arguments",
-                words(exec.command.arguments.iter().map(Secret::expose)),
-            ),
+            CheckSpec::Exec(exec) => {
+                for (name, value) in &exec.variables {
+                    self.note(name, value.expose());
+                }
+                self.note("program", &exec.command.program).note(
+                    "arguments",
+                    words(exec.command.arguments.iter().map(Secret::expose)),
+                )
+            }
             CheckSpec::Rcon(rcon) => self
                 .note("server", rcon.server.to_string())
                 .note("password", rcon.password.expose())
@@ -309,13 +418,43 @@ impl Description<'_> {
                     ),
                 ),
             CheckSpec::Always(_) => self,
-            CheckSpec::Sql(_) | CheckSpec::Kafka(_) | CheckSpec::Quorum(_) => {
-                unreachable!("no release has had this type")
+            CheckSpec::Sql(sql) => {
+                for query in &sql.queries {
+                    self.note(&query.name, (query.statement.expose(), &query.jq));
+                }
+                self.note("server", (sql.driver.as_str(), sql.server.to_string()))
+                    .note("login", (&sql.user, sql.password.expose(), &sql.database))
+                    .note("keep-alive, rows", (sql.keep_alive, sql.max_rows))
+                    .tls(sql.tls.as_ref())
             }
+            CheckSpec::Kafka(kafka) => {
+                if let Some(sasl) = &kafka.sasl {
+                    let login = (sasl.mechanism.as_str(), &sasl.user, sasl.password.expose());
+                    self.note("login", login);
+                }
+                self.note("server", kafka.server.to_string())
+                    .note(
+                        "request",
+                        (&kafka.client_id, &kafka.topic, kafka.min_brokers),
+                    )
+                    .tls(kafka.tls.as_ref())
+            }
+            CheckSpec::Quorum(quorum) => self.note("counts", (&quorum.names, quorum.at_least)),
         };
     }
 
+    /// All but the user agent, which has the version in it.
+    fn headers(&mut self, headers: &Headers) -> &mut Self {
+        for (name, value) in headers.iter().filter(|(name, _)| name != "user-agent") {
+            self.note(name.as_str(), value.to_str().unwrap());
+        }
+        self
+    }
+
     fn tls(&mut self, tls: Option<&Tls>) -> &mut Self {
+        if let Some(identity) = tls.and_then(|tls| tls.identity.as_ref()) {
+            self.note("client's files", (identity.chain.len(), identity.key.len()));
+        }
         let trust = |tls: &Tls| match &tls.trust {
             Trust::System => "the system's roots".to_owned(),
             Trust::Pem(pem) => format!("a file of {} bytes", pem.len()),

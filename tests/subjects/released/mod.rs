@@ -5,8 +5,12 @@
 //! record a release, make its folder with the fixtures in it, and run these tests with
 //! `FELIS_RECORD` set to the folder's name.
 
+mod conversation;
+mod field_names;
 mod meaning;
-mod offer;
+mod outputs;
+mod surface;
+mod take_over;
 
 use std::{
     collections::BTreeSet,
@@ -19,25 +23,34 @@ use felis_lab::{PATIENCE, wait_for};
 
 use crate::repository;
 
-type Facts = BTreeSet<String>;
+pub type Facts = BTreeSet<String>;
 
-fn releases() -> Vec<PathBuf> {
+fn is_being_recorded(path: &Path) -> bool {
+    std::env::var_os("FELIS_RECORD").as_deref() == path.file_name()
+}
+
+/// The folders of the releases that have a file of this name.
+fn releases_with(file: &str) -> Vec<PathBuf> {
     let folders = fs::read_dir(repository().join("tests/released")).unwrap();
     let mut folders: Vec<_> = folders.map(|entry| entry.unwrap().path()).collect();
-    // The others hold a format rather than a release.
-    folders.retain(|folder| {
-        folder.join("commands.txt").exists()
-            || std::env::var_os("FELIS_RECORD").as_deref() == folder.file_name()
-    });
-    assert!(!folders.is_empty());
+    folders.retain(|folder| folder.join(file).exists() || is_being_recorded(folder));
+    assert!(!folders.is_empty(), "no release has a {file}");
     folders
+}
+
+/// Fails unless `observe` comes to give every fact in any release's record of this name.
+#[track_caller]
+pub fn assert_still_offered(record: &str, mut observe: impl FnMut() -> Facts) {
+    for release in releases_with(&format!("{record}.txt")) {
+        assert_still_true(&release, record, &mut observe);
+    }
 }
 
 /// Fails unless `observe` comes to give every fact in the release's record of this name.
 #[track_caller]
 fn assert_still_true(release: &Path, record: &str, mut observe: impl FnMut() -> Facts) {
     let path = release.join(format!("{record}.txt"));
-    if std::env::var_os("FELIS_RECORD").as_deref() == release.file_name() {
+    if is_being_recorded(release) {
         fs::write(&path, Vec::from_iter(observe()).join("\n") + "\n").unwrap();
     }
     let recorded = fs::read_to_string(&path).unwrap();

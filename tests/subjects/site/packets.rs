@@ -11,13 +11,17 @@ use felis::{
         site::Keys,
         xdp::{Filter, FilterPrefix, HostAddresses, LiveNodes, Options},
     },
+    text::Base64,
 };
 use felis_lab::{
     Fleet, Host, Lab,
     frame::{ACK, SYN, TCP, frame, hold_connection, rewrite, tcp_header},
 };
 
-use crate::HEAD;
+use crate::{
+    HEAD,
+    released::{Facts, assert_still_offered},
+};
 
 const DROP: u32 = 1;
 const PASS: u32 = 2;
@@ -240,4 +244,28 @@ fn version_1_is_still_what_goes_on_the_wire() {
         offer[42..54],
         [1, 2, 0, 0, 220, 204, 225, 236, 64, 10, 14, 68]
     );
+}
+
+#[test]
+fn every_released_packet_is_sent_byte_for_byte() {
+    let mut facts = Facts::new();
+    for (nodes, outer_headers) in [(IPV4_NODES, 42), (IPV6_NODES, 62)] {
+        for vip in vips() {
+            let [first, mut second] = pair(nodes);
+            let _held = second.hold(vip);
+            let stray = first.send_on(&segment(&[], vip, 4001, ACK, 80));
+            let decline = second.send_on(&stray);
+            let offer = first.send_on(&segment(&[], vip, 4000, ACK, 80));
+            let claim = second.send_on(&offer);
+            let delivery = first.send_on(&claim);
+            second.keep_connections(false);
+            let returned = second.send_on(&delivery);
+
+            for packet in [decline, offer, claim, delivery, returned] {
+                let payload = String::from(Base64(packet[outer_headers..].into()));
+                facts.insert(format!("between {nodes:?} for {vip}: {payload}"));
+            }
+        }
+    }
+    assert_still_offered("packets", || facts.clone());
 }

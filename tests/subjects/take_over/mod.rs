@@ -3,7 +3,7 @@
 
 mod changes;
 mod faults;
-mod format;
+
 mod unseen;
 
 use felis_lab::Bird;

@@ -14,7 +14,7 @@ mod observer;
 mod packets;
 mod peers;
 mod rack;
-mod release;
+
 mod report;
 mod restart;
 mod scale;
@@ -38,7 +38,7 @@ use crate::{
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
-    /// The time a packet takes, beside xdp-filter, an LPM trie and the first release
+    /// The time a packet takes, beside xdp-filter and an LPM trie
     Xdp,
     /// Packets a second dropped, limited and relayed on veth, beside xdp-filter and nftables
     Veth,
@@ -95,7 +95,7 @@ impl Options {
 }
 
 /// Installs and builds what the parts need. Returns the daemon, anycast-healthchecker, the rival
-/// filters, the first release and the folder of Kubernetes' binaries.
+/// filters and the folder of Kubernetes' binaries.
 fn prepare(options: &Options) -> Result<Vec<PathBuf>> {
     let tools = [
         Package::new("xdp-tools", "xdp-filter"),
@@ -119,7 +119,6 @@ fn prepare(options: &Options) -> Result<Vec<PathBuf>> {
         },
         needed(options.wants(Part::Daemon), peers::install_healthchecker)?,
         needed(options.wants_packets(), ebpf::build_rivals)?,
-        needed(options.wants(Part::Xdp), release::build)?,
         needed(options.wants(Part::Kubernetes), kube::install_kubernetes)?,
     ])
 }
@@ -146,7 +145,7 @@ pub fn run(options: &Options) -> Result<()> {
         not(feature = "packets"),
         allow(unused_variables, reason = "for `packets`")
     )]
-    let [binary, healthchecker, rivals, release, kubernetes] = &files[..] else {
+    let [binary, healthchecker, rivals, kubernetes] = &files[..] else {
         bail!("the prepared files are not this program's");
     };
 
@@ -154,12 +153,12 @@ pub fn run(options: &Options) -> Result<()> {
     let mut report = Report::default();
     #[cfg(feature = "packets")]
     for (part, measure) in [
-        (Part::Xdp, packets::cost::run as fn(&_, &mut _) -> _),
+        (Part::Xdp, packets::cost::run as fn(&Path, &mut _) -> _),
         (Part::Veth, packets::veth::run),
         (Part::Serving, packets::serving::run),
     ] {
         if wants(part) {
-            measure(&packets::Files { rivals, release }, &mut report)?;
+            measure(rivals, &mut report)?;
         }
     }
     if wants(Part::Daemon) {

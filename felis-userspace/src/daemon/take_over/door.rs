@@ -25,7 +25,7 @@ impl Door {
         Self::of_file(&Listener::lock_path(socket))
     }
 
-    fn of_file(path: &Path) -> Option<Self> {
+    pub fn of_file(path: &Path) -> Option<Self> {
         let about = path.metadata().ok()?;
         Some(Self {
             name: format!("felis/{}/{}", about.dev(), about.ino()),

@@ -123,3 +123,33 @@ fn version_1_of_a_question_is_still_what_goes_on_the_wire() {
         Some(question)
     );
 }
+
+#[test]
+fn version_1_of_answers_and_echoes_is_still_what_goes_on_the_wire() {
+    let keys = Keys(vec![Key::derive("a key for the lab alone")]);
+    let ends = Ends {
+        sender: "2001:db8::1".parse().unwrap(),
+        receiver: "2001:db8::2".parse().unwrap(),
+    };
+    let question = Message::Question {
+        nonce: 7,
+        prefixes: vec!["2001:db8:f::/48".parse().unwrap()],
+    };
+    let answer = Message::Answer {
+        nonce: 7,
+        served: 5,
+    };
+    let packets = [
+        keys.seal(&question, ends),
+        keys.seal(&answer, ends),
+        keys.echo(ends, 9, 80),
+    ];
+    assert_eq!(
+        packets.map(|packet| String::from(crate::text::Base64(packet))),
+        [
+            "ARAHAAAAAAAAAAYwIAENuAAPAAAAAAAAAAAAAJ97yYIyvT0fTNgDbjfUlF5xb56ey0pGmv8ulgFkwoKe",
+            "AREHAAAAAAAAAAUAAAAAAAAAx9Ra9nWLNYhsocTYMAwxe/o0eciRu4plpHgdbF2uwQo=",
+            "AQEAADPTRPph5XpzCQAAAAAAAAAAAAAAAAAAAAAAAAA="
+        ]
+    );
+}

@@ -15,9 +15,8 @@ use felis_lab::{
 use ipnet::IpNet;
 
 use super::{
-    Files,
     filters::Setup,
-    peers::{self, XDP_FILTER_LIMIT, released, rival, xdp_filter, xdp_filter_by_port},
+    peers::{self, XDP_FILTER_LIMIT, rival, xdp_filter, xdp_filter_by_port},
     timer::{Fate, Peer, Timer},
 };
 use crate::bench::Report;
@@ -46,28 +45,22 @@ fn datagram(to: IpAddr) -> Vec<u8> {
     frame(&[], to, UDP, &udp, 64)
 }
 
-pub fn run(files: &Files, report: &mut Report) -> Result<()> {
+pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
     let lab = Lab::new();
-    let empty = rival(&mut Ebpf::load_file(files.rivals)?, "empty")?;
+    let empty = rival(&mut Ebpf::load_file(rivals)?, "empty")?;
     let timer = &mut Timer { empty, report };
     for (family, address) in [("IPv4", ipv4 as Addresses), ("IPv6", ipv6)] {
-        plain_vips(&lab, files.release, timer, family, address)?;
+        plain_vips(&lab, timer, family, address)?;
         fewest_and_most(&lab, timer, family, address)?;
     }
-    plain_vips(&lab, files.release, timer, "scattered IPv4", scattered)?;
-    mixed_lengths(files.rivals, timer)?;
+    plain_vips(&lab, timer, "scattered IPv4", scattered)?;
+    mixed_lengths(rivals, timer)?;
     shields(&lab, timer)?;
-    held_connections(&lab, files.rivals, timer)?;
+    held_connections(&lab, rivals, timer)?;
     capture(timer)
 }
 
-fn plain_vips(
-    lab: &Lab,
-    release: &Path,
-    timer: &mut Timer,
-    family: &str,
-    address: Addresses,
-) -> Result<()> {
+fn plain_vips(lab: &Lab, timer: &mut Timer, family: &str, address: Addresses) -> Result<()> {
     let vips = || (0..1000).map(address);
     let to_vip = |number| datagram(address(number % 1000));
     let to_other = |number| datagram(address(70_000 + number % 50_000));
@@ -75,15 +68,13 @@ fn plain_vips(
 
     let ours = Setup::withdrawn().load(vips())?;
     let theirs = xdp_filter(lab, address, 1000)?;
-    let first = released(lab, release, vips(), true)?;
-    let peers = [Peer::new("xdp-filter", &theirs), Peer::new("0.1.0", &first)];
+
+    let peers = [Peer::new("xdp-filter", &theirs)];
     timer.compare(&measure("drop"), to_vip, Fate::Dropped, &ours, &peers)?;
     timer.compare(&measure("to no VIP"), to_other, Fate::NoVips, &ours, &peers)?;
 
     let ours = Setup::default().load(vips())?;
-    let first = released(lab, release, vips(), false)?;
-    let peers = [Peer::new("0.1.0", &first)];
-    timer.compare(&measure("pass"), to_vip, Fate::Passed, &ours, &peers)
+    timer.compare(&measure("pass"), to_vip, Fate::Passed, &ours, &[])
 }
 
 fn fewest_and_most(lab: &Lab, timer: &mut Timer, family: &str, address: Addresses) -> Result<()> {

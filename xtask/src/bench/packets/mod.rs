@@ -11,13 +11,3 @@ pub mod serving;
 mod timer;
 pub mod veth;
 mod wire;
-
-use std::path::Path;
-
-/// What has been built for these benchmarks.
-pub struct Files<'a> {
-    /// The object of `felis-ebpf/rivals`.
-    pub rivals: &'a Path,
-    /// The daemon of the first release.
-    pub release: &'a Path,
-}

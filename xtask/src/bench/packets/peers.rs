@@ -13,37 +13,11 @@ use aya::{
     maps::{LpmTrie, lpm_trie::Key},
     programs::Xdp,
 };
-use felis_lab::{Felis, Host, Lab, Site, frame::program_id, wait_eq};
+use felis_lab::{Host, Lab, frame::program_id};
 use ipnet::IpNet;
 
 /// xdp-filter's maps hold no more.
 pub const XDP_FILTER_LIMIT: u32 = 10_000;
-
-/// The program of a released daemon with these VIPs, taken from its interface. Its maps stay as
-/// they are when the daemon is killed.
-pub fn released(
-    lab: &Lab,
-    binary: &Path,
-    vips: impl Iterator<Item = IpAddr>,
-    is_withdrawn: bool,
-) -> Result<OwnedFd> {
-    let host = lab.host("release");
-    host.run("ip link add eth0 up type veth");
-    let prefixes: Vec<_> = vips.map(|vip| vip.to_string()).collect();
-    let (command, state) = if is_withdrawn {
-        ("false", "unhealthy")
-    } else {
-        ("true", "healthy")
-    };
-    let file = format!(
-        "xdp.interfaces = ['eth0']\n{}[[vips]]\nname = 'all'\nprefixes = {prefixes:?}\n\
-         check = {{ type = 'exec', timeout = '900ms', fall = 1, exec.command = ['{command}'] }}",
-        Site::HEAD
-    );
-    let felis = Felis::start(&host, binary, &file);
-    wait_eq(|| felis.vip("all")["health_name"].clone(), state);
-    program_on(&host)
-}
 
 /// The kernel's LPM trie with these prefixes, which are all of one family.
 pub fn trie(rivals: &Path, prefixes: &[IpNet]) -> Result<OwnedFd> {

@@ -3,14 +3,13 @@
 //! nginx, the client and so the filter share one processor, and the filter's time is all taken from
 //! theirs. The rounds are many and short, since the difference is smaller than the machine's drift.
 
-use std::{net::IpAddr, os::fd::AsFd};
+use std::{net::IpAddr, os::fd::AsFd, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use aya::Ebpf;
 use felis_lab::{Host, Site, nginx};
 
 use super::{
-    Files,
     filters::{Setup, counted},
     peers::{attach, rival},
 };
@@ -19,7 +18,7 @@ use crate::bench::Report;
 const ROUNDS: u32 = 31;
 const SHIELD: &str = "allow = ['tcp/81', 'tcp/443'], per_source_pps = 10000000";
 
-pub fn run(files: &Files, report: &mut Report) -> Result<()> {
+pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
     eprintln!("Requests through the filter");
     let site = Site::new();
     let vips = || (0..1000).map(|number| IpAddr::from(Site::address(number)));
@@ -30,7 +29,7 @@ pub fn run(files: &Files, report: &mut Report) -> Result<()> {
     site.edge
         .run(&format!("taskset --cpu-list --pid 0 {}", server.id()));
 
-    let empty = rival(&mut Ebpf::load_file(files.rivals)?, "pass")?;
+    let empty = rival(&mut Ebpf::load_file(rivals)?, "pass")?;
     let plain = Setup::default().load(vips())?;
     let full = Setup::shielded(SHIELD).keeping_connections().load(vips())?;
     let through = |program| {

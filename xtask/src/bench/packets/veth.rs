@@ -3,6 +3,7 @@
 use std::{
     net::{IpAddr, Ipv4Addr},
     os::fd::AsFd,
+    path::Path,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -15,7 +16,6 @@ use felis_ebpf::segment::Flow;
 use felis_lab::Lab;
 
 use super::{
-    Files,
     filters::{Setup, counted},
     peers::{XDP_FILTER_LIMIT, rival, xdp_filter},
     wire::{IPV4_VIP, IPV6_VIP, Wire},
@@ -28,19 +28,19 @@ fn ipv4(number: u32) -> IpAddr {
     Ipv4Addr::from_bits(IPV4_VIP.to_bits() + number).into()
 }
 
-pub fn run(files: &Files, report: &mut Report) -> Result<()> {
+pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
     let lab = Lab::new();
-    let mut wire = Wire::new(&lab, Ebpf::load_file(files.rivals)?)?;
+    let mut wire = Wire::new(&lab, Ebpf::load_file(rivals)?)?;
     wire.make_frames_with("relay")?;
     for (count, vips) in [(100, "100"), (10_000, "10,000"), (65_536, "65,536")] {
         let measure = format!("Dropped on veth, {vips} VIPs");
-        let rivals = Ebpf::load_file(files.rivals)?;
+        let rivals = Ebpf::load_file(rivals)?;
         dropping(&lab, &wire, rivals, count, &measure, report)?;
     }
     wire.make_frames_with("spoof")?;
     among_a_million_sources(&wire, report)?;
     wire.make_frames_with("segment")?;
-    relaying(&wire, Ebpf::load_file(files.rivals)?, report)
+    relaying(&wire, Ebpf::load_file(rivals)?, report)
 }
 
 fn dropping(

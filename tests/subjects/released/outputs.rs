@@ -1,11 +1,12 @@
-//! Commands, flags, exit statuses, config keys, routes, JSON fields, metrics and pinned maps.
+//! JSON fields, metrics and pinned maps.
 
-use clap::CommandFactory;
-use felis_lab::{Bird, Felis, Lab, Process, Signal, Site, wait_until};
+use std::time::Duration;
+
+use felis_lab::{Bird, Felis, Fleet, Flow, Process, Signal, Site, wait_eq, wait_until};
 use serde_json::Value;
 
-use super::{Facts, assert_still_true, releases};
-use crate::{HEAD, cli, start};
+use super::{Facts, assert_still_offered};
+use crate::{HEAD, start};
 
 /// JSON fields whose values are words that a program may compare with.
 const ENUMERATED_FIELDS: [&str; 10] = [
@@ -23,177 +24,17 @@ const ENUMERATED_FIELDS: [&str; 10] = [
 /// Labels whose values change from build to build.
 const FREE_LABELS: [&str; 2] = ["commit", "version"];
 
-#[track_caller]
-fn assert_still_offered(record: &str, mut observe: impl FnMut() -> Facts) {
-    for release in releases() {
-        assert_still_true(&release, record, &mut observe);
-    }
-}
-
-#[test]
-fn every_released_command_and_flag_is_there() {
-    let mut facts = Facts::new();
-    let mut felis = felis::cli::Arguments::command();
-    felis.build();
-    for command in felis.get_subcommands().chain([&felis]) {
-        let name = command.get_name();
-        let required = command
-            .get_arguments()
-            .filter(|argument| argument.is_required_set());
-        facts.insert(format!("{name} requires {} arguments", required.count()));
-        for argument in command.get_arguments() {
-            let flag = argument
-                .get_long()
-                .map_or("(positional)".into(), |long| format!("--{long}"));
-            let action = argument.get_action();
-            facts.insert(format!("{name} {flag} does {action:?}"));
-            if let Some(short) = argument.get_short() {
-                facts.insert(format!("{name} {flag} is also -{short}"));
-            }
-            for default in argument.get_default_values() {
-                facts.insert(format!("{name} {flag} defaults to {}", default.display()));
-            }
-            for value in argument.get_possible_values() {
-                facts.insert(format!("{name} {flag} takes {}", value.get_name()));
-            }
-        }
-    }
-    assert_still_offered("commands", || facts.clone());
-}
-
-#[test]
-fn every_released_config_key_is_there_and_none_has_become_required() {
-    fn describe_key(path: &str, schema: &Value, facts: &mut Facts) {
-        for (name, property) in schema["properties"].as_object().into_iter().flatten() {
-            let path = format!("{path}.{name}");
-            let required = schema["required"].as_array().unwrap();
-            if !required.contains(&name.as_str().into()) {
-                facts.insert(format!("{path} is optional"));
-            }
-            for word in property["anyOf"][0]["enum"]
-                .as_array()
-                .into_iter()
-                .flatten()
-            {
-                facts.insert(format!("{path} takes {word}"));
-            }
-            describe_key(&path, property, facts);
-            describe_key(&format!("{path}[]"), &property["items"], facts);
-            facts.insert(path);
-        }
-    }
-
-    let schema = cli(&Lab::new().host("host"), "schema").text;
-    let mut facts = Facts::new();
-    describe_key("", &serde_json::from_str(&schema).unwrap(), &mut facts);
-    assert_still_offered("keys", || facts.clone());
-}
-
-#[test]
-fn every_released_exit_status_and_route_answers_as_it_did() {
-    let site = Site::new();
-    site.service.fail("/down");
-    let config = format!(
-        "{HEAD}{}{}",
-        Site::constant_vip("up", "198.51.100.1"),
-        Site::vip("down", "198.51.100.2")
-    );
-    let mut felis = start(&site, &config);
-
-    let mut facts = Facts::new();
-    let mut try_out = |situation: &str, felis: &Felis, commands: &[&str], requests: &[&str]| {
-        for command in commands {
-            facts.insert(format!(
-                "{situation}: felis {command} exits {}",
-                felis.cli(command).code
-            ));
-        }
-        for request in requests {
-            facts.insert(format!(
-                "{situation}: {request} gives {}",
-                felis.http(request).status
-            ));
-        }
-    };
-    let commands = [
-        "validate",
-        "validate --nonsense",
-        "check",
-        "check --vip up",
-        "check --vip none",
-        "run",
-        "status",
-        "events",
-        "top",
-        "reload",
-        "reload --dry-run",
-        "reload --wait",
-        "healthcheck",
-        "healthcheck --live",
-        "drain up",
-        "drain none",
-        "undrain up",
-        "undrain none",
-        "drain",
-        "undrain",
-    ];
-    let requests = [
-        "GET /",
-        "GET /healthz",
-        "GET /readyz",
-        "GET /metrics",
-        "GET /status",
-        "GET /status?q=up&state=announced&limit=1",
-        "GET /api/v1/traffic",
-        "GET /api/v1/events",
-        "GET /api/v1/events?after=1",
-        "GET /none",
-        "GET /api/v1/reload",
-        "POST /api/v1/reload",
-        "POST /api/v1/reload?dry_run=true",
-        "POST /api/v1/vips/up/check",
-        "POST /api/v1/vips/up/check?check=always",
-        "POST /api/v1/vips/none/check",
-        "PUT /api/v1/drain",
-        "DELETE /api/v1/drain",
-        "PUT /api/v1/vips/up/drain",
-        "DELETE /api/v1/vips/up/drain",
-    ];
-    try_out("with no router", &felis, &commands, &requests);
-
-    let _bird = site.bird();
-    felis.wait_until_ready();
-    try_out("ready", &felis, &["healthcheck"], &["GET /readyz"]);
-
-    Felis::configure(&site.edge, "typo = 1");
-    try_out(
-        "with a bad file",
-        &felis,
-        &["validate", "check", "run", "reload"],
-        &["POST /api/v1/reload"],
-    );
-
-    felis.process.signal(Signal::TERM);
-    let stopped = felis.process.wait();
-    try_out(
-        "with no daemon",
-        &felis,
-        &["status", "reload", "drain", "healthcheck"],
-        &[],
-    );
-    facts.insert(format!(
-        "after SIGTERM: felis run exits {}",
-        stopped.code().unwrap()
-    ));
-    assert_still_offered("answers", || facts.clone());
-}
+/// A kubeconfig whose server never answers.
+const NO_CLUSTER: &str = "current-context: lab
+contexts: [{ name: lab, context: { cluster: lab } }]
+clusters: [{ name: lab, cluster: { server: 'http://127.0.0.1:1' } }]";
 
 /// A node on which every JSON field has a value, and every metric a series.
 struct BusyNode {
     felis: Felis,
     /// The replies that cannot be asked for again, each with what it answered.
     replies: Vec<(&'static str, Value)>,
-    _servers: (Process, Bird, Site),
+    _servers: (Flow, Process, Bird, Site),
 }
 
 impl BusyNode {
@@ -210,7 +51,20 @@ impl BusyNode {
                         ping.dst_ip = '192.0.2.1' }]\n";
         let others =
             Site::vip("down", "198.51.100.2") + &Site::constant_vip("drained", "198.51.100.3");
-        format!("{node}{HEAD}{neighbors}{detailed}{others}{more}")
+        let features = format!(
+            "site = {{ nodes = ['192.0.2.2', '192.0.2.9'], key = '{}' }}\n\
+             otel.endpoint = 'http://127.0.0.1:1'\nbgp.install_default = true\n\
+             kubernetes = {{ namespaces = 'shop', pools = '198.51.100.128/28', \
+             node_name = 'edge', kubeconfig = 'kubeconfig' }}\n",
+            Fleet::KEY
+        );
+        let guarded = Site::vip_with(
+            "guarded",
+            "198.51.100.8",
+            "interval = '1h', timeout = '5s'",
+            "hold_down = { initial = '10m', max = '1h' }, on_change = 'false'",
+        ) + "keep_connections = true\nfilter = { allow = 'tcp/80', per_source_pps = 9 }\n";
+        format!("{node}{features}{HEAD}{neighbors}{detailed}{others}{guarded}{more}")
     }
 
     fn start() -> Self {
@@ -225,10 +79,15 @@ impl BusyNode {
             "tls",
             "openssl s_server -accept 443 -key key.pem -cert own.pem -www",
         );
-        let bird = site.bird_with(
-            "local as 65000; neighbor 192.0.2.2 as 65001; bfd;",
-            "",
-            "protocol bfd {}",
+        site.edge.write("kubeconfig", NO_CLUSTER);
+        let bird = Bird::start(
+            &site.router,
+            &Site::bird_config(
+                "local as 65000; neighbor 192.0.2.2 as 65001; bfd;",
+                "",
+                "protocol bfd {} protocol static { ipv4; route 0.0.0.0/0 blackhole; }",
+            )
+            .replace("export none", "export where source = RTS_STATIC"),
         );
         let before = Site::constant_vip("going", "198.51.100.4")
             + &Site::constant_vip("edited", "198.51.100.5");
@@ -244,9 +103,11 @@ impl BusyNode {
         wait_for_bfd("down");
         bird.process.signal(Signal::CONT);
         wait_for_bfd("up");
-        for vip in ["detailed", "going", "edited"] {
+        for vip in ["detailed", "going", "edited", "guarded"] {
             felis.wait_for_state(vip, "announced");
         }
+        hold_down(&site, &felis, "guarded");
+        let flow = Flow::start(&site.router, "198.51.100.8", Duration::from_millis(5));
 
         let call = |request, body| {
             let reply = felis_lab::http::request(
@@ -272,6 +133,11 @@ impl BusyNode {
             call("POST /api/v1/reload", ""),
             call("POST /api/v1/vips/down/check", ""),
         ];
+        replies.push(call("GET /api/v1/vips/guarded/sources", ""));
+        // `felis check` would ask the cluster first.
+        let file = std::fs::read_to_string(site.edge.path("felis.toml")).unwrap();
+        site.edge
+            .write("felis.toml", file.replace("\nkubernetes", "\n#"));
         let check = felis.cli("check --format json").text;
         let check = serde_json::Deserializer::from_str(&check)
             .into_iter()
@@ -283,16 +149,19 @@ impl BusyNode {
             call("GET /status", ""),
             call(
                 "PUT /api/v1/vips/drained/drain",
-                r#"{"withdraw": true, "reason": "disks"}"#,
+                r#"{"withdraw": true, "reason": "disks", "force": true}"#,
             ),
-            call("PUT /api/v1/drain?reason=kernel", ""),
+            call(
+                "PUT /api/v1/drain?reason=kernel",
+                r#"{"reason": "kernel", "force": true}"#,
+            ),
             call("DELETE /api/v1/vips/down/drain", ""),
             call("DELETE /api/v1/vips/none/drain", ""),
         ]);
         Self {
             felis,
             replies,
-            _servers: (tls, bird, site),
+            _servers: (flow, tls, bird, site),
         }
     }
 
@@ -301,7 +170,14 @@ impl BusyNode {
         for (request, reply) in &self.replies {
             describe_json(&format!("{request} "), reply, &mut facts);
         }
-        for request in ["GET /status", "GET /api/v1/traffic", "GET /api/v1/events"] {
+        for request in [
+            "GET /status",
+            "GET /api/v1/traffic",
+            "GET /api/v1/traffic?connections=true",
+            "GET /api/v1/events",
+            "GET /api/v1/routes",
+            "GET /api/v1/vips/guarded",
+        ] {
             describe_json(
                 &format!("{request} "),
                 &self.felis.http(request).json(),
@@ -309,12 +185,11 @@ impl BusyNode {
             );
         }
 
-        let status = self.felis.cli("status --format json").text;
-        describe_json(
-            "felis status ",
-            &serde_json::from_str(&status).unwrap(),
-            &mut facts,
-        );
+        for command in ["status", "routes"] {
+            let text = self.felis.cli(&format!("{command} --format json")).text;
+            let reply = serde_json::from_str(&text).unwrap();
+            describe_json(&format!("felis {command} "), &reply, &mut facts);
+        }
         for event in self.felis.cli("events --format json").text.lines() {
             describe_json(
                 "felis events ",
@@ -382,8 +257,27 @@ impl BusyNode {
     }
 }
 
+/// Makes a VIP with an hourly check and `hold_down` fail soon after recovering, with a failure short
+/// of `fall` before that.
+pub fn hold_down(site: &Site, felis: &Felis, vip: &str) {
+    let path = format!("/{vip}");
+    for (passes, probes) in [(false, 1), (true, 1), (false, 3), (true, 1), (false, 3)] {
+        if passes {
+            site.service.mend(&path);
+        } else {
+            site.service.fail(&path);
+        }
+        for _ in 0..probes {
+            let request = format!("POST /api/v1/vips/{vip}/check");
+            let token = ["Authorization: Bearer token"];
+            felis_lab::http::request(&site.edge, "127.0.0.1:59179", &request, &token, "").unwrap();
+        }
+    }
+    wait_eq(|| felis.vip(vip)["held_until"].is_string(), true);
+}
+
 /// The type of every field under `path`, and the value of those that are enumerated.
-fn describe_json(path: &str, value: &Value, facts: &mut Facts) {
+pub fn describe_json(path: &str, value: &Value, facts: &mut Facts) {
     let kind = match value {
         Value::Null => return,
         Value::Bool(_) => "a boolean",
