@@ -9,11 +9,11 @@ use super::{
     bgp::{Bgp, BgpTable},
     check::{GivenCheck, Verify},
     declare::{keywords, table},
-    document::{Document, Malformed},
+    document::Document,
     include,
     kubernetes::{Kubernetes, KubernetesTable},
     node::{self, Api, Logging, Paths, Xdp},
-    otel::{Otel, OtelSection},
+    otel::{Otel, OtelTable},
     pattern::Patterns,
     reader::{Reader, Value},
     router::{self, Router},
@@ -141,7 +141,7 @@ table!(FileTable {
     /// What to announce. A node with none says `vips = []`.
     vips: VipList,
     /// Export spans, metrics and the log to an OpenTelemetry collector.
-    otel: OtelSection,
+    otel: OtelTable,
 });
 
 impl FileTable {
@@ -163,7 +163,7 @@ impl FileTable {
         running: Option<&Config>,
         verify: Verify,
         reader: &mut Reader,
-    ) -> Result<Option<Config>, Malformed> {
+    ) -> Option<Config> {
         let relay_lacks = self.relay_lacks();
         // A file that was cut short must not read as a wish to withdraw everything.
         if !self.vips.given && !self.include.given && !self.kubernetes.given {
@@ -193,7 +193,7 @@ impl FileTable {
             .and_then(|table| table.resolve(&mut context, reader));
         let mut vips = VipSet::new(context, running.map(|running| &running.vips));
         vips.add_checks(self.checks, reader);
-        vips.add_all(document, reader)?;
+        vips.add_all(document, reader);
         include::add_vips(&self.include.or(Vec::new()), Self::KEYS, &mut vips, reader);
         let vips = vips.finish(reader);
         for warning in kubernetes
@@ -208,29 +208,27 @@ impl FileTable {
         let logging = self
             .logging
             .or_empty(reader)
-            .map(|logging| logging.resolve(reader));
+            .map(node::LoggingTable::resolve);
         let paths = self.paths.or_empty(reader).map(node::PathsTable::resolve);
         let xdp = self
             .xdp
             .or_empty(reader)
             .map(|xdp| xdp.resolve(prefixes, reader));
+        let otel = self.otel.value.and_then(|otel| otel.resolve(reader));
         let patterns = reader.patterns.take();
-        let whole = || {
-            Some(Config {
-                router: router?,
-                api: api?,
-                logging: logging?,
-                otel: self.otel.value.and_then(|section| section.0),
-                paths: paths?,
-                xdp: xdp?,
-                bgp: bgp?,
-                site,
-                kubernetes,
-                vips,
-                patterns,
-            })
-        };
-        Ok(whole())
+        Some(Config {
+            router: router?,
+            api: api?,
+            logging: logging?,
+            otel,
+            paths: paths?,
+            xdp: xdp?,
+            bgp: bgp?,
+            site,
+            kubernetes,
+            vips,
+            patterns,
+        })
     }
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, path::PathBuf};
 use super::{
     check::GivenCheck,
     declare::table,
-    document::{Document, Malformed, Span},
+    document::{Document, Span},
     limits,
     reader::{Reader, Value},
     value::At,
@@ -29,7 +29,8 @@ pub(super) fn add_vips(
 ) {
     for path in matching_files(globs, reader) {
         reader.parse_file(&path, None, |document, reader| {
-            add_file(document, main_keys, vips, reader)
+            add_file(document, main_keys, vips, reader);
+            Some(())
         });
     }
 }
@@ -49,12 +50,7 @@ fn matching_files(globs: &[At<String>], reader: &mut Reader) -> BTreeSet<PathBuf
     files
 }
 
-fn add_file(
-    document: &Document,
-    main_keys: &[&str],
-    vips: &mut VipSet,
-    reader: &mut Reader,
-) -> Result<(), Malformed> {
+fn add_file(document: &Document, main_keys: &[&str], vips: &mut VipSet, reader: &mut Reader) {
     // A file that is being rewritten in place must not read as a wish to withdraw its VIPs.
     if document.is_zero_length {
         let message = "the file is empty; remove it, or give it a comment or an empty `vips` list";
@@ -80,5 +76,5 @@ fn add_file(
             "this belongs in the main file; an included file holds only `vips` and `checks`",
         );
     }
-    vips.add_all(document, reader)
+    vips.add_all(document, reader);
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{
     check::Verify,
-    document::{Document, Format, Kind, Malformed, Node, Span},
+    document::{Document, Format, Kind, Node, Span},
     file::{Config, FileTable, HARMLESS_KEYS},
     inputs::{InMemory, Inputs},
     kubernetes::{ClusterAccess, KubernetesTable},
@@ -47,14 +47,11 @@ pub fn load(path: &Path, context: Context) -> Result<Loaded, InvalidConfig> {
 
     let config = reader.parse_file(path, format, |document, reader| {
         if document.root.is_empty() {
-            return Ok(reader.refuse(Span::default(), "the file is empty"));
+            return reader.refuse(Span::default(), "the file is empty");
         }
-        match FileTable::read(&document.root, reader) {
-            Some(file) => file.resolve(document, running, verify, reader),
-            None => Ok(None),
-        }
+        FileTable::read(&document.root, reader)?.resolve(document, running, verify, reader)
     });
-    let (config, warnings) = finish(config.flatten(), reader)?;
+    let (config, warnings) = finish(config, reader)?;
     Ok(Loaded { config, warnings })
 }
 
@@ -75,10 +72,8 @@ pub fn load_api(
     }
 
     let mut reader = Reader::new(inputs, path);
-    let api = reader.parse_file(path, format, |document, reader| {
-        Ok::<_, Malformed>(read_api(document, reader))
-    });
-    let (api, _warnings) = finish(api.flatten(), reader)?;
+    let api = reader.parse_file(path, format, read_api);
+    let (api, _warnings) = finish(api, reader)?;
     Ok(api)
 }
 
@@ -119,15 +114,15 @@ pub fn load_for_operator(
         Some(OperatorConfig {
             access: kubernetes.access,
             pools: kubernetes.pools,
-            logging: logging.resolve(reader),
+            logging: logging.resolve(),
         })
     }
 
     let mut reader = Reader::new(inputs, path);
     let config = reader.parse_file(path, format, |document, reader| {
-        Ok(read(&document.root, reader))
+        read(&document.root, reader)
     });
-    let (config, _warnings) = finish(config.flatten(), reader)?;
+    let (config, _warnings) = finish(config, reader)?;
     Ok(config)
 }
 

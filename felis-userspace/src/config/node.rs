@@ -13,7 +13,7 @@ use super::{
     Host, Interface, Secret,
     declare::{keywords, table},
     reader::{Key, Reader},
-    value::{Number, Scalar},
+    value::Number,
 };
 
 pub const DEFAULT_SOCKET: &str = "/run/felis/felis.sock";
@@ -122,7 +122,7 @@ table!(LoggingTable {
     /// Default text.
     format: LogFormat,
     /// The least severe lines to export with `otel`. Default: as `level`.
-    otel_level: String,
+    otel_level: LogLevel,
 });
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -133,18 +133,11 @@ pub struct Logging {
 }
 
 impl LoggingTable {
-    pub fn resolve(self, reader: &mut Reader) -> Logging {
+    pub fn resolve(self) -> Logging {
         let level = self.level.or(LogLevel::Info);
-        // The first release took any word here.
-        let otel_level = reader.with_errors_as_warnings("`level` is used instead", |reader| {
-            reader.accept(
-                self.otel_level.span,
-                LogLevel::parse(self.otel_level.value?.trim()),
-            )
-        });
         Logging {
             level,
-            otel_level: otel_level.unwrap_or(level),
+            otel_level: self.otel_level.or(level),
             format: self.format.or(LogFormat::Text),
         }
     }

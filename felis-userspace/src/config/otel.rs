@@ -8,8 +8,7 @@ use super::{
     Endpoint, Host, Name, Secret,
     check::{Headers, Tls, Trust, resolve_headers},
     declare::{keywords, table},
-    document::Node,
-    reader::{Key, Reader, Value},
+    reader::{Key, Reader},
     value::{At, Scalar},
 };
 
@@ -113,25 +112,9 @@ impl Scalar for CollectorUrl {
     }
 }
 
-/// The first release took anything here, and its files must still load. So what is wrong is only a
-/// warning, and turns the export off.
-pub(super) struct OtelSection(pub Option<Otel>);
-
-impl Value for OtelSection {
-    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
-        let read = |reader: &mut Reader| OtelTable::read(node, reader)?.resolve(reader);
-        Some(Self(
-            reader.with_errors_as_warnings("nothing is exported", read),
-        ))
-    }
-
-    fn schema() -> serde_json::Value {
-        OtelTable::schema()
-    }
-}
-
 impl OtelTable {
-    fn resolve(self, reader: &mut Reader) -> Option<Otel> {
+    /// `None` if nothing is to be exported.
+    pub fn resolve(self, reader: &mut Reader) -> Option<Otel> {
         let common_headers = resolve_headers(self.headers, reader);
         let mut collectors = BTreeMap::new();
         let tables: [Key<SignalTable>; 3] = [self.traces, self.metrics, self.logs];

@@ -83,13 +83,13 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Hands a file's tree to `read`, during which spans refer to that file. `None` if it has no
-    /// tree.
+    /// Hands a file's tree to `read`, during which spans refer to that file. `None` if the file
+    /// cannot be parsed, or `read` refuses it.
     pub fn parse_file<T>(
         &mut self,
         path: &Path,
         format: Option<Format>,
-        read: impl FnOnce(&Document, &mut Self) -> Result<T, Malformed>,
+        read: impl FnOnce(&Document, &mut Self) -> Option<T>,
     ) -> Option<T> {
         let outer = std::mem::replace(&mut self.current, self.files.len());
         self.files.push(FileText::new(path.to_owned()));
@@ -101,7 +101,7 @@ impl<'a> Reader<'a> {
     fn parse_current<T>(
         &mut self,
         format: Option<Format>,
-        read: impl FnOnce(&Document, &mut Self) -> Result<T, Malformed>,
+        read: impl FnOnce(&Document, &mut Self) -> Option<T>,
     ) -> Option<T> {
         let path = self.file().path.clone();
         let text = self.read_text(&path);
@@ -122,9 +122,8 @@ impl<'a> Reader<'a> {
             read(document, self)
         });
         parsed
-            .flatten()
             .map_err(|malformed| self.syntax_error(malformed))
-            .ok()
+            .ok()?
     }
 
     fn read_text(&mut self, path: &Path) -> Result<std::rc::Rc<str>, String> {
@@ -246,25 +245,6 @@ impl<'a> Reader<'a> {
     pub fn forget_errors(&mut self) {
         self.file().errors.clear();
         self.error_count = self.files.iter().map(|file| file.errors.len()).sum();
-    }
-
-    /// `None` if `read` has found any. Each warning ends with `consequence`.
-    pub fn with_errors_as_warnings<T>(
-        &mut self,
-        consequence: &str,
-        read: impl FnOnce(&mut Self) -> Option<T>,
-    ) -> Option<T> {
-        let earlier = std::mem::take(&mut self.file().errors);
-        let count = self.error_count;
-        let missing_variables = std::mem::take(&mut self.missing_variables);
-        let value = read(self).filter(|_| self.error_count == count);
-
-        self.error_count = count;
-        self.missing_variables = missing_variables;
-        for Remark { span, message } in std::mem::replace(&mut self.file().errors, earlier) {
-            self.warn(span, format!("{message}; {consequence}"));
-        }
-        value
     }
 
     /// Takes a value, or reports its error.

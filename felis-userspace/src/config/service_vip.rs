@@ -87,9 +87,9 @@ impl<'a> ServiceVips<'a> {
         let mut reader = Reader::new(&mut inputs, path);
         reader.service_secrets = Some(&annotation.secrets);
         let vip = reader.parse_file(path, Some(Format::Yaml), |document, reader| {
-            Ok(self.annotate(plain, spec, document, reader))
+            self.annotate(plain, spec, document, reader)
         });
-        match load::finish(vip.flatten(), reader) {
+        match load::finish(vip, reader) {
             Ok((vip, _warnings)) => Ok(vip),
             Err(invalid) => Err(invalid.to_string()),
         }

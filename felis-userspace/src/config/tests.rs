@@ -262,29 +262,15 @@ fn no_error_shows_a_secret() {
 }
 
 #[test]
-fn what_the_first_release_ignored_still_loads_and_warns_if_it_has_no_effect() {
-    let warnings = |more: &str| {
-        read("a.yaml", format!("{HEAD}vips: []\n{more}"))
-            .unwrap()
-            .warnings
-            .len()
-    };
-    assert_eq!(
-        warnings(
-            "otel: { endpoint: 'grpc://collector.example:4317', headers: { key: '%{UNSET}' } }"
-        ),
-        1
-    );
-    assert_eq!(
-        warnings("otel: { endpoint: 'grpc://collector.example:4317', enabled: false }"),
-        0
-    );
-    assert_eq!(warnings("logging: { otel_level: loud }"), 1);
-    assert_eq!(
-        warnings("otel: { endpoint: 'collector.example:4317', sampler: x }"),
-        2
-    );
+fn a_mistake_in_otel_is_an_error() {
+    let loads = |more: &str| read("a.yaml", format!("{HEAD}vips: []\n{more}")).is_ok();
+    assert!(loads("otel: { endpoint: 'grpc://collector.example:4317' }"));
+    assert!(!loads("otel: { endpoint: 'collector.example:4317' }"));
+    assert!(!loads("logging: { otel_level: loud }"));
+}
 
+#[test]
+fn gobgp_api_warns_only_if_enabled() {
     let gobgp = |enabled| {
         HEAD.replace(
             "bgp: {",

@@ -21,18 +21,13 @@ pub fn transcribe(
     let mut reader = Reader::new(inputs, path);
     let table = reader.parse_file(path, format, |document, reader| {
         let Item::Table(mut root) = item(&document.root) else {
-            return Ok(reader.refuse(Span::default(), "the file holds no table of keys"));
+            return reader.refuse(Span::default(), "the file holds no table of keys");
         };
         // Such keys only hold anchors, which have been applied.
         root.retain(|key, _| !is_ignored(key));
-        let mut vips = Vec::new();
-        document.each_vip(|vip| vips.push(item(vip)))?;
-        if !vips.is_empty() {
-            root.insert("vips", list(vips));
-        }
-        Ok(Some(root))
+        Some(root)
     });
-    let (table, _warnings) = finish(table.flatten(), reader)?;
+    let (table, _warnings) = finish(table, reader)?;
     Ok(table)
 }
 

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use super::{
     check::GivenCheck,
     counting::CountingVips,
-    document::{Document, Kind, Malformed, Node},
+    document::{Document, Kind, Node},
     limits,
     reader::{Key, Location, Reader, Value},
     value::{At, Name},
@@ -65,8 +65,10 @@ impl<'a> VipSet<'a> {
     }
 
     /// Adds the VIPs of the file that the reader is in.
-    pub fn add_all(&mut self, document: &Document, reader: &mut Reader) -> Result<(), Malformed> {
-        document.each_vip(|node| self.add(node, reader))
+    pub fn add_all(&mut self, document: &Document, reader: &mut Reader) {
+        for node in document.root.vips() {
+            self.add(node, reader);
+        }
     }
 
     /// Adds the top-level checks of that file.

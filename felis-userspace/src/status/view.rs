@@ -471,7 +471,7 @@ pub struct Reload {
     pub added: Vec<Name>,
     pub removed: Vec<Name>,
     pub changed: Vec<Name>,
-    /// These are in `removed` and `added` too. The first release did not send this.
+    /// These are in `removed` and `added` too.
     #[serde(default)]
     pub renamed: Vec<Rename>,
     pub pending: Vec<Name>,
@@ -561,8 +561,7 @@ pub struct DrainRequest {
     #[serde(default)]
     pub withdraw: bool,
     pub reason: Option<String>,
-    /// Left out unless it is set, since the first release would refuse it.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default)]
     pub force: bool,
 }
 

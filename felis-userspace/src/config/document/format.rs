@@ -49,39 +49,26 @@ impl Format {
         before: Size,
         read: impl FnOnce(&Document) -> T,
     ) -> Result<T, Malformed> {
-        let finish = |root: Node, unparsed: &toml::Unparsed, size: Size| {
+        let finish = |root: Node, size: Size| {
             let bytes = size.bytes.max(before.bytes + source.len());
             read(&Document {
                 root,
-                unparsed,
                 size: Size { bytes, ..size },
                 is_zero_length: source.is_empty(),
             })
         };
         match self {
             Self::Toml => toml::parse(source, before, finish),
-            Self::Yaml => yaml::parse(source, before, |root, size| {
-                finish(root, &toml::Unparsed::default(), size)
-            }),
-            Self::Json => json::parse(source, before, |root, size| {
-                finish(root, &toml::Unparsed::default(), size)
-            }),
+            Self::Yaml => yaml::parse(source, before, finish),
+            Self::Json => json::parse(source, before, finish),
         }
     }
 }
 
 pub(in crate::config) struct Document<'a> {
-    /// Some tables of its `vips` list may only hold the place of others: use `each_vip`.
     pub root: Node<'a>,
-    unparsed: &'a toml::Unparsed<'a>,
+
     /// Of this file and those before it.
     pub size: Size,
     pub is_zero_length: bool,
-}
-
-impl Document<'_> {
-    /// Hands over each item of the `vips` list, in order.
-    pub fn each_vip(&self, visit: impl FnMut(&Node)) -> Result<(), Malformed> {
-        self.unparsed.each_vip(&self.root, visit)
-    }
 }

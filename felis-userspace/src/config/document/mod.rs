@@ -6,7 +6,7 @@
 
 mod format;
 mod json;
-mod pieces;
+
 pub mod placeholder;
 mod toml;
 mod tree;

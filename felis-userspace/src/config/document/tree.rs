@@ -87,7 +87,7 @@ impl Node<'_> {
         }
     }
 
-    pub(super) fn vips(&self) -> &[Self] {
+    pub fn vips(&self) -> &[Self] {
         if let Some(Kind::List(items)) = self.get("vips").map(|list| &list.kind) {
             items
         } else {
