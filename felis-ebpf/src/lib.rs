@@ -9,6 +9,7 @@
     reason = "a BPF call spills registers and hides packet bounds from the verifier"
 )]
 
+pub mod counters;
 pub mod envelope;
 pub mod frame;
 pub mod ip;

@@ -1,8 +1,6 @@
 //! The maps' values. Most are found by slot: the number that a prefix keeps for as long as it is
 //! configured.
 
-use core::ops::AddAssign;
-
 use crate::{site::Site, table::Bank, tap::Controls};
 
 /// The most slots there can be: during a reload, the old prefixes and the new all have one.
@@ -97,76 +95,6 @@ pub struct Counters {
     pub passed_bytes: u64,
     pub dropped_packets: u64,
     pub dropped_bytes: u64,
-}
-
-impl AddAssign for Counters {
-    #[inline(always)]
-    fn add_assign(&mut self, other: Self) {
-        self.passed_packets = self.passed_packets.wrapping_add(other.passed_packets);
-        self.passed_bytes = self.passed_bytes.wrapping_add(other.passed_bytes);
-        self.dropped_packets = self.dropped_packets.wrapping_add(other.dropped_packets);
-        self.dropped_bytes = self.dropped_bytes.wrapping_add(other.dropped_bytes);
-    }
-}
-
-/// One CPU's packets to one prefix that belonged to another node's connection, or might have.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Relayed {
-    /// To the node that holds the connection.
-    pub sent: u64,
-    /// From another node, for a connection here.
-    pub taken: u64,
-    pub unclaimed: u64,
-    pub over_budget: u64,
-    pub too_big: u64,
-}
-
-impl AddAssign for Relayed {
-    #[inline(always)]
-    fn add_assign(&mut self, other: Self) {
-        self.sent = self.sent.wrapping_add(other.sent);
-        self.taken = self.taken.wrapping_add(other.taken);
-        self.unclaimed = self.unclaimed.wrapping_add(other.unclaimed);
-        self.over_budget = self.over_budget.wrapping_add(other.over_budget);
-        self.too_big = self.too_big.wrapping_add(other.too_big);
-    }
-}
-
-/// One CPU's packets to one prefix that its shield has dropped.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Filtered {
-    pub port: u64,
-    pub rate: u64,
-}
-
-impl Filtered {
-    /// The slots of a page. One is made when it is first needed.
-    pub const PAGE: u32 = 2048;
-}
-
-impl AddAssign for Filtered {
-    #[inline(always)]
-    fn add_assign(&mut self, other: Self) {
-        self.port = self.port.wrapping_add(other.port);
-        self.rate = self.rate.wrapping_add(other.rate);
-    }
-}
-
-/// What a predecessor's filter had counted for the prefix that now has this slot.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Carried {
-    pub slot: u64,
-    pub counters: Counters,
-    pub relayed: Relayed,
-    pub filtered: Filtered,
-}
-
-impl Carried {
-    /// How many one run of `felis_carry` takes.
-    pub const AT_ONCE: usize = 32;
 }
 
 /// bpftool prints an array as text only if BTF calls its elements characters. Rust has no such

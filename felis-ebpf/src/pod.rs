@@ -3,7 +3,7 @@
 
 use crate::{
     ip::RawAddress,
-    maps::{Carried, Counters, Filtered, Relayed, Vip},
+    maps::Vip,
     segment::Flow,
     shield::Shield,
     table::{Entry, Ipv4, Ipv6},
@@ -19,14 +19,10 @@ macro_rules! pod {
 }
 
 pod!(
-    Carried,
-    Counters,
-    Filtered,
     Flow,
     Sample,
     Shield,
     RawAddress,
-    Relayed,
     Vip,
     Entry<Ipv4>,
     Entry<Ipv6>

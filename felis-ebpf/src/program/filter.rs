@@ -23,7 +23,8 @@ use felis_ebpf::{
 
 use crate::{
     buffer::{AtFixedOffsets, Buffer},
-    maps::{Table, count, felis_ipv4, felis_ipv6, flags_of, root},
+    counters::count,
+    maps::{Table, felis_ipv4, felis_ipv6, flags_of, root},
     sibling,
     verdict::{Arrival, Way},
 };

@@ -24,6 +24,7 @@
 )]
 
 mod buffer;
+mod counters;
 mod filter;
 mod kernel;
 mod maps;
@@ -35,12 +36,9 @@ mod sibling;
 mod verdict;
 
 use aya_ebpf::{bindings::xdp_action::XDP_DROP, macros::xdp, programs::XdpContext};
-use felis_ebpf::maps::Carried;
+use felis_ebpf::counters::Inherited;
 
-use crate::{
-    buffer::Buffer,
-    maps::{count_filtered, count_relayed, felis_counters},
-};
+use crate::buffer::Buffer;
 
 #[xdp(frags)]
 pub fn felis_filter(context: XdpContext) -> u32 {
@@ -62,28 +60,18 @@ pub fn felis_site_linear(context: XdpContext) -> u32 {
     filter::run::<false, true>(&context)
 }
 
-/// Never attached: a successor runs it on a list of `Carried`. It adds to counters that are in use,
+/// Never attached: a successor runs it on a list of `Inherited`. It adds to counters that are in use,
 /// which the daemon could only overwrite.
 #[xdp]
-pub fn felis_carry(context: XdpContext) -> u32 {
+pub fn felis_inherit(context: XdpContext) -> u32 {
     let list = Buffer::of(&context);
-    for position in 0..Carried::AT_ONCE {
-        if carry(&list, position).is_none() {
+    for position in 0..Inherited::BATCH {
+        let Some(inherited) = list.read(position * size_of::<Inherited>()) else {
             break;
-        }
+        };
+        counters::add_inherited(&inherited);
     }
     XDP_DROP
-}
-
-#[inline(always)]
-fn carry(list: &Buffer, position: usize) -> Option<()> {
-    let carried: Carried = list.read(position * size_of::<Carried>())?;
-    let slot = carried.slot.try_into().ok()?;
-    // SAFETY: the value is this CPU's own, and a CPU runs one XDP program at a time.
-    unsafe { *felis_counters.get_ptr_mut(slot)? += carried.counters };
-    count_relayed(slot, |relayed| *relayed += carried.relayed);
-    count_filtered(slot, carried.filtered);
-    Some(())
 }
 
 #[panic_handler]

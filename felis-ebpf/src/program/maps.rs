@@ -6,17 +6,14 @@
 )]
 
 use aya_ebpf::{
-    bindings::{
-        BPF_F_MMAPABLE, BPF_F_NO_PREALLOC,
-        xdp_action::{XDP_DROP, XDP_PASS},
-    },
+    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
     btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray, RingBuf},
     macros::btf_map,
 };
 use felis_ebpf::{
     envelope::Envelope,
     ip::RawAddress,
-    maps::{Counters, Filtered, Flags, Relayed, Root, SLOTS, Vip},
+    maps::{Flags, Root, Vip},
     rate::{BUCKETS, Bucket},
     segment::{Flow, Segment},
     shield::{SHIELDS, Shield},
@@ -24,7 +21,7 @@ use felis_ebpf::{
     tap::{LANES, Lane, RING_BYTES, Sample},
 };
 
-const SIZED_AT_LOAD: usize = 1;
+pub const SIZED_AT_LOAD: usize = 1;
 
 /// The daemon can map such an array. It also starts on a page, so its entries line up with the
 /// cache's lines.
@@ -34,8 +31,7 @@ const MAPPABLE: usize = BPF_F_MMAPABLE as usize;
 pub static felis_ipv4: Array<Entry<Ipv4>, SIZED_AT_LOAD, MAPPABLE> = Array::new();
 #[btf_map]
 pub static felis_ipv6: Array<Entry<Ipv6>, SIZED_AT_LOAD, MAPPABLE> = Array::new();
-#[btf_map]
-pub static felis_counters: PerCpuArray<Counters, SIZED_AT_LOAD> = PerCpuArray::new();
+
 #[btf_map]
 static felis_vips: HashMap<u32, Vip, SIZED_AT_LOAD, { BPF_F_NO_PREALLOC as usize }> =
     HashMap::new();
@@ -49,7 +45,7 @@ static felis_token: Array<u32, 1> = Array::new();
 
 /// The value of a map that the daemon makes when it is first needed, and without BTF. Linux 6.1
 /// takes such a map only where the value that was declared is no struct.
-type Late<T> = [T; 1];
+pub type Late<T> = [T; 1];
 
 #[btf_map]
 pub static felis_shields: ArrayOfMaps<Array<Late<Shield>, { 2 * SHIELDS as usize }>, 1> =
@@ -57,11 +53,7 @@ pub static felis_shields: ArrayOfMaps<Array<Late<Shield>, { 2 * SHIELDS as usize
 #[btf_map]
 pub static felis_sources: ArrayOfMaps<Array<Late<Bucket>, { BUCKETS as usize }, MAPPABLE>, 1> =
     ArrayOfMaps::new();
-#[btf_map]
-static felis_filtered: ArrayOfMaps<
-    PerCpuArray<Late<Filtered>, { Filtered::PAGE as usize }>,
-    { (SLOTS / Filtered::PAGE) as usize },
-> = ArrayOfMaps::new();
+
 #[btf_map]
 pub static felis_samples: ArrayOfMaps<RingBuf<Sample, { RING_BYTES as usize }>, 1> =
     ArrayOfMaps::new();
@@ -69,8 +61,6 @@ pub static felis_samples: ArrayOfMaps<RingBuf<Sample, { RING_BYTES as usize }>, 
 #[btf_map]
 pub static felis_lanes: PerCpuArray<Lane, { LANES as usize }> = PerCpuArray::new();
 
-#[btf_map]
-pub static felis_relayed: PerCpuArray<Relayed, SIZED_AT_LOAD> = PerCpuArray::new();
 /// Each node's number.
 #[btf_map]
 pub static felis_nodes: HashMap<RawAddress, u64, SIZED_AT_LOAD> = HashMap::new();
@@ -150,38 +140,5 @@ impl<A> Entries<A> for Table<'_, A> {
     #[inline(always)]
     fn at(&self, position: u32) -> Option<&Entry<A>> {
         self.0.get(position)
-    }
-}
-
-/// Returns the verdict.
-#[inline(always)]
-pub fn count(slot: u32, dropped: bool, length: u64) -> Option<u32> {
-    // SAFETY: the value is this CPU's own, and a CPU runs one XDP program at a time.
-    let counters = unsafe { &mut *felis_counters.get_ptr_mut(slot)? };
-    if dropped {
-        counters.dropped_packets += 1;
-        counters.dropped_bytes += length;
-        Some(XDP_DROP)
-    } else {
-        counters.passed_packets += 1;
-        counters.passed_bytes += length;
-        Some(XDP_PASS)
-    }
-}
-
-#[inline(always)]
-pub fn count_relayed(slot: u32, change: impl FnOnce(&mut Relayed)) {
-    if let Some(relayed) = felis_relayed.get_ptr_mut(slot) {
-        // SAFETY: as in `count`.
-        change(unsafe { &mut *relayed });
-    }
-}
-
-#[inline(always)]
-pub fn count_filtered(slot: u32, more: Filtered) {
-    let place = slot % Filtered::PAGE;
-    if let Some(filtered) = felis_filtered.get_value_ptr_mut(slot / Filtered::PAGE, &place) {
-        // SAFETY: as in `count`.
-        unsafe { (*filtered)[0] += more };
     }
 }

@@ -8,6 +8,7 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 use felis_ebpf::{
+    counters::Counter,
     envelope::{Envelope, Kind},
     packet::{self, ETHERNET_LENGTH, IpPacket, Packet, link_length},
     segment::{EXCERPT, Segment},
@@ -17,8 +18,9 @@ use felis_ebpf::{
 
 use crate::{
     buffer::{AtFixedOffsets, Buffer},
+    counters::{count, increment},
     kernel::{Sockets, is_connected, now},
-    maps::{Letter, Notes, count, count_relayed, felis_holders, felis_unclaimed, notes, root},
+    maps::{Letter, Notes, felis_holders, felis_unclaimed, notes, root},
     rewrite::Rewriter,
     sampling,
 };
@@ -212,7 +214,7 @@ impl<'a> Trip<'a> {
             };
         }
 
-        count_relayed(self.notes.slot, |relayed| relayed.too_big += 1);
+        increment(self.notes.slot, Counter::TooBig);
         self.show(Verdict::TooBig, 0);
         Outcome::TooBig
     }
@@ -254,7 +256,7 @@ impl<'a> Trip<'a> {
         let site = self.frame.site;
         let first = site.first_live.get();
         if first < NOBODY && !site.pay_for_search(now) {
-            count_relayed(self.notes.slot, |relayed| relayed.over_budget += 1);
+            increment(self.notes.slot, Counter::OverBudget);
             return NOBODY;
         }
         first
@@ -289,7 +291,7 @@ impl<'a> Trip<'a> {
         if site.is_in_grace(now) {
             return Outcome::Dropped;
         }
-        count_relayed(self.notes.slot, |relayed| relayed.unclaimed += 1);
+        increment(self.notes.slot, Counter::Unclaimed);
         // A node that drops it does not end the connection, whose holder may yet be heard.
         if !is_closed {
             felis_unclaimed.insert(flow, now, 0).ok();
@@ -308,14 +310,14 @@ impl<'a> Trip<'a> {
     /// The client sends it again, and is then told what fits.
     #[inline(always)]
     fn lose(&self) -> Outcome {
-        count_relayed(self.notes.slot, |relayed| relayed.too_big += 1);
+        increment(self.notes.slot, Counter::TooBig);
         self.show(Verdict::TooBig, self.frame.overhead());
         Outcome::Dropped
     }
 
     #[inline(always)]
     fn deliver(&mut self, holder: u64) -> Outcome {
-        count_relayed(self.notes.slot, |relayed| relayed.sent += 1);
+        increment(self.notes.slot, Counter::RelayedOut);
         self.show(Verdict::RelayedOut, self.frame.overhead());
         self.send(holder, Kind::Deliver)
     }

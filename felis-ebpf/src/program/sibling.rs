@@ -2,6 +2,7 @@
 
 use aya_ebpf::{bindings::xdp_md, programs::XdpContext};
 use felis_ebpf::{
+    counters::Counter,
     envelope::{Echo, Envelope, Kind, Subject, UDP_LENGTH},
     frame::Frame,
     ip::{self, IpHeader, UDP},
@@ -15,11 +16,9 @@ use felis_ebpf::{
 
 use crate::{
     buffer::Buffer,
+    counters::increment,
     kernel::{Sockets, is_connected, now},
-    maps::{
-        Letter, Notes, Table, count_relayed, felis_ipv4, felis_ipv6, felis_nodes, flags_of, notes,
-        root,
-    },
+    maps::{Letter, Notes, Table, felis_ipv4, felis_ipv6, felis_nodes, flags_of, notes, root},
     relay::{Outcome, Trip},
     rewrite::MOST_TAGS,
 };
@@ -163,7 +162,7 @@ fn take_segment(trip: &mut Trip, root: &Root) -> Option<Outcome> {
         (Kind::Offer, false) => Kind::Decline,
         (_, false) => Kind::Return,
         (_, true) => {
-            count_relayed(notes.slot, |relayed| relayed.taken += 1);
+            increment(notes.slot, Counter::RelayedIn);
             return Some(trip.end_here(Verdict::RelayedIn));
         }
     };

@@ -5,13 +5,11 @@ use aya_log_ebpf::{
     debug,
     macro_support::{Level, level_enabled},
 };
-use felis_ebpf::{
-    maps::{Filtered, Target},
-    tap::Verdict,
-};
+use felis_ebpf::{counters::Counter, maps::Target, tap::Verdict};
 
 use crate::{
-    maps::{count, count_filtered, felis_counters, flags_of},
+    counters::{count, felis_counters, increment},
+    maps::flags_of,
     relay::{self, Holder},
     rewrite::MOST_TAGS,
     sampling, shielding,
@@ -92,15 +90,12 @@ impl Arrival<'_> {
             sampling::offer(self.context, slot, verdict, self.length, 0);
             self.log(verdict);
         }
-        if matches!(verdict, Verdict::Port | Verdict::Rate) {
-            let filtered = Filtered {
-                port: (verdict == Verdict::Port).into(),
-                rate: (verdict == Verdict::Rate).into(),
-            };
-            count_filtered(slot, filtered);
-            return Some(XDP_DROP);
+        match verdict {
+            Verdict::Port => increment(slot, Counter::FilteredByPort),
+            Verdict::Rate => increment(slot, Counter::FilteredByRate),
+            _ => return count(slot, verdict.is_drop(), self.length),
         }
-        count(slot, verdict.is_drop(), self.length)
+        Some(XDP_DROP)
     }
 
     /// The level is fixed at load time, so the verifier deletes all this when it is off.

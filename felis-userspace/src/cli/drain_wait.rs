@@ -12,6 +12,7 @@ use ipnet::IpNet;
 use super::{arguments, client::Client, sources, table::printable};
 use crate::{
     config::Name,
+    dataplane::xdp::{Counter, Group},
     status::view::{TrafficSample, VipTraffic},
     text::{count, quantity, some_of},
 };
@@ -148,15 +149,15 @@ impl Watch {
         );
         self.names = names;
         self.prefixes = prefixes;
-        self.keeps_connections = vips.iter().any(|vip| vip.relayed.is_some());
+        self.keeps_connections = vips.iter().any(|vip| vip.counters.has(Group::Relayed));
 
         // Those that are dropped, filtered or relayed count too: a router still sends them here.
         let packets = vips.iter().map(|vip| {
-            let relayed = vip.relayed.unwrap_or_default().out_packets;
+            let relayed = vip.counters[Counter::RelayedOut];
             vip.traffic.passed_packets
                 + vip.traffic.dropped_packets
                 + relayed
-                + vip.filtered.unwrap_or_default().packets()
+                + vip.counters.sum(Group::Filtered)
         });
         Ok(PacketCount {
             uptime_seconds: sample.uptime_seconds,
@@ -173,7 +174,7 @@ impl Watch {
         let keeping = sample
             .vips
             .iter()
-            .filter(|vip| self.covers(vip) && vip.relayed.is_some());
+            .filter(|vip| self.covers(vip) && vip.counters.has(Group::Relayed));
         let open: Option<u64> = keeping.map(|vip| vip.connections).sum();
         let open = open.context("the daemon cannot count the connections, and the drain stays")?;
         Ok(Some(open.try_into()?))

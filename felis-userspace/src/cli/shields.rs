@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use super::table;
 use crate::{
+    dataplane::xdp::{Counter, Group},
     status::view::Vip,
     text::{quantity, some_of},
 };
@@ -29,11 +30,16 @@ pub fn print(vips: &[Vip], out: &mut impl Write) -> io::Result<()> {
 
 fn row(vip: &Vip) -> Option<[String; 5]> {
     let shield = vip.filter.as_ref()?;
+    let count = |counter| {
+        vip.counters
+            .has(Group::Filtered)
+            .then(|| vip.counters[counter])
+    };
     let packets = |count: Option<u64>| count.map_or("-".into(), |count| quantity(count as f64));
     Some([
         vip.name.to_string(),
-        packets(vip.filtered.map(|filtered| filtered.port_packets)),
-        packets(vip.filtered.map(|filtered| filtered.rate_packets)),
+        packets(count(Counter::FilteredByPort)),
+        packets(count(Counter::FilteredByRate)),
         shield
             .per_source_pps
             .map_or("-".into(), |limit| format!("{limit}/s")),

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use super::table::{self, printable};
 use crate::{
+    dataplane::xdp::{Counter, Group},
     status::view::{SiteNode, Status, Vip},
     text::quantity,
 };
@@ -49,14 +50,16 @@ fn node(node: &SiteNode) -> [String; 5] {
 }
 
 fn relayed(vip: &Vip) -> Option<[String; 6]> {
-    let relayed = vip.relayed?;
+    if !vip.counters.has(Group::Relayed) {
+        return None;
+    }
     let packets = |count: u64| quantity(count as f64);
     Some([
         vip.name.to_string(),
-        packets(relayed.out_packets),
-        packets(relayed.in_packets),
-        packets(relayed.unclaimed_packets),
-        packets(relayed.over_budget_packets),
-        packets(relayed.too_big_packets),
+        packets(vip.counters[Counter::RelayedOut]),
+        packets(vip.counters[Counter::RelayedIn]),
+        packets(vip.counters[Counter::Unclaimed]),
+        packets(vip.counters[Counter::OverBudget]),
+        packets(vip.counters[Counter::TooBig]),
     ])
 }

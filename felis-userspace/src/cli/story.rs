@@ -12,6 +12,7 @@ use super::{
     table::{self, printable},
 };
 use crate::{
+    dataplane::xdp::{Counter, Group},
     status::view::{Check, Story},
     text::{self, quantity},
 };
@@ -94,12 +95,12 @@ fn summary(story: &Story) -> Vec<String> {
             amount(traffic.dropped_packets)
         ));
     }
-    if let Some(relayed) = vip.relayed {
+    if vip.counters.has(Group::Relayed) {
         lines.push(format!(
             "relayed: {} out, {} in, {} unclaimed",
-            amount(relayed.out_packets),
-            amount(relayed.in_packets),
-            amount(relayed.unclaimed_packets)
+            amount(vip.counters[Counter::RelayedOut]),
+            amount(vip.counters[Counter::RelayedIn]),
+            amount(vip.counters[Counter::Unclaimed])
         ));
     }
     if vip.pending {

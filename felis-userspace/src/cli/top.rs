@@ -24,6 +24,7 @@ use super::{
 };
 use crate::{
     config::Name,
+    dataplane::xdp::{Counter, Group},
     engine::VipState,
     status::view::{Site, TrafficSample, VipTraffic},
     text::{quantity, some_of},
@@ -137,7 +138,7 @@ impl Screen {
         self.vips = vips.collect();
         self.vips
             .sort_by(|a, b| b.packets().total_cmp(&a.packets()));
-        self.has_shields = now.vips.iter().any(|vip| vip.filtered.is_some());
+        self.has_shields = now.vips.iter().any(|vip| vip.counters.has(Group::Filtered));
         self.site = now.site.as_ref().map(site_line);
         self.notice = if now.counting {
             ""
@@ -209,15 +210,15 @@ impl Screen {
 /// In the order of the headings.
 fn figures(vip: &VipTraffic) -> [u64; 7] {
     let traffic = vip.traffic;
-    let relayed = vip.relayed.unwrap_or_default();
+
     [
         traffic.passed_packets,
         traffic.passed_bytes * 8,
         traffic.dropped_packets,
         traffic.dropped_bytes * 8,
-        vip.filtered.unwrap_or_default().packets(),
-        relayed.out_packets,
-        relayed.in_packets,
+        vip.counters.sum(Group::Filtered),
+        vip.counters[Counter::RelayedOut],
+        vip.counters[Counter::RelayedIn],
     ]
 }
 

@@ -14,7 +14,7 @@ use crate::{
     dataplane::{
         Interfaces, Sessions, UplinkFinder,
         site::Keys,
-        xdp::{self, Carrier, Filter, Gate, Meter, Relay, Stager, Tap},
+        xdp::{self, CounterImporter, Filter, Gate, Meter, Relay, Stager, Tap},
     },
     host::logging,
 };
@@ -25,7 +25,7 @@ pub struct FilterHandles {
     pub stager: Stager,
     pub meter: Arc<Meter>,
     pub tap: Arc<Tap>,
-    pub carrier: Option<Carrier>,
+    pub importer: Option<CounterImporter>,
     pub relay: Option<Arc<Relay>>,
     pub interfaces: Interfaces,
     pub log: Option<EbpfLogger<&'static dyn log::Log>>,
@@ -33,12 +33,12 @@ pub struct FilterHandles {
 
 impl FilterHandles {
     /// Returns the parts that are not shared: the engine's, and the take-over's.
-    pub fn start(self, handles: &mut Handles) -> (Gate, Option<Carrier>) {
+    pub fn start(self, handles: &mut Handles) -> (Gate, Option<CounterImporter>) {
         handles.add_filter(self.stager, self.interfaces);
         if let Some(log) = self.log {
             tokio::spawn(logging::relay(log));
         }
-        (self.gate, self.carrier)
+        (self.gate, self.importer)
     }
 }
 
@@ -73,7 +73,7 @@ pub async fn set_up(
         stager,
         meter,
         tap,
-        carrier,
+        importer,
         relay,
         log,
     } = Filter::load(xdp::Options {
@@ -121,7 +121,7 @@ pub async fn set_up(
         stager,
         meter,
         tap,
-        carrier,
+        importer,
         relay,
         interfaces,
         log,

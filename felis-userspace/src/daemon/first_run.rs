@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     clock,
-    dataplane::{Interfaces, xdp::Carrier},
+    dataplane::{Interfaces, xdp::CounterImporter},
     host::threads,
     reconcile::{EngineHandle, EngineRequest, Prepared, Reconciler},
     routing::Fate,
@@ -34,7 +34,7 @@ pub struct FirstRun {
 /// Puts this daemon's filter in the place of a predecessor's.
 pub struct FilterSwap {
     pub old: Option<FilterEstate>,
-    pub carrier: Option<Carrier>,
+    pub importer: Option<CounterImporter>,
     /// The site's thread waits for it to be dropped.
     pub site_hold: Option<tokio::sync::oneshot::Sender<()>>,
     pub interfaces: Option<Arc<tokio::sync::Mutex<Interfaces>>>,
@@ -109,9 +109,8 @@ impl FilterSwap {
         interfaces.blocking_lock().adopt(&old.interfaces, old.links);
         drop(self.site_hold);
 
-        if let (Some(carrier), Some(counters), Some(meter)) =
-            (self.carrier, old.counters, &self.store.feeds.meter)
-            && let Err(error) = carrier.carry(counters, meter)
+        if let (Some(importer), Some(meter)) = (self.importer, &self.store.feeds.meter)
+            && let Err(error) = importer.import(old.counters, &old.slots, meter)
         {
             tracing::error!("the counters start from zero: {error:#}");
         }

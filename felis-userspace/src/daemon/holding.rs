@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     config::Name,
+    dataplane::xdp::{Group, PageId},
     routing::{bfd::Direction, bgp::Side},
 };
 
@@ -41,6 +42,23 @@ pub enum Holding {
 pub type Holdings = BTreeMap<Holding, OwnedFd>;
 
 impl Holding {
+    pub fn of_counters((group, number): PageId) -> Self {
+        match group {
+            Group::Traffic => Self::Counters,
+            Group::Relayed => Self::RelayedCounters,
+            Group::Filtered => Self::FilteredPage(number),
+        }
+    }
+
+    pub fn counter_page(&self) -> Option<PageId> {
+        match *self {
+            Self::Counters => Some((Group::Traffic, 0)),
+            Self::RelayedCounters => Some((Group::Relayed, 0)),
+            Self::FilteredPage(number) => Some((Group::Filtered, number)),
+            _ => None,
+        }
+    }
+
     /// Its address, if it is a listening TCP socket.
     pub fn tcp_address(&self) -> Option<SocketAddr> {
         match self {

@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    dataplane::xdp::Carrier,
+    dataplane::xdp::CounterImporter,
     engine::Command,
     host::{
         systemd,
@@ -59,7 +59,7 @@ pub struct Assembly {
     pub routing: RoutingThread,
     pub site: Option<SiteThread>,
     pub probes: Worker,
-    pub carrier: Option<Carrier>,
+    pub importer: Option<CounterImporter>,
     pub default_statuses: watch::Sender<Vec<DefaultStatus>>,
     pub address_mark: u32,
 }
@@ -94,7 +94,7 @@ impl Assembly {
         let resources = Arc::new(Mutex::new(self.resources));
         let mut swap = FilterSwap {
             old: None,
-            carrier: self.carrier,
+            importer: self.importer,
             site_hold: self
                 .site
                 .map(|site| site.spawn(store.clone()))

@@ -203,7 +203,7 @@ async fn assemble(options: &Options, intent: Intent) -> Result<Assembly> {
     let addresses = AddressManager::new(netlink, network.clone(), address_mark);
     let drain_lock = DrainLock::new(state_dir, guard, engine.clone(), store.clone());
     let mut handles = Handles::new(engine, store, addresses, drain_lock);
-    let (gate, carrier) = filter.map(|filter| filter.start(&mut handles)).unzip();
+    let (gate, importer) = filter.map(|filter| filter.start(&mut handles)).unzip();
 
     let history = succession
         .as_ref()
@@ -215,7 +215,7 @@ async fn assemble(options: &Options, intent: Intent) -> Result<Assembly> {
         engine_thread: handles
             .engine_thread(gate, Environment::new(network, &config, descriptors))?,
         probes: probe_thread::spawn(probe_runtime, handles.store.clone())?,
-        carrier: carrier.flatten(),
+        importer: importer.flatten(),
         config,
         source,
         builder,

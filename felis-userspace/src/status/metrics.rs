@@ -6,12 +6,13 @@ use std::sync::{Arc, atomic::Ordering};
 use prometheus::{TextEncoder, core::Collector, process_collector::ProcessCollector};
 
 use super::{
+    counters,
     exposition::{Exposition, MetricFamily},
     store::{NeighborFeed, StatusStore},
     view::ReloadOutcome,
 };
 use crate::{
-    dataplane::xdp::{Counters, TrafficReading},
+    dataplane::xdp::{Counter, Counters, TrafficReading},
     engine::{CheckRun, Health, Measurements, Outcome, VipState, VipStatus},
     host::Network,
     routing::bfd,
@@ -30,8 +31,8 @@ pub fn render(store: &StatusStore) -> String {
     write_policies(&mut page, &vips);
     if let Some(reading) = store.traffic() {
         write_traffic(&mut page, &vips, &reading);
-        write_relayed(&mut page, &vips, &reading);
-        write_filtered(&mut page, &vips, &reading, store);
+        write_vip_counters(&mut page, &vips, &reading);
+        write_watchers(&mut page, store);
     }
     write_checks(&mut page, &vips, store);
     write_check_details(&mut page, &vips);
@@ -165,21 +166,27 @@ fn write_traffic(page: &mut Exposition, vips: Vips, reading: &TrafficReading) {
     });
 }
 
-fn write_filtered(
-    page: &mut Exposition,
-    vips: Vips,
-    reading: &TrafficReading,
-    store: &StatusStore,
-) {
-    let help = "Packets that the VIP's `filter` has dropped.";
-    let mut family = page.counter("vip_filtered_packets_total", help);
-    for vip in vips.iter().filter(|vip| vip.latest().shield.is_some()) {
-        let filtered = reading.filtered(&vip.latest().prefixes).unwrap_or_default();
-        for (reason, count) in [("port", filtered.port), ("rate", filtered.rate)] {
-            family.add(&[("vip", &vip.name), ("reason", reason)], count as f64);
+fn write_vip_counters(page: &mut Exposition, vips: Vips, reading: &TrafficReading) {
+    let named: Vec<_> = Counter::ALL
+        .iter()
+        .filter_map(|&counter| Some((counter, counters::names(counter)?)))
+        .collect();
+    for of_metric in named.chunk_by(|(_, a), (_, b)| a.metric == b.metric) {
+        let (first, counters::Names { metric, .. }) = &of_metric[0];
+        let mut family = page.counter(metric.name, metric.help);
+        for vip in vips {
+            let Some(counts) = reading.counts(first.group(), vip.latest().prefixes.iter()) else {
+                continue;
+            };
+            for (counter, names) in of_metric {
+                let labels = [("vip", &*vip.name), (metric.label, names.label_value)];
+                family.add(&labels, counts[*counter] as f64);
+            }
         }
     }
+}
 
+fn write_watchers(page: &mut Exposition, store: &StatusStore) {
     let watchers = store.watchers();
     let mut family = page.gauge(
         "watchers",
@@ -187,33 +194,6 @@ fn write_filtered(
     );
     for (purpose, count) in [("capture", watchers.capture), ("sources", watchers.sources)] {
         family.add(&[("purpose", purpose)], count as f64);
-    }
-}
-
-fn write_relayed(page: &mut Exposition, vips: Vips, reading: &TrafficReading) {
-    let keeping = vips.iter().filter(|vip| vip.latest().keeps_connections);
-    let counted: Vec<_> = keeping
-        .filter_map(|vip| Some((&*vip.name, reading.relayed(&vip.latest().prefixes)?)))
-        .collect();
-
-    let help = "Packets sent to the node that holds their connection, or taken from another.";
-    let mut family = page.counter("vip_relayed_packets_total", help);
-    for (vip, relayed) in &counted {
-        for (direction, count) in [("out", relayed.sent), ("in", relayed.taken)] {
-            family.add(&[("vip", vip), ("direction", direction)], count as f64);
-        }
-    }
-
-    let help = "Packets of no connection here that were not sent to another node.";
-    let mut family = page.counter("vip_unrelayed_packets_total", help);
-    for (vip, relayed) in &counted {
-        for (reason, count) in [
-            ("unclaimed", relayed.unclaimed),
-            ("budget", relayed.over_budget),
-            ("too_big", relayed.too_big),
-        ] {
-            family.add(&[("vip", vip), ("reason", reason)], count as f64);
-        }
     }
 }
 

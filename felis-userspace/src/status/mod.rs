@@ -7,6 +7,7 @@
 pub mod capture;
 mod cluster;
 mod concerns;
+mod counters;
 mod events;
 mod exposition;
 mod heartbeats;

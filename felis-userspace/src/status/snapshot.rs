@@ -10,6 +10,7 @@ use ipnet::IpNet;
 
 use super::{
     cluster::ClusterFeed,
+    counters::VipCounters,
     selection::Selection,
     store::{EstablishedSession, NeighborFeed, Reach, StatusStore},
     view,
@@ -120,9 +121,6 @@ pub(super) fn vip(
     notes.extend(shield.and_then(|_| why_unshielded(prefixes, reading)));
     view::Vip {
         filter: shield.map(Into::into),
-        filtered: reading
-            .and_then(|reading| reading.filtered(prefixes))
-            .map(Into::into),
         name: status.name.clone(),
         prefix: prefixes.first().copied(),
         prefixes: prefixes.to_vec(),
@@ -140,9 +138,9 @@ pub(super) fn vip(
         notes,
         checks: governing.chain(in_shadow).collect(),
         traffic: reading.map(|reading| reading.total(prefixes.iter()).into()),
-        relayed: reading
-            .and_then(|reading| reading.relayed(prefixes))
-            .map(Into::into),
+        counters: reading
+            .map(|reading| VipCounters::of(reading, prefixes))
+            .unwrap_or_default(),
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::{store::StatusStore, view};
+use super::{counters::VipCounters, store::StatusStore, view};
 use crate::host::socket_table::{self, ConnectionEnds};
 
 #[derive(Debug, Default, Deserialize)]
@@ -38,8 +38,7 @@ pub fn sample(store: &StatusStore, options: &Options) -> view::TrafficSample {
             state_name: vip.state,
             drained: Some(vip.drain.is_some()),
             traffic: reading.total(prefixes.iter()).into(),
-            relayed: reading.relayed(prefixes).map(Into::into),
-            filtered: reading.filtered(prefixes).map(Into::into),
+            counters: VipCounters::of(&reading, prefixes),
             connections: connections.as_ref().map(count),
         }
     });

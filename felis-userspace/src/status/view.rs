@@ -12,12 +12,10 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::counters::VipCounters;
 use crate::{
     config::{self, Name},
-    dataplane::{
-        InterfaceStatus,
-        xdp::{self, Counters},
-    },
+    dataplane::{InterfaceStatus, xdp::Counters},
     engine::{Drain, Drains, Health, HookRecord, Report, VipState},
     routing::{bfd, bgp::SessionState, default_route::DefaultStatus},
 };
@@ -133,11 +131,9 @@ pub struct Vip {
     pub checks: Vec<Check>,
     /// `None` without the filter.
     pub traffic: Option<Traffic>,
-    /// `None` unless it keeps its connections.
-    pub relayed: Option<Relayed>,
     pub filter: Option<Shield>,
-    /// `None` without a `filter`.
-    pub filtered: Option<Filtered>,
+    #[serde(flatten)]
+    pub counters: VipCounters,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -206,27 +202,6 @@ impl From<Counters> for Traffic {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Relayed {
-    pub out_packets: u64,
-    pub in_packets: u64,
-    pub unclaimed_packets: u64,
-    pub over_budget_packets: u64,
-    pub too_big_packets: u64,
-}
-
-impl From<xdp::Relayed> for Relayed {
-    fn from(relayed: xdp::Relayed) -> Self {
-        Self {
-            out_packets: relayed.sent,
-            in_packets: relayed.taken,
-            unclaimed_packets: relayed.unclaimed,
-            over_budget_packets: relayed.over_budget,
-            too_big_packets: relayed.too_big,
-        }
-    }
-}
-
 /// A VIP's `filter`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Shield {
@@ -243,27 +218,6 @@ impl From<&config::Shield> for Shield {
                 .map(|all| all.iter().map(ToString::to_string).collect()),
             per_source_pps: limit.as_ref().map(|limit| limit.per_second),
             burst: limit.as_ref().map(|limit| limit.burst),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Filtered {
-    pub port_packets: u64,
-    pub rate_packets: u64,
-}
-
-impl Filtered {
-    pub fn packets(self) -> u64 {
-        self.port_packets + self.rate_packets
-    }
-}
-
-impl From<xdp::Filtered> for Filtered {
-    fn from(filtered: xdp::Filtered) -> Self {
-        Self {
-            port_packets: filtered.port,
-            rate_packets: filtered.rate,
         }
     }
 }
@@ -319,10 +273,8 @@ pub struct VipTraffic {
     pub state_name: VipState,
     pub drained: Option<bool>,
     pub traffic: Traffic,
-    /// `None` unless it keeps its connections.
-    pub relayed: Option<Relayed>,
-    /// `None` without a `filter`.
-    pub filtered: Option<Filtered>,
+    #[serde(flatten)]
+    pub counters: VipCounters,
     /// The TCP connections that other hosts have open to it, if those were asked for.
     pub connections: Option<u64>,
 }

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, ops::RangeInclusive};
 
 use fastrand::Rng;
-use felis::dataplane::xdp::Filtered;
+use felis::dataplane::xdp::{Counter, Group};
 use felis_lab::{
     Site,
     frame::{frame, test_run},
@@ -193,9 +193,10 @@ fn the_program_agrees_with_a_plain_model_for_random_rules_and_frames() {
     let reading = filter.meter.read().unwrap();
     for (addresses, port) in addresses.iter().zip(filtered) {
         let prefixes = addresses.map(|address| address.parse::<IpAddr>().unwrap().into());
+        let counts = reading.counts(Group::Filtered, &prefixes).unwrap();
         assert_eq!(
-            reading.filtered(&prefixes),
-            Some(Filtered { port, rate: 0 })
+            [Counter::FilteredByPort, Counter::FilteredByRate].map(|counter| counts[counter]),
+            [port, 0]
         );
     }
     let total = reading.grand_total();

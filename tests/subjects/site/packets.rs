@@ -9,7 +9,7 @@ use felis::{
     config,
     dataplane::{
         site::Keys,
-        xdp::{Filter, FilterPrefix, HostAddresses, LiveNodes, Options},
+        xdp::{Counter, Filter, FilterPrefix, Group, HostAddresses, LiveNodes, Options},
     },
     text::Base64,
 };
@@ -227,10 +227,13 @@ fn a_flood_of_strays_runs_out_of_budget_and_pushes_out_no_known_connection() {
         .meter
         .read()
         .unwrap()
-        .relayed(&[vip.into()])
+        .counts(Group::Relayed, &[vip.into()])
         .unwrap();
     assert_eq!(
-        (counted.unclaimed as f64, counted.over_budget),
+        (
+            counted[Counter::Unclaimed] as f64,
+            counted[Counter::OverBudget]
+        ),
         (searches, refusals)
     );
 }

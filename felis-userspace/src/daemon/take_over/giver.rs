@@ -236,26 +236,16 @@ impl Giver {
             holdings.insert(Holding::Link(index), link);
         }
         let Feeds { meter, relay, .. } = &self.store.feeds;
-        let maps = [
-            (Holding::Counters, meter.as_ref().map(|meter| meter.map())),
-            (
-                Holding::RelayedCounters,
-                meter.as_ref().and_then(|meter| meter.relayed_map()),
-            ),
-            (
-                Holding::Holders,
-                relay.as_ref().map(|relay| relay.holders_map()),
-            ),
-        ];
-        for (holding, map) in maps {
-            if let Some(map) = map {
-                holdings.insert(holding, map.try_clone_to_owned()?);
-            }
+        if let Some(relay) = relay {
+            holdings.insert(Holding::Holders, relay.holders_map().try_clone_to_owned()?);
         }
-        if let Some(meter) = meter {
-            for (number, page) in meter.filtered_pages()? {
-                holdings.insert(Holding::FilteredPage(number), page);
-            }
+        for (page, map) in meter
+            .as_ref()
+            .map(|meter| meter.descriptors())
+            .transpose()?
+            .unwrap_or_default()
+        {
+            holdings.insert(Holding::of_counters(page), map);
         }
         Ok(holdings)
     }

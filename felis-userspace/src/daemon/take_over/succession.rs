@@ -23,7 +23,7 @@ use crate::{
     },
     dataplane::{
         SavedInterfaces,
-        xdp::{OldCounters, SavedRelay},
+        xdp::{PageId, SavedRelay},
     },
     engine::{Definitions, Drains, Engine},
     host::{
@@ -62,7 +62,8 @@ pub struct Estate {
 pub struct FilterEstate {
     pub interfaces: SavedInterfaces,
     pub links: BTreeMap<u32, OwnedFd>,
-    pub counters: Option<OldCounters>,
+    pub counters: BTreeMap<PageId, OwnedFd>,
+    pub slots: Vec<(IpNet, u32)>,
     pub relay: Option<SavedRelay>,
     pub holders: Option<OwnedFd>,
 }
@@ -234,27 +235,22 @@ impl Succession {
 impl FilterEstate {
     fn of(state: FilterState, holdings: &mut Holdings) -> Self {
         let mut links = BTreeMap::new();
-        let mut filtered_pages = Vec::new();
+        let mut counters = BTreeMap::new();
         for (holding, descriptor) in std::mem::take(holdings) {
             match holding {
                 Holding::Link(index) => {
                     links.insert(index, descriptor);
                 }
-                Holding::FilteredPage(number) => filtered_pages.push((number, descriptor)),
+                _ if let Some(page) = holding.counter_page() => {
+                    counters.insert(page, descriptor);
+                }
                 other => {
                     holdings.insert(other, descriptor);
                 }
             }
         }
-        let counters = holdings
-            .remove(&Holding::Counters)
-            .map(|counters| OldCounters {
-                counters,
-                relayed: holdings.remove(&Holding::RelayedCounters),
-                filtered_pages,
-                slots: state.slots,
-            });
         Self {
+            slots: state.slots,
             interfaces: state.interfaces,
             links,
             counters,

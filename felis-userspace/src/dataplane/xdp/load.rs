@@ -15,13 +15,14 @@ use aya::{
     sys::{is_map_supported, is_program_supported},
 };
 use aya_log::EbpfLogger;
+use felis_ebpf::counters::Group;
 use ipnet::IpNet;
 
 use super::{
     attach::Program,
-    carry::Carrier,
-    filtered::FilteredCounters,
+    counters::{self, CounterMaps},
     gate::Gate,
+    inherit::CounterImporter,
     layout::{ClosedSlots, FilterPrefix, HostAddresses},
     meter::Meter,
     pins,
@@ -43,7 +44,7 @@ pub struct Options {
     pub debug: bool,
     /// Whether to try first the program that can take frames of several buffers.
     pub multi_buffer: bool,
-    /// Whether it takes the place of another filter, and needs a `Carrier`.
+    /// Whether it takes the place of another filter, and needs a `CounterImporter`.
     pub is_successor: bool,
     /// `None` loads a program that has no relay.
     pub relay: Option<RelayOptions>,
@@ -86,24 +87,20 @@ impl KernelObjects {
     }
 
     fn meter(&self, has_relay: bool, closed: ClosedSlots) -> Result<Meter> {
-        Ok(Meter::new(
-            self.map_data("felis_counters")?,
-            has_relay
-                .then(|| self.map_data("felis_relayed"))
-                .transpose()?,
-            FilteredCounters::new(self.map("felis_filtered")?.try_into()?),
-            closed,
-        ))
+        let mut maps = CounterMaps::default();
+        for &group in Group::ALL {
+            if has_relay || group != Group::Relayed {
+                maps.add_group(group, self.map(counters::map_name(group))?)?;
+            }
+        }
+        Ok(Meter::new(maps, closed))
     }
 
-    fn stager_maps(&self, has_relay: bool) -> Result<StagerMaps> {
+    fn stager_maps(&self) -> Result<StagerMaps> {
         Ok(StagerMaps {
             ipv4: self.map_data("felis_ipv4")?,
             ipv6: self.map_data("felis_ipv6")?,
-            counters: self.map_data("felis_counters")?,
-            relayed: has_relay
-                .then(|| self.map_data("felis_relayed"))
-                .transpose()?,
+
             shields: Shields::new(
                 self.on_demand("felis_shields")?,
                 self.on_demand("felis_sources")?,
@@ -128,7 +125,7 @@ pub struct Filter {
     pub stager: Stager,
     pub meter: Arc<Meter>,
     pub tap: Arc<Tap>,
-    pub carrier: Option<Carrier>,
+    pub importer: Option<CounterImporter>,
     pub relay: Option<Arc<Relay>>,
     /// The program's debug lines, if it has any.
     pub log: Option<EbpfLogger<&'static dyn log::Log>>,
@@ -144,20 +141,17 @@ impl Filter {
             .debug
             .then(|| EbpfLogger::init(&mut ebpf))
             .transpose()?;
-        let carry = options
-            .is_successor
-            .then(|| load_one(&mut ebpf, "felis_carry"))
-            .transpose();
-        let carry = carry.map_err(|error| explain("load the XDP program", &error))?;
-        let objects = load_program(ebpf, &options)?;
-        let carrier = match carry {
-            Some(program) => Some(Carrier {
-                program,
+        let objects = load_program(&mut ebpf, &options)?;
+        let mut importer = None;
+        if options.is_successor {
+            load_one(&mut ebpf, CounterImporter::PROGRAM)
+                .map_err(|error| explain("load the XDP program", &error))?;
+            importer = Some(CounterImporter {
+                object: ebpf,
                 barrier: objects.map("felis_barrier")?.try_into()?,
                 token: objects.map("felis_token")?.try_into()?,
-            }),
-            None => None,
-        };
+            });
+        }
 
         let shared_root = SharedRoot::map(&root).context("cannot map the filter's root")?;
         let closed: ClosedSlots = (0..sizes.slots).map(|_| false.into()).collect();
@@ -176,7 +170,7 @@ impl Filter {
             objects.on_demand("felis_samples")?,
             meter.clone(),
         ));
-        let maps = objects.stager_maps(relay.is_some())?;
+        let maps = objects.stager_maps()?;
         let mut stager = Stager::new(maps, meter.clone(), sizes, options.exempt);
 
         // Maps of zeros are not an empty table: they give every address slot 0.
@@ -191,7 +185,7 @@ impl Filter {
             stager,
             meter,
             tap,
-            carrier,
+            importer,
             relay,
             log,
         })
@@ -245,13 +239,13 @@ fn load_one(ebpf: &mut Ebpf, name: &str) -> Result<Program> {
     Ok(Program(program.fd()?.as_fd().try_clone_to_owned()?))
 }
 
-fn load_program(mut ebpf: Ebpf, options: &Options) -> Result<KernelObjects> {
+fn load_program(ebpf: &mut Ebpf, options: &Options) -> Result<KernelObjects> {
     let multi_buffer = options.multi_buffer;
     let [usual, linear] = match options.relay {
         None => ["felis_filter", "felis_linear"],
         Some(_) => ["felis_site", "felis_site_linear"],
     };
-    let mut load = |name| load_one(&mut ebpf, name);
+    let mut load = |name| load_one(ebpf, name);
     // Trying is the only way to know: vendors add features to kernels with old numbers.
     let mut program = load(if multi_buffer { usual } else { linear });
     if multi_buffer
@@ -327,8 +321,11 @@ fn a_refusal_gives_the_verifiers_reason() {
         is_successor: false,
         relay: None,
     };
-    let unlinked = create_maps(OBJECT, &options, Sizes::new(1, 0).unwrap()).unwrap();
-    let refusal = load_program(unlinked, &options).err().unwrap().to_string();
+    let mut unlinked = create_maps(OBJECT, &options, Sizes::new(1, 0).unwrap()).unwrap();
+    let refusal = load_program(&mut unlinked, &options)
+        .err()
+        .unwrap()
+        .to_string();
     assert!(refusal.contains("invalid mem access"), "{refusal}");
     assert!(!refusal.contains("verification time"), "{refusal}");
 }

@@ -2,14 +2,14 @@
 //!
 //! Loading a [`Filter`] gives one handle for each job. The [`Program`] attaches to interfaces, the
 //! [`Gate`] opens and closes prefixes, the [`Stager`] builds the next table aside, and the
-//! [`Meter`] reads the counters. In a take-over, the [`Carrier`] brings the old ones along. In a
+//! [`Meter`] reads the counters. In a take-over, the [`CounterImporter`] brings the old ones along. In a
 //! site, the [`Relay`] says which nodes the filter may ask. The [`Tap`] gives a
 //! [`Sighting`] of each packet that is sampled.
 
 mod attach;
-mod carry;
-mod filtered;
+mod counters;
 mod gate;
+mod inherit;
 mod layout;
 mod levels;
 mod load;
@@ -27,14 +27,16 @@ mod table;
 mod tap;
 
 pub use felis_ebpf::{
-    maps::{Counters, Filtered, Relayed},
+    counters::{Counter, Group},
+    maps::Counters,
     tap::{SNAP_LENGTH, Verdict},
 };
 
 pub use self::{
     attach::{Attachment, Program},
-    carry::{Carrier, OldCounters},
+    counters::{Counts, PageId},
     gate::Gate,
+    inherit::CounterImporter,
     layout::{FilterPrefix, HostAddresses},
     load::{Filter, KernelObjects, Options},
     meter::{Meter, TrafficReading},

@@ -20,8 +20,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use super::sys::{self, MapKind};
 
 pub fn create() -> anyhow::Result<MapData> {
-    let map = sys::create_map(MapKind::AlignedArray, size_of::<Root>(), 1)?;
-    Ok(MapData::from_fd(map)?)
+    sys::create_map(MapKind::AlignedArray, size_of::<Root>(), 1)
 }
 
 /// A copy of the object in which each load of `Root::PLACEHOLDER` loads the address of this root.

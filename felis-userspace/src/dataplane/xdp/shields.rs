@@ -50,7 +50,7 @@ impl OnDemand {
         let inner = if let Some(inner) = self.inner.take() {
             inner
         } else {
-            let inner = MapData::from_fd(sys::create_map(kind, value_size, entries)?)?;
+            let inner = sys::create_map(kind, value_size, entries)?;
             self.outer.set(0, &inner, 0)?;
             inner
         };

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, ArrayOfMaps, HashMap, MapData};
 use felis_ebpf::{
-    maps::{Counters, Relayed, SLOTS, Vip},
+    maps::{SLOTS, Vip},
     table::Bank,
 };
 use ipnet::IpNet;
@@ -74,9 +74,7 @@ impl Staged {
 pub(super) struct StagerMaps {
     pub ipv4: MapData,
     pub ipv6: MapData,
-    pub counters: MapData,
-    /// `None` without a site.
-    pub relayed: Option<MapData>,
+
     pub shields: Shields,
     pub labels: HashMap<MapData, u32, Vip>,
     pub barrier: ArrayOfMaps<MapData, Array<MapData, u32>>,
@@ -193,23 +191,12 @@ impl Stager {
     }
 
     fn prepare_counters(&self, changes: &[SlotChange]) -> Result<()> {
-        for SlotChange {
-            slot,
-            starts_closed,
-            ..
-        } in changes
-        {
-            let mut filtered = lock(&self.meter.filtered);
-            if starts_closed.is_some() {
-                sys::clear_per_cpu::<Counters>(&self.maps.counters, slot.number)?;
-                if let Some(relayed) = &self.maps.relayed {
-                    sys::clear_per_cpu::<Relayed>(relayed, slot.number)?;
-                }
-                filtered.clear(slot.number)?;
+        for change in changes {
+            let mut counters = lock(&self.meter.maps);
+            if change.starts_closed.is_some() {
+                counters.clear(change.slot.number)?;
             }
-            if slot.shield.is_some() {
-                filtered.provide_for(slot.number)?;
-            }
+            counters.provide_for(&change.slot)?;
         }
         Ok(())
     }
@@ -220,7 +207,7 @@ impl Stager {
         let old = std::mem::replace(&mut self.layout, staged.layout.clone());
         self.active = staged.bank_id;
         self.idle_bank_is_in_use = true;
-        self.meter.follow(self.layout.clone());
+        self.meter.set_layout(self.layout.clone());
 
         for (prefix, slot) in &old.slots {
             if !self.layout.slots.contains_key(prefix) {

@@ -3,16 +3,14 @@
 
 use std::{
     io,
-    ops::AddAssign,
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
 };
 
-use aya::{Pod, maps::MapData};
+use aya::{
+    Pod,
+    maps::{MapData, MapType},
+};
 
-const MAP_CREATE: libc::c_int = 0;
-const MAP_LOOKUP_ELEM: libc::c_int = 1;
-const MAP_UPDATE_ELEM: libc::c_int = 2;
-const PROG_TEST_RUN: libc::c_int = 10;
 const OBJ_GET_INFO_BY_FD: libc::c_int = 15;
 const MAP_LOOKUP_BATCH: libc::c_int = 24;
 const MAP_UPDATE_BATCH: libc::c_int = 26;
@@ -21,7 +19,7 @@ const LINK_UPDATE: libc::c_int = 29;
 const ATTACH_XDP: u32 = 37;
 
 /// The kernel's own number, which the C library has no name for.
-const ENOTSUPP: i32 = 524;
+pub const ENOTSUPP: i32 = 524;
 
 /// # Safety
 /// `attributes` must be the command's part of `union bpf_attr`, and any pointer in it must be good
@@ -54,31 +52,17 @@ pub enum MapKind {
 }
 
 /// Makes a map that the object does not describe.
-pub fn create_map(kind: MapKind, value_size: usize, entries: u32) -> io::Result<OwnedFd> {
-    const MAPPABLE: u32 = 1 << 10;
-    let (number, key_size, flags) = match kind {
-        MapKind::Array => (2, 4, 0),
-        MapKind::AlignedArray => (2, 4, MAPPABLE),
-        MapKind::PerCpuArray => (6, 4, 0),
-        MapKind::Ring => (27, 0, 0),
+pub fn create_map(kind: MapKind, value_size: usize, entries: u32) -> anyhow::Result<MapData> {
+    use aya_obj::generated::BPF_F_MMAPABLE;
+    let (map_type, key_size, flags) = match kind {
+        MapKind::Array => (MapType::Array, 4, 0),
+        MapKind::AlignedArray => (MapType::Array, 4, BPF_F_MMAPABLE),
+        MapKind::PerCpuArray => (MapType::PerCpuArray, 4, 0),
+        MapKind::Ring => (MapType::RingBuf, 0, 0),
     };
-    let value_size = value_size.try_into().map_err(io::Error::other)?;
-    // SAFETY: these are the first five fields for `MAP_CREATE`, and none is a pointer.
-    unsafe {
-        make(
-            MAP_CREATE,
-            &mut [number, key_size, value_size, entries, flags],
-        )
-    }
-}
-
-/// # Safety
-/// As for `bpf`, and the command must return a descriptor.
-unsafe fn make<T>(command: libc::c_int, attributes: &mut T) -> io::Result<OwnedFd> {
-    // SAFETY: the caller's promise.
-    let made = RawFd::try_from(unsafe { bpf(command, attributes) }?).map_err(io::Error::other)?;
-    // SAFETY: the kernel has just made this descriptor for us.
-    Ok(unsafe { OwnedFd::from_raw_fd(made) })
+    let value_size = value_size.try_into()?;
+    let map = aya_obj::Map::new_from_params(map_type as u32, key_size, value_size, entries, flags);
+    Ok(MapData::create(map, "felis", None)?)
 }
 
 /// What the program has put into a ring.
@@ -97,7 +81,10 @@ pub fn attach(program: BorrowedFd, interface: u32, flags: u32) -> io::Result<Own
         flags,
     ];
     // SAFETY: these are the first four fields of `link_create`, and none is a pointer.
-    unsafe { make(LINK_CREATE, &mut attributes) }
+    let link = unsafe { bpf(LINK_CREATE, &mut attributes) }?;
+    let link = RawFd::try_from(link).map_err(io::Error::other)?;
+    // SAFETY: the kernel has just made this descriptor for us.
+    Ok(unsafe { OwnedFd::from_raw_fd(link) })
 }
 
 /// Puts another program on a link in one step. The driver sees no detach.
@@ -105,33 +92,6 @@ pub fn replace_program(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> 
     let mut attributes = [link.as_raw_fd(), program.as_raw_fd(), 0, 0];
     // SAFETY: these are the fields of `link_update`, and none is a pointer.
     unsafe { bpf(LINK_UPDATE, &mut attributes) }?;
-    Ok(())
-}
-
-/// Runs a program once, with `input` for its packet.
-pub fn run<V: Pod>(program: BorrowedFd, input: &[V]) -> io::Result<()> {
-    /// `test`, as far as the `duration` that the kernel writes.
-    #[repr(C)]
-    #[derive(Default)]
-    struct Run {
-        program: RawFd,
-        verdict: u32,
-        input_length: u32,
-        output_length: u32,
-        input: u64,
-        output: u64,
-        repeat: u32,
-        duration: u32,
-    }
-
-    let mut run = Run {
-        program: program.as_raw_fd(),
-        input_length: size_of_val(input).try_into().map_err(io::Error::other)?,
-        input: input.as_ptr() as u64,
-        ..Run::default()
-    };
-    // SAFETY: the kernel reads `input_length` bytes, and is given nowhere to write a packet.
-    unsafe { bpf(PROG_TEST_RUN, &mut run) }?;
     Ok(())
 }
 
@@ -154,16 +114,6 @@ pub fn linked_interface(link: BorrowedFd) -> io::Result<u32> {
     // SAFETY: the kernel writes no more than `length` bytes to `answer`.
     unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut query) }?;
     Ok(answer[4])
-}
-
-#[repr(C)]
-#[derive(Default)]
-struct Element {
-    map: u32,
-    padding: u32,
-    key: u64,
-    value: u64,
-    flags: u64,
 }
 
 #[repr(C)]
@@ -192,15 +142,11 @@ pub fn ensure_holds<V>(map: &MapData) -> io::Result<()> {
     Ok(())
 }
 
-fn descriptor_of<V>(map: &MapData) -> io::Result<u32> {
-    ensure_holds::<V>(map)?;
-    Ok(map.fd().as_fd().as_raw_fd().cast_unsigned())
-}
-
 impl Batch {
     fn on<V>(map: &MapData, count: usize) -> io::Result<Self> {
+        ensure_holds::<V>(map)?;
         Ok(Self {
-            map: descriptor_of::<V>(map)?,
+            map: map.fd().as_fd().as_raw_fd().cast_unsigned(),
             count: count.try_into().map_err(io::Error::other)?,
             ..Self::default()
         })
@@ -221,81 +167,38 @@ pub fn write_array<V: Pod>(map: &MapData, first: u32, values: &[V]) -> io::Resul
     Ok(())
 }
 
-pub fn clear_per_cpu<V: Pod + Default>(map: &MapData, index: u32) -> io::Result<()> {
-    let zeros = vec![V::default(); cpus::<V>()?];
-    let mut element = Element {
-        map: descriptor_of::<V>(map)?,
-        key: std::ptr::from_ref(&index) as u64,
-        value: zeros.as_ptr() as u64,
-        ..Element::default()
-    };
-    // SAFETY: the kernel only reads, one key and a value for every possible CPU.
-    unsafe { bpf(MAP_UPDATE_ELEM, &mut element) }?;
-    Ok(())
-}
-
 /// How many values an element of a per-CPU array has.
-fn cpus<V>() -> io::Result<usize> {
-    // The kernel pads each to eight bytes.
-    const { assert!(size_of::<V>().is_multiple_of(8)) };
+pub fn cpus() -> io::Result<usize> {
     aya::util::nr_cpus().map_err(|(_, error)| error)
 }
 
-/// The first `count` elements of a per-CPU array, each summed over the CPUs.
-pub fn sum_per_cpu_array<V: Pod + Default + AddAssign>(
+/// Hands over the first `count` elements of a per-CPU array, each with its index.
+pub fn read_per_cpu_array<const WIDTH: usize>(
     map: &MapData,
     count: usize,
-) -> io::Result<Vec<V>> {
-    const AT_ONCE: usize = 256;
-    let cpus = cpus::<V>()?;
-    let mut sums = Vec::with_capacity(count);
-    let mut keys = [0_u32; AT_ONCE];
-    let mut values = vec![V::default(); AT_ONCE * cpus];
+    mut each: impl FnMut(usize, &[[u64; WIDTH]]),
+) -> io::Result<()> {
+    const BATCH: usize = 256;
+    let cpus = cpus()?;
+    let mut keys = [0_u32; BATCH];
+    let mut values = vec![[0; WIDTH]; BATCH * cpus];
     let mut cursor = 0_u32;
-    for start in (0..count).step_by(AT_ONCE) {
-        let wanted = AT_ONCE.min(count - start);
+    for start in (0..count).step_by(BATCH) {
+        let wanted = BATCH.min(count - start);
         let cursor = std::ptr::from_mut(&mut cursor) as u64;
         let mut batch = Batch {
             resume_from: if start == 0 { 0 } else { cursor },
             resume_to: cursor,
             keys: keys.as_mut_ptr() as u64,
             values: values.as_mut_ptr() as u64,
-            ..Batch::on::<V>(map, wanted)?
+            ..Batch::on::<[u64; WIDTH]>(map, wanted)?
         };
         // SAFETY: there is room for `wanted` keys and for that many values for every possible CPU,
-        // of the sizes that `on` has checked; the cursor is one key; and a `Pod` may hold any
-        // bytes.
-        match unsafe { bpf(MAP_LOOKUP_BATCH, &mut batch) } {
-            Ok(_) => {}
-            Err(error) if error.raw_os_error() == Some(ENOTSUPP) => {
-                read_one_by_one(map, start, &mut values[..wanted * cpus])?;
-            }
-            Err(error) => return Err(error),
+        // of the sizes that `on` has checked, and the cursor is one key.
+        unsafe { bpf(MAP_LOOKUP_BATCH, &mut batch) }?;
+        for (index, per_cpu) in (start..).zip(values.chunks(cpus).take(wanted)) {
+            each(index, per_cpu);
         }
-        for element in values.chunks(cpus).take(wanted) {
-            let mut sum = V::default();
-            for value in element {
-                sum += *value;
-            }
-            sums.push(sum);
-        }
-    }
-    Ok(sums)
-}
-
-/// Fills `values` from the index `first` on. Per-CPU arrays got batches only in Linux 5.13.
-fn read_one_by_one<V: Pod>(map: &MapData, first: usize, values: &mut [V]) -> io::Result<()> {
-    let map = descriptor_of::<V>(map)?;
-    let first = u32::try_from(first).map_err(io::Error::other)?;
-    for (index, values) in (first..).zip(values.chunks_exact_mut(cpus::<V>()?)) {
-        let mut element = Element {
-            map,
-            key: std::ptr::from_ref(&index) as u64,
-            value: values.as_mut_ptr() as u64,
-            ..Element::default()
-        };
-        // SAFETY: there is room for a value for every possible CPU, and a `Pod` may hold any bytes.
-        unsafe { bpf(MAP_LOOKUP_ELEM, &mut element) }?;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use felis::{
     config,
-    dataplane::xdp::{self, Filter, FilterPrefix, HostAddresses, LiveNodes, RelayOptions},
+    dataplane::xdp::{self, Counter, Filter, FilterPrefix, HostAddresses, LiveNodes, RelayOptions},
 };
 use felis_lab::Site;
 use ipnet::IpNet;
@@ -92,8 +92,17 @@ pub fn counted(filter: &Filter) -> Result<u64> {
     let reading = filter.meter.read()?;
     let slots = filter.meter.slots();
     let prefixes: Vec<_> = slots.into_iter().map(|(prefix, _)| prefix).collect();
-    let filtered = reading.filtered(&prefixes).unwrap_or_default();
-    let relayed = reading.relayed(&prefixes).unwrap_or_default();
     let total = reading.grand_total();
-    Ok(total.passed_packets + total.dropped_packets + filtered.port + filtered.rate + relayed.sent)
+    let count = |counter: Counter| {
+        reading
+            .counts(counter.group(), &prefixes)
+            .unwrap_or_default()[counter]
+    };
+    let others = [
+        Counter::FilteredByPort,
+        Counter::FilteredByRate,
+        Counter::RelayedOut,
+    ]
+    .map(count);
+    Ok(total.passed_packets + total.dropped_packets + others.iter().sum::<u64>())
 }

@@ -1,0 +1,84 @@
+//! Adding what a predecessor's filter has counted to this one's counters.
+
+use std::{collections::BTreeMap, os::fd::OwnedFd};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    maps::{Array, ArrayOfMaps, MapData},
+    programs::{TestRun, TestRunOptions, Xdp},
+};
+use felis_ebpf::{
+    counters::{Group, Inherited},
+    maps::SLOTS,
+};
+use ipnet::IpNet;
+
+use super::{
+    counters::{CounterMaps, PageId},
+    meter::Meter,
+};
+
+pub struct CounterImporter {
+    /// The object, with the program `PROGRAM` loaded.
+    pub(super) object: Ebpf,
+    pub(super) barrier: ArrayOfMaps<MapData, Array<MapData, u32>>,
+    pub(super) token: Array<MapData, u32>,
+}
+
+impl CounterImporter {
+    pub(super) const PROGRAM: &str = "felis_inherit";
+
+    /// Call it once the old program is on no link any more. `slots` are the predecessor's.
+    pub fn import(
+        mut self,
+        pages: BTreeMap<PageId, OwnedFd>,
+        slots: &[(IpNet, u32)],
+        meter: &Meter,
+    ) -> Result<()> {
+        // The last packets may still be in the old program.
+        self.barrier.set(0, &self.token, 0)?;
+
+        let mut maps = CounterMaps::default();
+        for (id, descriptor) in pages {
+            maps.add_page(id, MapData::from_fd(descriptor)?)?;
+        }
+        let last_slot = slots.iter().map(|(_, slot)| (*slot).min(SLOTS - 1)).max();
+        let by_slot = maps.read(|_| last_slot)?;
+
+        let layout = meter.layout();
+        let mut records = Vec::new();
+        for (prefix, old_slot) in slots {
+            let Some((slot, counts)) = layout
+                .slots
+                .get(prefix)
+                .zip(by_slot.get(*old_slot as usize))
+            else {
+                continue;
+            };
+            for &group in Group::ALL {
+                let mut values = [0; Group::MAX_WIDTH];
+                for &counter in group.counters() {
+                    values[counter.index()] = counts[counter];
+                }
+                if values != [0; Group::MAX_WIDTH] {
+                    // The fields of an `Inherited`.
+                    let words = [slot.number.into(), group as u64].into_iter().chain(values);
+                    records.extend(words.flat_map(u64::to_ne_bytes));
+                }
+            }
+        }
+
+        let program = self.object.program(Self::PROGRAM);
+        let program: &Xdp = program
+            .context("the object lacks its program")?
+            .try_into()?;
+        for batch in records.chunks(Inherited::BATCH * size_of::<Inherited>()) {
+            program.test_run(TestRunOptions {
+                data_in: Some(batch),
+                ..TestRunOptions::default()
+            })?;
+        }
+        Ok(())
+    }
+}
