@@ -19,6 +19,8 @@ pub mod engine;
 pub mod host;
 #[forbid(unsafe_code)]
 pub mod import;
+#[forbid(unsafe_code)]
+pub mod lifecycle;
 #[cfg(feature = "kubernetes")]
 #[forbid(unsafe_code)]
 pub mod operator;

@@ -51,15 +51,17 @@ impl RunningCheck {
         let evidence = match outcome {
             Outcome::Pass => Evidence::Passed,
             Outcome::Fail | Outcome::NoAddress => Evidence::Failed,
-            Outcome::Unmade if now >= self.evidence_at + Duration::from_secs(30) => {
-                Evidence::Lapsed
-            }
+            Outcome::Unmade if now >= self.expires_at() => Evidence::Lapsed,
             Outcome::Unmade => return,
         };
         if evidence != Evidence::Lapsed {
             self.evidence_at = now;
         }
         self.record.push((moment, evidence));
+    }
+
+    pub fn expires_at(&self) -> Instant {
+        self.evidence_at + Duration::from_secs(30)
     }
 
     /// Whether a shadow has waited long enough for its verdict.
@@ -69,7 +71,8 @@ impl RunningCheck {
         self.health().is_none() && now >= self.started + self.check.interval * turns + grace
     }
 
-    pub fn give_up(&mut self, moment: usize) {
+    pub fn give_up(&mut self, moment: usize, now: Instant) {
+        self.evidence_at = now;
         self.record.push((moment, Evidence::Overdue));
     }
 

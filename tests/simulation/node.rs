@@ -8,7 +8,7 @@ use std::{
 };
 
 use felis::{
-    config::{Check, Name, Route, Vips},
+    config::{Check, Name, ProbeTargets, Route, Vips},
     engine::{Actuators, CheckId, CheckRun, Claim, Job, Notice, VipStatus},
 };
 use ipnet::IpNet;
@@ -101,6 +101,8 @@ impl Actuators for Node {
             check: check.clone(),
         });
     }
+
+    fn set_targets(&mut self, _: CheckId, _: &Arc<Check>, _: Option<&ProbeTargets>) {}
 
     fn stop_check(&mut self, id: CheckId) {
         self.stopped.push(id);

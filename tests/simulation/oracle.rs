@@ -96,6 +96,24 @@ impl Oracle {
         run.hear(outcome, self.moment, now);
     }
 
+    /// One at a time, oldest first. Returns how many there were.
+    pub fn expire_verdicts(&mut self, now: Instant) -> usize {
+        self.conclude(now);
+        let with_verdict = self
+            .running
+            .iter()
+            .filter(|(_, run)| run.health().is_some());
+        let mut expired: BTreeSet<_> = with_verdict
+            .map(|(id, run)| (run.expires_at(), *id))
+            .collect();
+        expired.retain(|(at, _)| *at <= now);
+        for (_, id) in &expired {
+            self.hear(*id, Outcome::Unmade, now);
+            self.conclude(now);
+        }
+        expired.len()
+    }
+
     pub fn drain(&mut self, vip: Option<Name>, withdraw: Option<bool>) {
         for (name, model) in &mut self.vips {
             if withdraw.is_none() && vip.as_ref().is_none_or(|vip| vip == name) {
@@ -470,7 +488,7 @@ impl ModelVip {
         let new_checks = self.new_checks();
         for run in runs.iter_mut() {
             if (run.check.is_shared || new_checks.contains(&run.check)) && run.is_overdue(now) {
-                run.give_up(moment);
+                run.give_up(moment, now);
             }
         }
         for count in &mut self.counts {

@@ -119,6 +119,8 @@ impl World {
             Event::Wait { milliseconds } => {
                 self.now += Duration::from_millis(milliseconds);
                 self.engine.handle(Command::Timeout, self.now);
+                let expired = self.oracle.expire_verdicts(self.now);
+                return self.settle(1 + expired);
             }
         }
         self.settle(1)
@@ -130,6 +132,7 @@ impl World {
         let definitions = Definitions {
             latest: &self.vips,
             governing: &self.oracle.governing(),
+            targets: &[].into(),
         };
         let restored = handed_over(&SavedEngine::of(&self.engine)).restore(&definitions);
         self.engine = restored.map_err(|error| format!("{error:#}"))?;
@@ -141,6 +144,7 @@ impl World {
             }
         }
         self.node.switch_table(&self.vips);
+        self.engine.handle(Command::Timeout, self.now);
         self.engine.carry_out(&mut self.node);
 
         let mut resumed: Vec<_> = self.node.started.drain(..).map(|check| check.id).collect();

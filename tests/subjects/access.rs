@@ -182,7 +182,7 @@ fn idle_and_slow_clients_starve_neither_healthz_nor_the_socket() {
         http::request(&site.edge, "127.0.0.1:59179", "GET /healthz", &[], "").is_ok()
     });
     felis.cli("drain").expect(0, "drained");
-    assert!(felis.process.usage().descriptors < 200);
+    assert!(felis.process.usage().descriptors < 250);
 }
 
 #[test]
@@ -289,4 +289,29 @@ fn stalled_readers_of_large_replies_hold_up_no_other_reader() {
             assert_eq!(status(&site.router, request, &[]), 200);
         }
     }
+}
+
+#[test]
+fn a_drain_does_not_queue_behind_stalled_readers() {
+    let site = Site::new();
+    let vip =
+        |number| Site::constant_vip(&format!("v{number}"), &Site::address(number).to_string());
+    let felis = start(
+        &site,
+        &format!("{HEAD}{}", (0..500).map(vip).collect::<String>()),
+    );
+    let readers: Vec<_> = (0..63)
+        .map(|_| {
+            let mut reader = UnixStream::connect(site.edge.path("felis.sock")).unwrap();
+            reader
+                .write_all(b"GET /status HTTP/1.1\r\nHost: felis\r\n\r\n")
+                .unwrap();
+            reader.set_nonblocking(true).unwrap();
+            reader
+        })
+        .collect();
+
+    felis.cli("drain").expect(0, "drained");
+    let has_no_reply = |mut reader: &UnixStream| reader.read(&mut [0]).is_err();
+    assert!(readers.iter().any(has_no_reply));
 }

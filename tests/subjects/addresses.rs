@@ -97,8 +97,16 @@ fn a_reload_that_cannot_add_an_address_has_failed_and_keeps_trying() {
     assert_eq!(reply.status, 500);
     assert_eq!(reply.json()["outcome"], "failed");
     assert_has(&reply.json()["error"], "there is no interface br0");
+    assert_has(
+        &felis.status()["warnings"],
+        "the managed addresses are out of date",
+    );
     site.edge.run("ip link add br0 type bridge");
     felis.wait_for_state("web", "announced");
+    wait_eq(
+        || felis.status()["warnings"].to_string().contains("managed"),
+        false,
+    );
 }
 
 #[test]

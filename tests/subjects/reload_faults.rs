@@ -175,7 +175,7 @@ fn a_failed_switch_of_tables_is_tried_again() {
 
     felis
         .process
-        .wait_for_log("the filter's table is up to date again");
+        .wait_for_log("no longer true: the filter's table is out of date");
     felis.wait_until_ready();
     felis.wait_for_state("second", "announced");
     Flow::burst(&site.router, "198.51.100.3", 2, 22);

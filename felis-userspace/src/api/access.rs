@@ -41,13 +41,7 @@ pub fn authorize(
             .get(name)
             .map(|value| value.to_str().unwrap_or("?"))
     };
-    let bearer = text(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
-    let offered = bearer
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-        .map(|(_, token)| token.trim());
-    if let Some(token) = &api.token
-        && offered.is_some_and(|offered| is_same(token.expose(), offered))
-    {
+    if has_token(request, api) {
         return Ok(());
     }
 
@@ -88,6 +82,37 @@ pub fn authorize(
             "use the Unix socket, or set api.token and send it as a bearer token",
         ))
     }
+}
+
+/// Which queue a large reply waits in.
+#[derive(Clone, Copy)]
+pub enum Urgency {
+    Normal,
+    /// A read that is part of a change, as in `felis drain`. It must not wait behind other readers.
+    Urgent,
+}
+
+/// Only a client that may make any change can ask for `Priority: u=0` (RFC 9218).
+pub fn urgency(request: &Parts, caller: Caller, api: &Api) -> Urgency {
+    let is_asked_for = request
+        .headers
+        .get("priority")
+        .is_some_and(|value| value == "u=0");
+    if is_asked_for && (matches!(caller, Caller::Socket) || has_token(request, api)) {
+        Urgency::Urgent
+    } else {
+        Urgency::Normal
+    }
+}
+
+fn has_token(request: &Parts, api: &Api) -> bool {
+    let authorization = request.headers.get(header::AUTHORIZATION);
+    let offered = authorization.and_then(|value| value.to_str().ok()?.split_once(' '));
+    offered
+        .zip(api.token.as_ref())
+        .is_some_and(|((scheme, offered), token)| {
+            scheme.eq_ignore_ascii_case("bearer") && is_same(token.expose(), offered.trim())
+        })
 }
 
 /// A page that has pointed its own DNS name at us (DNS rebinding) still sends that name.

@@ -55,7 +55,7 @@ impl BulkyReplies {
     pub async fn reply(&self, make: impl FnOnce() -> Vec<u8> + Send + 'static) -> Option<Response> {
         let place = self.take_place().await?;
         let turn = self.making.clone().acquire_owned().await.ok()?;
-        let making = tokio::task::spawn_blocking(move || {
+        let making = host::threads::blocking(move || {
             let bytes = make();
             if bytes.len() > 1 << 20 {
                 host::memory::release_unused();

@@ -19,11 +19,11 @@ use tokio::{
 use tower_service::Service;
 
 use super::access::Caller;
-use crate::{clock, config::Timeouts, status::TakeOverStage};
+use crate::{clock, config::Timeouts, lifecycle::Phase};
 
 /// What a connection is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
+pub enum ConnectionState {
     Idle,
     Head,
     Body,
@@ -36,50 +36,50 @@ pub enum Phase {
 
 #[derive(Clone, Copy)]
 pub struct Progress {
-    pub phase: Phase,
-    /// When the phase's timeout began to run.
+    pub state: ConnectionState,
+    /// When the state's timeout began to run.
     pub since: Instant,
 }
 
 #[derive(Clone)]
-pub struct PhaseTracker(watch::Sender<Progress>);
+pub struct StateTracker(watch::Sender<Progress>);
 
-impl Default for PhaseTracker {
+impl Default for StateTracker {
     fn default() -> Self {
         Self(watch::Sender::new(Progress {
-            phase: Phase::Head,
+            state: ConnectionState::Head,
             since: Instant::now(),
         }))
     }
 }
 
-impl PhaseTracker {
+impl StateTracker {
     pub fn get(&self) -> Progress {
         *self.0.borrow()
     }
 
-    fn enter(&self, phase: Phase) {
+    fn enter(&self, state: ConnectionState) {
         self.0.send_modify(|progress| {
             // One timeout covers a whole request, and another a whole reply.
             let carries_on = matches!(
-                (progress.phase, phase),
-                (Phase::Head, Phase::Body) | (Phase::Replying, _)
+                (progress.state, state),
+                (ConnectionState::Head, ConnectionState::Body) | (ConnectionState::Replying, _)
             );
             if !carries_on {
                 progress.since = Instant::now();
             }
-            progress.phase = phase;
+            progress.state = state;
         });
     }
 
-    fn advance(&self, from: Phase, to: Phase) {
-        if self.get().phase == from {
+    fn advance(&self, from: ConnectionState, to: ConnectionState) {
+        if self.get().state == from {
             self.enter(to);
         }
     }
 
     /// The same body, which enters `next` when it is dropped.
-    fn after<B>(&self, body: B, next: Phase) -> Body
+    fn after<B>(&self, body: B, next: ConnectionState) -> Body
     where
         B: BodyExt<Data = bytes::Bytes, Error: Into<axum::BoxError>> + Send + 'static,
     {
@@ -94,27 +94,33 @@ impl PhaseTracker {
     }
 
     /// Returns when the daemon has been replaced, and owes this client no reply.
-    async fn at_rest_after_take_over(&self, take_over_stage: &mut watch::Receiver<TakeOverStage>) {
-        take_over_stage
-            .wait_for(|stage| *stage == TakeOverStage::Replaced)
+    async fn at_rest_after_take_over(&self, daemon_phase: &mut watch::Receiver<Phase>) {
+        daemon_phase
+            .wait_for(|phase| *phase == Phase::Replaced)
             .await
             .ok();
-        let is_at_rest =
-            |progress: &Progress| matches!(progress.phase, Phase::Idle | Phase::Streaming);
+        let is_at_rest = |progress: &Progress| {
+            matches!(
+                progress.state,
+                ConnectionState::Idle | ConnectionState::Streaming
+            )
+        };
         self.0.subscribe().wait_for(is_at_rest).await.ok();
     }
 
-    /// Returns when a phase has lasted longer than its timeout.
+    /// Returns when a state has lasted longer than its timeout.
     async fn overdue(&self, timeouts: Timeouts) {
         let mut changes = self.0.subscribe();
         loop {
-            let Progress { phase, since } = *changes.borrow_and_update();
-            let limit = match phase {
-                Phase::Idle => timeouts.idle,
-                Phase::Head => timeouts.read_header.into_iter().chain(timeouts.read).min(),
-                Phase::Body => timeouts.read,
-                Phase::Replying | Phase::Flushing => timeouts.write,
-                Phase::Streaming => None,
+            let Progress { state, since } = *changes.borrow_and_update();
+            let limit = match state {
+                ConnectionState::Idle => timeouts.idle,
+                ConnectionState::Head => {
+                    timeouts.read_header.into_iter().chain(timeouts.read).min()
+                }
+                ConnectionState::Body => timeouts.read,
+                ConnectionState::Replying | ConnectionState::Flushing => timeouts.write,
+                ConnectionState::Streaming => None,
             };
             tokio::select! {
                 biased;
@@ -126,8 +132,8 @@ impl PhaseTracker {
 }
 
 struct EnterOnDrop {
-    tracker: PhaseTracker,
-    next: Phase,
+    tracker: StateTracker,
+    next: ConnectionState,
 }
 
 impl Drop for EnterOnDrop {
@@ -138,11 +144,11 @@ impl Drop for EnterOnDrop {
 
 pub async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin,
-    tracker: PhaseTracker,
+    tracker: StateTracker,
     caller: Caller,
     router: Router,
     timeouts: Timeouts,
-    mut take_over_stage: watch::Receiver<TakeOverStage>,
+    mut daemon_phase: watch::Receiver<Phase>,
 ) {
     let stream = Watched {
         stream,
@@ -155,7 +161,7 @@ pub async fn serve(
     tokio::select! {
         _ = connection => {}
         () = tracker.overdue(timeouts) => {}
-        () = tracker.at_rest_after_take_over(&mut take_over_stage) => {}
+        () = tracker.at_rest_after_take_over(&mut daemon_phase) => {}
     }
 }
 
@@ -163,24 +169,24 @@ async fn respond(
     mut request: http::Request<Incoming>,
     caller: Caller,
     mut router: Router,
-    tracker: PhaseTracker,
+    tracker: StateTracker,
 ) -> Result<http::Response<Body>, Infallible> {
-    tracker.enter(Phase::Body);
+    tracker.enter(ConnectionState::Body);
     request.extensions_mut().insert(caller);
-    let request = request.map(|body| tracker.after(body, Phase::Replying));
+    let request = request.map(|body| tracker.after(body, ConnectionState::Replying));
     let response = router.call(request).await?;
 
     let content_type = response.headers().get(http::header::CONTENT_TYPE);
     if content_type.is_some_and(|kind| kind == "text/event-stream") {
-        tracker.enter(Phase::Streaming);
+        tracker.enter(ConnectionState::Streaming);
     }
-    Ok(response.map(|body| tracker.after(body, Phase::Flushing)))
+    Ok(response.map(|body| tracker.after(body, ConnectionState::Flushing)))
 }
 
 /// A stream that notes the first byte of a request, and the last of a reply.
 struct Watched<S> {
     stream: S,
-    tracker: PhaseTracker,
+    tracker: StateTracker,
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
@@ -190,7 +196,8 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let result = ready!(Pin::new(&mut self.stream).poll_read(context, buffer));
-        self.tracker.advance(Phase::Idle, Phase::Head);
+        self.tracker
+            .advance(ConnectionState::Idle, ConnectionState::Head);
         Poll::Ready(result)
     }
 }
@@ -219,7 +226,8 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let result = ready!(Pin::new(&mut self.stream).poll_flush(context));
-        self.tracker.advance(Phase::Flushing, Phase::Idle);
+        self.tracker
+            .advance(ConnectionState::Flushing, ConnectionState::Idle);
         Poll::Ready(result)
     }
 

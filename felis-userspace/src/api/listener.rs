@@ -12,16 +12,27 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use socket2::{Domain, SockAddr, Socket, Type};
+use tokio::net::{TcpListener, UnixListener};
 
 use crate::host::{self, socket::PortUse};
 
-/// A bound socket. Binding may take privileges, so it is done before they are given up.
+/// A listening socket. Binding may take privileges, so it is done before they are given up.
 pub enum Listener {
-    Tcp(std::net::TcpListener),
-    Unix(std::os::unix::net::UnixListener),
+    Tcp(TcpListener),
+    Unix(UnixListener),
 }
 
 impl Listener {
+    /// Registers the result of `bind_tcp` with the current runtime.
+    pub fn tcp(socket: OwnedFd) -> io::Result<Self> {
+        TcpListener::from_std(socket.into()).map(Self::Tcp)
+    }
+
+    /// Registers the result of `bind_unix` with the current runtime.
+    pub fn unix(socket: OwnedFd) -> io::Result<Self> {
+        UnixListener::from_std(socket.into()).map(Self::Unix)
+    }
+
     /// `setting` is the key or the flag that gave the address.
     pub fn bind_tcp(address: SocketAddr, port: PortUse, setting: &str) -> Result<OwnedFd> {
         let bind = |address: SocketAddr| {

@@ -1,7 +1,6 @@
 //! Accepting connections, so that slow or idle clients can never keep another out.
 
 use std::{
-    io,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -10,21 +9,21 @@ use axum::Router;
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, UnixListener},
     sync::{mpsc, watch},
     task::JoinHandle,
 };
 
 use super::{
     access::Caller,
-    connection::{self, Phase, PhaseTracker},
+    connection::{self, ConnectionState, StateTracker},
     listener::Listener,
     order::Order,
     routes::{self, Scope},
 };
 use crate::{
     config::{Api, Timeouts},
-    status::{StatusStore, TakeOverStage},
+    lifecycle::Phase,
+    status::StatusStore,
 };
 
 /// For each listener. When all are taken, the one that has waited longest makes room for a
@@ -38,41 +37,31 @@ pub async fn serve(
     store: Arc<StatusStore>,
     api: Api,
     orders: mpsc::Sender<Order>,
-) -> io::Result<()> {
-    let mut take_over_stage = store.take_over_stage.subscribe();
+) {
+    let mut daemon_phase = store.feeds.lifecycle.subscribe();
     let mut clients = Clients {
         timeouts: api.timeouts,
-        take_over_stage: take_over_stage.clone(),
+        daemon_phase: daemon_phase.clone(),
         router: routes::router(scope, store, api, orders),
         open: Vec::new(),
     };
 
-    let acceptor = match listener {
-        Listener::Tcp(listener) => Acceptor::Tcp(TcpListener::from_std(listener)?),
-        Listener::Unix(listener) => Acceptor::Unix(UnixListener::from_std(listener)?),
-    };
-    while *take_over_stage.borrow_and_update() != TakeOverStage::Replaced {
-        let is_serving = *take_over_stage.borrow() == TakeOverStage::Serving;
+    while *daemon_phase.borrow_and_update() != Phase::Replaced {
+        let is_serving = *daemon_phase.borrow() != Phase::HandingOver;
         tokio::select! {
             biased;
-            _ = take_over_stage.changed() => {}
-            () = acceptor.admit_one(&mut clients), if is_serving => {}
+            _ = daemon_phase.changed() => {}
+            () = listener.admit_one(&mut clients), if is_serving => {}
         }
     }
 
-    drop(acceptor);
+    drop(listener);
     for connection in clients.open {
         connection.task.await.ok();
     }
-    Ok(())
 }
 
-enum Acceptor {
-    Tcp(TcpListener),
-    Unix(UnixListener),
-}
-
-impl Acceptor {
+impl Listener {
     async fn admit_one(&self, clients: &mut Clients) {
         match self {
             Self::Tcp(listener) => match listener.accept().await {
@@ -98,13 +87,13 @@ impl Acceptor {
 
 struct Clients {
     router: Router,
-    take_over_stage: watch::Receiver<TakeOverStage>,
+    daemon_phase: watch::Receiver<Phase>,
     timeouts: Timeouts,
     open: Vec<OpenConnection>,
 }
 
 struct OpenConnection {
-    tracker: PhaseTracker,
+    tracker: StateTracker,
     task: JoinHandle<()>,
 }
 
@@ -112,9 +101,9 @@ impl OpenConnection {
     /// One that is being answered gets a second's grace.
     fn waiting_since(&self) -> Instant {
         let progress = self.tracker.get();
-        match progress.phase {
-            Phase::Idle | Phase::Head | Phase::Body => progress.since,
-            Phase::Streaming | Phase::Replying | Phase::Flushing => {
+        match progress.state {
+            ConnectionState::Idle | ConnectionState::Head | ConnectionState::Body => progress.since,
+            ConnectionState::Streaming | ConnectionState::Replying | ConnectionState::Flushing => {
                 progress.since + Duration::from_secs(1)
             }
         }
@@ -132,14 +121,14 @@ impl Clients {
             self.evict_one();
         }
 
-        let tracker = PhaseTracker::default();
+        let tracker = StateTracker::default();
         let task = tokio::spawn(connection::serve(
             stream,
             tracker.clone(),
             caller,
             self.router.clone(),
             self.timeouts,
-            self.take_over_stage.clone(),
+            self.daemon_phase.clone(),
         ));
         self.open.push(OpenConnection { tracker, task });
         // A flood of newcomers must leave time to read the requests of those before them.

@@ -71,6 +71,7 @@ fn socket_in(file: &Path, format: Option<config::Format>) -> Result<PathBuf> {
 pub struct Client {
     address: Address,
     runtime: Runtime,
+    is_urgent: bool,
 }
 
 impl Client {
@@ -78,6 +79,15 @@ impl Client {
         Ok(Self {
             address: Address::of(arguments)?,
             runtime: threads::runtime()?,
+            is_urgent: false,
+        })
+    }
+
+    /// For a command that changes something, whose reads must not wait behind other readers'.
+    pub fn urgent(arguments: &arguments::Daemon) -> Result<Self> {
+        Ok(Self {
+            is_urgent: true,
+            ..Self::new(arguments)?
         })
     }
 
@@ -217,10 +227,13 @@ impl Client {
         accept: &str,
         body: Vec<u8>,
     ) -> Result<Response<Incoming>> {
-        let request = Request::builder()
+        let mut request = Request::builder()
             .method(method)
             .uri(path)
             .header(header::ACCEPT, accept);
+        if self.is_urgent {
+            request = request.header("priority", "u=0");
+        }
         let body = Full::new(Bytes::from(body));
         match &self.address {
             Address::Socket(path) => {

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::arguments;
 use crate::{
-    config::{Config, Kubernetes, Namespaces, ServiceSpec},
+    config::{Check, Config, Expression, Kubernetes, Namespaces, ServiceSpec},
     engine::ClusterState,
     host::{self, Netlink, threads},
     operator,
@@ -36,17 +36,41 @@ pub fn with_services(file: Config, builder: &mut ProbeBuilder) -> Result<Config>
     let Some(section) = &file.kubernetes else {
         return Ok(file);
     };
-    let specs = threads::runtime()?.block_on(list_services(section))?;
+    let (specs, cluster) = threads::runtime()?.block_on(list_services(section))?;
     let file = Generation::of_file(Arc::new(file), None);
     let merged = WantedServices::new(specs)
         .merge_with(&file, None, usize::MAX, &mut |check| builder.verify(check));
     for refusal in &merged.refusals {
         writeln!(std::io::stderr(), "warning: {refusal}")?;
     }
-    Ok(Arc::unwrap_or_clone(merged.generation.config))
+    let mut config = Arc::unwrap_or_clone(merged.generation.config);
+    for (name, backing) in &cluster.backings {
+        let Some(vip) = config.vips.get_mut(name).filter(|vip| vip.is_service) else {
+            continue;
+        };
+        let targets = backing.targets.as_deref().unwrap_or_default();
+        let aim = |check: &Arc<Check>| {
+            if check.follows_endpoints {
+                check.at(targets).map(Arc::new)
+            } else {
+                Ok(check.clone())
+            }
+        };
+        let vip = Arc::make_mut(vip);
+        match vip.checks.iter().map(aim).collect() {
+            Ok(checks) => vip.checks = checks,
+            Err(reason) => {
+                writeln!(std::io::stderr(), "warning: {name} is not probed: {reason}")?;
+                vip.checks.clear();
+                vip.checks_policy = Expression::NEVER;
+                vip.policy.withdraw_unless = None;
+            }
+        }
+    }
+    Ok(config)
 }
 
-async fn list_services(section: &Kubernetes) -> Result<Vec<Arc<ServiceSpec>>> {
+async fn list_services(section: &Kubernetes) -> Result<(Vec<Arc<ServiceSpec>>, ClusterState)> {
     const PATIENCE: Duration = Duration::from_secs(30);
     if section.node_name.is_none() {
         bail!("checking Services needs `kubernetes.node_name`");
@@ -73,7 +97,7 @@ async fn list_services(section: &Kubernetes) -> Result<Vec<Arc<ServiceSpec>>> {
         let specs = next.ok().and_then(|decisions| decisions.services);
         if let Some(specs) = specs.filter(|specs| !specs.iter().any(|spec| spec.awaits_a_secret()))
         {
-            return Ok(specs);
+            return Ok((specs, follower.told().clone()));
         }
     }
     bail!("the API server has not given the Services and their Secrets in {PATIENCE:?}")

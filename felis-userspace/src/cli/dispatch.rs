@@ -84,13 +84,13 @@ fn dispatch(command: Command) -> Result<Answer> {
         Command::Validate { file } => config_file::validate(&file, out)?,
         Command::Check(options) => return check::run(&options, out),
         Command::Reload(options) => {
-            return match restart_job::requested(&Client::new(&options.daemon)?) {
+            return match restart_job::requested(&Client::urgent(&options.daemon)?) {
                 Some(job) => job.run(),
                 None => reload::run(&options, out),
             };
         }
         Command::Restart { daemon, dry_run } => {
-            return restart::run(&Client::new(&daemon)?, dry_run, out);
+            return restart::run(&Client::urgent(&daemon)?, dry_run, out);
         }
         Command::Status {
             daemon,

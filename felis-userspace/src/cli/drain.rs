@@ -37,7 +37,7 @@ fn subject(vips: &[String]) -> String {
 }
 
 pub fn drain(options: &arguments::Drain, out: &mut impl Write) -> Result<()> {
-    let client = Client::new(&options.daemon)?;
+    let client = Client::urgent(&options.daemon)?;
     // A mistyped name should not leave the others half done.
     let known: TrafficSample = client.get("/api/v1/traffic")?;
     if let Some(unknown) = options
@@ -90,7 +90,7 @@ pub fn drain(options: &arguments::Drain, out: &mut impl Write) -> Result<()> {
 }
 
 pub fn undrain(options: &arguments::Undrain, out: &mut impl Write) -> Result<()> {
-    let client = Client::new(&options.daemon)?;
+    let client = Client::urgent(&options.daemon)?;
     let vips = &options.vips;
     let mut left = Drains::default();
     for path in paths(vips) {

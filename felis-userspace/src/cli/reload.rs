@@ -23,7 +23,7 @@ use crate::{
 };
 
 pub fn run(options: &arguments::Reload, out: &mut impl Write) -> Result<Answer> {
-    let client = Client::new(&options.daemon)?;
+    let client = Client::urgent(&options.daemon)?;
     let before = options
         .wait
         .then(|| client.get::<Status>("/status"))

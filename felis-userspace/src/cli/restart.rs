@@ -16,13 +16,13 @@ use super::{
 };
 use crate::{
     config::{Config, Loaded},
-    daemon::{Door, Predecessor},
+    daemon::{HandoverSocket, Predecessor},
     host::Channel,
     probe::ProbeBuilder,
     reconcile::Plan,
     routing::Fate,
     source::FileSource,
-    status::view::{EventList, Status},
+    status::view::{EventKind, EventList, Status},
     text::some_of,
 };
 
@@ -35,7 +35,7 @@ pub fn run(client: &Client, dry_run: bool, out: &mut impl Write) -> Result<Answe
         ));
     };
     let before: Status = client.get(BRIEF_STATUS)?;
-    let doors = Vec::from_iter(Door::of_socket(socket));
+    let doors = Vec::from_iter(HandoverSocket::of_socket(socket));
     let predecessor = Predecessor::find(&doors)?.context(Predecessor::CANNOT_HAND_OVER)?;
     if dry_run {
         forecast(&predecessor, out)?;
@@ -65,7 +65,7 @@ pub fn run(client: &Client, dry_run: bool, out: &mut impl Write) -> Result<Answe
     report(client, &before, last_event, out)
 }
 
-fn have_successor_started(unit: &str, door: &Door, user: u32) -> Result<Option<Failure>> {
+fn have_successor_started(unit: &str, door: &HandoverSocket, user: u32) -> Result<Option<Failure>> {
     let listener = Channel::listen(&restart_job::meeting_point(door))
         .context("another restart is under way")?;
 
@@ -114,7 +114,10 @@ fn report(
     let events = client
         .get::<EventList>(&format!("/api/v1/events?after={last_event}"))?
         .events;
-    for event in events.iter().filter(|event| event.kind == "take-over") {
+    for event in events
+        .iter()
+        .filter(|event| event.kind == EventKind::TakeOver)
+    {
         let subject = event
             .subject
             .as_ref()
@@ -146,6 +149,14 @@ fn forecast(predecessor: &Predecessor, out: &mut impl Write) -> Result<()> {
         writeln!(io::stderr(), "warning: {}", warning.illustrated())?;
     }
     let old = recording.replay(Some(&new))?;
+    let interfaces = predecessor
+        .offer
+        .interfaces
+        .as_ref()
+        .filter(|_| new.xdp.enabled);
+    if let Some(interfaces) = interfaces {
+        interfaces.ensure_mode_is_possible(&new.xdp)?;
+    }
 
     writeln!(
         out,
@@ -159,10 +170,7 @@ fn forecast(predecessor: &Predecessor, out: &mut impl Write) -> Result<()> {
     for fate in Fate::of_each(&old, &new, &predecessor.offer.sessions) {
         lines.push(format!("neighbor {}: {fate}", fate.name()));
     }
-    let interfaces = predecessor.offer.interfaces.as_ref();
-    if new.xdp.enabled
-        && interfaces.is_some_and(|interfaces| interfaces.must_change_mode(new.xdp.mode))
-    {
+    if interfaces.is_some_and(|interfaces| interfaces.must_change_mode(new.xdp.mode)) {
         lines.push("the filter is ATTACHED AFRESH in another mode, which may reset a link".into());
     }
     lines.extend(differences(&old, &new));

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{answer::Answer, client::Client};
 use crate::{
-    daemon::Door,
+    daemon::HandoverSocket,
     host::{Channel, descriptors},
 };
 
@@ -34,7 +34,7 @@ pub struct Failure {
     pub message: String,
 }
 
-pub fn meeting_point(door: &Door) -> String {
+pub fn meeting_point(door: &HandoverSocket) -> String {
     format!("{}/restart", door.name)
 }
 
@@ -46,7 +46,10 @@ pub struct Job {
 /// `None` unless systemd runs this command, and root or the service's user waits for a restart.
 pub fn requested(client: &Client) -> Option<Job> {
     let main_process = std::env::var("MAINPID").ok()?.parse().ok()?;
-    let asker = Channel::connect(&meeting_point(&Door::of_socket(client.socket()?)?)).ok()??;
+    let asker = Channel::connect(&meeting_point(&HandoverSocket::of_socket(
+        client.socket()?,
+    )?))
+    .ok()??;
     let user = asker.peer().ok()?.uid();
     (user == 0 || user == geteuid().as_raw()).then_some(Job {
         asker,

@@ -78,28 +78,47 @@ impl Config {
 
     /// The sections that differ in `new` and that a running daemon cannot change.
     pub fn fixed_differences(&self, new: &Self) -> Vec<&'static str> {
+        let Self {
+            router,
+            api,
+            paths,
+            xdp,
+            bgp,
+            site,
+            kubernetes,
+            logging:
+                Logging {
+                    format,
+                    level: _,
+                    otel_level: _,
+                },
+            // A reload applies these.
+            otel: _,
+            vips: _,
+            patterns: _,
+        } = self;
         let timers = |bgp: &Bgp| Bgp {
             neighbors: Vec::new(),
             ..bgp.clone()
         };
         // A neighbor inherits from the router, so a change there would be reported twice.
-        let same_router = self.router == new.router;
+        let same_router = *router == new.router;
         let sections = [
             ("router", same_router),
-            ("api", self.api == new.api),
-            ("logging.format", self.logging.format == new.logging.format),
-            ("paths", self.paths == new.paths),
-            ("xdp", self.xdp == new.xdp),
-            ("site", self.site == new.site),
+            ("api", *api == new.api),
+            ("logging.format", *format == new.logging.format),
+            ("paths", *paths == new.paths),
+            ("xdp", *xdp == new.xdp),
+            ("site", *site == new.site),
             (
                 "kubernetes",
-                self.kubernetes.as_ref().map(Kubernetes::fixed_part)
+                kubernetes.as_ref().map(Kubernetes::fixed_part)
                     == new.kubernetes.as_ref().map(Kubernetes::fixed_part),
             ),
-            ("bgp", timers(&self.bgp) == timers(&new.bgp)),
+            ("bgp", timers(bgp) == timers(&new.bgp)),
             (
                 "bgp.neighbors",
-                !same_router || self.bgp.neighbors == new.bgp.neighbors,
+                !same_router || bgp.neighbors == new.bgp.neighbors,
             ),
         ];
 

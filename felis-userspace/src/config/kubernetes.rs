@@ -98,7 +98,15 @@ impl Kubernetes {
 
     /// The part that a reload cannot change.
     pub(super) fn fixed_part(&self) -> impl PartialEq {
-        (&self.access, &self.node_name, self.wait_for_proxy)
+        let Self {
+            access,
+            node_name,
+            wait_for_proxy,
+            pools: _,
+            policy: _,
+            neighbors: _,
+        } = self;
+        (access, node_name, wait_for_proxy)
     }
 }
 

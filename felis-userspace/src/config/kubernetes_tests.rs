@@ -98,32 +98,27 @@ fn a_service_can_name_nothing_beyond_itself() {
 fn a_check_goes_to_each_endpoint_whatever_its_url_says() {
     let file = with_kubernetes("", "[]");
     let text = "check: { type: http, http: { url: 'http://example.com:8080/' } }";
-    let mut spec = service("shop/a", "198.51.100.1", Some(text));
-    spec.targets.usual.push("fd00::2".parse().unwrap());
-    let vip = service_vip(&file, &spec).unwrap();
-    let servers = vip.checks[0]
-        .each_address
-        .iter()
-        .map(|target| match &target.spec {
-            CheckSpec::Http(http) => http.server.to_string(),
-            other => panic!("{other:?}"),
-        });
+    let vip = service_vip(&file, &service("shop/a", "198.51.100.1", Some(text))).unwrap();
+    let mut targets = ["10.244.0.2", "fd00::2"].map(|address| ProbeTarget {
+        address: address.parse().unwrap(),
+        allowed_ports: None,
+    });
+    let check = vip.checks[0].at(&targets).unwrap();
+    let servers = check.each_address.iter().map(|target| match &target.spec {
+        CheckSpec::Http(http) => http.server.to_string(),
+        other => panic!("{other:?}"),
+    });
     assert_eq!(
         servers.collect::<Vec<_>>(),
         ["10.244.0.2:8080", "[fd00::2]:8080"]
     );
 
-    spec.targets.on_host = spec.targets.usual.clone();
-    spec.targets.endpoint_ports = vec![8081];
+    targets[1].allowed_ports = Some(vec![8081]);
     assert!(
-        service_vip(&file, &spec)
+        vip.checks[0]
+            .at(&targets)
             .unwrap_err()
-            .contains("host's network")
-    );
-    spec.targets.usual.clear();
-    assert_eq!(
-        service_vip(&file, &spec).unwrap().verdict(&|_, _| None),
-        Some(false)
+            .contains("also the node's")
     );
 }
 

@@ -83,7 +83,7 @@ pub use self::{
     route::{Attributes, Community, Route},
     router::{Asn, Router},
     secret_key::{SecretKey, SecretValues},
-    service_spec::{Annotation, CheckTargets, ServiceSpec},
+    service_spec::{Annotation, ClusterIps, ProbeTarget, ProbeTargets, ServiceSpec},
     service_vip::{ServiceVips, VIP_ANNOTATION},
     shield::{Limit, Service, Shield},
     site::Site,

@@ -6,11 +6,9 @@ use std::{
     sync::Arc,
 };
 
-use serde::{Deserialize, Serialize};
-
 use super::value::{Name, Scalar, same_word};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Community {
     /// RFC 1997.
     Standard(u32),
@@ -77,7 +75,7 @@ impl Scalar for Community {
 }
 
 /// How a prefix is announced, and to whom.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     pub attributes: Arc<Attributes>,
     /// `None` is every neighbor.
@@ -92,7 +90,7 @@ impl Route {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Attributes {
     /// Copies of our ASN beyond the one that eBGP always carries.
     pub prepend: u8,

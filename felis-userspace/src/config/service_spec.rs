@@ -1,9 +1,8 @@
-//! All that the VIP of a Kubernetes Service is made from. A take-over hands it on.
+//! All that the VIP of a Kubernetes Service is made from.
 
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
 use super::{
     document::placeholder::{self, Placeholder},
@@ -12,7 +11,7 @@ use super::{
     value::Name,
 };
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq)]
 pub struct ServiceSpec {
     /// `NAMESPACE/NAME`.
     pub name: Name,
@@ -20,28 +19,36 @@ pub struct ServiceSpec {
     /// At most one of each family.
     pub addresses: Vec<IpAddr>,
     pub annotation: Option<Arc<Annotation>>,
-    /// Empty without an annotation, so that such a Service's pods come and go with no new spec.
-    pub targets: CheckTargets,
+    /// Empty without an annotation.
+    pub cluster_ips: ClusterIps,
 }
 
 /// `felis/vip`, with the Secrets that it names.
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(PartialEq)]
 pub struct Annotation {
     pub text: Arc<str>,
     pub secrets: SecretValues,
 }
 
-/// Where a Service's checks may go.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct CheckTargets {
-    /// Where a check with no `host` goes: the endpoints on this node, or else the cluster IPs.
-    pub usual: Vec<IpAddr>,
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ClusterIps {
+    pub addresses: Vec<IpAddr>,
     /// Only the Service's ports may be probed there: any other may reach the node itself.
-    pub cluster_ips: Vec<IpAddr>,
-    pub service_ports: Vec<u16>,
-    /// The endpoints on the host's network. Likewise, only their own ports may be probed.
-    pub on_host: Vec<IpAddr>,
-    pub endpoint_ports: Vec<u16>,
+    pub ports: Vec<u16>,
+    /// Whether a check with no `host` goes to them, rather than to the endpoints on this node.
+    pub are_default_target: bool,
+}
+
+/// Where a Service's checks with no `host` go just now. They change with its pods, so they are no
+/// part of its definition.
+pub type ProbeTargets = Arc<[ProbeTarget]>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProbeTarget {
+    pub address: IpAddr,
+    /// `None` is any. Elsewhere than at a pod with an address of its own, another port may be the
+    /// node's.
+    pub allowed_ports: Option<Vec<u16>>,
 }
 
 impl Annotation {

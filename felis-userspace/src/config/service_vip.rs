@@ -126,7 +126,7 @@ impl<'a> ServiceVips<'a> {
             name: &vip.name,
             prefixes: &vip.prefixes,
             guard: None,
-            confined_to: Some(&spec.targets),
+            confined_to: Some(&spec.cluster_ips),
         };
         let checks = if items.is_empty() {
             Some(VipChecks::default())
@@ -154,10 +154,6 @@ impl<'a> ServiceVips<'a> {
         let checks_policy = checks.compile(expression, table.checks_policy.span, reader)?;
         if checks.checks.is_empty() {
             vip.policy.withdraw_unless = None;
-        } else if spec.targets.usual.is_empty() {
-            // An endpoint that comes must wait for the definition that probes it.
-            vip.checks_policy = Expression::NEVER;
-            vip.policy.withdraw_unless = Some(Box::new(Expression::NEVER));
         } else {
             vip.checks_policy = checks_policy;
             vip.checks = checks.checks;

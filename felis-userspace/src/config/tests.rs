@@ -52,7 +52,7 @@ pub fn with_kubernetes(keys: &str, vips: &str) -> Config {
     loaded.unwrap_or_else(|error| panic!("{error}")).config
 }
 
-/// It has one pod on this node, one cluster IP, and the Secret `game`.
+/// It has one cluster IP, and the Secret `game`.
 pub fn service(name: &str, addresses: &str, annotation: Option<&str>) -> ServiceSpec {
     let key = SecretKey::parse("game/rcon").unwrap();
     let annotation = annotation.map(|text| Annotation {
@@ -67,11 +67,10 @@ pub fn service(name: &str, addresses: &str, annotation: Option<&str>) -> Service
             .map(|text| text.parse().unwrap())
             .collect(),
         annotation: annotation.map(Arc::new),
-        targets: CheckTargets {
-            usual: vec![[10, 244, 0, 2].into()],
-            cluster_ips: vec![[10, 96, 0, 5].into()],
-            service_ports: vec![80],
-            ..CheckTargets::default()
+        cluster_ips: ClusterIps {
+            addresses: vec![[10, 96, 0, 5].into()],
+            ports: vec![80],
+            are_default_target: false,
         },
     }
 }

@@ -1,65 +1,58 @@
 //! The Kubernetes thread: tells the engine of endpoints and of the node, hands the Services to the
 //! reload thread, and posts Events.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
 use anyhow::Result;
 use kube::Client;
-use tokio::runtime::Runtime;
 
-use super::{handles::Handles, reload_thread::Reloads, take_over::Estate};
+use super::shared::Daemon;
 use crate::{
     clock::Heartbeat,
     config::{Config, Kubernetes},
     engine::{ClusterState, VipState},
-    host::threads,
+    host::threads::{self, Reserved},
     reconcile::{EngineHandle, EngineRequest},
     source::kubernetes::{self, Decisions, Follower, Notice, Severity},
-    status::{ClusterFeed, StatusStore, view},
+    status::{
+        ClusterFeed,
+        view::{self, EventKind},
+    },
     sync::lock,
 };
 
 pub struct ClusterThread {
-    runtime: Runtime,
+    thread: Reserved,
     client: Client,
     section: Kubernetes,
     /// What a predecessor has told the engine.
-    told: ClusterState,
+    pub told: ClusterState,
 }
 
 impl ClusterThread {
     /// Fails if there are no credentials. It does not ask the API server anything.
-    pub async fn of(config: &Config) -> Result<Option<Self>> {
+    pub async fn new(config: &Config) -> Result<Option<Self>> {
         let Some(section) = config.kubernetes.clone() else {
             return Ok(None);
         };
+        let thread = Reserved::new("felis-cluster")?;
+        // For looking up the server's name.
+        threads::start_blocking_thread(&thread.runtime).await?;
         // The client belongs to the runtime that it is made on.
-        let made = threads::aside(move || {
-            let runtime = threads::runtime()?;
-            let client =
-                runtime.block_on(kubernetes::connect(section.access.kubeconfig.as_deref()))?;
-            Ok(Some(Self {
-                runtime,
-                client,
-                section,
-                told: ClusterState::default(),
-            }))
-        });
-        made.await?
+        let (runtime, kubeconfig) = (thread.runtime.clone(), section.access.kubeconfig.clone());
+        let connect = move || runtime.block_on(kubernetes::connect(kubeconfig.as_deref()));
+        let client = threads::on_new_thread(connect).await??;
+        Ok(Some(Self {
+            thread,
+            client,
+            section,
+            told: ClusterState::default(),
+        }))
     }
 
-    pub fn after(mut self, predecessor: Option<&Estate>) -> Self {
-        if let Some(estate) = predecessor {
-            self.told = estate.engine.cluster().clone();
-        }
-        self
-    }
-
-    pub fn spawn(self, handles: &Handles, reloads: Reloads) -> Result<()> {
-        let engine = handles.engine.clone();
-        let store = handles.store.clone();
-        threads::spawn("felis-cluster", move || {
-            let Some(feed) = &store.feeds.cluster else {
+    pub fn start(self, daemon: Arc<Daemon>) {
+        self.thread.run_async(async move |_| {
+            let Some(feed) = &daemon.status.feeds.cluster else {
                 return;
             };
             tracing::info!(
@@ -67,48 +60,39 @@ impl ClusterThread {
                 "following the Services of {}",
                 self.section.access.namespaces
             );
-            let network = store.network.clone();
+            let network = daemon.node.network.clone();
             let is_host_address = move |address| network.read(|network| network.is_local(address));
-            self.runtime.block_on(async {
-                let follower = Follower::start(
-                    &self.client,
-                    &self.section,
-                    &feed.contact,
-                    self.told,
-                    is_host_address,
-                );
-                let mut node = Node {
-                    follower,
-                    engine,
-                    reloads,
-                    store: &store,
-                    feed,
-                    refusals: HashSet::new(),
-                };
-                tokio::select! {
-                    () = store.until_replaced() => {}
-                    () = node.run() => {}
-                }
-            });
-        })
+            let follower = Follower::start(
+                &self.client,
+                &self.section,
+                &feed.contact,
+                self.told,
+                is_host_address,
+            );
+            let mut driver = Driver {
+                daemon: &daemon,
+                follower,
+                feed,
+                refusals: HashSet::new(),
+            };
+            daemon.node.lifecycle.unless_replaced(driver.run()).await;
+        });
     }
 }
 
-struct Node<'a> {
+struct Driver<'a> {
+    daemon: &'a Daemon,
     follower: Follower,
-    engine: EngineHandle,
-    reloads: Reloads,
-    store: &'a StatusStore,
     feed: &'a ClusterFeed,
-    /// Those that have been told of.
+    /// Those that have been reported.
     refusals: HashSet<view::Refusal>,
 }
 
-impl Node<'_> {
+impl Driver<'_> {
     async fn run(&mut self) {
-        let events = &self.store.events;
+        let events = &self.daemon.status.events;
         let mut last_event = events.after(0).last().map_or(0, |event| event.id);
-        let mut refusals = self.feed.refusals.subscribe();
+        let mut refusals = self.daemon.node.refused_services.subscribe();
         let mut ticker = Heartbeat::ticker();
         loop {
             tokio::select! {
@@ -118,14 +102,16 @@ impl Node<'_> {
                     self.post_transitions(&news);
                 }
                 _ = refusals.changed() => self.post_refusals(),
-                _ = ticker.tick() => self.store.heartbeats.cluster.beat(),
+                _ = ticker.tick() => self.daemon.node.lifecycle.heartbeats.cluster.beat(),
             }
         }
     }
 
     async fn carry_out(&mut self, decisions: Decisions) {
         for commands in decisions.commands.chunks(EngineHandle::BATCH) {
-            self.engine
+            self.daemon
+                .node
+                .engine
                 .call(EngineRequest::Commands(commands.to_vec()))
                 .await
                 .ok();
@@ -134,7 +120,7 @@ impl Node<'_> {
         lock(&self.feed.cordon).clone_from(&told.cordon);
         lock(&self.feed.embargo).clone_from(&told.embargo);
         if let Some(services) = decisions.services {
-            self.reloads.set_services(services);
+            self.daemon.reloads.set_services(services);
         }
     }
 
@@ -143,8 +129,11 @@ impl Node<'_> {
             if let Some(name) = &event.subject
                 && let Some(notice) = notice_of_transition(event, &self.feed.node_name)
                 && self
-                    .store
-                    .vip(name)
+                    .daemon
+                    .node
+                    .engine
+                    .vips
+                    .get(name)
                     .is_none_or(|vip| vip.definition.is_service)
             {
                 self.follower.post(name, notice);
@@ -153,14 +142,16 @@ impl Node<'_> {
     }
 
     fn post_refusals(&mut self) {
-        let mut refusals = HashSet::from_iter(self.feed.refusals.borrow().clone());
+        let mut refusals = HashSet::from_iter(self.daemon.node.refused_services.borrow().clone());
         refusals.retain(|refusal| !refusal.is_waiting);
         for refusal in refusals.difference(&self.refusals) {
             let message = refusal.to_string();
             tracing::warn!(vip = &*refusal.service, "{message}");
-            self.store
-                .events
-                .record("service", Some(refusal.service.clone()), message.clone());
+            self.daemon.status.events.record(
+                EventKind::Service,
+                Some(refusal.service.clone()),
+                message.clone(),
+            );
             let notice = Notice {
                 severity: Severity::Warning,
                 reason: "Refused",
@@ -174,7 +165,7 @@ impl Node<'_> {
 
 /// From the event alone: the VIP's status is published after it, and may still be the earlier one.
 fn notice_of_transition(event: &view::Event, node: &str) -> Option<Notice> {
-    let (state, reason) = event.transition()?;
+    let (state, reason) = event.to.zip(event.reason.as_ref())?;
     Some(Notice {
         severity: Severity::Normal,
         reason: match state {
@@ -198,9 +189,13 @@ mod tests {
             "shop/web".into(),
             VipState::Announced,
             VipState::Withdrawn,
-            "check http is unhealthy: status 503",
+            "check http is unhealthy: status 503".into(),
         );
-        events.record("hold", Some("shop/web".into()), "held down: again".into());
+        events.record(
+            EventKind::Hold,
+            Some("shop/web".into()),
+            "held down: again".into(),
+        );
 
         let events = events.after(0);
         let notice = notice_of_transition(&events[0], "one").unwrap();

@@ -1,123 +1,139 @@
 //! The engine's thread: feeds the engine, and acts on what it decides.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     sync::{Arc, mpsc},
     time::{Duration, Instant},
 };
 
+use anyhow::Result;
 use ipnet::IpNet;
-use prometheus::Histogram;
 
 use super::{
-    closings::Closings, hooks::Hooks, notices, priority_files::PriorityFiles,
-    turn_recorder::TurnRecorder,
+    actuators::NodeActuators, closings::Closings, shared::Daemon, turn_recorder::TurnRecorder,
 };
 use crate::{
-    config::{Check, CheckType, Name, Route},
-    dataplane::{ManagedAddresses, xdp::Gate},
-    engine::{
-        Actuators, CheckId, CheckRun, Claim, Command, Engine, Job, Notice, Outcome, Report,
-        SavedEngine, VipStatus,
-    },
-    host::{ManagedAddress, threads},
-    probe::{Environment, Probe, ProbeResult, ResultQueue, Scheduler},
+    config::CheckType,
+    dataplane::xdp::Gate,
+    engine::{CheckId, Command, Engine, Outcome, Report, SavedEngine},
+    host::threads::{self, Reserved},
+    probe::{Environment, ProbeBuilder, ProbeResult, ResultQueue, Scheduler},
     reconcile::{EngineRequest, EngineSnapshot, Envelope},
-    routing::bgp::{Rib, Routes},
-    status::StatusStore,
+    routing::bgp::Rib,
+    sync::lock,
 };
 
 /// The longest that a result waits which only repeats a settled verdict.
 const COLLECTION_INTERVAL: Duration = Duration::from_millis(200);
 
-/// What the engine acts on.
-pub struct Node {
-    /// `None` without the filter.
-    pub gate: Option<Gate>,
-    pub closings: Closings,
+/// A predecessor's engine, with what it was in the middle of.
+pub struct InheritedEngine {
+    pub engine: Engine,
     pub rib: Rib,
-    pub routes: Arc<Routes>,
-    pub scheduler: Scheduler,
-    /// Those that came with the edits that are being made, by their check's address.
-    pub probes_to_start: HashMap<usize, Probe>,
-    pub hooks: Arc<Hooks>,
-    pub turn: TurnRecorder,
-    pub environment: Arc<Environment>,
-    pub addresses: Arc<ManagedAddresses>,
-    pub priority_files: Arc<PriorityFiles>,
-    pub store: Arc<StatusStore>,
+    /// The filter stays open for these until their withdrawals are written.
+    pub closing: BTreeSet<IpNet>,
+    /// It has verified the engine's `check_count` checks.
+    pub builder: ProbeBuilder,
+    pub check_count: usize,
 }
 
 pub struct EngineThread {
+    thread: Reserved,
+    requests: mpsc::Receiver<Envelope>,
+    driver: Driver,
+}
+
+struct Driver {
     engine: Engine,
-    node: Node,
+    node: NodeActuators,
     results: Arc<ResultQueue>,
-    durations: HashMap<CheckType, Histogram>,
     /// While a predecessor's filter is on the links, nothing could open it for a new route.
     holds_results: bool,
 }
 
 impl EngineThread {
-    pub fn new(engine: Engine, node: Node, results: Arc<ResultQueue>) -> Self {
-        Self {
-            engine,
-            node,
+    pub fn new(
+        daemon: Arc<Daemon>,
+        requests: mpsc::Receiver<Envelope>,
+        gate: Option<Gate>,
+        environment: Arc<Environment>,
+    ) -> Result<Self> {
+        let results = Arc::new(ResultQueue::new(daemon.node.engine.waker()));
+        let scheduler = Scheduler::new(
+            daemon.node.lanes.clone(),
+            daemon.pace.clone(),
+            environment,
+            results.clone(),
+        )?;
+        let driver = Driver {
+            engine: Engine::new(daemon.node.drains.current()),
+            node: NodeActuators {
+                daemon,
+                gate,
+                closings: Closings::default(),
+                rib: Rib::default(),
+                scheduler,
+                turn: TurnRecorder::default(),
+            },
             results,
-            durations: HashMap::new(),
             holds_results: false,
-        }
+        };
+        Ok(Self {
+            thread: Reserved::new("felis-engine")?,
+            requests,
+            driver,
+        })
     }
 
-    /// Carries on where a predecessor has stopped. The filter stays open for the `closing` prefixes
-    /// until their withdrawals are written.
-    pub fn resume(
-        &mut self,
-        engine: Engine,
-        rib: Rib,
-        probes: Vec<Probe>,
-        closing: &BTreeSet<IpNet>,
-    ) {
-        self.engine = engine;
-        self.holds_results = true;
-        self.node.rib = rib;
-        self.node.scheduler.expect(probes.len());
-        self.carry_out_with(probes);
+    /// Carries on where a predecessor has stopped.
+    pub fn resume(&mut self, inherited: InheritedEngine) {
+        let Driver {
+            engine,
+            node,
+            holds_results,
+            ..
+        } = &mut self.driver;
+        *engine = inherited.engine;
+        *holds_results = true;
+        node.rib = inherited.rib;
+        node.scheduler
+            .expect(inherited.check_count, inherited.builder);
+        engine.carry_out(node);
 
-        for prefix in self.node.closings.prefixes().difference(closing) {
-            self.node.closings.cancel(*prefix);
-            if let Some(gate) = &mut self.node.gate {
+        for prefix in node.closings.prefixes().difference(&inherited.closing) {
+            node.closings.cancel(*prefix);
+            if let Some(gate) = &mut node.gate {
                 gate.set(*prefix, true);
             }
         }
     }
 
-    fn carry_out_with(&mut self, probes: Vec<Probe>) {
-        let probes = probes
-            .into_iter()
-            .map(|probe| (Arc::as_ptr(&probe.check).addr(), probe));
-        self.node.probes_to_start = probes.collect();
-        self.engine.carry_out(&mut self.node);
-        self.node.probes_to_start = HashMap::new();
+    pub fn start(self) {
+        self.thread.run(move || self.driver.run(&self.requests));
     }
+}
 
-    pub fn run(mut self, requests: &mpsc::Receiver<Envelope>) {
+impl Driver {
+    fn run(mut self, requests: &mpsc::Receiver<Envelope>) {
         threads::wake_promptly();
-        while !self.node.store.is_replaced() {
-            self.node.store.heartbeats.engine.beat();
+        let daemon = self.node.daemon.clone();
+        let (lifecycle, telemetry) = (&daemon.node.lifecycle, &daemon.status.telemetry);
+        while !lifecycle.is_replaced() {
+            lifecycle.heartbeats.engine.beat();
             let until_timeout = self
                 .engine
                 .next_timeout()
                 .map(|at| at.saturating_duration_since(Instant::now()));
-            let patience = until_timeout
+            let timeout = until_timeout
                 .unwrap_or(Duration::MAX)
                 .min(COLLECTION_INTERVAL);
-            let envelope = match requests.recv_timeout(patience) {
+            let envelope = match requests.recv_timeout(timeout) {
                 Ok(envelope) => Some(envelope),
                 Err(mpsc::RecvTimeoutError::Timeout) => None,
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
             };
 
-            self.node.turn.begin(&self.node.store.telemetry);
+            self.node.turn.begin(telemetry);
             // Results first: one that came before an edit must not count as having come after it.
             self.count_results();
             self.node.close_behind_withdrawals();
@@ -135,9 +151,9 @@ impl EngineThread {
                     done.send(started.elapsed()).ok();
                 }
             }
-            let node = &mut self.node;
-            node.turn
-                .end(&self.engine, node.rib.version, &node.store.telemetry);
+            self.node
+                .turn
+                .end(&self.engine, self.node.rib.version, telemetry);
         }
     }
 
@@ -150,13 +166,9 @@ impl EngineThread {
                 }
                 self.engine.carry_out(&mut self.node);
             }
-            EngineRequest::Edit { edits, probes } => {
-                for edit in edits {
-                    self.engine.handle(Command::Edit(edit), Instant::now());
-                }
-                self.carry_out_with(probes);
+            EngineRequest::ExpectChecks(count, builder) => {
+                self.node.scheduler.expect(count, *builder);
             }
-            EngineRequest::ExpectChecks(count) => self.node.scheduler.expect(count),
             EngineRequest::SwitchTable(staged) => {
                 if let Some(gate) = &mut self.node.gate {
                     gate.commit(&staged);
@@ -218,7 +230,7 @@ impl EngineThread {
         }
     }
 
-    fn observe(&mut self, check: CheckId, kind: CheckType, report: &Report) {
+    fn observe(&self, check: CheckId, kind: CheckType, report: &Report) {
         tracing::debug!(
             vip = self.engine.owner_of(check).map(|name| &**name),
             r#type = kind.as_str(),
@@ -228,82 +240,10 @@ impl EngineThread {
             report.detail
         );
         if report.outcome != Outcome::Unmade {
-            let all = &self.node.store.check_durations;
-            let histogram = self
-                .durations
-                .entry(kind)
-                .or_insert_with(|| all.with_label_values(&[kind.as_str()]));
-            histogram.observe(report.took.as_secs_f64());
+            lock(&self.node.daemon.status.check_durations)
+                .entry(kind.as_str())
+                .or_default()
+                .observe(report.took);
         }
-    }
-}
-
-impl Node {
-    fn close_behind_withdrawals(&mut self) {
-        let Some(gate) = &mut self.gate else { return };
-        let written = self.routes.withdrawals_written();
-        let now = Instant::now();
-        while let Some(prefix) = self.closings.pop_due(written, now) {
-            gate.set(prefix, true);
-            self.turn.filter(prefix, true);
-        }
-    }
-}
-
-impl Actuators for Node {
-    fn set_dropping(&mut self, prefix: IpNet, dropping: bool) {
-        let Some(gate) = &mut self.gate else { return };
-        self.closings.cancel(prefix);
-        if dropping && self.routes.withdrawals_written() < self.rib.last_withdrawal {
-            self.closings
-                .defer(prefix, self.rib.last_withdrawal, Instant::now());
-        } else {
-            gate.set(prefix, dropping);
-            self.turn.filter(prefix, dropping);
-        }
-    }
-
-    fn set_routes(&mut self, routes: Vec<(IpNet, Option<Arc<Route>>)>) {
-        if !routes.is_empty() {
-            self.rib.apply(routes);
-            self.routes.publish(&self.rib);
-        }
-    }
-
-    fn start_check(&mut self, id: CheckId, _: &Name, check: &Arc<Check>) {
-        // Only a predecessor's check that is on its way out may come without one.
-        if let Some(probe) = self.probes_to_start.remove(&Arc::as_ptr(check).addr()) {
-            self.scheduler.start(id, probe);
-        }
-    }
-
-    fn stop_check(&mut self, id: CheckId) {
-        self.scheduler.stop(id);
-    }
-
-    fn run_hook(&mut self, job: Arc<Job>) {
-        self.hooks.start(job, self.environment.clone());
-    }
-
-    fn set_claim(&mut self, claim: Claim, is_held: bool) {
-        match claim {
-            Claim::Address(interface, address) => self
-                .addresses
-                .set_claim(ManagedAddress { interface, address }, is_held),
-            Claim::File(path) => self.priority_files.set_claim(path, is_held),
-        }
-    }
-
-    fn notify(&mut self, notice: Notice) {
-        self.turn.notice(&notice);
-        notices::record(notice, &self.store.events);
-    }
-
-    fn publish(&mut self, vips: Vec<(Name, Option<Arc<VipStatus>>)>) {
-        self.store.changed_vips.post(vips);
-    }
-
-    fn publish_shared(&mut self, run: &CheckRun) {
-        self.store.shared_runs.post_one(run.id, run.clone());
     }
 }

@@ -3,59 +3,39 @@
 use std::{io, sync::Arc};
 
 use anyhow::Result;
-use aya_log::EbpfLogger;
+use tokio::sync::watch;
 
-use super::{
-    handles::Handles, options::Options, resources::Resources, surroundings::Surroundings,
-    take_over::Offer,
-};
+use super::{options::Options, resources::Resources, take_over::Offer};
 use crate::{
     config::{Config, Kubernetes, LogLevel},
     dataplane::{
-        Interfaces, Sessions, UplinkFinder,
+        AttachedFilter, Interfaces, Sessions, UplinkFinder,
         site::Keys,
-        xdp::{self, CounterImporter, Filter, Gate, Meter, Relay, Stager, Tap},
+        xdp::{self, Filter, Gate, HostAddresses, Stager},
     },
-    host::logging,
+    host::{SharedNetwork, logging},
+    status::{Events, view::EventKind},
 };
 
-/// The threads' handles on the filter.
-pub struct FilterHandles {
+pub struct LoadedFilter {
+    pub attached: AttachedFilter,
+    /// For the engine.
     pub gate: Gate,
+    /// These two are for the `TableKeeper`.
     pub stager: Stager,
-    pub meter: Arc<Meter>,
-    pub tap: Arc<Tap>,
-    pub importer: Option<CounterImporter>,
-    pub relay: Option<Arc<Relay>>,
-    pub interfaces: Interfaces,
-    pub log: Option<EbpfLogger<&'static dyn log::Log>>,
+    pub host_addresses: watch::Receiver<HostAddresses>,
 }
 
-impl FilterHandles {
-    /// Returns the parts that are not shared: the engine's, and the take-over's.
-    pub fn start(self, handles: &mut Handles) -> (Gate, Option<CounterImporter>) {
-        handles.add_filter(self.stager, self.interfaces);
-        if let Some(log) = self.log {
-            tokio::spawn(logging::relay(log));
-        }
-        (self.gate, self.importer)
-    }
-}
-
-/// It comes after all else that can be refused, since attaching may reset a link.
+/// `None` if no filter is wanted. It comes after all else that can be refused, since attaching may reset a link.
 pub async fn set_up(
     options: &Options,
     config: &Config,
-    surroundings: &Surroundings,
+    finder: UplinkFinder,
+    network: &SharedNetwork,
+    events: &Arc<Events>,
     resources: &mut Resources,
     offer: Option<&Offer>,
-) -> Result<Option<FilterHandles>> {
-    let Surroundings {
-        netlink,
-        network,
-        events,
-    } = surroundings;
-    let finder = UplinkFinder::new(&config.bgp, netlink.clone(), network.clone());
+) -> Result<Option<LoadedFilter>> {
     if !is_wanted(config, &finder) {
         return Ok(None);
     }
@@ -87,7 +67,7 @@ pub async fn set_up(
 
     let events = events.clone();
     let on_change = Box::new(move |name: &str, message| {
-        events.record("interface", Some(name.into()), message);
+        events.record(EventKind::Interface, Some(name.into()), message);
     });
     let mut interfaces = Interfaces::new(
         &config.xdp,
@@ -116,15 +96,14 @@ pub async fn set_up(
         .map(|(name, session)| (name.clone(), session.local_address))
         .collect();
     interfaces.attach(&sessions).await?;
-    Ok(Some(FilterHandles {
+    if let Some(log) = log {
+        tokio::spawn(logging::relay(log));
+    }
+    Ok(Some(LoadedFilter {
+        host_addresses: interfaces.host_addresses(),
+        attached: AttachedFilter::new(interfaces, meter, tap, relay, importer),
         gate,
         stager,
-        meter,
-        tap,
-        importer,
-        relay,
-        interfaces,
-        log,
     }))
 }
 

@@ -6,24 +6,24 @@ use tokio::sync::watch;
 
 use crate::{
     engine::{Command, Job, Outcome},
+    host::threads,
     probe::{Environment, ProbeBuilder},
-    reconcile::{EngineHandle, EngineRequest},
-    status::StatusStore,
+    reconcile::{EngineRequest, Node},
 };
 
 pub struct Hooks {
-    engine: EngineHandle,
-    store: Arc<StatusStore>,
+    node: Arc<Node>,
+    environment: Arc<Environment>,
     running: watch::Sender<usize>,
     /// Not while a predecessor lives, whose commands come first.
     may_run: watch::Sender<bool>,
 }
 
 impl Hooks {
-    pub fn new(engine: EngineHandle, store: Arc<StatusStore>) -> Self {
+    pub fn new(node: Arc<Node>, environment: Arc<Environment>) -> Self {
         Self {
-            engine,
-            store,
+            node,
+            environment,
             running: watch::Sender::new(0),
             may_run: watch::Sender::new(false),
         }
@@ -34,27 +34,26 @@ impl Hooks {
     }
 
     /// Returns at once.
-    pub fn start(self: &Arc<Self>, job: Arc<Job>, environment: Arc<Environment>) {
+    pub fn start(self: &Arc<Self>, job: Arc<Job>) {
         self.running.send_modify(|running| *running += 1);
         let hooks = self.clone();
-        self.store.feeds.lanes.for_commands().spawn(async move {
-            tokio::select! {
-                biased;
-                () = hooks.store.until_replaced() => {}
-                () = hooks.run(&job, &environment) => {}
-            }
+        self.node.lanes.for_commands().spawn(async move {
+            hooks.node.lifecycle.unless_replaced(hooks.run(&job)).await;
             hooks.running.send_modify(|running| *running -= 1);
         });
     }
 
-    async fn run(&self, job: &Job, environment: &Arc<Environment>) {
+    async fn run(&self, job: &Job) {
         self.may_run.subscribe().wait_for(|may| *may).await.ok();
         let check = Arc::new(job.as_check());
         // Looking for the program may wait for a file system.
-        let built = tokio::task::spawn_blocking(move || ProbeBuilder::default().build(&check));
+        let built = threads::blocking(move || {
+            let mut builder = ProbeBuilder::default();
+            builder.verify(&check).and_then(|()| builder.build(&check))
+        });
         let error = match built.await {
             Ok(Ok(Some(mut probe))) => {
-                let report = probe.run(environment, None).await;
+                let report = probe.run(&self.environment, None).await;
                 (report.outcome != Outcome::Pass).then(|| report.detail.into())
             }
             Ok(Err(error)) => Some(error.reason.into()),
@@ -62,7 +61,11 @@ impl Hooks {
         };
         // Once that is answered, the next job counts as running.
         let ended = Command::HookEnded { job: job.id, error };
-        self.engine.call(EngineRequest::Command(ended)).await.ok();
+        self.node
+            .engine
+            .call(EngineRequest::Command(ended))
+            .await
+            .ok();
     }
 
     pub async fn until_idle(&self) {

@@ -1,225 +1,207 @@
-//! From a daemon that is built to one that runs: takes over if there is a predecessor, starts the
-//! threads, and applies the first configuration.
+//! From a daemon that is prepared to one that runs.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Instant,
-};
+use std::sync::Arc;
 
 use anyhow::Result;
-use tokio::sync::{mpsc, watch};
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    task::JoinHandle,
+};
 
 #[cfg(feature = "kubernetes")]
 use super::cluster_thread::ClusterThread;
 use super::{
     engine_thread::EngineThread,
-    first_run::{FilterSwap, FirstRun},
-    handles::Handles,
-    holding::Holding,
+    fd_name::FdName,
+    first_run,
     options::Options,
-    paths_thread,
-    pod::Pod,
+    orders,
+    paths_thread::PathsThread,
     reload_thread::ReloadThread,
-    resources::Resources,
-    routing_thread::{RoutingThread, Wiring},
-    running::Daemon,
+    retries,
+    routing_thread::RoutingThread,
+    shared::Daemon,
+    shutdown::{RunningDaemon, Workers},
     signals::Signals,
     site_thread::SiteThread,
-    take_over::{self, Estate, Giver, Succession, Switch},
+    supervisor,
+    take_over::{self, InheritedState, Successor},
 };
 use crate::{
+    api::{self, Listener},
     config::Config,
-    dataplane::xdp::CounterImporter,
-    engine::Command,
+    dataplane::xdp::HostAddresses,
     host::{
         systemd,
-        threads::{self, Worker},
+        threads::{self, Reserved, Worker},
     },
-    probe::ProbeBuilder,
-    reconcile::{Envelope, Prepared, Reconciler},
-    routing::{bfd, default_route::DefaultStatus},
-    source::FileSource,
-    status::StatusStore,
+    reconcile::Prepared,
+    routing::bgp,
     sync::lock,
     text,
 };
 
-/// Everything that a daemon is made of, with all that can fail behind it.
-pub struct Assembly {
+/// A daemon that has all its threads, sockets and attachments, and has not used them yet. Dropping
+/// it leaves the node as it was.
+pub struct PreparedDaemon {
     pub config: Arc<Config>,
-    pub source: FileSource,
-    pub builder: ProbeBuilder,
-    pub succession: Option<Succession>,
-    pub resources: Resources,
-    pub handles: Handles,
-    pub reconciler: Reconciler,
-    pub prepared: Prepared,
-    pub engine_thread: EngineThread,
-    pub requests: std::sync::mpsc::Receiver<Envelope>,
+    pub daemon: Arc<Daemon>,
+    /// From what runs now, which may be nothing, to `config`.
+    pub first_change: Prepared,
+    /// `None` without the filter.
+    pub host_addresses: Option<watch::Receiver<HostAddresses>>,
+    pub engine: EngineThread,
+    pub probes: Reserved,
     pub routing: RoutingThread,
+    pub reload: ReloadThread,
+    pub paths: Option<PathsThread>,
     pub site: Option<SiteThread>,
-    pub probes: Worker,
-    pub importer: Option<CounterImporter>,
-    pub default_statuses: watch::Sender<Vec<DefaultStatus>>,
-    pub address_mark: u32,
+    #[cfg(feature = "kubernetes")]
+    pub cluster: Option<ClusterThread>,
 }
 
-impl Assembly {
-    pub async fn launch(
+impl PreparedDaemon {
+    /// After `Ok` the predecessor is gone, and nobody attends to the sessions until `start`.
+    pub fn take_over(&mut self, successor: Successor, signals: &Signals) -> Result<InheritedState> {
+        successor.take_over(
+            &self.daemon,
+            &self.first_change.plan,
+            &mut self.routing,
+            signals,
+        )
+    }
+
+    /// Starts the threads and applies the first configuration. This cannot fail: whatever the
+    /// kernel still refuses is a `Fault`, which shows in status and is retried.
+    pub async fn start(
         mut self,
+        inherited: Option<InheritedState>,
         options: &Options,
-        pod: Option<&Pod>,
-        signals: &Signals,
-    ) -> Result<Daemon> {
-        #[cfg(feature = "kubernetes")]
-        let cluster = ClusterThread::of(&self.config).await?;
-        let estate = self.take_over(signals)?;
-        #[cfg(feature = "kubernetes")]
-        let cluster = cluster.map(|cluster| cluster.after(estate.as_ref()));
-        let handles = self.handles;
-        let store = handles.store.clone();
-
+    ) -> RunningDaemon {
+        let (config, daemon) = (self.config, self.daemon);
         // First, since a predecessor's sessions are unattended until then.
-        let defaults_changed = self.routing.defaults_changed();
-        let (switches, wiring) = wire_routing(&self.resources, &store)?;
-        let routing = self.routing.spawn(wiring)?;
-        handles.screen_bgp_listeners(&self.resources, &self.config)?;
-        let paths = paths_thread::spawn(
-            &self.config.bgp,
-            defaults_changed,
-            self.default_statuses,
-            store.clone(),
-        )?;
-
-        let resources = Arc::new(Mutex::new(self.resources));
-        let mut swap = FilterSwap {
-            old: None,
-            importer: self.importer,
-            site_hold: self
-                .site
-                .map(|site| site.spawn(store.clone()))
-                .transpose()?,
-            interfaces: handles.interfaces.clone(),
-            resources: resources.clone(),
-            store: store.clone(),
+        let (routing, switches) = self.routing.start(daemon.clone());
+        screen_bgp_listeners(&daemon, &config);
+        let workers = Workers {
+            routing,
+            paths: self.paths.map(|paths| paths.start(daemon.clone())),
+            probes: start_probes(self.probes, daemon.clone()),
         };
-        if let Some(estate) = estate {
-            store.inherit(estate.status);
-            handles.drain_lock.inherit(&estate.drains);
-            self.engine_thread
-                .resume(estate.engine, estate.rib, estate.probes, &estate.closing);
-            swap.old = estate.filter;
+
+        let mut take_over = None;
+        if let Some(InheritedState {
+            engine,
+            status,
+            remainder,
+        }) = inherited
+        {
+            daemon.status.inherit(status);
+            #[cfg(feature = "kubernetes")]
+            if let Some(cluster) = &mut self.cluster {
+                cluster.told = engine.engine.cluster().clone();
+            }
+            self.engine.resume(engine);
+            take_over = Some(remainder);
         }
-        threads::spawn("felis-engine", move || {
-            self.engine_thread.run(&self.requests);
-        })?;
+        self.engine.start();
+        if let Some(addresses) = self.host_addresses {
+            daemon.spawn(|daemon| retries::follow_host_addresses(daemon, addresses));
+        }
 
-        let reconciler = Arc::new(Mutex::new(self.reconciler));
-        let first_run = FirstRun {
-            prepared: self.prepared,
-            succession: self.succession,
-            is_awaited: options.is_awaited,
-            swap,
-            hooks: handles.hooks.clone(),
-            engine: handles.engine.clone(),
-            store: store.clone(),
-        };
-        let reload_thread = ReloadThread {
-            source: self.source,
-            reconciler: reconciler.clone(),
-            store: store.clone(),
-        };
-        let reloads = reload_thread
-            .start(|reconciler| first_run.apply(reconciler))
-            .await?;
+        let (applied, has_applied) = oneshot::channel();
+        self.reload.start(daemon.clone(), move |daemon| {
+            let start_site = || self.site.map(|site| site.start(daemon.clone()));
+            let predecessor = first_run::apply(daemon, self.first_change, take_over, start_site);
+            applied.send(predecessor).ok();
+        });
+        let predecessor = has_applied.await.ok().flatten();
+        let is_awaited = options.is_awaited;
+        daemon.spawn(|daemon| first_run::finish(daemon, predecessor, is_awaited));
 
         #[cfg(feature = "kubernetes")]
-        if let Some(cluster) = cluster {
-            cluster.spawn(&handles, reloads.clone())?;
+        if let Some(cluster) = self.cluster {
+            cluster.start(daemon.clone());
         }
-        handles.spawn_host_tasks();
-        let api = handles.serve_api(&lock(&resources), &self.config, reloads.clone())?;
-        let giver = Giver {
-            store: store.clone(),
-            engine: handles.engine.clone(),
-            reconciler,
-            drain_lock: handles.drain_lock.clone(),
-            addresses: handles.addresses.clone(),
-            address_mark: self.address_mark,
-            pod_start: pod.map(|pod| pod.first_start),
-            interfaces: handles.interfaces.clone(),
-            resources: resources.clone(),
-            switches,
-        };
-        open_doors(&handles, &Arc::new(giver))?;
+        spawn_host_tasks(&daemon);
+        let api = serve_api(&daemon, &config);
+        for name in daemon.fd_names(|name| matches!(name, FdName::HandoverSocket(_))) {
+            daemon.spawn(|daemon| take_over::accept_successors(daemon, name, switches.clone()));
+        }
 
-        say_that_it_has_started(&self.config);
-        Ok(Daemon {
-            resources,
+        let vips = text::count(config.vips.len(), "VIP");
+        let neighbors = text::count(config.bgp.neighbors.len(), "neighbor");
+        tracing::info!(version = crate::VERSION, api = %config.api.listen, "started with {vips} and {neighbors}");
+        systemd::ready();
+        RunningDaemon {
+            daemon,
             api,
-            store,
-            engine: handles.engine,
-            reloads,
-            hooks: handles.hooks,
-            addresses: handles.addresses,
-            routing,
-            paths,
-            probes: self.probes,
-            shutdown_wait: self.config.bgp.shutdown_wait,
-        })
-    }
-
-    fn take_over(&mut self, signals: &Signals) -> Result<Option<Estate>> {
-        let Some(succession) = &self.succession else {
-            return Ok(None);
-        };
-        // No VIP's address may become a next hop, even for a moment.
-        let old_prefixes = succession
-            .history
-            .running()
-            .into_iter()
-            .flat_map(|old| old.prefixes());
-        self.handles
-            .store
-            .network
-            .set_vips(self.config.prefixes().chain(old_prefixes));
-        let mut estate = succession.take(&mut self.routing, &mut self.builder, signals)?;
-        if self.config.kubernetes.is_none() && estate.engine.cluster().cordon.is_some() {
-            // Nobody would ever lift it.
-            estate.engine.handle(Command::Cordon(None), Instant::now());
+            workers,
+            shutdown_wait: config.bgp.shutdown_wait,
         }
-        self.resources.inherit(&mut estate.holdings)?;
-        self.handles.store.feeds.routes.publish(&estate.rib);
-        Ok(Some(estate))
     }
 }
 
-fn wire_routing(
-    resources: &Resources,
-    store: &Arc<StatusStore>,
-) -> Result<(mpsc::UnboundedSender<Switch>, Wiring)> {
-    let (sender, switches) = mpsc::unbounded_channel();
-    let bfd_listeners = resources.handles(|holding| matches!(holding, Holding::BfdListener(_)))?;
-    let wiring = Wiring {
-        bgp_listeners: resources.handles(|holding| matches!(holding, Holding::BgpListener(_)))?,
-        bfd_listeners: bfd::Listeners(bfd_listeners),
-        store: store.clone(),
-        switches,
-    };
-    Ok((sender, wiring))
+/// The thread of the cheap probes.
+fn start_probes(thread: Reserved, daemon: Arc<Daemon>) -> Worker {
+    thread.run_async(async move |stop| {
+        threads::wake_promptly();
+        tokio::select! {
+            () = daemon.node.lanes.keep_beating(&daemon.node.lifecycle.heartbeats.probes) => {}
+            _ = stop => {}
+        }
+    })
 }
 
-fn open_doors(handles: &Handles, giver: &Arc<Giver>) -> Result<()> {
-    for door in lock(&giver.resources).handles(|holding| matches!(holding, Holding::Door(_)))? {
-        handles.spawn_while_in_office(take_over::receive_successors(door, giver.clone()));
+fn screen_bgp_listeners(daemon: &Arc<Daemon>, config: &Config) {
+    for name in daemon.fd_names(|name| matches!(name, FdName::BgpListener(_))) {
+        let neighbors = config.bgp.neighbors.clone();
+        daemon.spawn(async move |daemon| {
+            let listener = daemon.listener(&name, |fd| Ok(fd.into())).await;
+            bgp::screen(listener, neighbors, daemon.node.network.clone()).await;
+        });
     }
-    Ok(())
 }
 
-fn say_that_it_has_started(config: &Config) {
-    let vips = text::count(config.vips.len(), "VIP");
-    let neighbors = text::count(config.bgp.neighbors.len(), "neighbor");
-    let address = config.api.listen;
-    tracing::info!(version = crate::VERSION, api = %address, "started with {vips} and {neighbors}");
-    systemd::ready();
+/// Only after the first configuration is applied, or the addresses that a crash has left would be
+/// removed first.
+fn spawn_host_tasks(daemon: &Arc<Daemon>) {
+    daemon.spawn(async |daemon| daemon.node.addresses.maintain(&daemon.node.network).await);
+    if let Some(filter) = daemon.filter.clone() {
+        daemon.spawn(async move |daemon| {
+            let sessions = || daemon.neighbors.local_addresses();
+            let heartbeat = &daemon.node.lifecycle.heartbeats.interfaces;
+            filter
+                .maintain(&daemon.node.network, sessions, heartbeat)
+                .await;
+        });
+    }
+    daemon.spawn(async |daemon| {
+        let heartbeat = &daemon.node.lifecycle.heartbeats.priority_files;
+        daemon
+            .priority_files
+            .watch(&daemon.node.engine, heartbeat)
+            .await;
+    });
+    daemon.spawn(async |daemon| supervisor::report(&daemon).await);
+    daemon.spawn(retries::mend_take_over_faults);
+}
+
+/// Each task ends once the daemon has been replaced and has finished its replies.
+fn serve_api(daemon: &Arc<Daemon>, config: &Config) -> Vec<JoinHandle<()>> {
+    let (orders, queue) = mpsc::channel(16);
+    tokio::spawn(orders::dispatch(queue, daemon.clone()));
+
+    let scopes = lock(&daemon.resources).http_scopes.clone();
+    let servers = scopes.into_iter().map(|(name, scope)| {
+        let (daemon, section, orders) = (daemon.clone(), config.api.clone(), orders.clone());
+        let register = match name {
+            FdName::ApiSocket(_) => Listener::unix,
+            _ => Listener::tcp,
+        };
+        tokio::spawn(async move {
+            let listener = daemon.listener(&name, register).await;
+            api::serve(listener, scope, daemon.status.clone(), section, orders).await;
+        })
+    });
+    servers.collect()
 }

@@ -1,18 +1,19 @@
 //! Wiring: the only module that knows all the others.
 //!
-//! [`run`] reads the file, acquires the `Resources` that need privileges, gives those up, and
-//! builds an `Assembly`. Launching that takes over from a [`Predecessor`] if there is one, and
-//! starts the threads. The reload thread then applies the first configuration as it does every
-//! later one. `docs/architecture.md` says what runs on each thread, and why.
+//! [`run`] reads the file, and `prepare` then does everything that can fail: it takes the
+//! `Resources` that need privileges, gives those up, builds the `Daemon` that all threads share, and
+//! reserves the threads. The `PreparedDaemon` takes over from a [`Predecessor`] if there is one.
+//! That is the commit, and starting the threads afterwards cannot fail. `docs/architecture.md` says
+//! what runs on each thread, and why.
 
+mod actuators;
 mod closings;
 #[cfg(feature = "kubernetes")]
 mod cluster_thread;
 mod engine_thread;
+mod fd_name;
 mod filter_setup;
 mod first_run;
-mod handles;
-mod holding;
 mod hooks;
 mod launch;
 mod notices;
@@ -20,18 +21,19 @@ mod options;
 mod orders;
 mod paths_thread;
 mod pod;
+mod prepare;
 mod priority_files;
-mod probe_thread;
 mod reload_thread;
+mod reloads;
 mod resources;
+mod retries;
 mod routing_thread;
-mod running;
+mod shared;
+mod shutdown;
 mod signals;
 mod site_thread;
 mod startup;
 mod supervisor;
-mod surroundings;
-mod table_task;
 mod take_over;
 mod turn_recorder;
 
@@ -39,5 +41,5 @@ pub use self::{
     options::Options,
     pod::Pod,
     startup::run,
-    take_over::{Door, Predecessor},
+    take_over::{HandoverSocket, Predecessor},
 };

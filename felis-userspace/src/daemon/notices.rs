@@ -2,7 +2,7 @@
 
 use crate::{
     engine::{Notice, VipState},
-    status::Events,
+    status::{Events, view::EventKind},
 };
 
 pub fn record(notice: Notice, events: &Events) {
@@ -13,7 +13,7 @@ pub fn record(notice: Notice, events: &Events) {
             to,
             reason,
         } => {
-            events.record_transition(vip.clone(), from, to, &reason);
+            events.record_transition(vip.clone(), from, to, reason.clone());
             let is_good_news = to == VipState::Announced;
             let from = from.as_str();
             let to = to.as_str();
@@ -27,7 +27,7 @@ pub fn record(notice: Notice, events: &Events) {
             let health = health.as_str();
             tracing::info!(vip = &*vip, health, "the new checks now govern");
             events.record(
-                "reload",
+                EventKind::Reload,
                 Some(vip),
                 format!("its new checks now govern: {health}"),
             );
@@ -35,17 +35,17 @@ pub fn record(notice: Notice, events: &Events) {
         Notice::HeldDown { vip, length } => {
             let message = format!("held down for {length:?}: it failed soon after recovering");
             tracing::warn!(vip = &*vip, "{message}");
-            events.record("hold", Some(vip), message);
+            events.record(EventKind::Hold, Some(vip), message);
         }
         Notice::HookFailed { vip, error } => {
             let message = format!("on_change failed: {error}");
             tracing::warn!(vip = &*vip, "{message}");
-            events.record("on_change", Some(vip), message);
+            events.record(EventKind::OnChange, Some(vip), message);
         }
         Notice::HookSkipped { vip } => {
             let message = "on_change is too slow to keep up, and has skipped a change";
             tracing::warn!(vip = &*vip, "{message}");
-            events.record("on_change", Some(vip), message.into());
+            events.record(EventKind::OnChange, Some(vip), message.into());
         }
     }
 }

@@ -4,40 +4,29 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
-use super::reload_thread::Reloads;
-use crate::{
-    api::Order,
-    reconcile::{DrainLock, EngineHandle, EngineRequest},
-    status::StatusStore,
-};
+use super::shared::Daemon;
+use crate::{api::Order, host::threads, reconcile::EngineRequest};
 
-pub async fn dispatch(
-    mut orders: mpsc::Receiver<Order>,
-    reloads: Reloads,
-    drain_lock: Arc<DrainLock>,
-    engine: EngineHandle,
-    store: Arc<StatusStore>,
-) {
+pub async fn dispatch(mut orders: mpsc::Receiver<Order>, daemon: Arc<Daemon>) {
     while let Some(order) = orders.recv().await {
         match order {
-            Order::Reload { dry_run, reply } => reloads.request(dry_run, reply),
+            Order::Reload { dry_run, reply } => daemon.reloads.request(dry_run, reply),
             Order::Drain {
                 vip,
                 drain,
                 force,
                 reply,
             } => {
-                let drain_lock = drain_lock.clone();
-                let store = store.clone();
-                tokio::task::spawn_blocking(move || {
-                    let result = drain_lock.set(vip, drain, force);
+                let node = daemon.node.clone();
+                threads::blocking(move || {
+                    let result = node.drains.set(vip, drain, force);
                     // With no reply, the client is told to try again.
-                    if result.is_ok() || !store.is_replaced() {
+                    if result.is_ok() || !node.lifecycle.is_replaced() {
                         reply.send(result).ok();
                     }
                 });
             }
-            Order::Probe { check, reply } => engine.send(EngineRequest::ProbeNow {
+            Order::Probe { check, reply } => daemon.node.engine.send(EngineRequest::ProbeNow {
                 check,
                 asker: reply,
             }),

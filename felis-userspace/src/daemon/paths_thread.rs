@@ -4,72 +4,113 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokio::sync::{Notify, watch};
+use futures_util::future::OptionFuture;
+use tokio::sync::watch;
 
+use super::shared::Daemon;
 use crate::{
     config::{Bgp, Locator, Neighbor},
     host::{
-        Netlink,
-        threads::{self, Worker},
+        DefaultRouteNews, Netlink, SharedNetwork,
+        threads::{self, Reserved, Worker},
     },
     routing::{
+        Neighbors, bgp,
         default_route::{DefaultStatus, Installer},
         discovery,
     },
-    status::{Events, StatusStore},
+    status::{Events, view::EventKind},
     text,
 };
 
-pub fn spawn(
-    bgp: &Bgp,
-    offers_changed: Arc<Notify>,
-    statuses: watch::Sender<Vec<DefaultStatus>>,
-    store: Arc<StatusStore>,
-) -> Result<Option<Worker>> {
-    let neighbors = bgp.neighbors.clone();
-    let installer = bgp.install_metric.map(|metric| Installer {
-        metric,
-        neighbors: store
-            .neighbors()
-            .map(|feed| (feed.neighbor.clone(), feed.bgp.clone()))
-            .collect(),
-        offers_changed,
-        network: store.network.clone(),
-        statuses,
-    });
-    if installer.is_none()
-        && neighbors
-            .iter()
-            .all(|neighbor| matches!(neighbor.address, Locator::Address(_)))
-    {
-        return Ok(None);
+/// Each job has netlink sockets of its own, so that one's long list does not hold up the other.
+pub struct PathsThread {
+    thread: Reserved,
+    discovery: (Vec<Neighbor>, Netlink, DefaultRouteNews),
+    installer: Option<(Installer, Netlink, DefaultRouteNews)>,
+}
+
+impl PathsThread {
+    /// `None` if there is nothing for it to do.
+    pub fn new(
+        section: &Bgp,
+        speaker: &bgp::Speaker,
+        neighbors: &Neighbors,
+        network: &SharedNetwork,
+        statuses: watch::Sender<Vec<DefaultStatus>>,
+    ) -> Result<Option<Self>> {
+        let is_fixed = |neighbor: &Neighbor| matches!(neighbor.address, Locator::Address(_));
+        if section.install_metric.is_none() && section.neighbors.iter().all(is_fixed) {
+            return Ok(None);
+        }
+
+        let thread = Reserved::new("felis-paths")?;
+        let runtime = thread.runtime.clone();
+        let _sockets_belong_to = runtime.enter();
+        let mut installer = None;
+        if let Some(metric) = section.install_metric {
+            let feeds = neighbors.all().iter();
+            let settings = Installer {
+                metric,
+                neighbors: feeds
+                    .map(|feed| (feed.neighbor.clone(), feed.bgp.clone()))
+                    .collect(),
+                offers_changed: speaker.defaults_changed(),
+                network: network.clone(),
+                statuses,
+            };
+            installer = Some((settings, Netlink::open()?, DefaultRouteNews::subscribe()?));
+        }
+        let discovery = (
+            section.neighbors.clone(),
+            Netlink::open()?,
+            DefaultRouteNews::subscribe()?,
+        );
+        Ok(Some(Self {
+            thread,
+            discovery,
+            installer,
+        }))
     }
 
-    let worker = Worker::spawn("felis-paths", move |stop| {
-        threads::wake_promptly();
-        threads::runtime()?.block_on(async {
-            let netlink = Netlink::open()?;
-            let installing = async {
-                let Some(installer) = &installer else { return std::future::pending().await };
-                // A connection of its own, so that no other's list holds up a change.
-                installer.run(&Netlink::open()?, |status| report_default(&store.events, status)).await
+    pub fn start(self, daemon: Arc<Daemon>) -> Worker {
+        self.thread.run_async(async move |stop| {
+            threads::wake_promptly();
+            let (lifecycle, events) = (&daemon.node.lifecycle, &daemon.status.events);
+            let installing = self.installer.map(async |(installer, netlink, news)| {
+                installer
+                    .run(&netlink, news, &lifecycle.faults, |status| {
+                        report_default(events, status);
+                    })
+                    .await;
+            });
+            let (neighbors, netlink, news) = self.discovery;
+            let work = async {
+                tokio::join!(
+                    OptionFuture::from(installing),
+                    discovery::follow(
+                        &neighbors,
+                        &netlink,
+                        news,
+                        &daemon.node.network,
+                        report_router(events)
+                    ),
+                    lifecycle.heartbeats.paths.keep_beating(),
+                )
             };
             tokio::select! {
-                biased;
-                _ = stop => Ok(()),
-                result = installing => result,
-                result = discovery::follow(&neighbors, &netlink, &store.network, report_router(&store.events)) => result,
-                () = store.heartbeats.paths.keep_beating() => Ok(()),
+            biased;
+            _ = stop => {}
+            _ = work => {}
             }
         })
-    });
-    worker.map(Some)
+    }
 }
 
 pub fn report_router(events: &Events) -> impl Fn(&Neighbor, String) {
     |neighbor, message| {
         tracing::info!(neighbor = &*neighbor.name, "{message}");
-        events.record("neighbor", Some(neighbor.name.clone()), message);
+        events.record(EventKind::Neighbor, Some(neighbor.name.clone()), message);
     }
 }
 
@@ -83,5 +124,5 @@ fn report_default(events: &Events, status: &DefaultStatus) {
         hops => format!("{} default route via {hops}", status.family),
     };
     tracing::info!("{message}");
-    events.record("route", None, message);
+    events.record(EventKind::Route, None, message);
 }

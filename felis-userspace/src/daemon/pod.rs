@@ -5,14 +5,14 @@ use std::{
     fs::{self, File, TryLockError},
     io,
     os::fd::AsFd,
-    path::{Path, PathBuf},
+    path::Path,
     time::Instant,
 };
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 
-use super::take_over::{Door, Predecessor};
+use super::take_over::{HandoverSocket, Predecessor};
 use crate::{clock::Heartbeat, config::Config, host::descriptors};
 
 const FIRST_START: &str = "first-start";
@@ -20,8 +20,8 @@ const FIRST_START: &str = "first-start";
 const SERVING: &str = "serving";
 
 pub struct Pod {
-    folder: PathBuf,
-    /// A restart of its container keeps it.
+    serving: File,
+    /// A restart of the container does not change it.
     pub first_start: Timestamp,
 }
 
@@ -36,8 +36,10 @@ impl Pod {
             fs::write(&path, first_start.to_string())
                 .with_context(|| format!("--pod-dir: cannot write {}", path.display()))?;
         }
+        let serving = File::create(folder.join(SERVING))
+            .with_context(|| format!("--pod-dir: cannot write in {}", folder.display()))?;
         Ok(Self {
-            folder: folder.into(),
+            serving,
             first_start,
         })
     }
@@ -45,7 +47,7 @@ impl Pod {
     /// Waits for as long as a newer pod serves. The kubelet starts a container again when it has
     /// handed over, and it must not take the node back.
     pub(super) async fn stand_by(&self, config: &Config) -> Result<()> {
-        while let Some(serving) = Predecessor::find(&Door::all_of(config))? {
+        while let Some(serving) = Predecessor::find(&HandoverSocket::all_of(config))? {
             if serving.offer.pod_start <= Some(self.first_start) {
                 break;
             }
@@ -59,13 +61,11 @@ impl Pod {
         Ok(())
     }
 
-    /// The result is to be kept until the process ends.
-    pub(super) fn mark_as_serving(&self) -> Result<File> {
-        let mark = || {
-            let file = File::create(self.folder.join(SERVING))?;
-            file.lock().map(|()| file)
-        };
-        mark().with_context(|| format!("--pod-dir: cannot write in {}", self.folder.display()))
+    /// The mark lasts as long as `self`.
+    pub(super) fn mark_as_serving(&self) {
+        if let Err(error) = self.serving.lock() {
+            tracing::error!(%error, "--pod-dir: cannot lock a file, so this pod will not be ready");
+        }
     }
 
     /// Whether an answer on the shared socket would come from this pod's daemon.

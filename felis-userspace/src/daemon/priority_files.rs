@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use crate::{
     clock::Heartbeat,
     engine::Command,
+    host::threads,
     reconcile::{EngineHandle, EngineRequest},
     sync::Mailbox,
 };
@@ -40,7 +41,7 @@ impl PriorityFiles {
 
             let paths: Vec<_> = told.keys().cloned().collect();
             let look = move || paths.iter().map(|path| path.exists()).collect::<Vec<_>>();
-            let Ok(found) = tokio::task::spawn_blocking(look).await else {
+            let Ok(found) = threads::blocking(look).await else {
                 return;
             };
             for ((path, before), exists) in told.iter_mut().zip(found) {

@@ -2,184 +2,129 @@
 //! asks.
 
 use std::{
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
-        mpsc,
-    },
+    sync::{Arc, atomic::Ordering, mpsc},
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use tokio::sync::oneshot;
 
+use super::{reloads::ReloadRequest, shared::Daemon};
 use crate::{
-    clock,
-    config::{Config, InvalidConfig, Loaded, ServiceSpec},
-    host::{self, systemd, threads},
+    config::{Config, InvalidConfig, Loaded},
+    host::{
+        self, systemd,
+        threads::{self, Reserved},
+    },
     probe::ProbeBuilder,
     reconcile::{Generation, Reconciler},
     source::{FileSource, Recording},
-    status::{
-        StatusStore,
-        view::{self, ReloadOutcome},
-    },
+    status::view::{self, ReloadOutcome},
     sync::lock,
 };
 
-enum Message {
-    Request {
-        dry_run: bool,
-        reply: oneshot::Sender<view::Reload>,
-    },
-    Signal,
-    /// Only wakes the thread.
-    #[cfg(feature = "kubernetes")]
-    Services,
-}
-
-/// The latest Services, until they are applied.
-type NewServices = Mutex<Option<Vec<Arc<ServiceSpec>>>>;
-
-/// Asks for reloads.
-#[derive(Clone)]
-pub struct Reloads {
-    messages: mpsc::Sender<Message>,
-    signal_is_queued: Arc<AtomicBool>,
-    services: Arc<NewServices>,
-}
-
-impl Reloads {
-    /// Each caller gets an attempt of its own.
-    pub fn request(&self, dry_run: bool, reply: oneshot::Sender<view::Reload>) {
-        self.messages.send(Message::Request { dry_run, reply }).ok();
-    }
-
-    #[cfg(feature = "kubernetes")]
-    pub fn set_services(&self, services: Vec<Arc<ServiceSpec>>) {
-        if lock(&self.services).replace(services).is_none() {
-            self.messages.send(Message::Services).ok();
-        }
-    }
-
-    /// Nobody waits for a signal's outcome, so one attempt serves all that have come before it
-    /// starts.
-    pub fn signal(&self) {
-        if !self.signal_is_queued.swap(true, Ordering::SeqCst) {
-            self.messages.send(Message::Signal).ok();
-        }
-    }
-}
-
 pub struct ReloadThread {
-    pub source: FileSource,
-    /// A take-over locks it too, and so never meets half a reload.
-    pub reconciler: Arc<Mutex<Reconciler>>,
-    pub store: Arc<StatusStore>,
+    thread: Reserved,
+    source: FileSource,
+    requests: mpsc::Receiver<ReloadRequest>,
 }
 
 impl ReloadThread {
-    /// Starts the thread, and returns once that has applied the first configuration.
-    pub async fn start(
-        self,
-        apply_first: impl FnOnce(&mut Reconciler) + Send + 'static,
-    ) -> Result<Reloads> {
-        let (messages, inbox) = mpsc::channel();
-        let reloads = Reloads {
-            messages,
-            signal_is_queued: Arc::default(),
-            services: Arc::default(),
-        };
-        let services = reloads.services.clone();
-        let signal_is_queued = reloads.signal_is_queued.clone();
-        let (done, applied) = oneshot::channel();
-
-        threads::spawn("felis-reload", move || {
-            apply_first(&mut lock(&self.reconciler));
-            lock(&self.reconciler).history.forget_unused(&self.store);
-            done.send(()).ok();
-            host::memory::release_unused();
-            self.run(&inbox, &signal_is_queued, &services);
-        })?;
-        applied.await?;
-        Ok(reloads)
+    pub fn new(source: FileSource, requests: mpsc::Receiver<ReloadRequest>) -> Result<Self> {
+        Ok(Self {
+            thread: Reserved::new("felis-reload")?,
+            source,
+            requests,
+        })
     }
 
-    fn run(
+    pub fn start(
         mut self,
-        inbox: &mpsc::Receiver<Message>,
-        signal_is_queued: &AtomicBool,
-        services: &NewServices,
+        daemon: Arc<Daemon>,
+        first_run: impl FnOnce(&Arc<Daemon>) + Send + 'static,
     ) {
-        threads::give_way();
-        loop {
-            self.store.heartbeats.reload.beat();
-            let message = inbox.recv_timeout(Duration::from_secs(1));
-            let mut reconciler = lock(&self.reconciler);
-            if self.store.is_replaced() {
-                return;
-            }
-
-            let has_forgotten = reconciler.history.forget_unused(&self.store);
-            let mut reloader = Reloader {
-                source: &mut self.source,
-                reconciler: &mut reconciler,
-                store: &self.store,
-            };
-            let has_applied = reloader.apply_services(services);
-            match message {
-                // Whoever asked has stopped waiting, and others may not have.
-                Ok(Message::Request { reply, .. }) if reply.is_closed() => continue,
-                Ok(Message::Request { dry_run, reply }) => {
-                    reply.send(reloader.attempt(dry_run)).ok();
-                }
-                Ok(Message::Signal) => {
-                    signal_is_queued.store(false, Ordering::SeqCst);
-                    reloader.attempt(false);
-                }
-                Err(mpsc::RecvTimeoutError::Disconnected) => return,
-                _ if reloader.source.may_have_changed() => reloader.compare_files(),
-                _ if has_forgotten || has_applied => {}
-                _ => continue,
-            }
-            reconciler.history.forget_unused(&self.store);
+        self.thread.run(move || {
+            first_run(&daemon);
+            lock(&daemon.reconciler)
+                .history
+                .forget_unused(&daemon.node.engine.vips);
             host::memory::release_unused();
+            run(&daemon, &mut self.source, &self.requests);
+        });
+    }
+}
+
+fn run(daemon: &Daemon, source: &mut FileSource, requests: &mpsc::Receiver<ReloadRequest>) {
+    threads::give_way();
+    let (lifecycle, vips) = (&daemon.node.lifecycle, &daemon.node.engine.vips);
+    loop {
+        lifecycle.heartbeats.reload.beat();
+        let request = requests.recv_timeout(Duration::from_secs(1));
+        let mut reconciler = lock(&daemon.reconciler);
+        if lifecycle.is_replaced() {
+            return;
         }
+
+        let has_forgotten = reconciler.history.forget_unused(vips);
+        let mut reloader = Reloader {
+            daemon,
+            source,
+            reconciler: &mut reconciler,
+        };
+        let has_applied = reloader.apply_services();
+        match request {
+            // Whoever asked has stopped waiting, and others may not have.
+            Ok(ReloadRequest::Api { reply, .. }) if reply.is_closed() => continue,
+            Ok(ReloadRequest::Api { dry_run, reply }) => {
+                reply.send(reloader.attempt(dry_run)).ok();
+            }
+            Ok(ReloadRequest::Signal) => {
+                daemon
+                    .reloads
+                    .signal_is_queued
+                    .store(false, Ordering::SeqCst);
+                reloader.attempt(false);
+            }
+            _ if reloader.source.may_have_changed() => reloader.compare_files(),
+            _ if has_forgotten || has_applied => {}
+            _ => continue,
+        }
+        reconciler.history.forget_unused(vips);
+        host::memory::release_unused();
     }
 }
 
 /// The thread while it has the reconciler.
 struct Reloader<'a> {
+    daemon: &'a Daemon,
     source: &'a mut FileSource,
     reconciler: &'a mut Reconciler,
-    store: &'a StatusStore,
 }
 
 impl Reloader<'_> {
     /// Returns whether there were any to apply now. Those that fail are tried again.
-    fn apply_services(&mut self, new: &NewServices) -> bool {
-        let is_due = !self.reconciler.is_on_offer() && !self.store.is_stopping();
-        let (Some(cluster), Some(specs)) =
-            (&self.store.feeds.cluster, lock(new).take_if(|_| is_due))
-        else {
+    fn apply_services(&mut self) -> bool {
+        let daemon = self.daemon;
+        if daemon.services_gate.try_write().is_err() || daemon.node.lifecycle.is_stopping() {
+            return false;
+        }
+        let Some(specs) = lock(&daemon.reloads.services).take() else {
             return false;
         };
         let result = self.reconciler.apply_services(specs.clone());
-        let result = result.map_err(|error| format!("{error:#}"));
-        let before = lock(&cluster.applied).replace(result.clone());
-        if let Err(error) = &result {
-            lock(new).get_or_insert(specs);
-            if before.as_ref() != Some(&result) {
-                tracing::error!("cannot apply the Services: {error}");
-            }
+        if result.is_err() {
+            lock(&daemon.reloads.services).get_or_insert(specs);
+        }
+        if let Some(cluster) = &daemon.status.feeds.cluster {
+            cluster.note_applied(&result);
         }
         true
     }
 
     fn attempt(&mut self, dry_run: bool) -> view::Reload {
-        let generation = lock(&self.store.config).generation;
+        let status = &self.daemon.status;
+        let generation = self.reconciler.generation;
         let started = Instant::now();
-        let mut report = view::Reload::new(clock::wall(started), dry_run, generation);
+        let mut report = self.reconciler.new_report(dry_run);
         report.path = Some(self.source.path().to_owned());
         if !dry_run {
             systemd::reloading();
@@ -192,8 +137,11 @@ impl Reloader<'_> {
                 let remedy = self.remedy_for(&config);
                 let wanted = Generation::new(config, &recording);
                 drop(recording);
-                self.reconciler.apply(&wanted, &mut builder, &mut report);
-                self.note_difference(remedy.filter(|_| report.generation == generation));
+                if let Err(error) = self.reconciler.reload(&wanted, builder, &mut report) {
+                    report.end_with(ReloadOutcome::Rejected, &error);
+                }
+                let is_applied = report.generation != generation;
+                status.note_file_difference(if is_applied { None } else { remedy.as_deref() });
             }
             Err(invalid) => {
                 report.end_with(ReloadOutcome::Rejected, &invalid.into());
@@ -204,9 +152,9 @@ impl Reloader<'_> {
         }
 
         if !dry_run {
-            report.pending = self.store.pending_vips();
-            self.store.record_reload(&report);
-            self.store.telemetry.note_reload("reload", started, &report);
+            report.pending = self.daemon.node.engine.vips.pending();
+            status.record_reload(&report);
+            status.telemetry.note_reload("reload", started, &report);
             systemd::ready();
         }
         report
@@ -220,7 +168,7 @@ impl Reloader<'_> {
         self.source
             .load_and_record(self.reconciler.running(), &mut |check| {
                 // A long file on a busy host is slow, and not stuck.
-                self.store.heartbeats.reload.beat();
+                self.daemon.node.lifecycle.heartbeats.reload.beat();
                 builder
                     .as_mut()
                     .map_or(Ok(()), |builder| builder.verify(check))
@@ -232,7 +180,7 @@ impl Reloader<'_> {
             Ok((loaded, _)) => self.remedy_for(&loaded.config),
             Err(_) => Some("it cannot be used as it is, and `felis validate` says why".into()),
         };
-        self.note_difference(remedy);
+        self.daemon.status.note_file_difference(remedy.as_deref());
     }
 
     /// What it takes to run `wanted`. `None` if that runs already.
@@ -244,18 +192,5 @@ impl Reloader<'_> {
             Ok(()) => "apply it with `felis reload`".into(),
             Err(reason) => format!("{reason}, so apply it with `felis restart`"),
         })
-    }
-
-    fn note_difference(&self, remedy: Option<String>) {
-        let path = self.source.path().display();
-        let mut config = lock(&self.store.config);
-        let notice = remedy
-            .as_ref()
-            .map(|remedy| format!("{path} differs from what runs; {remedy}"));
-        if let Some(remedy) = remedy.filter(|_| notice != config.file_notice) {
-            tracing::warn!(%path, "the file differs from what runs; {remedy}");
-        }
-        config.file_changed = notice.is_some();
-        config.file_notice = notice;
     }
 }

@@ -14,9 +14,9 @@ use anyhow::{Context, Result, bail};
 use socket2::SockRef;
 
 use super::{
-    holding::{Holding, Holdings},
+    fd_name::{FdName, NamedFds},
     options::Options,
-    take_over::Door,
+    take_over::HandoverSocket,
 };
 use crate::{
     api::{Listener, Scope},
@@ -35,37 +35,37 @@ use crate::{
 
 #[derive(Default)]
 pub struct Resources {
-    held: Holdings,
+    held: NamedFds,
     /// What a predecessor holds, and which of that this daemon needs.
-    offered: BTreeSet<Holding>,
-    awaited: BTreeSet<Holding>,
-    http_scopes: Vec<(Holding, Scope)>,
+    offered: BTreeSet<FdName>,
+    awaited: BTreeSet<FdName>,
+    pub http_scopes: Vec<(FdName, Scope)>,
     filter: Option<(KernelObjects, Attachments)>,
 }
 
 impl Resources {
     /// Takes the locks that keep a second daemon out.
-    pub fn lock(config: &Config, offered: BTreeSet<Holding>) -> Result<Self> {
+    pub fn lock(config: &Config, offered: BTreeSet<FdName>) -> Result<Self> {
         let mut resources = Self::default();
         resources.offered = offered;
 
         let state_dir = &config.paths.state_dir;
         resources
-            .obtain(Holding::StateLock(absolute(state_dir)?), || {
+            .obtain(FdName::StateLock(absolute(state_dir)?), || {
                 host::lock_directory(state_dir)
             })
             .context("paths.state_dir")?;
         let socket = &config.api.socket;
         resources
-            .obtain(Holding::ApiSocketLock(absolute(socket)?), || {
+            .obtain(FdName::ApiSocketLock(absolute(socket)?), || {
                 host::lock_file(&Listener::lock_path(socket))
             })
             .context("api.socket")?;
 
-        for Door { name, .. } in Door::all_of(config) {
-            if let Err(error) =
-                resources.obtain(Holding::Door(name.clone()), || Ok(Channel::listen(&name)?))
-            {
+        for HandoverSocket { name, .. } in HandoverSocket::all_of(config) {
+            if let Err(error) = resources.obtain(FdName::HandoverSocket(name.clone()), || {
+                Ok(Channel::listen(&name)?)
+            }) {
                 tracing::warn!("cannot listen on @{name}, so a take-over may fail: {error}");
             }
         }
@@ -74,13 +74,13 @@ impl Resources {
 
     fn obtain<T: Into<OwnedFd>>(
         &mut self,
-        holding: Holding,
+        name: FdName,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<()> {
-        if self.offered.contains(&holding) {
-            self.awaited.insert(holding);
+        if self.offered.contains(&name) {
+            self.awaited.insert(name);
         } else {
-            self.held.insert(holding, make()?.into());
+            self.held.insert(name, make()?.into());
         }
         Ok(())
     }
@@ -92,7 +92,7 @@ impl Resources {
         network: &SharedNetwork,
     ) -> Result<()> {
         let path = &config.api.socket;
-        let socket = Holding::ApiSocket(absolute(path)?);
+        let socket = FdName::ApiSocket(absolute(path)?);
         if !path.exists() {
             self.offered.remove(&socket);
         }
@@ -103,12 +103,12 @@ impl Resources {
         let neighbors = &config.bgp.neighbors;
         for address in bgp::listen_addresses(&config.bgp) {
             let port = self.use_of_port(address);
-            self.obtain(Holding::BgpListener(address), || {
+            self.obtain(FdName::BgpListener(address), || {
                 bgp::listen(address, port, neighbors, network)
             })?;
         }
-        for address in bfd::Listeners::addresses(neighbors) {
-            self.obtain(Holding::BfdListener(address), || bfd::listen(address))?;
+        for address in bfd::listen_addresses(neighbors) {
+            self.obtain(FdName::BfdListener(address), || bfd::listen(address))?;
         }
         Ok(())
     }
@@ -142,17 +142,17 @@ impl Resources {
             taken.push((setting, address));
 
             let port = self.use_of_port(address);
-            self.obtain(Holding::HttpListener(address), || {
+            self.obtain(FdName::HttpListener(address), || {
                 Listener::bind_tcp(address, port, setting)
             })?;
             self.http_scopes
-                .push((Holding::HttpListener(address), scope));
+                .push((FdName::HttpListener(address), scope));
         }
         Ok(())
     }
 
     fn use_of_port(&self, address: SocketAddr) -> PortUse {
-        let mut theirs = self.offered.iter().filter_map(Holding::tcp_address);
+        let mut theirs = self.offered.iter().filter_map(FdName::tcp_address);
         if theirs.any(|other| overlap(address, other)) {
             PortUse::BesidePredecessor
         } else {
@@ -161,7 +161,7 @@ impl Resources {
     }
 
     pub fn claim_pins(&mut self, directory: &Path) -> Result<()> {
-        self.obtain(Holding::Pins(absolute(directory)?), || {
+        self.obtain(FdName::Pins(absolute(directory)?), || {
             pins::claim(directory)
         })
     }
@@ -172,63 +172,58 @@ impl Resources {
 
     /// Does nothing while the directory is a predecessor's.
     pub fn pin_maps(&self) -> Result<()> {
-        for holding in self.held.keys() {
-            if let (Holding::Pins(directory), Some((objects, _))) = (holding, &self.filter) {
+        for name in self.held.keys() {
+            if let (FdName::Pins(directory), Some((objects, _))) = (name, &self.filter) {
                 objects.pin(directory)?;
             }
         }
         Ok(())
     }
 
-    /// Keeps what was awaited. The rest of what was offered is given back to the kernel.
-    pub fn inherit(&mut self, holdings: &mut Holdings) -> Result<()> {
-        for holding in std::mem::take(&mut self.offered) {
-            let descriptor = holdings
-                .remove(&holding)
-                .with_context(|| format!("{holding:?} was not handed over"))?;
-            if self.awaited.remove(&holding) {
-                self.held.insert(holding, descriptor);
-            } else {
-                clear_away(&holding);
-            }
+    /// Fails unless a predecessor that sends these has everything that this daemon awaits.
+    pub fn ensure_none_is_missing(&self, sent: &[FdName]) -> Result<()> {
+        match self.awaited.iter().find(|name| !sent.contains(name)) {
+            Some(name) => bail!("the felis that runs no longer has {name}"),
+            None => Ok(()),
         }
-        // Those that share a port with one of the predecessor's are only bound so far.
-        for (_, socket) in self
-            .held
-            .iter()
-            .filter(|(holding, _)| holding.tcp_address().is_some())
-        {
-            SockRef::from(socket).listen(socket::BACKLOG)?;
-        }
-        Ok(())
     }
 
-    pub fn names(&self) -> BTreeSet<Holding> {
+    /// Keeps what was awaited. The rest of what was offered is given back to the kernel.
+    pub fn inherit(&mut self, fds: &mut NamedFds) {
+        for name in std::mem::take(&mut self.offered) {
+            match fds.remove(&name) {
+                Some(fd) if self.awaited.remove(&name) => {
+                    self.held.insert(name, fd);
+                }
+                _ => clear_away(&name),
+            }
+        }
+        // No connection is to be refused meanwhile. The task of each listener reports a failure.
+        for name in self.held.keys().filter(|name| name.tcp_address().is_some()) {
+            self.listener(name).ok();
+        }
+    }
+
+    pub fn names(&self) -> BTreeSet<FdName> {
         self.held.keys().cloned().collect()
     }
 
-    /// Other handles on those that `is_wanted` picks.
-    pub fn handles<T: From<OwnedFd>>(
-        &self,
-        is_wanted: impl Fn(&Holding) -> bool,
-    ) -> io::Result<Vec<T>> {
-        let wanted = self.held.iter().filter(|(holding, _)| is_wanted(holding));
-        wanted
-            .map(|(_, descriptor)| Ok(descriptor.try_clone()?.into()))
+    /// Another handle on each descriptor.
+    pub fn duplicate(&self) -> io::Result<NamedFds> {
+        self.held
+            .iter()
+            .map(|(name, fd)| Ok((name.clone(), fd.try_clone()?)))
             .collect()
     }
 
-    pub fn http_listeners(&self) -> io::Result<Vec<(Listener, Scope)>> {
-        let mut listeners = Vec::new();
-        for (holding, scope) in &self.http_scopes {
-            let socket = self.held[holding].try_clone()?;
-            let listener = match holding {
-                Holding::ApiSocket(_) => Listener::Unix(socket.into()),
-                _ => Listener::Tcp(socket.into()),
-            };
-            listeners.push((listener, *scope));
+    /// Another handle on a listening socket.
+    pub fn listener(&self, name: &FdName) -> io::Result<OwnedFd> {
+        let socket = self.held.get(name).ok_or(io::ErrorKind::NotFound)?;
+        // One that shares its port with a predecessor's is only bound at first.
+        if name.tcp_address().is_some() {
+            SockRef::from(socket).listen(socket::BACKLOG)?;
         }
-        Ok(listeners)
+        socket.try_clone()
     }
 
     /// Lets go of everything, and leaves the files to the successor.
@@ -239,8 +234,8 @@ impl Resources {
 
     pub fn release(&mut self) {
         self.drop_filter();
-        while let Some((holding, _held_meanwhile)) = self.held.pop_last() {
-            clear_away(&holding);
+        while let Some((name, _held_meanwhile)) = self.held.pop_last() {
+            clear_away(&name);
         }
     }
 
@@ -257,12 +252,12 @@ impl Drop for Resources {
     }
 }
 
-fn clear_away(holding: &Holding) {
-    match holding {
-        Holding::ApiSocket(path) => {
+fn clear_away(name: &FdName) {
+    match name {
+        FdName::ApiSocket(path) => {
             fs::remove_file(path).ok();
         }
-        Holding::Pins(directory) => pins::remove(directory),
+        FdName::Pins(directory) => pins::remove(directory),
         _ => {}
     }
 }

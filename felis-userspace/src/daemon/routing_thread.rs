@@ -1,59 +1,46 @@
 //! The routing thread: BGP and BFD, and nothing that could hold them up.
 
-use std::{
-    collections::BTreeMap,
-    net::{IpAddr, TcpListener},
-    rc::Rc,
-    sync::Arc,
-};
+use std::{net::IpAddr, rc::Rc, sync::Arc};
 
 use anyhow::Result;
-use tokio::{
-    sync::{Notify, mpsc, oneshot},
-    task::LocalSet,
-};
+use futures_util::future::join_all;
+use tokio::{net::TcpListener, sync::mpsc, task::LocalSet};
 
 use super::{
-    holding::{Holding, Holdings},
+    fd_name::{FdName, NamedFds},
+    shared::Daemon,
     take_over::Switch,
 };
 use crate::{
     config::{Config, Name, Neighbor},
     host::{
         SharedNetwork,
-        threads::{self, Worker},
+        threads::{self, Reserved, StopSignal, Worker},
     },
     routing::{
-        Fate, bfd,
+        Fate, Neighbors, bfd,
         bgp::{self, Failure, Farewell},
     },
-    status::{Events, NeighborFeed, StatusStore},
+    status::{Events, view::EventKind},
 };
 
 /// The speakers, before they run. Until they do, no router has heard of this node.
 pub struct RoutingThread {
+    thread: Reserved,
     pub bgp: bgp::Speaker,
     bfd: bfd::Speaker,
 }
 
-/// What it runs with.
-pub struct Wiring {
-    pub bgp_listeners: Vec<TcpListener>,
-    pub bfd_listeners: bfd::Listeners,
-    pub store: Arc<StatusStore>,
-    /// Each is given the speakers while they stand still.
-    pub switches: mpsc::UnboundedReceiver<Switch>,
-}
-
 impl RoutingThread {
-    pub fn new(config: &Config, network: &SharedNetwork, events: Arc<Events>) -> Self {
+    pub fn new(config: &Config, network: &SharedNetwork, events: Arc<Events>) -> Result<Self> {
         let on_change = Box::new(move |neighbor: &Neighbor, failure: Option<&Failure>| {
             report_bgp(&events, neighbor, failure);
         });
-        Self {
+        Ok(Self {
+            thread: Reserved::new("felis-routing")?,
             bgp: bgp::Speaker::new(config.router, &config.bgp, network.clone(), on_change),
             bfd: bfd::Speaker::new(&config.bgp.neighbors, network.clone()),
-        }
+        })
     }
 
     /// Takes a predecessor's sockets, once BGP's sessions are restored.
@@ -62,10 +49,10 @@ impl RoutingThread {
         fates: &[Fate],
         farewells: Vec<Farewell>,
         bfd: &bfd::SavedPeers,
-        holdings: &mut Holdings,
+        fds: &mut NamedFds,
     ) {
         self.bfd.adopt(bfd, fates, |name, direction| {
-            holdings.remove(&Holding::BfdSocket(name.clone(), direction))
+            fds.remove(&FdName::BfdSocket(name.clone(), direction))
         });
         for name in fates.iter().map(Fate::name) {
             let is_up = self
@@ -75,70 +62,69 @@ impl RoutingThread {
             self.bgp.set_bfd_up(name, is_up);
         }
         self.bgp.adopt(fates, farewells, |name, side| {
-            holdings.remove(&Holding::BgpConnection(name.clone(), side))
+            fds.remove(&FdName::BgpConnection(name.clone(), side))
         });
     }
 
-    pub fn feeds(&self) -> BTreeMap<Name, NeighborFeed> {
-        let feeds = self.bgp.statuses().map(|(neighbor, bgp)| {
-            let feed = NeighborFeed {
-                neighbor: neighbor.clone(),
-                bgp,
-                bfd: self.bfd.status(&neighbor.name),
-            };
-            (neighbor.name.clone(), feed)
-        });
-        feeds.collect()
+    pub fn neighbors(&self) -> Neighbors {
+        Neighbors::of(&self.bgp, &self.bfd)
     }
 
-    pub fn defaults_changed(&self) -> Arc<Notify> {
-        self.bgp.defaults_changed()
-    }
-
-    /// When it is stopped, it says goodbye to every router.
-    pub fn spawn(self, wiring: Wiring) -> Result<Worker> {
-        Worker::spawn("felis-routing", move |stop| {
+    /// When the worker is stopped, it closes every session in order. Each `Switch` that is sent to it
+    /// is given the speakers while they stand still.
+    pub fn start(self, daemon: Arc<Daemon>) -> (Worker, mpsc::UnboundedSender<Switch>) {
+        let (sender, switches) = mpsc::unbounded_channel();
+        let worker = self.thread.run_async(async move |stop| {
             threads::wake_promptly();
-            LocalSet::new().block_on(&threads::runtime()?, self.run(wiring, stop))
-        })
+            LocalSet::new()
+                .run_until(run(&daemon, Rc::new(self.bgp), &self.bfd, switches, stop))
+                .await;
+        });
+        (worker, sender)
     }
+}
 
-    async fn run(self, wiring: Wiring, stop: oneshot::Receiver<()>) -> Result<()> {
-        let Wiring {
-            bgp_listeners,
-            bfd_listeners,
-            store,
-            mut switches,
-        } = wiring;
-        let Self { bgp, bfd } = self;
-        let bgp = Rc::new(bgp);
-        let bgp_listeners = bgp_listeners
-            .into_iter()
-            .map(tokio::net::TcpListener::from_std)
-            .collect::<Result<_, _>>()?;
-        let client = BfdClient {
-            bgp: &bgp,
-            events: &store.events,
-        };
-        let heartbeats = &store.heartbeats;
-        let lessors = [&heartbeats.engine, &heartbeats.probes];
-        let until_replaced = async {
-            while !store.is_replaced() {
-                match switches.recv().await {
-                    Some(switch) => switch.attempt(&bgp, &bfd, &store),
-                    None => std::future::pending().await,
-                }
-            }
-        };
-        // BFD ends after BGP has said goodbye.
-        let bgp_runs = bgp
-            .clone()
-            .run(bgp_listeners, &store.feeds.routes, &lessors, stop);
-        tokio::select! {
-            () = until_replaced => Ok(()),
-            result = bfd.run(bfd_listeners, &client, bgp_runs) => result,
-            () = heartbeats.routing.keep_beating() => Ok(()),
+async fn run(
+    daemon: &Daemon,
+    bgp: Rc<bgp::Speaker>,
+    bfd: &bfd::Speaker,
+    mut switches: mpsc::UnboundedReceiver<Switch>,
+    stop: StopSignal,
+) {
+    let lifecycle = &daemon.node.lifecycle;
+    let client = BfdClient {
+        bgp: &bgp,
+        events: &daemon.status.events,
+    };
+    let listen = async |name: FdName| match name {
+        FdName::BgpListener(_) => {
+            let listener = daemon
+                .listener(&name, |fd| TcpListener::from_std(fd.into()))
+                .await;
+            bgp.clone().accept(listener).await;
         }
+        FdName::BfdListener(_) => {
+            let listener = daemon.listener(&name, |fd| bfd.register(fd.into())).await;
+            bfd.listen(&listener, &client).await;
+        }
+        _ => {}
+    };
+    let listening = join_all(daemon.fd_names(|_| true).into_iter().map(listen));
+    let until_replaced = async {
+        while !lifecycle.is_replaced() {
+            match switches.recv().await {
+                Some(switch) => switch.attempt(&bgp, bfd, lifecycle),
+                None => std::future::pending().await,
+            }
+        }
+    };
+    let lessors = [&lifecycle.heartbeats.engine, &lifecycle.heartbeats.probes];
+    let bgp_runs = bgp.clone().run(&daemon.routes, &lessors, stop);
+    tokio::select! {
+    () = until_replaced => {}
+    // BFD ends after BGP has closed its sessions.
+    () = bfd.run(&client, bgp_runs) => {}
+    _ = async { tokio::join!(listening, lifecycle.heartbeats.routing.keep_beating()) } => {}
     }
 }
 
@@ -174,7 +160,7 @@ fn report_bgp(events: &Events, neighbor: &Neighbor, failure: Option<&Failure>) {
         tracing::info!(neighbor = name, address = %neighbor.address, "BGP session established");
         "BGP established".into()
     };
-    events.record("neighbor", Some(neighbor.name.clone()), message);
+    events.record(EventKind::Neighbor, Some(neighbor.name.clone()), message);
 }
 
 fn report_bfd(events: &Events, neighbor: &Name, change: bfd::Change) {
@@ -189,5 +175,5 @@ fn report_bfd(events: &Events, neighbor: &Name, change: bfd::Change) {
     } else {
         tracing::warn!(neighbor = &**neighbor, "{message}");
     }
-    events.record("neighbor", Some(neighbor.clone()), message);
+    events.record(EventKind::Neighbor, Some(neighbor.clone()), message);
 }

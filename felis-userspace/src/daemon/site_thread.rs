@@ -3,45 +3,41 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokio::sync::oneshot;
 
+use super::shared::Daemon;
 use crate::{
-    dataplane::site::{Greeter, Inquirer},
-    host::threads,
-    reconcile::DrainGuard,
-    status::StatusStore,
+    dataplane::site::Greeter,
+    host::threads::{self, Reserved},
 };
 
 pub struct SiteThread {
-    pub greeter: Greeter,
-    pub guard: Arc<DrainGuard>,
+    thread: Reserved,
+    greeter: Greeter,
 }
 
 impl SiteThread {
-    pub fn new(greeter: Greeter, inquirer: Inquirer, store: &Arc<StatusStore>) -> Self {
-        Self {
+    pub fn new(greeter: Greeter) -> Result<Self> {
+        Ok(Self {
+            thread: Reserved::new("felis-site")?,
             greeter,
-            guard: Arc::new(DrainGuard::new(inquirer, store.clone())),
-        }
+        })
     }
 
-    /// It begins when the result is dropped. That must wait until this daemon's filter is the one
-    /// on the links, or no echo would seem to return.
-    pub fn spawn(self, store: Arc<StatusStore>) -> Result<oneshot::Sender<()>> {
-        let (hold, released) = oneshot::channel();
-        let runtime = threads::runtime()?;
-        threads::spawn("felis-site", move || {
+    /// Call it once this daemon's filter is the one on the links, or no echo would seem to return.
+    pub fn start(self, daemon: Arc<Daemon>) {
+        self.thread.run_async(async move |_| {
             threads::wake_promptly();
-            runtime.block_on(async {
-                released.await.ok();
-                tokio::select! {
-                    () = store.until_replaced() => {}
-                    () = store.heartbeats.site.keep_beating() => {}
-                    () = store.record_site_events() => {}
-                    () = self.greeter.run(|prefixes| self.guard.served(prefixes)) => {}
-                }
-            });
-        })?;
-        Ok(hold)
+            let lifecycle = &daemon.node.lifecycle;
+            let guard = daemon.node.drains.guard.as_ref();
+            let work = async {
+                tokio::join!(
+                    lifecycle.heartbeats.site.keep_beating(),
+                    daemon.status.record_site_events(),
+                    self.greeter
+                        .run(|prefixes| guard.map_or(0, |guard| guard.served(prefixes))),
+                )
+            };
+            lifecycle.unless_replaced(work).await;
+        });
     }
 }

@@ -1,20 +1,28 @@
 //! `manage_address`: keeps the addresses that VIPs claim on the host.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use tokio::sync::Mutex;
+use anyhow::{Result, anyhow};
+use tokio::sync::{Mutex, MutexGuard};
 
 use crate::{
-    clock::Heartbeat,
     host::{AddressManager, ManagedAddress, SharedNetwork},
+    lifecycle::{Fault, Lifecycle},
     sync::Mailbox,
     text,
 };
 
 pub struct ManagedAddresses {
-    manager: Mutex<AddressManager>,
+    /// `None` once the addresses are a successor's.
+    manager: Mutex<Option<AddressManager>>,
     /// Whether each is still claimed.
     claims: Mailbox<ManagedAddress, bool>,
+    /// The metric that marks an address as this daemon's.
+    pub mark: u32,
+    lifecycle: Arc<Lifecycle>,
 }
 
 impl ManagedAddresses {
@@ -22,10 +30,12 @@ impl ManagedAddresses {
     /// are refused.
     const GRACE: Duration = Duration::from_millis(500);
 
-    pub fn new(manager: AddressManager) -> Self {
+    pub fn new(manager: AddressManager, lifecycle: Arc<Lifecycle>) -> Self {
         Self {
-            manager: Mutex::new(manager),
+            mark: manager.mark,
+            manager: Mutex::new(Some(manager)),
             claims: Mailbox::default(),
+            lifecycle,
         }
     }
 
@@ -34,65 +44,63 @@ impl ManagedAddresses {
         self.claims.post_one(address, is_held);
     }
 
-    /// Adds addresses ahead of their claims. Returns what could not be done.
-    pub async fn add_now(&self, addresses: impl Iterator<Item = ManagedAddress>) -> Vec<String> {
-        let mut manager = self.manager.lock().await;
-        self.take_claims(&mut manager);
-        for address in addresses {
+    /// Follows the claims, and adds `more` addresses ahead of theirs. `maintain` tries again what
+    /// fails.
+    pub async fn converge(&self, more: impl IntoIterator<Item = ManagedAddress>) -> Result<()> {
+        let Some(manager) = &mut *self.manager.lock().await else {
+            return Ok(());
+        };
+        for (address, is_held) in self.claims.take() {
+            manager.keep(address, (!is_held).then(|| Instant::now() + Self::GRACE));
+        }
+        for address in more {
             manager.keep(address, None);
         }
-        manager.converge().await
+        let errors = manager.converge().await;
+        let result = match &errors[..] {
+            [] => Ok(()),
+            _ => Err(anyhow!(text::some_of(errors))),
+        };
+        self.lifecycle
+            .faults
+            .note(&Fault::ManagedAddresses, &result);
+        result
     }
 
-    /// Returns what could not be done.
+    /// Removes every address for good. Returns what could not be done.
     pub async fn remove_all(&self) -> Vec<String> {
-        let mut manager = self.manager.lock().await;
-        self.claims.take();
+        let Some(mut manager) = self.manager.lock().await.take() else {
+            return Vec::new();
+        };
         manager.forget_all();
         manager.converge().await
     }
 
-    /// No address is added or removed until the result is dropped.
-    pub fn pause(&self) -> impl Drop {
+    /// No address is added or removed while the result is held, or ever again if it is emptied.
+    pub fn pause(&self) -> MutexGuard<'_, Option<AddressManager>> {
         self.manager.blocking_lock()
     }
 
     pub async fn is_empty(&self) -> bool {
-        self.manager.lock().await.is_empty()
+        self.manager
+            .lock()
+            .await
+            .as_ref()
+            .is_none_or(AddressManager::is_empty)
     }
 
     /// Follows the claims, restores what vanishes, and tries again what has failed.
-    pub async fn maintain(&self, network: &SharedNetwork, heartbeat: &Heartbeat) {
+    pub async fn maintain(&self, network: &SharedNetwork) {
         let mut changes = network.changes();
-        let mut known_errors = Vec::new();
         loop {
-            heartbeat.beat();
+            self.lifecycle.heartbeats.managed_addresses.beat();
             tokio::select! {
                 () = self.claims.posted() => {}
                 _ = changes.changed() => {}
                 () = tokio::time::sleep(Self::GRACE) => {}
             }
-
-            let mut manager = self.manager.lock().await;
-            self.take_claims(&mut manager);
-            let errors = manager.converge().await;
-            drop(manager);
-
-            if errors != known_errors && !errors.is_empty() {
-                tracing::error!(
-                    "manage_address: {}; felis keeps trying",
-                    text::some_of(&errors)
-                );
-            }
-            known_errors = errors;
+            self.converge([]).await.ok();
             tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-    }
-
-    fn take_claims(&self, manager: &mut AddressManager) {
-        for (address, is_held) in self.claims.take() {
-            let until = (!is_held).then(|| Instant::now() + Self::GRACE);
-            manager.keep(address, until);
         }
     }
 }

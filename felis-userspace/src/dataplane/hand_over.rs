@@ -2,15 +2,21 @@
 
 use std::{collections::BTreeMap, io, os::fd::OwnedFd};
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{
     interfaces::{InterfaceStatus, Interfaces},
+    mode_change::{SavedAttachment, ensure_mode_is_possible},
     placement::Refusals,
     uplinks::SavedUplinks,
     xdp::Attachment,
 };
-use crate::{config::XdpMode, sync::lock};
+use crate::{
+    config::{Xdp, XdpMode},
+    host::netdev,
+    sync::lock,
+};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SavedInterfaces {
@@ -22,29 +28,29 @@ pub struct SavedInterfaces {
     uplinks: SavedUplinks,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-struct SavedAttachment {
-    is_native: bool,
-    fallback: Option<String>,
-}
-
-impl SavedAttachment {
-    fn mode(&self) -> XdpMode {
-        if self.is_native {
-            XdpMode::Native
-        } else {
-            XdpMode::Generic
-        }
-    }
-
-    /// A link cannot change its mode.
-    fn will_do_for(&self, wanted: XdpMode) -> bool {
-        let was_best = self.is_native || self.fallback.is_some();
-        wanted == self.mode() || wanted == XdpMode::Auto && was_best
-    }
-}
-
 impl SavedInterfaces {
+    /// Fails if a take-over with these settings would be refused for its mode.
+    pub fn ensure_mode_is_possible(&self, xdp: &Xdp) -> Result<()> {
+        let names: Vec<&str> = match &xdp.interfaces {
+            Some(named) => named.iter().map(|name| &*name.0).collect(),
+            None => self
+                .statuses
+                .iter()
+                .filter(|status| status.attached)
+                .map(|status| &*status.name)
+                .collect(),
+        };
+        for name in names {
+            let index = nix::net::if_::if_nametoindex(name).unwrap_or_default();
+            let present = self.attachments.get(&index);
+            // Any other interface can be tried, so only a certain "no" counts there.
+            if present.is_some() || netdev::has_native_xdp(index).is_ok() {
+                ensure_mode_is_possible(xdp.mode, name, index, present)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Whether the filter has to be detached and attached again somewhere.
     pub fn must_change_mode(&self, wanted: XdpMode) -> bool {
         self.attachments
@@ -73,7 +79,7 @@ impl Interfaces {
     }
 
     /// Other handles on the links, by interface index.
-    pub fn links(&self) -> io::Result<Vec<(u32, OwnedFd)>> {
+    pub fn links(&self) -> io::Result<BTreeMap<u32, OwnedFd>> {
         let attachments = lock(&self.attachments);
         let links = attachments
             .iter()
@@ -83,7 +89,7 @@ impl Interfaces {
 
     /// Before `attach`, which then leaves the predecessor's interfaces alone.
     pub fn expect(&mut self, saved: &SavedInterfaces) {
-        self.awaited = saved.attachments.keys().copied().collect();
+        self.awaited = saved.attachments.clone();
         self.statuses.send_replace(saved.statuses.clone());
         for (name, index) in self.named.iter_mut().flatten() {
             *index = saved.named.get(name).copied().unwrap_or_default();
@@ -93,7 +99,7 @@ impl Interfaces {
     }
 
     /// Puts our program on each of the predecessor's links. One that will not do is let go, and
-    /// `maintain` attaches there afresh.
+    /// attached afresh at the next update.
     pub fn adopt(&mut self, saved: &SavedInterfaces, links: BTreeMap<u32, OwnedFd>) {
         self.awaited.clear();
         for (index, link) in links {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{
+    mode_change::{SavedAttachment, ensure_mode_is_possible},
     placement::{self, Place, Refusals},
     uplinks::{Sessions, Stack, UplinkFinder},
     xdp::{Attachment, HostAddresses, Program},
@@ -58,8 +59,11 @@ pub struct Interfaces {
     /// `xdp.interfaces`, each with the index that it last had. Without it, the neighbors decide.
     pub(super) named: Option<BTreeMap<String, u32>>,
     pub(super) refusals: Refusals,
-    /// Until a take-over's switch: the interfaces that have the predecessor's filter.
-    pub(super) awaited: BTreeSet<u32>,
+    /// Until a take-over's commit: the predecessor's attachments, by interface index.
+    pub(super) awaited: BTreeMap<u32, SavedAttachment>,
+    /// The interfaces that a take-over could attach to only after its commit. Nothing may fail then,
+    /// so these fall back to generic mode whatever `xdp.mode` says.
+    deferred: BTreeSet<u32>,
     on_change: OnChange,
     pub(super) statuses: watch::Sender<Vec<InterfaceStatus>>,
     host_addresses: watch::Sender<HostAddresses>,
@@ -85,7 +89,8 @@ impl Interfaces {
             mode: xdp.mode,
             named,
             refusals: Refusals::new(),
-            awaited: BTreeSet::new(),
+            awaited: BTreeMap::new(),
+            deferred: BTreeSet::new(),
             on_change,
             statuses: watch::Sender::default(),
             host_addresses: watch::Sender::default(),
@@ -129,7 +134,7 @@ impl Interfaces {
             let is_above = |upper: &Link, lower: &Link| network.links_above(lower).contains(&upper);
             let mut taken = self
                 .awaited
-                .iter()
+                .keys()
                 .filter_map(|index| network.link_at(*index));
             taken.any(|other| other == link || is_above(other, link) || is_above(link, other))
         })
@@ -162,27 +167,9 @@ impl Interfaces {
         self.host_addresses.subscribe()
     }
 
-    /// Whoever holds the lock keeps the filter where it is.
-    pub async fn maintain(
-        shared: &tokio::sync::Mutex<Self>,
-        sessions: impl Fn() -> Sessions,
-        heartbeat: &Heartbeat,
-    ) {
-        let mut changes = shared.lock().await.network.changes();
-        loop {
-            heartbeat.beat();
-            let mut interfaces = shared.lock().await;
-            let statuses = interfaces.converge(&sessions(), heartbeat).await;
-            interfaces.publish(statuses);
-            drop(interfaces);
-
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            // Routes are polled: following their news would be costly on a host that has a full
-            // table.
-            tokio::time::timeout(Duration::from_secs(2), changes.changed())
-                .await
-                .ok();
-        }
+    pub(super) async fn update(&mut self, sessions: &Sessions, heartbeat: &Heartbeat) {
+        let statuses = self.converge(sessions, heartbeat).await;
+        self.publish(statuses);
     }
 
     /// Puts the filter where it should be, and takes it from everywhere else.
@@ -241,20 +228,29 @@ impl Interfaces {
             .collect();
         if !unwanted.is_empty() {
             // A driver may take seconds.
-            threads::aside(move || drop(unwanted)).await.ok();
+            threads::on_new_thread(move || drop(unwanted)).await.ok();
         }
     }
 
-    async fn ensure_attached(&self, link: Option<&Link>) -> Result<(), String> {
+    async fn ensure_attached(&mut self, link: Option<&Link>) -> Result<(), String> {
         let link = link.ok_or("there is no such interface")?.clone();
         let index = link.index;
-        if lock(&self.attachments).contains_key(&index) || self.is_awaited(&link) {
+        if lock(&self.attachments).contains_key(&index) {
             return Ok(());
+        }
+        if self.is_awaited(&link) {
+            self.deferred.insert(index);
+            let predecessors = self.awaited.get(&index);
+            return ensure_mode_is_possible(self.mode, &link.name, index, predecessors)
+                .map_err(|error| error.to_string());
         }
 
         let program = self.program.clone();
-        let mode = self.mode;
-        let attached = threads::aside(move || program.attach(&link, mode)).await;
+        let mode = match self.mode {
+            XdpMode::Native if self.deferred.contains(&index) => XdpMode::Auto,
+            mode => mode,
+        };
+        let attached = threads::on_new_thread(move || program.attach(&link, mode)).await;
         let attachment = attached
             .map_err(|error| error.to_string())?
             .map_err(|error| error.to_string())?;
@@ -272,7 +268,8 @@ impl Interfaces {
             last.map_or(self.mode.as_str().into(), |status| status.mode.clone())
         };
         InterfaceStatus {
-            attached: attachment.is_some() || link.is_some_and(|link| self.is_awaited(link)),
+            attached: attachment.is_some()
+                || error.is_none() && link.is_some_and(|link| self.is_awaited(link)),
             up: link.is_some_and(|link| link.is_up),
             mode: attachment.map_or_else(last_mode, |attachment| attachment.mode.as_str().into()),
             detail: error

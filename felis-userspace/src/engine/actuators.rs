@@ -12,7 +12,7 @@ use super::{
     roster::Roster,
     vip::VipStatus,
 };
-use crate::config::{Check, Name, Route};
+use crate::config::{Check, Name, ProbeTargets, Route};
 
 /// What the engine acts on: the real node in the daemon, and a model of one in the simulation.
 pub trait Actuators {
@@ -23,6 +23,10 @@ pub trait Actuators {
     fn set_routes(&mut self, routes: Vec<(IpNet, Option<Arc<Route>>)>);
 
     fn start_check(&mut self, id: CheckId, vip: &Name, check: &Arc<Check>);
+
+    /// A check that follows a Service's endpoints probes only these, and nothing before it is given
+    /// any.
+    fn set_targets(&mut self, id: CheckId, check: &Arc<Check>, targets: Option<&ProbeTargets>);
 
     fn stop_check(&mut self, id: CheckId);
 
@@ -55,6 +59,9 @@ pub(super) fn carry_out<'a>(
         match effect {
             Effect::Open(_) | Effect::Route(..) | Effect::Close(_) => {}
             Effect::Start { id, vip, check } => actuators.start_check(id, &vip, &check),
+            Effect::Retarget { id, check, targets } => {
+                actuators.set_targets(id, &check, targets.as_ref());
+            }
             Effect::Stop(id) => actuators.stop_check(id),
             Effect::Probed(id) => probed.extend(roster.shared_run(id)),
             Effect::RunHook(job) => actuators.run_hook(job),

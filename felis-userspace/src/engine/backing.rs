@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::{drain::Drain, state::VipState};
-use crate::config::{Family, Name, PerFamily};
+use crate::config::{Family, Name, PerFamily, ProbeTargets};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ClusterState {
@@ -17,11 +17,14 @@ pub struct ClusterState {
 }
 
 /// What stands behind the addresses of one Service.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Backing {
     /// Whether only this node's endpoints count.
     pub is_local: bool,
     pub endpoints: PerFamily<Endpoints>,
+    /// Where its checks go. `None` if nowhere. A take-over hands these on with the Service.
+    #[serde(skip)]
+    pub targets: Option<ProbeTargets>,
 }
 
 /// The best endpoints of one family. Worst first.
@@ -49,7 +52,7 @@ impl Endpoints {
 }
 
 impl Backing {
-    pub fn describe(self, family: Family) -> String {
+    pub fn describe(&self, family: Family) -> String {
         let place = if self.is_local { " on this node" } else { "" };
         let endpoint = format!("{} endpoint", family.name());
         match self.endpoints[family] {

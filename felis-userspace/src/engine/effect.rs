@@ -10,7 +10,7 @@ use super::{
     job::Job,
     state::VipState,
 };
-use crate::config::{Check, Name, Route};
+use crate::config::{Check, Name, ProbeTargets, Route};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Effect {
@@ -26,6 +26,12 @@ pub(super) enum Effect {
         check: Arc<Check>,
     },
     Stop(CheckId),
+    /// A check that follows a Service's endpoints has other targets.
+    Retarget {
+        id: CheckId,
+        check: Arc<Check>,
+        targets: Option<ProbeTargets>,
+    },
     /// A shared check has a new result.
     Probed(CheckId),
     RunHook(Arc<Job>),

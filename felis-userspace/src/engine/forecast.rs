@@ -35,9 +35,12 @@ impl Engine {
         engine.conditions.drains.set(Some(&name), own_drain);
         let cluster = &mut engine.conditions.cluster;
         cluster.embargo.clone_from(&status.embargo);
-        cluster
-            .backings
-            .extend(status.backing.map(|backing| (name.clone(), backing)));
+        cluster.backings.extend(
+            status
+                .backing
+                .clone()
+                .map(|backing| (name.clone(), backing)),
+        );
         engine.vips.insert(name.clone(), status);
         match new {
             Some(new) => engine.put(new.clone(), false, now),

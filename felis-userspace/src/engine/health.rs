@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::report::{Outcome, Report};
-use crate::config::Check;
+use crate::config::{Check, ProbeTargets};
 
 /// Tells one run of a check's definition from every other, so that a late result from a replaced
 /// check is ignored.
@@ -102,7 +102,7 @@ impl Latency {
         0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0,
     ];
 
-    fn observe(&mut self, took: Duration) {
+    pub fn observe(&mut self, took: Duration) {
         let seconds = took.as_secs_f64();
         for (bucket, bound) in self.buckets.iter_mut().zip(Self::BOUNDS) {
             *bucket += u64::from(seconds <= bound);
@@ -124,6 +124,8 @@ pub struct Failure {
 pub struct CheckRun {
     pub id: CheckId,
     pub check: Arc<Check>,
+    /// Where it probes, if it follows a Service's endpoints and there are any.
+    pub(super) targets: Option<ProbeTargets>,
     pub streak: Streak,
     /// In the order of `Outcome::RESULTS`.
     pub totals: [u64; 3],
@@ -152,6 +154,7 @@ impl CheckRun {
         Self {
             id,
             check,
+            targets: None,
             streak: Streak::default(),
             totals: [0; 3],
             last: None,
@@ -174,12 +177,34 @@ impl CheckRun {
             if let Some(latency) = &mut self.latency {
                 latency.observe(report.took);
             }
-        } else if now.duration_since(self.evidence_at)
-            >= Self::EVIDENCE_LIFE.max(3 * self.check.interval)
-        {
+        } else if now >= self.expires_at() {
             self.streak = Streak::default();
         }
         self.last = Some(report);
+    }
+
+    /// How long its verdict stands without being renewed.
+    pub(super) fn lifetime(&self) -> Duration {
+        Self::EVIDENCE_LIFE.max(3 * self.check.interval)
+    }
+
+    pub(super) fn expires_at(&self) -> Instant {
+        self.evidence_at + self.lifetime()
+    }
+
+    pub(super) fn lacks_targets(&self) -> bool {
+        self.check.follows_endpoints && self.targets.is_none()
+    }
+
+    /// A verdict outlasts a change of endpoints, but not a time with none.
+    pub(super) fn set_targets(&mut self, targets: Option<ProbeTargets>, now: Instant) {
+        if self.targets.is_none() || targets.is_none() {
+            self.streak = Streak::default();
+            self.last = None;
+            self.started = now;
+            self.evidence_at = now;
+        }
+        self.targets = targets;
     }
 
     fn note_failure(&mut self, report: &Report, now: Instant) {
@@ -251,6 +276,7 @@ impl CheckRun {
         if self.deadline().is_some_and(|deadline| now >= deadline) {
             self.streak.health = Health::Unhealthy;
             self.streak.is_presumed = true;
+            self.evidence_at = now;
         }
     }
 

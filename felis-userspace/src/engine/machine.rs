@@ -16,7 +16,7 @@ use super::{
     command::{Command, Edit},
     drain::{Drain, Drains},
     effect::{Effect, Notice},
-    health::{CheckId, CheckRun},
+    health::{CheckId, CheckRun, Health},
     hooks::HookQueue,
     job::{Job, JobId},
     quorum::{self, Counts},
@@ -38,6 +38,8 @@ pub struct Engine {
     stale: BTreeSet<Name>,
     /// Each VIP's next deadline, if it has one.
     pub(super) timers: BTreeSet<(Instant, Name)>,
+    /// When to look whether each check's verdict has been renewed. A result does not move its entry.
+    pub(super) expiries: BTreeSet<(Instant, CheckId)>,
     pub(super) effects: Vec<Effect>,
 }
 
@@ -74,7 +76,9 @@ impl Engine {
 
     /// When to give `Command::Timeout`.
     pub fn next_timeout(&self) -> Option<Instant> {
-        self.timers.first().map(|(at, _)| *at)
+        let of_vips = self.timers.first().map(|(at, _)| *at);
+        let of_checks = self.expiries.first().map(|(at, _)| *at);
+        of_vips.into_iter().chain(of_checks).min()
     }
 
     /// Decides. Nothing happens outside until `carry_out`, which can serve several commands at
@@ -112,8 +116,14 @@ impl Engine {
         self.hooks.dispatch(&mut self.effects);
 
         for effect in &self.effects[earlier_effects..] {
-            if let Effect::Release(Claim::File(path)) = effect {
-                self.conditions.priority_files.remove(path);
+            match effect {
+                Effect::Release(Claim::File(path)) => {
+                    self.conditions.priority_files.remove(path);
+                }
+                Effect::Start { id, .. } => {
+                    self.expiries.insert((now + CheckRun::EVIDENCE_LIFE, *id));
+                }
+                _ => {}
             }
         }
     }
@@ -298,9 +308,35 @@ impl Engine {
         }
     }
 
+    /// Ends the verdicts that no probe has renewed in time, whatever has kept the probes away.
+    fn expire_verdicts(&mut self, now: Instant) {
+        let mut expired = BTreeSet::new();
+        while let Some(&(at, id)) = self.expiries.first()
+            && at <= now
+        {
+            self.expiries.pop_first();
+            let Some(run) = self.run_of(id) else { continue };
+            let mut next_look = run.expires_at();
+            if next_look <= now {
+                if run.streak.health != Health::Unknown {
+                    expired.insert((next_look, id, run.lifetime()));
+                }
+                next_look = now + run.lifetime();
+            }
+            self.expiries.insert((next_look, id));
+        }
+        for (_, id, lifetime) in expired {
+            let detail = format!("not probed: no probe has ended for {lifetime:?}");
+            self.record(id, Report::unmade(detail, now), now);
+            self.refresh_stale(now);
+        }
+    }
+
     fn fire_timers(&mut self, now: Instant) {
         let due = self.timers.iter().take_while(|(at, _)| *at <= now);
         self.stale.extend(due.map(|(_, name)| name.clone()));
+        self.refresh_stale(now);
+        self.expire_verdicts(now);
     }
 
     fn stop(&mut self, now: Instant) {
@@ -309,6 +345,7 @@ impl Engine {
         self.refresh_stale(now);
         self.roster.stop_every_probe(&mut self.effects);
         self.timers.clear();
+        self.expiries.clear();
     }
 
     /// Applies `change` to a VIP, and then draws the consequences.
@@ -325,6 +362,7 @@ impl Engine {
         let old_state = status.state;
         let old_verdict = status.counts_as_healthy();
         change(status, &mut self.roster, &mut self.effects);
+        status.follow_endpoints(&self.conditions.cluster, now, &mut self.effects);
         for run in status.all_runs_mut().filter(|run| run.check.is_shared) {
             if let Some(original) = self.roster.shared_run(run.id) {
                 run.catch_up_with(original);

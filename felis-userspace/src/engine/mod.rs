@@ -23,6 +23,7 @@ mod hold;
 mod hooks;
 mod job;
 mod machine;
+mod published;
 mod quorum;
 mod redefine;
 mod report;
@@ -46,6 +47,7 @@ pub use self::{
     health::{CheckId, CheckRun, Failure, Health, Latency},
     job::{HookRecord, Job, JobId},
     machine::Engine,
+    published::PublishedVips,
     quorum::count_vips,
     report::{Measurements, Outcome, Report},
     saved::{Definitions, SavedEngine},

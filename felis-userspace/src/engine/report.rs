@@ -56,6 +56,19 @@ pub struct Report {
     pub measurements: Measurements,
 }
 
+impl Report {
+    /// Stands for a probe that has not happened.
+    pub fn unmade(detail: String, now: Instant) -> Self {
+        Self {
+            outcome: Outcome::Unmade,
+            detail: detail.into(),
+            finished_at: now,
+            took: Duration::ZERO,
+            measurements: Measurements::default(),
+        }
+    }
+}
+
 /// What some types of probe learn on the way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Measurements {

@@ -34,6 +34,11 @@ struct SharedRun {
 }
 
 impl Roster {
+    pub fn next_id(&mut self) -> CheckId {
+        self.last_id.0 += 1;
+        self.last_id
+    }
+
     /// Starts a check for a VIP, unless it is a shared one that runs already.
     pub fn start(
         &mut self,
@@ -47,10 +52,7 @@ impl Roster {
         let run = running
             .find(|run| run.check == *check)
             .cloned()
-            .unwrap_or_else(|| {
-                self.last_id.0 += 1;
-                CheckRun::new(self.last_id, check.clone(), now)
-            });
+            .unwrap_or_else(|| CheckRun::new(self.next_id(), check.clone(), now));
         self.add(vip, &run, effects);
         run
     }

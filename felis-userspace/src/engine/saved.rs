@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     clock::Moment,
-    config::{Check, Name, Vip, Vips},
+    config::{Check, Name, ProbeTargets, Vips},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -102,6 +102,8 @@ pub struct Definitions<'a> {
     pub latest: &'a Vips,
     /// For those whose latest is in shadow, by the name that they have now.
     pub governing: &'a Vips,
+    /// Where the checks of each Service were going.
+    pub targets: &'a BTreeMap<Name, ProbeTargets>,
 }
 
 impl SavedEngine {
@@ -125,13 +127,16 @@ impl SavedEngine {
         let mut engine = Engine::new(self.drains);
         engine.conditions.priority_files.extend(self.priority_files);
         engine.conditions.cluster = self.cluster;
+        for (name, backing) in &mut engine.conditions.cluster.backings {
+            backing.targets = definitions.targets.get(name).cloned();
+        }
         engine.roster.last_id = self.last_check;
         engine.hooks = self.hooks.restore(&mut engine.effects);
 
         for saved in self.vips {
             let name = saved.name.clone();
             let status = saved
-                .restore(definitions, &engine)
+                .restore(definitions, &mut engine)
                 .with_context(|| format!("VIP {name}"))?;
             adopt(&mut engine, status);
         }
@@ -160,6 +165,16 @@ fn adopt(engine: &mut Engine, status: VipStatus) {
     }
     for run in status.all_runs() {
         engine.roster.add(&name, run, effects);
+        if run.check.counted_vips().is_empty() {
+            engine.expiries.insert((run.expires_at(), run.id));
+        }
+        if run.targets.is_some() {
+            effects.push(Effect::Retarget {
+                id: run.id,
+                check: run.check.clone(),
+                targets: run.targets.clone(),
+            });
+        }
     }
     for claim in &status.claims() {
         engine.claims.take(claim, &name, effects);
@@ -194,7 +209,7 @@ impl SavedVip {
         }
     }
 
-    fn restore(self, definitions: &Definitions, engine: &Engine) -> Result<VipStatus> {
+    fn restore(self, definitions: &Definitions, engine: &mut Engine) -> Result<VipStatus> {
         let find = |vips: &Vips| {
             vips.get(&self.name)
                 .cloned()
@@ -214,10 +229,35 @@ impl SavedVip {
         status.transitions = self.transitions;
         status.hold = self.hold.map(|hold| Box::new(hold.restore()));
         status.hook_record = self.hook_record;
-        status.runs = restore_runs(self.checks, governing.checks.iter())?;
+        let targets = definitions.targets.get(&status.name);
+        let mut restore_runs =
+            |mut saved: Vec<SavedRun>, checks: &mut dyn Iterator<Item = &Arc<Check>>| {
+                let mut runs = Vec::with_capacity(saved.len());
+                for check in checks {
+                    let mut run = match saved.iter().position(|run| run.name == check.name) {
+                        Some(position) => saved.swap_remove(position).restore(check.clone()),
+                        // 0.2.0 ran no checks for a Service without endpoints.
+                        None if latest.is_service => {
+                            CheckRun::new(engine.roster.next_id(), check.clone(), self.since.into())
+                        }
+                        None => bail!("its check {} has no state", check.name),
+                    };
+                    if check.follows_endpoints {
+                        run.targets = targets.cloned();
+                    }
+                    runs.push(run);
+                }
+                Ok(runs)
+            };
+        let runs = restore_runs(self.checks, &mut governing.checks.iter())?;
         if let Some(saved) = self.shadow_checks {
-            status.shadow = Some(Box::new(restore_shadow(saved, latest, &governing)?));
+            let is_new = |check: &&Arc<Check>| !governing.checks.contains(check);
+            status.shadow = Some(Box::new(Shadow {
+                runs: restore_runs(saved, &mut latest.checks.iter().filter(is_new))?,
+                definition: latest.clone(),
+            }));
         }
+        status.runs = runs;
 
         let routed: Vec<bool> = self.cohorts.iter().map(|cohort| cohort.has_route).collect();
         status.cohorts = self.cohorts.into_iter().map(SavedCohort::restore).collect();
@@ -227,29 +267,6 @@ impl SavedVip {
         }
         Ok(status)
     }
-}
-
-fn restore_shadow(saved: Vec<SavedRun>, definition: Arc<Vip>, governing: &Vip) -> Result<Shadow> {
-    let new_checks = definition
-        .checks
-        .iter()
-        .filter(|check| !governing.checks.contains(check));
-    let runs = restore_runs(saved, new_checks)?;
-    Ok(Shadow { definition, runs })
-}
-
-fn restore_runs<'a>(
-    mut saved: Vec<SavedRun>,
-    checks: impl Iterator<Item = &'a Arc<Check>>,
-) -> Result<Vec<CheckRun>> {
-    let mut runs = Vec::with_capacity(saved.len());
-    for check in checks {
-        let position = saved.iter().position(|run| run.name == check.name);
-        let position =
-            position.with_context(|| format!("its check {} has no state", check.name))?;
-        runs.push(saved.swap_remove(position).restore(check.clone()));
-    }
-    Ok(runs)
 }
 
 impl SavedRun {
@@ -286,6 +303,7 @@ impl SavedRun {
         CheckRun {
             id: self.id,
             check,
+            targets: None,
             streak: self.streak,
             totals: self.totals,
             last: self.last.map(|report| Report {

@@ -105,6 +105,22 @@ fn a_verdict_outlives_its_evidence_by_thirty_seconds() {
 }
 
 #[test]
+fn a_verdict_expires_without_any_report() {
+    let mut bench = Bench::new(&format!(
+        "{WITHDRAWN_ON_FAILURE}, check: {{ type: always }}"
+    ));
+    let start = bench.now;
+    bench.now += Duration::from_secs(10);
+    bench.report(1, Outcome::Pass);
+    while bench.vip().state == VipState::Announced {
+        bench.now = bench.engine.next_timeout().unwrap();
+        bench.command(Command::Timeout);
+    }
+    assert_eq!(bench.now - start, Duration::from_secs(40));
+    assert!(bench.vip().reason().contains("no probe has ended for 30s"));
+}
+
+#[test]
 fn stopping_withdraws_and_leaves_the_filter_open() {
     let mut bench = Bench::new(&format!(
         "{WITHDRAWN_ON_FAILURE}, check: {{ type: always }}"
@@ -278,6 +294,7 @@ impl Bench {
     fn back(&mut self, endpoints: [Endpoints; 2]) {
         let backing = Backing {
             is_local: true,
+            targets: None,
             endpoints: PerFamily::from_fn(|family| endpoints[usize::from(family == Family::Ipv6)]),
         };
         self.command(Command::Backing {
@@ -328,6 +345,7 @@ fn each_address_of_a_service_follows_its_own_family_also_across_a_take_over() {
         let definitions = Definitions {
             latest: &[("v".into(), bench.vip().definition.clone())].into(),
             governing: &[].into(),
+            targets: &[].into(),
         };
         bench.engine = SavedEngine::of(&bench.engine)
             .restore(&definitions)

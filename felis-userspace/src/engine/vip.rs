@@ -127,6 +127,18 @@ impl VipStatus {
         self.runs.iter_mut().chain(shadow_runs)
     }
 
+    /// One of its routes, which all go to the same neighbors, and the families that have one.
+    pub fn routed(&self) -> Option<(&Arc<Route>, PerFamily<bool>)> {
+        let route = self
+            .cohorts
+            .iter()
+            .find_map(|cohort| cohort.route.as_ref())?;
+        let routed = self.cohorts.iter().filter(|cohort| cohort.route.is_some());
+        let prefixes = routed.flat_map(|cohort| cohort.prefixes.iter());
+        let has = |family| prefixes.clone().any(|prefix| Family::of(prefix) == family);
+        Some((route, PerFamily::from_fn(has)))
+    }
+
     /// `None` without an `on_change` command.
     pub fn hook_record(&self) -> Option<HookRecord> {
         self.definition.policy.on_change.as_ref()?;
@@ -162,7 +174,7 @@ impl VipStatus {
             .runs
             .iter_mut()
             .chain(shadow_runs)
-            .find(|run| run.id == id)
+            .find(|run| run.id == id && !run.lacks_targets())
         else {
             return;
         };
@@ -170,6 +182,33 @@ impl VipStatus {
             cohort.count(run, report.outcome);
         }
         run.record(report, now);
+    }
+
+    /// Points the checks that follow a Service's endpoints at the present ones.
+    pub(super) fn follow_endpoints(
+        &mut self,
+        cluster: &ClusterState,
+        now: Instant,
+        effects: &mut Vec<Effect>,
+    ) {
+        let name = self.name.clone();
+        for run in self
+            .all_runs_mut()
+            .filter(|run| run.check.follows_endpoints)
+        {
+            let targets = cluster
+                .backings
+                .get(&name)
+                .and_then(|backing| backing.targets.as_ref());
+            if run.targets.as_ref() != targets {
+                run.set_targets(targets.cloned(), now);
+                effects.push(Effect::Retarget {
+                    id: run.id,
+                    check: run.check.clone(),
+                    targets: run.targets.clone(),
+                });
+            }
+        }
     }
 
     fn verdicts(&self) -> impl Fn(usize, bool) -> Option<bool> {
@@ -209,13 +248,15 @@ impl VipStatus {
     fn assess(&mut self, conditions: &NodeConditions) {
         let verdict = self.definition.verdict(&self.verdicts());
         let cluster = &conditions.cluster;
-        let is_service = self.definition.is_service;
-        self.backing = cluster
-            .backings
-            .get(&self.name)
-            .copied()
-            .filter(|_| is_service);
-        self.embargo = cluster.embargo.clone().filter(|_| is_service);
+
+        (self.backing, self.embargo) = if self.definition.is_service {
+            (
+                cluster.backings.get(&self.name).cloned(),
+                cluster.embargo.clone(),
+            )
+        } else {
+            (None, None)
+        };
         self.health = match self.best_endpoints() {
             Endpoints::None => Health::Unhealthy,
             _ => Health::of(verdict),
@@ -233,7 +274,7 @@ impl VipStatus {
 
     /// A VIP from a file needs none.
     fn endpoints(&self, family: Family) -> Endpoints {
-        match self.backing {
+        match &self.backing {
             Some(backing) => backing.endpoints[family],
             None if self.definition.is_service => Endpoints::None,
             None => Endpoints::Ready,
@@ -386,10 +427,7 @@ impl VipStatus {
             (Cause::LowerPriorityFile, _, Some(path)) => {
                 format!("{} exists", one_line(&path.to_string_lossy()))
             }
-            _ if self.runs.is_empty() && self.health == Health::Healthy => {
-                self.describe_endpoints()
-            }
-            _ if self.runs.is_empty() => "its checks have yet to probe its endpoints".into(),
+            _ if self.runs.is_empty() => self.describe_endpoints(),
             _ => self.blame_checks(),
         }
     }
@@ -409,7 +447,7 @@ impl VipStatus {
     }
 
     fn describe_endpoints(&self) -> String {
-        let Some(backing) = self.backing else {
+        let Some(backing) = &self.backing else {
             return "its Service is gone, or has no address".into();
         };
         let of_each = self

@@ -38,7 +38,7 @@ pub struct AddressManager {
     network: SharedNetwork,
     /// The metric that marks an address as this daemon's. The kernel stores it with the address, so
     /// it is there after a crash, and on no address that somebody else added.
-    mark: u32,
+    pub mark: u32,
     /// Each with the time at which it stops being wanted, if that is known.
     wanted: BTreeMap<ManagedAddress, Option<Instant>>,
 }

@@ -88,7 +88,7 @@ impl Channel {
     }
 
     /// Until there is something to receive, or the other end has gone.
-    pub fn wait(&self, deadline: Instant) {
-        descriptors::wait_until_readable(self.0.as_fd(), deadline);
+    pub fn wait(&self, deadline: Instant) -> bool {
+        descriptors::wait_until_readable(self.0.as_fd(), deadline)
     }
 }

@@ -39,20 +39,37 @@ fn lock(file: io::Result<File>, path: &Path) -> Result<File> {
     }
 }
 
-/// Replaces a file so that a crash or a power cut leaves the old content or the new.
-pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
-    let aside = path.with_extension("new");
-    let write = || {
-        let mut file = File::create(&aside)?;
+/// A file's next content, safe on the disk beside it. Until `commit`, nothing has changed.
+pub struct StagedFile {
+    staged: PathBuf,
+    path: PathBuf,
+}
+
+impl StagedFile {
+    pub fn write(path: &Path, content: &[u8]) -> io::Result<Self> {
+        let staged = path.with_extension("new");
+        // A process that hangs may still have the last one open.
+        fs::remove_file(&staged).ok();
+        let mut file = File::create_new(&staged)?;
+        let this = Self {
+            staged,
+            path: path.into(),
+        };
         file.write_all(content)?;
         file.sync_all()?;
-        fs::rename(&aside, path)?;
-        path.parent()
-            .map_or(Ok(()), |directory| File::open(directory)?.sync_all())
-    };
-    let written = write();
-    if written.is_err() {
-        fs::remove_file(&aside).ok();
+        Ok(this)
     }
-    written
+
+    /// Replaces the file so that a crash or a power cut leaves the old content or the new.
+    pub fn commit(self) -> io::Result<()> {
+        fs::rename(&self.staged, &self.path)?;
+        let directory = self.path.parent();
+        directory.map_or(Ok(()), |directory| File::open(directory)?.sync_all())
+    }
+}
+
+impl Drop for StagedFile {
+    fn drop(&mut self) {
+        fs::remove_file(&self.staged).ok();
+    }
 }

@@ -1,5 +1,19 @@
-//! Returning memory to the kernel.
+//! Making sure of memory, and returning it to the kernel.
 #![allow(unsafe_code, reason = "calls into the C library")]
+
+use std::{io, ptr};
+
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+/// Fails unless the process's limits and the kernel's accounting allow that many more bytes.
+pub fn ensure_room(bytes: usize) -> io::Result<()> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the kernel picks an address that is not in use, and nothing else learns it.
+    unsafe {
+        let mapping = mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE)?;
+        Ok(munmap(mapping, bytes)?)
+    }
+}
 
 /// Makes each thread's heap give back what is free at its end. Left alone, glibc raises the amount
 /// that it keeps there whenever a large block is freed, and [`release_unused`] reaches only the end

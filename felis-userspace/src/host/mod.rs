@@ -14,6 +14,7 @@ pub mod log_copies;
 pub mod logging;
 pub mod memory;
 mod memory_file;
+pub mod netdev;
 mod netlink;
 mod network;
 mod next_hop;
@@ -28,7 +29,7 @@ pub use self::{
     addresses::{AddressManager, ManagedAddress},
     channel::{Channel, Received},
     default_route::{DefaultRoute, DefaultRouteNews},
-    files::{InUse, lock_directory, lock_file, write_atomically},
+    files::{InUse, StagedFile, lock_directory, lock_file},
     link::{Link, LinkKind},
     memory_file::MemoryFile,
     netlink::{Netlink, NetworkMonitor},

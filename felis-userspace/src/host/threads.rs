@@ -1,17 +1,26 @@
 //! Threads, their runtimes, and their standing with the kernel's scheduler.
 #![allow(unsafe_code, reason = "a system call that no crate wraps")]
 
-use std::io;
+use std::{
+    io,
+    sync::{OnceLock, mpsc},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
-use tokio::{runtime::Runtime, sync::oneshot};
+use tokio::{
+    runtime::{Handle, Runtime},
+    sync::oneshot,
+    task::JoinHandle,
+};
 
 /// A runtime for one thread.
 pub fn runtime() -> io::Result<Runtime> {
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .thread_name("felis-aside")
-        .max_blocking_threads(64)
+        .thread_name("felis-blocking")
+        // See `start_blocking_thread`.
+        .thread_keep_alive(Duration::MAX)
         .build()
 }
 
@@ -23,46 +32,105 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     Ok(())
 }
 
-/// Does slow work on a thread that ends with it. One of the runtime's would stay, and keep the
+/// Does slow work on a thread that ends with it. One of `blocking`'s would stay, and keep the
 /// privileges of start-up.
-pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+pub async fn on_new_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
     let (done, result) = oneshot::channel();
-    spawn("felis-aside", move || {
+    spawn("felis-blocking", move || {
         done.send(work()).ok();
     })?;
     Ok(result.await?)
 }
 
-/// A thread that can be told to stop, and waited for.
+/// The runtime whose blocking threads serve the whole daemon.
+static BLOCKING_POOL: OnceLock<Handle> = OnceLock::new();
+
+/// Gives a runtime a blocking thread for good. When no further thread can be started, tokio queues
+/// work for the threads that it has, and panics if it has none.
+pub async fn start_blocking_thread(runtime: &Handle) -> Result<()> {
+    // So that a lack of threads is an error here.
+    on_new_thread(|| ()).await?;
+    Ok(runtime.spawn_blocking(|| ()).await?)
+}
+
+/// Has the current runtime serve `blocking` from now on.
+pub async fn start_blocking_pool() -> Result<()> {
+    start_blocking_thread(BLOCKING_POOL.get_or_init(Handle::current)).await
+}
+
+/// Runs work that may block on another thread, within the caller's runtime.
+pub fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    let caller = Handle::current();
+    let pool = BLOCKING_POOL.get().cloned().unwrap_or_else(Handle::current);
+    pool.spawn_blocking(move || {
+        let _context = caller.enter();
+        work()
+    })
+}
+
+type Job = Box<dyn FnOnce(&Runtime) + Send>;
+
+/// A thread with a runtime, started ahead of its work so that giving it the work cannot fail. It
+/// ends if it is dropped without any.
+pub struct Reserved {
+    job: mpsc::Sender<Job>,
+    pub runtime: Handle,
+}
+
+impl Reserved {
+    pub fn new(name: &str) -> Result<Self> {
+        let (job, jobs) = mpsc::channel::<Job>();
+        let (started, handle) = mpsc::channel();
+        spawn(name, move || match runtime() {
+            Err(error) => drop(started.send(Err(error))),
+            Ok(runtime) => {
+                started.send(Ok(runtime.handle().clone())).ok();
+                if let Ok(job) = jobs.recv() {
+                    job(&runtime);
+                }
+                // A task may be stuck in a file system.
+                runtime.shutdown_background();
+            }
+        })?;
+        let runtime = handle.recv()?.context("cannot start a runtime")?;
+        Ok(Self { job, runtime })
+    }
+
+    pub fn run(self, work: impl FnOnce() + Send + 'static) {
+        self.job.send(Box::new(|_| work())).ok();
+    }
+
+    /// Runs a future, which should end soon after its `StopSignal` resolves.
+    pub fn run_async<F: Future>(
+        self,
+        work: impl FnOnce(StopSignal) -> F + Send + 'static,
+    ) -> Worker {
+        let (stop, signal) = oneshot::channel();
+        let (has_ended, ended) = oneshot::channel();
+        let job = move |runtime: &Runtime| {
+            runtime.block_on(async { work(signal).await });
+            has_ended.send(()).ok();
+        };
+        self.job.send(Box::new(job)).ok();
+        Worker { stop, ended }
+    }
+}
+
+pub type StopSignal = oneshot::Receiver<()>;
+
+/// A thread at work. Dropping this tells it to stop.
 pub struct Worker {
-    stop: Option<oneshot::Sender<()>>,
-    ended: oneshot::Receiver<Result<()>>,
+    stop: oneshot::Sender<()>,
+    ended: oneshot::Receiver<()>,
 }
 
 impl Worker {
-    /// `work` should return soon after its argument resolves.
-    pub fn spawn(
-        name: &str,
-        work: impl FnOnce(oneshot::Receiver<()>) -> Result<()> + Send + 'static,
-    ) -> Result<Self> {
-        let (stop, stopped) = oneshot::channel();
-        let (result, ended) = oneshot::channel();
-        spawn(name, move || {
-            result.send(work(stopped)).ok();
-        })?;
-        Ok(Self {
-            stop: Some(stop),
-            ended,
-        })
-    }
-
-    pub async fn ended(&mut self) -> Result<()> {
-        (&mut self.ended).await?
-    }
-
-    pub async fn stop(&mut self) -> Result<()> {
-        self.stop.take();
-        self.ended().await
+    /// Tells it to stop, and waits until it has.
+    pub async fn stop(self) {
+        drop(self.stop);
+        self.ended.await.ok();
     }
 }
 

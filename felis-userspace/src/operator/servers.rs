@@ -15,7 +15,12 @@ use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use tokio::{net::TcpListener, task::JoinSet};
 
 use crate::{
-    clock::Heartbeat, config::Pool, source::Contact, status::Exposition, sync::lock, text,
+    clock::Heartbeat,
+    config::Pool,
+    source::Contact,
+    status::{Exposition, TextFormat},
+    sync::lock,
+    text,
 };
 
 /// Every request that a reconcile makes has a timeout far below this.
@@ -89,7 +94,8 @@ impl Observed {
     }
 
     fn render(&self) -> String {
-        let mut page = Exposition::default();
+        let mut text = TextFormat::default();
+        let mut page = Exposition(&mut text);
         let build = [("version", crate::VERSION), ("commit", crate::COMMIT)];
         page.gauge("build_info", "The version that runs.")
             .add(&build, 1);
@@ -108,7 +114,7 @@ impl Observed {
         if let Some(gauges) = &*gauges {
             gauges.write(&mut page);
         }
-        page.into_text()
+        text.0
     }
 }
 

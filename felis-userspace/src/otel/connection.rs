@@ -1,6 +1,9 @@
 //! One signal's way to its collector. <https://opentelemetry.io/docs/specs/otlp/>
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 use bytes::{BufMut, Bytes};
@@ -21,6 +24,7 @@ use tokio::{
 
 use crate::{
     config::{Collector, Signal},
+    host::threads,
     host::{SharedNetwork, socket},
     probe::{Stream, TlsConfigs},
     text::one_line,
@@ -180,7 +184,8 @@ impl Connection {
 
     async fn dial(&self) -> Result<TcpStream> {
         let mut result = Err(anyhow!("the host has no address"));
-        for address in tokio::net::lookup_host(self.collector.server.to_string()).await? {
+        let server = self.collector.server.to_string();
+        for address in threads::blocking(move || server.to_socket_addrs()).await?? {
             let dialled = tokio::time::timeout(CONNECT_TIMEOUT, self.dial_one(address)).await;
             result = dialled.ok().context("connecting has timed out").flatten();
             if result.is_ok() {

@@ -6,9 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use anyhow::Result;
 use futures_util::{FutureExt, future::join_all};
 use opentelemetry_proto::tonic::resource::v1::Resource;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 
 use super::{
     logs,
@@ -21,9 +22,10 @@ use crate::{
     config::{Otel, Signal},
     host::{
         log_copies,
-        threads::{self, Worker},
+        threads::{self, Reserved, StopSignal, Worker},
     },
-    status::{self, NeighborFeed, StatusStore, telemetry::ExportStatus},
+    routing::NeighborFeed,
+    status::{StatusStore, telemetry::ExportStatus},
     sync::lock,
 };
 
@@ -45,15 +47,27 @@ impl Exporter {
         }
     }
 
-    pub fn configure(&self, wanted: Option<&Otel>) {
+    /// Gets ready to export as `wanted` says, and returns what then switches over.
+    pub fn prepare(self: &Arc<Self>, wanted: Option<&Otel>) -> Result<impl FnOnce() + use<>> {
+        let is_changed = lock(&self.running).as_ref().map(|(otel, _)| otel) != wanted;
+        let next = match wanted {
+            Some(otel) if is_changed => Some((otel.clone(), Reserved::new("felis-otel")?)),
+            _ => None,
+        };
+        let exporter = self.clone();
+        Ok(move || {
+            if is_changed {
+                exporter.switch_to(next);
+            }
+        })
+    }
+
+    fn switch_to(&self, next: Option<(Otel, Reserved)>) {
         let mut running = lock(&self.running);
-        if running.as_ref().map(|(otel, _)| otel) == wanted {
-            return;
-        }
         let old = running.take().map(|(_, worker)| worker);
 
         let telemetry = &self.store.telemetry;
-        let signals = wanted.iter().flat_map(|otel| otel.collectors.keys());
+        let signals = next.iter().flat_map(|(otel, _)| otel.collectors.keys());
         let mut exports = lock(&telemetry.exports);
         *exports = signals
             .map(|signal| (*signal, ExportStatus::default()))
@@ -63,36 +77,27 @@ impl Exporter {
             .store(exports.contains_key(&Signal::Traces), Ordering::Relaxed);
         drop(exports);
 
-        let Some(otel) = wanted.cloned() else { return };
+        let Some((otel, thread)) = next else { return };
         let store = self.store.clone();
         let section = otel.clone();
-        let spawned = Worker::spawn("felis-otel", move |stop| {
-            let runtime = threads::runtime()?;
-            runtime.block_on(async {
-                if let Some(mut old) = old {
-                    old.stop().await.ok();
-                }
-                run(&section, &store, stop).await;
-            });
-            // A lookup of the collector's name cannot be cut short.
-            runtime.shutdown_background();
-            Ok(())
+        let worker = thread.run_async(async move |stop| {
+            if let Some(old) = old {
+                old.stop().await;
+            }
+            run(&section, &store, stop).await;
         });
-        match spawned {
-            Ok(worker) => *running = Some((otel, worker)),
-            Err(error) => tracing::error!("cannot export: {error:#}"),
-        }
+        *running = Some((otel, worker));
     }
 
     pub async fn finish(&self) {
         let running = lock(&self.running).take();
-        if let Some((_, mut worker)) = running {
+        if let Some((_, worker)) = running {
             tokio::time::timeout(LAST_CALL, worker.stop()).await.ok();
         }
     }
 }
 
-async fn run(otel: &Otel, store: &Arc<StatusStore>, stop: oneshot::Receiver<()>) {
+async fn run(otel: &Otel, store: &Arc<StatusStore>, stop: StopSignal) {
     let (is_stopping, stopping) = watch::channel(false);
     let rounds = Rounds {
         store,
@@ -110,7 +115,7 @@ async fn run(otel: &Otel, store: &Arc<StatusStore>, stop: oneshot::Receiver<()>)
     let last_call = async {
         stop.await.ok();
         // After a reload, what is left is for the new collector.
-        if store.is_stopping() || store.is_replaced() {
+        if store.feeds.lifecycle.is_stopping() || store.feeds.lifecycle.is_replaced() {
             is_stopping.send_replace(true);
             tokio::time::sleep(LAST_CALL).await;
         }
@@ -161,7 +166,11 @@ impl Rounds<'_> {
             while !is_last {
                 is_last = self.wait(INTERVAL).await;
                 let activities = self.store.telemetry.activities.take();
-                let spans = maker.make(activities.items, &self.store.reach(), &writings.borrow());
+                let spans = maker.make(
+                    activities.items,
+                    &self.store.feeds.neighbors.reach(),
+                    &writings.borrow(),
+                );
                 outbox.count_dropped(activities.dropped + std::mem::take(&mut maker.dropped));
                 outbox.add(
                     spans
@@ -174,7 +183,10 @@ impl Rounds<'_> {
         };
         let sessions = self
             .store
-            .neighbors()
+            .feeds
+            .neighbors
+            .all()
+            .iter()
             .map(|feed| follow_session(feed, &writings));
         tokio::select! {
             () = rounds => {}
@@ -196,14 +208,12 @@ impl Rounds<'_> {
         while !self.wait(wait).await {
             wait = interval;
             let store = self.store.clone();
-            let Ok(page) =
-                tokio::task::spawn_blocking(move || status::metrics::render(&store)).await
-            else {
-                continue;
-            };
+            let resource = self.resource.clone();
             let now = Clock::now().nanoseconds(Instant::now());
+            let requests =
+                threads::blocking(move || metrics::requests(&store, resource, started, now));
             let mut is_taken = true;
-            for request in metrics::Requests::new(&page, &self.resource, started, now) {
+            for request in requests.await.unwrap_or_default() {
                 outbox.add([request]);
                 is_taken = is_taken && outbox.send_all().await;
                 outbox.drop_all();

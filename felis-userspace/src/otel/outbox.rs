@@ -22,7 +22,7 @@ impl Outbox {
     pub fn new(signal: Signal, collector: &Collector, store: &Arc<StatusStore>) -> Self {
         Self {
             signal,
-            connection: Connection::new(collector.clone(), signal, store.network.clone()),
+            connection: Connection::new(collector.clone(), signal, store.feeds.network.clone()),
             store: store.clone(),
             waiting: VecDeque::new(),
         }

@@ -22,8 +22,8 @@ use super::message::{self, Clock, Request, attribute};
 use crate::{
     config::{Family, Name},
     engine::Outcome,
+    routing::Reach,
     status::{
-        Reach,
         telemetry::{Activity, FilterChange, Telemetry, TracedResult, TracedTransition, Turn},
         view,
     },
@@ -195,7 +195,7 @@ impl SpanMaker {
             .extend(vip.prefixes.iter().map(|prefix| (*prefix, verdict.clone())));
 
         for session in &reach.sessions {
-            let carries = |prefix| session.obstacles[Family::of(prefix)].is_none();
+            let carries = |prefix| session.carries(Family::of(prefix));
             if !vip.policy.normal.is_for(&session.neighbor) || !vip.prefixes.iter().any(carries) {
                 continue;
             }

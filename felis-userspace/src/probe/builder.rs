@@ -2,17 +2,23 @@
 
 use std::sync::Arc;
 
-use super::{cache::BuildCache, prober::Prober, runner::Probe};
+use super::{
+    cache::BuildCache,
+    prober::{Prober, Weight},
+    runner::Probe,
+};
 use crate::config::{Check, CheckSpec, Unbuildable, with_check_types};
 
 /// The one constructor of probes: for the daemon, and for `validate` and `check`.
 #[derive(Default)]
 pub struct ProbeBuilder {
     cache: BuildCache,
+    /// Whether any check that it has verified needs a thread for heavy checks.
+    pub has_seen_heavy: bool,
 }
 
 impl ProbeBuilder {
-    /// `None` for a `vips` check.
+    /// `None` for a `vips` check. After `verify`, this is quick and does no I/O.
     pub fn build(&mut self, check: &Arc<Check>) -> Result<Option<Probe>, Unbuildable> {
         let Some(first) = build_prober(&check.spec, &mut self.cache)? else {
             return Ok(None);
@@ -25,10 +31,13 @@ impl ProbeBuilder {
         Ok(Some(Probe::new(check.clone(), probers)))
     }
 
-    /// Fails if `build` would.
+    /// Fails if the check cannot work on this host as it is now.
     pub fn verify(&mut self, check: &Check) -> Result<(), Unbuildable> {
-        build_prober(&check.spec, &mut self.cache)?;
-        Ok(())
+        let Some(prober) = build_prober(&check.spec, &mut self.cache)? else {
+            return Ok(());
+        };
+        self.has_seen_heavy |= !matches!(prober.weight(), Weight::Light);
+        prober.verify()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{
     ffi::{OsStr, OsString},
     io,
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
     time::Duration,
 };
@@ -20,32 +20,28 @@ use crate::config::{self, Unbuildable};
 
 struct Exec {
     spec: Arc<config::Exec>,
-    program: PathBuf,
 }
 
 pub(super) fn build(spec: Arc<config::Exec>, _: &mut BuildCache) -> Built {
-    let program =
-        find_program(&spec.command.program, &search_path(&spec)).map_err(|reason| Unbuildable {
-            key: "command",
-            reason,
-        })?;
-    Ok(Box::new(Exec { spec, program }))
+    Ok(Box::new(Exec { spec }))
 }
 
-fn find_program(name: &str, search_path: &OsStr) -> Result<PathBuf, String> {
+fn find_program(name: &str, search_path: &OsStr) -> Result<(), String> {
     let is_program = |path: &Path| path.is_file() && access(path, Access::EXEC_OK).is_ok();
-    let found = if name.contains('/') {
-        Some(PathBuf::from(name)).filter(|path| is_program(path))
+    let is_found = if name.contains('/') {
+        is_program(name.as_ref())
     } else {
-        std::env::split_paths(search_path)
-            .map(|directory| directory.join(name))
-            .find(|path| is_program(path))
+        std::env::split_paths(search_path).any(|directory| is_program(&directory.join(name)))
     };
-    found.ok_or_else(|| match name.split_once(' ') {
-        // What follows the space may be a password.
-        Some((first, _)) => format!("no shell splits `{first} …` into words; give them as a list"),
-        None => format!("there is no program `{name}` that felis may run"),
-    })
+    is_found
+        .then_some(())
+        .ok_or_else(|| match name.split_once(' ') {
+            // What follows the space may be a password.
+            Some((first, _)) => {
+                format!("no shell splits `{first} …` into words; give them as a list")
+            }
+            None => format!("there is no program `{name}` that felis may run"),
+        })
 }
 
 fn search_path(spec: &config::Exec) -> OsString {
@@ -61,6 +57,14 @@ impl Prober for Exec {
         Box::pin(async {
             let stopwatch = attempt.stopwatch.clone();
             stopwatch.excluding(self.run(attempt)).await
+        })
+    }
+
+    fn verify(&self) -> Result<(), Unbuildable> {
+        let found = find_program(&self.spec.command.program, &search_path(&self.spec));
+        found.map_err(|reason| Unbuildable {
+            key: "command",
+            reason,
         })
     }
 
@@ -116,7 +120,7 @@ impl Exec {
         let arguments = self.spec.command.arguments.iter();
         Request {
             timeout,
-            program: self.program.clone().into(),
+            program: self.spec.command.program.clone().into(),
             arguments: arguments.map(|word| word.expose().to_owned()).collect(),
             environment,
         }

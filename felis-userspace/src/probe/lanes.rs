@@ -103,17 +103,23 @@ impl Lanes {
         first.unwrap_or_else(|| self.next_heavy()).runtime
     }
 
+    /// Starts the first thread for heavy checks, without which they would hold up the cheap ones.
+    pub fn reserve_heavy(&self) -> anyhow::Result<()> {
+        if lock(&self.heavy).lanes.is_empty() {
+            let lane = Lane::heavy()?;
+            lock(&self.heavy).lanes.push(lane);
+        }
+        Ok(())
+    }
+
     fn next_heavy(&self) -> Lane {
         let mut heavy = lock(&self.heavy);
         let count = heavy.lanes.len();
         if count < self.processors.min(Self::MOST_HEAVY_LANES)
             && heavy.dealt >= count * Self::CHECKS_A_NEW_LANE
         {
-            match spawn_lane() {
-                Ok(runtime) => heavy.lanes.push(Lane {
-                    runtime,
-                    slots: Slots::new(Self::HEAVY_SLOTS),
-                }),
+            match Lane::heavy() {
+                Ok(lane) => heavy.lanes.push(lane),
                 Err(error) => tracing::warn!("{error:#}; heavy checks make do with fewer"),
             }
         }
@@ -153,12 +159,15 @@ impl Lanes {
     }
 }
 
-/// Each has a runtime to itself, because a stopwatch relies on its own thread asking the kernel.
-fn spawn_lane() -> anyhow::Result<Handle> {
-    let runtime = threads::runtime()?;
-    let handle = runtime.handle().clone();
-    threads::spawn("felis-heavy", move || {
-        runtime.block_on(std::future::pending::<()>());
-    })?;
-    Ok(handle)
+impl Lane {
+    /// Each has a runtime to itself, because a stopwatch relies on its own thread asking the kernel.
+    fn heavy() -> anyhow::Result<Self> {
+        let thread = threads::Reserved::new("felis-heavy")?;
+        let runtime = thread.runtime.clone();
+        thread.run_async(|_| std::future::pending::<()>());
+        Ok(Self {
+            runtime,
+            slots: Slots::new(Lanes::HEAVY_SLOTS),
+        })
+    }
 }

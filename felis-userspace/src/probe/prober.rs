@@ -12,6 +12,7 @@ use super::{
 use crate::{
     config::{Check, Pattern, Unbuildable},
     engine::Measurements,
+    host::threads,
 };
 
 /// What a type's `build` gives.
@@ -22,6 +23,11 @@ pub type Probing<'a> = BoxFuture<'a, Result<Detail, ProbeError>>;
 
 pub trait Prober: Send {
     fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a>;
+
+    /// Fails if something on the host that it needs is missing now. This may wait for a file system.
+    fn verify(&self) -> Result<(), Unbuildable> {
+        Ok(())
+    }
 
     /// Whether a connection stays open until the next probe.
     fn holds_connection(&self) -> bool {
@@ -115,10 +121,7 @@ impl Attempt {
         &self,
         work: impl FnOnce() -> Result<T, ProbeError> + Send + 'static,
     ) -> Result<T, ProbeError> {
-        let done = self
-            .stopwatch
-            .excluding(tokio::task::spawn_blocking(work))
-            .await;
+        let done = self.stopwatch.excluding(threads::blocking(work)).await;
         done.map_err(|error| ProbeError::Unmade(error.to_string()))?
     }
 

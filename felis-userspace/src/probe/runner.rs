@@ -11,7 +11,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::{
     environment::Environment,
     error::{Detail, ProbeError},
-    prober::{Attempt, Prober, Weight},
+    prober::{Attempt, Prober, Probing, Weight},
     stopwatch::{Expiry, Stopwatch},
 };
 use crate::{
@@ -52,6 +52,17 @@ impl Probe {
             check,
             targets: targets.collect(),
         }
+    }
+
+    /// A probe that always fails, for a check that cannot be made as it is defined.
+    pub(super) fn failing(check: &Arc<Check>, reason: String) -> Self {
+        struct Failing(String);
+        impl Prober for Failing {
+            fn probe<'a>(&'a mut self, _: &'a mut Attempt) -> Probing<'a> {
+                Box::pin(async { Err(ProbeError::Failed(self.0.clone())) })
+            }
+        }
+        Self::new(check.clone(), vec![Box::new(Failing(reason))])
     }
 
     pub(super) fn weight(&self) -> Weight {

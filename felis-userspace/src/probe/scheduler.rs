@@ -17,6 +17,7 @@ use tokio::{
 };
 
 use super::{
+    builder::ProbeBuilder,
     environment::Environment,
     lanes::{Lanes, Slots},
     pace::Pace,
@@ -24,6 +25,7 @@ use super::{
     runner::Probe,
 };
 use crate::{
+    config::{Check, ProbeTargets},
     engine::{CheckId, Outcome, Report},
     sync::lock,
 };
@@ -34,14 +36,18 @@ const STALL: Duration = Duration::from_millis(250);
 /// Starts and stops checks from any thread. The probes themselves run in their lanes.
 pub struct Scheduler {
     lanes: Arc<Lanes>,
+    builder: ProbeBuilder,
     context: Arc<TaskContext>,
     checks: HashMap<CheckId, RunningCheck>,
+    /// The checks that fail because their probe could not be built. Each reload tries again.
+    unbuilt: HashMap<CheckId, Arc<Check>>,
     /// Every check's turns are counted from here.
     epoch: Instant,
     /// How many checks have been started.
     started: u64,
-    /// Every check has its first turn within this time.
+    /// The next `expected` checks all have their first turn within this time.
     opening: Duration,
+    expected: usize,
 }
 
 struct RunningCheck {
@@ -83,21 +89,63 @@ impl Scheduler {
         };
         Ok(Self {
             lanes,
+            builder: ProbeBuilder::default(),
             context: Arc::new(context),
             checks: HashMap::new(),
+            unbuilt: HashMap::new(),
             epoch: Instant::now(),
             started: 0,
             opening: Duration::ZERO,
+            expected: 0,
         })
     }
 
-    /// Says how many checks are about to start. A check with a long interval should not keep its
-    /// VIP waiting for all of it, and thousands should not all start at once.
-    pub fn expect(&mut self, checks: usize) {
+    /// Says how many checks are about to start, and gives the builder that has verified them. A check
+    /// with a long interval should not keep its VIP waiting for all of it, and thousands should not all
+    /// start at once.
+    pub fn expect(&mut self, checks: usize, builder: ProbeBuilder) {
+        self.builder = builder;
+        for (id, check) in std::mem::take(&mut self.unbuilt) {
+            self.stop(id);
+            self.build_and_spawn(id, &check);
+        }
+        self.expected = checks;
         self.opening = Duration::from_micros(500).mul_f64(checks as f64);
     }
 
-    pub fn start(&mut self, id: CheckId, probe: Probe) {
+    /// Every check that is started gets a probe, so none can keep a verdict for want of one. A check
+    /// that follows endpoints waits for `set_targets`.
+    pub fn start(&mut self, id: CheckId, check: &Arc<Check>) {
+        if !check.follows_endpoints {
+            self.build_and_spawn(id, check);
+        }
+    }
+
+    pub fn set_targets(&mut self, id: CheckId, check: &Arc<Check>, targets: Option<&ProbeTargets>) {
+        self.stop(id);
+        match targets.map(|targets| check.at(targets)) {
+            Some(Ok(aimed)) => self.build_and_spawn(id, &Arc::new(aimed)),
+            Some(Err(reason)) => self.spawn(id, Probe::failing(check, reason)),
+            None => {}
+        }
+    }
+
+    fn build_and_spawn(&mut self, id: CheckId, check: &Arc<Check>) {
+        match self.builder.build(check) {
+            Ok(Some(probe)) => self.spawn(id, probe),
+            Ok(None) => {}
+            Err(error) => {
+                self.unbuilt.insert(id, check.clone());
+                self.spawn(id, Probe::failing(check, error.to_string()));
+            }
+        }
+    }
+
+    fn spawn(&mut self, id: CheckId, probe: Probe) {
+        if self.expected == 0 {
+            self.opening = Duration::ZERO;
+        }
+        self.expected = self.expected.saturating_sub(1);
         let phase = phase(self.started);
         self.started += 1;
         let interval = probe.check.interval;
@@ -125,6 +173,7 @@ impl Scheduler {
 
     /// Ends the check wherever it is, and closes its sockets.
     pub fn stop(&mut self, id: CheckId) {
+        self.unbuilt.remove(&id);
         if let Some(check) = self.checks.remove(&id) {
             check.task.abort();
         }

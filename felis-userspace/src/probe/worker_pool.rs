@@ -17,6 +17,7 @@ use tokio::{
 };
 
 use super::{error::ProbeError, helper};
+use crate::host::threads;
 use crate::sync::lock;
 
 const MOST_IDLE: usize = 32;
@@ -57,7 +58,7 @@ impl WorkerPool {
         } else {
             // Starting a process waits for that process to get a processor.
             let role = self.role;
-            let spawned = tokio::task::spawn_blocking(move || Worker::spawn(role)).await;
+            let spawned = threads::blocking(move || Worker::spawn(role)).await;
             let spawned = spawned.map_err(io::Error::other).flatten();
             spawned
                 .map_err(|error| ProbeError::Unmade(format!("cannot start a helper: {error}")))?

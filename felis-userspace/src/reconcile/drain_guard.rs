@@ -8,19 +8,24 @@ use std::{
 
 use anyhow::Result;
 use ipnet::IpNet;
+use tokio::sync::watch;
 
 use crate::{
     config::Name,
-    dataplane::site::{Coverage, Inquirer},
-    engine::{Drain, LastRoute, VipStatus},
-    status::{Reach, StatusStore},
+    dataplane::site::{Coverage, Inquirer, SiteStatus},
+    engine::{Drain, LastRoute, PublishedVips, VipStatus},
+    lifecycle::Lifecycle,
+    routing::{Neighbors, Reach},
     sync::lock,
     text::some_of,
 };
 
 pub struct DrainGuard {
     inquirer: Inquirer,
-    store: Arc<StatusStore>,
+    site: watch::Receiver<SiteStatus>,
+    vips: Arc<PublishedVips>,
+    neighbors: Neighbors,
+    lifecycle: Arc<Lifecycle>,
     /// What is about to be drained. The other nodes are told that it is not served from before they
     /// are asked, so two that drain at once cannot each count on the other.
     leaving: Mutex<Option<Scope>>,
@@ -55,10 +60,19 @@ impl Scope {
 }
 
 impl DrainGuard {
-    pub fn new(inquirer: Inquirer, store: Arc<StatusStore>) -> Self {
+    pub fn new(
+        inquirer: Inquirer,
+        site: watch::Receiver<SiteStatus>,
+        vips: Arc<PublishedVips>,
+        neighbors: Neighbors,
+        lifecycle: Arc<Lifecycle>,
+    ) -> Self {
         Self {
             inquirer,
-            store,
+            site,
+            vips,
+            neighbors,
+            lifecycle,
             leaving: Mutex::default(),
             owners: Mutex::default(),
         }
@@ -83,8 +97,8 @@ impl DrainGuard {
                 .as_ref()
                 .is_none_or(|old| drain.withdraw && !old.withdraw)
         };
-        let mut reach = self.store.reach();
-        let mut vips = self.store.vips();
+        let mut reach = self.neighbors.reach();
+        let mut vips = self.vips.all();
         vips.retain(|vip| {
             scope.covers(vip) && is_lowered(vip) && has_healthy_route(vip, &mut reach)
         });
@@ -105,7 +119,7 @@ impl DrainGuard {
                 .map(|prefix| format!("{} ({prefix})", owners[prefix])),
         );
         let silent = some_of(silent_nodes.iter().map(ToString::to_string));
-        let cause = match self.store.site().and_then(|site| site.problem) {
+        let cause = match self.site.borrow().problem.clone() {
             Some(problem) => problem,
             None if silent.is_empty() => {
                 "every other node lacks one, or is drained or draining".into()
@@ -124,19 +138,19 @@ impl DrainGuard {
         let mut owners = lock(&self.owners);
         // Thus a greeting frees it.
         owners.take_if(|owners| owners.made.elapsed() > Duration::from_millis(100));
-        if prefixes.is_empty() || self.store.is_stopping() {
+        if prefixes.is_empty() || self.lifecycle.is_stopping() {
             return 0;
         }
 
-        let owners = owners.get_or_insert_with(|| Owners::of(&self.store.vips()));
+        let owners = owners.get_or_insert_with(|| Owners::of(&self.vips.all()));
         let leaving = lock(&self.leaving).clone();
-        let mut reach = self.store.reach();
+        let mut reach = self.neighbors.reach();
         let mut served = 0;
         for (bit, prefix) in prefixes.iter().enumerate() {
             let Some(vip) = owners
                 .of_prefix
                 .get(prefix)
-                .and_then(|name| self.store.vip(name))
+                .and_then(|name| self.vips.get(name))
             else {
                 continue;
             };
@@ -170,5 +184,5 @@ impl Owners {
 }
 
 fn has_healthy_route(vip: &VipStatus, reach: &mut Reach) -> bool {
-    vip.counts_as_healthy() == Some(true) && reach.of(vip) > 0
+    vip.counts_as_healthy() == Some(true) && reach.of(vip.routed()) > 0
 }

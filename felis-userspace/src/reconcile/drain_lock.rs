@@ -7,8 +7,9 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use super::{
     drain_guard::DrainGuard,
@@ -18,8 +19,9 @@ use super::{
 use crate::{
     config::Name,
     engine::{Command, Drain, Drains},
-    host,
-    status::StatusStore,
+    host::{self, StagedFile},
+    lifecycle::{Fault, Lifecycle},
+    status::{Events, view::EventKind},
     sync::lock,
 };
 
@@ -33,57 +35,77 @@ struct Stored<T> {
     drains: T,
 }
 
+/// Drains that are ready to be put in force.
+pub struct StagedDrains {
+    drains: Drains,
+    /// `None` if the file has them already.
+    file: Option<StagedFile>,
+}
+
+/// The owner of the drains. It keeps `drain.json` and the engine in line with them.
 pub struct DrainLock {
+    drains: watch::Sender<Drains>,
     path: PathBuf,
     /// One change at a time, so that the file and the engine agree.
     turn: Mutex<()>,
     /// Holds a state directory that had to be made again.
     new_directory: Mutex<Option<File>>,
     /// `None` without a site.
-    guard: Option<Arc<DrainGuard>>,
+    pub guard: Option<DrainGuard>,
     engine: EngineHandle,
-    store: Arc<StatusStore>,
+    lifecycle: Arc<Lifecycle>,
+    events: Arc<Events>,
 }
 
 impl DrainLock {
     /// A file that cannot be read may hide a drain, so that is an error rather than no drain.
     pub fn read(state_dir: &Path) -> Result<Drains> {
         let path = state_dir.join(FILE_NAME);
-        let drains = match std::fs::read(&path) {
-            Ok(content) => decode(&content),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Drains::default()),
-            Err(error) => Err(error.into()),
-        };
-        let path = path.display();
-        drains.with_context(|| {
+        read_file(&path).with_context(|| {
+            let path = path.display();
             format!("cannot read the drain lock {path}; repair it, or remove it to start undrained")
         })
     }
 
     pub fn new(
         state_dir: &Path,
-        guard: Option<Arc<DrainGuard>>,
+        drains: Drains,
+        guard: Option<DrainGuard>,
         engine: EngineHandle,
-        store: Arc<StatusStore>,
+        lifecycle: Arc<Lifecycle>,
+        events: Arc<Events>,
     ) -> Self {
         Self {
+            drains: watch::Sender::new(drains),
             path: state_dir.join(FILE_NAME),
             turn: Mutex::new(()),
             new_directory: Mutex::default(),
             guard,
             engine,
-            store,
+            lifecycle,
+            events,
         }
+    }
+
+    pub fn current(&self) -> Drains {
+        self.drains.borrow().clone()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Drains> {
+        self.drains.subscribe()
     }
 
     /// Sets or lifts a VIP's lock or, without one, the node's. The disk comes first: a drain that a
     /// crash could undo is not one to reboot on.
     pub fn set(&self, vip: Option<Name>, drain: Option<Drain>, force: bool) -> Result<()> {
         let _turn = lock(&self.turn);
-        ensure!(!self.store.is_replaced(), "felis has just been replaced");
+        ensure!(
+            !self.lifecycle.is_replaced(),
+            "felis has just been replaced"
+        );
         if let Some(vip) = &vip
             && drain.is_some()
-            && self.store.vip(vip).is_none()
+            && self.engine.vips.get(vip).is_none()
         {
             bail!("a reload has just renamed or removed VIP {vip}; nothing has changed");
         }
@@ -112,7 +134,7 @@ impl DrainLock {
             format!("node {what}")
         };
         tracing::info!(vip = vip.map(|vip| &**vip), "{message}");
-        self.store.events.record("drain", vip.cloned(), message);
+        self.events.record(EventKind::Drain, vip.cloned(), message);
     }
 
     /// No lock changes until the result is dropped.
@@ -120,11 +142,34 @@ impl DrainLock {
         lock(&self.turn)
     }
 
-    /// Takes a predecessor's locks, which are not on this disk if it had another directory.
-    pub fn inherit(&self, inherited: &Drains) {
-        if let Err(error) = self.update(|drains| drains.clone_from(inherited)) {
-            tracing::error!("the drains will not survive a reboot: {error:#}");
-            lock(&self.store.drains).clone_from(inherited);
+    /// Readies a predecessor's drains under the names that the plan gives their VIPs. It fails if
+    /// they cannot be stored, and changes nothing that the predecessor relies on.
+    pub fn stage_inherited(&self, mut drains: Drains, plan: &Plan) -> Result<StagedDrains> {
+        rename(&mut drains, plan);
+        let is_stored = read_file(&self.path).is_ok_and(|stored| stored == drains);
+        let file = if is_stored {
+            None
+        } else {
+            Some(self.stage(&drains)?)
+        };
+        Ok(StagedDrains { drains, file })
+    }
+
+    /// If the file cannot be put in place after all, `retry` writes it.
+    pub fn commit_inherited(&self, staged: StagedDrains) {
+        self.drains.send_replace(staged.drains);
+        let stored = staged.file.map_or(Ok(()), |file| self.commit(file));
+        self.lifecycle.faults.note(&Fault::DrainFile, &stored);
+    }
+
+    /// Writes the file again, after a `Fault::DrainFile`.
+    pub fn retry(&self) {
+        let _turn = lock(&self.turn);
+        if !self.lifecycle.is_replaced() {
+            let stored = self
+                .stage(&self.current())
+                .and_then(|file| self.commit(file));
+            self.lifecycle.faults.note(&Fault::DrainFile, &stored);
         }
     }
 
@@ -135,42 +180,57 @@ impl DrainLock {
             return Ok(None);
         }
         let turn = lock(&self.turn);
-        self.update(|drains| {
-            for change in plan.renames() {
-                drains.rename(&change.old.name, &change.new.name);
-            }
-        })?;
+        self.update(|drains| rename(drains, plan))?;
         Ok(Some(turn))
     }
 
     /// Returns whether `change` changed anything.
     fn update(&self, change: impl FnOnce(&mut Drains)) -> Result<bool> {
-        let before = lock(&self.store.drains).clone();
-        let mut drains = before.clone();
+        let mut drains = self.current();
         change(&mut drains);
-        if drains == before {
+        if drains == *self.drains.borrow() {
             return Ok(false);
         }
+        let stored = self.stage(&drains).and_then(|file| self.commit(file));
+        stored.map_err(|error| anyhow!("{error:#}; nothing has changed"))?;
+        self.drains.send_replace(drains);
+        Ok(true)
+    }
 
+    fn stage(&self, drains: &Drains) -> Result<StagedFile> {
         let content = serde_json::to_string_pretty(&Stored {
             version: VERSION,
-            drains: &drains,
+            drains,
         })? + "\n";
         if let Some(directory) = self.path.parent().filter(|directory| !directory.exists()) {
-            let held = host::lock_directory(directory)
-                .context("the state directory is gone; nothing has changed")?;
+            let held = host::lock_directory(directory).context("the state directory is gone")?;
             tracing::warn!(path = %directory.display(), "the state directory was gone, \
                                                          and is made again");
             *lock(&self.new_directory) = Some(held);
         }
-        if let Err(error) = host::write_atomically(&self.path, content.as_bytes()) {
-            bail!(
-                "cannot write {}: {error}; nothing has changed",
-                self.path.display()
-            );
-        }
-        *lock(&self.store.drains) = drains;
-        Ok(true)
+        StagedFile::write(&self.path, content.as_bytes()).with_context(|| self.cannot_write())
+    }
+
+    fn commit(&self, file: StagedFile) -> Result<()> {
+        file.commit().with_context(|| self.cannot_write())
+    }
+
+    fn cannot_write(&self) -> String {
+        format!("cannot write {}", self.path.display())
+    }
+}
+
+fn rename(drains: &mut Drains, plan: &Plan) {
+    for change in plan.renames() {
+        drains.rename(&change.old.name, &change.new.name);
+    }
+}
+
+fn read_file(path: &Path) -> Result<Drains> {
+    match std::fs::read(path) {
+        Ok(content) => decode(&content),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Drains::default()),
+        Err(error) => Err(error.into()),
     }
 }
 

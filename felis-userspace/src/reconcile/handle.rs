@@ -12,8 +12,8 @@ use tokio::sync::oneshot;
 
 use crate::{
     dataplane::xdp::Staged,
-    engine::{CheckId, Command, Edit, Report, SavedEngine},
-    probe::Probe,
+    engine::{CheckId, Command, PublishedVips, Report, SavedEngine},
+    probe::ProbeBuilder,
 };
 
 /// Each is short, so that no check result waits long behind one.
@@ -21,13 +21,8 @@ pub enum EngineRequest {
     Command(Command),
     /// Carried out together.
     Commands(Vec<Command>),
-    /// Edits, with a probe for each check that they start.
-    Edit {
-        edits: Vec<Edit>,
-        probes: Vec<Probe>,
-    },
-    /// This many checks are about to start.
-    ExpectChecks(usize),
+    /// This many checks are about to start, and the builder has verified them.
+    ExpectChecks(usize, Box<ProbeBuilder>),
     SwitchTable(Arc<Staged>),
     /// Rewrites what bpftool shows of these prefixes.
     Relabel(Vec<IpNet>),
@@ -60,7 +55,10 @@ pub struct Envelope {
 }
 
 #[derive(Clone)]
-pub struct EngineHandle(mpsc::Sender<Envelope>);
+pub struct EngineHandle {
+    requests: mpsc::Sender<Envelope>,
+    pub vips: Arc<PublishedVips>,
+}
 
 impl EngineHandle {
     /// How many VIPs or prefixes one request may touch.
@@ -68,11 +66,23 @@ impl EngineHandle {
 
     pub fn channel() -> (Self, mpsc::Receiver<Envelope>) {
         let (sender, receiver) = mpsc::channel();
-        (Self(sender), receiver)
+        (
+            Self {
+                requests: sender,
+                vips: Arc::default(),
+            },
+            receiver,
+        )
+    }
+
+    /// A function that makes the engine look at its results and its pending closings.
+    pub fn waker(&self) -> impl Fn() + use<> {
+        let engine = self.clone();
+        move || engine.send(EngineRequest::Wake)
     }
 
     pub fn send(&self, request: EngineRequest) {
-        self.0
+        self.requests
             .send(Envelope {
                 request,
                 done: None,
@@ -82,7 +92,7 @@ impl EngineHandle {
 
     pub fn call(&self, request: EngineRequest) -> oneshot::Receiver<Duration> {
         let (done, answer) = oneshot::channel();
-        self.0
+        self.requests
             .send(Envelope {
                 request,
                 done: Some(done),

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     config::{Config, Name, ServiceSpec},
+    engine::PublishedVips,
     host::MemoryFile,
     source::Recording,
-    status::StatusStore,
 };
 
 #[derive(Clone)]
@@ -67,9 +67,9 @@ impl History {
     }
 
     /// Of the definition that governs each pending VIP.
-    pub fn origins(&self, store: &StatusStore) -> BTreeMap<Name, Origin> {
+    pub fn origins(&self, published: &PublishedVips) -> BTreeMap<Name, Origin> {
         let mut origins = BTreeMap::new();
-        store.with_vips(|vips| {
+        published.read(|vips| {
             for vip in vips.values().filter(|vip| vip.shadow.is_some()) {
                 let name = vip.definition.name.clone();
                 let has_it =
@@ -83,12 +83,12 @@ impl History {
     }
 
     /// Returns whether there was any to forget.
-    pub fn forget_unused(&mut self, store: &StatusStore) -> bool {
+    pub fn forget_unused(&mut self, published: &PublishedVips) -> bool {
         let count = self.0.len();
         if count > 1 {
             let mut is_used = vec![false; count];
             is_used[count - 1] = true;
-            for origin in self.origins(store).values() {
+            for origin in self.origins(published).values() {
                 is_used[origin.generation] = true;
             }
             let mut is_used = is_used.into_iter();

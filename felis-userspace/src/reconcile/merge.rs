@@ -295,20 +295,19 @@ mod tests {
     }
 
     #[test]
-    fn a_wrong_edit_keeps_the_old_checks_and_they_follow_the_pods() {
+    fn a_wrong_edit_keeps_the_old_checks() {
         let good = service(
             "shop/a",
             "198.51.100.2",
             Some("check: { type: tcp, tcp: { port: 1 } }"),
         );
         let running = merge(vec![good], None, 100);
-        let mut wrong = service("shop/a", "198.51.100.2", Some("check: 7: 7"));
-        wrong.targets.usual = vec![[10, 244, 0, 9].into()];
+        let wrong = service("shop/a", "198.51.100.2", Some("check: 7: 7"));
 
         let merged = merge(vec![wrong], Some(&running), 100);
         assert!(merged.refusals[0].keeps_previous);
         let check = &merged.generation.config.vips["shop/a"].checks[0];
-        assert_eq!(check.each_address[0].address.to_string(), "10.244.0.9");
+        assert_eq!(&*check.name, "tcp");
     }
 
     #[test]

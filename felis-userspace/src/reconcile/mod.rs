@@ -1,7 +1,8 @@
 //! The one way of applying a configuration, at start-up and on every reload.
 //!
 //! The [`Reconciler`] makes a [`Plan`], prepares all that can fail, and then takes the plan's
-//! [`Step`]s in order. It reaches the engine's thread through an [`EngineHandle`]. The
+//! [`Step`]s in order. It acts on the parts of a [`Node`], and reaches the engine's thread
+//! through an [`EngineHandle`]. The
 //! [`TableKeeper`] keeps the filter's table in line with the VIPs and with the host's own
 //! addresses, and the [`DrainLock`] keeps `drain.json` in line with the engine, once the
 //! [`DrainGuard`] has asked the site. The
@@ -13,20 +14,23 @@ mod drain_lock;
 mod handle;
 mod history;
 mod merge;
+mod node;
 mod plan;
-mod prepared;
 mod reconciler;
+mod saved;
 mod steps;
 mod table;
 
 pub use self::{
     drain_guard::DrainGuard,
-    drain_lock::DrainLock,
+    drain_lock::{DrainLock, StagedDrains},
     handle::{EngineHandle, EngineRequest, EngineSnapshot, Envelope},
     history::{Generation, History, Origin},
     merge::{Merged, WantedServices},
+    node::Node,
     plan::{Plan, Redefinition},
-    reconciler::{Prepared, Reconciler, Targets},
+    reconciler::{PrepareReporting, Prepared, Reconciler},
+    saved::{InheritedHistory, SavedServices},
     steps::Step,
     table::TableKeeper,
 };

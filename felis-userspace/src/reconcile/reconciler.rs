@@ -1,80 +1,67 @@
 //! Plan, prepare, commit.
 
-use std::{
-    sync::{Arc, Weak},
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::{
-    drain_lock::DrainLock,
     handle::{EngineHandle, EngineRequest},
     history::{Generation, History},
     merge::{Merged, WantedServices},
+    node::Node,
     plan::Plan,
-    prepared::PreparedVips,
     steps::Step,
     table::{PreparedTable, TableKeeper},
 };
 use crate::{
     clock,
     config::{Config, Name, ServiceSpec, Vip, Vips, limits},
-    dataplane::ManagedAddresses,
-    engine::{Claim, Engine},
+    engine::{Claim, Command, Drains, Engine},
     host::ManagedAddress,
     probe::ProbeBuilder,
-    status::{
-        StatusStore,
-        view::{self, ReloadOutcome},
-    },
-    sync::lock,
+    status::view::{self, ReloadOutcome},
     text,
 };
 
-/// What a configuration is applied to.
-pub struct Targets {
-    pub engine: EngineHandle,
-    /// `None` without the filter.
-    pub table: Option<Arc<TableKeeper>>,
-    pub addresses: Arc<ManagedAddresses>,
-    pub drain_lock: Arc<DrainLock>,
-    pub store: Arc<StatusStore>,
-    /// Applies `logging` and `otel`.
-    pub set_reporting: Box<dyn Fn(&Config) + Send>,
-    /// The runtime that netlink is on.
-    pub runtime: tokio::runtime::Handle,
-}
+/// Prepares a configuration's `logging` and `otel`, and returns what puts them in force.
+pub type PrepareReporting = Box<dyn Fn(&Config) -> Result<CommitReporting> + Send>;
+pub type CommitReporting = Box<dyn FnOnce() + Send>;
 
 pub struct Reconciler {
-    targets: Targets,
-    /// Empty before the first run, unless there was a predecessor.
+    node: Arc<Node>,
+    prepare_reporting: PrepareReporting,
+    /// The runtime that netlink is on.
+    runtime: tokio::runtime::Handle,
+    /// Empty before the first commit, unless there was a predecessor.
     pub history: History,
+    /// How many times the files that run have changed.
+    pub generation: u64,
     services: WantedServices,
-    /// For each successor that is preparing: a sign that it still is, and how long it may take.
-    offers: Vec<(Weak<()>, Instant)>,
 }
 
 /// Everything that a change needs, built and not yet in use.
 pub struct Prepared {
     wanted: Generation,
     refusals: Vec<view::Refusal>,
-    /// There is no going back from a start or a take-over.
-    is_first: bool,
-    plan: Plan,
-    vips: PreparedVips,
+    pub plan: Plan,
+    builder: ProbeBuilder,
+    /// The lower-priority files that exist.
+    priority_files: BTreeSet<PathBuf>,
     table: Option<PreparedTable>,
+    commit_reporting: CommitReporting,
 }
 
 impl Reconciler {
-    pub fn new(targets: Targets, history: History) -> Self {
+    pub fn new(node: Arc<Node>, prepare_reporting: PrepareReporting, history: History) -> Self {
         // Until Kubernetes has been heard, a predecessor's Services stay as they are.
         let inherited = history.0.last().map(Generation::specs).unwrap_or_default();
         Self {
-            targets,
+            node,
+            prepare_reporting,
+            runtime: tokio::runtime::Handle::current(),
             history,
+            generation: 0,
             services: WantedServices::new(inherited),
-            offers: Vec::new(),
         }
     }
 
@@ -83,19 +70,9 @@ impl Reconciler {
         self.history.0.last().map(|generation| &*generation.file)
     }
 
-    /// A take-over fails if the VIPs change while the successor prepares, and in a cluster they
-    /// change all the time. So Services should wait while the result is held, but not for long.
-    pub fn note_offer(&mut self) -> Arc<()> {
-        let sign = Arc::default();
-        let until = Instant::now() + Duration::from_secs(15);
-        self.offers.retain(|(sign, _)| sign.strong_count() > 0);
-        self.offers.push((Arc::downgrade(&sign), until));
-        sign
-    }
-
-    pub fn is_on_offer(&self) -> bool {
-        let mut offers = self.offers.iter();
-        offers.any(|(sign, until)| sign.strong_count() > 0 && Instant::now() < *until)
+    /// A report of no change yet.
+    pub fn new_report(&self, dry_run: bool) -> view::Reload {
+        view::Reload::new(clock::wall(Instant::now()), dry_run, self.generation)
     }
 
     /// Makes these the Services that run, beside the file as it is.
@@ -104,89 +81,85 @@ impl Reconciler {
             bail!("felis has not started");
         };
         self.services.specs = specs;
-        let mut prepared = self.prepare_first(&running, &mut ProbeBuilder::default())?;
-        prepared.is_first = false;
-        let mut report = view::Reload::new(clock::wall(Instant::now()), false, 0);
+        let prepared = self.prepare(&running, ProbeBuilder::default())?;
+        let mut report = self.new_report(false);
+        // A Service is never renamed, so no drain has to move.
         self.commit(prepared, &mut report, || {});
         report.error.map_or(Ok(()), |error| Err(anyhow!(error)))
     }
 
-    /// Makes `wanted` the configuration that runs, all of it or nothing, and fills in `report`. A
-    /// dry run stops after preparing.
-    pub fn apply(
+    /// Makes `wanted` the configuration that runs, and fills in `report`. A dry run stops after
+    /// preparing. After an `Err`, nothing has changed.
+    pub fn reload(
         &mut self,
         wanted: &Generation,
-        builder: &mut ProbeBuilder,
+        mut builder: ProbeBuilder,
         report: &mut view::Reload,
-    ) {
-        match self.prepare(wanted, builder) {
-            Err(error) => report.end_with(ReloadOutcome::Rejected, &error),
-            Ok(None) => report.outcome = ReloadOutcome::Unchanged,
-            Ok(Some(prepared)) if report.dry_run => self.describe(&prepared, report),
-            Ok(Some(prepared)) => self.commit(prepared, report, || {}),
-        }
-    }
-
-    /// Changes nothing. `None` if `wanted` is what already runs.
-    fn prepare(
-        &mut self,
-        wanted: &Generation,
-        builder: &mut ProbeBuilder,
-    ) -> Result<Option<Prepared>> {
-        ensure!(!self.targets.store.is_stopping(), "felis is stopping");
+    ) -> Result<()> {
+        let node = self.node.clone();
+        ensure!(!node.lifecycle.is_stopping(), "felis is stopping");
         if self.running() == Some(&wanted.file) {
-            return Ok(None);
+            report.outcome = ReloadOutcome::Unchanged;
+            return Ok(());
         }
-        let merged = self.merge(wanted, builder);
+        let merged = self.merge(wanted, &mut builder);
         self.ensure_no_restart_is_needed(&merged.generation.config)
             .map_err(|reason| anyhow!("{reason}; apply it with `felis restart`"))?;
-        Ok(Some(Prepared {
-            is_first: false,
-            ..self.prepare_merged(merged, builder)?
-        }))
+        let prepared = self.prepare_merged(merged, builder)?;
+
+        let drains = node.drains.current();
+        if report.dry_run {
+            self.describe(&prepared, &drains, report);
+            return Ok(());
+        }
+        let drains_turn = node.drains.follow_renames(&prepared.plan)?;
+        self.describe(&prepared, &drains, report);
+        self.commit(prepared, report, || drop(drains_turn));
+        Ok(())
     }
 
-    fn merge(&mut self, wanted: &Generation, builder: &mut ProbeBuilder) -> Merged {
-        let table = self.targets.table.as_ref();
-        let room = table.map_or(limits::PREFIXES, |table| table.max_prefixes());
-        self.services
-            .merge_with(wanted, self.history.0.last(), room, &mut |check| {
-                builder.verify(check)
-            })
-    }
-
-    /// For a daemon that is new, and so free to differ from a predecessor in any section.
-    pub fn prepare_first(
-        &mut self,
-        wanted: &Generation,
-        builder: &mut ProbeBuilder,
-    ) -> Result<Prepared> {
-        let merged = self.merge(wanted, builder);
+    /// Changes nothing. Unlike a reload, `wanted` may differ from what runs in any section. The
+    /// builder must have verified its checks.
+    pub fn prepare(&mut self, wanted: &Generation, mut builder: ProbeBuilder) -> Result<Prepared> {
+        let merged = self.merge(wanted, &mut builder);
         self.prepare_merged(merged, builder)
     }
 
-    fn prepare_merged(&self, merged: Merged, builder: &mut ProbeBuilder) -> Result<Prepared> {
+    fn merge(&mut self, wanted: &Generation, builder: &mut ProbeBuilder) -> Merged {
+        let table = self.node.table.as_ref();
+        let room = table.map_or(limits::PREFIXES, TableKeeper::max_prefixes);
+        let verify = &mut |check: &_| builder.verify(check);
+        self.services
+            .merge_with(wanted, self.history.0.last(), room, verify)
+    }
+
+    fn prepare_merged(&self, merged: Merged, builder: ProbeBuilder) -> Result<Prepared> {
         let wanted = merged.generation;
         let none = Vips::new();
-        let plan = Plan::between(
-            self.history
-                .running()
-                .map_or(&none, |running| &running.vips),
-            &wanted.config.vips,
-        );
-        let vips = PreparedVips::build(&plan, builder)?;
-        let table = self
-            .targets
-            .table
-            .as_ref()
-            .map(|table| table.prepare(wanted.config.clone()));
+        let running = self
+            .history
+            .running()
+            .map_or(&none, |running| &running.vips);
+        let plan = Plan::between(running, &wanted.config.vips);
+        if builder.has_seen_heavy {
+            self.node.lanes.reserve_heavy()?;
+        }
+        let files = plan
+            .definitions()
+            .filter_map(|vip| vip.policy.lower_priority_file.clone());
+        let mut priority_files: BTreeSet<_> = files.collect();
+        priority_files.retain(|path| path.exists());
+        let table = self.node.table.as_ref();
         Ok(Prepared {
+            table: table
+                .map(|table| table.prepare(wanted.config.clone()))
+                .transpose()?,
+            commit_reporting: (self.prepare_reporting)(&wanted.config)?,
             wanted,
             refusals: merged.refusals,
-            is_first: true,
             plan,
-            vips,
-            table: table.transpose()?,
+            builder,
+            priority_files,
         })
     }
 
@@ -202,7 +175,7 @@ impl Reconciler {
         );
 
         let prefixes = wanted.prefixes().count();
-        if let Some(table) = &self.targets.table
+        if let Some(table) = &self.node.table
             && prefixes > table.max_prefixes()
         {
             let most = table.max_prefixes();
@@ -212,7 +185,12 @@ impl Reconciler {
     }
 
     /// Says what the plan does, given how the VIPs are now.
-    fn describe(&self, Prepared { wanted, plan, .. }: &Prepared, report: &mut view::Reload) {
+    pub fn describe(
+        &self,
+        Prepared { wanted, plan, .. }: &Prepared,
+        drains: &Drains,
+        report: &mut view::Reload,
+    ) {
         let level = wanted.config.logging.level;
         if self
             .running()
@@ -224,12 +202,12 @@ impl Reconciler {
         report.added = plan.added.iter().map(|vip| vip.name.clone()).collect();
         for vip in &plan.removed {
             report.removed.push(vip.name.clone());
-            self.forecast(&vip.name, None, report);
+            self.forecast(&vip.name, None, drains, report);
         }
         for change in &plan.changed {
             let from = change.old.name.clone();
             let to = change.new.name.clone();
-            self.forecast(&from, Some(&change.new), report);
+            self.forecast(&from, Some(&change.new), drains, report);
             if change.is_rename() {
                 // A program that follows the names still sees one go and one come.
                 report.removed.push(from.clone());
@@ -243,12 +221,17 @@ impl Reconciler {
         report.removed.sort();
     }
 
-    fn forecast(&self, name: &Name, new: Option<&Arc<Vip>>, report: &mut view::Reload) {
-        let Some(status) = self.targets.store.vip(name) else {
+    fn forecast(
+        &self,
+        name: &Name,
+        new: Option<&Arc<Vip>>,
+        drains: &Drains,
+        report: &mut view::Reload,
+    ) {
+        let Some(status) = self.node.engine.vips.get(name) else {
             return;
         };
-        let drains = lock(&self.targets.store.drains);
-        let forecast = Engine::forecast(Arc::unwrap_or_clone(status), new, &drains, Instant::now());
+        let forecast = Engine::forecast(Arc::unwrap_or_clone(status), new, drains, Instant::now());
         let vip = new.map_or(name, |new| &new.name).clone();
         if forecast.is_pending {
             report.pending.push(vip.clone());
@@ -261,81 +244,65 @@ impl Reconciler {
         }
     }
 
-    /// `on_switch` runs once the filter has the new table, before any new definition is in use.
+    /// Takes every step of the plan. One that the kernel refuses is a `Fault`, which its owner keeps
+    /// trying to mend. `on_switch` runs once the engine has the new names and the filter the new
+    /// table, before any new definition is in use.
     pub fn commit(
         &mut self,
         prepared: Prepared,
         report: &mut view::Reload,
         on_switch: impl FnOnce(),
     ) {
-        let targets = &self.targets;
-        // While the locks still have the old names.
-        let mut described = report.clone();
-        self.describe(&prepared, &mut described);
-
-        // The last thing that may still be refused.
-        let mut errors = Vec::new();
-        let mut drain_turn = match targets.drain_lock.follow_renames(&prepared.plan) {
-            Ok(turn) => turn,
-            Err(error) if prepared.is_first => {
-                errors.push(format!("{error:#}"));
-                None
-            }
-            Err(error) => return report.end_with(ReloadOutcome::Rejected, &error),
-        };
-        *report = described;
-
         let Prepared {
             wanted,
             refusals,
             plan,
-            mut vips,
+            builder,
+            priority_files,
             mut table,
-            ..
+            commit_reporting,
         } = prepared;
+        let node = &self.node;
         if self.running() == Some(&wanted.file) {
             report.outcome = ReloadOutcome::Unchanged;
         } else {
-            report.generation += 1;
+            self.generation += 1;
         }
-        (targets.set_reporting)(&wanted.config);
-        targets.store.network.set_vips(wanted.config.prefixes());
-        targets
-            .engine
-            .send(EngineRequest::ExpectChecks(vips.new_checks()));
+        report.generation = self.generation;
+        commit_reporting();
+        node.network.set_vips(wanted.config.prefixes());
+        let new_checks = plan.new_checks().filter(|(_, check)| check.has_own_probe());
+        node.engine.send(EngineRequest::ExpectChecks(
+            new_checks.count(),
+            builder.into(),
+        ));
         self.history.0.push(wanted);
 
-        // Every step is taken, whatever became of those before it. What has failed is tried again
-        // by its owner.
         let mut on_switch = Some(on_switch);
-        for step in plan.steps(&vips.priority_files, EngineHandle::BATCH) {
-            targets.store.heartbeats.reload.beat();
+        let mut errors = Vec::new();
+        for step in plan.steps(&priority_files, EngineHandle::BATCH) {
+            node.lifecycle.heartbeats.reload.beat();
             let result = match step {
                 Step::Edit(edits) => {
-                    let probes = vips.take_probes_for(&edits);
-                    targets
-                        .engine
-                        .call_blocking(EngineRequest::Edit { edits, probes })
+                    let commands = edits.into_iter().map(Command::Edit).collect();
+                    node.engine.call_blocking(EngineRequest::Commands(commands))
                 }
                 Step::SwitchTable => {
-                    // The renames come before this.
-                    drain_turn.take();
-                    let result = targets.switch_table(table.take());
+                    let switch = node.table.as_ref().zip(table.take());
+                    let result = switch.map_or(Ok(()), |(keeper, table)| keeper.switch_to(table));
                     if let Some(on_switch) = on_switch.take() {
                         on_switch();
                     }
                     result
                 }
-                Step::AddAddresses => targets.add_addresses(&plan),
+                Step::AddAddresses => self
+                    .runtime
+                    .block_on(node.addresses.converge(managed_addresses(&plan))),
             };
-            if let Err(error) = result {
-                errors.push(format!("{error:#}"));
-            }
+            errors.extend(result.err().map(|error| format!("{error:#}")));
         }
 
-        if let Some(cluster) = &targets.store.feeds.cluster {
-            cluster.refusals.send_replace(refusals);
-        }
+        node.refused_services.send_replace(refusals);
         if !errors.is_empty() {
             report.outcome = ReloadOutcome::Failed;
             report.error = Some(format!("{}; felis keeps trying", text::some_of(errors)));
@@ -343,22 +310,10 @@ impl Reconciler {
     }
 }
 
-impl Targets {
-    fn switch_table(&self, prepared: Option<PreparedTable>) -> Result<()> {
-        match (&self.table, prepared) {
-            (Some(table), Some(prepared)) => table.switch_to(prepared),
-            _ => Ok(()),
-        }
-    }
-
-    fn add_addresses(&self, plan: &Plan) -> Result<()> {
-        let claims = plan.definitions().flat_map(|vip| Claim::of(vip));
-        let addresses = claims.filter_map(|claim| match claim {
-            Claim::Address(interface, address) => Some(ManagedAddress { interface, address }),
-            Claim::File(_) => None,
-        });
-        let errors = self.runtime.block_on(self.addresses.add_now(addresses));
-        ensure!(errors.is_empty(), "{}", text::some_of(errors));
-        Ok(())
-    }
+fn managed_addresses(plan: &Plan) -> impl Iterator<Item = ManagedAddress> {
+    let claims = plan.definitions().flat_map(|vip| Claim::of(vip));
+    claims.filter_map(|claim| match claim {
+        Claim::Address(interface, address) => Some(ManagedAddress { interface, address }),
+        Claim::File(_) => None,
+    })
 }

@@ -9,7 +9,7 @@ use super::handle::{EngineHandle, EngineRequest};
 use crate::{
     config::Config,
     dataplane::xdp::{FilterPrefix, HostAddresses, Staged, Stager},
-    status::StatusStore,
+    lifecycle::{Fault, Lifecycle},
     sync::lock,
 };
 
@@ -17,7 +17,7 @@ pub struct TableKeeper {
     state: Mutex<State>,
     max_prefixes: usize,
     engine: EngineHandle,
-    store: Arc<StatusStore>,
+    lifecycle: Arc<Lifecycle>,
 }
 
 struct State {
@@ -42,7 +42,7 @@ impl TableKeeper {
         stager: Stager,
         host: HostAddresses,
         engine: EngineHandle,
-        store: Arc<StatusStore>,
+        lifecycle: Arc<Lifecycle>,
     ) -> Self {
         Self {
             max_prefixes: stager.max_prefixes(),
@@ -53,7 +53,7 @@ impl TableKeeper {
                 stagings: 0,
             }),
             engine,
-            store,
+            lifecycle,
         }
     }
 
@@ -85,11 +85,6 @@ impl TableKeeper {
         self.put_into_use(&mut state, staged)
     }
 
-    /// Whether the last change of table failed.
-    pub fn is_behind(&self) -> bool {
-        lock(&self.store.table_fault).is_some()
-    }
-
     /// Brings the table up to date, with these as the host's addresses.
     pub fn catch_up(&self, host: HostAddresses) {
         let mut state = lock(&self.state);
@@ -98,6 +93,9 @@ impl TableKeeper {
             let staged = state.stage(&config);
             // A failure is in the log and in the status.
             self.put_into_use(&mut state, staged).ok();
+        } else {
+            // The first table has been built for other addresses.
+            state.stagings += 1;
         }
     }
 
@@ -106,7 +104,7 @@ impl TableKeeper {
             Some(staged) => self.switch(&mut state.stager, &Arc::new(staged)),
             None => Ok(()),
         });
-        self.note_fault(result.as_ref().err().map(|error| format!("{error:#}")));
+        self.lifecycle.faults.note(&Fault::FilterTable, &result);
         result
     }
 
@@ -118,17 +116,6 @@ impl TableKeeper {
                 .call_blocking(EngineRequest::Relabel(prefixes.to_vec()))?;
         }
         stager.retire(table)
-    }
-
-    fn note_fault(&self, fault: Option<String>) {
-        let before = std::mem::replace(&mut *lock(&self.store.table_fault), fault.clone());
-        match fault {
-            _ if fault == before => {}
-            Some(fault) => {
-                tracing::error!("the filter's table is out of date: {fault}; felis keeps trying");
-            }
-            None => tracing::info!("the filter's table is up to date again"),
-        }
     }
 }
 

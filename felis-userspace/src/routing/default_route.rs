@@ -7,7 +7,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 
@@ -15,6 +14,7 @@ use super::bgp::{NeighborStatus, OfferedDefault, SessionState};
 use crate::{
     config::{Family, Name, Neighbor, PerFamily, ScopedAddress, is_link_local},
     host::{DefaultRoute, DefaultRouteNews, Netlink, Network, NextHop, SharedNetwork},
+    lifecycle::{Fault, Faults},
 };
 
 /// How long a session may be up before its silence means that it has no default route.
@@ -57,9 +57,16 @@ struct Offers {
 
 impl Installer {
     /// Runs until it is dropped, which leaves the routes as they are.
-    pub async fn run(&self, netlink: &Netlink, on_change: impl Fn(&DefaultStatus)) -> Result<()> {
-        let mut news = DefaultRouteNews::subscribe()?;
-        let mut routes = netlink.default_routes().await?;
+    pub async fn run(
+        &self,
+        netlink: &Netlink,
+        mut news: DefaultRouteNews,
+        faults: &Faults,
+        on_change: impl Fn(&DefaultStatus),
+    ) {
+        let mut routes = faults
+            .retry(Fault::DefaultRoutes, || netlink.default_routes())
+            .await;
         let mut is_adopting = PerFamily::from_fn(|_| true);
         loop {
             let mut offers = PerFamily::from_fn(|family| {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Asn, Config, Name, Neighbor};
+use crate::config::{Asn, Bfd, Bgp, Config, Name, Neighbor, Router};
 
 /// What is known of a session that is up.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -90,9 +90,18 @@ impl Fate {
             return false;
         };
         let has_same_ends = before.address == after.address && before.source == after.source;
-        let both = before.bfd.zip(after.bfd);
-        has_same_ends
-            && both.is_some_and(|(old, new)| old.port == new.port && old.multihop == new.multihop)
+        let Some((old, new)) = before.bfd.zip(after.bfd) else {
+            return false;
+        };
+        let Bfd {
+            port,
+            multihop,
+            strict: _,
+            transmit: _,
+            receive: _,
+            multiplier: _,
+        } = old;
+        has_same_ends && port == new.port && multihop == new.multihop
     }
 }
 
@@ -128,38 +137,71 @@ fn neighbors_reason(
     after: &Neighbor,
     session: Option<&LiveSession>,
 ) -> Option<&'static str> {
-    let fits_asn =
-        before.asn == after.asn || session.is_some_and(|session| after.may_have(session.asn));
-    let fits_source = before.source == after.source
+    let Neighbor {
+        address,
+        port,
+        source,
+        local_asn,
+        asn,
+        families,
+        password,
+        multihop,
+        min_ttl,
+        ttl,
+        // A session outlasts a change of these.
+        name: _,
+        next_hop: _,
+        next_hop_ipv6: _,
+        additions: _,
+        passive: _,
+        required: _,
+        bfd: _,
+    } = before;
+    let fits_asn = *asn == after.asn || session.is_some_and(|session| after.may_have(session.asn));
+    let fits_source = *source == after.source
         || session.is_some_and(|session| after.source == Some(session.local_address));
     first_unmet(&[
-        ("address", before.address == after.address),
-        ("port", before.port == after.port),
+        ("address", *address == after.address),
+        ("port", *port == after.port),
         ("local_address", fits_source),
-        ("our ASN", before.local_asn == after.local_asn),
+        ("our ASN", *local_asn == after.local_asn),
         ("peer_asn", fits_asn),
-        ("families", before.families == after.families),
-        ("auth_password", before.password == after.password),
-        ("enable_multihop", before.multihop == after.multihop),
-        ("ttl_security", before.min_ttl == after.min_ttl),
-        ("multihop_ttl", before.ttl == after.ttl),
+        ("families", *families == after.families),
+        ("auth_password", *password == after.password),
+        ("enable_multihop", *multihop == after.multihop),
+        ("ttl_security", *min_ttl == after.min_ttl),
+        ("multihop_ttl", *ttl == after.ttl),
     ])
 }
 
 fn nodes_reason(old: &Config, new: &Config, session: Option<&LiveSession>) -> Option<&'static str> {
+    let Router {
+        id,
+        // Each neighbor has its own copy of these.
+        asn: _,
+        local_ipv4: _,
+        local_ipv6: _,
+    } = old.router;
+    let Bgp {
+        hold_seconds,
+        graceful_restart,
+        install_metric,
+        // A session outlasts a change of these.
+        keepalive: _,
+        listen: _,
+        shutdown_wait: _,
+        neighbors: _,
+    } = old.bgp;
     // The default routes that were sent and ignored must be asked for again.
-    let can_read_defaults = old.bgp.install_metric.is_some()
+    let can_read_defaults = install_metric.is_some()
         || new.bgp.install_metric.is_none()
         || session.is_some_and(|session| session.has_route_refresh);
     first_unmet(&[
-        ("router.router_id", old.router.id == new.router.id),
-        (
-            "bgp.hold_time",
-            old.bgp.hold_seconds == new.bgp.hold_seconds,
-        ),
+        ("router.router_id", id == new.router.id),
+        ("bgp.hold_time", hold_seconds == new.bgp.hold_seconds),
         (
             "bgp.graceful_restart",
-            old.bgp.graceful_restart == new.bgp.graceful_restart,
+            graceful_restart == new.bgp.graceful_restart,
         ),
         ("bgp.install_default", can_read_defaults),
     ])

@@ -12,5 +12,9 @@ pub mod bgp;
 pub mod default_route;
 pub mod discovery;
 mod fate;
+mod neighbors;
 
-pub use self::fate::{Fate, LiveSession};
+pub use self::{
+    fate::{Fate, LiveSession},
+    neighbors::{EstablishedSession, NeighborFeed, Neighbors, Reach},
+};

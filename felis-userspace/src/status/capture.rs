@@ -54,6 +54,7 @@ impl Packet {
             .saturating_sub(sighting.at);
         let index = sighting.interface;
         let name = store
+            .feeds
             .network
             .read(|network| Some(network.link_at(index)?.name.clone()));
         Self {

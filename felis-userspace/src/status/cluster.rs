@@ -10,7 +10,6 @@ use tokio::sync::watch;
 use super::{exposition::Exposition, view};
 use crate::{clock, engine::Drain, source::Contact, sync::lock, text};
 
-#[derive(Default)]
 pub struct ClusterFeed {
     pub node_name: String,
     pub contact: Arc<Contact>,
@@ -18,15 +17,33 @@ pub struct ClusterFeed {
     pub cordon: Mutex<Option<Arc<Drain>>>,
     pub embargo: Mutex<Option<Arc<str>>>,
     /// How the last Services were applied. `None` until the first full lists have been.
-    pub applied: Mutex<Option<Result<(), String>>>,
-    pub refusals: watch::Sender<Vec<view::Refusal>>,
+    applied: Mutex<Option<Result<(), String>>>,
+    refusals: watch::Receiver<Vec<view::Refusal>>,
 }
 
 impl ClusterFeed {
-    pub fn new(node_name: String) -> Self {
+    pub fn new(node_name: String, refusals: watch::Receiver<Vec<view::Refusal>>) -> Self {
         Self {
             node_name,
-            ..Self::default()
+            contact: Arc::default(),
+            cordon: Mutex::default(),
+            embargo: Mutex::default(),
+            applied: Mutex::default(),
+            refusals,
+        }
+    }
+
+    /// Notes how the latest Services were applied, and logs an error that is news.
+    pub fn note_applied(&self, result: &anyhow::Result<()>) {
+        let result = result
+            .as_ref()
+            .copied()
+            .map_err(|error| format!("{error:#}"));
+        let before = lock(&self.applied).replace(result.clone());
+        if let Err(error) = &result
+            && before.as_ref() != Some(&result)
+        {
+            tracing::error!("cannot apply the Services: {error}");
         }
     }
 

@@ -1,14 +1,13 @@
 //! What is wrong with the node as a whole, in sentences.
 
-use super::cluster::ClusterFeed;
-use super::store::StatusStore;
-use crate::{dataplane::InterfaceStatus, sync::lock, text};
+use super::{cluster::ClusterFeed, store::StatusStore};
+use crate::{config::XdpMode, dataplane::InterfaceStatus, lifecycle::Fault, text};
 
 impl StatusStore {
     /// Why the node is not ready.
     pub fn not_ready(&self) -> Vec<String> {
-        let mut reasons = self.heartbeats.complaints();
-        if self.is_stopping() {
+        let mut reasons = self.feeds.lifecycle.heartbeats.complaints();
+        if self.feeds.lifecycle.is_stopping() {
             reasons.push("felis is stopping".into());
         }
 
@@ -27,7 +26,13 @@ impl StatusStore {
                 ));
             }
         }
-        for feed in self.neighbors().filter(|feed| feed.neighbor.required) {
+        for feed in self
+            .feeds
+            .neighbors
+            .all()
+            .iter()
+            .filter(|feed| feed.neighbor.required)
+        {
             if let Some(reason) = feed
                 .bgp
                 .borrow()
@@ -40,9 +45,7 @@ impl StatusStore {
                 ));
             }
         }
-        if let Some(fault) = &*lock(&self.table_fault) {
-            reasons.push(format!("the filter's table is out of date: {fault}"));
-        }
+        reasons.extend(self.faults(|fault| *fault == Fault::FilterTable));
 
         reasons.extend(
             self.feeds
@@ -51,7 +54,7 @@ impl StatusStore {
                 .filter_map(ClusterFeed::why_not_ready),
         );
 
-        let unprobed = self.with_vips(|vips| {
+        let unprobed = self.feeds.vips.read(|vips| {
             let unprobed = vips
                 .values()
                 .filter(|vip| !vip.definition.is_service)
@@ -63,7 +66,10 @@ impl StatusStore {
         }
 
         for feed in self
-            .neighbors()
+            .feeds
+            .neighbors
+            .all()
+            .iter()
             .filter(|feed| feed.neighbor.required && !feed.is_established())
         {
             let name = &feed.neighbor.name;
@@ -78,6 +84,7 @@ impl StatusStore {
     /// What an operator should mend, although the node serves.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = self.host_warnings();
+        warnings.extend(self.faults(|fault| *fault != Fault::FilterTable));
         warnings.extend(self.feeds.cluster.iter().flat_map(ClusterFeed::warnings));
         warnings.extend(self.telemetry.warnings());
         if self.feeds.pace.is_behind() {
@@ -87,7 +94,7 @@ impl StatusStore {
                  it is short of CPU"
             ));
         }
-        for feed in self.neighbors() {
+        for feed in self.feeds.neighbors.all() {
             if let Some(cause) = feed.bfd.as_ref().and_then(|bfd| bfd.borrow().complaint) {
                 let name = &feed.neighbor.name;
                 warnings.push(format!(
@@ -98,11 +105,21 @@ impl StatusStore {
         warnings
     }
 
+    fn faults(&self, is_wanted: fn(&Fault) -> bool) -> impl Iterator<Item = String> {
+        let faults = self.feeds.lifecycle.faults.all().into_iter();
+        let wanted = faults.filter(move |(fault, _)| is_wanted(fault));
+        wanted.map(|(fault, error)| format!("{fault}: {error}"))
+    }
+
     /// Those of the warnings that nothing else logs.
     pub fn host_warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         for (key, address) in &self.feeds.own_addresses {
-            if !self.network.read(|network| network.is_local(*address)) {
+            if !self
+                .feeds
+                .network
+                .read(|network| network.is_local(*address))
+            {
                 warnings.push(format!(
                     "this host does not have {address}, its {key}; felis waits for it"
                 ));
@@ -110,9 +127,15 @@ impl StatusStore {
         }
 
         // Without a session, this is the neighbor's own error.
-        for feed in self.neighbors().filter(|feed| feed.is_established()) {
+        for feed in self
+            .feeds
+            .neighbors
+            .all()
+            .iter()
+            .filter(|feed| feed.is_established())
+        {
             let name = &feed.neighbor.name;
-            if let Some(problem) = self.network.read(|network| {
+            if let Some(problem) = self.feeds.network.read(|network| {
                 network
                     .problem_locating(&feed.neighbor.address)
                     .map(str::to_owned)
@@ -140,12 +163,26 @@ impl StatusStore {
         warnings.extend(self.site_warnings());
 
         let interfaces = self.interfaces();
-        if self.feeds.interfaces.is_some() && interfaces.is_empty() {
+        if self.feeds.filter.is_some() && interfaces.is_empty() {
             warnings.push(
                 "no interface leads to a neighbor: running unfiltered until one does; \
                  see xdp.interfaces"
                     .into(),
             );
+        }
+        if self
+            .feeds
+            .filter
+            .as_ref()
+            .is_some_and(|filter| filter.mode == XdpMode::Native)
+        {
+            let fallen_back = interfaces
+                .iter()
+                .filter(|link| link.attached && link.mode != XdpMode::Native.as_str());
+            warnings.extend(fallen_back.map(|InterfaceStatus { name, detail, .. }| {
+                let reason = detail.as_deref().unwrap_or_default();
+                format!("xdp.mode is native, but the filter on {name} is generic: {reason}")
+            }));
         }
         for InterfaceStatus { name, .. } in interfaces.iter().filter(|link| link.unfilterable) {
             warnings.push(format!(
@@ -154,18 +191,5 @@ impl StatusStore {
             ));
         }
         warnings
-    }
-
-    /// Why the counters may not see all that arrives.
-    pub fn blind_spot(&self) -> Option<String> {
-        let interfaces = self.interfaces();
-        if interfaces.is_empty() {
-            return Some("the filter is not attached".into());
-        }
-        // Nothing arrives on a link that is down. One that is missing may be there by another name.
-        let blind = interfaces
-            .iter()
-            .find(|link| !link.attached && (link.up || link.missing))?;
-        Some(format!("the filter is not attached to {}", blind.name))
     }
 }

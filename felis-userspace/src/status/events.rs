@@ -1,10 +1,10 @@
 //! The recent past: a bounded history of transitions, reloads and drains.
 
-use std::{collections::VecDeque, time::Instant};
+use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use tokio::sync::watch;
 
-use super::view::Event;
+use super::view::{Event, EventKind};
 use crate::{clock, config::Name, engine::VipState};
 
 #[derive(Default)]
@@ -13,28 +13,30 @@ pub struct Events(watch::Sender<VecDeque<Event>>);
 impl Events {
     const KEPT: usize = 1000;
 
-    pub fn record(&self, kind: &str, subject: Option<Name>, message: String) {
+    pub fn record(&self, kind: EventKind, subject: Option<Name>, message: String) {
         self.add(Self::event(kind, subject, message));
     }
 
-    pub fn record_transition(&self, vip: Name, from: VipState, to: VipState, reason: &str) {
+    pub fn record_transition(&self, vip: Name, from: VipState, to: VipState, reason: Arc<str>) {
         let message = format!("{} → {}: {reason}", from.as_str(), to.as_str());
         self.add(Event {
             from: Some(from),
             to: Some(to),
-            ..Self::event("transition", Some(vip), message)
+            reason: Some(reason),
+            ..Self::event(EventKind::Transition, Some(vip), message)
         });
     }
 
-    fn event(kind: &str, subject: Option<Name>, message: String) -> Event {
+    fn event(kind: EventKind, subject: Option<Name>, message: String) -> Event {
         Event {
             id: 0,
             at: clock::wall(Instant::now()),
-            kind: kind.into(),
+            kind,
             subject,
             message,
             from: None,
             to: None,
+            reason: None,
         }
     }
 
@@ -72,13 +74,5 @@ impl Events {
         let has_more = |history: &VecDeque<Event>| history.back().is_some_and(|last| last.id > id);
         self.0.subscribe().wait_for(has_more).await.ok();
         self.after(id)
-    }
-}
-
-impl Event {
-    /// The new state and the reason for it, if [`Events::record_transition`] made this.
-    pub fn transition(&self) -> Option<(VipState, &str)> {
-        let (_states, reason) = self.message.split_once(": ")?;
-        Some((self.to?, reason))
     }
 }

@@ -1,97 +1,125 @@
-//! Prometheus's text format, written straight from a snapshot. A registry would first copy every
-//! label of what may be a million series.
+//! Writing metrics straight from a snapshot. A registry would first copy every label of what may be
+//! a million series.
 
 use std::fmt::Write;
 
 use crate::engine::Latency;
 
 /// Names and values.
-type Labels<'a> = &'a [(&'a str, &'a str)];
+pub type Labels<'a> = &'a [(&'a str, &'a str)];
 
-/// Every name gets `felis_` before it. A family with no series is left out.
-#[derive(Default)]
-pub struct Exposition {
-    text: String,
+#[derive(Clone, Copy)]
+pub enum MetricKind {
+    Gauge,
+    Counter,
+    Histogram,
 }
+
+/// Takes the metrics, in Prometheus's text format or in another.
+pub trait MetricSink {
+    /// Starts a metric. At least one series follows.
+    fn begin(&mut self, kind: MetricKind, name: &str, help: &str);
+    fn value(&mut self, name: &str, labels: Labels, value: f64);
+    fn histogram(&mut self, name: &str, labels: Labels, latency: &Latency);
+}
+
+/// Gives every name the prefix `felis_`, and leaves out a metric with no series.
+pub struct Exposition<'a>(pub &'a mut dyn MetricSink);
 
 /// One metric, while its series are being written.
 pub struct MetricFamily<'a> {
-    text: &'a mut String,
-    name: &'a str,
-    /// Written before the first series.
-    heading: Option<String>,
+    sink: &'a mut dyn MetricSink,
+    name: String,
+    /// The kind and the help, until the first series.
+    heading: Option<(MetricKind, &'a str)>,
 }
 
-impl Exposition {
-    pub fn into_text(self) -> String {
-        self.text
+impl Exposition<'_> {
+    pub fn gauge<'a>(&'a mut self, name: &str, help: &'a str) -> MetricFamily<'a> {
+        self.family(MetricKind::Gauge, name, help)
     }
 
-    pub fn gauge<'a>(&'a mut self, name: &'a str, help: &str) -> MetricFamily<'a> {
-        self.family("gauge", name, help)
+    pub fn counter<'a>(&'a mut self, name: &str, help: &'a str) -> MetricFamily<'a> {
+        self.family(MetricKind::Counter, name, help)
     }
 
-    pub fn counter<'a>(&'a mut self, name: &'a str, help: &str) -> MetricFamily<'a> {
-        self.family("counter", name, help)
+    pub fn histogram<'a>(&'a mut self, name: &str, help: &'a str) -> MetricFamily<'a> {
+        self.family(MetricKind::Histogram, name, help)
     }
 
-    pub fn histogram<'a>(&'a mut self, name: &'a str, help: &str) -> MetricFamily<'a> {
-        self.family("histogram", name, help)
-    }
-
-    fn family<'a>(&'a mut self, kind: &str, name: &'a str, help: &str) -> MetricFamily<'a> {
-        let heading = format!("# HELP felis_{name} {help}\n# TYPE felis_{name} {kind}\n");
+    fn family<'a>(&'a mut self, kind: MetricKind, name: &str, help: &'a str) -> MetricFamily<'a> {
         MetricFamily {
-            text: &mut self.text,
-            name,
-            heading: Some(heading),
+            sink: self.0,
+            name: format!("felis_{name}"),
+            heading: Some((kind, help)),
         }
     }
 }
 
 impl MetricFamily<'_> {
     pub fn add(&mut self, labels: Labels, value: impl Into<f64>) {
-        self.write("", labels, value.into());
+        self.begin();
+        self.sink.value(&self.name, labels, value.into());
     }
 
     pub fn add_latency(&mut self, labels: Labels, latency: &Latency) {
+        self.begin();
+        self.sink.histogram(&self.name, labels, latency);
+    }
+
+    fn begin(&mut self) {
+        if let Some((kind, help)) = self.heading.take() {
+            self.sink.begin(kind, &self.name, help);
+        }
+    }
+}
+
+/// Prometheus's text format.
+#[derive(Default)]
+pub struct TextFormat(pub String);
+
+impl MetricSink for TextFormat {
+    fn begin(&mut self, kind: MetricKind, name: &str, help: &str) {
+        let kind = match kind {
+            MetricKind::Gauge => "gauge",
+            MetricKind::Counter => "counter",
+            MetricKind::Histogram => "histogram",
+        };
+        writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}").ok();
+    }
+
+    fn value(&mut self, name: &str, labels: Labels, value: f64) {
+        let text = &mut self.0;
+        text.push_str(name);
+        for (position, (label, value)) in labels.iter().enumerate() {
+            let separator = if position == 0 { "{" } else { "," };
+            text.extend([separator, label, "=\""]);
+            for character in value.chars() {
+                match character {
+                    '\\' | '"' => text.extend(['\\', character]),
+                    '\n' => text.push_str("\\n"),
+                    _ => text.push(character),
+                }
+            }
+            text.push('"');
+        }
+        if !labels.is_empty() {
+            text.push('}');
+        }
+        writeln!(text, " {value}").ok();
+    }
+
+    fn histogram(&mut self, name: &str, labels: Labels, latency: &Latency) {
+        let bucket = format!("{name}_bucket");
         let mut add_bucket = |bound: &str, count: u64| {
-            self.write(
-                "_bucket",
-                &[labels, &[("le", bound)]].concat(),
-                count as f64,
-            );
+            self.value(&bucket, &[labels, &[("le", bound)]].concat(), count as f64);
         };
         for (bound, count) in Latency::BOUNDS.iter().zip(latency.buckets) {
             add_bucket(&bound.to_string(), count);
         }
         add_bucket("+Inf", latency.count);
-        self.write("_sum", labels, latency.seconds);
-        self.write("_count", labels, latency.count as f64);
-    }
-
-    fn write(&mut self, suffix: &str, labels: Labels, value: f64) {
-        if let Some(heading) = self.heading.take() {
-            self.text.push_str(&heading);
-        }
-        self.text.extend(["felis_", self.name, suffix]);
-        for (position, (label, text)) in labels.iter().enumerate() {
-            let separator = if position == 0 { "{" } else { "," };
-            self.text.extend([separator, label, "=\""]);
-            for character in text.chars() {
-                match character {
-                    '\\' | '"' => self.text.extend(['\\', character]),
-                    '\n' => self.text.push_str("\\n"),
-                    _ => self.text.push(character),
-                }
-            }
-            self.text.push('"');
-        }
-
-        if !labels.is_empty() {
-            self.text.push('}');
-        }
-        writeln!(self.text, " {value}").ok();
+        self.value(&format!("{name}_sum"), labels, latency.seconds);
+        self.value(&format!("{name}_count"), labels, latency.count as f64);
     }
 }
 
@@ -114,11 +142,12 @@ fn it_writes_what_the_prometheus_crate_would() {
         count: 1,
         seconds: 0.75,
     };
-    let mut page = Exposition::default();
+    let mut text = TextFormat::default();
+    let mut page = Exposition(&mut text);
     page.gauge("g", "Help.")
         .add(&[("check", "c"), ("vip", name)], 0.25);
     page.counter("empty", "Help.");
     page.histogram("h", "Help.")
         .add_latency(&[("check", name)], &latency);
-    assert_eq!(page.into_text(), expected);
+    assert_eq!(text.0, expected);
 }

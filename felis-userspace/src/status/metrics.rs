@@ -3,27 +3,34 @@
 
 use std::sync::{Arc, atomic::Ordering};
 
-use prometheus::{TextEncoder, core::Collector, process_collector::ProcessCollector};
+use prometheus::{core::Collector, process_collector::ProcessCollector, proto::MetricType};
 
 use super::{
     counters,
-    exposition::{Exposition, MetricFamily},
-    store::{NeighborFeed, StatusStore},
+    exposition::{Exposition, MetricFamily, MetricKind, MetricSink, TextFormat},
+    store::StatusStore,
     view::ReloadOutcome,
 };
 use crate::{
     dataplane::xdp::{Counter, Counters, TrafficReading},
     engine::{CheckRun, Health, Measurements, Outcome, VipState, VipStatus},
     host::Network,
-    routing::bfd,
+    routing::{NeighborFeed, bfd},
     sync::lock,
 };
 
 type Vips<'a> = &'a [Arc<VipStatus>];
 
+/// The page, in Prometheus's text format.
 pub fn render(store: &StatusStore) -> String {
-    let vips = store.vips();
-    let mut page = Exposition::default();
+    let mut text = TextFormat::default();
+    write(store, &mut text);
+    text.0
+}
+
+pub fn write(store: &StatusStore, sink: &mut dyn MetricSink) {
+    let vips = store.feeds.vips.all();
+    let mut page = Exposition(sink);
     let build = [("version", crate::VERSION), ("commit", crate::COMMIT)];
     page.gauge("build_info", "The version that runs.")
         .add(&build, 1);
@@ -45,13 +52,20 @@ pub fn render(store: &StatusStore) -> String {
     store.telemetry.write_metrics(&mut page);
     write_config(&mut page, &vips, store);
 
-    let mut text = page.into_text();
-    let process = ProcessCollector::for_self().collect();
-    for family in store.check_durations.collect().into_iter().chain(process) {
-        // It refuses only a family with no series, and there is nothing to say of one.
-        TextEncoder.encode_utf8(&[family], &mut text).ok();
+    write_process(sink);
+}
+
+fn write_process(sink: &mut dyn MetricSink) {
+    for family in ProcessCollector::for_self().collect() {
+        for metric in family.get_metric() {
+            let (kind, value) = match family.get_field_type() {
+                MetricType::COUNTER => (MetricKind::Counter, metric.get_counter().get_value()),
+                _ => (MetricKind::Gauge, metric.get_gauge().get_value()),
+            };
+            sink.begin(kind, family.name(), family.help());
+            sink.value(family.name(), &[], value);
+        }
     }
-    text
 }
 
 fn write_vips(page: &mut Exposition, vips: Vips, store: &StatusStore) {
@@ -63,10 +77,10 @@ fn write_vips(page: &mut Exposition, vips: Vips, store: &StatusStore) {
 
     let family = page.gauge("vip_state", "0 withdrawn, 1 announced, 2 pessimized.");
     per_vip(family, vips, |vip| vip.state as u8);
-    let mut reach = store.reach();
+    let mut reach = store.feeds.neighbors.reach();
     let mut family = page.gauge("vip_neighbors", "How many neighbors hold the VIP's route.");
     for vip in vips {
-        family.add(&[("vip", &vip.name)], reach.of(vip) as f64);
+        family.add(&[("vip", &vip.name)], reach.of(vip.routed()) as f64);
     }
     let family = page.gauge("vip_drained", "Whether a maintenance lock holds the VIP.");
     per_vip(family, vips, |vip| vip.drain.is_some());
@@ -75,7 +89,10 @@ fn write_vips(page: &mut Exposition, vips: Vips, store: &StatusStore) {
         "Whether this host has the VIP's addresses.",
     );
     per_vip(family, vips, |vip| {
-        store.network.read(|network| has_addresses(vip, network))
+        store
+            .feeds
+            .network
+            .read(|network| has_addresses(vip, network))
     });
 
     let mut family = page.counter(
@@ -222,6 +239,13 @@ fn write_checks(page: &mut Exposition, vips: Vips, store: &StatusStore) {
         family.add(&labels, run.streak.health == Health::Healthy);
     }
 
+    let durations = lock(&store.check_durations).clone();
+    let help = "How long probes took, by type of check.";
+    let mut family = page.histogram("check_duration_seconds", help);
+    for (kind, latency) in &durations {
+        family.add_latency(&[("type", kind)], latency);
+    }
+
     let turns = &store.feeds.pace;
     let help = "Turns that checks lost because felis could not keep up.";
     page.counter("check_skipped_total", help)
@@ -277,7 +301,7 @@ fn write_check_details(page: &mut Exposition, vips: Vips) {
 
 fn write_neighbors(page: &mut Exposition, store: &StatusStore) {
     let per_neighbor = |mut family: MetricFamily, value: fn(&NeighborFeed) -> Option<f64>| {
-        for feed in store.neighbors() {
+        for feed in store.feeds.neighbors.all() {
             if let Some(value) = value(feed) {
                 family.add(&[("neighbor", &feed.neighbor.name)], value);
             }

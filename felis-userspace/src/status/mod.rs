@@ -1,6 +1,7 @@
 //! What every reader sees.
 //!
-//! Each part of the daemon posts its state to the [`StatusStore`], and its news to [`Events`].
+//! The [`StatusStore`] reads the state that each part of the daemon publishes, and has their news
+//! as [`Events`].
 //! Readers never wait for those parts: [`snapshot`] turns the store into the JSON types of
 //! [`view`], and [`metrics`] into Prometheus's text.
 
@@ -10,17 +11,18 @@ mod concerns;
 mod counters;
 mod events;
 mod exposition;
-mod heartbeats;
+
 pub mod metrics;
 mod reloads;
 pub mod routes;
+mod saved;
 pub mod selection;
 mod site;
 pub mod snapshot;
 pub mod sources;
 mod store;
 pub mod story;
-mod succession;
+mod summary;
 pub mod telemetry;
 pub mod traffic;
 pub mod view;
@@ -28,7 +30,7 @@ pub mod view;
 pub use self::{
     cluster::ClusterFeed,
     events::Events,
-    exposition::Exposition,
-    store::{Feeds, NeighborFeed, Reach, StatusStore, TakeOverStage},
-    succession::SavedStatus,
+    exposition::{Exposition, Labels, MetricKind, MetricSink, TextFormat},
+    saved::SavedStatus,
+    store::{Feeds, StatusStore},
 };

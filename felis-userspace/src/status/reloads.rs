@@ -20,7 +20,7 @@ impl StatusStore {
         } else {
             tracing::error!(outcome, generation = report.generation, "{summary}");
         }
-        self.events.record("reload", None, summary);
+        self.events.record(view::EventKind::Reload, None, summary);
     }
 
     /// `sessions` has a sentence for each neighbor that was not simply kept.
@@ -33,7 +33,8 @@ impl StatusStore {
         self.note_generation(report);
         for (neighbor, message) in sessions {
             tracing::info!(neighbor = &*neighbor, "{message}");
-            self.events.record("take-over", Some(neighbor), message);
+            self.events
+                .record(view::EventKind::TakeOver, Some(neighbor), message);
         }
 
         let summary = summarize(
@@ -46,7 +47,7 @@ impl StatusStore {
             tracing::error!(generation = report.generation, "{summary}");
             lock(&self.config).last_reload = Some(report.clone());
         }
-        self.events.record("take-over", None, summary);
+        self.events.record(view::EventKind::TakeOver, None, summary);
     }
 
     fn note_generation(&self, report: &view::Reload) {

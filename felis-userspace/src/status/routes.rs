@@ -6,9 +6,12 @@ use ipnet::IpNet;
 
 use super::{store::StatusStore, view};
 use crate::{
-    config::{Family, Name, PerFamily},
+    config::{Family, Name},
     engine::{Cohort, VipState, VipStatus},
-    routing::bgp::{AdjRibOut, NextHop, SentRoute},
+    routing::{
+        EstablishedSession,
+        bgp::{AdjRibOut, NextHop, SentRoute},
+    },
 };
 
 /// A neighbor, and what it has been sent if its session is up.
@@ -18,7 +21,7 @@ pub struct Advertised {
 }
 
 pub fn list(store: &StatusStore, neighbors: Vec<Advertised>) -> view::RouteList {
-    let vips = store.vips();
+    let vips = store.feeds.vips.all();
     let mut owners = BTreeMap::new();
     for vip in &vips {
         for cohort in &vip.cohorts {
@@ -31,7 +34,7 @@ pub fn list(store: &StatusStore, neighbors: Vec<Advertised>) -> view::RouteList 
         }
     }
 
-    let reach = store.reach();
+    let reach = store.feeds.neighbors.reach();
     let mut list = view::RouteList {
         routes: Vec::new(),
         not_sent: Vec::new(),
@@ -55,13 +58,7 @@ pub fn list(store: &StatusStore, neighbors: Vec<Advertised>) -> view::RouteList 
                 neighbor: neighbor.clone(),
                 prefix: *prefix,
                 vip: vip.name.clone(),
-                reason: why_not(
-                    prefix,
-                    vip,
-                    cohort,
-                    &neighbor,
-                    session.map(|session| session.obstacles),
-                ),
+                reason: why_not(prefix, vip, cohort, &neighbor, session),
             });
         }
         for (prefix, route) in sent {
@@ -79,7 +76,7 @@ pub(super) fn of_vip(
     neighbors: &[Advertised],
 ) -> (view::RouteList, usize) {
     const MOST: usize = 1024;
-    let reach = store.reach();
+    let reach = store.feeds.neighbors.reach();
     let mut list = view::RouteList::default();
     let cohorts = vip.cohorts.iter();
     let prefixes =
@@ -102,25 +99,19 @@ pub(super) fn of_vip(
             neighbor: neighbor.clone(),
             prefix,
             vip: vip.name.clone(),
-            reason: why_not(
-                &prefix,
-                vip,
-                cohort,
-                neighbor,
-                session.map(|session| session.obstacles),
-            ),
+            reason: why_not(&prefix, vip, cohort, neighbor, session),
         });
     }
     (list, all.saturating_sub(MOST))
 }
 
-/// `obstacles` is `None` while the session is down.
+/// `session` is `None` while the session is down.
 fn why_not(
     prefix: &IpNet,
     vip: &VipStatus,
     cohort: &Cohort,
     neighbor: &str,
-    obstacles: Option<PerFamily<Option<&str>>>,
+    session: Option<&EstablishedSession>,
 ) -> String {
     if !vip.definition.policy.normal.is_for(neighbor) {
         "the neighbor is not among the VIP's `neighbors`".into()
@@ -128,10 +119,14 @@ fn why_not(
         format!("withdrawn: {}", vip.reason())
     } else if !cohort.has_earned() {
         "new, and yet to earn a route".into()
-    } else if let Some(backing) = vip.backing.filter(|_| cohort.route.is_none()) {
+    } else if let Some(backing) = &vip.backing
+        && cohort.route.is_none()
+    {
         backing.describe(cohort.family())
-    } else if let Some(obstacles) = obstacles {
-        obstacles[Family::of(prefix)]
+    } else if session.is_some_and(|session| !session.wanted[Family::of(prefix)]) {
+        "its family is not among the neighbor's `families`".into()
+    } else if let Some(session) = session {
+        session.obstacles[Family::of(prefix)]
             .unwrap_or("the router has yet to take it")
             .into()
     } else {

@@ -14,8 +14,10 @@ impl StatusStore {
     /// `None` without a site.
     pub fn site(&self) -> Option<view::Site> {
         let status = self.feeds.site.as_ref()?.borrow().clone();
-        let must_relay =
-            self.with_vips(|vips| vips.values().any(|vip| vip.latest().keeps_connections));
+        let must_relay = self
+            .feeds
+            .vips
+            .read(|vips| vips.values().any(|vip| vip.latest().keeps_connections));
         Some(view::Site {
             address: status.own,
             port: status.port,
@@ -58,8 +60,11 @@ impl StatusStore {
                     let message = node
                         .problem
                         .map_or("up".into(), |problem| format!("down: {problem}"));
-                    self.events
-                        .record("site", Some(node.address.to_string().into()), message);
+                    self.events.record(
+                        view::EventKind::Site,
+                        Some(node.address.to_string().into()),
+                        message,
+                    );
                 }
             }
         }

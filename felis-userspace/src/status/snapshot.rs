@@ -9,26 +9,25 @@ use std::{
 use ipnet::IpNet;
 
 use super::{
-    cluster::ClusterFeed,
-    counters::VipCounters,
-    selection::Selection,
-    store::{EstablishedSession, NeighborFeed, Reach, StatusStore},
-    view,
+    cluster::ClusterFeed, counters::VipCounters, selection::Selection, store::StatusStore, view,
 };
 use crate::{
     clock::wall,
     dataplane::xdp::TrafficReading,
     engine::{CheckRun, Endpoints, VipState, VipStatus},
-    routing::bgp::{Family, Negotiated},
+    routing::{
+        EstablishedSession, NeighborFeed, Reach,
+        bgp::{Family, Negotiated},
+    },
     sync::lock,
     text,
 };
 
 pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
-    let all = store.vips();
+    let all = store.feeds.vips.all();
     let reading = store.traffic();
     let read_at = Instant::now();
-    let mut reach = store.reach();
+    let mut reach = store.feeds.neighbors.reach();
     let routes_version = store.feeds.routes.wanted().borrow().version;
 
     let (selected, matched) = selection.choose(&all);
@@ -45,7 +44,7 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
         blind_spot: store.blind_spot(),
         traffic: reading.as_ref().map(|reading| reading.grand_total().into()),
     };
-    let drains = lock(&store.drains).clone();
+    let drains = store.feeds.drains.borrow().clone();
     let mut config = lock(&store.config).clone();
     config.pending_vips = all
         .iter()
@@ -72,7 +71,10 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
             .map(|status| vip(status, reading.as_ref(), &mut reach))
             .collect(),
         peers: store
-            .neighbors()
+            .feeds
+            .neighbors
+            .all()
+            .iter()
             .map(|feed| peer(feed, routes_version, store))
             .collect(),
         interfaces: store.interfaces(),
@@ -86,7 +88,7 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
 
 /// Whether it should have a route, and no router holds that.
 fn is_unheld(vip: &VipStatus, reach: &mut Reach) -> bool {
-    vip.state != VipState::Withdrawn && reach.of(vip) == 0
+    vip.state != VipState::Withdrawn && reach.of(vip.routed()) == 0
 }
 
 fn fingerprint(reading: &TrafficReading) -> String {
@@ -134,7 +136,7 @@ pub(super) fn vip(
         drain: status.drain.clone(),
         held_until: status.held_until().map(wall),
         on_change: status.hook_record(),
-        neighbors: Some(reach.of(status)),
+        neighbors: Some(reach.of(status.routed())),
         notes,
         checks: governing.chain(in_shadow).collect(),
         traffic: reading.map(|reading| reading.total(prefixes.iter()).into()),
@@ -160,12 +162,13 @@ fn notes(status: &VipStatus, sessions: &[EstablishedSession]) -> Vec<String> {
     notes.extend(policy_notes(status));
     for EstablishedSession {
         neighbor,
+        wanted,
         obstacles,
     } in sessions
     {
         for family in Family::BOTH {
-            if let Some(reason) =
-                obstacles[family].filter(|reason| *reason != EstablishedSession::NOT_WANTED)
+            if let Some(reason) = obstacles[family]
+                && wanted[family]
                 && status
                     .latest()
                     .prefixes
@@ -180,9 +183,8 @@ fn notes(status: &VipStatus, sessions: &[EstablishedSession]) -> Vec<String> {
 
     for cohort in &status.cohorts {
         // One family may be worse off than the VIP.
-        if let Some(backing) = status
-            .backing
-            .filter(|_| status.state == VipState::Announced)
+        if let Some(backing) = &status.backing
+            && status.state == VipState::Announced
             && backing.endpoints[cohort.family()] != Endpoints::Ready
         {
             notes.push(backing.describe(cohort.family()));
@@ -266,7 +268,7 @@ fn peer(feed: &NeighborFeed, routes_version: u64, store: &StatusStore) -> view::
         .or(feed.neighbor.asn.exactly());
     view::Peer {
         name: feed.neighbor.name.clone(),
-        address: store.network.read(|network| {
+        address: store.feeds.network.read(|network| {
             network
                 .locate(locator)
                 .map_or(locator.to_string(), ToString::to_string)
@@ -291,7 +293,7 @@ fn peer(feed: &NeighborFeed, routes_version: u64, store: &StatusStore) -> view::
             state: bfd.state,
             transmit_interval_seconds: bfd.transmit_interval.as_secs_f64(),
             detection_time_seconds: bfd.detection_time.map(|time| time.as_secs_f64()),
-            last_error: bfd.last_failure.map(Into::into),
+            last_error: bfd.last_failure.map(|reason| reason.to_string()),
             hint: bfd.complaint.map(Into::into),
         }),
     }

@@ -6,7 +6,7 @@ use super::{
     routes::{self, Advertised},
     snapshot,
     store::StatusStore,
-    view,
+    view::{self, EventKind},
 };
 use crate::{
     clock,
@@ -22,13 +22,20 @@ pub fn tell(store: &StatusStore, status: &VipStatus, neighbors: &[Advertised]) -
     // A neighbor or an interface may have the same name.
     events.retain(|event| {
         event.subject.as_ref() == Some(&status.name)
-            && !["neighbor", "interface", "take-over"].contains(&event.kind.as_str())
+            && !matches!(
+                event.kind,
+                EventKind::Neighbor | EventKind::Interface | EventKind::TakeOver
+            )
     });
     events.drain(..events.len().saturating_sub(MOST_EVENTS));
 
     let (list, routes_omitted) = routes::of_vip(store, status, neighbors);
     view::Story {
-        vip: snapshot::vip(status, store.traffic().as_ref(), &mut store.reach()),
+        vip: snapshot::vip(
+            status,
+            store.traffic().as_ref(),
+            &mut store.feeds.neighbors.reach(),
+        ),
         now: clock::wall(Instant::now()),
         settings: settings(&status.definition),
         events,

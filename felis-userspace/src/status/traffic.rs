@@ -17,7 +17,7 @@ pub struct Options {
 
 pub fn sample(store: &StatusStore, options: &Options) -> view::TrafficSample {
     let connections = options.connections.then(|| connections(store)).flatten();
-    let vips = store.vips();
+    let vips = store.feeds.vips.all();
     let reading = store.traffic();
     let uptime_seconds = store.started.elapsed().as_secs_f64();
     let unreadable = || {
@@ -55,7 +55,7 @@ pub fn sample(store: &StatusStore, options: &Options) -> view::TrafficSample {
 fn connections(store: &StatusStore) -> Option<HashMap<IpNet, u64>> {
     let mut counts = HashMap::new();
     let counted = socket_table::for_each_connection(|ConnectionEnds { local, remote }| {
-        let prefix = store.network.read(|network| {
+        let prefix = store.feeds.network.read(|network| {
             network
                 .vip_of(local)
                 .filter(|_| remote != local && !network.is_local(remote))

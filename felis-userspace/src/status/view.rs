@@ -302,7 +302,6 @@ pub struct Peer {
     pub bfd: Option<Bfd>,
 }
 
-/// `GET /api/v1/routes`.
 /// `GET /api/v1/vips/{name}`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Story {
@@ -324,6 +323,7 @@ pub struct Setting {
     pub value: String,
 }
 
+/// `GET /api/v1/routes`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct RouteList {
     pub routes: Vec<SentRoute>,
@@ -491,13 +491,41 @@ pub struct Rename {
 pub struct Event {
     pub id: u64,
     pub at: Timestamp,
-    pub kind: String,
+    pub kind: EventKind,
     /// A VIP, a neighbor or an interface.
     pub subject: Option<Name>,
     pub message: String,
     /// Of a transition.
     pub from: Option<VipState>,
     pub to: Option<VipState>,
+    pub reason: Option<Arc<str>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EventKind {
+    Transition,
+    Hold,
+    OnChange,
+    Drain,
+    Reload,
+    #[serde(rename = "take-over")]
+    TakeOver,
+    Neighbor,
+    Route,
+    Interface,
+    Site,
+    Service,
+    Pace,
+    /// A kind that only a later release knows.
+    #[serde(untagged)]
+    Other(String),
+}
+
+impl std::fmt::Display for EventKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

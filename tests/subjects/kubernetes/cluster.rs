@@ -204,6 +204,15 @@ impl Cluster {
         workload
     }
 
+    pub fn set_ready(&self, workload: &Workload, is_ready: bool) {
+        let conditions =
+            [json!({ "type": "Ready", "status": if is_ready { "True" } else { "False" } })];
+        self.plane.call(
+            &format!("PATCH {}/status", workload.path),
+            &json!({ "status": { "conditions": conditions } }),
+        );
+    }
+
     /// It serves on, and stays until `remove`.
     pub fn terminate(&self, workload: &Workload) {
         self.plane

@@ -42,6 +42,7 @@ fn routes_follow_pods_and_nodes_and_outlast_upgrades_and_the_api_server() {
     let _web = story.a_pod_is_replaced(&first);
     story.the_nodes_own_state_counts();
     let game = story.a_service_has_checks_and_a_filter();
+    story.a_flapping_pod_keeps_its_hold_down();
     story.a_bad_service_costs_only_itself();
     story.a_reload_reaches_the_services();
     story.an_upgrade_is_unseen();
@@ -225,6 +226,39 @@ policy: { announce: { communities: ['65000:7'] } }
         game.server.mend("/up");
         wait_eq(|| cluster.routes(GAME), [FULL, 0]);
         (game, rcon)
+    }
+
+    fn a_flapping_pod_keeps_its_hold_down(&self) {
+        const VIP: &str = "
+check: { type: http, interval: 500ms, timeout: 450ms, http: { port: 8080 } }
+policy: { hold_down: { initial: 10m, max: 1h } }
+";
+        let cluster = &self.cluster;
+        let local = json!({ "externalTrafficPolicy": "Local" });
+        cluster
+            .plane
+            .add_service("shop/flap", &json!({ "felis/vip": VIP }), &local);
+        let pod = cluster.add_workload("flap", 0);
+        let vip = || cluster.nodes[0].vip("shop/flap");
+        wait_eq(|| vip()["state_name"].clone(), "announced");
+        wait_until("a hold-down", || {
+            if vip()["state_name"] == "announced" {
+                pod.server.fail("/");
+            } else {
+                pod.server.mend("/");
+            }
+            vip()["held_until"].is_string()
+        });
+        pod.server.mend("/");
+
+        cluster.set_ready(&pod, false);
+        wait_until("no endpoint", || {
+            vip()["reason"].to_string().contains("no IPv4 endpoint")
+        });
+        cluster.set_ready(&pod, true);
+        wait_eq(|| vip()["checks"][0]["health_name"].clone(), "healthy");
+        assert!(vip()["held_until"].is_string());
+        assert_eq!(vip()["state_name"], "withdrawn");
     }
 
     fn a_bad_service_costs_only_itself(&self) {

@@ -9,7 +9,7 @@ use std::{
 
 use felis::{
     clock::Moment,
-    daemon::Door,
+    daemon::HandoverSocket,
     host::{Channel, MemoryFile, descriptors::Escrow},
 };
 use felis_lab::{Felis, PATIENCE, wait_for};
@@ -38,7 +38,7 @@ const MOMENTS: [&str; 13] = [
 /// the recorded state in place of the live one. Returns what was said. If the release is being
 /// recorded, the live state is written to `path` first.
 pub fn replay(felis: &mut Felis, path: &Path) -> Value {
-    let door = Door::of_socket(&felis.host.path("felis.sock")).unwrap();
+    let door = HandoverSocket::of_socket(&felis.host.path("felis.sock")).unwrap();
     let pid = rustix::process::Pid::from_raw(felis.process.id().cast_signed()).unwrap();
     let process = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()).unwrap();
     let (live, descriptors) = felis.host.enter(|| take_from(&door));
@@ -73,7 +73,7 @@ pub fn replay(felis: &mut Felis, path: &Path) -> Value {
         said[message]["Ok"][key] = live[message]["Ok"][key].clone();
     }
 
-    let first_door = Door::of_file(&felis.host.path("state")).unwrap();
+    let first_door = HandoverSocket::of_file(&felis.host.path("state")).unwrap();
     let holdings = live["routing"]["Ok"]["holdings"].as_array().unwrap();
     let position = holdings
         .iter()
@@ -92,7 +92,7 @@ fn hear(channel: &Channel) -> (Value, Vec<OwnedFd>) {
 }
 
 /// Returns all that the daemon said, and all that it held.
-fn take_from(door: &Door) -> (Value, Vec<OwnedFd>) {
+fn take_from(door: &HandoverSocket) -> (Value, Vec<OwnedFd>) {
     let channel = Channel::connect(&door.name).unwrap().unwrap();
     let (greeting, _) = hear(&channel);
     let (offer, fds) = hear(&channel);

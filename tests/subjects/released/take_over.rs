@@ -2,7 +2,7 @@
 
 use std::{io::Write, net::UdpSocket, path::Path, time::Duration};
 
-use felis::{daemon::Door, host::Channel, routing::bfd::Packet};
+use felis::{daemon::HandoverSocket, host::Channel, routing::bfd::Packet};
 use felis_lab::{ControlPlane, Felis, Fleet, Flow, PATIENCE, Site, wait_eq, wait_for};
 use serde_json::json;
 
@@ -276,7 +276,7 @@ fn a_later_format_is_refused_by_its_number() {
     felis.process.signal(felis_lab::Signal::KILL);
     felis.process.wait();
 
-    let door = Door::of_socket(&site.edge.path("felis.sock")).unwrap();
+    let door = HandoverSocket::of_socket(&site.edge.path("felis.sock")).unwrap();
     let listener = site.edge.enter(|| Channel::listen(&door.name)).unwrap();
     let mut successor = felis.start_successor("");
     let channel = wait_for("the successor", || Channel::accept(&listener).ok());

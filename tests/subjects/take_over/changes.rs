@@ -240,3 +240,64 @@ fn listeners_paths_and_the_filter_can_all_change() {
             .contains("198.51.100.10")
     );
 }
+
+#[test]
+fn a_check_whose_script_is_missing_at_the_take_over_is_still_probed() {
+    let site = Site::new();
+    let write_script = |name: &str| {
+        let path = site
+            .edge
+            .write(name, "#!/bin/sh\ntest ! -e /run/lab/edge/dead\n");
+        site.edge.run(&format!("chmod +x {name}"));
+        path.display().to_string()
+    };
+    let file = |script: &str, rise: u32| {
+        format!(
+            "{HEAD}[[vips]]\nname = 'web'\nprefix = '198.51.100.10'\npolicy.fail_action = 'withdraw'\n\
+         check = {{ type = 'exec', interval = '1s', timeout = '990ms', rise = {rise}, fall = 2, \
+         exec.command = ['{script}'] }}"
+        )
+    };
+    let (old, new) = (
+        file(&write_script("old"), 1),
+        file(&write_script("new"), 100),
+    );
+    let mut felis = start(&site, &old);
+    felis.wait_for_state("web", "announced");
+
+    Felis::configure(&site.edge, &new);
+    std::fs::remove_file(site.edge.path("old")).unwrap();
+    felis.take_over();
+    write_script("old");
+    assert_eq!(felis.reload(&old)["outcome"], "applied");
+    felis.wait_for_probes("web", 1);
+    felis.wait_for_state("web", "announced");
+
+    site.edge.write("dead", "");
+    felis.wait_for_state("web", "withdrawn");
+}
+
+#[test]
+fn a_drain_file_that_fails_after_the_commit_is_retried() {
+    let site = Site::new();
+    let named = |name| format!("{HEAD}{}", Site::constant_vip(name, "198.51.100.10"));
+    let mut felis = start(&site, &named("old"));
+    felis.cli("drain old").expect(0, "drained");
+    // A new file can be written beside it, but cannot take its place.
+    let path = site.edge.path("state/drain.json");
+    site.edge
+        .run("mount --bind state/drain.json state/drain.json");
+
+    Felis::configure(&site.edge, &named("new"));
+    felis.take_over();
+    assert_has(
+        &felis.status()["warnings"],
+        "the drains would not survive a reboot",
+    );
+    site.edge.run("umount state/drain.json");
+    wait_eq(
+        || felis.status()["warnings"].to_string().contains("drains"),
+        false,
+    );
+    assert_has(std::fs::read_to_string(path).unwrap(), "\"new\"");
+}

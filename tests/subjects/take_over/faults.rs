@@ -5,7 +5,7 @@ use felis_lab::{Bird, Felis, Process, Signal, Site, wait_eq, wait_for, wait_unti
 use super::record_of;
 use crate::{HEAD, assert_has, binary, start};
 
-fn file() -> String {
+pub fn file() -> String {
     // With no hold time, only a socket that closes takes the routes away.
     format!(
         "bgp.hold_time = '0s'\n{HEAD}{}",
@@ -13,14 +13,14 @@ fn file() -> String {
     )
 }
 
-fn start_and_announce(site: &Site, bird: &Bird) -> Felis {
+pub fn start_and_announce(site: &Site, bird: &Bird) -> Felis {
     let felis = start(site, &file());
     wait_eq(|| bird.count("edge"), 1);
     felis
 }
 
 #[track_caller]
-fn assert_holds_everything(felis: &Felis, bird: &Bird) {
+pub fn assert_holds_everything(felis: &Felis, bird: &Bird) {
     assert!(felis.host.has_xdp("eth0"));
     let (updates, _) = bird.changes("edge");
     for (command, more) in [("drain", 1), ("undrain", 2)] {
@@ -39,7 +39,7 @@ fn wait_until_nothing_is_held(site: &Site, bird: &Bird) {
 }
 
 #[track_caller]
-fn assert_refused(mut successor: Process, code: i32, words: &str) {
+pub fn assert_refused(mut successor: Process, code: i32, words: &str) {
     assert_eq!(successor.wait().code(), Some(code));
     assert_has(successor.log(), words);
 }

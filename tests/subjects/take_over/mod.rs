@@ -3,6 +3,7 @@
 
 mod changes;
 mod faults;
+mod refusals;
 
 mod unseen;
 

@@ -21,9 +21,10 @@ pub struct App {
     pub store: Arc<StatusStore>,
     pub api: Api,
     pub orders: mpsc::Sender<Order>,
-    /// Apart, so that readers of one never hold up the other.
+    /// Apart, so that readers of one never hold up another.
     pub metrics_replies: BulkyReplies,
     pub json_replies: BulkyReplies,
+    pub urgent_replies: BulkyReplies,
 }
 
 pub type AppState = State<Arc<App>>;

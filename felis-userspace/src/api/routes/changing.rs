@@ -19,7 +19,6 @@ use crate::{
     config::Name,
     engine::{Drain, LastRoute},
     status::view::{self, ReloadOutcome},
-    sync::lock,
     text::one_line,
 };
 
@@ -75,7 +74,9 @@ pub async fn check(
 ) -> Result<Response, ApiError> {
     let vip = app
         .store
-        .vip(&name)
+        .feeds
+        .vips
+        .get(&name)
         .ok_or_else(|| ApiError::no_such_vip(&name))?;
     let mut answers = Vec::new();
     for run in vip.all_runs() {
@@ -111,7 +112,9 @@ pub async fn check(
 
     let after = app
         .store
-        .vip(&name)
+        .feeds
+        .vips
+        .get(&name)
         .ok_or_else(|| ApiError::no_such_vip(&name))?;
     let reply = serde_json::json!({
         "vip": name,
@@ -148,7 +151,7 @@ pub async fn drain(
 
     let vip = name.map(|Path(name)| Name::from(name));
     if let Some(name) = &vip
-        && app.store.vip(name).is_none()
+        && app.store.feeds.vips.get(name).is_none()
     {
         return Err(ApiError::no_such_vip(name));
     }
@@ -167,8 +170,8 @@ pub async fn undrain(
 ) -> Result<Response, ApiError> {
     let vip = name.map(|Path(name)| Name::from(name));
     if let Some(name) = &vip
-        && app.store.vip(name).is_none()
-        && !lock(&app.store.drains).vips.contains_key(name)
+        && app.store.feeds.vips.get(name).is_none()
+        && !app.store.feeds.drains.borrow().vips.contains_key(name)
     {
         return Err(ApiError::no_such_vip(name));
     }
@@ -197,5 +200,5 @@ async fn set_drain(
         };
         ApiError::new(status, format!("{error:#}"))
     })?;
-    Ok(Json(lock(&app.store.drains).clone()).into_response())
+    Ok(Json(app.store.feeds.drains.borrow().clone()).into_response())
 }

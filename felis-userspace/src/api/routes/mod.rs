@@ -30,10 +30,7 @@ use super::{
     bulky::BulkyReplies,
     order::Order,
 };
-use crate::{
-    config::Api,
-    status::{StatusStore, TakeOverStage},
-};
+use crate::{config::Api, lifecycle::Phase, status::StatusStore};
 
 const BODY_LIMIT: usize = 16 << 10;
 
@@ -57,6 +54,7 @@ pub fn router(
         orders,
         metrics_replies: BulkyReplies::new("text/plain; version=0.0.4; charset=utf-8"),
         json_replies: BulkyReplies::new("application/json"),
+        urgent_replies: BulkyReplies::new("application/json"),
     });
     let health = Router::new()
         .route("/healthz", get(healthz))
@@ -122,7 +120,9 @@ async fn guard(
     const POLICY: &str = "default-src 'none'; script-src 'self'; \
                           style-src 'unsafe-inline'; img-src data:; connect-src 'self'; \
                           frame-ancestors 'none'; require-trusted-types-for 'script'";
-    let (parts, body) = request.into_parts();
+    let (mut parts, body) = request.into_parts();
+    let urgency = access::urgency(&parts, caller, &app.api);
+    parts.extensions.insert(urgency);
     let mut response = match access::authorize(&parts, caller, &app.api) {
         Ok(()) => next.run(Request::from_parts(parts, body)).await,
         Err((status, reason)) => ApiError::new(status, reason).into_response(),
@@ -132,7 +132,10 @@ async fn guard(
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
     ];
-    if *app.store.take_over_stage.borrow() != TakeOverStage::Serving {
+    if matches!(
+        app.store.feeds.lifecycle.phase(),
+        Phase::HandingOver | Phase::Replaced
+    ) {
         // The next request may be for a successor.
         response
             .headers_mut()

@@ -7,7 +7,7 @@ use std::{
 };
 
 use axum::{
-    Json,
+    Extension, Json,
     extract::{Path, Query, State},
     response::{
         IntoResponse, Response,
@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use super::app::{ApiError, App, AppState};
 use crate::{
+    api::access::Urgency,
     clock,
     config::{Name, limits},
     status::{
@@ -41,7 +42,7 @@ fn verdict(reasons: &[String]) -> (StatusCode, String) {
 
 /// No service or neighbor bears on this.
 pub async fn healthz(State(app): AppState) -> impl IntoResponse {
-    verdict(&app.store.heartbeats.complaints())
+    verdict(&app.store.feeds.lifecycle.heartbeats.complaints())
 }
 
 pub async fn readyz(State(app): AppState) -> impl IntoResponse {
@@ -58,16 +59,21 @@ pub async fn metrics(State(app): AppState) -> Result<Response, ApiError> {
 
 pub async fn status(
     State(app): AppState,
+    Extension(urgency): Extension<Urgency>,
     Query(selection): Query<Selection>,
 ) -> Result<Response, ApiError> {
-    bulky_json(&app, move |store| snapshot::status(store, &selection)).await
+    bulky_json(&app, urgency, move |store| {
+        snapshot::status(store, &selection)
+    })
+    .await
 }
 
 pub async fn traffic(
     State(app): AppState,
+    Extension(urgency): Extension<Urgency>,
     Query(options): Query<traffic::Options>,
 ) -> Result<Response, ApiError> {
-    bulky_json(&app, move |store| traffic::sample(store, &options)).await
+    bulky_json(&app, urgency, move |store| traffic::sample(store, &options)).await
 }
 
 #[derive(Deserialize)]
@@ -80,7 +86,7 @@ pub async fn routes(
     Query(query): Query<RoutesQuery>,
 ) -> Result<Response, ApiError> {
     const MOST_ROUTES: usize = 4 * limits::PREFIXES;
-    let all = app.store.feeds.neighbors.keys();
+    let all = neighbor_names(&app);
     let names: Vec<_> = all
         .filter(|name| {
             query
@@ -95,23 +101,38 @@ pub async fn routes(
     }
     let prefixes: usize = app
         .store
-        .with_vips(|vips| vips.values().map(|vip| vip.latest().prefixes.len()).sum());
+        .feeds
+        .vips
+        .read(|vips| vips.values().map(|vip| vip.latest().prefixes.len()).sum());
     if names.len() * prefixes > MOST_ROUTES {
         let error = "past the limit of 262,144 routes in a reply; ask for one neighbor";
         return Err(ApiError::new(StatusCode::BAD_REQUEST, error));
     }
 
     let neighbors = ask_sessions(&app, names).await?;
-    bulky_json(&app, move |store| routes::list(store, neighbors)).await
+    bulky_json(&app, Urgency::Normal, move |store| {
+        routes::list(store, neighbors)
+    })
+    .await
 }
 
 pub async fn vip(State(app): AppState, Path(name): Path<String>) -> Result<Response, ApiError> {
-    let neighbors = ask_sessions(&app, app.store.feeds.neighbors.keys().collect()).await?;
+    let neighbors = ask_sessions(&app, neighbor_names(&app).collect()).await?;
     let status = app
         .store
-        .vip(&name)
+        .feeds
+        .vips
+        .get(&name)
         .ok_or_else(|| ApiError::no_such_vip(&name))?;
-    bulky_json(&app, move |store| story::tell(store, &status, &neighbors)).await
+    bulky_json(&app, Urgency::Normal, move |store| {
+        story::tell(store, &status, &neighbors)
+    })
+    .await
+}
+
+fn neighbor_names(app: &App) -> impl Iterator<Item = &Name> {
+    let feeds = app.store.feeds.neighbors.all();
+    feeds.iter().map(|feed| &feed.neighbor.name)
 }
 
 async fn ask_sessions(app: &App, names: Vec<&Name>) -> Result<Vec<Advertised>, ApiError> {
@@ -138,12 +159,15 @@ async fn ask_sessions(app: &App, names: Vec<&Name>) -> Result<Vec<Advertised>, A
 
 async fn bulky_json<T: Serialize>(
     app: &App,
+    urgency: Urgency,
     make: impl FnOnce(&StatusStore) -> T + Send + 'static,
 ) -> Result<Response, ApiError> {
     let store = app.store.clone();
-    let reply = app
-        .json_replies
-        .reply(move || serde_json::to_vec(&make(&store)).unwrap_or_default());
+    let replies = match urgency {
+        Urgency::Normal => &app.json_replies,
+        Urgency::Urgent => &app.urgent_replies,
+    };
+    let reply = replies.reply(move || serde_json::to_vec(&make(&store)).unwrap_or_default());
     reply.await.ok_or_else(ApiError::stopping)
 }
 

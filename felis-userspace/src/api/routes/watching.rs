@@ -18,6 +18,7 @@ use super::app::{ApiError, App, AppState};
 use crate::{
     clock::Moment,
     dataplane::xdp::{Chosen, Interest, Purpose, Sighting, TooManyWatchers},
+    host::threads,
     status::{
         capture::{Event, Packet},
         sources::{Sources, Tally},
@@ -48,14 +49,18 @@ impl Request {
             match (&*key, value.parse::<bool>(), value.parse::<u64>()) {
                 ("vip", ..) => vips.push(
                     app.store
-                        .vip(&value)
+                        .feeds
+                        .vips
+                        .get(&value)
                         .ok_or_else(|| ApiError::no_such_vip(&value))?,
                 ),
                 ("drained", Ok(true), _) => {
                     request.interest.vips.get_or_insert_default();
                     vips.extend(
                         app.store
-                            .vips()
+                            .feeds
+                            .vips
+                            .all()
                             .into_iter()
                             .filter(|vip| vip.drain.is_some()),
                     );
@@ -85,13 +90,13 @@ impl Request {
 }
 
 async fn watch(app: &App, interest: Interest) -> Result<mpsc::Receiver<Sighting>, ApiError> {
-    let tap = app.store.feeds.tap.clone().ok_or_else(|| {
+    let filter = app.store.feeds.filter.clone().ok_or_else(|| {
         ApiError::new(
             StatusCode::CONFLICT,
             "felis runs without XDP, and sees no packets",
         )
     })?;
-    let watching = tokio::task::spawn_blocking(move || tap.watch(interest)).await;
+    let watching = threads::blocking(move || filter.tap.watch(interest)).await;
     watching
         .map_err(|_| ApiError::stopping())?
         .map_err(|error| {

@@ -16,6 +16,8 @@ pub struct Check {
     pub detailed_metrics: bool,
     /// It is a top-level check, with one probe for all the VIPs that use it.
     pub is_shared: bool,
+    /// It is a Service's, and has no `host`. `spec` is then a template for `Check::at`.
+    pub follows_endpoints: bool,
     pub guard: Option<Arc<AddressGuard>>,
     pub spec: CheckSpec,
     /// Empty without `each_address`. `spec` is that of the first.
@@ -47,6 +49,7 @@ impl Check {
             fall: 3,
             detailed_metrics: false,
             is_shared: false,
+            follows_endpoints: false,
             guard: None,
             spec,
             each_address: Box::default(),

@@ -1,9 +1,21 @@
 //! What a check may do when it comes from a Service, whose writer is not the node's administrator.
 
-use std::net::IpAddr;
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    sync::Arc,
+};
 
-use super::types::{CheckSpec, CheckType};
-use crate::config::{Endpoint, Host, service_spec::CheckTargets};
+use http::{HeaderValue, header};
+
+use super::{
+    common::{Check, Target},
+    tls::Tls,
+    types::{CheckSpec, CheckType},
+};
+use crate::config::{ClusterIps, Endpoint, Host, ProbeTarget};
+
+/// Stands for the target in a check that follows a Service's endpoints.
+pub(super) const ANY_ENDPOINT: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 
 /// Why a Service cannot have a check of this type.
 pub(super) fn objection_to(kind: CheckType) -> Option<&'static str> {
@@ -15,38 +27,122 @@ pub(super) fn objection_to(kind: CheckType) -> Option<&'static str> {
     }
 }
 
-/// Refuses a check that would go anywhere but to `usual` or a cluster IP. No message repeats the
-/// host, which may have come from a Secret.
-pub(super) fn admit(spec: &CheckSpec, usual: IpAddr, targets: &CheckTargets) -> Result<(), String> {
+/// Refuses a check that would go anywhere but to the endpoints or a cluster IP. No message repeats
+/// the host, which may have come from a Secret.
+pub(super) fn admit(
+    spec: &CheckSpec,
+    follows_endpoints: bool,
+    cluster_ips: &ClusterIps,
+) -> Result<(), String> {
     let Some((host, port)) = destination(spec)? else {
         return Ok(());
     };
-    let address = match host {
-        Host::Address(address) if address == usual || targets.cluster_ips.contains(&address) => {
-            address
-        }
-        _ => {
-            let message = "a Service's checks go only to its own endpoints or its cluster IP; \
-                           leave the host out";
-            return Err(message.into());
-        }
-    };
-
-    let (ports, place) = if targets.cluster_ips.contains(&address) {
-        (&targets.service_ports, "the cluster IP")
-    } else if targets.on_host.contains(&address) {
-        (&targets.endpoint_ports, "a pod on the host's network")
+    let names_cluster_ip =
+        matches!(host, Host::Address(address) if cluster_ips.addresses.contains(&address));
+    if !follows_endpoints && !names_cluster_ip {
+        let message = "a Service's checks go only to its own endpoints or its cluster IP; \
+                       leave the host out";
+        Err(message.into())
+    } else if names_cluster_ip || cluster_ips.are_default_target {
+        admit_port(port, &cluster_ips.ports, "the cluster IP")
     } else {
-        return Ok(());
-    };
-    if port.is_none_or(|port| ports.contains(&port)) {
+        Ok(())
+    }
+}
+
+fn admit_port(port: Option<u16>, allowed: &[u16], place: &str) -> Result<(), String> {
+    if port.is_none_or(|port| allowed.contains(&port)) {
         return Ok(());
     }
-    let ports: Vec<_> = ports.iter().map(u16::to_string).collect();
+    let ports: Vec<_> = allowed.iter().map(u16::to_string).collect();
     Err(format!(
         "this check goes to {place}, and so only to the Service's ports there: {}",
         ports.join(", ")
     ))
+}
+
+impl Check {
+    /// A check that follows endpoints, for these. `Err` says why it may not go there.
+    pub fn at(&self, targets: &[ProbeTarget]) -> Result<Self, String> {
+        let port = destination(&self.spec)?.and_then(|(_, port)| port);
+        let mut each_address = Vec::new();
+        for &ProbeTarget {
+            address,
+            ref allowed_ports,
+        } in targets
+        {
+            if let Some(allowed) = allowed_ports {
+                admit_port(port, allowed, "an address that is also the node's")?;
+            }
+            let spec = spec_at(&self.spec, address);
+            each_address.push(Target { address, spec });
+        }
+        let first = each_address.first().ok_or("the Service has no endpoint")?;
+        Ok(Self {
+            spec: first.spec.clone(),
+            each_address: each_address.into(),
+            ..self.clone()
+        })
+    }
+}
+
+/// The template with `address` wherever it has `ANY_ENDPOINT`.
+fn spec_at(template: &CheckSpec, address: IpAddr) -> CheckSpec {
+    let host = Host::Address(address);
+    let aim_tls = |tls: &mut Option<Tls>| {
+        if let Some(tls) = tls
+            && tls.server_name == Host::Address(ANY_ENDPOINT)
+        {
+            tls.server_name = host.clone();
+        }
+    };
+    macro_rules! aim {
+        ($spec:ident) => {{
+            let spec = Arc::make_mut($spec);
+            spec.server.host = host.clone();
+            aim_tls(&mut spec.tls);
+        }};
+    }
+
+    let mut spec = template.clone();
+    match &mut spec {
+        CheckSpec::Http(http) => {
+            aim!(http);
+            for (name, value) in &mut Arc::make_mut(http).headers {
+                if *name == header::HOST {
+                    aim_authority(value, address);
+                }
+            }
+        }
+        CheckSpec::Tcp(tcp) => aim!(tcp),
+        CheckSpec::Grpc(grpc) => aim!(grpc),
+        CheckSpec::Sql(sql) => aim!(sql),
+        CheckSpec::Kafka(kafka) => aim!(kafka),
+        CheckSpec::Udp(udp) => Arc::make_mut(udp).server.host = host.clone(),
+        CheckSpec::Rcon(rcon) => Arc::make_mut(rcon).server.host = host.clone(),
+        CheckSpec::Ping(ping) => Arc::make_mut(ping).destination = host.clone(),
+        CheckSpec::Dns(dns) => {
+            let dns = Arc::make_mut(dns);
+            dns.server.set_ip(address);
+            aim_tls(&mut dns.tls);
+        }
+        CheckSpec::Always(_) | CheckSpec::Exec(_) | CheckSpec::Listen(_) | CheckSpec::Quorum(_) => {
+        }
+    }
+    spec
+}
+
+fn aim_authority(authority: &mut HeaderValue, address: IpAddr) {
+    let text = authority.to_str().unwrap_or_default();
+    if let Some(port) = text.strip_prefix(&ANY_ENDPOINT.to_string()) {
+        let aimed = match address {
+            IpAddr::V4(address) => format!("{address}{port}"),
+            IpAddr::V6(address) => format!("[{address}]{port}"),
+        };
+        if let Ok(aimed) = aimed.try_into() {
+            *authority = aimed;
+        }
+    }
 }
 
 /// The host and the port, unless it connects to nothing.

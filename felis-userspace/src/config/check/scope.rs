@@ -7,7 +7,7 @@ use crate::config::{
     document::Span,
     host_address,
     reader::{Key, Reader},
-    service_spec::CheckTargets,
+    service_spec::ClusterIps,
     value::Port,
 };
 
@@ -25,7 +25,7 @@ pub(in crate::config) struct CheckedVip<'a> {
     pub prefixes: &'a Prefixes,
     pub guard: Option<Arc<AddressGuard>>,
     /// For the VIP of a Kubernetes Service.
-    pub confined_to: Option<&'a CheckTargets>,
+    pub confined_to: Option<&'a ClusterIps>,
 }
 
 pub(in crate::config) struct Scope<'a> {

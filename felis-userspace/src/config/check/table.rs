@@ -1,6 +1,6 @@
 //! A check as a file gives it: the keys that all types share, and the table of its type.
 
-use std::{collections::BTreeSet, net::Ipv4Addr, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{
     common::{Check, Target, Verify},
@@ -15,7 +15,7 @@ use crate::config::{
     document::{Node, Span},
     host_address, limits,
     reader::{Reader, Value},
-    service_spec::CheckTargets,
+    service_spec::ClusterIps,
     value::Number,
 };
 
@@ -107,13 +107,18 @@ impl GivenCheck {
         table.check_that_keys_fit(kind, reader);
 
         let mut scope = Scope::new(vip, timeout, self.secrets);
-        let each_address = match vip.and_then(|vip| vip.confined_to) {
-            Some(allowed) => table.confined_targets(kind, allowed, &mut scope, reader)?,
-            None => table.targets(kind, &mut scope, reader)?,
-        };
-        let spec = match each_address.first() {
-            Some(first) => first.spec.clone(),
-            None => table.spec(kind, &mut scope, reader)?,
+        let confined_to = vip.and_then(|vip| vip.confined_to);
+        let (spec, each_address) = if let Some(cluster_ips) = confined_to {
+            (
+                table.confined_spec(kind, cluster_ips, &mut scope, reader)?,
+                Vec::new(),
+            )
+        } else {
+            let each_address = table.targets(kind, &mut scope, reader)?;
+            match each_address.first() {
+                Some(first) => (first.spec.clone(), each_address),
+                None => (table.spec(kind, &mut scope, reader)?, each_address),
+            }
         };
         table.warn_of_an_unchecked_family(&scope, reader);
 
@@ -126,6 +131,7 @@ impl GivenCheck {
             check.rise = table.rise.or(Number(check.rise)).0;
             check.fall = table.fall.or(Number(check.fall)).0;
             check.is_shared = vip.is_none();
+            check.follows_endpoints = confined_to.is_some() && scope.targets_vip;
             check.guard = vip.and_then(|vip| vip.guard.clone());
             check.each_address = each_address.into();
             check.concealed = Concealed::new(std::mem::take(&mut scope.secrets));
@@ -204,14 +210,14 @@ impl CheckTable {
         Some(targets)
     }
 
-    /// For a Service: the check for each of its usual targets.
-    fn confined_targets(
+    /// The check of a Service.
+    fn confined_spec(
         &self,
         kind: CheckType,
-        allowed: &CheckTargets,
+        cluster_ips: &ClusterIps,
         scope: &mut Scope,
         reader: &mut Reader,
-    ) -> Option<Vec<Target>> {
+    ) -> Option<CheckSpec> {
         if let Some(objection) = confinement::objection_to(kind) {
             return reader.refuse(self.r#type.span, objection);
         }
@@ -220,22 +226,11 @@ impl CheckTable {
             return reader.refuse(self.interval.span, "below the limit of 100ms for a Service");
         }
 
-        // With nowhere to go it will not run, but its errors are still wanted.
-        let nowhere = allowed
-            .usual
-            .is_empty()
-            .then_some(Ipv4Addr::UNSPECIFIED.into());
-        let mut targets = Vec::new();
-        for address in allowed.usual.iter().copied().chain(nowhere) {
-            scope.address = Some(address);
-            let spec = self.spec(kind, scope, reader)?;
-            reader.accept(self.span, confinement::admit(&spec, address, allowed))?;
-            targets.push(Target { address, spec });
-            if !scope.targets_vip {
-                break;
-            }
-        }
-        Some(targets)
+        scope.address = Some(confinement::ANY_ENDPOINT);
+        let spec = self.spec(kind, scope, reader)?;
+        let admitted = confinement::admit(&spec, scope.targets_vip, cluster_ips);
+        reader.accept(self.span, admitted)?;
+        Some(spec)
     }
 
     fn warn_of_an_unchecked_family(&self, scope: &Scope, reader: &mut Reader) {

@@ -2,12 +2,9 @@
 //! 1.
 //!
 //! Every later release must read it: add fields with a default, and never rename or reinterpret
-//! one. `tests/released/take-over-1` holds a conversation.
+//! one. `tests/released` holds each release's conversation.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -15,11 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     clock::Moment,
-    config::{Name, ScopedAddress, ServiceSpec},
-    daemon::holding::Holding,
-    dataplane::{SavedInterfaces, xdp::SavedRelay},
+    config::{Name, ScopedAddress},
+    daemon::fd_name::FdName,
+    dataplane::{SavedFilter, SavedInterfaces},
     engine::SavedEngine,
-    reconcile::Origin,
+    reconcile::{Origin, SavedServices},
     routing::{LiveSession, bfd, bgp},
     status::SavedStatus,
 };
@@ -43,7 +40,8 @@ pub struct Offer {
     /// The systemd service that it is the main process of.
     pub unit: Option<String>,
     pub started: Moment,
-    pub holdings: BTreeSet<Holding>,
+    #[serde(rename = "holdings")]
+    pub fds: BTreeSet<FdName>,
     pub governing: BTreeMap<Name, Origin>,
     pub sessions: BTreeMap<Name, LiveSession>,
     /// By what the file gives in place of an address.
@@ -51,16 +49,16 @@ pub struct Offer {
     /// `None` without the filter.
     pub interfaces: Option<SavedInterfaces>,
     pub address_mark: u32,
-    /// For each generation, the Services that are VIPs in it.
     #[serde(default)]
-    pub services: Vec<Vec<Arc<ServiceSpec>>>,
+    pub services: SavedServices,
     /// With `--pod-dir`: when its pod first started.
     pub pod_start: Option<Timestamp>,
 }
 
+/// What the successor says.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Word {
+pub enum HandoverMessage {
     /// Asks for the `NodeState`.
     Prepared,
     /// Asks for the `RoutingState`, also after missing one.
@@ -75,15 +73,7 @@ pub struct NodeState {
     pub closing: BTreeSet<IpNet>,
     pub routes: bgp::SavedRib,
     pub status: SavedStatus,
-    pub filter: Option<FilterState>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct FilterState {
-    pub interfaces: SavedInterfaces,
-    pub slots: Vec<(IpNet, u32)>,
-    /// `None` without a site.
-    pub relay: Option<SavedRelay>,
+    pub filter: Option<SavedFilter>,
 }
 
 /// Sent while the routing thread stands still. It comes with an `Escrow`.
@@ -92,5 +82,6 @@ pub struct RoutingState {
     pub bgp: bgp::SavedSessions,
     pub bfd: bfd::SavedPeers,
     /// What is in the escrow, in order.
-    pub holdings: Vec<Holding>,
+    #[serde(rename = "holdings")]
+    pub fds: Vec<FdName>,
 }

@@ -1,25 +1,25 @@
-//! One daemon taking another's place, unseen. `docs/restart.md` has the steps, and what a failure
-//! at each leaves.
+//! One daemon taking another's place, unseen. `docs/architecture.md` has a diagram, and
+//! `docs/restart.md` says what a failure at each step leaves.
 //!
-//! The successor finds its [`Predecessor`] at a [`Door`], and is made an [`Offer`]. Its
-//! [`Succession`] prepares from that while the old daemon runs on. The old daemon's [`Giver`] then
-//! pauses the engine and sends its state, and in the [`Switch`] its routing thread stands still
-//! while the descriptors change hands. The successor comes out with an [`Estate`].
+//! The new daemon finds its [`Predecessor`] at a [`HandoverSocket`], and is made an [`Offer`]. The
+//! [`Successor`] prepares from that while the old daemon runs on. In `hand_over` the old daemon
+//! then pauses its engine and sends its state, and in the [`Switch`] its routing thread stands
+//! still while the descriptors change hands. That is the commit. The successor comes out of it with
+//! an [`InheritedState`].
 
-mod door;
+mod accept;
 mod format;
-mod giver;
+mod hand_over;
 mod predecessor;
-mod reception;
-mod succession;
+mod socket;
+mod successor;
 mod switch;
 
 pub use self::{
-    door::Door,
+    accept::accept_successors,
     format::Offer,
-    giver::Giver,
     predecessor::Predecessor,
-    reception::receive_successors,
-    succession::{Estate, FilterEstate, Succession},
+    socket::HandoverSocket,
+    successor::{InheritedState, Successor, TakeOverRemainder},
     switch::Switch,
 };

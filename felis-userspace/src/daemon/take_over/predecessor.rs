@@ -13,8 +13,8 @@ use rustix::process::{Signal, pidfd_send_signal};
 use serde::de::DeserializeOwned;
 
 use super::{
-    door::Door,
-    format::{FORMAT, Greeting, Offer, Refusable, Word},
+    format::{FORMAT, Greeting, HandoverMessage, Offer, Refusable},
+    socket::HandoverSocket,
 };
 use crate::{
     host::{Channel, MemoryFile, Received, descriptors},
@@ -42,7 +42,7 @@ impl Predecessor {
         start it";
 
     /// `None` if there is nobody at any of the doors.
-    pub fn find(doors: &[Door]) -> Result<Option<Self>> {
+    pub fn find(doors: &[HandoverSocket]) -> Result<Option<Self>> {
         for door in doors {
             let Some(channel) =
                 Channel::connect(&door.name).context("cannot reach the felis that runs")?
@@ -97,9 +97,9 @@ impl Predecessor {
         self.process
     }
 
-    pub(super) fn say(&self, word: &Word) {
+    pub(super) fn send(&self, message: &HandoverMessage) {
         // If it has gone, what it said last is still to be read.
-        self.channel.send(word, &[]).ok();
+        self.channel.send(message, &[]).ok();
     }
 
     pub(super) fn receive<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
@@ -108,11 +108,16 @@ impl Predecessor {
 
     /// After the switch. One that hangs would keep the routes and the filter alive after this
     /// daemon, so it is killed.
-    pub fn see_off(&self) {
+    pub async fn wait_for_exit(self) {
         let deadline = Instant::now() + Duration::from_secs(7);
-        if !descriptors::wait_until_readable(self.process.as_fd(), deadline) {
-            tracing::warn!("the predecessor has not exited; killing it");
-            pidfd_send_signal(&self.process, Signal::KILL).ok();
+        // Polled, since registering a descriptor with the runtime could fail.
+        while !descriptors::wait_until_readable(self.process.as_fd(), Instant::now()) {
+            if Instant::now() >= deadline {
+                tracing::warn!("the predecessor has not exited; killing it");
+                pidfd_send_signal(&self.process, Signal::KILL).ok();
+                return;
+            }
+            tokio::time::sleep(Duration::from_millis(2)).await;
         }
     }
 }

@@ -11,13 +11,13 @@ use anyhow::Result;
 
 use super::format::{Refusable, RoutingState};
 use crate::{
-    daemon::holding::{Holding, Holdings},
+    daemon::fd_name::{FdName, NamedFds},
     host::{Channel, descriptors::Escrow, systemd},
+    lifecycle::{Lifecycle, Phase},
     routing::{
         bfd,
         bgp::{self, Rib},
     },
-    status::{StatusStore, TakeOverStage},
 };
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
@@ -25,20 +25,21 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Switch {
     pub(super) channel: Arc<Channel>,
-    pub(super) holdings: Arc<Holdings>,
+    /// All but the sessions' sockets, which the routing thread adds.
+    pub(super) fds: Arc<NamedFds>,
     pub(super) wanted: Arc<Rib>,
     pub(super) done: mpsc::Sender<Result<()>>,
 }
 
 impl Switch {
     /// If the daemon is replaced afterwards, the speakers must be dropped without another word.
-    pub fn attempt(self, bgp: &bgp::Speaker, bfd: &bfd::Speaker, store: &StatusStore) {
+    pub fn attempt(self, bgp: &bgp::Speaker, bfd: &bfd::Speaker, lifecycle: &Lifecycle) {
         let outcome = self.offer_sockets(bgp, bfd).map(|are_taken| {
             if are_taken {
                 if let Ok(successor) = self.channel.peer() {
                     systemd::pass_on_to(successor.pid().cast_unsigned());
                 }
-                store.take_over_stage.send_replace(TakeOverStage::Replaced);
+                lifecycle.enter(Phase::Replaced);
             }
         });
         self.done.send(outcome).ok();
@@ -55,25 +56,29 @@ impl Switch {
         let (bfd, channels) = bfd.save();
 
         let mut all: Vec<_> = self
-            .holdings
+            .fds
             .iter()
-            .map(|(holding, descriptor)| (holding.clone(), descriptor.as_fd()))
+            .map(|(name, descriptor)| (name.clone(), descriptor.as_fd()))
             .collect();
         for open in &streams {
             all.push((
-                Holding::BgpConnection(open.neighbor.clone(), open.side),
+                FdName::BgpConnection(open.neighbor.clone(), open.side),
                 open.stream.as_fd(),
             ));
         }
         for open in &channels {
             for (direction, socket) in open.sockets() {
-                all.push((Holding::BfdSocket(open.neighbor.clone(), direction), socket));
+                all.push((FdName::BfdSocket(open.neighbor.clone(), direction), socket));
             }
         }
-        let (holdings, descriptors): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+        let (names, descriptors): (Vec<_>, Vec<_>) = all.into_iter().unzip();
 
         let escrow = Escrow::deposit(&descriptors)?;
-        let state = RoutingState { bgp, bfd, holdings };
+        let state = RoutingState {
+            bgp,
+            bfd,
+            fds: names,
+        };
         self.channel
             .send(&Refusable::Ok(state), &[escrow.as_fd()])?;
         // Whatever the successor says or fails to say, the escrow decides.

@@ -16,7 +16,7 @@ mod tests;
 
 pub use self::{
     hand_over::{Direction, SavedPeers},
-    network::{Listeners, listen},
+    network::{listen, listen_addresses},
     packet::{Packet, State},
     saved::SavedSession,
     session::{Change, Session, Status},

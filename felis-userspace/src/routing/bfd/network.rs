@@ -20,33 +20,15 @@ use crate::{
     host::{Endpoints, SocketFilter, socket},
 };
 
-/// They hold each port that is in use, on every address of its family.
-pub struct Listeners(pub Vec<UdpSocket>);
-
-impl Listeners {
-    pub fn addresses(neighbors: &[Neighbor]) -> BTreeSet<SocketAddr> {
-        let addresses = neighbors.iter().filter_map(|neighbor| {
-            Some(SocketAddr::new(
-                neighbor.address.family().unspecified(),
-                neighbor.bfd?.port,
-            ))
-        });
-        addresses.collect()
-    }
-
-    /// Registers them with the current runtime, and admits the packets of these single-hop
-    /// sessions. Those may come from any address once they name it (RFC 5881, section 6).
-    pub(super) fn register(self, discriminators: &[u32]) -> io::Result<Vec<Receiver>> {
-        let receivers = self.0.into_iter().map(|socket| {
-            admit(
-                &SockRef::from(&socket),
-                socket.local_addr()?,
-                discriminators,
-            )?;
-            Ok(Receiver(tokio::net::UdpSocket::from_std(socket)?))
-        });
-        receivers.collect()
-    }
+/// The addresses to listen on for these neighbors.
+pub fn listen_addresses(neighbors: &[Neighbor]) -> BTreeSet<SocketAddr> {
+    let addresses = neighbors.iter().filter_map(|neighbor| {
+        Some(SocketAddr::new(
+            neighbor.address.family().unspecified(),
+            neighbor.bfd?.port,
+        ))
+    });
+    addresses.collect()
 }
 
 fn admit(socket: &Socket, address: SocketAddr, discriminators: &[u32]) -> io::Result<()> {
@@ -81,9 +63,18 @@ pub fn listen(address: SocketAddr) -> Result<UdpSocket> {
     Ok(socket.into())
 }
 
-pub(super) struct Receiver(pub tokio::net::UdpSocket);
+pub struct Receiver(pub(super) tokio::net::UdpSocket);
 
 impl Receiver {
+    pub(super) fn listening(socket: UdpSocket, discriminators: &[u32]) -> io::Result<Self> {
+        admit(
+            &SockRef::from(&socket),
+            socket.local_addr()?,
+            discriminators,
+        )?;
+        Ok(Self(tokio::net::UdpSocket::from_std(socket)?))
+    }
+
     /// Asks the kernel even if tokio has not heard of a packet yet.
     pub fn take<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         let mut receive = || Ok(rustix::io::read(&self.0, &mut *buffer)?);

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     packet::{Diagnostic, Packet, State},
-    session::{Heard, Session, Timers},
+    session::{DownReason, Heard, Session, Timers},
 };
 use crate::{clock::Moment, config::Bfd, text::Base64};
 
@@ -21,7 +21,7 @@ pub struct SavedSession {
     polling: bool,
     owes_final: bool,
     sent_at: Option<Moment>,
-    last_failure: Option<String>,
+    last_failure: Option<DownReason>,
 }
 
 impl SavedSession {
@@ -37,7 +37,7 @@ impl SavedSession {
             polling: session.polling,
             owes_final: session.owes_final,
             sent_at: session.sent_at.map(Moment::from),
-            last_failure: session.last_failure.map(Into::into),
+            last_failure: session.last_failure,
         }
     }
 
@@ -57,9 +57,7 @@ impl SavedSession {
         session.sent_at = self.sent_at.map(Instant::from);
         // The earliest that jitter allows, since the take-over takes time too.
         session.jitter = 0.75;
-        session.last_failure = Session::FAILURES
-            .into_iter()
-            .find(|known| Some(*known) == self.last_failure.as_deref());
+        session.last_failure = self.last_failure;
 
         if self.state == State::Up && self.timers != session.timers_in_force() {
             session.former_timers = Some(self.timers);

@@ -10,12 +10,23 @@ use serde::{Deserialize, Serialize};
 use super::packet::{Diagnostic, Packet, State};
 use crate::config::Bfd;
 
+/// Why a session that was up went down. A take-over hands it on as its text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum DownReason {
+    #[error("the router says it is down")]
+    #[serde(rename = "the router says it is down")]
+    Signaled,
+    #[error("no packet within the detection time")]
+    #[serde(rename = "no packet within the detection time")]
+    DetectionTimeExpired,
+}
+
 /// A change that the session's users must hear of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
     Up,
     /// The path has failed.
-    Failed(&'static str),
+    Failed(DownReason),
     /// The router has switched BFD off, which says nothing of the path (RFC 5882, section 3.2).
     Disabled,
     /// BGP has been up for a while without it, most likely for this reason.
@@ -27,7 +38,7 @@ pub struct Status {
     pub state: State,
     pub transmit_interval: Duration,
     pub detection_time: Option<Duration>,
-    pub last_failure: Option<&'static str>,
+    pub last_failure: Option<DownReason>,
     /// `None` while the router is not heard.
     pub remote_state: Option<State>,
     /// The speaker's addition: why it is not up although BGP is.
@@ -62,15 +73,12 @@ pub struct Session {
     /// What share of the interval to wait before the next packet.
     pub(super) jitter: f64,
     random: fastrand::Rng,
-    pub(super) last_failure: Option<&'static str>,
+    pub(super) last_failure: Option<DownReason>,
 }
 
 impl Session {
     /// A session that is not up sends no faster than this (section 6.8.3).
     const SLOW: Duration = Duration::from_secs(1);
-    const TOLD: &str = "the router says it is down";
-    const SILENCE: &str = "no packet within the detection time";
-    pub(super) const FAILURES: [&str; 2] = [Self::TOLD, Self::SILENCE];
 
     pub fn new(config: Bfd, discriminator: NonZeroU32) -> Self {
         Self {
@@ -113,7 +121,9 @@ impl Session {
             (State::Init | State::Up, State::AdminDown) => self
                 .enter(State::Down, Diagnostic::NEIGHBOR_SIGNALED_DOWN)
                 .then_some(Change::Disabled),
-            (State::Up, State::Down) => self.fail(Diagnostic::NEIGHBOR_SIGNALED_DOWN, Self::TOLD),
+            (State::Up, State::Down) => {
+                self.fail(Diagnostic::NEIGHBOR_SIGNALED_DOWN, DownReason::Signaled)
+            }
             (State::Down, State::Down) => {
                 self.enter(State::Init, self.diagnostic);
                 None
@@ -139,7 +149,7 @@ impl Session {
         was_up
     }
 
-    fn fail(&mut self, diagnostic: Diagnostic, reason: &'static str) -> Option<Change> {
+    fn fail(&mut self, diagnostic: Diagnostic, reason: DownReason) -> Option<Change> {
         let was_up = self.enter(State::Down, diagnostic);
         if !was_up {
             return None;
@@ -221,7 +231,10 @@ impl Session {
         }
         self.remote = None;
         match self.state {
-            State::Init | State::Up => self.fail(Diagnostic::DETECTION_TIME_EXPIRED, Self::SILENCE),
+            State::Init | State::Up => self.fail(
+                Diagnostic::DETECTION_TIME_EXPIRED,
+                DownReason::DetectionTimeExpired,
+            ),
             State::Down | State::AdminDown => None,
         }
     }

@@ -5,13 +5,12 @@ use std::{
     collections::{BTreeMap, HashMap},
     future::pending,
     io,
-    net::IpAddr,
+    net::{IpAddr, UdpSocket},
     num::NonZeroU32,
     sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
 use futures_util::future::join_all;
 use tokio::{
     sync::{Notify, watch},
@@ -20,7 +19,7 @@ use tokio::{
 
 use super::{
     complaint::{self, Evidence},
-    network::{Channel, IdleChannel, Listeners, Receiver},
+    network::{Channel, IdleChannel, Receiver},
     packet::{self, Packet, State},
     session::{Change, Session, Status},
 };
@@ -98,35 +97,9 @@ impl Speaker {
     }
 
     /// Runs until `stop`, and then tells every router that BFD ends on purpose.
-    pub async fn run(
-        &self,
-        listeners: Listeners,
-        client: &impl Client,
-        stop: impl Future,
-    ) -> Result<()> {
-        let single_hop = self
-            .by_discriminator
-            .iter()
-            .filter(|(_, name)| !self.peers[*name].config.multihop);
-        let discriminators: Vec<u32> = single_hop
-            .map(|(discriminator, _)| *discriminator)
-            .collect();
-        let listeners = listeners.register(&discriminators)?;
-
-        let listening = async {
-            join_all(
-                listeners
-                    .iter()
-                    .map(|listener| self.listen(listener, client)),
-            )
-            .await;
-            pending::<()>().await;
-        };
+    pub async fn run(&self, client: &impl Client, stop: impl Future) {
         let stopping = async {
-            tokio::select! {
-                () = listening => {}
-                _ = stop => {}
-            }
+            stop.await;
             self.stopping.set(true);
             for peer in self.peers.values() {
                 peer.session.borrow_mut().stop();
@@ -135,10 +108,22 @@ impl Speaker {
         };
         let sessions = join_all(self.peers.values().map(|peer| self.drive(peer, client)));
         tokio::join!(biased; sessions, stopping);
-        Ok(())
     }
 
-    async fn listen(&self, listener: &Receiver, client: &impl Client) {
+    /// Registers a listening socket with the current runtime, and admits the packets of the
+    /// single-hop sessions. Those may come from any address once they name the session (RFC 5881,
+    /// section 6).
+    pub fn register(&self, listener: UdpSocket) -> io::Result<Receiver> {
+        let sessions = self.by_discriminator.iter();
+        let single_hop = sessions.filter(|(_, name)| !self.peers[*name].config.multihop);
+        let discriminators: Vec<u32> = single_hop
+            .map(|(discriminator, _)| *discriminator)
+            .collect();
+        Receiver::listening(listener, &discriminators)
+    }
+
+    /// Takes the packets of a listening socket, for ever.
+    pub async fn listen(&self, listener: &Receiver, client: &impl Client) {
         loop {
             listener.readable().await;
             self.receive(listener, None, client);

@@ -429,6 +429,8 @@ impl Connection {
             obstacles: PerFamily::from_fn(|family| next_hops[family].err()),
             asn: theirs.asn,
             embargo: self.embargo,
+            has_route_refresh: self.ours.capabilities.route_refresh
+                && theirs.capabilities.route_refresh,
             capabilities: std::array::from_fn(|at| {
                 let (name, is_offered) = our_capabilities[at];
                 (name, is_offered && their_capabilities[at].1)

@@ -1,7 +1,10 @@
 //! The routes that are wanted and those that were sent, as a successor is handed them. Which page a
 //! prefix is on is part of the format.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
@@ -12,13 +15,84 @@ use super::{
     adj_rib_out::{AdjRibOut, SentPage},
     rib::Page,
 };
-use crate::config::Route;
+use crate::config::{Attributes, Community, Name, Route};
 
 /// Pages that refer to their routes by position, since thousands of prefixes share a few.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct SavedPages {
-    routes: Vec<Arc<Route>>,
+    routes: Vec<SavedRoute>,
     pages: Vec<SavedPage>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedRoute {
+    attributes: SavedAttributes,
+    neighbors: Option<BTreeSet<Name>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedAttributes {
+    prepend: u8,
+    communities: Vec<SavedCommunity>,
+    med: Option<u32>,
+    local_pref: u32,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum SavedCommunity {
+    Standard(u32),
+    Large([u32; 3]),
+}
+
+impl SavedRoute {
+    fn of(
+        Route {
+            attributes,
+            neighbors,
+        }: &Route,
+    ) -> Self {
+        let Attributes {
+            prepend,
+            ref communities,
+            med,
+            local_pref,
+        } = **attributes;
+        let communities = communities.iter().map(|community| match *community {
+            Community::Standard(value) => SavedCommunity::Standard(value),
+            Community::Large(parts) => SavedCommunity::Large(parts),
+        });
+        Self {
+            attributes: SavedAttributes {
+                prepend,
+                communities: communities.collect(),
+                med,
+                local_pref,
+            },
+            neighbors: neighbors.clone(),
+        }
+    }
+
+    fn restore(&self) -> Arc<Route> {
+        let SavedAttributes {
+            prepend,
+            ref communities,
+            med,
+            local_pref,
+        } = self.attributes;
+        let communities = communities.iter().map(|community| match *community {
+            SavedCommunity::Standard(value) => Community::Standard(value),
+            SavedCommunity::Large(parts) => Community::Large(parts),
+        });
+        Arc::new(Route {
+            attributes: Arc::new(Attributes {
+                prepend,
+                communities: communities.collect(),
+                med,
+                local_pref,
+            }),
+            neighbors: self.neighbors.clone(),
+        })
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,7 +118,7 @@ impl PageWriter {
                 .route_positions
                 .entry(Arc::as_ptr(route))
                 .or_insert_with(|| {
-                    routes.push(route.clone());
+                    routes.push(SavedRoute::of(route));
                     routes.len() - 1
                 });
             prefixes.push((*prefix, *position));
@@ -69,6 +143,7 @@ impl PageWriter {
 
 impl SavedPages {
     pub fn restore(&self) -> Result<Vec<Arc<Page>>> {
+        let routes: Vec<_> = self.routes.iter().map(SavedRoute::restore).collect();
         let mut pages = Vec::new();
         for saved in &self.pages {
             let mut page = Page::default();
@@ -76,7 +151,7 @@ impl SavedPages {
             page.last_withdrawal = saved.last_withdrawal;
             page.routes.reserve_exact(saved.prefixes.len());
             for (prefix, position) in &saved.prefixes {
-                let route = self.routes.get(*position).context("a route is missing")?;
+                let route = routes.get(*position).context("a route is missing")?;
                 page.routes.push((*prefix, route.clone()));
             }
             pages.push(Arc::new(page));

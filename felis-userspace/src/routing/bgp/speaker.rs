@@ -107,13 +107,7 @@ impl Speaker {
 
     /// Announces `routes` for as long as all the `lessors` beat, until `stop`. Must run in a
     /// `LocalSet`.
-    pub async fn run(
-        self: Rc<Self>,
-        listeners: Vec<TcpListener>,
-        routes: &Routes,
-        lessors: &[&Heartbeat],
-        stop: impl Future,
-    ) {
+    pub async fn run(self: Rc<Self>, routes: &Routes, lessors: &[&Heartbeat], stop: impl Future) {
         let mut sessions = JoinSet::new();
         for peer in self.peers.values() {
             let name = peer.neighbor.name.clone();
@@ -137,9 +131,6 @@ impl Speaker {
             if let Ok(stream) = TcpStream::from_std(stream) {
                 spawn_local(say_farewell(stream, bytes));
             }
-        }
-        for listener in listeners {
-            spawn_local(self.clone().accept(listener));
         }
 
         tokio::select! {
@@ -226,7 +217,8 @@ impl Speaker {
         }
     }
 
-    async fn accept(self: Rc<Self>, listener: TcpListener) {
+    /// Takes the neighbors' connections, for ever.
+    pub async fn accept(self: Rc<Self>, listener: TcpListener) {
         loop {
             let Ok((stream, remote)) = listener.accept().await else {
                 // Most likely out of descriptors, which trying again at once would not cure.

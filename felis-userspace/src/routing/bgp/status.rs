@@ -65,5 +65,6 @@ pub struct Negotiated {
     pub families: PerFamily<bool>,
     /// Why a family's routes cannot be sent.
     pub obstacles: PerFamily<Option<&'static str>>,
+    pub has_route_refresh: bool,
     pub capabilities: [(&'static str, bool); 4],
 }

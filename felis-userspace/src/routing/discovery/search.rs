@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
 use futures_util::future::join_all;
 
 use super::{gateway, link};
@@ -15,9 +14,10 @@ use crate::{
 pub async fn follow(
     neighbors: &[Neighbor],
     netlink: &Netlink,
+    mut news: DefaultRouteNews,
     network: &SharedNetwork,
     on_found: impl Fn(&Neighbor, String),
-) -> Result<()> {
+) {
     let links = neighbors.iter().filter_map(|neighbor| {
         let Locator::Link(interface) = &neighbor.address else {
             return None;
@@ -29,9 +29,11 @@ pub async fn follow(
     });
     let gateways = async {
         if !neighbors.iter().any(is_gateway) {
-            return std::future::pending::<Result<()>>().await;
+            // Or the kernel would queue news that nobody reads.
+            drop(news);
+            return std::future::pending::<()>().await;
         }
-        let mut news = DefaultRouteNews::subscribe()?;
+
         loop {
             locate_gateways(neighbors, netlink, network, &on_found).await;
             tokio::time::timeout(Duration::from_secs(10), news.changed())
@@ -40,7 +42,7 @@ pub async fn follow(
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     };
-    tokio::try_join!(gateways, async { Ok(join_all(links).await) }).map(|((), _)| ())
+    tokio::join!(gateways, join_all(links));
 }
 
 fn is_gateway(neighbor: &Neighbor) -> bool {

@@ -37,6 +37,7 @@ pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
 pub struct RequestError {
     /// `None` without an answer, when a write may yet have been made.
     pub status: Option<u16>,
+    pub is_timeout: bool,
     message: String,
 }
 
@@ -44,12 +45,6 @@ impl RequestError {
     pub const NOT_FOUND: Option<u16> = Some(404);
     pub const CONFLICT: Option<u16> = Some(409);
     pub const GONE: Option<u16> = Some(410);
-
-    const SILENCE: &str = "the API server does not answer";
-
-    pub fn is_timeout(&self) -> bool {
-        self.status.is_none() && self.message == Self::SILENCE
-    }
 
     /// Whether the same request would get the same answer.
     pub fn is_final(&self) -> bool {
@@ -62,6 +57,7 @@ impl From<kube::Error> for RequestError {
         if let kube::Error::Api(status) = error {
             return Self {
                 status: Some(status.code),
+                is_timeout: false,
                 message: one_line(&status.message),
             };
         }
@@ -72,6 +68,7 @@ impl From<kube::Error> for RequestError {
         }
         Self {
             status: None,
+            is_timeout: false,
             message: one_line(&cause.to_string()),
         }
     }
@@ -85,7 +82,8 @@ pub async fn answer_to<T>(
         Ok(answer) => Ok(answer?),
         Err(_) => Err(RequestError {
             status: None,
-            message: RequestError::SILENCE.into(),
+            is_timeout: true,
+            message: "the API server does not answer".into(),
         }),
     }
 }

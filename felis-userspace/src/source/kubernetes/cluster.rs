@@ -18,7 +18,10 @@ use super::{
 };
 use crate::{
     clock,
-    config::{Annotation, CheckTargets, Family, Kubernetes, Name, PerFamily, ServiceSpec, limits},
+    config::{
+        Annotation, ClusterIps, Family, Kubernetes, Name, PerFamily, ProbeTarget, ProbeTargets,
+        ServiceSpec, limits,
+    },
     engine::{Backing, ClusterState, Command, Drain, Endpoints},
 };
 
@@ -200,8 +203,8 @@ impl Cluster {
                     None => specs.remove(&name),
                 };
             }
-            let before = match backing {
-                Some(backing) => self.told.backings.insert(name.clone(), backing),
+            let before = match &backing {
+                Some(backing) => self.told.backings.insert(name.clone(), backing.clone()),
                 None => self.told.backings.remove(&name),
             };
             if before != backing {
@@ -283,15 +286,22 @@ impl Cluster {
             created: service.created,
             addresses: addresses.collect(),
             annotation: None,
-            targets: CheckTargets::default(),
+            cluster_ips: ClusterIps::default(),
         };
+        let mut targets = None;
         if let Some(text) = &service.annotation {
             spec.annotation = Some(Arc::new(self.with_secrets(name, text)));
-            spec.targets = self.targets(name, &service, &in_use);
+            spec.cluster_ips = ClusterIps {
+                addresses: service.cluster_ips.clone(),
+                ports: service.ports.clone(),
+                are_default_target: !service.is_local,
+            };
+            targets = self.targets(name, &service, &in_use);
         }
         let backing = Backing {
             is_local: service.is_local,
             endpoints,
+            targets,
         };
         (!spec.addresses.is_empty()).then_some((spec, backing))
     }
@@ -337,38 +347,45 @@ impl Cluster {
         }
     }
 
-    fn targets(&self, name: &Name, service: &Service, in_use: &PerFamily<InUse>) -> CheckTargets {
-        let mut targets = CheckTargets {
-            cluster_ips: service.cluster_ips.clone(),
-            service_ports: service.ports.clone(),
-            ..CheckTargets::default()
-        };
-        if !service.is_local {
-            let has_endpoints =
-                |address: &&IpAddr| !in_use[Family::of_address(**address)].addresses.is_empty();
-            targets
-                .usual
-                .extend(service.cluster_ips.iter().filter(has_endpoints));
-            return targets;
-        }
-
-        for family in Family::BOTH {
-            let addresses = in_use[family].addresses.iter();
-            targets
-                .usual
-                .extend(addresses.take(limits::PROBED_ENDPOINTS));
-        }
-        let on_host = targets
-            .usual
-            .iter()
-            .filter(|address| (self.is_host_address)(**address));
-        targets.on_host = on_host.copied().collect();
-        if !targets.on_host.is_empty() {
+    fn targets(
+        &self,
+        name: &Name,
+        service: &Service,
+        in_use: &PerFamily<InUse>,
+    ) -> Option<ProbeTargets> {
+        let mut targets = Vec::new();
+        if service.is_local {
             let slices = self.slices_of(name);
-            let ports: BTreeSet<_> = slices.iter().flat_map(|slice| &slice.ports).collect();
-            targets.endpoint_ports.extend(ports);
+            let ports: BTreeSet<u16> = slices
+                .iter()
+                .flat_map(|slice| slice.ports.clone())
+                .collect();
+            for family in Family::BOTH {
+                for &address in in_use[family]
+                    .addresses
+                    .iter()
+                    .take(limits::PROBED_ENDPOINTS)
+                {
+                    let allowed_ports =
+                        (self.is_host_address)(address).then(|| ports.iter().copied().collect());
+                    targets.push(ProbeTarget {
+                        address,
+                        allowed_ports,
+                    });
+                }
+            }
+        } else {
+            for &address in &service.cluster_ips {
+                if !in_use[Family::of_address(address)].addresses.is_empty() {
+                    let allowed_ports = Some(service.ports.clone());
+                    targets.push(ProbeTarget {
+                        address,
+                        allowed_ports,
+                    });
+                }
+            }
         }
-        targets
+        (!targets.is_empty()).then(|| targets.into())
     }
 
     pub fn questions_for_the_proxy(&self) -> Questions {

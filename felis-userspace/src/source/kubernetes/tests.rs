@@ -165,10 +165,12 @@ fn checks_go_to_the_local_endpoints_or_the_cluster_ip_once_their_secrets_are_rea
         cluster.learn(SecretNews { secret, value }.into());
         let spec = &cluster.decide(Instant::now()).services.unwrap()[0];
         assert!(!spec.awaits_a_secret());
-        assert_eq!(
-            spec.targets.usual,
-            [target.parse::<std::net::IpAddr>().unwrap()]
-        );
+        let targets = cluster.told().backings["shop/web"].targets.clone().unwrap();
+        let addresses: Vec<_> = targets
+            .iter()
+            .map(|target| target.address.to_string())
+            .collect();
+        assert_eq!(addresses, [target]);
     }
 }
 

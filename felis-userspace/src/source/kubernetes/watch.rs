@@ -176,7 +176,7 @@ impl<T: Summary, News: From<Change<T>> + Send> Watcher<T, News> {
 
         // A refusal comes as the first event, so only a watch without one counts as an answer.
         let mut next = answer_to(events.try_next(), FIRST_RETRY).await;
-        if next.as_ref().is_err_and(RequestError::is_timeout) {
+        if next.as_ref().is_err_and(|error| error.is_timeout) {
             self.note_answer();
             next = answer_to(events.try_next(), patience).await;
         }

@@ -4,10 +4,7 @@ use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    store::{StatusStore, TakeOverStage},
-    view,
-};
+use super::{store::StatusStore, view};
 use crate::sync::lock;
 
 #[derive(Serialize, Deserialize)]
@@ -16,6 +13,12 @@ pub struct SavedStatus {
     reloads: [u64; 4],
     config: view::Config,
     events: Vec<view::Event>,
+}
+
+impl SavedStatus {
+    pub fn generation(&self) -> u64 {
+        self.config.generation
+    }
 }
 
 impl StatusStore {
@@ -42,17 +45,5 @@ impl StatusStore {
             .config
             .last_reload
             .filter(|reload| reload.outcome.is_success());
-    }
-
-    pub fn is_replaced(&self) -> bool {
-        *self.take_over_stage.borrow() == TakeOverStage::Replaced
-    }
-
-    pub async fn until_replaced(&self) {
-        let mut take_over_stage = self.take_over_stage.subscribe();
-        take_over_stage
-            .wait_for(|stage| *stage == TakeOverStage::Replaced)
-            .await
-            .ok();
     }
 }

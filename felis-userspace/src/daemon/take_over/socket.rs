@@ -6,13 +6,13 @@ use crate::{api::Listener, config::Config};
 
 /// A socket named after a file that the daemon holds a lock on. So it is found however the path is
 /// spelled, and while either the state directory or the API's socket stays the same.
-pub struct Door {
+pub struct HandoverSocket {
     pub name: String,
     /// The user whose file it is.
     pub owner: u32,
 }
 
-impl Door {
+impl HandoverSocket {
     pub fn all_of(config: &Config) -> Vec<Self> {
         let by_state = Self::of_file(&config.paths.state_dir);
         by_state

@@ -4,26 +4,37 @@ use std::{fs, os::fd::OwnedFd, sync::Arc};
 
 use anyhow::{Result, ensure};
 use nix::unistd::geteuid;
-use tokio::{net::UnixListener, sync::Semaphore};
+use tokio::{
+    net::UnixListener,
+    sync::{Semaphore, mpsc::UnboundedSender},
+};
 
 use super::{
     format::{FORMAT, Greeting, Refusable},
-    giver::Giver,
+    hand_over::HandOver,
+    switch::Switch,
 };
 use crate::{
     clock::Heartbeat,
+    daemon::{fd_name::FdName, shared::Daemon},
     host::{Channel, threads},
 };
 
 /// Each has a thread, so that one that hangs holds up no other.
-const MOST_AT_ONCE: usize = 8;
+const MAX_SUCCESSORS: usize = 8;
 
 /// Runs for ever.
-pub async fn receive_successors(door: OwnedFd, giver: Arc<Giver>) -> Result<()> {
-    let door = UnixListener::from_std(door.into())?;
-    let places = Arc::new(Semaphore::new(MOST_AT_ONCE));
+pub async fn accept_successors(
+    daemon: Arc<Daemon>,
+    socket: FdName,
+    switches: UnboundedSender<Switch>,
+) {
+    let listener = daemon
+        .listener(&socket, |fd| UnixListener::from_std(fd.into()))
+        .await;
+    let places = Arc::new(Semaphore::new(MAX_SUCCESSORS));
     loop {
-        let Ok((stream, _)) = door.accept().await else {
+        let Ok((stream, _)) = listener.accept().await else {
             // Most likely out of descriptors, which trying again at once would not cure.
             tokio::time::sleep(Heartbeat::INTERVAL).await;
             continue;
@@ -32,14 +43,20 @@ pub async fn receive_successors(door: OwnedFd, giver: Arc<Giver>) -> Result<()> 
             continue;
         };
         let channel = Arc::new(Channel::from(OwnedFd::from(stream)));
-        if let Err(error) = admit(&channel, &giver, &places) {
+        let hand_over = HandOver {
+            daemon: daemon.clone(),
+            switches: switches.clone(),
+            channel: channel.clone(),
+        };
+        if let Err(error) = admit(hand_over, &places) {
             refuse(&channel, &error);
         }
         tokio::task::yield_now().await;
     }
 }
 
-fn admit(channel: &Arc<Channel>, giver: &Arc<Giver>, places: &Arc<Semaphore>) -> Result<()> {
+fn admit(hand_over: HandOver, places: &Arc<Semaphore>) -> Result<()> {
+    let channel = &hand_over.channel;
     let greeting = Greeting {
         format: FORMAT,
         version: crate::VERSION.into(),
@@ -59,12 +76,10 @@ fn admit(channel: &Arc<Channel>, giver: &Arc<Giver>, places: &Arc<Semaphore>) ->
     let place = places.clone().try_acquire_owned();
     ensure!(place.is_ok(), "too many take-overs are under way");
 
-    let channel = channel.clone();
-    let giver = giver.clone();
     threads::spawn("felis-hand-over", move || {
         let _place = place;
-        if let Err(error) = giver.converse(&channel) {
-            refuse(&channel, &error);
+        if let Err(error) = hand_over.run() {
+            refuse(&hand_over.channel, &error);
         }
     })
 }

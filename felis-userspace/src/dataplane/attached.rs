@@ -1,0 +1,164 @@
+//! The filter of a running daemon, as all threads share it.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::{
+    hand_over::SavedInterfaces,
+    interfaces::{InterfaceStatus, Interfaces},
+    uplinks::Sessions,
+    xdp::{CounterImporter, Meter, PageId, Relay, SavedRelay, Tap, TrafficReading},
+};
+use crate::{clock::Heartbeat, config::XdpMode, host::SharedNetwork, sync::lock};
+
+pub struct AttachedFilter {
+    /// `None` once the interfaces are a successor's.
+    interfaces: tokio::sync::Mutex<Option<Interfaces>>,
+    statuses: watch::Receiver<Vec<InterfaceStatus>>,
+    /// `xdp.mode`.
+    pub mode: XdpMode,
+    meter: Arc<Meter>,
+    pub tap: Arc<Tap>,
+    /// `None` without a site.
+    pub relay: Option<Arc<Relay>>,
+    /// Only until a predecessor's counters have been added.
+    importer: Mutex<Option<CounterImporter>>,
+}
+
+/// The filter, as a successor is handed it.
+#[derive(Serialize, Deserialize)]
+pub struct SavedFilter {
+    interfaces: SavedInterfaces,
+    slots: Vec<(IpNet, u32)>,
+    relay: Option<SavedRelay>,
+}
+
+/// The descriptors that go with a `SavedFilter`.
+#[derive(Default)]
+pub struct FilterFds {
+    /// By interface index.
+    pub links: BTreeMap<u32, OwnedFd>,
+    pub counters: BTreeMap<PageId, OwnedFd>,
+    pub holders: Option<OwnedFd>,
+}
+
+impl AttachedFilter {
+    pub fn new(
+        interfaces: Interfaces,
+        meter: Arc<Meter>,
+        tap: Arc<Tap>,
+        relay: Option<Arc<Relay>>,
+        importer: Option<CounterImporter>,
+    ) -> Self {
+        Self {
+            statuses: interfaces.statuses(),
+            mode: interfaces.mode,
+            interfaces: Some(interfaces).into(),
+            meter,
+            tap,
+            relay,
+            importer: Mutex::new(importer),
+        }
+    }
+
+    pub fn statuses(&self) -> Vec<InterfaceStatus> {
+        self.statuses.borrow().clone()
+    }
+
+    /// Why the counters may not see all that arrives.
+    pub fn blind_spot(&self) -> Option<String> {
+        let interfaces = self.statuses.borrow();
+        if interfaces.is_empty() {
+            return Some("the filter is not attached".into());
+        }
+        // Nothing arrives on a link that is down. One that is missing may be there by another name.
+        let blind = interfaces
+            .iter()
+            .find(|link| !link.attached && (link.up || link.missing))?;
+        Some(format!("the filter is not attached to {}", blind.name))
+    }
+
+    pub fn traffic(&self) -> Option<TrafficReading> {
+        let reading = self.meter.read();
+        reading
+            .inspect_err(|error| tracing::warn!(%error, "cannot read the counters"))
+            .ok()
+    }
+
+    /// Keeps the filter on the interfaces, until they are a successor's.
+    pub async fn maintain(
+        &self,
+        network: &SharedNetwork,
+        sessions: impl Fn() -> Sessions,
+        heartbeat: &Heartbeat,
+    ) {
+        let mut changes = network.changes();
+        loop {
+            heartbeat.beat();
+            match &mut *self.interfaces.lock().await {
+                Some(interfaces) => interfaces.update(&sessions(), heartbeat).await,
+                None => return,
+            }
+
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            // Routes are polled: following their news would be costly on a host that has a full
+            // table.
+            tokio::time::timeout(Duration::from_secs(2), changes.changed())
+                .await
+                .ok();
+        }
+    }
+
+    /// The filter stays where it is while the result is held, and for good if that is emptied.
+    pub fn pause(&self) -> tokio::sync::MutexGuard<'_, Option<Interfaces>> {
+        self.interfaces.blocking_lock()
+    }
+
+    /// `interfaces` are from `pause`.
+    pub fn save(&self, interfaces: &Interfaces) -> io::Result<(SavedFilter, FilterFds)> {
+        let relay = self.relay.as_deref();
+        let saved = SavedFilter {
+            interfaces: interfaces.save(),
+            slots: self.meter.slots(),
+            relay: relay.map(Relay::save),
+        };
+        let holders = relay.map(|relay| relay.holders_map().try_clone_to_owned());
+        let fds = FilterFds {
+            links: interfaces.links()?,
+            counters: self.meter.descriptors()?,
+            holders: holders.transpose()?,
+        };
+        Ok((saved, fds))
+    }
+
+    /// Puts this filter in the place of a predecessor's, and adds what that has counted and learned.
+    pub fn replace(&self, saved: &SavedFilter, fds: FilterFds) {
+        let relay = self.relay.as_ref().zip(saved.relay.as_ref());
+        if let Some((relay, saved)) = relay {
+            relay.restore(saved);
+        }
+        if let Some(interfaces) = &mut *self.pause() {
+            interfaces.adopt(&saved.interfaces, fds.links);
+        }
+
+        if let Some(importer) = lock(&self.importer).take()
+            && let Err(error) = importer.import(fds.counters, &saved.slots, &self.meter)
+        {
+            tracing::error!("the counters start from zero: {error:#}");
+        }
+        if let Some(((relay, saved), holders)) = relay.zip(fds.holders)
+            && let Err(error) = relay.copy_holders(holders, saved)
+        {
+            tracing::warn!("the connections that other nodes hold must be sought again: {error:#}");
+        }
+    }
+}

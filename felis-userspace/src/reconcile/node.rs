@@ -1,0 +1,24 @@
+//! What a configuration is applied to.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use super::{drain_lock::DrainLock, handle::EngineHandle, table::TableKeeper};
+use crate::{
+    dataplane::ManagedAddresses, host::SharedNetwork, lifecycle::Lifecycle, probe::Lanes,
+    status::view::Refusal,
+};
+
+/// The parts of the running node that a reload changes. Each owns its state and has its own lock.
+pub struct Node {
+    pub lifecycle: Arc<Lifecycle>,
+    pub network: SharedNetwork,
+    pub engine: EngineHandle,
+    pub lanes: Arc<Lanes>,
+    /// `None` without the filter.
+    pub table: Option<TableKeeper>,
+    pub addresses: ManagedAddresses,
+    pub drains: DrainLock,
+    pub refused_services: watch::Sender<Vec<Refusal>>,
+}
