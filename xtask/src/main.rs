@@ -10,8 +10,9 @@ mod kernels;
 mod kube;
 
 mod lint;
+mod mutants;
 mod package;
-mod planted;
+
 mod shell;
 mod soak;
 mod test;
@@ -33,8 +34,8 @@ enum Task {
     Kube,
     /// Run the XDP program's tests on Debian's kernels, in QEMU
     Kernels,
-    /// Plant bugs in a copy of the code, and fail unless the simulation catches each
-    Planted,
+    /// Put one bug at a time into a copy of the engine, and list those that no test catches
+    Mutants(mutants::Options),
     /// Lint the shell scripts, and lint and type-check the page's script
     Lint(lint::Options),
     /// Rebuild the committed XDP object
@@ -61,7 +62,7 @@ fn main() -> Result<()> {
         Task::Test(options) => test::run(&options),
         Task::Kube => kube::run(),
         Task::Kernels => kernels::run(),
-        Task::Planted => planted::run(),
+        Task::Mutants(options) => mutants::run(&options),
         Task::Lint(options) => lint::run(&options),
         Task::Ebpf(options) => ebpf::run(&options),
         Task::Upgrade => upgrade::run(),

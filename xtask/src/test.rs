@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::{
-    install, planted,
+    install,
     shell::{self, Run, cargo, is_root},
 };
 
@@ -38,7 +38,6 @@ pub fn run(options: &Options) -> Result<()> {
     if !options.filters.is_empty() {
         return Ok(());
     }
-    planted::run()?;
 
     // The demo is a test too, of the binary that the tests have built.
     shell::again_as_root(&this, &[shell::target().join("debug/felis")])?

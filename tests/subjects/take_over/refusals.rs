@@ -69,9 +69,8 @@ fn too_little_address_space() {
     let bird = site.bird();
     let mut felis = start_and_announce(&site, &bird);
     let mut refusals = String::new();
-    for mebibytes in (64..4096).step_by(32) {
-        let successor =
-            felis.start_successor(&format!("prlimit --as={}", (mebibytes as u64) << 20));
+    for mebibytes in (64_u64..4096).step_by(32) {
+        let successor = felis.start_successor(&format!("prlimit --as={}", mebibytes << 20));
         let log = successor.log_path().to_owned();
         if try_take_over(&mut felis, successor) {
             break;
