@@ -28,7 +28,7 @@ use aya_ebpf::{
 static TRIE: LpmTrie<[u8; 4], u32> = LpmTrie::with_max_entries(1024, 1);
 #[map]
 static TRIE6: LpmTrie<[u8; 16], u32> = LpmTrie::with_max_entries(1024, 1);
-/// As large as felis's: passed and dropped, packets and bytes.
+/// Counters as large as felis's: passed and dropped, packets and bytes.
 #[map]
 static COUNTERS: PerCpuArray<[u64; 4]> = PerCpuArray::with_max_entries(65_536, 0);
 /// An interface's number.

@@ -69,14 +69,14 @@ counters! {
 impl Group {
     pub const MAX_WIDTH: usize = 8;
 
-    /// How many counters it has.
+    /// How many counters the group has.
     #[inline(always)]
     pub const fn width(self) -> usize {
         self.counters().len()
     }
 
-    /// How many slots one of its maps holds. A group that few VIPs use is split into pages, each
-    /// made when it is first needed.
+    /// How many slots one of the group's maps holds. A group that few VIPs use is split into pages,
+    /// each made when it is first needed.
     #[inline(always)]
     pub const fn slots_per_page(self) -> u32 {
         match self {
@@ -87,7 +87,7 @@ impl Group {
 }
 
 impl Counter {
-    /// Its position in its group.
+    /// The counter's position in its group.
     #[inline(always)]
     pub const fn index(self) -> usize {
         self as usize - self.group().counters()[0] as usize
@@ -104,6 +104,6 @@ pub struct Inherited {
 }
 
 impl Inherited {
-    /// How many one run of `felis_inherit` takes.
+    /// How many entries one run of `felis_inherit` takes.
     pub const BATCH: usize = 32;
 }

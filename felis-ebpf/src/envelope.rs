@@ -13,30 +13,32 @@ use crate::{
 pub const VERSION: u8 = 1;
 pub const UDP_LENGTH: usize = 8;
 
-/// What wrapping adds to a packet, between nodes of this family.
+/// What encapsulation adds to a packet, between nodes of this family.
 #[inline(always)]
 pub const fn overhead(is_ipv6: bool) -> usize {
     ip::fixed_length(is_ipv6) + UDP_LENGTH + Envelope::LENGTH
 }
 
+/// The type of a packet between filters.
+///
 /// Only the node that first got a segment chooses where it goes. Any other takes it or sends it
 /// back, so the nodes need not agree on who is in the site.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// Goes to and fro, and so proves the very path that segments would take.
+    /// Bounces between two filters, and so proves the path that segments would take.
     Echo = 1,
-    /// Asks whether the connection is there.
+    /// Asks whether the receiver holds the connection.
     Offer = 2,
     Claim = 3,
     Decline = 4,
-    /// To the node that has claimed it.
+    /// Carries a segment to the node that has claimed its connection.
     Deliver = 5,
-    /// It no longer holds the connection.
+    /// Answers a delivery whose connection is no longer held.
     Return = 6,
 }
 
-/// What follows the UDP header. A segment follows it in turn, or an `Echo`.
+/// The header that follows UDP's. A segment or an `Echo` follows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
     /// The version, the kind, the hops and a zero, as a little-endian number.
@@ -44,7 +46,7 @@ pub struct Envelope {
     pub tag: u64,
 }
 
-/// What a tag vouches for, beside the envelope itself.
+/// What a tag authenticates, beside the `EncapHeader` itself.
 #[derive(Clone, Copy)]
 pub struct Subject {
     pub sender: RawAddress,
@@ -99,14 +101,14 @@ impl Envelope {
         }
     }
 
-    /// How often it has been sent before.
+    /// How often the packet has been sent before.
     #[inline(always)]
     pub fn hops(&self) -> u8 {
         self.head.to_le_bytes()[2]
     }
 }
 
-/// The one long computation, so the program has it once.
+/// Computes the `SipHash` tag. It is long, so it is not inlined.
 #[inline(never)]
 fn tag(key_front: u64, key_back: u64, head: u32, subject: &Subject) -> u64 {
     let Subject {
@@ -126,8 +128,8 @@ fn tag(key_front: u64, key_back: u64, head: u32, subject: &Subject) -> u64 {
     hasher.finish()
 }
 
-/// Padding may follow, to try the path's MTU. Each node gets its own clock's reading back, so an
-/// echo that is replayed proves nothing.
+/// The payload of an echo. Padding may follow, to try the path's MTU. Each node gets its own
+/// clock's reading back, so an echo that is replayed proves nothing.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Echo {
@@ -139,8 +141,8 @@ pub struct Echo {
 
 impl Echo {
     pub const LENGTH: usize = 16;
-    /// The first comes from a daemon. After this many more, both filters have sent one and had it
-    /// answered.
+    /// The hop at which an echo ends. A daemon sends the first, and by this one both filters have
+    /// sent an echo and had it answered.
     pub const LAST_HOP: u8 = 3;
 
     #[inline(always)]
@@ -151,7 +153,7 @@ impl Echo {
         }
     }
 
-    /// `length` is that of the whole IP packet.
+    /// The words that the tag covers. `length` is that of the whole IP packet.
     #[inline(always)]
     pub fn words(&self, length: u16) -> [u64; 5] {
         [self.sent_at, self.answers, length.into(), 0, 0]

@@ -19,7 +19,7 @@ pub const DESTINATION_OPTIONS: u8 = 60;
 const MAX_OPTION_HEADERS: usize = 2;
 const TTL: u32 = 64;
 
-/// An address's bytes as they are on the wire. One of IPv4 is followed by zeros.
+/// An address's bytes as they are on the wire. An IPv4 address is followed by zeros.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RawAddress {
@@ -81,7 +81,7 @@ pub struct IpHeader {
     pub destination: RawAddress,
     /// `FRAGMENT` for any part of a fragmented packet.
     pub protocol: u8,
-    /// With its options.
+    /// The header's length, with its options.
     pub header_length: usize,
     pub packet_length: u16,
 }
@@ -110,7 +110,7 @@ impl IpHeader {
         }
     }
 
-    /// Takes no account of extension headers.
+    /// Reads the fixed header, and ignores extension headers.
     #[inline(always)]
     pub fn of_ipv6(bytes: &[u8; IPV6_LENGTH]) -> Self {
         Self {
@@ -137,7 +137,7 @@ impl IpHeader {
         Some(header)
     }
 
-    /// With no options, and not to be fragmented.
+    /// The IPv4 header's words, with no options and with DF set.
     #[inline(always)]
     pub fn to_ipv4(&self) -> [u32; 5] {
         let mut words = [
@@ -176,7 +176,7 @@ impl Checksum {
         )
     }
 
-    /// As the third and fourth byte of a word, which is where IPv4 and ICMP have it.
+    /// The checksum as the third and fourth byte of a word, which is where IPv4 and ICMP have it.
     #[inline(always)]
     #[allow(
         clippy::cast_possible_truncation,

@@ -1,5 +1,5 @@
 //! What the XDP program and the daemon share: parsing and writing headers, the table and its
-//! lookup, each VIP's shield, sampling, and the format of the packets between nodes.
+//! lookup, each VIP's `filter`, sampling, and the format of the packets between nodes.
 //!
 //! Nothing here touches the kernel, so the host runs the very code that the program does.
 #![no_std]

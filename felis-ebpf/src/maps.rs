@@ -10,8 +10,9 @@ pub const SLOTS: u32 = 2 * 65_536;
 /// map.
 pub const HOLE: u32 = SLOTS;
 
-/// What the table has for a prefix: its slot, beneath its shield if it has one. With a shield it
-/// too lies beyond every map, which takes it off the short path at no cost to the others.
+/// What the table holds for a prefix: its slot in the low bits, and above those its `VipFilter` if
+/// it has one. Such a value is out of every map's bounds, which takes it off the fast path at no
+/// cost to other prefixes.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
 pub struct Target(pub u32);
@@ -28,7 +29,7 @@ impl Target {
         self.0 & ((1 << Self::SLOT_BITS) - 1)
     }
 
-    /// Its position among both banks' shields.
+    /// The `VipFilter`'s position among those of both banks.
     #[inline(always)]
     pub fn shield(self) -> Option<u32> {
         (self.0 >> Self::SLOT_BITS).checked_sub(1)
@@ -44,8 +45,8 @@ pub struct Root {
     pub active: u64,
     pub site: Site,
     pub tap: Controls,
-    /// By slot. The flags live apart from the table, so a table that is being built aside never
-    /// holds a stale one.
+    /// The flags, by slot. They live apart from the table, so a table that is being built aside
+    /// never holds a stale one.
     pub flags: [Flags; SLOTS as usize],
 }
 
@@ -54,7 +55,7 @@ impl Root {
     /// address in its place. A global variable would do as much, but aya cannot map one.
     pub const PLACEHOLDER: u64 = 0x6665_6c69_7372_6f6f;
 
-    /// A packet asks once, and so sees one table throughout.
+    /// The bank in use. A packet reads it once, and so sees one table throughout.
     #[inline(always)]
     pub fn bank(&self) -> &Bank {
         // An index and not a branch, or a processor could read the bank before it reads `active`.

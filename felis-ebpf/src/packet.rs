@@ -15,7 +15,7 @@ pub const VLAN_LENGTH: usize = 4;
 pub const MAX_VLAN_TAGS: usize = 8;
 const MAX_EXTENSION_HEADERS: usize = 3;
 
-// In the order of the wire, so that no packet pays for a byte swap.
+// These are in network byte order, so that no packet pays for a byte swap.
 pub const ETHER_IPV4: u16 = 0x0800_u16.to_be();
 pub const ETHER_IPV6: u16 = 0x86dd_u16.to_be();
 const ETHER_802_1Q: u16 = 0x8100_u16.to_be();
@@ -48,7 +48,7 @@ pub fn parse(frame: &(impl Frame + ?Sized)) -> Option<Packet<'_>> {
     parse_behind(frame, vlan_tags(frame))
 }
 
-/// Counts no further than one too many.
+/// Counts the VLAN tags, up to one more than `MAX_VLAN_TAGS`.
 #[inline(always)]
 pub fn vlan_tags(frame: &(impl Frame + ?Sized)) -> usize {
     let mut tags = 0;
@@ -82,7 +82,7 @@ pub fn parse_behind(frame: &(impl Frame + ?Sized), tags: usize) -> Option<Packet
     })
 }
 
-/// The same, but a tagged frame has none either, and the header's version is left for `is_plain` to
+/// Like `parse`, but gives `None` for a tagged frame, and leaves the IP version for `is_plain` to
 /// check.
 #[inline(always)]
 pub fn parse_untagged(frame: &(impl Frame + ?Sized)) -> Option<Packet<'_>> {
@@ -125,7 +125,7 @@ pub trait IpPacket {
     /// Whether the fixed header is well formed, and shows by itself that the packet is not spared.
     fn is_plain(&self) -> bool;
 
-    /// Only for a packet that is plain.
+    /// The IP header. The packet must be plain.
     fn plain_header(&self) -> IpHeader;
 
     /// The frame's length according to the IP header.

@@ -12,14 +12,15 @@ pub const LONGEST_BURST_SECONDS: u32 = 60;
 const WAYS: usize = 8;
 const FINGERPRINT: u64 = (1 << 20) - 1;
 
-/// Time is in the top 44 bits, in steps of 16 ns. It comes round every 78 hours.
+/// Converts a time to the form that a bucket holds: in the top 44 bits, in steps of 16 ns. It comes
+/// round every 78 hours.
 const fn time(nanoseconds: u64) -> i64 {
     (nanoseconds << 16 & !FINGERPRINT).cast_signed()
 }
 
 const SECOND: i64 = time(1_000_000_000);
 
-/// One line of the cache.
+/// The sources that share one cache line.
 #[repr(C)]
 #[derive(Default)]
 pub struct Bucket([Word; WAYS]);
@@ -37,7 +38,8 @@ pub struct Rate {
 }
 
 impl Rate {
-    /// `salt` is secret, and tells this rate's sources from those of any other.
+    /// A rate with its burst. `salt` is secret, and tells this rate's sources from those of any
+    /// other.
     pub fn new(per_second: u32, burst: u32, salt: u64, is_per_slot: bool) -> Self {
         let interval = time(1_000_000_000 / u64::from(per_second.max(1)) + 8);
         Self {
@@ -53,7 +55,7 @@ impl Rate {
         self.interval != 0
     }
 
-    /// A source is an IPv4 address or an IPv6 /64.
+    /// The key of a packet's source, which is an IPv4 address or an IPv6 /64.
     #[inline(always)]
     pub fn key(&self, packet: &Transport, slot: u32) -> Key {
         let scope = u64::from(slot) & self.slot_mask | u64::from(packet.is_ipv6) << 32;
@@ -62,7 +64,7 @@ impl Rate {
 
     #[inline(always)]
     pub fn admits(&self, key: Key, bucket: &Bucket, nanoseconds: u64) -> bool {
-        /// Any more is a time that has come round.
+        /// The largest real debt. A larger value is a time that has wrapped round.
         const MOST_DEBT: i64 = 2 * LONGEST_BURST_SECONDS as i64 * SECOND;
 
         let now = time(nanoseconds);
@@ -82,7 +84,8 @@ impl Rate {
         true
     }
 
-    /// CPUs that take the last of the allowance together all pass, and are all charged.
+    /// Charges a source for one packet. CPUs that take the last of the allowance together all pass,
+    /// and are all charged.
     #[inline(always)]
     fn charge(&self, word: &Word, debt: i64, afresh: u64) -> bool {
         let most = self.tolerance + 16 * self.interval + SECOND;

@@ -20,7 +20,7 @@ const TOO_BIG_V6: u8 = 2;
 pub struct Flow {
     pub client: RawAddress,
     pub vip: RawAddress,
-    /// The client's and then the VIP's, as they are on the wire.
+    /// The client's port and then the VIP's, as they are on the wire.
     pub ports: u32,
     pub is_ipv6: u32,
 }
@@ -43,13 +43,13 @@ impl Flow {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Segment {
     pub flow: Flow,
-    /// Of the whole packet, according to its header.
+    /// The whole packet's length, according to its header.
     pub length: u16,
     pub is_icmp: bool,
 }
 
 impl Segment {
-    /// `offset` is that of the IP header.
+    /// Parses the packet whose IP header is at `offset`.
     #[inline(always)]
     pub fn at(frame: &(impl Frame + ?Sized), offset: usize) -> Option<Self> {
         let header = IpHeader::at(frame, offset)?;
@@ -64,7 +64,7 @@ impl Segment {
         })
     }
 
-    /// The same for a packet whose header has been read, and which is no ICMP error.
+    /// Like `at`, for a packet whose header has been read and which is no ICMP error.
     #[inline(always)]
     pub fn of_tcp(frame: &(impl Frame + ?Sized), offset: usize, header: &IpHeader) -> Option<Self> {
         let tcp = frame.bytes::<14>(offset + header.header_length)?;
@@ -90,8 +90,8 @@ fn is_whole(header: &IpHeader, read: usize) -> bool {
     read <= usize::from(header.packet_length.min(EXCERPT))
 }
 
-/// RFC 7690: a router hashes an error by its own addresses, and so sends it to any node. Also
-/// returns how far it has read.
+/// The connection that an ICMP error quotes, and how far it has been read. A router hashes an error
+/// by its own addresses, and so sends it to any node (RFC 7690).
 #[inline(always)]
 fn quoted_flow(
     frame: &(impl Frame + ?Sized),

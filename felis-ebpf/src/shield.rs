@@ -5,7 +5,7 @@ use crate::{
     transport::{Start, Transport},
 };
 
-/// In each bank.
+/// How many distinct filters each bank can hold.
 pub const SHIELDS: u32 = 4000;
 
 /// 64 entries of `filter.allow`, of which `icmp` is two protocols.
@@ -17,11 +17,11 @@ pub struct Shield {
     pub rate: Rate,
     /// The first and the last port that this host's own connections may have.
     pub local_ports: [u32; 2],
-    /// In order.
+    /// The allowed ranges, sorted.
     pub rules: [Rule; RULES],
 }
 
-/// A range of ports, each beneath its protocol's number.
+/// A range of ports. Each bound has the protocol's number in its upper 16 bits.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rule {

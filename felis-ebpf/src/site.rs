@@ -6,7 +6,7 @@ use crate::{ip::RawAddress, word::Word};
 pub const NODES: usize = 64;
 pub const KEYS: usize = 4;
 
-/// In place of a node's number.
+/// Stands for no node, where a node's number is expected.
 pub const NOBODY: u64 = NODES as u64;
 
 const SECOND: u64 = 1_000_000_000;
@@ -47,11 +47,11 @@ impl Pair {
 
 #[repr(C)]
 pub struct Site {
-    /// Zero while the host has none of the nodes' addresses.
+    /// This node's address. Zero while the host has none of the nodes' addresses.
     pub own: Pair,
     pub is_ipv6: Word,
     pub port: Word,
-    /// The first signs. Spare places repeat it.
+    /// The site's keys. The first signs, and unused entries repeat it.
     pub keys: [Pair; KEYS],
     /// The largest packet that reaches every live node.
     pub mtu: Word,
@@ -60,10 +60,10 @@ pub struct Site {
     /// Whether there has been time to hear every node that is there.
     pub is_settled: Word,
     pub nodes: [Node; NODES],
-    /// The filter sets it, and the daemon clears it.
+    /// When the start-up grace period ends. The filter sets it, and the daemon clears it.
     pub grace_ends: Word,
-    /// The filter's: when the searches so far will have been paid for. CPUs race for it, and a lost
-    /// update costs one search.
+    /// When the searches so far will have been paid for. The filter writes it. CPUs race for it,
+    /// and a lost update costs one search.
     paid_at: Word,
 }
 
@@ -72,13 +72,13 @@ pub struct Node {
     pub address: Pair,
     pub is_live: Word,
     pub next_live: Word,
-    /// The filter's: when it sent the last echo that this node has answered.
+    /// When the filter sent the last echo that this node has answered. The filter writes it.
     pub confirmed_at: Word,
-    /// The filter's: by which link and neighbor that answer came.
+    /// The link and the neighbor by which that answer came. The filter writes it.
     pub path: Word,
-    /// The filter raises it, and the daemon clears it.
+    /// The largest echo that has returned. The filter raises it, and the daemon clears it.
     pub largest_echo: Word,
-    /// The filter's: it grows with packets that lack proof of the key.
+    /// How many packets from this node had a wrong tag. The filter writes it.
     pub refusals: Word,
 }
 
@@ -99,7 +99,8 @@ impl Site {
         is_allowed
     }
 
-    /// A search that finds its connection is free, so any number of them can move at once.
+    /// Gives a search's cost back. A search that finds its connection is free, so any number of
+    /// them can move at once.
     #[inline(always)]
     pub fn refund_search(&self) {
         self.paid_at
@@ -111,8 +112,9 @@ impl Site {
         self.live_count.get() * OFFER_COST
     }
 
-    /// A node's routes may draw traffic before it has heard its siblings. A segment that is dropped
-    /// meanwhile is sent again; one that is passed would reset its connection.
+    /// Whether unknown segments are to be dropped for now. A node's routes may draw traffic before
+    /// it has heard the other nodes. A segment that is dropped is sent again; one that is passed
+    /// would reset its connection.
     #[inline(always)]
     pub fn is_in_grace(&self, now: u64) -> bool {
         if self.is_settled.is_set() {

@@ -12,7 +12,7 @@ pub const LEVELS: usize = 4;
 /// How many of the ranges' starts the index itself holds.
 pub const MARKS: usize = 64;
 
-/// Beyond this many ranges for each mark, the verifier would not see that the search ends.
+/// The most ranges for each mark. With more, the verifier would not see that the search ends.
 pub const MOST_STRIDE: u32 = 1 << 13;
 
 /// An address as the table holds it: a number in host byte order.
@@ -21,7 +21,7 @@ pub trait Address: Copy + Default + Eq {
 
     fn is_below(self, other: Self) -> bool;
 
-    /// Squeezes it into one word.
+    /// Hashes the address into one word.
     fn fold(self, multiplier: u64) -> u64;
 }
 
@@ -132,15 +132,15 @@ pub struct Level<A> {
 }
 
 impl<A: Address> Level<A> {
-    /// Multiply-shift: as cheap as a hash gets, and it spreads runs of addresses without
-    /// collisions.
+    /// A prefix's first position, by multiply-shift. That is as cheap as a hash gets, and it
+    /// spreads runs of addresses without collisions.
     #[inline(always)]
     pub fn first(&self, prefix: A) -> u32 {
         self.position(prefix.fold(self.multiplier))
     }
 
-    /// Properly mixed: two linear hashes would repeat each other's collisions on regular sets of
-    /// addresses.
+    /// A prefix's second position. This hash is fully mixed, since two linear hashes would repeat
+    /// each other's collisions on regular sets of addresses.
     #[inline(always)]
     pub fn second(&self, prefix: A) -> u32 {
         let other = self.multiplier.swap_bytes() | 1;
@@ -176,7 +176,7 @@ impl<A: Address> Level<A> {
 #[derive(Clone, Copy, Debug)]
 pub struct Ranges<A> {
     pub base: u32,
-    /// Zero if there are none.
+    /// The ranges for each mark. Zero if there are none.
     pub stride: u32,
     /// Where the last range ends.
     pub last: A,
@@ -228,7 +228,7 @@ pub struct Index<A> {
     pub further: u32,
     /// Whether there are further levels, or ranges.
     pub has_more: bool,
-    /// Longest first.
+    /// The levels, longest prefix first.
     pub levels: [Level<A>; LEVELS],
     /// The prefixes that are in no level.
     pub ranges: Ranges<A>,
@@ -242,7 +242,7 @@ pub enum Found {
 }
 
 impl<A: Address> Index<A> {
-    /// With one read of the table. `None` if it takes a `lookup`.
+    /// Looks up an address with one read of the table. `None` if it takes a full `lookup`.
     #[inline(always)]
     pub fn fast_lookup(&self, entries: &(impl Entries<A> + ?Sized), address: A) -> Option<Found> {
         let level = &self.levels[0];

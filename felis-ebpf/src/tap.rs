@@ -6,8 +6,8 @@ use crate::{maps::SLOTS, word::Word};
 pub const SNAP_LENGTH: usize = 256;
 pub const RING_BYTES: u32 = 1 << 20;
 
-/// Each CPU samples by lane, so that a flood neither hides a quiet VIP, nor the few packets that
-/// get another verdict.
+/// How many samplers each CPU has. Packets are spread over them by slot and verdict, so that a
+/// flood neither hides a quiet VIP, nor the few packets that get another verdict.
 pub const LANES: u32 = 64;
 
 /// What has become of a packet.
@@ -15,7 +15,7 @@ pub const LANES: u32 = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Passed,
-    /// Its VIP is withdrawn, and the host needs it all the same.
+    /// The VIP is withdrawn, and the host needs the packet all the same.
     Spared,
     RelayedIn,
     RelayedOut,
@@ -43,7 +43,7 @@ impl Verdict {
     }
 }
 
-/// The daemon writes it.
+/// What to sample. The daemon writes it.
 #[repr(C)]
 pub struct Controls {
     /// Zero while nobody watches. It grows by one every tenth of a second.
@@ -72,7 +72,7 @@ pub struct Sample {
     pub slot: u32,
     pub interface: u32,
     pub verdict: u32,
-    /// Of the frame as the client sent it.
+    /// The length of the frame as the client sent it.
     pub length: u32,
     /// How many bytes after the Ethernet header are the relay's.
     pub wrapping: u32,
@@ -87,7 +87,7 @@ pub struct Lane {
     /// One packet in 2^shift is taken, at random.
     shift: u64,
     taken: u64,
-    /// Since the last sample that the ring had room for.
+    /// The packets seen since the last sample that the ring had room for.
     pub seen: u64,
 }
 
@@ -97,7 +97,7 @@ impl Lane {
         (2 * slot + u32::from(verdict.is_drop())) % LANES
     }
 
-    /// Takes everything until the quota is used, and then ever fewer.
+    /// Whether to sample this packet: every one until the quota is used, and then ever fewer.
     #[inline(always)]
     pub fn takes(&mut self, tick: u64, quota: u64, random: u32) -> bool {
         const TICKS_UNTIL_STALE: u64 = 20;

@@ -31,7 +31,7 @@ pub enum Start {
 }
 
 impl Transport {
-    /// `offset` is that of the IP header.
+    /// Parses the packet whose IP header is at `offset`.
     #[inline(always)]
     pub fn at(frame: &(impl Frame + ?Sized), offset: usize) -> Option<Self> {
         let header = frame.bytes::<IPV4_LENGTH>(offset)?;
@@ -99,7 +99,7 @@ impl Transport {
         }
     }
 
-    /// The source's and the destination's, if the protocol has any.
+    /// The source and the destination port, if the protocol has ports.
     #[inline(always)]
     pub fn ports(&self) -> Option<[u16; 2]> {
         let Start::Bytes([a, b, c, d]) = self.start else {
@@ -116,7 +116,8 @@ impl Transport {
         (self.protocol == if self.is_ipv6 { ICMPV6 } else { ICMP }).then_some(kind)
     }
 
-    /// Only a host on the link can send it (RFC 4861, section 6.1).
+    /// Whether this is neighbor discovery, which only a host on the link can send (RFC 4861,
+    /// section 6.1).
     #[inline(always)]
     pub fn is_neighbor_discovery(&self) -> bool {
         self.is_ipv6 && self.hop_limit == 255 && matches!(self.icmp_type(), Some(133..=137))
@@ -131,8 +132,10 @@ impl Transport {
     }
 }
 
-/// What follows `end` is the frame's padding, which must not pass for a header.
+/// The four bytes at `offset`, if they lie before `end`. What follows `end` is the frame's padding,
+/// which must not pass for a header.
 #[inline(always)]
 fn word_before(frame: &(impl Frame + ?Sized), offset: usize, end: usize) -> Option<[u8; 4]> {
-    frame.bytes(offset).copied().filter(|_| offset + 4 <= end)
+    let word = *frame.bytes(offset)?;
+    (offset + 4 <= end).then_some(word)
 }

@@ -38,7 +38,7 @@ impl Word {
         unsafe { self.0.as_ptr().write_volatile(value) }
     }
 
-    /// The one atomic instruction that BPF had before Linux 5.12.
+    /// Adds atomically, with the one atomic instruction that BPF had before Linux 5.12.
     #[inline(always)]
     pub fn add(&self, amount: u64) {
         // SAFETY: as above.

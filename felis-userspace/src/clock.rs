@@ -140,7 +140,7 @@ impl Heartbeat {
         (milliseconds != Self::NEVER).then(|| self.born + Duration::from_millis(milliseconds))
     }
 
-    /// For how long it has been silent, if that is too long.
+    /// How long the loop has been silent, if that is too long.
     pub fn stuck_for(&self) -> Option<Duration> {
         Some(self.last_beat()?.elapsed()).filter(|silence| *silence >= Self::PATIENCE)
     }

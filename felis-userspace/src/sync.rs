@@ -24,7 +24,7 @@ impl<K, V> Default for Mailbox<K, V> {
 }
 
 impl<K: Ord, V> Mailbox<K, V> {
-    /// The reader sees all of `items` at once, or none yet.
+    /// Posts values. The reader sees all of `items` at once, or none yet.
     pub fn post(&self, items: Vec<(K, V)>) {
         if !items.is_empty() {
             lock(&self.latest).extend(items);
@@ -46,7 +46,7 @@ impl<K: Ord, V> Mailbox<K, V> {
     }
 }
 
-/// A panic ends the process, so no lock is ever found poisoned.
+/// Locks a mutex. A panic ends the process, so no lock is ever found poisoned.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -30,7 +30,7 @@ pub fn one_line(text: &str) -> String {
     line
 }
 
-/// `1 VIP`, `2 VIPs`.
+/// A number with its noun: `1 VIP`, `2 VIPs`.
 pub fn count(number: usize, noun: &str) -> String {
     let ending = if noun.ends_with('x') { "es" } else { "s" };
     format!("{number} {noun}{}", if number == 1 { "" } else { ending })
@@ -81,7 +81,8 @@ impl TryFrom<String> for Base64 {
     }
 }
 
-/// Both times are the daemon's, whose clock need not be this machine's.
+/// The age of `since` at `now`. Both are the daemon's times, whose clock need not be this
+/// machine's.
 pub fn age_at(now: jiff::Timestamp, since: jiff::Timestamp) -> String {
     age(now.duration_since(since).try_into().unwrap_or_default())
 }

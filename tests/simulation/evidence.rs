@@ -11,15 +11,15 @@ use felis::{
 };
 
 pub struct RunningCheck {
-    /// `None` for a shared one.
+    /// The check's VIP. `None` for a shared check.
     pub vip: Option<Name>,
     pub check: Arc<Check>,
-    /// No VIP uses it any more.
+    /// Whether no VIP uses the check any more.
     pub is_abandoned: bool,
     started: Instant,
     turns: u32,
     evidence_at: Instant,
-    /// Each with the moment at which it came.
+    /// The evidence, each with the moment at which it came.
     record: Vec<(usize, Evidence)>,
 }
 
@@ -27,7 +27,7 @@ pub struct RunningCheck {
 enum Evidence {
     Passed,
     Failed,
-    /// It was in shadow, and had no verdict in time.
+    /// The check was in shadow, and had no verdict in time.
     Overdue,
     /// No probe could be made for too long, so all before this is forgotten.
     Lapsed,
@@ -84,7 +84,7 @@ impl RunningCheck {
         self.judge(since_lapse)
     }
 
-    /// By the results from that moment on, and nothing else.
+    /// The health by the results from that moment on, and nothing else.
     pub fn health_since(&self, moment: usize) -> Option<bool> {
         let recent = self
             .record
@@ -122,7 +122,7 @@ pub struct Count {
 }
 
 impl Count {
-    /// `verdict` gives nothing for a VIP that is not there.
+    /// Counts again. `verdict` gives nothing for a VIP that is not there.
     pub fn update(&mut self, verdict: impl Fn(&Name) -> Option<Option<bool>>) {
         let CheckSpec::Quorum(quorum) = &self.check.spec else {
             unreachable!()

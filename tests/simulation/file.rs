@@ -19,7 +19,7 @@ const HOLD_DOWN: HoldDown = HoldDown {
 pub struct File {
     /// A sketch for each name that is in the file.
     pub vips: [Option<Sketch>; NAMES.len()],
-    /// Of the one top-level check, unless they are the defaults.
+    /// The thresholds of the one top-level check, unless they are the defaults.
     pub shared: Option<Thresholds>,
 }
 
@@ -46,7 +46,7 @@ pub struct Sketch {
 pub enum CheckSketch {
     Own(Thresholds),
     Shared,
-    /// It counts the VIPs before its own, of which it needs one or all.
+    /// A check that counts the VIPs before its own, of which it needs one or all.
     Quorum {
         needs_all: bool,
     },
@@ -58,7 +58,8 @@ pub struct Thresholds {
     pub fall: u32,
 }
 
-/// An earlier VIP takes a prefix from a later one, so prefixes move between VIPs.
+/// What the file means. An earlier VIP takes a prefix from a later one, so prefixes move between
+/// VIPs.
 pub fn vips(file: &File) -> Vips {
     let mut vips = Vips::new();
     let mut taken = 0;

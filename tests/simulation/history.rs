@@ -18,7 +18,8 @@ pub enum Event {
     },
     /// The reload that is under way takes its next step.
     NextStep,
-    /// `None` is the whole node, and no lock.
+    /// Sets or lifts a lock. A `vip` of `None` is the whole node, and a `withdraw` of `None` lifts
+    /// it.
     Drain {
         vip: Option<usize>,
         withdraw: Option<bool>,
@@ -27,7 +28,7 @@ pub enum Event {
     PriorityFile {
         exists: bool,
     },
-    /// The daemon looks for it.
+    /// The daemon looks for the lower-priority file.
     LookForPriorityFile,
     /// The nth of the `on_change` commands that run comes to its end.
     HookEnds(usize),

@@ -2,8 +2,8 @@
 //! steps, the BGP and BFD state machines, and the state that a take-over hands on.
 //!
 //! A `history` is a random list of events. The `World` plays it against a model `node` and model
-//! routers, and after each event compares what has happened with what the `Oracle` expects.
-//! `cargo xtask test` also plants bugs in the real code, and sees that each is caught here.
+//! routers, and after each event compares what has happened with what the `Oracle` expects. `cargo
+//! xtask mutants` lists the bugs that it would miss.
 //!
 //! `FELIS_HISTORIES=1000000` runs more histories, and `FELIS_SEED=n` starts from that seed.
 

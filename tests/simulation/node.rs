@@ -40,7 +40,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// A prefix that stays keeps its flag.
+    /// Switches to a table of these VIPs. A prefix that stays keeps its flag.
     pub fn switch_table(&mut self, vips: &Vips) {
         let old = std::mem::take(&mut self.filter);
         for vip in vips.values() {

@@ -54,7 +54,7 @@ struct ModelVip {
     prefixes: BTreeMap<IpNet, ModelPrefix>,
     counts: Vec<Count>,
     levels: Levels,
-    /// As a `vips` check sees it.
+    /// The VIP's health as a `vips` check sees it.
     verdict: Option<bool>,
     state: VipState,
 }
@@ -62,7 +62,7 @@ struct ModelVip {
 struct ModelPrefix {
     joined: usize,
     has_earned: bool,
-    /// It came with a definition that is still in shadow.
+    /// Whether the prefix came with a definition that is still in shadow.
     awaits_switch: bool,
     withdrawn_at: Option<Instant>,
     route: Option<Arc<Route>>,
@@ -96,7 +96,7 @@ impl Oracle {
         run.hear(outcome, self.moment, now);
     }
 
-    /// One at a time, oldest first. Returns how many there were.
+    /// Expires the stale verdicts one at a time, oldest first. Returns how many there were.
     pub fn expire_verdicts(&mut self, now: Instant) -> usize {
         self.conclude(now);
         let with_verdict = self
@@ -320,7 +320,14 @@ impl Oracle {
                 && [&healths, &own_healths]
                     .iter()
                     .all(|healths| verdict(&vip, healths) == Some(true));
-            state.set_route(route.filter(|_| state.has_earned).cloned(), now);
+            state.set_route(
+                if state.has_earned {
+                    route.cloned()
+                } else {
+                    None
+                },
+                now,
+            );
 
             if let Some(route) = &state.route {
                 expected.routes.insert(prefix, route.clone());
@@ -346,7 +353,8 @@ impl Oracle {
     }
 }
 
-/// `healths` are those of its checks. `withdraw_unless` is always the first of them.
+/// A VIP's verdict, from the `healths` of its checks. `withdraw_unless` is always the first of
+/// them.
 fn verdict(vip: &Vip, healths: &[Option<bool>]) -> Option<bool> {
     let combine = |decisive, healths: &[Option<bool>]| {
         if healths.contains(&Some(decisive)) {
@@ -368,7 +376,7 @@ fn withdraw_unless(vip: &Vip, healths: &[Option<bool>]) -> Option<bool> {
         .map_or(Some(true), |_| healths[0])
 }
 
-/// `drain` is whether the lock withdraws, if there is one.
+/// A VIP's route. `drain` is whether the lock withdraws, if there is one.
 fn route(
     vip: &Vip,
     level: Level,
@@ -432,7 +440,8 @@ impl ModelVip {
         }
     }
 
-    /// With a moment, its own checks go only by their results since then.
+    /// The health of each check. With a moment, the VIP's own checks go only by their results since
+    /// then.
     fn healths(
         &self,
         vip: &Vip,
@@ -444,9 +453,9 @@ impl ModelVip {
                 return count.health;
             }
             let run = runs.iter().find(|run| run.check == *check)?;
-            match since.filter(|_| !check.is_shared) {
-                Some(moment) => run.health_since(moment),
-                None => run.health(),
+            match since {
+                Some(moment) if !check.is_shared => run.health_since(moment),
+                _ => run.health(),
             }
         };
         vip.checks.iter().map(health).collect()

@@ -88,7 +88,7 @@ impl Changes {
         }
     }
 
-    /// Of those that run, oldest first.
+    /// Ends the nth of the commands that run, oldest first.
     pub fn end(&mut self, nth: usize) {
         let mut running = self
             .0

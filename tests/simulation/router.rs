@@ -30,7 +30,7 @@ fn message(kind: u8, body: &[u8]) -> Vec<u8> {
     .concat()
 }
 
-/// From AS 65000, with a hold time of 9 s, both families and four-byte ASNs.
+/// An OPEN from AS 65000, with a hold time of 9 s, both families and four-byte ASNs.
 pub fn open() -> Vec<u8> {
     let capabilities = [1, 4, 0, 1, 0, 1, 1, 4, 0, 2, 0, 1, 65, 4, 0, 0, 0xfd, 0xe8];
     message(

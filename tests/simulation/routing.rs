@@ -48,7 +48,7 @@ pub struct Link {
 pub struct Routing {
     rib: Rib,
     pub links: [Link; 2],
-    /// Ours, and the first router's.
+    /// Our BFD session, and the first router's.
     bfd: [bfd::Session; 2],
     pub bfd_is_cut: bool,
 }
@@ -88,7 +88,7 @@ impl Routing {
             .fail(SIDE, Failure::Lost(None), now);
     }
 
-    /// The routers are not told.
+    /// Saves and restores the sessions. The routers are not told.
     pub fn take_over(&mut self, now: Instant) {
         let old = self.links.iter().map(|link| &link.session);
         let saved = handed_over(&SavedSessions::of(old, &self.rib));

@@ -126,7 +126,8 @@ impl World {
         self.settle(1)
     }
 
-    /// The oracle is not told, so all must go on as if nothing had happened.
+    /// Saves and restores the engine. The oracle is not told, so all must go on as if nothing had
+    /// happened.
     fn take_over(&mut self) -> Verdict {
         self.take_steps(usize::MAX)?;
         let definitions = Definitions {

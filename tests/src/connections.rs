@@ -23,7 +23,7 @@ impl Connection<TcpStream> {
 }
 
 impl<S: Read + Write> Connection<S> {
-    /// `wrap` may add TLS.
+    /// Opens a connection. `wrap` may add TLS.
     pub fn open(from: &Host, address: &str, wrap: impl FnOnce(TcpStream) -> S) -> Self {
         let stream = from
             .enter(|| TcpStream::connect(address))

@@ -20,7 +20,7 @@ pub struct ControlPlane {
 impl ControlPlane {
     pub const PORT: u16 = 6443;
 
-    /// It has no controllers until `start_controllers`.
+    /// Starts etcd and the API server. There are no controllers until `start_controllers`.
     pub fn start(host: &Host, address: &str) -> Self {
         host.run("openssl genrsa -out accounts.key 2048");
         host.write(
@@ -79,7 +79,7 @@ impl ControlPlane {
         self.wait_until_ready();
     }
 
-    /// Those that turn pods into `EndpointSlices`.
+    /// Starts the controllers that turn pods into `EndpointSlices`.
     pub fn start_controllers(&mut self) {
         let line = "kube-controller-manager --kubeconfig=admin.conf --leader-elect=false \
                     --secure-port=0 --controllers=endpointslice";
@@ -91,7 +91,7 @@ impl ControlPlane {
         fs::read(self.host.path("certs/apiserver.crt")).expect("the API server's certificate")
     }
 
-    /// The administrator's.
+    /// Writes the administrator's kubeconfig.
     pub fn write_kubeconfig(&self, host: &Host, name: &str) {
         let cluster = json!({
             "server": format!("https://{}:{}", self.address, Self::PORT),
@@ -117,7 +117,7 @@ impl ControlPlane {
         finished.expect(0, "");
     }
 
-    /// `request` is a method and a path. A PATCH is a merge patch.
+    /// Calls the API. `request` is a method and a path. A PATCH is a merge patch.
     #[track_caller]
     pub fn call(&self, request: &str, body: &Value) -> Value {
         let kind = if request.starts_with("PATCH") {
@@ -163,7 +163,7 @@ impl ControlPlane {
         format!("/api/v1/namespaces/{}", name.replace('/', "/services/"))
     }
 
-    /// Those in a Service's status.
+    /// The addresses in a Service's status.
     #[track_caller]
     pub fn addresses(&self, service: &str) -> Vec<String> {
         let service = self.get(&Self::service_path(service));

@@ -17,7 +17,7 @@ pub struct Crowd {
     _listener: Service,
 }
 
-/// Over all the routers.
+/// Sums over all the routers.
 #[derive(Default)]
 pub struct Tally {
     pub announced: u64,
@@ -33,7 +33,7 @@ fn message(kind: u8, body: &[u8]) -> Vec<u8> {
 }
 
 impl Crowd {
-    /// On a host of their own, behind the edge's `crowd`.
+    /// Starts the routers on a host of their own, behind the edge's `crowd`.
     pub fn start(site: &Site, routers: u8, watched: Ipv4Addr) -> Self {
         let host = site.lab.host("crowd");
         site.lab.cable(
@@ -55,7 +55,7 @@ impl Crowd {
         }
     }
 
-    /// Their tables for the edge's file.
+    /// The routers' tables for the edge's file.
     pub fn neighbors(&self) -> String {
         let mut tables = String::new();
         for number in 0..self.routers {

@@ -39,7 +39,7 @@ impl FleetPlan {
         format!("{ipv4}{host}/24 {ipv6}{host}/64")
     }
 
-    /// As `site.nodes` has it.
+    /// A node's address, as `site.nodes` has it.
     pub fn address(self, number: usize) -> String {
         format!(
             "{}{}",
@@ -199,13 +199,13 @@ impl Fleet {
         std::net::SocketAddr::new(address, port).to_string()
     }
 
-    /// Without TLS.
+    /// Busy connections without TLS.
     pub fn busy_connections(&self, count: usize) -> Connections {
         let open = (0..count).map(|nth| Connection::plain(&self.client, &Self::endpoint(nth, 80)));
         Connections::keep_busy(open.collect())
     }
 
-    /// Until the router sends both families to every node but these, by position.
+    /// Waits until the router sends both families to every node but these, by position.
     #[track_caller]
     pub fn wait_for_routes_without(&self, absent: &[usize]) {
         wait_until("the router's next hops", || {

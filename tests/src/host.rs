@@ -147,7 +147,7 @@ impl Host {
         result
     }
 
-    /// `name` is under `net`.
+    /// Sets a sysctl under `net`.
     pub fn sysctl(&self, name: &str, value: &str) {
         self.enter(|| fs::write(format!("/proc/sys/net/{name}"), value))
             .unwrap_or_else(|error| panic!("{name}: {error}"));

@@ -20,7 +20,7 @@ impl Reply {
     }
 }
 
-/// `request` is a method and a path. Each header is a whole line.
+/// Sends a request, which is a method and a path. Each header is a whole line.
 pub fn request(
     from: &Host,
     server: &str,

@@ -67,7 +67,7 @@ pub const MORE_PROGRAMS: &str = "FELIS_LAB_PROGRAMS";
 
 static MORE_PROGRAMS_HERE: OnceLock<PathBuf> = OnceLock::new();
 
-/// The same, for this process.
+/// Does for this process what `MORE_PROGRAMS` does.
 pub fn also_look_in(folder: &Path) {
     MORE_PROGRAMS_HERE.get_or_init(|| folder.into());
 }

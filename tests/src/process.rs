@@ -13,8 +13,8 @@ use rustix::process::{Pid, kill_process, kill_process_group};
 
 use crate::{wait_for, wait_until};
 
-/// It is killed, with its children, when this is dropped. If that is during a panic, its last words
-/// are shown.
+/// A process that is killed, with its children, when this is dropped. If that is during a panic,
+/// the end of its log is shown.
 pub struct Process {
     child: Child,
     log: PathBuf,
@@ -28,7 +28,7 @@ pub struct Usage {
     /// Proportional set size, and the part of it that is not mapped files.
     pub pss_bytes: u64,
     pub heap_bytes: u64,
-    /// Its own, and that of the children that it has waited for.
+    /// The process's own processor time, and that of the children that it has waited for.
     pub cpu: Duration,
 }
 
@@ -154,7 +154,7 @@ impl Process {
 }
 
 impl Usage {
-    /// All zero for a process that is gone.
+    /// What a process holds. All zero for one that is gone.
     pub fn of(id: u32) -> Self {
         let read =
             |name: &str| fs::read_to_string(format!("/proc/{id}/{name}")).unwrap_or_default();

@@ -24,7 +24,7 @@ struct Log {
 }
 
 impl Queries {
-    /// About 500 a second, from 64 ports so that ECMP spreads them.
+    /// Sends about 500 a second, from 64 ports so that ECMP spreads them.
     pub fn start(from: &Host, server: &str) -> Self {
         let open = |_| {
             let socket = from

@@ -55,7 +55,8 @@ impl Site {
         self.bird_with("local as 65000; neighbor 192.0.2.2 as 65001;", "", "")
     }
 
-    /// `session` goes into the protocol, `channel` into both of its channels, and `rest` beside it.
+    /// BIRD with more settings: `session` goes into the protocol, `channel` into both of its
+    /// channels, and `rest` beside it.
     pub fn bird_with(&self, session: &str, channel: &str, rest: &str) -> Bird {
         Bird::start(&self.router, &Self::bird_config(session, channel, rest))
     }
@@ -77,7 +78,7 @@ impl Site {
         Self::vip_with(name, prefixes, "", "fail_action = 'withdraw'")
     }
 
-    /// The same with more keys for the check, and with this policy.
+    /// Like `vip`, with more keys for the check, and with this policy.
     pub fn vip_with(name: &str, prefixes: &str, check: &str, policy: &str) -> String {
         let prefixes: Vec<_> = prefixes.split_whitespace().collect();
         let check = if check.contains("interval") {

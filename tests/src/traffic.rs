@@ -61,7 +61,7 @@ impl Drop for Worker {
 pub struct Flow(Worker);
 
 impl Flow {
-    /// `pause` is between packets; zero is a flood.
+    /// Starts a flow. `pause` is between packets; zero is a flood.
     pub fn start(from: &Host, to: &str, pause: Duration) -> Self {
         Self::to_port(from, to, PORT, pause)
     }
@@ -106,7 +106,7 @@ impl Flow {
         self.0.total()
     }
 
-    /// Returns how many were sent.
+    /// Stops, and returns how many packets were sent.
     pub fn stop(self) -> u64 {
         let total = self.0.total.clone();
         drop(self);

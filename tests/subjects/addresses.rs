@@ -177,7 +177,7 @@ fn a_managed_address_is_never_chosen_as_a_source() {
     };
     sources_are_the_hosts();
 
-    // As the first release left them after a crash.
+    // As 0.1.0 left them after a crash.
     let listed = site.edge.run("ip address show dev lo");
     let metric = listed
         .split("metric ")

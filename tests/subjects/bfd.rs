@@ -44,7 +44,7 @@ pub fn times_down(felis: &Felis) -> usize {
     felis.process.log().matches("BFD down").count()
 }
 
-/// The hold time is 90 s, so only BFD can do this within the lab's patience. `cargo xtask bench`
+/// The hold time is 90 s, so only BFD can do this within the lab's timeout. `cargo xtask bench`
 /// times it.
 #[test]
 fn a_frozen_felis_or_a_cut_link_loses_its_routes_in_both_families() {

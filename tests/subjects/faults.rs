@@ -1,4 +1,4 @@
-//! The five promises, when things go wrong.
+//! The promises of `docs/architecture.md`, when things go wrong.
 
 use std::{
     io::Read,
@@ -298,7 +298,7 @@ fn a_probe_that_cannot_be_made_is_not_the_services_failure() {
     events.wait_for_log("announced");
     site.edge
         .run(&format!("prlimit --pid {} --nofile=1:", felis.process.id()));
-    // The bound on a verdict without evidence is 30 s, which is also the lab's patience.
+    // The bound on a verdict without evidence is 30 s, which is also the lab's timeout.
     let deadline = Instant::now() + Duration::from_secs(20);
     wait_until("twenty seconds without a verdict", || {
         bird.count("edge") == 0 || Instant::now() > deadline

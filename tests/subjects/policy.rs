@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{HEAD, assert_has, start};
 
-/// It is probed once at the start, and then only when it is asked to be.
+/// A check that is probed once at the start, and then only when it is asked to be.
 fn check(name: &str, fall: u32) -> String {
     format!(
         "{{ name = '{name}', type = 'http', interval = '1h', timeout = '10s', fall = {fall}, http = {{ host = '127.0.0.1', url = '/{name}' }} }}"

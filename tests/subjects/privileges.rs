@@ -6,7 +6,7 @@ use felis_lab::{Felis, Finished, Site, wait_eq};
 
 use crate::{HEAD, binary, start};
 
-/// As nobody, and with a copy of the binary, whose own directory may be closed to others.
+/// A command as nobody, and with a copy of the binary, whose own directory may be closed to others.
 fn as_nobody(site: &Site, words: &str) -> Command {
     if !site.edge.path("felis").exists() {
         site.edge.write("felis", "");

@@ -8,7 +8,7 @@ use rustls::{
     pki_types::{CertificateDer, pem::PemObject},
 };
 
-/// They trust the certificate that `Fleet::make_certificate` has left on the client.
+/// Connections that trust the certificate that `Fleet::make_certificate` has left on the client.
 #[allow(deprecated, reason = "ring is the provider that felis has")]
 pub fn connections(
     client: &Host,

@@ -17,7 +17,7 @@ fn sample(info: &str) -> String {
     samples(&repository().join("docs/tutorial.md"), info).remove(0)
 }
 
-/// The page shows the first node's.
+/// A sample as this node needs it. The page shows the first node's.
 fn sample_for(node: &Host, info: &str) -> String {
     sample(info).replace("192.0.2.11", &node.name.replace("node", "192.0.2.1"))
 }
@@ -143,7 +143,7 @@ impl Tutorial {
         client
     }
 
-    /// Until both routers send each of these addresses to just these ports.
+    /// Waits until both routers send each of these addresses to just these ports.
     #[track_caller]
     fn wait_for_routes(&self, addresses: [&str; 2], ports: &[&str]) {
         for router in &self.routers {

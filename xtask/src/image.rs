@@ -18,7 +18,7 @@ use crate::{
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const BINARY: &str = "/usr/bin/felis";
 const CERTIFICATES: &str = "/etc/ssl/certs/ca-certificates.crt";
-/// Taken as they are on this machine, beside the libraries.
+/// Files that are taken as they are on the build host, beside the libraries.
 const OTHER_FILES: [&str; 4] = [
     CERTIFICATES,
     "/usr/share/doc/ca-certificates/copyright",
@@ -66,7 +66,7 @@ fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The same files give the same archive.
+/// Packs a folder, so that the same files give the same archive.
 fn pack(folder: &Path, archive: &Path) -> Result<()> {
     Command::new("tar")
         .args([

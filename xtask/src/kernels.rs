@@ -38,7 +38,7 @@ const KERNELS: [Kernel; 3] = [
 ];
 
 /// The start of each test's name. Emulation is slow, so they are few: between them they load every
-/// build, and use the table, the counters, the shields and the relay.
+/// build, and use the table, the counters, the VIPs' filters and the relay.
 const TESTS: [&str; 5] = [
     "program::every_build",
     "program::truncated",
@@ -47,7 +47,7 @@ const TESTS: [&str; 5] = [
     "site::packets::a_segment",
 ];
 
-/// It ends by resetting the machine, at which QEMU exits.
+/// The guest's init. It ends by resetting the machine, at which QEMU exits.
 const INIT: &str = r#"#!/bin/sh
 export PATH=/bin
 mount -t proc proc /proc
@@ -129,7 +129,7 @@ fn make_initramfs(tests: &Path) -> Result<PathBuf> {
     Ok(tree.with_file_name("initramfs"))
 }
 
-/// With its libraries.
+/// Adds a program to the tree, with its libraries.
 fn add_program(tree: &Path, program: &Path, name: &str) -> Result<()> {
     fs::copy(program, tree.join("bin").join(name))?;
     let libraries = Command::new("ldd").arg(program).read()?;
@@ -160,7 +160,7 @@ impl Kernel {
         Ok(image)
     }
 
-    /// The guest has no network card. It is emulated, as in `cargo xtask vm`.
+    /// Runs the tests in a guest with no network card. It is emulated, as in `cargo xtask vm`.
     fn test(&self, initramfs: &Path) -> Result<()> {
         let arguments = format!("console=ttyS0 quiet panic=-1 -- {}", TESTS.join(" "));
         let console = Command::new("timeout")

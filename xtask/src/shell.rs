@@ -69,8 +69,8 @@ pub fn build(release: bool) -> Result<PathBuf> {
     build_with(release, &[])
 }
 
-/// Without the optional features, and without what only helps to work on the code. A first build is
-/// then much quicker.
+/// Builds without the optional features, and without what only helps to work on the code. A first
+/// build is then much quicker.
 pub fn build_plain() -> Result<PathBuf> {
     let flags = [
         "--no-default-features",

@@ -37,7 +37,8 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// The node is drained meanwhile, so its connections are relayed by nodes of both versions.
+/// Upgrades one node. It is drained meanwhile, so its connections are relayed by nodes of both
+/// versions.
 fn replace_daemon(
     fleet: &mut Fleet,
     node: usize,

@@ -332,8 +332,9 @@ struct Guest {
 }
 
 impl Guest {
-    /// Its one network card is a tap device in the router's namespace. It is always emulated:
-    /// inside another virtual machine, KVM may be there and yet never run the guest.
+    /// Boots the guest. Its one network card is a tap device in the router's namespace. It is
+    /// always emulated: inside another virtual machine, KVM may be there and yet never run the
+    /// guest.
     fn boot(router: &Host, directory: &Path) -> Result<Self> {
         eprintln!(
             "Booting; the console is in {}",

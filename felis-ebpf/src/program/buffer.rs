@@ -3,7 +3,7 @@
 use aya_ebpf::programs::XdpContext;
 use felis_ebpf::{frame::Frame, packet::IpPacket};
 
-/// It is good until the frame is resized.
+/// The bounds of a frame's first buffer. They are valid until the frame is resized.
 pub struct Buffer {
     start: usize,
     end: usize,
@@ -34,9 +34,10 @@ impl Buffer {
         self.length() < packet.claimed_length() || self.length() > 1024
     }
 
-    /// The verifier knows the bounds only of the very pointer that was checked, and must see a
-    /// limit on the offset. The compiler would check one sum and use another that is equal, and
-    /// drop a limit that it has proved. No header lies 16 KiB into a frame.
+    /// The address of `offset`. The verifier knows the bounds only of the very pointer that was
+    /// checked, and must see a limit on the offset. The compiler would check one sum and use
+    /// another that is equal, and drop a limit that it has proved. No header lies 16 KiB into a
+    /// frame.
     #[inline(always)]
     fn position(&self, offset: usize) -> usize {
         let mut at = self.start;
@@ -60,7 +61,7 @@ impl Buffer {
         (at + N <= self.end).then(|| unsafe { &*(at as *const [u8; N]) })
     }
 
-    /// Any bytes must make a `T`.
+    /// Reads a `T`, which must be valid for any bytes.
     #[inline(always)]
     pub fn read<T: Copy>(&self, offset: usize) -> Option<T> {
         let at = self.position(offset);
@@ -83,7 +84,7 @@ impl Frame for Buffer {
     }
 }
 
-/// For offsets that are constants, where the compiler may merge the checks.
+/// A buffer that is read at constant offsets, where the compiler may merge the bounds checks.
 pub struct AtFixedOffsets<'a>(pub &'a Buffer);
 
 impl Frame for AtFixedOffsets<'_> {

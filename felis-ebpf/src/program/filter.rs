@@ -1,8 +1,8 @@
 //! Finding a frame's VIP.
 //!
-//! Small untagged frames, which are those that make a flood, are settled with no call of a function:
-//! on processors that guard a return against speculation, one takes longer than all the rest. Other
-//! frames go `slowly`.
+//! Small untagged frames, which are those that make a flood, take the fast path, which calls no
+//! function: on processors that guard a return against speculation, one call takes longer than all
+//! the rest. Other frames take the slow path.
 //!
 //! Each step starts afresh from the context, so that the one before it saves no registers for it.
 
@@ -29,10 +29,10 @@ use crate::{
     verdict::{Arrival, Way},
 };
 
-/// What a `look` at a frame has come to. Unless it is settled, nothing has changed.
+/// The result of `fast_path`. Unless it is `Done`, nothing has been counted.
 enum Step {
     Settled(u32),
-    /// Its VIP has a shield or keeps connections, or it is to a hole.
+    /// The VIP has a `filter` or keeps connections, or the address is in a hole.
     Decide(Target),
     SearchFurther,
     GoSlowly,
@@ -127,7 +127,8 @@ fn decide<const SITE: bool>(context: &XdpContext, target: Target) -> Option<u32>
     arrival.decide::<SITE>()
 }
 
-/// It is inline, because the calls that it makes need all of the stack that is left.
+/// Handles any frame. It is inlined, because the calls that it makes need all of the stack that is
+/// left.
 #[inline(always)]
 fn slowly<const FRAGS: bool, const SITE: bool>(context: &XdpContext) -> u32 {
     let tags = if packet::is_tag(&AtFixedOffsets(&Buffer::of(context)), 0) {
@@ -136,7 +137,7 @@ fn slowly<const FRAGS: bool, const SITE: bool>(context: &XdpContext) -> u32 {
         0
     };
     if tags > MAX_VLAN_TAGS {
-        // Nothing may hide from a shield.
+        // Stacked tags must not be a way round a VIP's `filter`.
         let has_shields = root().bank().has_shields;
         return if has_shields { XDP_DROP } else { XDP_PASS };
     }
@@ -165,7 +166,7 @@ extern "C" fn felis_count_tags(context: *mut xdp_md) -> usize {
     packet::vlan_tags(&Buffer::of(&XdpContext::new(context)))
 }
 
-/// What `examine` has found out. A BPF function cannot return so much.
+/// The result of `classify`, which is too large for a BPF function to return.
 #[derive(Default)]
 struct Facts {
     target: u32,

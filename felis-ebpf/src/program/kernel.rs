@@ -17,13 +17,13 @@ pub fn now() -> u64 {
 
 #[derive(Clone, Copy)]
 pub enum Sockets {
-    /// Also those that are half open, or in TIME-WAIT.
+    /// TCP sockets, including those that are half open or in TIME-WAIT.
     AnyTcp,
     Tcp,
     Udp,
 }
 
-/// Whether this host has such a socket for it, other than one that hears from anybody.
+/// Whether this host has a connected socket for `flow`. A listening one does not count.
 #[inline(always)]
 pub fn is_connected(context: &XdpContext, among: Sockets, flow: &Flow) -> bool {
     let ipv4 = [flow.client.words()[0], flow.vip.words()[0], flow.ports];

@@ -23,8 +23,8 @@ use felis_ebpf::{
 
 pub const SIZED_AT_LOAD: usize = 1;
 
-/// The daemon can map such an array. It also starts on a page, so its entries line up with the
-/// cache's lines.
+/// The flag for an array that the daemon can map. Such an array also starts on a page, so its
+/// entries line up with cache lines.
 const MAPPABLE: usize = BPF_F_MMAPABLE as usize;
 
 #[btf_map]
@@ -68,7 +68,7 @@ pub static felis_nodes: HashMap<RawAddress, u64, SIZED_AT_LOAD> = HashMap::new()
 #[btf_map]
 pub static felis_holders: LruHashMap<Flow, u64, SIZED_AT_LOAD> = LruHashMap::new();
 /// When each connection that nobody has claimed was last seen. Anybody can fill this map, which is
-/// why it is not the one above.
+/// why it is apart from `felis_holders`.
 #[btf_map]
 pub static felis_unclaimed: LruHashMap<Flow, u64, SIZED_AT_LOAD> = LruHashMap::new();
 
@@ -77,7 +77,8 @@ pub static felis_unclaimed: LruHashMap<Flow, u64, SIZED_AT_LOAD> = LruHashMap::n
 #[btf_map]
 static felis_notes: PerCpuArray<Notes, 1> = PerCpuArray::new();
 
-/// One instruction, so it is cheaper to ask again than to keep it in a register.
+/// The root map's value. It takes one instruction, so calling this again is cheaper than keeping a
+/// register.
 #[inline(always)]
 pub fn root() -> &'static Root {
     let root: *const Root;
@@ -93,7 +94,7 @@ pub fn root() -> &'static Root {
     }
 }
 
-/// `None` for a hole.
+/// A slot's flags, or `None` for a hole.
 #[inline(always)]
 pub fn flags_of(slot: u32) -> Option<Flags> {
     let mut index = slot as usize;
@@ -107,27 +108,28 @@ pub struct Notes {
     pub tags: u8,
     pub segment: Segment,
     pub slot: u32,
-    /// For the next time that it is sent.
+    /// The hop count for the next time that the packet is sent.
     pub hops: u8,
-    /// Whether only its excerpt is left, because it was too big to wrap.
+    /// Whether only the packet's excerpt is left, because it was too big to encapsulate.
     pub is_trimmed: bool,
-    /// Of a packet from another node: that node's number, and the length of the whole.
+    /// The number of the node that sent the packet, if one did.
     pub sender: u64,
     pub envelope: Envelope,
     pub wrapped_length: u16,
     pub letter: Letter,
 }
 
-/// A packet for another node. Its payload is in place, with room before it.
+/// A packet to encapsulate for another node. Its payload is in place, with headroom before it.
 pub struct Letter {
     pub node: u64,
     pub unsigned: Envelope,
     pub words: [u64; 5],
-    /// Of the whole, once it is wrapped.
+    /// The length of the outer IP packet.
     pub length: u16,
 }
 
-/// The last packet's are still there. It must not be called while an earlier result is in use.
+/// This CPU's scratch space, which still holds the last packet's values. It must not be called
+/// while an earlier result is in use.
 #[inline(always)]
 pub fn notes() -> Option<&'static mut Notes> {
     // SAFETY: the value is this CPU's own, and zeros make one.

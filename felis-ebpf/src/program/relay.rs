@@ -1,4 +1,4 @@
-//! The part of the node that a segment comes to first: finding the node that holds its connection.
+//! The ingress node's part of the relay: finding the node that holds a segment's connection.
 
 use aya_ebpf::{
     bindings::{
@@ -31,20 +31,20 @@ const UNCLAIMED_NANOSECONDS: u64 = 10_000_000_000;
 #[repr(u32)]
 #[derive(Clone, Copy)]
 pub enum Outcome {
-    /// It is treated as it would be without a site.
+    /// The packet is treated as it would be without a site.
     Untouched,
-    /// It has been counted, and is for the stack.
+    /// The packet has been counted and decapsulated, and goes to the stack.
     Unwrapped,
-    /// The notes have its letter. Wrapping takes much of the stack, and so is left for
-    /// `felis_post`.
+    /// The scratch space has an `EncapRequest`. Encapsulating takes much of the BPF stack, and so
+    /// is left for `felis_encapsulate`.
     Addressed,
-    /// Its answer is likewise left for `felis_refuse`.
+    /// The packet is to be answered by `felis_send_too_big`.
     TooBig,
     Dropped,
 }
 
 impl Outcome {
-    /// `None` if it is untouched.
+    /// Finishes the packet and returns its XDP action, or `None` for `Continue`.
     #[inline(always)]
     pub fn action(self, context: &XdpContext) -> Option<u32> {
         match self {
@@ -61,7 +61,7 @@ impl Outcome {
 #[repr(u32)]
 #[derive(Clone, Copy)]
 pub enum Holder {
-    /// It is not TCP, or it opens a connection.
+    /// The packet is not TCP, or it opens a connection.
     NoConnection,
     ThisNode,
     Unknown,
@@ -77,7 +77,7 @@ pub extern "C" fn felis_holder(context: *mut xdp_md, tags: usize) -> Holder {
     )
 }
 
-/// The same for an untagged packet that is plain.
+/// Like `felis_holder`, for an untagged packet that is plain.
 #[inline(always)]
 pub fn holder_of_plain(context: &XdpContext) -> Holder {
     let frame = Buffer::of(context);
@@ -105,7 +105,8 @@ fn holder(context: &XdpContext, segment: Option<Segment>) -> Holder {
     }
 }
 
-/// For a client's segment whose holder is unknown to this host's sockets.
+/// Relays a client's segment for which this host has no socket: to its known holder, or in search
+/// of one.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn felis_seek(context: *mut xdp_md, tags: usize, slot: u32) -> Outcome {
@@ -134,7 +135,7 @@ pub extern "C" fn felis_seek(context: *mut xdp_md, tags: usize, slot: u32) -> Ou
     }
 }
 
-/// Wraps a packet that is `Addressed`, and returns the verdict.
+/// Encapsulates the packet as the scratch space's `EncapRequest` says, and returns the XDP action.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn felis_post(context: *mut xdp_md) -> u32 {
@@ -146,7 +147,7 @@ extern "C" fn felis_post(context: *mut xdp_md) -> u32 {
     frame.wrap(&notes.letter).map_or(XDP_DROP, |()| XDP_TX)
 }
 
-/// Answers a packet that is `TooBig`, and returns the verdict.
+/// Answers the packet with an ICMP "too big" error, and returns the XDP action.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn felis_refuse(context: *mut xdp_md) -> u32 {
@@ -168,7 +169,7 @@ extern "C" fn felis_refuse(context: *mut xdp_md) -> u32 {
     }
 }
 
-/// A segment on its way round the site.
+/// A segment that is being relayed: its frame, and what is known of it.
 pub struct Trip<'a> {
     pub frame: Rewriter<'a>,
     pub notes: &'a mut Notes,
@@ -262,7 +263,7 @@ impl<'a> Trip<'a> {
         first
     }
 
-    /// Takes a node's answer, and sends the segment on or ends its trip.
+    /// Takes a node's answer, and sends the segment on or ends the search.
     #[inline(always)]
     pub fn follow(&mut self, answer: Kind, node: u64, is_closed: bool) -> Outcome {
         let site = self.frame.site;
@@ -307,7 +308,8 @@ impl<'a> Trip<'a> {
         }
     }
 
-    /// The client sends it again, and is then told what fits.
+    /// Drops a trimmed segment whose holder has been found. The client sends it again, and is then
+    /// told what fits.
     #[inline(always)]
     fn lose(&self) -> Outcome {
         increment(self.notes.slot, Counter::TooBig);

@@ -1,4 +1,4 @@
-//! Changing a frame in place: wrapping, unwrapping, and turning it round.
+//! Changing a frame in place: encapsulating, decapsulating, and sending it back out.
 
 use aya_ebpf::{
     helpers::generated::{bpf_xdp_adjust_head, bpf_xdp_adjust_tail},
@@ -39,7 +39,7 @@ impl Rewriter<'_> {
         envelope::overhead(self.site.is_ipv6.is_set()) as u16
     }
 
-    /// The longest packet that can be wrapped.
+    /// The longest packet that can be encapsulated.
     #[inline(always)]
     pub fn room(&self) -> u16 {
         (self.site.mtu.get() as u16).saturating_sub(self.overhead())
@@ -90,8 +90,8 @@ impl Rewriter<'_> {
         moved().is_some()
     }
 
-    /// Who sent this frame, beneath a digest of its interface and VLANs. It is one word so that it
-    /// is stored in one step.
+    /// The frame's source MAC address, with a hash of its interface and VLANs in the top 16 bits.
+    /// One word can be stored atomically.
     #[inline(always)]
     pub fn path(&self) -> Option<u64> {
         let frame = Buffer::of(self.context);

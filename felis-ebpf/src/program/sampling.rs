@@ -13,7 +13,8 @@ use crate::{
     maps::{felis_lanes, felis_samples, root},
 };
 
-/// `length` is that of the client's frame, into which the relay may have put its `wrapping`.
+/// Samples the packet if its slot is watched. `length` is that of the client's frame, without the
+/// relay's `encap_length` bytes.
 #[inline(always)]
 pub fn offer(context: &XdpContext, slot: u32, verdict: Verdict, length: u64, wrapping: u16) {
     if root().tap.tick.is_set() {
@@ -21,7 +22,7 @@ pub fn offer(context: &XdpContext, slot: u32, verdict: Verdict, length: u64, wra
     }
 }
 
-/// Returns whether it has taken one. The verifier insists on a result.
+/// Returns whether it has taken a sample. The verifier insists on a result.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn felis_sample(

@@ -1,4 +1,4 @@
-//! Holding a packet against its VIP's shield.
+//! Applying a VIP's `filter` to a packet.
 
 use aya_ebpf::{bindings::xdp_md, programs::XdpContext};
 use felis_ebpf::{
@@ -51,7 +51,8 @@ fn admits(rate: &Rate, packet: &Transport, slot: u32) -> Option<bool> {
     Some(rate.admits(key, bucket, now()))
 }
 
-/// A probe may have no other address to send from than a VIP's.
+/// Whether the packet answers one of this host's own connections. A probe may have no other address
+/// to send from than a VIP's.
 #[inline(always)]
 fn answers_this_host(context: &XdpContext, shield: &Shield, packet: &Transport) -> bool {
     let Start::Bytes(ports @ [_, _, high, low]) = packet.start else {

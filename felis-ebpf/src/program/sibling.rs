@@ -33,7 +33,7 @@ pub extern "C" fn felis_from_node(context: *mut xdp_md, tags: usize) -> Outcome 
     if tags > MOST_TAGS || !note_wrapping(context, tags, &root().site, notes) {
         return Outcome::Untouched;
     }
-    // A daemon's greeting. This node's address may be a VIP with a shield.
+    // A daemon's greeting. This node's address may be a VIP with a `filter`.
     if notes.envelope.kind().is_none() {
         return Outcome::Unwrapped;
     }
@@ -47,7 +47,8 @@ pub extern "C" fn felis_from_node(context: *mut xdp_md, tags: usize) -> Outcome 
     outcome.unwrap_or(Outcome::Dropped)
 }
 
-/// Returns whether it is to this node's port, from a listed node's address.
+/// Parses the outer headers into `scratch`. Returns whether the packet is to this node's port, from
+/// a listed node's address.
 #[inline(never)]
 fn note_wrapping(context: &XdpContext, tags: usize, site: &Site, notes: &mut Notes) -> bool {
     let mut note = || {
@@ -96,7 +97,7 @@ fn is_genuine(site: &Site, notes: &Notes, words: &[u64; 5]) -> bool {
     false
 }
 
-/// `None` drops it.
+/// Answers another node's echo. `None` drops the packet.
 #[inline(always)]
 fn answer_echo(Trip { frame, notes }: &mut Trip) -> Option<Outcome> {
     let at = frame.offset + usize::from(frame.overhead());
@@ -133,7 +134,7 @@ fn answer_echo(Trip { frame, notes }: &mut Trip) -> Option<Outcome> {
     Some(Outcome::Addressed)
 }
 
-/// `None` drops it.
+/// Handles a segment that another node has sent. `None` drops the packet.
 #[inline(always)]
 fn take_segment(trip: &mut Trip, root: &Root) -> Option<Outcome> {
     let overhead = trip.frame.overhead();
@@ -143,7 +144,7 @@ fn take_segment(trip: &mut Trip, root: &Root) -> Option<Outcome> {
         return None;
     }
 
-    // The longest search takes half as many, so this ends only a loop.
+    // The longest search takes half of the 255 hops, so this ends only a loop.
     notes.hops = notes.envelope.hops().checked_add(1)?;
     notes.is_trimmed = notes.segment.length > notes.wrapped_length.saturating_sub(overhead);
     notes.slot = slot_of(root, &notes.segment.flow);

@@ -15,8 +15,8 @@ use crate::{
     sampling, shielding,
 };
 
-/// Which path of the `filter` a packet is on. The steps are the same on both: the quick one has them
-/// inline, and the slow one calls them, or the verifier would check each for every way of parsing.
+/// Which path a packet is on. The steps are the same on both: the fast one has them inline, and the
+/// slow one calls them, or the verifier would check each for every way of parsing.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Way {
     Quick,
@@ -98,7 +98,8 @@ impl Arrival<'_> {
         Some(XDP_DROP)
     }
 
-    /// The level is fixed at load time, so the verifier deletes all this when it is off.
+    /// Logs a drop. The level is fixed at load time, so the verifier deletes all this when it is
+    /// off.
     #[inline(always)]
     fn log(&self, verdict: Verdict) {
         let slot = self.target.slot();

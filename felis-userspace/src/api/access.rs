@@ -7,13 +7,13 @@ use subtle::ConstantTimeEq;
 
 use crate::{config::Api, status::snapshot::hostname};
 
-/// It shows what clients send, and so takes the same rights as a drain.
+/// The route that shows what clients send, and so takes the same rights as a drain.
 pub const CAPTURE: &str = "/api/v1/capture";
 
 /// Where a request came from.
 #[derive(Clone, Copy, Debug)]
 pub enum Caller {
-    /// The socket's mode has already decided.
+    /// The Unix socket, whose file mode has already decided who may connect.
     Socket,
     Tcp(IpAddr),
 }
@@ -92,7 +92,8 @@ pub enum Urgency {
     Urgent,
 }
 
-/// Only a client that may make any change can ask for `Priority: u=0` (RFC 9218).
+/// The queue for a request. Only a client that may make any change can ask for `Priority: u=0` (RFC
+/// 9218).
 pub fn urgency(request: &Parts, caller: Caller, api: &Api) -> Urgency {
     let is_asked_for = request
         .headers
@@ -115,7 +116,8 @@ fn has_token(request: &Parts, api: &Api) -> bool {
         })
 }
 
-/// A page that has pointed its own DNS name at us (DNS rebinding) still sends that name.
+/// Whether a `Host` header names this node. A page that has pointed its own DNS name at us (DNS
+/// rebinding) still sends that name.
 fn is_our_name(host: &str, api: &Api) -> bool {
     host.parse::<Authority>().is_ok_and(|authority| {
         let name = authority.host().trim_end_matches('.').to_ascii_lowercase();
@@ -126,7 +128,7 @@ fn is_our_name(host: &str, api: &Api) -> bool {
     })
 }
 
-/// Takes a time that depends only on the length of what was offered.
+/// Compares two tokens in a time that depends only on the length of `offered`.
 fn is_same(token: &str, offered: &str) -> bool {
     let stretched: Vec<u8> = token.bytes().cycle().take(offered.len()).collect();
     (stretched.ct_eq(offered.as_bytes()) & token.len().ct_eq(&offered.len())).into()

@@ -27,7 +27,7 @@ pub struct BulkyReplies {
     being_sent: Mutex<Vec<Weak<ReplyCell>>>,
 }
 
-/// It is emptied to evict the reply.
+/// A reply that is being sent. Emptying the cell evicts it.
 type ReplyCell = Mutex<Option<HeldReply>>;
 
 struct HeldReply {
@@ -51,7 +51,8 @@ impl BulkyReplies {
         }
     }
 
-    /// `None` if the daemon is stopping.
+    /// Makes a reply on another thread, once there is room for it. `None` if the daemon is
+    /// stopping.
     pub async fn reply(&self, make: impl FnOnce() -> Vec<u8> + Send + 'static) -> Option<Response> {
         let place = self.take_place().await?;
         let turn = self.making.clone().acquire_owned().await.ok()?;
@@ -91,8 +92,8 @@ impl BulkyReplies {
         )
     }
 
-    /// A copy, so that what a stalled connection has buffered does not keep the whole reply in
-    /// memory.
+    /// Copies one chunk, so that what a stalled connection has buffered does not keep the whole
+    /// reply in memory.
     fn read_chunk(cell: &ReplyCell, start: usize) -> io::Result<Bytes> {
         let mut cell = lock(cell);
         let reply = cell.as_mut().ok_or(io::ErrorKind::TimedOut)?;

@@ -33,7 +33,7 @@ impl Listener {
         UnixListener::from_std(socket.into()).map(Self::Unix)
     }
 
-    /// `setting` is the key or the flag that gave the address.
+    /// Binds a TCP socket. `setting` is the key or the flag that gave the address.
     pub fn bind_tcp(address: SocketAddr, port: PortUse, setting: &str) -> Result<OwnedFd> {
         let bind = |address: SocketAddr| {
             let socket = Socket::new(
@@ -63,7 +63,7 @@ impl Listener {
         socket.with_added_extension("lock")
     }
 
-    /// For whoever has that lock.
+    /// Binds the Unix socket. The caller must hold the lock at `lock_path`.
     pub fn bind_unix(path: &Path) -> Result<OwnedFd> {
         match fs::symlink_metadata(path) {
             Ok(stale) if stale.file_type().is_socket() => fs::remove_file(path)?,

@@ -1,7 +1,7 @@
 //! The HTTP API.
 //!
 //! [`serve`] answers on one [`Listener`], with the routes of its [`Scope`]. Routes that read take
-//! snapshots of the status store. Routes that change something hand the daemon an [`Order`].
+//! snapshots of the status store. Routes that change something hand the daemon an [`ApiCommand`].
 
 mod access;
 mod bulky;

@@ -8,7 +8,7 @@ use crate::{
     status::view,
 };
 
-/// The daemon carries it through even if the client goes away.
+/// A change that a client asks for. The daemon carries it through even if the client goes away.
 pub enum Order {
     Reload {
         dry_run: bool,
@@ -18,7 +18,7 @@ pub enum Order {
     Drain {
         vip: Option<Name>,
         drain: Option<Drain>,
-        /// Even if it takes the site's last healthy route.
+        /// Whether to drain even the site's last healthy route.
         force: bool,
         reply: oneshot::Sender<anyhow::Result<()>>,
     },

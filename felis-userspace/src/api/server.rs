@@ -26,8 +26,8 @@ use crate::{
     status::StatusStore,
 };
 
-/// For each listener. When all are taken, the one that has waited longest makes room for a
-/// newcomer.
+/// The most connections of one listener. When all are taken, the one that has waited longest makes
+/// room for a newcomer.
 const CONNECTIONS: usize = 64;
 
 /// Returns when the daemon has been replaced, and has answered those that it had accepted.
@@ -98,7 +98,8 @@ struct OpenConnection {
 }
 
 impl OpenConnection {
-    /// One that is being answered gets a second's grace.
+    /// Since when the connection has made no progress. One that is being answered gets a second's
+    /// grace.
     fn waiting_since(&self) -> Instant {
         let progress = self.tracker.get();
         match progress.state {
@@ -135,8 +136,8 @@ impl Clients {
         tokio::task::yield_now().await;
     }
 
-    /// Accepting fails most likely for want of descriptors, which trying again at once would not
-    /// cure.
+    /// Makes room after `accept` has failed. That is most likely for want of descriptors, which
+    /// trying again at once would not cure.
     async fn recover(&mut self) {
         self.forget_finished();
         self.evict_one();

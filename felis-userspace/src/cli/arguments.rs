@@ -291,7 +291,7 @@ pub(super) struct Undrain {
     /// None lifts the node's lock, and leaves those of single VIPs
     #[arg(value_name = "VIP")]
     pub vips: Vec<String>,
-    /// Return when the VIPs are healthy and their routes are out
+    /// Return when the VIPs are healthy and their routes are announced
     #[arg(long)]
     pub wait: bool,
     /// When to give up waiting, and exit 1; the lock stays lifted

@@ -30,7 +30,8 @@ use crate::{
 struct Capture<'a, W> {
     options: &'a arguments::Capture,
     out: W,
-    /// It is opened only once the daemon has agreed, so that a refusal overwrites nothing.
+    /// The pcapng output. It is opened only once the daemon has agreed, so that a refusal
+    /// overwrites nothing.
     file: Option<Pcapng<Box<dyn Write>>>,
     has_started: bool,
     shown: u64,

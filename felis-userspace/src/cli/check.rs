@@ -85,7 +85,8 @@ pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
     Ok(healthy.into())
 }
 
-/// So that a command that passes here passes there. The state directory tells the daemon's user.
+/// Becomes the daemon's user, so that a command that passes here passes there. That user owns the
+/// state directory.
 fn act_as_the_daemon(config: &Config) -> std::io::Result<()> {
     privileges::become_owner_of(&config.paths.state_dir)?;
     privileges::reduce(&privileges::Needs {
@@ -184,7 +185,7 @@ impl CheckKey {
     }
 }
 
-/// Those that were asked for, and those of every VIP that they count.
+/// The checks that were asked for, and those of every VIP that they count.
 fn needed_checks<'a>(
     config: &'a Config,
     selected: &[Selected<'a>],
@@ -212,7 +213,7 @@ fn needed_checks<'a>(
 struct Results(BTreeMap<CheckKey, Report>);
 
 impl Results {
-    /// Works out that of a `vips` check from those of its VIPs.
+    /// A check's report. That of a `vips` check is worked out from the reports of its VIPs.
     fn of(&mut self, vip: &Vip, check: &Check, config: &Config) -> Report {
         let key = CheckKey::new(vip, check);
         let CheckSpec::Quorum(quorum) = &check.spec else {
@@ -261,7 +262,8 @@ async fn probe(
     Ok(reports.buffered(AT_ONCE).collect().await)
 }
 
-/// By the VIP's policy if every check was run, and otherwise by whether all that were run passed.
+/// A VIP's verdict: by its policy if every check was run, and otherwise by whether all that were
+/// run passed.
 fn verdict(vip: &Vip, checks: &[&Check], reports: &[Report]) -> VipResult {
     let all = || Some(reports.iter().all(|report| report.outcome == Outcome::Pass));
     let verdict = if checks.len() == vip.checks.len() {

@@ -63,7 +63,7 @@ impl Address {
 
 fn socket_in(file: &Path, format: Option<config::Format>) -> Result<PathBuf> {
     let mut source = FileSource::new(file.into(), format);
-    // It may be for root's eyes only, and the socket's path rarely needs it.
+    // The file may be readable by root alone, and the socket's path rarely needs it.
     source.add_unit_environment().ok();
     Ok(source.load_api()?.socket)
 }
@@ -83,7 +83,8 @@ impl Client {
         })
     }
 
-    /// For a command that changes something, whose reads must not wait behind other readers'.
+    /// A client for a command that changes something, whose reads must not wait behind other
+    /// readers'.
     pub fn urgent(arguments: &arguments::Daemon) -> Result<Self> {
         Ok(Self {
             is_urgent: true,
@@ -91,7 +92,7 @@ impl Client {
         })
     }
 
-    /// `None` over TCP.
+    /// The socket's path, or `None` over TCP.
     pub fn socket(&self) -> Option<&Path> {
         match &self.address {
             Address::Socket(path) => Some(path),
@@ -99,7 +100,7 @@ impl Client {
         }
     }
 
-    /// Any reply, whole.
+    /// Sends a request, and returns the whole reply whatever its status.
     pub fn fetch(
         &self,
         method: Method,
@@ -108,7 +109,8 @@ impl Client {
     ) -> Result<(StatusCode, Bytes)> {
         let patience = Duration::from_secs(if method == Method::GET { 10 } else { 120 });
         let reply = self.fetch_within(patience, method.clone(), path, body.clone())?;
-        // A daemon that has just been replaced carries out no more orders, and its successor does.
+        // A daemon that has just been replaced carries out no more commands, and its successor
+        // does.
         if method != Method::GET && reply.0 == StatusCode::SERVICE_UNAVAILABLE {
             return self.fetch_within(patience, method, path, body);
         }
@@ -212,7 +214,8 @@ impl Client {
         Ok(ControlFlow::Continue(()))
     }
 
-    /// After a take-over, the successor goes on where a stream has ended.
+    /// Fails unless a daemon still answers. After a take-over, the successor goes on where a stream
+    /// has ended.
     pub fn ensure_there_is_more(&self) -> Result<()> {
         std::thread::sleep(Duration::from_millis(100));
         let is_there = self.fetch(Method::GET, "/healthz", None).is_ok();

@@ -13,7 +13,7 @@ use crate::{
     text::some_of,
 };
 
-/// The routes of the VIPs' locks or, with none, of the node's.
+/// The API paths of the VIPs' locks or, with no VIP, of the node's.
 fn paths(vips: &[String]) -> Vec<String> {
     let each = vips.iter().map(|vip| {
         format!(

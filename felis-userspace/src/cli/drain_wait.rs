@@ -17,7 +17,7 @@ use crate::{
     text::{count, quantity, some_of},
 };
 
-/// One quiet second could be a lull.
+/// How many quiet seconds in a row end the wait. One could be a lull.
 const QUIET_SECONDS: u32 = 2;
 
 pub fn run(client: &Client, options: &arguments::Drain, out: &mut impl Write) -> Result<()> {
@@ -54,7 +54,7 @@ pub fn run(client: &Client, options: &arguments::Drain, out: &mut impl Write) ->
             )?;
         }
 
-        // One that is idle sends nothing, and would still break.
+        // An idle connection sends nothing, and would still break.
         if let Some(open @ 1..) = kept {
             ensure!(
                 Instant::now() < deadline,
@@ -68,7 +68,10 @@ pub fn run(client: &Client, options: &arguments::Drain, out: &mut impl Write) ->
         }
         let is_quiet = rate.is_some_and(|rate| rate <= options.threshold.into());
         quiet = if is_quiet { quiet + 1 } else { 0 };
-        if let Some(rate) = rate.filter(|_| !is_quiet && Instant::now() >= deadline) {
+        if let Some(rate) = rate
+            && !is_quiet
+            && Instant::now() >= deadline
+        {
             let advice = if options.withdraw {
                 ""
             } else {
@@ -151,7 +154,7 @@ impl Watch {
         self.prefixes = prefixes;
         self.keeps_connections = vips.iter().any(|vip| vip.counters.has(Group::Relayed));
 
-        // Those that are dropped, filtered or relayed count too: a router still sends them here.
+        // Packets that are dropped, filtered or relayed count too: a router still sends them here.
         let packets = vips.iter().map(|vip| {
             let relayed = vip.counters[Counter::RelayedOut];
             vip.traffic.passed_packets
@@ -165,7 +168,7 @@ impl Watch {
         })
     }
 
-    /// How many are open to the VIPs that keep them. `None` if there is no such VIP.
+    /// How many connections are open to the VIPs that keep them. `None` if there is no such VIP.
     fn kept_connections(&self, client: &Client) -> Result<Option<usize>> {
         if !self.keeps_connections {
             return Ok(None);
@@ -201,7 +204,7 @@ struct PacketCount {
 }
 
 impl PacketCount {
-    /// `None` if the counters went back, through a restart.
+    /// Packets a second since `before`. `None` if a restart has reset the counters.
     fn rate_since(&self, before: &Self) -> Option<f64> {
         let packets = self.packets.checked_sub(before.packets)?;
         let seconds = self.uptime_seconds - before.uptime_seconds;

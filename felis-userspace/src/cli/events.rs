@@ -77,7 +77,8 @@ fn warn(message: &str) {
     writeln!(io::stderr(), "warning: {message}").ok();
 }
 
-/// Each stream starts from all that the daemon keeps: after a restart, an ID is another event's.
+/// Prints events as they come. Each stream starts from all that the daemon keeps: after a restart,
+/// an ID is another event's.
 fn follow(
     client: &Client,
     mut seen: Seen,
@@ -115,7 +116,7 @@ fn follow(
     }
 }
 
-/// The latest events, and more of them than a daemon keeps.
+/// The latest events that have been shown. It holds more of them than a daemon keeps.
 #[derive(Default)]
 struct Seen {
     in_order: VecDeque<(u64, Timestamp)>,

@@ -14,7 +14,7 @@ pub fn run(options: &arguments::Healthcheck, out: &mut impl Write) -> Result<Ans
         if !options.quiet {
             writeln!(out, "this pod's felis is starting, or stands by")?;
         }
-        // Killing it would cure neither.
+        // Killing the container would cure neither case.
         return Ok(options.live.into());
     }
 

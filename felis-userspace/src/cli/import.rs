@@ -19,7 +19,7 @@ use crate::{
     source::Disk,
 };
 
-/// What errors call the result.
+/// The name by which errors refer to the imported file.
 const RESULT: &str = "imported.toml";
 /// A main file to try an included one with.
 const MAIN: &str = "felis.toml";

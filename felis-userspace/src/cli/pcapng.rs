@@ -19,7 +19,7 @@ use crate::{dataplane::xdp::SNAP_LENGTH, status::capture::Packet};
 
 pub struct Pcapng<W: Write> {
     writer: PcapNgWriter<W>,
-    /// By name.
+    /// Each interface's number in the file, by name.
     interfaces: HashMap<String, u32>,
 }
 
@@ -29,7 +29,7 @@ impl<W: Write> Pcapng<W> {
             writer: PcapNgWriter::new(out)?,
             interfaces: HashMap::new(),
         };
-        // tcpdump refuses a file with none.
+        // tcpdump refuses a file with no interface.
         file.interface("felis")?;
         file.writer.get_mut().flush()?;
         Ok(file)

@@ -45,7 +45,7 @@ pub fn run(options: &arguments::Reload, out: &mut impl Write) -> Result<Answer> 
     Ok(is_success.into())
 }
 
-/// `--config` only says where the socket is, which is easy to mistake.
+/// Warns if the daemon has read another file than `--config`, which only says where the socket is.
 fn warn_of_other_file(options: &arguments::Reload, report: &Reload) -> io::Result<()> {
     if let (Some(given), Some(running)) = (&options.daemon.config, &report.path)
         && given.canonicalize().ok() != running.canonicalize().ok()

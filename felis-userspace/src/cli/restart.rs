@@ -149,11 +149,11 @@ fn forecast(predecessor: &Predecessor, out: &mut impl Write) -> Result<()> {
         writeln!(io::stderr(), "warning: {}", warning.illustrated())?;
     }
     let old = recording.replay(Some(&new))?;
-    let interfaces = predecessor
-        .offer
-        .interfaces
-        .as_ref()
-        .filter(|_| new.xdp.enabled);
+    let interfaces = if new.xdp.enabled {
+        predecessor.offer.interfaces.as_ref()
+    } else {
+        None
+    };
     if let Some(interfaces) = interfaces {
         interfaces.ensure_mode_is_possible(&new.xdp)?;
     }

@@ -23,7 +23,7 @@ use crate::{
     host::{Channel, descriptors},
 };
 
-/// Less than systemd gives a reload.
+/// How long to wait for the successor. It is less than systemd gives a reload.
 const PATIENCE: Duration = Duration::from_secs(80);
 const FLAGS: [&str; 2] = ["--take-over", "--awaited"];
 
@@ -43,7 +43,8 @@ pub struct Job {
     main_process: u32,
 }
 
-/// `None` unless systemd runs this command, and root or the service's user waits for a restart.
+/// The restart to carry out. `None` unless systemd runs this command, and root or the service's
+/// user waits for a restart.
 pub fn requested(client: &Client) -> Option<Job> {
     let main_process = std::env::var("MAINPID").ok()?.parse().ok()?;
     let asker = Channel::connect(&meeting_point(&HandoverSocket::of_socket(
@@ -72,7 +73,7 @@ impl Job {
         Ok(failure.is_none().into())
     }
 
-    /// It is this binary, with the arguments of the daemon that runs.
+    /// Runs this binary with the arguments of the daemon that runs, and waits for the outcome.
     fn start_successor(&self) -> Result<Option<Failure>> {
         let line = std::fs::read(format!("/proc/{}/cmdline", self.main_process))
             .context("cannot read the daemon's arguments")?;
@@ -98,7 +99,8 @@ impl Job {
         }
         let mut message = String::new();
         errors.read_to_string(&mut message)?;
-        // One that is killed says nothing either, and `felis restart` asks the daemon to be sure.
+        // A successor that is killed says nothing either, and `felis restart` asks the daemon to be
+        // sure.
         if message.is_empty() {
             return Ok(None);
         }

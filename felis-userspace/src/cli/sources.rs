@@ -29,7 +29,7 @@ use crate::{
 const SOURCES: [&str; 3] = ["SOURCE", "PASSED/s", "DROPPED/s"];
 const PORTS: [&str; 3] = ["TO", "PASSED/s", "DROPPED/s"];
 
-/// Without a terminal, it prints one second's.
+/// Shows the busiest sources live. Without a terminal, it prints one second's.
 pub fn run(client: Client, vips: &[String], out: &mut impl Write) -> Result<()> {
     let path = format!("/api/v1/sources?seconds=1{}", client::choosing(vips));
     let first: Sources = client.get(&path)?;
@@ -61,7 +61,7 @@ pub fn run(client: Client, vips: &[String], out: &mut impl Write) -> Result<()> 
     result
 }
 
-/// Such as `192.0.2.1 (500/s), others (3/s)`. `None` if felis cannot tell.
+/// The busiest sources, such as `192.0.2.1 (500/s), others (3/s)`. `None` if felis cannot tell.
 pub fn busiest_senders(client: &Client, vips: &[String]) -> Option<String> {
     let path = format!(
         "/api/v1/sources?seconds=2&drained={}{}",

@@ -77,7 +77,7 @@ pub fn run(client: &Client, format: Format, out: &mut impl Write) -> Result<()> 
     Ok(routes::print_defaults(&status.default_routes, out)?)
 }
 
-/// An older daemon does not tell its time.
+/// The daemon's time, or ours if it is too old to tell its own.
 fn now(status: &Status) -> Timestamp {
     status.now.unwrap_or_else(Timestamp::now)
 }
@@ -149,8 +149,7 @@ fn vip(vip: &Vip, now: Timestamp) -> [String; 8] {
     ]
 }
 
-/// What is not well with a VIP. Of one that is announced, that includes a check that has begun to
-/// fail.
+/// What is wrong with a VIP. For an announced one, that includes a check that has begun to fail.
 fn concerns(vip: &Vip) -> Vec<String> {
     let mut concerns = Vec::new();
     if vip.state_name == VipState::Announced {
@@ -176,14 +175,14 @@ fn concerns(vip: &Vip) -> Vec<String> {
 }
 
 fn peer(peer: &Peer, now: Timestamp) -> [String; 8] {
-    let why = peer
-        .last_error
-        .iter()
-        .chain(&peer.hint)
-        .filter(|_| peer.negotiated.is_none());
+    let mut why = Vec::new();
+    if peer.negotiated.is_none() {
+        why.extend(peer.last_error.iter().chain(&peer.hint));
+    }
     let bfd = peer.bfd.as_ref().filter(|bfd| bfd.state != bfd::State::Up);
     let about_bfd = bfd.and_then(|bfd| bfd.hint.as_ref().or(bfd.last_error.as_ref()));
     let why = why
+        .into_iter()
         .cloned()
         .chain(about_bfd.map(|reason| format!("BFD: {reason}")));
     [

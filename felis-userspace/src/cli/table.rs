@@ -29,7 +29,7 @@ pub fn tone(word: &str) -> Option<Color> {
     }
 }
 
-/// Whatever sent the text, it cannot steer the terminal.
+/// Replaces control characters, so that text from elsewhere cannot steer the terminal.
 pub fn printable(text: &str) -> String {
     text.chars()
         .map(|character| {
@@ -42,7 +42,8 @@ pub fn printable(text: &str) -> String {
         .collect()
 }
 
-/// The first column holds names, and is never coloured. The last is not padded.
+/// Prints aligned rows. The first column holds names, and is never coloured. The last is not
+/// padded.
 pub fn print<const N: usize>(
     out: &mut impl Write,
     headings: [&str; N],
@@ -67,9 +68,11 @@ pub fn print<const N: usize>(
             .enumerate()
             .map(|(column, (cell, room))| {
                 let padding = " ".repeat(room - width(cell) + 2);
-                match tone(cell).filter(|_| column > 0) {
+                match tone(cell) {
                     _ if colour && number == 0 => format!("{}{padding}", cell.as_str().bold()),
-                    Some(tone) if colour => format!("{}{padding}", cell.as_str().with(tone)),
+                    Some(tone) if colour && column > 0 => {
+                        format!("{}{padding}", cell.as_str().with(tone))
+                    }
                     _ => format!("{cell}{padding}"),
                 }
             });

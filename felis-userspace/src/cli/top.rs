@@ -42,7 +42,7 @@ const HEADINGS: [&str; 7] = [
 ];
 const FILTERED: usize = 4;
 
-/// In the order of the headings.
+/// One VIP's rates, in the order of the headings.
 type Rates = [f64; 7];
 
 struct VipRates {
@@ -60,7 +60,7 @@ impl VipRates {
 
 #[derive(Default)]
 struct Screen {
-    /// The busiest first.
+    /// The VIPs, busiest first.
     vips: Vec<VipRates>,
     notice: String,
     /// A line about the other nodes, if there is a site.
@@ -148,7 +148,7 @@ impl Screen {
         .into();
     }
 
-    /// Those of the features that are in use.
+    /// The columns of the features that are in use.
     fn columns(&self) -> impl Iterator<Item = usize> {
         (0..HEADINGS.len()).filter(|at| match *at {
             ..FILTERED => true,
@@ -207,7 +207,7 @@ impl Screen {
     }
 }
 
-/// In the order of the headings.
+/// A VIP's counters, in the order of the headings.
 fn figures(vip: &VipTraffic) -> [u64; 7] {
     let traffic = vip.traffic;
 

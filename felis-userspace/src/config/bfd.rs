@@ -12,7 +12,7 @@ use super::{
     value::{Port, Positive, Scalar},
 };
 
-/// pathosd gives these in microseconds.
+/// A BFD interval: a duration or, as in pathosd, a number of microseconds.
 #[derive(Clone)]
 pub(in crate::config) struct BfdInterval(Duration);
 

@@ -50,7 +50,7 @@ pub struct Bgp {
     pub shutdown_wait: Duration,
     /// The metric of the default routes, if they are installed.
     pub install_metric: Option<u32>,
-    /// In order of name.
+    /// The neighbors, in order of name.
     pub neighbors: Vec<Neighbor>,
 }
 
@@ -134,7 +134,8 @@ impl BgpTable {
                     .is_none_or(|source| Some(source) == usual)
         };
 
-        let usual = usual.filter(|_| self.neighbors.value.iter().flatten().all(uses_usual));
+        let is_used_by_all = self.neighbors.value.iter().flatten().all(uses_usual);
+        let usual = if is_used_by_all { usual } else { None };
         let address = self
             .listen_address
             .value

@@ -27,7 +27,7 @@ impl CountingVips {
         }
     }
 
-    /// `all` has every VIP, those with errors included.
+    /// Reports unknown names and circles. `all` has every VIP, those with errors included.
     pub fn verify(&self, all: &HashMap<Name, Location>, reader: &mut Reader) {
         const MOST_TO_SEARCH: usize = 1000;
         for Counted { names, location } in self.0.values() {

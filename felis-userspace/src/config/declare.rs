@@ -87,7 +87,7 @@ pub(super) const fn key_name(field: &str) -> &str {
     }
 }
 
-/// Such keys hold YAML anchors, or tell an editor where the schema is.
+/// Whether a key is skipped. Such keys hold YAML anchors, or tell an editor where the schema is.
 pub(super) fn is_ignored(key: &str) -> bool {
     key.starts_with("x-") || key.starts_with('.') || key == "$schema"
 }

@@ -11,7 +11,7 @@ use crate::text::one_line;
 /// An error or a warning whose line has yet to be worked out.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Remark {
-    /// The default span stands for the whole file.
+    /// Where the problem is. The default span stands for the whole file.
     pub span: Span,
     pub message: String,
 }
@@ -86,7 +86,8 @@ impl FileText {
         }
     }
 
-    /// What follows the offending text is left out: it may be a comment that holds anything.
+    /// The line and column of `span`, with an excerpt. What follows the offending text is left out:
+    /// it may be a comment that holds anything.
     fn place(&self, span: Range<usize>) -> Place {
         const CONTEXT: usize = 80;
         let boundary = |offset| self.text.floor_char_boundary(offset);

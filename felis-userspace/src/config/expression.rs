@@ -22,7 +22,8 @@ impl Expression {
         Self::compile_with(text, names, None)
     }
 
-    /// The same, where the check at `required` must be healthy too, and does not count for `any`.
+    /// Like `compile`, where the check at `required` must be healthy too, and does not count for
+    /// `any`.
     pub(super) fn compile_with(
         text: &str,
         names: &[&str],
@@ -54,7 +55,7 @@ impl Expression {
         })
     }
 
-    /// As a file would spell it, given the names of the checks in order.
+    /// The expression as a file would spell it, given the names of the checks in order.
     pub fn spell(&self, names: &[&str]) -> String {
         let operand = |term: &Self| match term {
             Self::All(_) | Self::Any(_) => format!("({})", term.spell(names)),
@@ -70,7 +71,7 @@ impl Expression {
         }
     }
 
-    /// Three-valued: `None` while the result depends on a check that has no verdict. `check` is
+    /// The verdict, or `None` while the result depends on a check that has no verdict. `check` is
     /// told whether its answer is about to be negated.
     pub fn evaluate(&self, check: &impl Fn(usize, bool) -> Option<bool>) -> Option<bool> {
         self.value(check, false)
@@ -94,7 +95,7 @@ impl Expression {
         result
     }
 
-    /// In a canonical form, so that a reload sees no change in a mere reordering.
+    /// Joins terms in a canonical form, so that a reload sees no change in a mere reordering.
     fn join(operator: fn(Vec<Self>) -> Self, mut terms: Vec<Self>) -> Self {
         terms.sort();
         terms.dedup();

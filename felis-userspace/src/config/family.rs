@@ -41,7 +41,7 @@ impl Family {
         }
     }
 
-    /// For a sentence.
+    /// The family's name, as a sentence spells it.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Ipv4 => "IPv4",
@@ -60,7 +60,7 @@ impl<T> PerFamily<T> {
 }
 
 impl PerFamily<bool> {
-    /// The families for which it is true.
+    /// The families whose value is true.
     pub fn selected(self) -> impl Iterator<Item = Family> {
         Family::BOTH.into_iter().filter(move |family| self[*family])
     }

@@ -36,7 +36,7 @@ pub struct Config {
     pub site: Option<Site>,
     pub kubernetes: Option<Kubernetes>,
     pub vips: Vips,
-    /// Kept so that a reload need not compile them again.
+    /// The compiled patterns, kept so that a reload need not compile them again.
     pub(super) patterns: Patterns,
 }
 

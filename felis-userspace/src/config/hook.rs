@@ -52,7 +52,7 @@ impl Hook {
             variables,
             vip,
         };
-        // Any of them may be a secret.
+        // Any argument may be a secret.
         let arguments = self
             .command
             .arguments

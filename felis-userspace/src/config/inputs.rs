@@ -10,7 +10,7 @@ pub trait Inputs {
     /// The value for `%{NAME}`.
     fn variable(&self, name: &str) -> Option<String>;
 
-    /// A whole file. One that is longer than `limit` gives `ErrorKind::FileTooLarge`.
+    /// Reads a whole file. One that is longer than `limit` gives `ErrorKind::FileTooLarge`.
     fn read(&mut self, path: &Path, limit: usize) -> io::Result<Vec<u8>>;
 
     /// The files that a glob matches, in order. A relative one starts from `folder`.

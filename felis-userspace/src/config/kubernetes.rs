@@ -39,7 +39,7 @@ pub struct Kubernetes {
     pub pools: Vec<Pool>,
     pub wait_for_proxy: bool,
     pub policy: Policy,
-    /// What a Service's own policy is resolved with.
+    /// The neighbors that a Service's own policy may name.
     pub(super) neighbors: Vec<Audience>,
 }
 
@@ -202,7 +202,7 @@ impl Namespaces {
         }
     }
 
-    /// One for each list to ask for. `None` is all namespaces.
+    /// The namespace of each list to ask for. `None` is all namespaces.
     pub fn scopes(&self) -> Vec<Option<&str>> {
         match self {
             Self::All => vec![None],

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-/// Of all files together, as are the limits on values and prefixes.
+/// The size of all files together. The limits on values and prefixes are totals too.
 pub const FILE_BYTES: usize = 64 << 20;
 pub const INCLUDED_FILES: usize = 10_000;
-/// Of a CA file, or of the file behind `%{file:PATH}`.
+/// The size of a CA file, or of the file behind `%{file:PATH}`.
 pub const NAMED_FILE_BYTES: usize = 4 << 20;
 pub const DEPTH: usize = 64;
 /// Keys and values in a file, counting each use of a YAML alias in full.
@@ -15,9 +15,9 @@ pub const PREFIXES: usize = 65_536;
 pub const NEIGHBORS: usize = 256;
 pub const CHECKS_IN_A_VIP: usize = 32;
 pub const TOP_LEVEL_CHECKS: usize = 1024;
-/// With `each_address`.
+/// The addresses of one check with `each_address`.
 pub const ADDRESSES_IN_A_CHECK: usize = 64;
-/// In one `vips` check, and how many levels of those may stand on each other.
+/// The VIPs in one `vips` check.
 pub const COUNTED_VIPS: usize = 1024;
 pub const COUNTING_DEPTH: usize = 16;
 pub const NAME_BYTES: usize = 128;
@@ -25,7 +25,7 @@ pub const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 pub const LONGEST_DURATION: Duration = Duration::from_hours(24 * 30);
 /// How much of a reply a check reads.
 pub const REPLY_BYTES: usize = 1 << 20;
-/// Of a Service's `felis/vip`, whose writer is not the node's administrator.
+/// The size of a Service's `felis/vip`, whose writer is not the node's administrator.
 pub const ANNOTATION_BYTES: usize = 16 << 10;
 pub const ANNOTATION_VALUES: usize = 2000;
 pub const CHECKS_IN_A_SERVICE: usize = 8;

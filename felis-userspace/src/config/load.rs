@@ -21,7 +21,8 @@ pub struct Context<'a> {
     pub inputs: &'a mut dyn Inputs,
     /// The main file's format, if its name is not to decide.
     pub format: Option<Format>,
-    /// Whatever the files say again is shared with this, so that the daemon holds one copy.
+    /// The configuration that runs. Whatever the files say again is shared with it, so that the
+    /// daemon holds one copy.
     pub running: Option<&'a Config>,
     pub verify: Verify<'a>,
 }
@@ -84,7 +85,8 @@ pub struct OperatorConfig {
     pub logging: Logging,
 }
 
-/// The rest of the file is for the nodes, and may have placeholders that only they can fill.
+/// Reads only what the operator needs. The rest of the file is for the nodes, and may have
+/// placeholders that only they can fill.
 pub fn load_for_operator(
     path: &Path,
     format: Option<Format>,

@@ -18,7 +18,7 @@ pub enum Locator {
 }
 
 impl Locator {
-    /// That of the session's own packets.
+    /// The family of the session's own packets.
     pub fn family(&self) -> Family {
         match self {
             Self::Address(address) => Family::of_address(address.ip),

@@ -20,7 +20,7 @@ use super::{
 
 pub(super) const BGP_PORT: u16 = 179;
 
-/// In order of name.
+/// Resolves the neighbors, and returns them in order of name.
 pub(super) fn resolve(
     key: Key<Vec<NeighborTable>>,
     router: Option<&Router>,
@@ -174,7 +174,7 @@ pub struct Neighbor {
     pub asn: PeerAsn,
     pub local_asn: Asn,
     pub port: u16,
-    /// `None` leaves it to the kernel.
+    /// The source address. `None` leaves it to the kernel.
     pub source: Option<IpAddr>,
     pub next_hop: Option<Ipv4Addr>,
     pub next_hop_ipv6: Option<Ipv6Addr>,
@@ -205,7 +205,7 @@ impl Neighbor {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PeerAsn {
     Exactly(Asn),
-    /// Any but ours.
+    /// Any ASN but ours.
     External,
 }
 
@@ -234,7 +234,8 @@ impl Additions {
         }
     }
 
-    /// A hop is in both `AS_PATH` and `AS4_PATH` at worst.
+    /// The most bytes that this adds to an UPDATE. At worst, a hop is in both `AS_PATH` and
+    /// `AS4_PATH`.
     fn bytes(&self) -> usize {
         6 * usize::from(self.prepend)
             + self
@@ -378,7 +379,7 @@ impl NeighborTable {
                 "`families` is empty; leave it out for both",
             );
         }
-        // The most that Linux takes.
+        // The longest TCP MD5 key that Linux takes.
         if self
             .auth_password
             .value

@@ -47,7 +47,7 @@ pub struct Api {
     pub timeouts: Timeouts,
 }
 
-/// `None` waits for ever.
+/// The API's timeouts. `None` waits for ever.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Timeouts {
     pub read_header: Option<Duration>,
@@ -58,7 +58,7 @@ pub struct Timeouts {
 
 impl ApiTable {
     pub fn resolve(self, reader: &mut Reader) -> Api {
-        // What `sockaddr_un` holds.
+        // The longest path that `sockaddr_un` holds.
         if self
             .socket
             .value
@@ -190,12 +190,12 @@ table!(XdpTable {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Xdp {
     pub enabled: bool,
-    /// `None` is whichever lead to the neighbors.
+    /// Where to attach. `None` is the interfaces that lead to the neighbors.
     pub interfaces: Option<BTreeSet<Interface>>,
     pub mode: XdpMode,
     pub pin_path: PathBuf,
     pub exempt: BTreeSet<IpNet>,
-    /// `None` is decided by the file that the daemon starts with.
+    /// The table's capacity. With `None`, it follows from the file that the daemon starts with.
     pub max_prefixes: Option<usize>,
 }
 

@@ -51,7 +51,7 @@ keywords!(Signal {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Otel {
     pub service_name: Name,
-    /// At least one.
+    /// Where each signal goes. There is at least one.
     pub collectors: BTreeMap<Signal, Collector>,
 }
 
@@ -60,7 +60,7 @@ pub struct Collector {
     pub server: Endpoint,
     pub is_grpc: bool,
     pub tls: Option<Tls>,
-    /// `None` is the signal's usual one.
+    /// The URL's path. `None` is the signal's usual one.
     pub path: Option<PathAndQuery>,
     pub headers: Headers,
 }
@@ -131,7 +131,9 @@ impl OtelTable {
             }
 
             let is_enabled = table.enabled.or(true);
-            if let Some(url) = table.endpoint.value.filter(|_| is_enabled) {
+            if let Some(url) = table.endpoint.value
+                && is_enabled
+            {
                 collectors.insert(*signal, url.with(table.insecure.is_on(), headers));
             }
         }

@@ -51,7 +51,8 @@ impl PartialEq for Pattern {
     }
 }
 
-/// The parser's own message quotes the pattern, which may have come from a secret.
+/// Says why a pattern does not compile. The parser's own message quotes the pattern, which may have
+/// come from a secret.
 fn explain(error: &BuildError) -> String {
     let Some(syntax_error) = error.syntax_error() else {
         return format!("past the limit of 10 MiB for one compiled regular expression; {ADVICE}");

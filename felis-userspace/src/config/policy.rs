@@ -131,7 +131,7 @@ pub struct Policy {
     pub hold_down: Option<Box<HoldDown>>,
     pub on_change: Option<Arc<Hook>>,
     pub lower_priority_file: Option<PathBuf>,
-    /// `None` is never.
+    /// How long after a withdrawal packets are dropped. `None` is never.
     pub drop_after: Option<Duration>,
     pub node_drain: bool,
     pub normal: Arc<Route>,
@@ -140,7 +140,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// That of a VIP in a file which gives no `policy`.
+    /// The policy of a VIP in a file that gives no `policy`.
     pub(super) fn usual() -> &'static Self {
         static USUAL: LazyLock<Policy> = LazyLock::new(|| {
             let route = |prepend, local_pref, communities: &[Community]| {
@@ -192,7 +192,11 @@ impl LowerPriorityTable {
         let added = self
             .as_path_prepend
             .or(Number(usual.prepend - usual_normal.prepend));
-        let usual_med = usual.med.filter(|_| usual.med != usual_normal.med);
+        let usual_med = if usual.med == usual_normal.med {
+            None
+        } else {
+            usual.med
+        };
         let mut communities = &normal.communities | &usual.communities;
         communities.extend(self.communities.value.into_iter().flatten());
         Attributes {
@@ -206,13 +210,13 @@ impl LowerPriorityTable {
 
 /// What a policy is resolved with.
 pub(super) struct PolicyContext<'a> {
-    /// For the keys that are not given. Its communities stay in any case.
+    /// The values of the keys that are not given. Their communities stay in any case.
     pub defaults: &'a Policy,
     /// The neighbors that the VIP is announced to. `None` is all.
     pub audience: Option<&'a BTreeSet<Name>>,
-    /// How many bytes one of them may add to the route.
+    /// How many bytes a neighbor may add to the route.
     pub reserved: usize,
-    /// `None` if they have an error.
+    /// The VIP's checks. `None` if they have an error.
     pub checks: Option<&'a VipChecks>,
     pub routes: &'a mut SharedRoutes,
     pub verify: Verify<'a>,

@@ -8,7 +8,7 @@ use super::{family::Family, value::Scalar};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
-    /// As the file spells it.
+    /// The pool as the file spells it.
     text: Arc<str>,
     range: RangeInclusive<IpAddr>,
 }
@@ -26,7 +26,7 @@ impl Pool {
         self.contains(*other.range.start()) || other.contains(*self.range.start())
     }
 
-    /// Lowest first.
+    /// The pool's addresses, lowest first.
     pub fn addresses(&self) -> IpAddrRange {
         match (*self.range.start(), *self.range.end()) {
             (IpAddr::V4(first), IpAddr::V4(last)) => Ipv4AddrRange::new(first, last).into(),

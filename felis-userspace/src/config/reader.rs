@@ -54,15 +54,15 @@ pub(super) struct Reader<'a> {
     expanded_bytes: usize,
     /// The files that keys and placeholders name, each read once.
     named_files: HashMap<PathBuf, Result<Arc<[u8]>, String>>,
-    /// While a check is being read: what placeholders have put into its free text.
+    /// The values that placeholders have put into the free text of the check that is being read.
     secrets: Option<Vec<String>>,
     pub patterns: PatternCompiler<'a>,
-    /// For a Service's annotation, which can name these and nothing else outside itself.
+    /// The Secrets of a Service's annotation, which can name nothing else outside itself.
     pub service_secrets: Option<&'a SecretValues>,
 }
 
 impl<'a> Reader<'a> {
-    /// Of errors, and of warnings. More than this would not be read.
+    /// The most errors that are kept, and the most warnings. Nobody would read more.
     const MOST_REMARKS: usize = 200;
 
     pub fn new(inputs: &'a mut dyn Inputs, main_path: &'a Path) -> Self {
@@ -140,7 +140,7 @@ impl<'a> Reader<'a> {
     }
 
     fn syntax_error(&mut self, malformed: Malformed) {
-        // Until the syntax is right, the file's other errors may be only echoes of this one.
+        // Until the syntax is right, the file's other errors may be only consequences of this one.
         self.forget_errors();
         let offset = malformed.span.range().start;
         let file = self.file();
@@ -212,7 +212,7 @@ impl<'a> Reader<'a> {
         self.in_file_of(location, |reader| reader.error(location.span, message));
     }
 
-    /// Such as `conf.d/web.toml:3`.
+    /// A location as text, such as `conf.d/web.toml:3`.
     pub fn describe(&self, location: Location) -> String {
         let file = &self.files[location.file];
         format!(
@@ -300,7 +300,7 @@ impl<'a> Reader<'a> {
         self.expanded(node, |_| {})
     }
 
-    /// The same, for text in which a placeholder may well be a secret.
+    /// Like `text`, for a value in which a placeholder may well be a secret.
     pub fn free_text<'n>(&mut self, node: &'n Node) -> Option<Cow<'n, str>> {
         let mut values = Vec::new();
         let text = self.expanded(node, |value| values.push(value.to_owned()));
@@ -310,7 +310,8 @@ impl<'a> Reader<'a> {
         text
     }
 
-    /// Also returns the values of the placeholders in the free text that `read` has read.
+    /// Runs `read`, and also returns the values of the placeholders in the free text that it has
+    /// read.
     pub fn noting_secrets<T>(&mut self, read: impl FnOnce(&mut Self) -> T) -> (T, Vec<String>) {
         self.secrets = Some(Vec::new());
         let value = read(self);
@@ -352,7 +353,7 @@ impl<'a> Reader<'a> {
         Some(value)
     }
 
-    /// A missing one is reported only where it is first used.
+    /// An environment variable's value. A missing one is reported only where it is first used.
     fn variable(&mut self, name: &str, span: Span) -> Option<String> {
         if self.service_secrets.is_some() {
             return self.refuse(span, "a Service cannot name a variable");
@@ -403,9 +404,9 @@ impl<'a> Reader<'a> {
     }
 
     pub fn unknown_key(&mut self, key: &Node, value: &Node, known: &[&str]) {
-        // It may be a misspelt `auth_password`.
+        // The key may be a misspelt `auth_password`.
         self.hide(value);
-        // And in YAML, `token:secret` without its space is all key.
+        // In YAML, `token:secret` without its space is all key.
         let whole = key.raw().unwrap_or_default();
         let name = whole.split([':', '=']).next().unwrap_or_default();
         let message = if name != whole {
@@ -449,7 +450,7 @@ fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Opt
         .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
-/// Such as "; the nearest is `web`", or nothing.
+/// A hint such as "; the nearest is `web`", or nothing.
 pub(super) fn suggestion<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
     nearest(name, candidates)
         .map(|nearest| format!("; the nearest is `{nearest}`"))
@@ -462,7 +463,7 @@ pub(super) struct Key<T> {
     /// The value's place or, without one, the table's.
     pub span: Span,
     pub given: bool,
-    /// `None` if it was not given, or was wrong.
+    /// The value. `None` if it was not given, or was wrong.
     pub value: Option<T>,
 }
 
@@ -483,7 +484,7 @@ impl<T> Key<T> {
         self.given.then_some(self.span)
     }
 
-    /// Leaves it absent.
+    /// Takes the key, and leaves it absent.
     pub fn take(&mut self) -> Self {
         std::mem::replace(self, Self::absent(self.span))
     }
@@ -502,7 +503,7 @@ impl<T: Clone> Key<T> {
         }
     }
 
-    /// For a table: where both are given, `merge` fills in its keys one by one.
+    /// Inherits a table from `default`. Where both are given, `merge` fills in its keys one by one.
     pub fn inherit_each(&mut self, default: &Self, merge: fn(&mut T, &T)) {
         self.inherit(default);
         if let (Some(table), Some(default)) = (&mut self.value, &default.value) {

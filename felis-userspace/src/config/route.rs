@@ -10,14 +10,14 @@ use super::value::{Name, Scalar, same_word};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Community {
-    /// RFC 1997.
+    /// A standard community (RFC 1997).
     Standard(u32),
-    /// RFC 8092.
+    /// A large community (RFC 8092).
     Large([u32; 3]),
 }
 
 impl Community {
-    /// RFC 8326.
+    /// The community of RFC 8326.
     pub const GRACEFUL_SHUTDOWN: Self = Self::Standard(0xffff_0000);
 
     pub const fn bytes(self) -> usize {
@@ -78,7 +78,7 @@ impl Scalar for Community {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     pub attributes: Arc<Attributes>,
-    /// `None` is every neighbor.
+    /// Who is sent the route. `None` is every neighbor.
     pub neighbors: Option<BTreeSet<Name>>,
 }
 
@@ -106,7 +106,7 @@ impl Attributes {
     pub const COMMUNITY_BYTES: usize = 4096 - 310;
 }
 
-/// Thousands of VIPs tend to have the same few routes, and share one copy of each.
+/// The distinct routes. Thousands of VIPs tend to have the same few, and share one copy of each.
 #[derive(Default)]
 pub(super) struct SharedRoutes(HashSet<Arc<Route>>);
 

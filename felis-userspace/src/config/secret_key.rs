@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-/// Each value, or why it cannot be had. One that is yet to be read is absent.
+/// Each value, or why it cannot be had. A Secret that is yet to be read is absent.
 pub type SecretValues = BTreeMap<SecretKey, Result<String, String>>;
 
 /// `NAME/KEY`.
@@ -12,7 +12,7 @@ pub type SecretValues = BTreeMap<SecretKey, Result<String, String>>;
 pub struct SecretKey(String);
 
 impl SecretKey {
-    /// The name goes into a URL, so nothing but a name may pass.
+    /// Parses `NAME/KEY`. The name goes into a URL, so nothing but a name may pass.
     pub fn parse(reference: &str) -> Result<Self, String> {
         let is_name = |name: &str| {
             (1..=253).contains(&name.len())

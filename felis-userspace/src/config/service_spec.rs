@@ -16,10 +16,10 @@ pub struct ServiceSpec {
     /// `NAMESPACE/NAME`.
     pub name: Name,
     pub created: Timestamp,
-    /// At most one of each family.
+    /// The Service's addresses, at most one of each family.
     pub addresses: Vec<IpAddr>,
     pub annotation: Option<Arc<Annotation>>,
-    /// Empty without an annotation.
+    /// The Service's cluster IPs. Empty without an annotation.
     pub cluster_ips: ClusterIps,
 }
 
@@ -33,9 +33,11 @@ pub struct Annotation {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ClusterIps {
     pub addresses: Vec<IpAddr>,
-    /// Only the Service's ports may be probed there: any other may reach the node itself.
+    /// The Service's ports. Only these may be probed at a cluster IP: any other may reach the node
+    /// itself.
     pub ports: Vec<u16>,
-    /// Whether a check with no `host` goes to them, rather than to the endpoints on this node.
+    /// Whether a check with no `host` goes to the cluster IPs, rather than to the endpoints on this
+    /// node.
     pub are_default_target: bool,
 }
 
@@ -46,8 +48,8 @@ pub type ProbeTargets = Arc<[ProbeTarget]>;
 #[derive(Clone, Debug, PartialEq)]
 pub struct ProbeTarget {
     pub address: IpAddr,
-    /// `None` is any. Elsewhere than at a pod with an address of its own, another port may be the
-    /// node's.
+    /// The ports that may be probed. `None` is any, and is for a pod with an address of its own.
+    /// Elsewhere, another port may be the node's.
     pub allowed_ports: Option<Vec<u16>>,
 }
 

@@ -23,15 +23,15 @@ use super::{
 pub const VIP_ANNOTATION: &str = "felis/vip";
 
 table!(AnnotationTable {
-    /// One check.
+    /// The one check.
     check: CheckItem,
-    /// Several.
+    /// Several checks.
     checks: Vec<CheckItem>,
-    /// As in a file.
+    /// How the checks combine, as in a file.
     checks_policy: String,
-    /// Over `kubernetes.policy`.
+    /// Keys that override those of `kubernetes.policy`.
     policy: PolicyTable,
-    /// As in a file.
+    /// The VIP's filter, as in a file.
     filter: ShieldTable,
 });
 
@@ -49,7 +49,7 @@ impl<'a> ServiceVips<'a> {
         }
     }
 
-    /// The error says what is wrong with the annotation, and where.
+    /// Makes a Service's VIP. The error says what is wrong with the annotation, and where.
     pub fn resolve(&mut self, spec: &ServiceSpec) -> Result<Vip, String> {
         let plain = Vip {
             name: spec.name.clone(),

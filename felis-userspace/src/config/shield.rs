@@ -1,4 +1,4 @@
-//! A VIP's `filter`. The code calls it a shield, since the filter is the whole XDP program.
+//! A VIP's `filter`.
 
 use std::{collections::HashSet, fmt, sync::Arc};
 
@@ -26,7 +26,7 @@ table!(ShieldTable {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Shield {
-    /// In order. `None` allows everything.
+    /// The allowed services, sorted. `None` allows everything.
     pub allow: Option<Vec<Service>>,
     pub limit: Option<Limit>,
 }
@@ -48,7 +48,7 @@ pub struct Service {
 }
 
 impl Service {
-    /// It stands for that of either family.
+    /// The protocol number that stands for ICMP of either family.
     pub const ICMP: u8 = 1;
     const ICMPV6: u8 = 58;
     const TCP: u8 = 6;
@@ -146,12 +146,12 @@ impl fmt::Display for Service {
     }
 }
 
-/// VIPs with the same `filter` share one, here and in the kernel.
+/// The distinct filters. VIPs with the same `filter` share one, here and in the kernel.
 #[derive(Default)]
 pub(super) struct SharedShields(HashSet<Arc<Shield>>);
 
 impl ShieldTable {
-    /// `None` if it asks for nothing.
+    /// Resolves the table. `None` if it asks for nothing.
     pub fn resolve(
         self,
         vip: &Name,
@@ -164,11 +164,7 @@ impl ShieldTable {
         let takes_tcp = allow
             .as_ref()
             .is_none_or(|all| all.iter().any(|one| one.protocol == Service::TCP));
-        if let Some(warning) = limit
-            .as_ref()
-            .filter(|_| takes_tcp)
-            .and_then(Limit::harm_to_tcp)
-        {
+        if takes_tcp && let Some(warning) = limit.as_ref().and_then(Limit::harm_to_tcp) {
             reader.warn(self.per_source_pps.span, warning);
         }
         if allow.is_none() && limit.is_none() {
@@ -217,7 +213,7 @@ impl Limit {
     fn harm_to_tcp(&self) -> Option<String> {
         const SEGMENT_BITS: f64 = 1448.0 * 8.0;
         const FEW_PER_SECOND: u32 = 1000;
-        /// RFC 6928.
+        /// TCP's initial window, in segments (RFC 6928).
         const FIRST_WINDOW: u32 = 10;
 
         if self.per_second < FEW_PER_SECOND {

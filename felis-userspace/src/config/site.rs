@@ -25,9 +25,9 @@ table!(SiteTable {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Site {
-    /// In order, of one family, and never none.
+    /// The nodes' addresses: sorted, of one family, and at least one.
     pub nodes: Vec<IpAddr>,
-    /// The first signs. There is at least one.
+    /// The keys, of which the first signs. There is at least one.
     pub keys: Vec<Secret>,
     pub port: u16,
 }

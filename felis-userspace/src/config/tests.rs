@@ -52,7 +52,7 @@ pub fn with_kubernetes(keys: &str, vips: &str) -> Config {
     loaded.unwrap_or_else(|error| panic!("{error}")).config
 }
 
-/// It has one cluster IP, and the Secret `game`.
+/// A Service with one cluster IP, and the Secret `game`.
 pub fn service(name: &str, addresses: &str, annotation: Option<&str>) -> ServiceSpec {
     let key = SecretKey::parse("game/rcon").unwrap();
     let annotation = annotation.map(|text| Annotation {

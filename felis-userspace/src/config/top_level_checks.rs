@@ -13,14 +13,14 @@ use super::{
 pub(super) struct TopLevelChecks(BTreeMap<Name, Entry>);
 
 struct Entry {
-    /// `None` if it has an error.
+    /// The check. `None` if it has an error.
     check: Option<Arc<Check>>,
     location: Location,
     is_used: bool,
 }
 
 impl TopLevelChecks {
-    /// Adds those of the file that the reader is in.
+    /// Adds the top-level checks of the file that the reader is in.
     pub fn add_all(&mut self, list: Key<Vec<GivenCheck>>, verify: Verify, reader: &mut Reader) {
         for given in list.value.into_iter().flatten() {
             let name = given.table.name.clone();
@@ -55,8 +55,11 @@ impl TopLevelChecks {
     pub fn get(&mut self, name: &At<Name>, reader: &mut Reader) -> Option<Arc<Check>> {
         let Some(entry) = self.0.get_mut(&name.value) else {
             // Past that many, no error is shown, and the search would only take time.
-            let known = self.0.keys().filter(|_| reader.omitted_errors() == 0);
-            let suggestion = suggestion(&name.value, known.map(|known| &**known));
+            let suggestion = if reader.omitted_errors() == 0 {
+                suggestion(&name.value, self.0.keys().map(|known| &**known))
+            } else {
+                String::new()
+            };
             return reader.refuse(
                 name.span,
                 format!("no top-level check has this name{suggestion}"),

@@ -85,7 +85,7 @@ impl<T: Value> Value for At<T> {
     }
 }
 
-/// Items that are wrong are reported and left out. A single value is a list of one.
+/// A list. Items that are wrong are reported and left out. A single value is a list of one.
 impl<T: Value> Value for Vec<T> {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         let items = match &node.kind {

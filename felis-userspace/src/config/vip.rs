@@ -53,13 +53,14 @@ table!(VipTable {
 pub struct Vip {
     pub name: Name,
     pub prefixes: Prefixes,
-    /// In order of name.
+    /// The checks, in order of name.
     pub checks: Vec<Arc<Check>>,
     pub checks_policy: Expression,
     /// Where felis keeps the VIP's addresses, if it does.
     pub managed_on: Option<Interface>,
     pub keeps_connections: bool,
-    /// It is a Kubernetes Service's, and so has a route only while that has endpoints.
+    /// Whether this is a Kubernetes Service's VIP, which has a route only while the Service has
+    /// endpoints.
     pub is_service: bool,
     pub shield: Option<Arc<Shield>>,
     pub policy: Policy,
@@ -69,8 +70,8 @@ pub struct Vip {
 impl Eq for Vip {}
 
 impl Vip {
-    /// Whether it is healthy, which takes `checks_policy` and `withdraw_unless` both. `check` is as
-    /// for `Expression::evaluate`.
+    /// Whether the VIP is healthy, which takes `checks_policy` and `withdraw_unless` both. `check`
+    /// is as for `Expression::evaluate`.
     pub fn verdict(&self, check: &impl Fn(usize, bool) -> Option<bool>) -> Option<bool> {
         match (
             self.checks_policy.evaluate(check),
@@ -93,7 +94,7 @@ impl Vip {
 /// What every VIP is resolved with.
 pub(super) struct VipContext<'a> {
     pub neighbors: Vec<Audience>,
-    /// What `keep_connections` would need.
+    /// What the node lacks for `keep_connections`, if anything.
     relay_lacks: Option<&'static str>,
     pub verify: Verify<'a>,
     routes: SharedRoutes,
@@ -149,7 +150,8 @@ impl<'a> VipContext<'a> {
 }
 
 impl VipTable {
-    /// A VIP whose name is wrong is still read, for its other errors.
+    /// The VIP's name, or a stand-in. A VIP whose name is wrong is still read, for its other
+    /// errors.
     pub fn name_or_placeholder(&self) -> Name {
         self.name.value.clone().unwrap_or_else(|| "?".into())
     }

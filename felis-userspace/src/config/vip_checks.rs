@@ -45,7 +45,7 @@ impl Value for CheckItem {
 
 #[derive(Default)]
 pub(super) struct VipChecks {
-    /// In order of name.
+    /// The checks, in order of name.
     pub checks: Vec<Arc<Check>>,
     /// The position of the check that felis has added, because the VIP needs its addresses and
     /// some of its checks cannot look for them.
@@ -53,7 +53,7 @@ pub(super) struct VipChecks {
 }
 
 impl VipChecks {
-    /// `None` unless all are right.
+    /// Resolves a VIP's checks. `None` if any has an error.
     pub fn resolve(
         items: Vec<CheckItem>,
         vip: &CheckedVip,
@@ -94,7 +94,8 @@ impl VipChecks {
         })
     }
 
-    /// The expression is false without the VIP's addresses, whichever checks it names.
+    /// Compiles an expression, which is false without the VIP's addresses, whichever checks it
+    /// names.
     pub fn compile(&self, text: &str, span: Span, reader: &mut Reader) -> Option<Expression> {
         let names: Vec<_> = self.checks.iter().map(|check| &*check.name).collect();
         reader.accept(
@@ -104,7 +105,7 @@ impl VipChecks {
     }
 }
 
-/// Returns where in the order of names it has gone.
+/// Inserts a check in order of name, and returns its position.
 fn add(checks: &mut Vec<Arc<Check>>, check: Arc<Check>, span: Span, reader: &mut Reader) -> usize {
     let name = &check.name;
     let position = checks.partition_point(|other| other.name < *name);

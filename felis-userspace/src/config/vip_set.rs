@@ -46,7 +46,7 @@ pub(super) struct VipSet<'a> {
     names: HashMap<Name, Location>,
     prefixes: HashMap<IpNet, PrefixOwner>,
     counting: CountingVips,
-    /// Those that wait for a top-level check from a later file.
+    /// The VIPs that wait for a top-level check from a later file.
     postponed: Vec<(Location, VipTable)>,
     vips: Vec<Arc<Vip>>,
 }
@@ -71,7 +71,7 @@ impl<'a> VipSet<'a> {
         }
     }
 
-    /// Adds the top-level checks of that file.
+    /// Adds the top-level checks of the file that the reader is in.
     pub fn add_checks(&mut self, list: Key<Vec<GivenCheck>>, reader: &mut Reader) {
         self.context.add_checks(list, reader);
     }

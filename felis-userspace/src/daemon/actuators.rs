@@ -16,7 +16,7 @@ use crate::{
 
 pub struct NodeActuators {
     pub daemon: Arc<Daemon>,
-    /// `None` without the filter.
+    /// The filter's drop flags. `None` without the filter.
     pub gate: Option<Gate>,
     pub closings: Closings,
     pub rib: Rib,

@@ -11,16 +11,16 @@ use crate::clock::Heartbeat;
 
 #[derive(Default)]
 pub struct Closings {
-    /// In order of version.
+    /// The closings, in order of version.
     queue: VecDeque<Closing>,
-    /// The version that each waits for. One that has been opened again is not here.
+    /// The version that each prefix waits for. A prefix that has been opened again is not here.
     waiting: HashMap<IpNet, u64>,
 }
 
 struct Closing {
     prefix: IpNet,
     version: u64,
-    /// In case the routing thread is stuck.
+    /// When to close regardless, in case the routing thread is stuck.
     deadline: Instant,
 }
 
@@ -42,7 +42,7 @@ impl Closings {
         self.waiting.keys().copied().collect()
     }
 
-    /// The next to close, given the version up to which withdrawals have been written.
+    /// The next prefix to close, given the version up to which withdrawals have been written.
     pub fn pop_due(&mut self, written: u64, now: Instant) -> Option<IpNet> {
         while let Some(Closing {
             prefix, version, ..

@@ -30,7 +30,8 @@ pub struct ClusterThread {
 }
 
 impl ClusterThread {
-    /// Fails if there are no credentials. It does not ask the API server anything.
+    /// Reserves the thread and makes the client. It fails without credentials, and asks the API
+    /// server nothing.
     pub async fn new(config: &Config) -> Result<Option<Self>> {
         let Some(section) = config.kubernetes.clone() else {
             return Ok(None);
@@ -84,7 +85,7 @@ struct Driver<'a> {
     daemon: &'a Daemon,
     follower: Follower,
     feed: &'a ClusterFeed,
-    /// Those that have been reported.
+    /// The refusals that have been reported.
     refusals: HashSet<view::Refusal>,
 }
 
@@ -163,7 +164,8 @@ impl Driver<'_> {
     }
 }
 
-/// From the event alone: the VIP's status is published after it, and may still be the earlier one.
+/// The Kubernetes Event for a transition. It goes by the event alone: the VIP's status is published
+/// later, and may still be the earlier one.
 fn notice_of_transition(event: &view::Event, node: &str) -> Option<Notice> {
     let (state, reason) = event.to.zip(event.reason.as_ref())?;
     Some(Notice {

@@ -30,9 +30,9 @@ const COLLECTION_INTERVAL: Duration = Duration::from_millis(200);
 pub struct InheritedEngine {
     pub engine: Engine,
     pub rib: Rib,
-    /// The filter stays open for these until their withdrawals are written.
+    /// The prefixes whose filter stays open until their withdrawals are written.
     pub closing: BTreeSet<IpNet>,
-    /// It has verified the engine's `check_count` checks.
+    /// A builder that has verified the engine's `check_count` checks.
     pub builder: ProbeBuilder,
     pub check_count: usize,
 }
@@ -47,7 +47,8 @@ struct Driver {
     engine: Engine,
     node: NodeActuators,
     results: Arc<ResultQueue>,
-    /// While a predecessor's filter is on the links, nothing could open it for a new route.
+    /// Whether results wait. They do while a predecessor's filter is on the links, since nothing
+    /// could open that for a new route.
     holds_results: bool,
 }
 

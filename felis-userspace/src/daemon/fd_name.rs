@@ -11,14 +11,14 @@ use crate::{
     routing::{bfd::Direction, bgp::Side},
 };
 
-/// Each lock comes before what it guards.
+/// A descriptor's name. In their order, each lock comes before what it guards.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FdName {
     StateLock(PathBuf),
     ApiSocketLock(PathBuf),
     ApiSocket(PathBuf),
-    /// By its abstract name.
+    /// The socket at which a successor connects, by its abstract name.
     #[serde(rename = "door")]
     HandoverSocket(String),
     /// The lock on the directory of the pinned maps.
@@ -26,17 +26,17 @@ pub enum FdName {
     HttpListener(SocketAddr),
     BgpListener(SocketAddr),
     BfdListener(SocketAddr),
-    /// A per-CPU array of `Counters`.
+    /// The per-CPU array of `Group::Traffic`.
     Counters,
-    /// By interface index.
+    /// A BPF link, by interface index.
     Link(u32),
     BgpConnection(Name, Side),
     BfdSocket(Name, Direction),
-    /// A per-CPU array of `Relayed`.
+    /// The per-CPU array of `Group::Relayed`.
     RelayedCounters,
     /// A map from `Flow` to a node's number.
     Holders,
-    /// A per-CPU array of `Filtered`, by its number.
+    /// A per-CPU array of `Group::Filtered`, by its number.
     FilteredPage(u32),
 }
 

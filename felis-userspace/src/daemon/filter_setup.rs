@@ -19,14 +19,15 @@ use crate::{
 
 pub struct LoadedFilter {
     pub attached: AttachedFilter,
-    /// For the engine.
+    /// The engine's handle on the filter.
     pub gate: Gate,
-    /// These two are for the `TableKeeper`.
+    /// The `TableKeeper`'s handle on the filter.
     pub stager: Stager,
     pub host_addresses: watch::Receiver<HostAddresses>,
 }
 
-/// `None` if no filter is wanted. It comes after all else that can be refused, since attaching may reset a link.
+/// Loads and attaches the filter, if one is wanted. Call it after all else that can be refused,
+/// since attaching may reset a link.
 pub async fn set_up(
     options: &Options,
     config: &Config,
@@ -81,7 +82,7 @@ pub async fn set_up(
         .claim_pins(&config.xdp.pin_path)
         .and_then(|()| resources.pin_maps())
     {
-        // They are only for show, and not worth the routes.
+        // The pinned maps are only for bpftool, and not worth the routes.
         Err(error) if is_read_only(&error) => {
             tracing::warn!("{error:#}; running without pinned maps, which only bpftool needs");
         }

@@ -12,8 +12,8 @@ use crate::{
     sync::lock,
 };
 
-/// Returns the predecessor, if there was one. `on_filter_in_place` runs once this daemon's filter is
-/// the one on the links.
+/// Applies the first configuration, and returns the predecessor if there was one.
+/// `on_filter_in_place` runs once this daemon's filter is the one on the links.
 pub fn apply<T>(
     daemon: &Daemon,
     change: Prepared,

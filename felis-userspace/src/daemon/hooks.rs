@@ -15,7 +15,7 @@ pub struct Hooks {
     node: Arc<Node>,
     environment: Arc<Environment>,
     running: watch::Sender<usize>,
-    /// Not while a predecessor lives, whose commands come first.
+    /// Whether commands may run. They wait for a predecessor to exit, whose commands come first.
     may_run: watch::Sender<bool>,
 }
 
@@ -33,7 +33,7 @@ impl Hooks {
         self.may_run.send_replace(true);
     }
 
-    /// Returns at once.
+    /// Starts a job's command, and returns at once.
     pub fn start(self: &Arc<Self>, job: Arc<Job>) {
         self.running.send_modify(|running| *running += 1);
         let hooks = self.clone();

@@ -46,9 +46,9 @@ use crate::{
 pub struct PreparedDaemon {
     pub config: Arc<Config>,
     pub daemon: Arc<Daemon>,
-    /// From what runs now, which may be nothing, to `config`.
+    /// The change from what runs now, which may be nothing, to `config`.
     pub first_change: Prepared,
-    /// `None` without the filter.
+    /// The host's own addresses, for the filter's table. `None` without the filter.
     pub host_addresses: Option<watch::Receiver<HostAddresses>>,
     pub engine: EngineThread,
     pub probes: Reserved,
@@ -61,7 +61,8 @@ pub struct PreparedDaemon {
 }
 
 impl PreparedDaemon {
-    /// After `Ok` the predecessor is gone, and nobody attends to the sessions until `start`.
+    /// Commits the take-over. After `Ok` the predecessor is gone, and nobody attends to the
+    /// sessions until `start`.
     pub fn take_over(&mut self, successor: Successor, signals: &Signals) -> Result<InheritedState> {
         successor.take_over(
             &self.daemon,
@@ -141,7 +142,7 @@ impl PreparedDaemon {
     }
 }
 
-/// The thread of the cheap probes.
+/// Starts the thread of the cheap probes.
 fn start_probes(thread: Reserved, daemon: Arc<Daemon>) -> Worker {
     thread.run_async(async move |stop| {
         threads::wake_promptly();
@@ -162,8 +163,8 @@ fn screen_bgp_listeners(daemon: &Arc<Daemon>, config: &Config) {
     }
 }
 
-/// Only after the first configuration is applied, or the addresses that a crash has left would be
-/// removed first.
+/// Starts the tasks that maintain the host. Call it only after the first configuration is applied,
+/// or the addresses that a crash has left would be removed first.
 fn spawn_host_tasks(daemon: &Arc<Daemon>) {
     daemon.spawn(async |daemon| daemon.node.addresses.maintain(&daemon.node.network).await);
     if let Some(filter) = daemon.filter.clone() {
@@ -186,7 +187,8 @@ fn spawn_host_tasks(daemon: &Arc<Daemon>) {
     daemon.spawn(retries::mend_take_over_faults);
 }
 
-/// Each task ends once the daemon has been replaced and has finished its replies.
+/// Starts a task for each listener. Each ends once the daemon has been replaced and has finished
+/// its replies.
 fn serve_api(daemon: &Arc<Daemon>, config: &Config) -> Vec<JoinHandle<()>> {
     let (orders, queue) = mpsc::channel(16);
     tokio::spawn(orders::dispatch(queue, daemon.clone()));

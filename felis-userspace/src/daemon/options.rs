@@ -21,7 +21,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// `--debug` wins over the file.
+    /// The level to log at. `--debug` wins over the file.
     pub(super) fn log_level(&self, in_file: LogLevel) -> LogLevel {
         if self.debug { LogLevel::Debug } else { in_file }
     }

@@ -1,4 +1,4 @@
-//! Passes each of the API's orders to whoever carries it out. None waits for another.
+//! Passes each of the API's commands to whoever carries it out. None waits for another.
 
 use std::sync::Arc;
 

@@ -23,7 +23,8 @@ use crate::{
     text,
 };
 
-/// Each job has netlink sockets of its own, so that one's long list does not hold up the other.
+/// The thread, before it runs. Each job has netlink sockets of its own, so that one's long list
+/// does not hold up the other.
 pub struct PathsThread {
     thread: Reserved,
     discovery: (Vec<Neighbor>, Netlink, DefaultRouteNews),
@@ -31,7 +32,7 @@ pub struct PathsThread {
 }
 
 impl PathsThread {
-    /// `None` if there is nothing for it to do.
+    /// Reserves the thread and opens its sockets. `None` if there is nothing for it to do.
     pub fn new(
         section: &Bgp,
         speaker: &bgp::Speaker,

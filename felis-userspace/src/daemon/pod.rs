@@ -16,12 +16,12 @@ use super::take_over::{HandoverSocket, Predecessor};
 use crate::{clock::Heartbeat, config::Config, host::descriptors};
 
 const FIRST_START: &str = "first-start";
-/// Locked for as long as this pod's daemon is the one that serves.
+/// The file that is locked for as long as this pod's daemon is the one that serves.
 const SERVING: &str = "serving";
 
 pub struct Pod {
     serving: File,
-    /// A restart of the container does not change it.
+    /// When the pod first started. A restart of the container does not change it.
     pub first_start: Timestamp,
 }
 
@@ -61,7 +61,7 @@ impl Pod {
         Ok(())
     }
 
-    /// The mark lasts as long as `self`.
+    /// Marks this pod's daemon as the one that serves, for as long as `self` lasts.
     pub(super) fn mark_as_serving(&self) {
         if let Err(error) = self.serving.lock() {
             tracing::error!(%error, "--pod-dir: cannot lock a file, so this pod will not be ready");

@@ -52,7 +52,7 @@ use crate::{
 pub struct Intent {
     pub source: FileSource,
     pub wanted: Generation,
-    /// It has verified every check of `wanted`.
+    /// A builder that has verified every check of `wanted`.
     pub builder: ProbeBuilder,
     pub log_levels: LevelControl,
 }
@@ -78,7 +78,7 @@ pub async fn prepare(
     let offer = successor.map(Successor::offer);
     let events = Arc::new(Events::default());
 
-    // With privileges.
+    // First, all that needs privileges.
     let max_descriptors = privileges::raise_limits();
     let (netlink, network) = survey_network(&config, offer, &events).await?;
     let mut resources = lock_out_others(options, &config, offer)?;

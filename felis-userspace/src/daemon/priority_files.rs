@@ -12,7 +12,7 @@ use crate::{
 
 #[derive(Default)]
 pub struct PriorityFiles {
-    /// Whether each is still claimed.
+    /// Whether each file is still claimed.
     claims: Mailbox<PathBuf, bool>,
 }
 

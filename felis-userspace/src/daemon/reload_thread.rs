@@ -101,7 +101,8 @@ struct Reloader<'a> {
 }
 
 impl Reloader<'_> {
-    /// Returns whether there were any to apply now. Those that fail are tried again.
+    /// Applies the latest Services, and returns whether there were any. After a failure they are
+    /// tried again.
     fn apply_services(&mut self) -> bool {
         let daemon = self.daemon;
         if daemon.services_gate.try_write().is_err() || daemon.node.lifecycle.is_stopping() {
@@ -160,7 +161,7 @@ impl Reloader<'_> {
         report
     }
 
-    /// With a builder, a probe that cannot be built is an error.
+    /// Reads the files. With a builder, a probe that cannot be built is an error.
     fn load(
         &mut self,
         mut builder: Option<&mut ProbeBuilder>,

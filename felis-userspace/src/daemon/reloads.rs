@@ -41,7 +41,7 @@ impl Reloads {
         )
     }
 
-    /// Each caller gets an attempt of its own.
+    /// Asks for a reload. Each caller gets an attempt of its own.
     pub fn request(&self, dry_run: bool, reply: oneshot::Sender<view::Reload>) {
         self.requests
             .send(ReloadRequest::Api { dry_run, reply })
@@ -58,8 +58,8 @@ impl Reloads {
         }
     }
 
-    /// Nobody waits for a signal's outcome, so one attempt serves all that have come before it
-    /// starts.
+    /// Asks for a reload on SIGHUP. Nobody waits for a signal's outcome, so one attempt serves all
+    /// that have come before it starts.
     pub fn signal(&self) {
         if !self.signal_is_queued.swap(true, Ordering::SeqCst) {
             self.requests.send(ReloadRequest::Signal).ok();

@@ -170,7 +170,7 @@ impl Resources {
         self.filter = Some((objects, links));
     }
 
-    /// Does nothing while the directory is a predecessor's.
+    /// Pins the maps, unless the directory is still a predecessor's.
     pub fn pin_maps(&self) -> Result<()> {
         for name in self.held.keys() {
             if let (FdName::Pins(directory), Some((objects, _))) = (name, &self.filter) {
@@ -219,7 +219,7 @@ impl Resources {
     /// Another handle on a listening socket.
     pub fn listener(&self, name: &FdName) -> io::Result<OwnedFd> {
         let socket = self.held.get(name).ok_or(io::ErrorKind::NotFound)?;
-        // One that shares its port with a predecessor's is only bound at first.
+        // A socket that shares its port with a predecessor's is only bound at first.
         if name.tcp_address().is_some() {
             SockRef::from(socket).listen(socket::BACKLOG)?;
         }

@@ -70,8 +70,8 @@ impl RoutingThread {
         Neighbors::of(&self.bgp, &self.bfd)
     }
 
-    /// When the worker is stopped, it closes every session in order. Each `Switch` that is sent to it
-    /// is given the speakers while they stand still.
+    /// Starts the speakers. When the worker is stopped, it closes every session in order. Each
+    /// `Switch` that is sent to it is given the speakers while they stand still.
     pub fn start(self, daemon: Arc<Daemon>) -> (Worker, mpsc::UnboundedSender<Switch>) {
         let (sender, switches) = mpsc::unbounded_channel();
         let worker = self.thread.run_async(async move |stop| {

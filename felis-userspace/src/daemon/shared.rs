@@ -22,10 +22,10 @@ use crate::{
     sync::lock,
 };
 
-/// There is one, and every thread and task is given it.
+/// The running daemon. There is one, and every thread and task is given it.
 pub struct Daemon {
     pub node: Arc<Node>,
-    /// A hand-over locks it too, and so never meets half a reload.
+    /// The reconciler. A hand-over locks it too, and so never meets half a reload.
     pub reconciler: Mutex<Reconciler>,
     pub reloads: Reloads,
     /// Read-locked while a successor prepares. Changed Services wait for that, since a change of

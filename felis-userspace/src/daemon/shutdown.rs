@@ -67,7 +67,7 @@ impl RunningDaemon {
     }
 }
 
-/// The routes are withdrawn at the call. The result waits for the traffic and the hooks to end.
+/// Withdraws every route at once. The future then waits for the traffic and the hooks to end.
 fn withdraw_everything(daemon: &Daemon) -> impl Future<Output = ()> {
     let node = &daemon.node;
     systemd::stopping();

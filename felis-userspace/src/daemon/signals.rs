@@ -31,7 +31,7 @@ impl Signals {
         })
     }
 
-    /// This is up to date even while the runtime is blocked.
+    /// Whether SIGTERM or SIGINT has come. This is up to date even while the runtime is blocked.
     pub fn has_been_told_to_stop(&self) -> bool {
         self.was_told_to_stop.load(Ordering::SeqCst)
     }

@@ -23,7 +23,8 @@ impl SiteThread {
         })
     }
 
-    /// Call it once this daemon's filter is the one on the links, or no echo would seem to return.
+    /// Starts the greetings. Call it once this daemon's filter is the one on the links, or no echo
+    /// would seem to return.
     pub fn start(self, daemon: Arc<Daemon>) {
         self.thread.run_async(async move |_| {
             threads::wake_promptly();

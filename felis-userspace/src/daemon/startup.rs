@@ -62,7 +62,7 @@ async fn start_and_serve(options: &Options) -> Result<()> {
     running.serve(&mut signals).await
 }
 
-/// Also looks for a predecessor, and starts the log.
+/// Reads the configuration, looks for a predecessor, and starts the log.
 fn read_file(options: &Options) -> Result<(Intent, Option<Successor>)> {
     let mut source = FileSource::new(options.path.clone(), options.format);
     let mut builder = ProbeBuilder::default();

@@ -11,12 +11,12 @@ use crate::{
 
 /// Of the results that change nothing, one in this many is kept.
 const SAMPLING: u32 = 100;
-/// Of each kind. A drain of the whole node is one turn.
+/// The most spans of each kind in one turn. A drain of the whole node is one turn.
 const MOST_IN_A_TURN: usize = Telemetry::MOST_SPANS / 4;
 
 #[derive(Default)]
 pub struct TurnRecorder {
-    /// `None` unless spans are exported.
+    /// The turn so far. `None` unless spans are exported.
     turn: Option<Turn>,
     /// The results that have changed their check's health.
     decisive: HashSet<CheckId>,
@@ -54,8 +54,10 @@ impl TurnRecorder {
         count(engine, report.clone());
 
         let is_decisive = health(engine) != before;
-        let is_kept = is_decisive || fastrand::u32(..SAMPLING) == 0;
-        let Some(run) = engine.run_of(id).filter(|_| is_kept) else {
+        if !is_decisive && fastrand::u32(..SAMPLING) != 0 {
+            return;
+        }
+        let Some(run) = engine.run_of(id) else {
             return;
         };
         if is_decisive {

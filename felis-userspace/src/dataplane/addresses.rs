@@ -16,9 +16,9 @@ use crate::{
 };
 
 pub struct ManagedAddresses {
-    /// `None` once the addresses are a successor's.
+    /// What changes the addresses. `None` once they are a successor's.
     manager: Mutex<Option<AddressManager>>,
-    /// Whether each is still claimed.
+    /// Whether each address is still claimed.
     claims: Mailbox<ManagedAddress, bool>,
     /// The metric that marks an address as this daemon's.
     pub mark: u32,
@@ -39,7 +39,7 @@ impl ManagedAddresses {
         }
     }
 
-    /// Never waits. `maintain` acts on it.
+    /// Claims or releases an address, without waiting. `maintain` acts on it.
     pub fn set_claim(&self, address: ManagedAddress, is_held: bool) {
         self.claims.post_one(address, is_held);
     }
@@ -76,7 +76,7 @@ impl ManagedAddresses {
         manager.converge().await
     }
 
-    /// No address is added or removed while the result is held, or ever again if it is emptied.
+    /// Stops all changes for as long as the guard is held, or for good if it is emptied.
     pub fn pause(&self) -> MutexGuard<'_, Option<AddressManager>> {
         self.manager.blocking_lock()
     }

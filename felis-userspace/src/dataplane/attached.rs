@@ -21,16 +21,16 @@ use super::{
 use crate::{clock::Heartbeat, config::XdpMode, host::SharedNetwork, sync::lock};
 
 pub struct AttachedFilter {
-    /// `None` once the interfaces are a successor's.
+    /// The interfaces. `None` once they are a successor's.
     interfaces: tokio::sync::Mutex<Option<Interfaces>>,
     statuses: watch::Receiver<Vec<InterfaceStatus>>,
     /// `xdp.mode`.
     pub mode: XdpMode,
     meter: Arc<Meter>,
     pub tap: Arc<Tap>,
-    /// `None` without a site.
+    /// The relay. `None` without a site.
     pub relay: Option<Arc<Relay>>,
-    /// Only until a predecessor's counters have been added.
+    /// The importer of a predecessor's counters, until it has been used.
     importer: Mutex<Option<CounterImporter>>,
 }
 
@@ -45,7 +45,7 @@ pub struct SavedFilter {
 /// The descriptors that go with a `SavedFilter`.
 #[derive(Default)]
 pub struct FilterFds {
-    /// By interface index.
+    /// The BPF links, by interface index.
     pub links: BTreeMap<u32, OwnedFd>,
     pub counters: BTreeMap<PageId, OwnedFd>,
     pub holders: Option<OwnedFd>,
@@ -118,12 +118,12 @@ impl AttachedFilter {
         }
     }
 
-    /// The filter stays where it is while the result is held, and for good if that is emptied.
+    /// Keeps the filter where it is for as long as the guard is held, or for good if it is emptied.
     pub fn pause(&self) -> tokio::sync::MutexGuard<'_, Option<Interfaces>> {
         self.interfaces.blocking_lock()
     }
 
-    /// `interfaces` are from `pause`.
+    /// The filter's state and descriptors. `interfaces` are from `pause`.
     pub fn save(&self, interfaces: &Interfaces) -> io::Result<(SavedFilter, FilterFds)> {
         let relay = self.relay.as_deref();
         let saved = SavedFilter {

@@ -20,7 +20,7 @@ use crate::{
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SavedInterfaces {
-    /// By interface index.
+    /// The attachments, by interface index.
     attachments: BTreeMap<u32, SavedAttachment>,
     statuses: Vec<InterfaceStatus>,
     named: BTreeMap<String, u32>,
@@ -87,7 +87,7 @@ impl Interfaces {
         links.collect()
     }
 
-    /// Before `attach`, which then leaves the predecessor's interfaces alone.
+    /// Takes note of a predecessor's interfaces, so that `attach` leaves them alone.
     pub fn expect(&mut self, saved: &SavedInterfaces) {
         self.awaited = saved.attachments.clone();
         self.statuses.send_replace(saved.statuses.clone());
@@ -112,10 +112,11 @@ impl Interfaces {
             };
             let attachment = Attachment {
                 mode: saved.mode(),
-                fallback: saved
-                    .fallback
-                    .clone()
-                    .filter(|_| self.mode == XdpMode::Auto),
+                fallback: if self.mode == XdpMode::Auto {
+                    saved.fallback.clone()
+                } else {
+                    None
+                },
                 link,
             };
             match self.program.replace_on(&attachment) {

@@ -27,25 +27,26 @@ use crate::{
 /// dropped.
 pub type Attachments = Arc<Mutex<BTreeMap<u32, Attachment>>>;
 
-/// Hears of an interface's news, in words.
+/// Is told of each change to an interface, as a sentence.
 pub type OnChange = Box<dyn Fn(&str, String) + Send + Sync>;
 
-/// This is also part of the API's JSON.
+/// One interface and its filter. This is also part of the API's JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(clippy::struct_excessive_bools, reason = "each is a field of the API")]
 pub struct InterfaceStatus {
     pub name: String,
     pub attached: bool,
     pub up: bool,
-    /// Where it is not attached, the mode that it last had or is meant to have.
+    /// The XDP mode or, if the filter is not attached, the mode that it last had or is meant to
+    /// have.
     pub mode: String,
-    /// Why it is not attached, or not in native mode.
+    /// Why the filter is not attached, or not in native mode.
     pub detail: Option<String>,
-    /// A tunnel that leads to a neighbor. It can have no filter, and readiness does not ask for
-    /// one.
+    /// Whether it is a tunnel that leads to a neighbor. It can have no filter, and readiness does
+    /// not ask for one.
     #[serde(default)]
     pub unfilterable: bool,
-    /// It was deleted, or has not been made yet.
+    /// Whether the interface was deleted, or has not been made yet.
     #[serde(default)]
     pub missing: bool,
 }
@@ -97,8 +98,8 @@ impl Interfaces {
         }
     }
 
-    /// Attaches for the first time, when a failure stops the daemon, unless a predecessor lives
-    /// with the same.
+    /// Attaches for the first time. A failure stops the start, unless a predecessor runs with the
+    /// same failure.
     pub async fn attach(&mut self, sessions: &Sessions) -> Result<()> {
         let inherited = self.statuses.borrow().clone();
         let is_news = |name: &str| inherited.iter().all(|old| old.name != name || old.attached);
@@ -140,7 +141,8 @@ impl Interfaces {
         })
     }
 
-    /// Attaching may reset a link, so it is best done before there is a session to lose.
+    /// Waits briefly for bridges to learn the neighbors' ports. Attaching may reset a link, so it
+    /// is best done before there is a session to lose.
     async fn wait_for_bridge_ports(&mut self) {
         let deadline = Instant::now() + Duration::from_millis(1500);
         loop {
@@ -282,7 +284,7 @@ impl Interfaces {
         }
     }
 
-    /// Tells of what has changed.
+    /// Publishes the statuses, and reports what has changed.
     fn publish(&self, statuses: Vec<InterfaceStatus>) {
         let before = self.statuses.send_replace(statuses);
         let statuses = self.statuses.borrow().clone();
@@ -323,7 +325,8 @@ impl Interfaces {
     }
 }
 
-/// A device that is renamed is still the one that was meant, until another takes its name.
+/// Where `xdp.interfaces` puts the filter. A device that is renamed is still the one that was
+/// meant, until another takes its name.
 fn named_places(named: &mut BTreeMap<String, u32>, network: &Network) -> BTreeMap<String, Place> {
     let mut places = BTreeMap::new();
     for (name, index) in named {
@@ -341,7 +344,8 @@ fn named_places(named: &mut BTreeMap<String, u32>, network: &Network) -> BTreeMa
     places
 }
 
-/// A bridge's, a bond's or a VLAN's address is reached through the filter on the device beneath.
+/// Adds the addresses of these interfaces to the host's own. A bridge's, a bond's or a VLAN's
+/// address is reached through the filter on the device beneath.
 fn add_addresses(host: &mut HostAddresses, places: &BTreeMap<String, Place>, network: &Network) {
     for link in places.values().flat_map(|place| &place.link) {
         for link in network.links_above(link).into_iter().chain([link]) {

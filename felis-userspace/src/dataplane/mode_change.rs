@@ -24,14 +24,15 @@ impl SavedAttachment {
         }
     }
 
-    /// A link cannot change its mode.
+    /// Whether the link can be kept under `wanted`. A link cannot change its mode.
     pub fn will_do_for(&self, wanted: XdpMode) -> bool {
         let was_best = self.is_native || self.fallback.is_some();
         wanted == self.mode() || wanted == XdpMode::Auto && was_best
     }
 }
 
-/// `present` is the predecessor's attachment to this very interface, if it has one.
+/// Fails unless the interface can have the mode. `present` is the predecessor's attachment to it,
+/// if any.
 pub(super) fn ensure_mode_is_possible(
     wanted: XdpMode,
     name: &str,

@@ -24,14 +24,14 @@ pub struct NeighborLink {
 #[derive(Clone, Serialize, Deserialize)]
 struct KnownLink {
     next_hop: NextHop,
-    /// One that is settled stays when its route goes, so that a route that flaps does not take the
-    /// filter with it. Any other is only a stand-in.
+    /// Whether the link stays when its route goes, so that a route that flaps does not take the
+    /// filter with it. Any other link is only a stand-in.
     is_settled: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct NeighborLinks {
-    /// By name, so that a link that is deleted and made again is the same.
+    /// The links by name, so that one that is deleted and made again is the same.
     known: BTreeMap<String, KnownLink>,
     /// Since when no settled link has led to the neighbor.
     #[serde(skip)]

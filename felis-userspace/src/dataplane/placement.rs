@@ -10,7 +10,7 @@ pub type Refusals = BTreeMap<u32, String>;
 
 /// An interface that should have the filter.
 pub struct Place {
-    /// `None` if there is no such interface.
+    /// The interface. `None` if there is none of that name.
     pub link: Option<Link>,
     /// Whether there is a device above it to try instead.
     pub has_fallback: bool,
@@ -57,7 +57,8 @@ fn place_in(stack: &Stack, refusals: &Refusals) -> Place {
         .then(|| "no neighbor has been seen behind any of the bridge's ports yet".into());
     let mut links = &stack.links[..];
     while let [above @ .., lowest] = links
-        && let Some(reason) = refusals.get(&lowest.index).filter(|_| !above.is_empty())
+        && !above.is_empty()
+        && let Some(reason) = refusals.get(&lowest.index)
     {
         remark = Some(format!("the device beneath refused: {reason}"));
         links = above;

@@ -29,7 +29,7 @@ pub struct UplinkFinder {
 /// What the finder has learned over time, and a successor could not see afresh.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct SavedUplinks {
-    /// By the neighbor's address as the file gives it.
+    /// The links to each neighbor, by its address as the file gives it.
     links: BTreeMap<String, NeighborLinks>,
     ports: Vec<(NextHop, u32)>,
 }
@@ -44,7 +44,7 @@ pub(super) struct Uplinks {
 /// An interface, and the devices beneath it.
 pub(super) struct Stack {
     pub name: String,
-    /// From the top down. Empty if there is no such interface.
+    /// The devices from the top down. Empty if there is no such interface.
     pub links: Vec<Link>,
 }
 
@@ -102,7 +102,7 @@ impl UplinkFinder {
         })
     }
 
-    /// Without `wants_stacks`, it finds only the addresses.
+    /// Finds the uplinks or, without `wants_stacks`, only the local addresses.
     pub(super) async fn find(&mut self, sessions: &Sessions, wants_stacks: bool) -> Uplinks {
         let mut uplinks = Uplinks::default();
         uplinks.local_addresses.extend(self.listen_address);

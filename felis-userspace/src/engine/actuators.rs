@@ -24,13 +24,14 @@ pub trait Actuators {
 
     fn start_check(&mut self, id: CheckId, vip: &Name, check: &Arc<Check>);
 
-    /// A check that follows a Service's endpoints probes only these, and nothing before it is given
-    /// any.
+    /// Aims a check. One that follows a Service's endpoints probes only these, and nothing before
+    /// it is given any.
     fn set_targets(&mut self, id: CheckId, check: &Arc<Check>, targets: Option<&ProbeTargets>);
 
     fn stop_check(&mut self, id: CheckId);
 
-    /// The engine waits for `Command::HookEnded` before it gives another job of that VIP.
+    /// Starts an `on_change` command. The engine waits for `Command::HookEnded` before it gives
+    /// another job of that VIP.
     fn run_hook(&mut self, job: Arc<Job>);
 
     fn set_claim(&mut self, claim: Claim, is_held: bool);
@@ -44,7 +45,8 @@ pub trait Actuators {
     fn publish_shared(&mut self, run: &CheckRun);
 }
 
-/// Routes and the filter come first. Everything else can wait for those.
+/// Carries out the effects. Routes and the filter come first, and everything else can wait for
+/// those.
 pub(super) fn carry_out<'a>(
     effects: Vec<Effect>,
     status_of: impl Fn(&Name) -> Option<&'a VipStatus>,

@@ -9,20 +9,21 @@ use crate::config::{Family, Name, PerFamily, ProbeTargets};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ClusterState {
-    /// It acts as the node's drain does.
+    /// The node's cordon, which acts as a drain of the node does.
     pub cordon: Option<Arc<Drain>>,
     /// Why no Service may have a route from this node.
     pub embargo: Option<Arc<str>>,
     pub backings: BTreeMap<Name, Backing>,
 }
 
-/// What stands behind the addresses of one Service.
+/// The state of one Service's endpoints.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Backing {
     /// Whether only this node's endpoints count.
     pub is_local: bool,
     pub endpoints: PerFamily<Endpoints>,
-    /// Where its checks go. `None` if nowhere. A take-over hands these on with the Service.
+    /// Where the Service's checks go. `None` if nowhere. A take-over hands these on with the
+    /// Service.
     #[serde(skip)]
     pub targets: Option<ProbeTargets>,
 }
@@ -33,9 +34,9 @@ pub struct Backing {
 pub enum Endpoints {
     #[default]
     None,
-    /// There are some, but kube-proxy may have no path to them yet.
+    /// There are endpoints, but kube-proxy may have no path to them yet.
     Unreachable,
-    /// They still serve.
+    /// The endpoints are terminating, and still serve.
     Terminating,
     Ready,
 }

@@ -20,9 +20,10 @@ pub struct Cohort {
     pub prefixes: Arc<[IpNet]>,
     pub route: Option<Arc<Route>>,
     pub dropping: bool,
-    /// Until the route is earned: the results since these prefixes joined.
+    /// The checks' results since these prefixes joined, until the route is earned.
     pub(super) probation: Option<BTreeMap<CheckId, Streak>>,
-    /// They came with checks that are still in shadow. Only those checks can earn them a route.
+    /// Whether the prefixes came with checks that are still in shadow. Only those checks can earn
+    /// them a route.
     pub(super) awaits_switch: bool,
     pub(super) withdrawn_at: Option<Instant>,
 }
@@ -45,7 +46,7 @@ impl Cohort {
         }
     }
 
-    /// That of its first prefix. A Service's cohort has no other.
+    /// The family of the first prefix. A Service's group has no other.
     pub fn family(&self) -> Family {
         self.prefixes.first().map_or(Family::Ipv4, Family::of)
     }
@@ -72,7 +73,10 @@ impl Cohort {
     /// Ends the probation if the results since it began satisfy the policy by themselves. A check
     /// that is not the VIP's own says nothing of its prefixes, so its earlier results count too.
     pub(super) fn try_to_earn(&mut self, definition: &Vip, runs: &[CheckRun]) {
-        let Some(streaks) = self.probation.as_ref().filter(|_| !self.awaits_switch) else {
+        if self.awaits_switch {
+            return;
+        }
+        let Some(streaks) = &self.probation else {
             return;
         };
         let verdict = |at: usize, negated| {
@@ -97,7 +101,7 @@ impl Cohort {
         now: Instant,
         effects: &mut Vec<Effect>,
     ) {
-        let route = route.filter(|_| self.has_earned());
+        let route = if self.has_earned() { route } else { None };
         if route.is_none() && self.route.is_some() {
             self.withdrawn_at = Some(now);
         }
@@ -125,7 +129,10 @@ impl Cohort {
 
     /// When the filter is next to close.
     pub(super) fn deadline(&self, drop_after: Option<Duration>) -> Option<Instant> {
-        Some(self.withdrawn_at? + drop_after?).filter(|_| self.route.is_none() && !self.dropping)
+        if self.route.is_some() || self.dropping {
+            return None;
+        }
+        Some(self.withdrawn_at? + drop_after?)
     }
 
     /// Withdraws and forgets the prefixes that `stays` refuses.
@@ -141,7 +148,7 @@ impl Cohort {
     }
 }
 
-/// Folds the cohorts that are routed into one: from then on nothing tells them apart.
+/// Folds the groups that are routed into one: from then on nothing tells them apart.
 pub(super) fn merge(cohorts: &mut Vec<Cohort>) {
     cohorts.dedup_by(|later, earlier| {
         let alike = later.route.is_some() && earlier.route.is_some();

@@ -18,7 +18,7 @@ pub enum Command {
         vip: Option<Name>,
         drain: Option<Arc<Drain>>,
     },
-    /// What stands behind a Service's VIP, which need not have been put yet.
+    /// The endpoints of a Service's VIP, which need not have been put yet.
     Backing {
         vip: Name,
         backing: Option<Backing>,
@@ -57,8 +57,9 @@ pub enum Edit {
     /// Adds or redefines a VIP.
     Put {
         vip: Arc<Vip>,
-        /// So that it never has full priority by mistake. If another VIP has the same file, that is
-        /// being watched already, and the watcher's word counts instead.
+        /// Whether its lower-priority file exists, so that it never has full priority by mistake.
+        /// If another VIP has the same file, that is being watched already, and the watcher's
+        /// report counts instead.
         priority_file_exists: bool,
     },
 }

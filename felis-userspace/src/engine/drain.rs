@@ -32,7 +32,8 @@ impl fmt::Display for Drain {
 #[error("{0}")]
 pub struct LastRoute(pub String);
 
-/// The node's lock and the VIPs' are independent. A VIP's outlives its removal from the file.
+/// The node's lock and the VIPs', which are independent. A VIP's outlives its removal from the
+/// file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Drains {
     pub node: Option<Arc<Drain>>,
@@ -42,9 +43,12 @@ pub struct Drains {
 impl Drains {
     /// The stronger of the two locks that can hold a VIP.
     pub fn on(&self, vip: &str, follows_node: bool) -> Option<&Arc<Drain>> {
-        self.node
-            .iter()
-            .filter(|_| follows_node)
+        let node = if follows_node {
+            self.node.as_ref()
+        } else {
+            None
+        };
+        node.into_iter()
             .chain(self.vips.get(vip))
             .max_by_key(|drain| drain.withdraw)
     }

@@ -56,7 +56,7 @@ pub enum Notice {
         vip: Name,
         health: Health,
     },
-    /// It has failed soon after recovering.
+    /// The VIP has failed soon after recovering.
     HeldDown {
         vip: Name,
         length: Duration,
@@ -65,7 +65,7 @@ pub enum Notice {
         vip: Name,
         error: Arc<str>,
     },
-    /// Its queue was full.
+    /// The VIP's queue of `on_change` commands was full.
     HookSkipped {
         vip: Name,
     },

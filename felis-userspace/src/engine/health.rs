@@ -50,8 +50,8 @@ pub struct Streak {
     pub health: Health,
     pub passes: u32,
     pub failures: u32,
-    /// It is unhealthy without the target having failed: its address was missing, or it gave no
-    /// verdict in time.
+    /// Whether the check is unhealthy without the target having failed: its address was missing, or
+    /// it gave no verdict in time.
     is_presumed: bool,
 }
 
@@ -127,12 +127,13 @@ pub struct CheckRun {
     /// Where it probes, if it follows a Service's endpoints and there are any.
     pub(super) targets: Option<ProbeTargets>,
     pub streak: Streak,
-    /// In the order of `Outcome::RESULTS`.
+    /// How many probes have had each outcome, in the order of `Outcome::RESULTS`.
     pub totals: [u64; 3],
     pub last: Option<Report>,
-    /// Only with `detailed_metrics`.
+    /// The probes' durations, with `detailed_metrics`.
     pub latency: Option<Box<Latency>>,
-    /// The last few, oldest first. Nearly every check has none.
+    /// The last few failures that left the check healthy, oldest first. Nearly every check has
+    /// none.
     pub(super) near_misses: Option<Arc<[Failure]>>,
     pub(super) started: Instant,
     pub(super) evidence_at: Instant,
@@ -196,7 +197,8 @@ impl CheckRun {
         self.check.follows_endpoints && self.targets.is_none()
     }
 
-    /// A verdict outlasts a change of endpoints, but not a time with none.
+    /// Changes where the check goes. A verdict outlasts a change of endpoints, but not a time with
+    /// none.
     pub(super) fn set_targets(&mut self, targets: Option<ProbeTargets>, now: Instant) {
         if self.targets.is_none() || targets.is_none() {
             self.streak = Streak::default();
@@ -216,14 +218,14 @@ impl CheckRun {
                 detail: report.detail.as_ref().into(),
             });
         } else {
-            // Those that led up to this one have reached `fall` after all.
+            // The failures that led up to this one have reached `fall` after all.
             let led_up = self.streak.failures as usize - 1;
             failures.truncate(failures.len().saturating_sub(led_up));
         }
         self.near_misses = (!failures.is_empty()).then(|| failures.into());
     }
 
-    /// Those that have not reached `fall`, oldest first.
+    /// The failures that have not reached `fall`, oldest first.
     pub fn recent_failures(&self, now: Instant) -> impl Iterator<Item = &Failure> {
         let all = self.near_misses.as_deref().unwrap_or_default();
         all.iter()
@@ -267,9 +269,10 @@ impl CheckRun {
         } else if self.turns() < turns.into() {
             patience += Self::EVIDENCE_LIFE;
         }
-        self.started
-            .checked_add(patience)
-            .filter(|_| self.streak.health == Health::Unknown)
+        match self.streak.health {
+            Health::Unknown => self.started.checked_add(patience),
+            Health::Healthy | Health::Unhealthy => None,
+        }
     }
 
     pub(super) fn give_up_if_overdue(&mut self, now: Instant) {
@@ -280,7 +283,7 @@ impl CheckRun {
         }
     }
 
-    /// Such as `check http is unhealthy: status 503, expected 200`.
+    /// A sentence such as `check http is unhealthy: status 503, expected 200`.
     pub fn describe(&self) -> String {
         let name = &self.check.name;
         let health = self.streak.health;

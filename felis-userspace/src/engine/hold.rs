@@ -18,15 +18,15 @@ pub(super) enum Fitness {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Hold {
-    /// What the VIP gets. During a hold it can only sink.
+    /// The level that the VIP gets. During a hold it can only sink.
     pub fitness: Fitness,
-    /// Until then, becoming healthy is a start and no recovery.
+    /// Whether the VIP has ever failed. Until then, becoming healthy is a start and no recovery.
     pub has_failed: bool,
     pub recovered_at: Option<Instant>,
-    /// Of the last hold, or zero if the last failure brought none.
+    /// The length of the last hold, or zero if the last failure brought none.
     pub length: Duration,
     pub until: Option<Instant>,
-    /// The next update starts afresh.
+    /// Whether an undrain has ended the hold, so that the next update starts afresh.
     pub is_released: bool,
 }
 

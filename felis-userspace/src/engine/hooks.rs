@@ -13,12 +13,12 @@ use super::{
 };
 use crate::config::Name;
 
-/// A VIP's queue outlives the VIP, whose removal is a change too.
+/// The `on_change` jobs. A VIP's jobs outlive the VIP, whose removal is a change too.
 #[derive(Default)]
 pub(super) struct HookQueue {
     pub last_id: JobId,
     pub running: Vec<Job>,
-    /// Oldest first.
+    /// The jobs that wait, oldest first.
     pub waiting: BTreeMap<JobId, Job>,
     waiting_by_vip: HashMap<Name, VecDeque<JobId>>,
 }
@@ -44,7 +44,7 @@ impl HookQueue {
         };
         self.enqueue(job);
 
-        // The oldest goes, so that the command's last word is always the present state.
+        // The oldest goes, so that the command's last run is always for the present state.
         if self.waiting_by_vip[&status.name].len() > Self::MOST_WAITING_FOR_A_VIP {
             self.take_oldest_of(&status.name);
             status.hook_record.get_or_insert_default().skipped += 1;

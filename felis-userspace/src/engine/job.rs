@@ -22,7 +22,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// The `exec` check that does it.
+    /// The `exec` check that runs the command.
     pub fn as_check(&self) -> Check {
         let variables = [
             ("FELIS_FROM", self.from.as_str()),
@@ -39,9 +39,9 @@ impl Job {
 pub struct HookRecord {
     pub succeeded: u64,
     pub failed: u64,
-    /// They were pushed out of a full queue.
+    /// How many jobs were pushed out of a full queue.
     pub skipped: u64,
-    /// `None` if the last run succeeded.
+    /// Why the last run failed. `None` if it succeeded.
     pub last_error: Option<Arc<str>>,
 }
 

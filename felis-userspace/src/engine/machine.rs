@@ -27,6 +27,15 @@ use super::{
 };
 use crate::config::{Name, Vip};
 
+/// The state machine of all the VIPs, without I/O or a clock.
+///
+/// Its driver repeats these steps:
+///
+/// 1. Give it commands with `handle`: check results first, so that a result from before an edit does
+///    not count as one from after it.
+/// 2. Give it `Command::Timeout` if the time from `next_timeout` has come.
+/// 3. Call `carry_out`, which is when anything happens outside.
+/// 4. Wait for a command, or until `next_timeout`.
 #[derive(Default)]
 pub struct Engine {
     pub(super) vips: BTreeMap<Name, VipStatus>,
@@ -155,7 +164,9 @@ impl Engine {
             return;
         }
         for name in quorum::in_order_of_counting(&self.stale, &self.roster) {
-            if let Some(status) = self.vips.get(&name).filter(|_| self.stale.contains(&name)) {
+            if self.stale.contains(&name)
+                && let Some(status) = self.vips.get(&name)
+            {
                 let counts = Counts::of(status.all_runs().map(|run| &run.check), &self.vips, now);
                 self.update(&name, now, |status, _, _| counts.apply_to(status));
             }
@@ -379,7 +390,11 @@ impl Engine {
             self.stale.extend(self.roster.counters_of(name).cloned());
         }
 
-        let new_deadline = status.deadline().filter(|_| !self.conditions.stopping);
+        let new_deadline = if self.conditions.stopping {
+            None
+        } else {
+            status.deadline()
+        };
         if new_deadline != old_deadline {
             if let Some(at) = old_deadline {
                 self.timers.remove(&(at, name.clone()));

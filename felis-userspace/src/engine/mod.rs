@@ -5,9 +5,10 @@
 //! only draining the whole node and stopping visit every VIP.
 //!
 //! A [`VipStatus`] is all that is known of one VIP. It has a [`CheckRun`] for each check, a
-//! [`Cohort`] for each set of prefixes that joined it together, and perhaps a [`Shadow`]: a new
-//! definition that waits for its checks' verdicts. A change of its state may queue a [`Job`], which
-//! is one run of its `on_change` command. The VIP of a Kubernetes Service also has a [`Backing`].
+//! [`PrefixGroup`] for each set of prefixes that joined it together, and perhaps a [`Shadow`]: a
+//! new definition that waits for its checks' verdicts. A change of its state may queue a [`Job`],
+//! which is one run of its `on_change` command. The VIP of a Kubernetes Service also has an
+//! [`EndpointState`].
 
 mod actuators;
 mod backing;

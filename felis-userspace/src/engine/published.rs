@@ -14,10 +14,11 @@ use crate::{
     sync::{Mailbox, lock},
 };
 
-/// The engine only posts its changes, and so never waits. Readers fold them in.
+/// The VIPs' latest statuses. The engine only posts its changes, and so never waits. Readers fold
+/// them in.
 #[derive(Default)]
 pub struct PublishedVips {
-    /// `None` is a VIP that is gone.
+    /// The statuses that have changed. `None` is a VIP that is gone.
     changed: Mailbox<Name, Option<Arc<VipStatus>>>,
     /// The top-level checks that have a new result.
     shared_runs: Mailbox<CheckId, CheckRun>,

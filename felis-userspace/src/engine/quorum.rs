@@ -47,8 +47,9 @@ pub fn count_vips(quorum: &Quorum, verdicts: &[Option<bool>], now: Instant) -> R
 pub(super) struct Counts(Vec<(Arc<Check>, Report)>);
 
 impl Counts {
-    /// One that names a VIP which is not there has none. Either a reload has yet to add that VIP,
-    /// or it has renamed or removed it, and the check keeps its verdict until it is replaced.
+    /// Counts for each `vips` check. One that names a VIP which is not there gets no result. Either
+    /// a reload has yet to add that VIP, or it has renamed or removed it, and the check keeps its
+    /// verdict until it is replaced.
     pub fn of<'a>(
         checks: impl Iterator<Item = &'a Arc<Check>>,
         all: &BTreeMap<Name, VipStatus>,

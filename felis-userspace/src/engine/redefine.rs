@@ -63,7 +63,7 @@ impl VipStatus {
         }
     }
 
-    /// The prefixes that are new to the VIP become a cohort, which has yet to earn its route.
+    /// The prefixes that are new to the VIP become a group, which has yet to earn its route.
     fn add_prefixes(&mut self, new: &Vip, effects: &mut Vec<Effect>) {
         let known: HashSet<_> = self
             .cohorts
@@ -80,7 +80,7 @@ impl VipStatus {
         let together = if new.is_service { 1 } else { usize::MAX };
         let starts_closed = new.policy.drop_after.is_some();
         for prefixes in joining.chunks(together) {
-            // Nearly every VIP only ever has one.
+            // Nearly every VIP only ever has one group.
             self.cohorts.reserve_exact(1);
             self.cohorts
                 .push(Cohort::new(prefixes.into(), starts_closed, effects));

@@ -31,7 +31,7 @@ impl Outcome {
         }
     }
 
-    /// Its value in an expression, if it were the check's only result.
+    /// The outcome's value in an expression, if it were the check's only result.
     pub const fn verdict(self, negated: bool) -> Option<bool> {
         match self {
             Self::Pass => Some(true),
@@ -73,7 +73,7 @@ impl Report {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Measurements {
     pub status_code: Option<u16>,
-    /// Seconds since the Unix epoch.
+    /// When the server's certificate expires, in seconds since the Unix epoch.
     pub certificate_expiry: Option<u64>,
     pub round_trip: Option<Duration>,
     pub loss_ratio: Option<f64>,

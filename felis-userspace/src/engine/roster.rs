@@ -22,7 +22,7 @@ pub(super) struct Roster {
     /// The VIP of each check that is not shared.
     owners: HashMap<CheckId, Name>,
     shared: HashMap<CheckId, SharedRun>,
-    /// A name has several definitions while a new one is in shadow.
+    /// The runs of each top-level check. A name has several while a new definition is in shadow.
     shared_by_name: HashMap<Name, Vec<CheckId>>,
     /// For each VIP's name, the `vips` checks that count it.
     counters: HashMap<Name, BTreeSet<CheckId>>,
@@ -57,7 +57,7 @@ impl Roster {
         run
     }
 
-    /// The same for a run that has its state already.
+    /// Like `start`, for a run that has its state already.
     pub fn add(&mut self, vip: &Name, run: &CheckRun, effects: &mut Vec<Effect>) {
         if let Some(shared) = self.shared.get_mut(&run.id) {
             shared.users.insert(vip.clone());
@@ -138,7 +138,7 @@ impl Roster {
         }
     }
 
-    /// `None` for a shared check.
+    /// The VIP that a check belongs to. `None` for a shared check.
     pub fn owner_of(&self, id: CheckId) -> Option<&Name> {
         self.owners.get(&id)
     }

@@ -100,7 +100,7 @@ struct SavedCohort {
 /// What the saved VIPs were defined by.
 pub struct Definitions<'a> {
     pub latest: &'a Vips,
-    /// For those whose latest is in shadow, by the name that they have now.
+    /// The definitions that govern the VIPs whose latest is in shadow, by the VIPs' present names.
     pub governing: &'a Vips,
     /// Where the checks of each Service were going.
     pub targets: &'a BTreeMap<Name, ProbeTargets>,
@@ -122,7 +122,8 @@ impl SavedEngine {
         }
     }
 
-    /// Its first `carry_out` tells the actuators all that the saved engine had told its own.
+    /// Rebuilds the engine. Its first `carry_out` tells the actuators all that the saved engine had
+    /// told its own.
     pub fn restore(self, definitions: &Definitions) -> Result<Engine> {
         let mut engine = Engine::new(self.drains);
         engine.conditions.priority_files.extend(self.priority_files);
@@ -263,7 +264,9 @@ impl SavedVip {
         status.cohorts = self.cohorts.into_iter().map(SavedCohort::restore).collect();
         let wanted = status.recall(&engine.conditions);
         for (cohort, has_route) in status.cohorts.iter_mut().zip(routed) {
-            cohort.route = wanted[cohort.family()].clone().filter(|_| has_route);
+            if has_route {
+                cohort.route.clone_from(&wanted[cohort.family()]);
+            }
         }
         Ok(status)
     }
@@ -333,7 +336,7 @@ impl SavedCohort {
         }
     }
 
-    /// Without its route, which follows from the VIP's state.
+    /// The group without its route, which follows from the VIP's state.
     fn restore(self) -> Cohort {
         Cohort {
             prefixes: self.prefixes,

@@ -59,7 +59,7 @@ pub(super) struct SavedHooks {
     waiting: Vec<SavedJob>,
 }
 
-/// It has its command, since its VIP may have left the file.
+/// A job with its command, since its VIP may have left the file.
 #[derive(Serialize, Deserialize)]
 struct SavedJob {
     id: JobId,
@@ -82,7 +82,8 @@ impl SavedHooks {
         }
     }
 
-    /// What the predecessor had begun ends with it, and so runs again.
+    /// Rebuilds the queue. A command that the predecessor had begun ends with it, and so runs
+    /// again.
     pub fn restore(self, effects: &mut Vec<Effect>) -> HookQueue {
         let mut queue = HookQueue::default();
         queue.last_id = self.last_id;

@@ -303,7 +303,7 @@ impl Bench {
         });
     }
 
-    /// Of each address's route.
+    /// The prepends of each address's route.
     fn prepends(&self) -> Vec<Option<u8>> {
         let routes = self
             .vip()

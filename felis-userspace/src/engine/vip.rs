@@ -51,7 +51,7 @@ enum Cause {
 #[derive(Clone, Debug)]
 pub struct Shadow {
     pub definition: Arc<Vip>,
-    /// Only the checks that the governing definition lacks.
+    /// The runs of the checks that the governing definition lacks.
     pub runs: Vec<CheckRun>,
 }
 
@@ -59,26 +59,26 @@ pub struct Shadow {
 #[derive(Clone, Debug)]
 pub struct VipStatus {
     pub name: Name,
-    /// The definition that governs. Its name and its prefixes may be out of date: the cohorts hold
-    /// the prefixes.
+    /// The definition that governs. Its name and its prefixes may be out of date: `groups` hold the
+    /// prefixes.
     pub definition: Arc<Vip>,
-    /// One for each of the definition's checks, in the same order.
+    /// A run for each of the definition's checks, in the same order.
     pub runs: Vec<CheckRun>,
     pub shadow: Option<Box<Shadow>>,
     pub cohorts: Vec<Cohort>,
     pub state: VipState,
     pub health: Health,
     pub drain: Option<Arc<Drain>>,
-    /// Both are `None` unless it is a Service's.
+    /// The state of its endpoints, if it is a Service's.
     pub backing: Option<Backing>,
     pub(super) embargo: Option<Arc<str>>,
     pub since: Instant,
     pub transition_reason: Arc<str>,
-    /// How often it has entered each of `VipState::ALL`.
+    /// How often the VIP has entered each of `VipState::ALL`.
     pub transitions: [u64; 3],
-    /// `None` until its `on_change` command has had a turn.
+    /// How its `on_change` commands have ended. `None` until one has had a turn.
     pub(super) hook_record: Option<Box<HookRecord>>,
-    /// `None` without `hold_down`.
+    /// The hold-down's state. `None` without `hold_down`.
     pub(super) hold: Option<Box<Hold>>,
     cause: Cause,
 }
@@ -139,7 +139,7 @@ impl VipStatus {
         Some((route, PerFamily::from_fn(has)))
     }
 
-    /// `None` without an `on_change` command.
+    /// How its `on_change` commands have ended. `None` if it has no such command.
     pub fn hook_record(&self) -> Option<HookRecord> {
         self.definition.policy.on_change.as_ref()?;
         Some(self.hook_record.as_deref().cloned().unwrap_or_default())
@@ -149,7 +149,7 @@ impl VipStatus {
         self.hold.as_ref()?.until
     }
 
-    /// Its health as others rely on it: one that is held down is not yet trusted.
+    /// The VIP's health as others rely on it. A VIP that is held down is not yet trusted.
     pub fn counts_as_healthy(&self) -> Option<bool> {
         match self.health {
             _ if self.held_until().is_some() => Some(false),
@@ -215,7 +215,7 @@ impl VipStatus {
         |at, negated| self.runs[at].streak.verdict(negated)
     }
 
-    /// By the checks alone.
+    /// The best route that the checks alone allow.
     fn fitness(&self) -> Fitness {
         let keeps_route = self.definition.policy.fail_action == FailAction::LowerPriority
             && self.definition.may_have_route(&self.verdicts()) == Some(true);
@@ -264,7 +264,11 @@ impl VipStatus {
 
         // A node's own address must not wait for a shadow to be safe from a drain.
         let follows_node = self.latest().policy.node_drain;
-        let cordon = cluster.cordon.as_ref().filter(|_| follows_node);
+        let cordon = if follows_node {
+            cluster.cordon.as_ref()
+        } else {
+            None
+        };
         self.drain = conditions
             .drains
             .on(&self.name, follows_node)
@@ -272,7 +276,7 @@ impl VipStatus {
             .cloned();
     }
 
-    /// A VIP from a file needs none.
+    /// The state of one family's endpoints. A VIP from a file needs none, and counts as ready.
     fn endpoints(&self, family: Family) -> Endpoints {
         match &self.backing {
             Some(backing) => backing.endpoints[family],
@@ -317,7 +321,11 @@ impl VipStatus {
         for cohort in &mut self.cohorts {
             // A daemon that stops keeps passing traffic until the routers have moved it.
             let may_drop = !conditions.stopping || cohort.dropping;
-            let drop_after = self.definition.policy.drop_after.filter(|_| may_drop);
+            let drop_after = if may_drop {
+                self.definition.policy.drop_after
+            } else {
+                None
+            };
             cohort.converge(routes[cohort.family()].as_ref(), drop_after, now, effects);
         }
         if !self.latest().is_service {
@@ -460,8 +468,13 @@ impl VipStatus {
     /// Describes the checks whose health is the VIP's. If a negated check bears on that, it
     /// describes them all.
     fn blame_checks(&self) -> String {
-        let unless_negated =
-            |at: usize, negated: bool| self.runs[at].streak.verdict(false).filter(|_| !negated);
+        let unless_negated = |at: usize, negated: bool| {
+            if negated {
+                None
+            } else {
+                self.runs[at].streak.verdict(false)
+            }
+        };
         let negation_matters = Health::of(self.definition.verdict(&unless_negated)) != self.health;
 
         let mut blamed: Vec<_> = self

@@ -39,7 +39,7 @@ pub struct AddressManager {
     /// The metric that marks an address as this daemon's. The kernel stores it with the address, so
     /// it is there after a crash, and on no address that somebody else added.
     pub mark: u32,
-    /// Each with the time at which it stops being wanted, if that is known.
+    /// The wanted addresses, each with the time at which it stops being wanted, if that is known.
     wanted: BTreeMap<ManagedAddress, Option<Instant>>,
 }
 
@@ -53,7 +53,8 @@ impl AddressManager {
         }
     }
 
-    /// The state directory differs between daemons that share a host.
+    /// A daemon's mark, made from its state directory, which differs between daemons that share a
+    /// host.
     pub fn mark_for(state_dir: &Path) -> u32 {
         let bytes = state_dir.as_os_str().as_bytes();
         let hash = bytes
@@ -116,7 +117,8 @@ impl AddressManager {
             };
             let actions: &[Action] = match network.find(link.index, *address) {
                 None => &[Action::Add],
-                // Left by a release that let it be a source. A scope cannot be changed in place.
+                // An older release added it so that it could be a source. A scope cannot be changed
+                // in place.
                 Some(ours) if ours.metric == self.mark && ours.may_be_source => {
                     &[Action::Remove, Action::Add]
                 }
@@ -193,8 +195,9 @@ impl AddressManager {
     }
 }
 
-/// The reply to a connection from a VIP may go to another node, or be dropped. The kernel passes
-/// over an IPv4 address of host scope, and a deprecated IPv6 one (RFC 6724, section 5, rule 3).
+/// Keeps the kernel from choosing the address as a source. The reply to a connection from a VIP may
+/// go to another node, or be dropped. The kernel passes over an IPv4 address of host scope, and a
+/// deprecated IPv6 one (RFC 6724, section 5, rule 3).
 fn never_a_source(message: &mut AddressMessage, address: IpAddr) {
     if address.is_ipv4() {
         message.header.scope = AddressScope::Host;

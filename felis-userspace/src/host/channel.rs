@@ -19,7 +19,8 @@ pub struct Received {
     pub fds: Vec<OwnedFd>,
 }
 
-/// An abstract address leaves no file behind, and has no owner: each end must ask who the other is.
+/// A socket, and the abstract address `name`. An abstract address leaves no file behind, and has no
+/// owner: each end must ask who the other is.
 fn socket_for(name: &str) -> io::Result<(Socket, SockAddr)> {
     let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
     Ok((socket, SockAddr::unix(format!("\0{name}"))?))
@@ -39,12 +40,12 @@ impl Channel {
         Ok(socket.into())
     }
 
-    /// Never waits.
+    /// Accepts a connection, without waiting.
     pub fn accept(listener: &OwnedFd) -> io::Result<Self> {
         Ok(Self(SockRef::from(listener).accept()?.0))
     }
 
-    /// `None` if nobody listens under that name.
+    /// Connects. `None` if nobody listens under that name.
     pub fn connect(name: &str) -> io::Result<Option<Self>> {
         let (socket, address) = socket_for(name)?;
         match socket.connect(&address) {
@@ -54,18 +55,19 @@ impl Channel {
         }
     }
 
-    /// Of the process that connected, or of the one that began to listen.
+    /// The credentials of the process that connected, or of the one that began to listen.
     pub fn peer(&self) -> io::Result<UnixCredentials> {
         Ok(getsockopt(&self.0, sockopt::PeerCredentials)?)
     }
 
-    /// Never waits.
+    /// Sends a message with descriptors, without waiting.
     pub fn send(&self, body: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
         let body = MemoryFile::of(body)?;
         descriptors::send(&self.0, &[fds, &[body.as_fd()]].concat())
     }
 
-    /// Fails with `TimedOut`, or with `UnexpectedEof` if the other end has gone.
+    /// Waits for a message. Fails with `TimedOut`, or with `UnexpectedEof` if the other end has
+    /// gone.
     pub fn receive(&self, deadline: Instant) -> io::Result<Received> {
         loop {
             match descriptors::receive(&self.0) {
@@ -87,7 +89,8 @@ impl Channel {
         }
     }
 
-    /// Until there is something to receive, or the other end has gone.
+    /// Waits until there is something to receive, or the other end has gone. Returns false at the
+    /// deadline.
     pub fn wait(&self, deadline: Instant) -> bool {
         descriptors::wait_until_readable(self.0.as_fd(), deadline)
     }

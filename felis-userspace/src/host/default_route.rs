@@ -22,7 +22,7 @@ use super::{
 };
 use crate::config::Family;
 
-/// Marks felis's routes. No routing daemon has registered it.
+/// The protocol number that marks felis's routes. No routing daemon has registered it.
 const PROTOCOL: u8 = 179;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,12 +30,12 @@ pub struct DefaultRoute {
     pub family: Family,
     pub metric: u32,
     pub is_ours: bool,
-    /// In order. One without a gateway has the unspecified address.
+    /// The next hops, sorted. One without a gateway has the unspecified address.
     pub next_hops: Vec<NextHop>,
 }
 
 impl Netlink {
-    /// The best first.
+    /// Every default route, the best first.
     pub async fn default_routes(&self) -> Result<Vec<DefaultRoute>> {
         let mut routes = Vec::new();
         for family in Family::BOTH {
@@ -53,7 +53,8 @@ impl Netlink {
         Ok(routes)
     }
 
-    /// In one step. Unless it `replaces` one of ours, it fails if any route has that metric.
+    /// Installs a route atomically. Unless it `replaces` one of ours, it fails if any route has
+    /// that metric.
     pub async fn install_default(&self, route: &DefaultRoute, replaces: bool) -> io::Result<()> {
         let mut message = route.key();
         let paths = route.next_hops.iter().map(|hop| {
@@ -79,7 +80,7 @@ impl Netlink {
         request.execute().await.map_err(to_io)
     }
 
-    /// The kernel removes only a route with our mark.
+    /// Removes a route. The kernel does so only if it has our protocol number.
     pub async fn remove_default(&self, route: &DefaultRoute) -> io::Result<()> {
         self.handle
             .route()

@@ -21,7 +21,7 @@ use rustix::{
 const MOST_IN_A_MESSAGE: usize = 253;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MOST_IN_A_MESSAGE));
 
-/// Never waits.
+/// Sends descriptors, without waiting.
 pub(super) fn send(socket: impl AsFd, descriptors: &[BorrowedFd]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -33,7 +33,7 @@ pub(super) fn send(socket: impl AsFd, descriptors: &[BorrowedFd]) -> io::Result<
     Ok(())
 }
 
-/// Never waits. `None` if the sender has gone and nothing is left.
+/// Receives descriptors, without waiting. `None` if the sender has gone and nothing is left.
 pub(super) fn receive(socket: impl AsFd) -> io::Result<Option<Vec<OwnedFd>>> {
     let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -57,7 +57,7 @@ pub(super) fn receive(socket: impl AsFd) -> io::Result<Option<Vec<OwnedFd>>> {
     Ok((received.bytes > 0).then_some(descriptors))
 }
 
-/// Returns whether it became so in time.
+/// Returns whether the descriptor became readable before the deadline.
 pub fn wait_until_readable(descriptor: BorrowedFd, deadline: Instant) -> bool {
     let ready = retry_on_intr(|| {
         let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
@@ -86,7 +86,8 @@ pub struct Escrow(OwnedFd);
 
 impl Escrow {
     pub fn deposit(descriptors: &[BorrowedFd]) -> io::Result<Self> {
-        // They may take several messages, so the one message holds a socket that holds those.
+        // The descriptors may take several messages, so the one message holds a socket that holds
+        // those.
         let (packer, parcel) = pair()?;
         for some in descriptors.chunks(MOST_IN_A_MESSAGE) {
             send(&packer, some)?;
@@ -96,12 +97,12 @@ impl Escrow {
         Ok(Self(escrow))
     }
 
-    /// Takes them back. Returns whether they were still there.
+    /// Takes the descriptors back. Returns whether they were still there.
     pub fn revoke(self) -> bool {
         !matches!(receive(self.0), Ok(None))
     }
 
-    /// `None` if they are no longer there.
+    /// Takes the descriptors. `None` if they have been revoked.
     pub fn claim(self) -> io::Result<Option<Vec<OwnedFd>>> {
         let Some(parcel) = receive(self.0)?.and_then(|mut only| only.pop()) else {
             return Ok(None);

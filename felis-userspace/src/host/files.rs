@@ -19,7 +19,8 @@ pub fn lock_directory(path: &Path) -> Result<File> {
     lock(File::open(path), path)
 }
 
-/// The same for a file, which is left behind so that two daemons never lock two different files.
+/// Like `lock_directory`, for a file. It is left behind, so that two daemons never lock two
+/// different files.
 pub fn lock_file(path: &Path) -> Result<File> {
     if let Some(directory) = path.parent() {
         fs::create_dir_all(directory)

@@ -13,7 +13,7 @@ pub struct Link {
     pub controller: Option<u32>,
     /// Whether it is up and has a carrier.
     pub is_up: bool,
-    /// It shows a flap that was over before anybody looked.
+    /// How often the carrier has changed, which shows a flap that was over before anybody looked.
     pub carrier_changes: u32,
     pub hardware_address: Option<[u8; 6]>,
     pub is_loopback: bool,
@@ -23,7 +23,7 @@ pub struct Link {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LinkKind {
     Bridge,
-    /// On a device in this namespace.
+    /// A VLAN on a device in this namespace.
     Vlan {
         parent: u32,
     },

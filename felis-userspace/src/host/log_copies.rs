@@ -14,9 +14,9 @@ use tracing_subscriber::{Layer, layer::Context};
 
 use crate::{config::LogLevel, sync::BoundedQueue};
 
-/// By bytes.
+/// The lines that wait for export. The bound is in bytes.
 pub static LINES: BoundedQueue<Line> = BoundedQueue::new(2 << 20);
-/// A `LogLevel`, or more than any.
+/// The least severe `LogLevel` that is copied, or a number above every level.
 static LEAST_KEPT: AtomicU8 = AtomicU8::new(u8::MAX);
 
 pub struct Line {

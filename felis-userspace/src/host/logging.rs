@@ -44,13 +44,14 @@ static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog {
 });
 static CHANGED: Condvar = Condvar::new();
 
-/// A `LogLevel`. The filter may let less severe lines through, to be exported.
+/// The least severe `LogLevel` that is printed. The filter may let less severe lines through, to be
+/// exported.
 static PRINTED: AtomicU8 = AtomicU8::new(0);
 
 #[derive(Clone, Copy)]
 pub struct Levels {
     pub printed: LogLevel,
-    /// `None` exports nothing.
+    /// The least severe level that is exported. `None` exports nothing.
     pub exported: Option<LogLevel>,
 }
 
@@ -64,8 +65,8 @@ impl LevelControl {
 }
 
 impl Levels {
-    /// Libraries get to say only what is serious: at debug level they would print headers, and so
-    /// secrets.
+    /// Sets the levels, and returns the filter for them. Libraries get to say only what is serious:
+    /// at debug level they would print headers, and so secrets.
     fn take_effect(self) -> Targets {
         PRINTED.store(self.printed as u8, Ordering::Relaxed);
         log_copies::keep_from(self.exported);
@@ -175,7 +176,8 @@ pub fn flush() {
         .ok();
 }
 
-/// A panic on any thread ends the process, so that it never runs half broken with its routes up.
+/// Makes a panic on any thread end the process, so that it never runs half broken with its routes
+/// up.
 pub fn abort_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
         // Set first: the log may be the very thing that is broken.

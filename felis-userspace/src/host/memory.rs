@@ -28,8 +28,8 @@ pub fn keep_little_unused() {
     }
 }
 
-/// Reading a large file takes many times what is kept of it, and glibc would hold on to the
-/// difference for good.
+/// Returns freed memory to the kernel. Reading a large file takes many times what is kept of it,
+/// and glibc would hold on to the difference for good.
 pub fn release_unused() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes no pointer, and may be called from any thread.

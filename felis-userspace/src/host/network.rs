@@ -20,7 +20,7 @@ pub(super) struct AssignedAddress {
     pub link: u32,
     pub ip: IpAddr,
     pub prefix_length: u8,
-    /// Duplicate address detection has not cleared it.
+    /// Whether duplicate address detection has yet to clear it.
     pub is_tentative: bool,
     /// Whether the kernel may choose it for a connection that asks for no source.
     pub may_be_source: bool,
@@ -55,7 +55,7 @@ impl AddressKey {
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Endpoints {
     pub remote: SocketAddr,
-    /// What to bind. Its port is 0, and its address may be unspecified.
+    /// The address to bind. Its port is 0, and its address may be unspecified.
     pub local: SocketAddr,
 }
 
@@ -63,7 +63,7 @@ pub struct Endpoints {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct FoundRouter {
     pub address: Option<ScopedAddress>,
-    /// There may be one although there is an address, which is then the one from before.
+    /// Why the last search failed. `address` may still be the one from before.
     pub problem: Option<String>,
 }
 
@@ -71,7 +71,7 @@ pub struct FoundRouter {
 pub struct Network {
     pub(super) links: BTreeMap<u32, Link>,
     pub(super) addresses: BTreeMap<AddressKey, AssignedAddress>,
-    /// Those of the addresses that have a subnet. The others may be tens of thousands of VIPs.
+    /// The addresses that have a subnet. The others may be tens of thousands of VIPs.
     pub(super) subnets: BTreeSet<AddressKey>,
     /// The routers that the file does not give by address.
     routers: BTreeMap<Locator, FoundRouter>,
@@ -347,7 +347,7 @@ impl Network {
         address.ip == remote.ip() && self.scope_of(address) == Some(scope)
     }
 
-    /// 0 for an address that needs no interface, and `None` if its interface is missing.
+    /// An address's scope ID: 0 if it needs no interface, and `None` if its interface is missing.
     fn scope_of(&self, address: &ScopedAddress) -> Option<u32> {
         match &address.interface {
             Some(interface) => self.link(&interface.0).map(|link| link.index),
@@ -373,7 +373,7 @@ impl SharedNetwork {
         self.0.subscribe()
     }
 
-    /// Returns what was known before, if this is news.
+    /// Records what a search has found. Returns what was known before, if that differs.
     pub fn set_router(&self, locator: &Locator, found: FoundRouter) -> Option<FoundRouter> {
         let mut before = None;
         self.0.send_if_modified(|network| {

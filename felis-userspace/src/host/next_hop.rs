@@ -30,7 +30,7 @@ pub struct Egress {
 }
 
 impl Netlink {
-    /// `None` if there is no route.
+    /// How packets to `target` leave. `None` if there is no route.
     pub async fn egress_to(&self, target: IpAddr, source: Option<IpAddr>) -> Option<Egress> {
         let host = |address: IpAddr| if address.is_ipv4() { 32 } else { 128 };
         let mut query = RouteMessageBuilder::<IpAddr>::new()
@@ -123,11 +123,10 @@ impl Netlink {
                 entry.header.state,
                 NeighbourState::Incomplete | NeighbourState::Failed | NeighbourState::None
             );
-            for attribute in entry
-                .attributes
-                .iter()
-                .filter(|_| entry.header.ifindex == link && has_answered)
-            {
+            if entry.header.ifindex != link || !has_answered {
+                continue;
+            }
+            for attribute in &entry.attributes {
                 if let NeighbourAttribute::Destination(NeighbourAddress::Inet6(address)) = attribute
                     && address.is_unicast_link_local()
                 {

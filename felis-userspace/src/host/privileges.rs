@@ -13,9 +13,9 @@ use rustix::{
 /// What the running daemon may still need.
 pub struct Needs<'a> {
     pub filter: bool,
-    /// Whether it opens sockets on a port below 1024 as it goes.
+    /// Whether the daemon opens sockets on a port below 1024 as it goes.
     pub low_port: bool,
-    /// What it goes on reading and writing.
+    /// The files that the daemon goes on reading and writing.
     pub files: Vec<(&'a Path, Access)>,
 }
 
@@ -51,8 +51,8 @@ pub fn reduce(needs: &Needs) -> io::Result<CapabilitySet> {
     keep_only(keep)
 }
 
-/// For a helper process. It leaves the bounding set alone: the kernel refuses to start a program
-/// such as `ping` whose file asks for a capability that is not in it.
+/// Gives up every capability, in a helper process. It leaves the bounding set alone: the kernel
+/// refuses to start a program such as `ping` whose file asks for a capability that is not in it.
 pub fn give_up_all() -> io::Result<()> {
     // Starting a program has undone the daemon's own setting.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;

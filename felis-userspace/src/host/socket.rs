@@ -57,8 +57,8 @@ pub fn set_min_ttl(socket: &Socket, like: IpAddr, ttl: u8) -> io::Result<()> {
     set(socket, level, name, &libc::c_int::from(ttl))
 }
 
-/// DSCP CS6, so that congestion drops other traffic first (RFC 4594, section 3.2), and the same
-/// standing in this host's own queues.
+/// Sets DSCP CS6, so that congestion drops other traffic first (RFC 4594, section 3.2), and the
+/// same standing in this host's own queues.
 pub fn mark_as_network_control(socket: &Socket, like: IpAddr) -> io::Result<()> {
     const CS6: u32 = 0xc0;
     const CONTROL: u32 = 7;
@@ -112,7 +112,8 @@ pub enum PortUse {
     BesidePredecessor,
 }
 
-/// Beside a predecessor it only binds, since listening would take that one's connections.
+/// Binds and listens. Beside a predecessor it only binds, since listening would take that one's
+/// connections.
 pub fn listen(socket: &Socket, address: SocketAddr, port: PortUse) -> io::Result<()> {
     socket.set_reuse_port(port == PortUse::BesidePredecessor)?;
     socket.bind(&address.into())?;
@@ -129,7 +130,8 @@ pub fn skip_time_wait(socket: &Socket) -> io::Result<()> {
     set(socket, libc::IPPROTO_TCP, libc::TCP_LINGER2, &-1_i32)
 }
 
-/// Without this, a UDP socket hears of a closed port, but not of a host that cannot be reached.
+/// Sets `IP_RECVERR`. Without it, a UDP socket hears of a closed port, but not of a host that
+/// cannot be reached.
 pub fn report_every_icmp_error(socket: &Socket, like: IpAddr) -> io::Result<()> {
     if like.is_ipv4() {
         Ok(setsockopt(socket, sockopt::Ipv4RecvErr, &true)?)

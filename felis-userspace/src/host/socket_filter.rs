@@ -38,7 +38,7 @@ const fn unless_equal(value: u32, then: SockFilter) -> [SockFilter; 2] {
     [SockFilter::new(0x15, 1, 0, value), then]
 }
 
-/// Built from conditions, all of which a packet must meet.
+/// A filter that is built from conditions, all of which a packet must meet.
 pub struct SocketFilter {
     is_ipv4: bool,
     program: Vec<SockFilter>,
@@ -48,7 +48,7 @@ impl SocketFilter {
     /// The most values in all of a filter's lists. Before Linux 6.9 a socket has 20 KiB for it.
     pub const MOST_VALUES: usize = 512;
 
-    /// `like` is any address of the socket's family.
+    /// A filter with no conditions. `like` is any address of the socket's family.
     pub fn new(like: IpAddr) -> Self {
         Self {
             is_ipv4: like.is_ipv4(),
@@ -56,8 +56,8 @@ impl SocketFilter {
         }
     }
 
-    /// On a TCP socket, newer kernels allow this only with `CAP_NET_ADMIN`. Without that, the
-    /// socket goes unfiltered.
+    /// Attaches the filter. On a TCP socket, newer kernels allow this only with `CAP_NET_ADMIN`.
+    /// Without that, the socket goes unfiltered.
     pub fn attach(mut self, socket: &Socket) -> io::Result<()> {
         self.program.push(ACCEPT);
         match socket.attach_filter(&self.program) {
@@ -71,7 +71,7 @@ impl SocketFilter {
         }
     }
 
-    /// What this host sends to itself need not meet the conditions that follow.
+    /// Exempts what this host sends to itself from the conditions that follow.
     pub fn except_loopback(mut self) -> Self {
         self.program.push(load_word(INTERFACE));
         self.program.extend(if_equal(LOOPBACK, ACCEPT));
@@ -86,7 +86,7 @@ impl SocketFilter {
         self
     }
 
-    /// The packet has crossed no router (RFC 5082).
+    /// Requires that the packet has crossed no router (RFC 5082).
     pub fn ttl_is_255(mut self) -> Self {
         self.program
             .push(load_byte(IP_HEADER + if self.is_ipv4 { 8 } else { 7 }));
@@ -94,7 +94,8 @@ impl SocketFilter {
         self
     }
 
-    /// `offset` counts from the start of a UDP datagram's payload.
+    /// Requires one of `words` at `offset`, which counts from the start of a UDP datagram's
+    /// payload.
     pub fn payload_word_among(mut self, offset: i32, words: &[u32]) -> Self {
         self.program.push(load_word(8 + offset));
         self.loaded_among(words)
@@ -110,7 +111,8 @@ impl SocketFilter {
         self.address_among(IP_HEADER + offset, addresses)
     }
 
-    /// An IPv6 address is compared by a hash with a random key, which keeps the program small.
+    /// Requires one of `addresses` at `offset`. An IPv6 address is compared by a hash with a random
+    /// key, which keeps the program small.
     fn address_among(mut self, offset: i32, addresses: &[IpAddr]) -> Self {
         let key = [(); 4].map(|()| fastrand::u32(..) | 1);
         self.program.push(load_word(offset));

@@ -32,7 +32,7 @@ pub fn feed_watchdog() {
     notify(&[NotifyState::Watchdog]);
 }
 
-/// The process of this ID takes this one's place in the unit.
+/// Tells systemd that `process` takes this one's place in the unit.
 pub fn pass_on_to(process: u32) {
     notify(&[NotifyState::MainPid(process)]);
 }

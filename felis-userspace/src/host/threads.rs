@@ -127,7 +127,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Tells it to stop, and waits until it has.
+    /// Tells the thread to stop, and waits until it has.
     pub async fn stop(self) {
         drop(self.stop);
         self.ended.await.ok();

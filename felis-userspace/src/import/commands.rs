@@ -89,7 +89,7 @@ fn separated<'a>(mut words: impl Iterator<Item = &'a str>) -> Vec<String> {
     separate
 }
 
-/// `None` at anything that it does not know.
+/// The check for a curl command. `None` at any option that it does not know.
 fn curl<'a>(
     arguments: impl Iterator<Item = &'a str>,
     notes: &mut Vec<String>,

@@ -69,7 +69,7 @@ impl TableExt for Table {
     }
 }
 
-/// Neither of the other programs has a filter.
+/// Switches dropping off, since neither of the other programs has a filter.
 pub fn keep_packets(policy: &mut Table) {
     if !policy.contains_key("drop_after") {
         policy.spell_out(

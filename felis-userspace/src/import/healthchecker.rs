@@ -11,7 +11,7 @@ use super::{
     draft::{Draft, TableExt, keep_packets},
 };
 
-/// The program's own. A service is disabled unless it says otherwise.
+/// anycast-healthchecker's own defaults. A service is disabled unless it says otherwise.
 const DEFAULTS: [(&str, &str); 8] = [
     ("interface", "lo"),
     ("check_interval", "10"),
@@ -121,7 +121,7 @@ struct Service {
 }
 
 impl Service {
-    /// `None` for one that is switched off.
+    /// A section's VIP. `None` for one that is switched off.
     fn vip(&mut self, name: &str) -> Result<Option<Table>> {
         let mut vip = Table::new();
         vip["name"] = value(commands::literal(name));
@@ -184,7 +184,8 @@ impl Service {
         self.interpolated(key, 0)
     }
 
-    /// As Python's `configparser` reads it: `%%` is a percent sign, and `%(name)s` another option.
+    /// An option's value as Python's `configparser` reads it: `%%` is a percent sign, and
+    /// `%(name)s` another option.
     fn interpolated(&self, key: &str, depth: usize) -> Result<String> {
         const DEEPEST: usize = 10;
         const LONGEST: usize = 64 << 10;

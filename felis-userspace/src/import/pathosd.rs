@@ -100,7 +100,9 @@ fn bgp(bgp: &mut Table, router: &Table) {
         ("next_hop", next_hop),
         ("next_hop_ipv6", router.text("local_address_ipv6")),
     ] {
-        if let Some(address) = address.filter(|_| !defaults.contains_key(key)) {
+        if let Some(address) = address
+            && !defaults.contains_key(key)
+        {
             defaults.spell_out(key, address, "pathosd's, whatever a session's own address");
         }
     }
@@ -204,7 +206,7 @@ fn http(http: &mut Table, notes: &mut Vec<String>) {
         if !proxy.starts_with("http://") && !proxy.starts_with("%{") {
             notes.push("felis has only http:// proxies, and will refuse this one".into());
         }
-        // pathosd overlooks it there.
+        // pathosd overlooks this key here.
         http.remove("tls_server_name");
     }
 

@@ -19,21 +19,21 @@ pub struct Rules {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Assignment {
-    /// For its status.
+    /// The addresses for the Service's status.
     pub addresses: Vec<IpAddr>,
     pub problems: Vec<String>,
 }
 
 pub struct Allocation {
-    /// For each Service of ours that has no write under way.
+    /// An assignment for each Service of ours that has no write under way.
     pub assignments: BTreeMap<Name, Assignment>,
     /// How many addresses of each pool are taken, once the assignments are written.
     pub used: Vec<usize>,
 }
 
 impl Rules {
-    /// `promised` has the addresses that have been written to a Service, or may have been, and that
-    /// `services` does not show yet.
+    /// Decides on every Service's addresses. `promised` has the addresses that have been written to
+    /// a Service, or may have been, and that `services` does not show yet.
     pub fn allocate(
         &self,
         services: &BTreeMap<Name, Service>,
@@ -90,7 +90,7 @@ struct Book<'a> {
 }
 
 impl<'a> Book<'a> {
-    /// Returns whether it is now that Service's.
+    /// Gives an address to a Service if it is free. Returns whether it is now that Service's.
     fn claim(&mut self, address: IpAddr, name: &'a Name) -> bool {
         *self.owners.entry(address).or_insert(name) == name
     }
@@ -127,7 +127,7 @@ struct Case<'a> {
 }
 
 impl<'a> Case<'a> {
-    /// It keeps what it has, unless another has a better right to that.
+    /// Starts from the addresses that the Service has, unless another has a better right to them.
     fn new(name: &'a Name, service: &'a Service, book: &Book) -> Self {
         let is_own = |address: &IpAddr| book.owners.get(address) == Some(&name);
         Self {

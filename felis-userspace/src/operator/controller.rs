@@ -56,8 +56,8 @@ struct Knowledge {
     changes: mpsc::Receiver<Change<Service>>,
     missing_lists: usize,
     services: BTreeMap<Name, Service>,
-    /// A write names the version that it is for. So it is settled, one way or the other, once the
-    /// Service has another; until then its addresses are nobody else's.
+    /// The writes under way. A write names the version that it is for. So it is settled, one way or
+    /// the other, once the Service has another; until then its addresses are nobody else's.
     writes: BTreeMap<Name, Write>,
     /// The problems that have had their Event.
     told: BTreeMap<Name, Vec<String>>,
@@ -66,7 +66,7 @@ struct Knowledge {
 struct Write {
     version: String,
     addresses: Vec<IpAddr>,
-    /// `None` once there is nothing more to do but wait for the watch.
+    /// When to try the write. `None` once there is nothing more to do but wait for the watch.
     due_at: Option<Instant>,
     has_failed: bool,
 }
@@ -217,7 +217,10 @@ impl Controller {
         let due: Vec<_> = due.map(|(name, _)| name.clone()).collect();
 
         for names in due.chunks(WRITES_AT_ONCE) {
-            let Some(time_left) = self.time_to_lead(knowledge).filter(|_| !*stop.borrow()) else {
+            if *stop.borrow() {
+                return;
+            }
+            let Some(time_left) = self.time_to_lead(knowledge) else {
                 return;
             };
             self.observed.heartbeat.beat();

@@ -17,7 +17,7 @@ use tokio::{sync::watch, time::Instant};
 use crate::source::kubernetes::{REQUEST_TIMEOUT, RequestError, answer_to};
 
 const LENGTH_SECONDS: u8 = 15;
-/// A leader stops this long after it last renewed, which leaves time for its writes to land.
+/// How long after its last renewal a leader stops, which leaves time for its writes to land.
 const TRUSTED_FOR: Duration = Duration::from_secs(10);
 const INTERVAL: Duration = Duration::from_secs(2);
 
@@ -40,12 +40,12 @@ pub struct Candidate {
     identity: String,
     /// The Lease's version, and since when we have seen it.
     seen: Option<(Option<String>, Instant)>,
-    /// The latest, which may be over.
+    /// The latest term, which may be over.
     pub term: watch::Sender<Option<Term>>,
 }
 
 impl Candidate {
-    /// Operators of different classes do not compete.
+    /// A candidate for the Lease of this class. Operators of different classes do not compete.
     pub fn new(client: &Client, class: Option<&str>, host: &str) -> Self {
         let mut name = String::from("felis-operator");
         let words = class
@@ -69,7 +69,7 @@ impl Candidate {
         }
     }
 
-    /// Runs for ever.
+    /// Acquires and renews the Lease, for ever.
     pub async fn run(&mut self) {
         let mut is_failing = false;
         loop {
@@ -174,7 +174,7 @@ impl Candidate {
         spec
     }
 
-    /// So that another need not wait for it to run out.
+    /// Releases the Lease, so that another operator need not wait for it to run out.
     pub async fn give_up(&self) -> Result<(), RequestError> {
         let Some(mut lease) = answer_to(self.api.get_opt(&self.name), INTERVAL).await? else {
             return Ok(());

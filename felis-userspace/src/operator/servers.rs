@@ -23,7 +23,8 @@ use crate::{
     text,
 };
 
-/// Every request that a reconcile makes has a timeout far below this.
+/// How long a reconcile may take before it counts as stuck. Each of its requests has a timeout far
+/// below this.
 const LONGEST_RECONCILE: Duration = Duration::from_mins(1);
 
 /// What the controller lets be seen.
@@ -31,18 +32,18 @@ const LONGEST_RECONCILE: Duration = Duration::from_mins(1);
 pub struct Observed {
     pub heartbeat: Heartbeat,
     pub contact: Arc<Contact>,
-    /// `None` before the first full lists.
+    /// The gauges. `None` before the first full lists.
     pub gauges: Mutex<Option<Gauges>>,
     pub failed_writes: AtomicU64,
 }
 
-/// From one whole snapshot.
+/// The gauges of one whole snapshot.
 #[derive(Default)]
 pub struct Gauges {
     pub leads: bool,
     pub assigned: usize,
     pub pending: usize,
-    /// Each with how many of its addresses are taken.
+    /// Each pool, with how many of its addresses are taken.
     pub pools: Vec<(Pool, usize)>,
 }
 
@@ -142,7 +143,8 @@ impl Gauges {
     }
 }
 
-/// One request to a connection, and a short time for it, so that idle clients keep nobody out.
+/// Serves one request on each connection, within a short time, so that idle clients keep nobody
+/// out.
 pub async fn serve(socket: OwnedFd, router: Router) -> std::io::Result<()> {
     const CONNECTIONS: usize = 256;
     const PATIENCE: Duration = Duration::from_secs(5);

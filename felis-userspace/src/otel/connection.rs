@@ -33,12 +33,13 @@ use crate::{
 const TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const MOST_REPLY_BYTES: usize = 64 << 10;
-/// A flag and a length.
+/// The length of a gRPC message's prefix: a flag and a length.
 const GRPC_PREFIX_BYTES: usize = 5;
 
 pub struct Failure {
     pub reason: String,
-    /// How many of the request's items it will never take. `None` if trying again may help.
+    /// How many of the request's items the collector will never take. `None` if trying again may
+    /// help.
     pub rejected: Option<u64>,
 }
 
@@ -51,7 +52,7 @@ pub struct Connection {
 
 struct Open {
     sender: Sender,
-    /// It moves the bytes, and ends with this.
+    /// The task that moves the connection's bytes. It ends when this is dropped.
     _driver: JoinSet<()>,
 }
 
@@ -85,7 +86,7 @@ impl Connection {
         })
     }
 
-    /// The outer error is the connection's, which is then given up.
+    /// Sends one request. The outer error is the connection's, which is then given up.
     async fn exchange(&mut self, body: Bytes) -> Result<Result<(), Failure>> {
         let mut open = match self.open.take().filter(|open| open.sender.is_open()) {
             Some(open) => open,
@@ -195,7 +196,7 @@ impl Connection {
         result
     }
 
-    /// Not from a VIP's address: replies to that go to any node, or are dropped.
+    /// Connects, but not from a VIP's address: replies to that go to any node, or are dropped.
     async fn dial_one(&self, server: SocketAddr) -> Result<TcpStream> {
         let socket = if server.is_ipv4() {
             TcpSocket::new_v4()?
@@ -205,7 +206,11 @@ impl Connection {
         let usual = socket::usual_source(server)?.ip();
         let other = self.network.read(|network| {
             let is_unfit = network.is_vip(usual) && usual != server.ip();
-            network.plain_source(server.ip()).filter(|_| is_unfit)
+            if is_unfit {
+                network.plain_source(server.ip())
+            } else {
+                None
+            }
         });
         if let Some(source) = other {
             socket.bind(SocketAddr::new(source, 0))?;
@@ -266,7 +271,8 @@ fn judge_grpc(trailers: &HeaderMap) -> Result<(), Failure> {
     })
 }
 
-/// A success may be partial. The replies of all three signals are alike on the wire.
+/// Reads a reply, whose success may be partial. The replies of all three signals are alike on the
+/// wire.
 fn judge_reply(reply: &[u8]) -> Result<(), Failure> {
     let reply = ExportLogsServiceResponse::decode(reply).unwrap_or_default();
     match reply

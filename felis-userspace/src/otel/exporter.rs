@@ -31,7 +31,7 @@ use crate::{
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const METRICS_INTERVAL: Duration = Duration::from_secs(15);
-/// For what is left when felis stops.
+/// How long what is left may take to be sent when felis stops.
 const LAST_CALL: Duration = Duration::from_secs(1);
 
 pub struct Exporter {
@@ -133,7 +133,7 @@ struct Rounds<'a> {
 }
 
 impl Rounds<'_> {
-    /// Returns whether the round that follows is the last.
+    /// Waits for the next round, and returns whether it is the last.
     async fn wait(&self, time: Duration) -> bool {
         let mut stopping = self.stopping.clone();
         tokio::time::timeout(time, stopping.wait_for(|is| *is))
@@ -194,7 +194,8 @@ impl Rounds<'_> {
         }
     }
 
-    /// None is kept for later: the next round's counters include this one's.
+    /// Exports the metrics at their interval. A request that fails is not kept, since the next
+    /// round's counters include it.
     async fn export_metrics(&self, mut outbox: Outbox) {
         let milliseconds = std::env::var("OTEL_METRIC_EXPORT_INTERVAL").ok();
         let interval = milliseconds

@@ -16,7 +16,7 @@ use crate::{
     status::{self, Labels, MetricKind, MetricSink, StatusStore},
 };
 
-/// `started` and `now` are in nanoseconds since the Unix epoch.
+/// The metrics as requests. `started` and `now` are in nanoseconds since the Unix epoch.
 pub fn requests(store: &StatusStore, resource: Resource, started: u64, now: u64) -> Vec<Request> {
     let mut encoder = Encoder {
         resource,

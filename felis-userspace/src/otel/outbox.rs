@@ -28,7 +28,7 @@ impl Outbox {
         }
     }
 
-    /// The oldest make room.
+    /// Queues requests. If the outbox is full, the oldest are dropped.
     pub fn add(&mut self, requests: impl IntoIterator<Item = Request>) {
         self.waiting.extend(requests);
         let mut bytes: usize = self.waiting.iter().map(|request| request.body.len()).sum();
@@ -40,7 +40,7 @@ impl Outbox {
         }
     }
 
-    /// Returns whether none is left.
+    /// Sends what is queued, and returns whether nothing is left.
     pub async fn send_all(&mut self) -> bool {
         while let Some(request) = self.waiting.front().cloned() {
             let result = self.connection.send(request.body).await;
@@ -68,7 +68,8 @@ impl Outbox {
         }
     }
 
-    /// An outage costs one line, and its end another, whichever signals it touches.
+    /// Records an attempt's outcome. An outage costs one line of the log, and its end another,
+    /// whichever signals it touches.
     fn note(&self, outcome: Result<(), String>) {
         let fails = |status: &ExportStatus| matches!(status.outcome, Some(Err(_)));
         let mut exports = lock(&self.store.telemetry.exports);

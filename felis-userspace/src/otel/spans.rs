@@ -78,7 +78,8 @@ pub struct SpanMaker {
     clock: Clock,
     finished: Vec<Span>,
     pub dropped: u64,
-    /// The latest of each prefix. The filter closes only when the withdrawal has been written.
+    /// The latest verdict of each prefix. The filter closes only when the withdrawal has been
+    /// written.
     verdicts: HashMap<IpNet, VerdictSpan>,
     updates: Vec<AwaitedUpdate>,
 }

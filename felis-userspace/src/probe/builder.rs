@@ -18,7 +18,7 @@ pub struct ProbeBuilder {
 }
 
 impl ProbeBuilder {
-    /// `None` for a `vips` check. After `verify`, this is quick and does no I/O.
+    /// Builds a probe, or none for a `vips` check. After `verify`, this is quick and does no I/O.
     pub fn build(&mut self, check: &Arc<Check>) -> Result<Option<Probe>, Unbuildable> {
         let Some(first) = build_prober(&check.spec, &mut self.cache)? else {
             return Ok(None);

@@ -14,7 +14,7 @@ pub struct CommandClock {
     limit: Duration,
     charged: Duration,
     looked_at: Instant,
-    /// Until the next look.
+    /// The time until the next look.
     span: Duration,
     processor_time: Duration,
 }
@@ -68,7 +68,7 @@ impl CommandClock {
 
 #[derive(Default)]
 struct Usage {
-    /// That of the children that have been waited for too.
+    /// The processor time used, with that of the children that have been waited for.
     processor_time: Duration,
     is_runnable: bool,
 }
@@ -95,7 +95,7 @@ impl Usage {
     }
 }
 
-/// Those after the name, which may hold anything.
+/// The fields of a `stat` file that follow the name, which may hold anything.
 fn stat_fields(path: &str) -> Vec<String> {
     let stat = fs::read(path).unwrap_or_default();
     let stat = String::from_utf8_lossy(&stat);
@@ -103,7 +103,7 @@ fn stat_fields(path: &str) -> Vec<String> {
     fields.split_whitespace().map(str::to_owned).collect()
 }
 
-/// Their directories.
+/// The `/proc` directories of a process's threads.
 fn threads_of(process: Pid) -> impl Iterator<Item = String> {
     let threads = fs::read_dir(format!("/proc/{}/task", process.as_raw_nonzero()));
     threads

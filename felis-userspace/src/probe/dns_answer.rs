@@ -79,7 +79,8 @@ fn is_whole(reply: &Message, query: &Query, spec: &Dns) -> bool {
             && !has(&reply.authorities, RecordType::SOA)
 }
 
-/// `wanted` is as `dig +short` prints it, where quotes, final dots and the case of names may differ.
+/// Whether a record's data is `wanted`. That is as `dig +short` prints it, where quotes, final dots
+/// and the case of names may differ.
 fn is_same(data: &RData, wanted: &str) -> bool {
     fn words(text: &str) -> impl Iterator<Item = String> {
         let words = text.split_whitespace();

@@ -8,9 +8,9 @@ pub type Detail = Cow<'static, str>;
 #[derive(Debug)]
 pub enum ProbeError {
     Failed(String),
-    /// A helper has found that the time is up.
+    /// A helper process has found that the time is up.
     TimedOut,
-    /// The fault is this host's.
+    /// The probe could not be made, through this host's fault.
     Unmade(String),
     /// The probe was made, and shows nothing either way.
     Inconclusive(&'static str),

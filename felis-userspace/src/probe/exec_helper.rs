@@ -89,7 +89,7 @@ pub(super) fn serve(daemon: &UnixStream) -> io::Result<()> {
     Ok(())
 }
 
-/// `None` if the daemon has no more use for this helper.
+/// Runs one command. `None` if the daemon has no more use for this helper.
 fn run(request: Request, daemon: &UnixStream, output: &mut Output) -> io::Result<Option<Ending>> {
     let (reader, writer) = io::pipe()?;
     rustix::io::ioctl_fionbio(&reader, true)?;

@@ -21,8 +21,8 @@ pub const MARKER: &str = "--internal-helper";
 pub(super) const EXEC: &str = "exec";
 pub(super) const JQ: &str = "jq";
 
-/// In a process group of its own, and with none of the daemon's environment, where its secrets may
-/// be.
+/// The command that starts a helper. It runs in a process group of its own, and with none of the
+/// daemon's environment, where its secrets may be.
 pub(super) fn command(role: &str) -> tokio::process::Command {
     // Not the path that we were started by: an upgrade may have replaced that.
     let mut command = tokio::process::Command::new("/proc/self/exe");
@@ -36,7 +36,8 @@ pub(super) fn command(role: &str) -> tokio::process::Command {
     command
 }
 
-/// `arguments` are those after the marker. Standard input is a socket to the daemon.
+/// A helper's `main`. `arguments` are those after the marker, and standard input is a socket to the
+/// daemon.
 pub fn main(arguments: &[OsString]) -> ExitCode {
     let served = disinherit().and_then(|()| {
         let daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
@@ -56,7 +57,7 @@ pub fn main(arguments: &[OsString]) -> ExitCode {
 fn disinherit() -> io::Result<()> {
     privileges::give_up_all()?;
     rustix::thread::set_name(c"felis-helper")?;
-    // The daemon's own close on exec, but those that it inherited may not.
+    // The daemon's own descriptors close on exec, but those that it inherited may not.
     let open = std::fs::read_dir("/proc/self/fd")?
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     for descriptor in open

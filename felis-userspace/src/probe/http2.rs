@@ -18,7 +18,7 @@ use super::{
 pub struct Driver(BoxFuture<'static, ()>);
 
 impl Driver {
-    /// An error of `connection` reaches whoever waits for a response.
+    /// Wraps `connection`, whose errors reach whoever waits for a response.
     pub fn new(connection: impl Future + Send + 'static) -> Self {
         Self(Box::pin(async {
             connection.await;

@@ -97,7 +97,7 @@ impl Connection {
     }
 }
 
-/// RFC 9113, section 8.3.1.
+/// Turns `Host` into `:authority` (RFC 9113, section 8.3.1).
 fn move_host_into_uri(request: &mut Request<Full<Bytes>>, spec: &Http) -> Result<(), ProbeError> {
     let host = request.headers_mut().remove(header::HOST);
     let uri = Uri::builder()
@@ -169,8 +169,8 @@ async fn connect_locally(
     }
 }
 
-/// RFC 9110, section 9.3.6. In TLS the client speaks first, so nothing can follow the proxy's
-/// reply.
+/// Opens a tunnel with CONNECT (RFC 9110, section 9.3.6). In TLS the client speaks first, so
+/// nothing can follow the proxy's reply.
 async fn tunnel(
     stream: &mut TcpStream,
     proxy: &Proxy,

@@ -91,7 +91,7 @@ impl Compiler {
 pub(super) enum Reply {
     True,
     NotJson(String),
-    /// What the filter did instead.
+    /// What the filter gave instead of `true`.
     Otherwise(String),
 }
 
@@ -156,7 +156,7 @@ pub(super) fn serve(daemon: &UnixStream) -> io::Result<()> {
     }
 }
 
-/// The daemon hangs up when the time is up, and when it dies.
+/// Ends the helper when the daemon hangs up, which it does when the time is up and when it dies.
 fn exit_at_hang_up(daemon: &UnixStream) {
     let mut watched = [PollFd::new(daemon, PollFlags::RDHUP)];
     rustix::io::retry_on_intr(|| poll(&mut watched, None)).ok();

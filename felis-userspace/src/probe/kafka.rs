@@ -159,7 +159,10 @@ impl Broker<'_> {
         let length = usize::try_from(length)
             .ok()
             .and_then(|length| length.checked_sub(size_of_val(&id)));
-        let mut body = match length.filter(|_| id == self.last_id) {
+        if id != self.last_id {
+            return failed(NOT_KAFKA);
+        }
+        let mut body = match length {
             None => return failed(NOT_KAFKA),
             Some(length) if length > limits::REPLY_BYTES => {
                 return failed("the reply is past the limit of 1 MiB");

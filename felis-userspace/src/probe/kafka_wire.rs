@@ -5,11 +5,11 @@ use bytes::{Buf, BufMut};
 #[derive(Clone, Copy)]
 pub enum Request<'a> {
     ApiVersions,
-    /// Version 4 can ask about a topic without creating it.
+    /// Version 4, which can ask about a topic without creating it.
     Metadata {
         topic: Option<&'a str>,
     },
-    /// Version 1 cannot, and so asks for all topics or none.
+    /// Version 1, which would create a topic that it names, and so asks for all topics or none.
     OldMetadata {
         all_topics: bool,
     },
@@ -25,7 +25,7 @@ const METADATA: i16 = 3;
 const METADATA_VERSION: i16 = 4;
 
 impl Request<'_> {
-    /// With its length in front.
+    /// The request's bytes, with its length in front.
     pub fn encode(self, id: i32, client: &str) -> Vec<u8> {
         let mut body = Vec::new();
         let (key, version) = match self {
@@ -63,7 +63,7 @@ impl Request<'_> {
     }
 }
 
-/// For text that the file's limits keep short.
+/// Appends a string, which the file's limits keep short enough.
 fn put_string(bytes: &mut Vec<u8>, text: &str) {
     bytes.put_i16(text.len().try_into().unwrap_or(i16::MAX));
     bytes.put_slice(text.as_bytes());
@@ -173,7 +173,7 @@ impl<'a> Response<'a> {
     }
 
     fn partition(&mut self) -> Option<Partition> {
-        // One that lacks only a replica has an error too, and still serves.
+        // A partition that lacks only a replica has an error too, and still serves.
         let _error = self.i16()?;
         let index = self.i32()?;
         let leader = self.i32()?;
@@ -193,7 +193,7 @@ impl<'a> Response<'a> {
         self.0.try_get_i32().ok()
     }
 
-    /// A negative length is null, which reads as empty.
+    /// Takes `length` bytes. A negative length is null, which reads as empty.
     fn take(&mut self, length: i32) -> Option<&'a [u8]> {
         self.0.split_off(..length.try_into().unwrap_or(0))
     }
@@ -203,7 +203,7 @@ impl<'a> Response<'a> {
         Some(String::from_utf8_lossy(self.take(length.into())?).into())
     }
 
-    /// It takes memory for the items that are there, whatever the count says.
+    /// Reads an array. It takes memory for the items that are there, whatever the count says.
     fn array<T>(&mut self, mut item: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {
         (0..self.i32()?).map(|_| item(self)).collect()
     }

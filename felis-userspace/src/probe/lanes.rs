@@ -28,8 +28,8 @@ pub struct Lane {
 #[derive(Clone)]
 pub struct Slots {
     usual: Arc<Semaphore>,
-    /// For services that have begun to fail, which do not queue behind those that are well. They
-    /// are bounded too, or failures would overload a server and so breed more.
+    /// The places for services that have begun to fail, which do not queue behind those that are
+    /// well. They are bounded too, or failures would overload a server and so breed more.
     suspects: Arc<Semaphore>,
 }
 
@@ -54,7 +54,7 @@ impl Slots {
 pub struct Lanes {
     light: Lane,
     heavy: Mutex<HeavyLanes>,
-    /// Shared by all lanes, since the work is done in other processes.
+    /// The places for probes in helper processes, which all lanes share.
     helper_slots: Slots,
     processors: usize,
 }
@@ -70,7 +70,7 @@ impl Lanes {
     const LIGHT_SLOTS: usize = 64;
     const HEAVY_SLOTS: usize = 4;
     const MOST_HEAVY_LANES: usize = 16;
-    /// So many checks come before each further thread.
+    /// How many checks a lane gets before another thread is started.
     const CHECKS_A_NEW_LANE: usize = 8;
 
     pub fn new(light: Handle) -> Self {
@@ -97,7 +97,7 @@ impl Lanes {
         }
     }
 
-    /// For a command that is no check, and takes no check's slot.
+    /// The runtime for a command that is no check, and takes no check's slot.
     pub fn for_commands(&self) -> Handle {
         let first = lock(&self.heavy).lanes.first().cloned();
         first.unwrap_or_else(|| self.next_heavy()).runtime
@@ -160,7 +160,8 @@ impl Lanes {
 }
 
 impl Lane {
-    /// Each has a runtime to itself, because a stopwatch relies on its own thread asking the kernel.
+    /// Starts a thread for heavy checks. Each has a runtime to itself, because a stopwatch relies
+    /// on its own thread asking the kernel.
     fn heavy() -> anyhow::Result<Self> {
         let thread = threads::Reserved::new("felis-heavy")?;
         let runtime = thread.runtime.clone();

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::prober::Attempt;
 
-/// A new connection looks up the host's name, logs in, and sees the certificate again.
+/// When a kept connection is to be replaced. A new one looks up the host's name, logs in, and sees
+/// the certificate again.
 pub struct Lease {
     until: Instant,
     certificate_expiry: Option<u64>,
@@ -13,7 +14,7 @@ pub struct Lease {
 impl Lease {
     const LONGEST: Duration = Duration::from_mins(1);
 
-    /// For the connection that this attempt has just made.
+    /// Starts the time of the connection that this attempt has just made.
     pub fn new(attempt: &Attempt) -> Self {
         // Uneven, so that connections that were made together are not all made again together.
         let length = Self::LONGEST.mul_f64(0.5 + fastrand::f64() / 2.0);

@@ -14,7 +14,7 @@ use crate::sync::lock;
 pub struct Pace {
     taken: AtomicU64,
     skipped: AtomicU64,
-    /// Oldest first.
+    /// The recent counts, oldest first.
     samples: Mutex<VecDeque<Turns>>,
 }
 
@@ -27,7 +27,7 @@ struct Turns {
 impl Pace {
     const SAMPLES: usize = 10;
 
-    /// A check has had a turn, and lost that many because felis was late.
+    /// Counts a turn that a check has had, and the turns that it lost because felis was late.
     pub(super) fn count(&self, skipped: u64) {
         self.taken.fetch_add(1, Relaxed);
         self.skipped.fetch_add(skipped, Relaxed);
@@ -37,7 +37,7 @@ impl Pace {
         self.skipped.load(Relaxed)
     }
 
-    /// To be called at a steady rate, which sets how far `ratio` looks back.
+    /// Takes a sample. Call it at a steady rate, which sets how far `ratio` looks back.
     pub fn sample(&self) {
         let mut samples = lock(&self.samples);
         if samples.len() == Self::SAMPLES {

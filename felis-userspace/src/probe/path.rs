@@ -19,16 +19,16 @@ pub struct Path {
     target: IpAddr,
     /// Whether the target is this host, by an address or by a `local` route.
     pub is_local: bool,
-    /// Set if the kernel would pick a VIP's address. The reply to that would be dropped while the
-    /// VIP is withdrawn, and the VIP could never recover.
+    /// The source to bind, if the kernel would pick a VIP's address. The reply to that would be
+    /// dropped while the VIP is withdrawn, and the VIP could never recover.
     pub source: Option<IpAddr>,
-    /// Set if the target is one of our VIPs, which other nodes have too.
+    /// The limits that apply if the target is one of our VIPs, which other nodes have too.
     confinement: Option<Confinement>,
 }
 
 /// Keeps a probe within one hop, which is enough for DNAT and for a container.
 struct Confinement {
-    /// What answers from the routers' links is another node, however near.
+    /// The routers' links. What answers from those is another node, however near.
     uplinks: Vec<u32>,
 }
 

@@ -54,14 +54,14 @@ async fn ping(spec: &Ping, attempt: &mut Attempt) -> Result<Detail, ProbeError> 
 struct Echo {
     socket: UdpSocket,
     target: IpAddr,
-    /// A raw IPv4 socket gives the IP header too.
+    /// Whether replies come with their IP header, as on a raw IPv4 socket.
     has_ip_header: bool,
     /// Tells our replies from those to every other probe.
     token: [u8; 16],
 }
 
 impl Echo {
-    /// Whichever kind of ICMP socket this process may open.
+    /// Opens whichever kind of ICMP socket this process may.
     fn open(spec: &Ping, target: IpAddr, attempt: &mut Attempt) -> Result<Self, ProbeError> {
         let remote = SocketAddr::new(target, 0);
         let protocol = if target.is_ipv4() {

@@ -18,7 +18,7 @@ use crate::{
 /// What a type's `build` gives.
 pub type Built = Result<Box<dyn Prober>, Unbuildable>;
 
-/// It is dropped at the timeout, wherever it is.
+/// A probe under way. It is dropped at the timeout, wherever it is.
 pub type Probing<'a> = BoxFuture<'a, Result<Detail, ProbeError>>;
 
 pub trait Prober: Send {
@@ -72,12 +72,12 @@ pub struct Attempt {
     pub stopwatch: Stopwatch,
     /// What a timeout would interrupt, such as "connecting".
     pub doing: &'static str,
-    /// What it has seen by then, which the detail of a timeout adds.
+    /// What the probe has seen so far, which the detail of a timeout adds.
     pub so_far: Option<String>,
     pub measurements: Measurements,
     /// Why there may be no answer. It is added to a failure's detail.
     pub caveat: Option<&'static str>,
-    /// Any node may answer that, even at a VIP's address.
+    /// Whether a name is being looked up. Any node may answer that, even at a VIP's address.
     pub is_name_lookup: bool,
     /// Whether the last connection was to this host.
     pub is_local: bool,

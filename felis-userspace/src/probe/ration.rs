@@ -1,8 +1,8 @@
 //! When silence from another host can be believed.
 //!
-//! Linux sends each peer one ICMP error a second, after a burst of six. While that ration is spent,
-//! a closed port is as silent as an open one. So felis keeps track of what it has drawn from each
-//! host, and has the checks that were refused take turns, which leaves some for the others.
+//! Linux sends each peer one ICMP error a second, after a burst of six. While that allowance is
+//! spent, a closed port is as silent as an open one. So felis keeps track of what it has drawn from
+//! each host, and has the checks that were refused take turns, which leaves some for the others.
 
 use std::{
     collections::HashMap,
@@ -13,14 +13,15 @@ use std::{
 
 use crate::sync::lock;
 
-/// A second, and a little for drift and for the round trip.
+/// The kernel's period: a second, and a little for drift and for the round trip.
 pub const PERIOD: Duration = Duration::from_millis(1100);
 const BURST: u32 = 6;
-/// Refused checks use less than half of the ration between them.
+/// The time between the turns of refused checks, so that together they use less than half of the
+/// allowance.
 const TURN: Duration = Duration::from_millis(2500);
 
 pub struct Rations {
-    /// Until then, a process before this one may have spent any of them.
+    /// Until this time, a process before this one may have spent any host's allowance.
     known_from: Instant,
     by_host: Mutex<HashMap<IpAddr, Ration>>,
 }

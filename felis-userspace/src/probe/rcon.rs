@@ -16,13 +16,14 @@ use super::{
 use crate::config::{Rcon, limits};
 
 const RESPONSE: i32 = 0;
-/// The protocol uses one number for both.
+/// The type of a command, and of the reply to a login: the protocol uses one number for both.
 const COMMAND: i32 = 2;
 const LOGIN_RESPONSE: i32 = 2;
 const LOGIN: i32 = 3;
-/// The ID, the type and two NULs.
+/// A packet's bytes beside its body: the ID, the type and two NULs.
 const OVERHEAD: usize = 10;
-/// Servers cut a long reply into packets of about 4,096 bytes, and do not mark the last.
+/// The length from which more may follow. Servers cut a long reply into packets of about 4,096
+/// bytes, and do not mark the last.
 const FULL_PACKET: usize = 4000;
 
 #[derive(Debug, PartialEq, Eq)]

@@ -98,7 +98,7 @@ pub async fn first(
     }
 }
 
-/// At least one address, with IPv4 first.
+/// All of a host's addresses: at least one, with IPv4 first.
 async fn all(host: &Host, attempt: &mut Attempt) -> Result<Vec<IpAddr>, ProbeError> {
     match host {
         Host::Address(address) => Ok(vec![*address]),
@@ -155,8 +155,8 @@ impl SystemFiles {
         Ok(Self { hosts, resolv_conf })
     }
 
-    /// As in the C library, `/etc/hosts` comes before any name server, and no search domain applies
-    /// to it.
+    /// A name's addresses in `/etc/hosts`. As in the C library, that comes before any name server,
+    /// and no search domain applies to it.
     fn listed_addresses(&self, name: &Name) -> Vec<IpAddr> {
         let mut addresses = Vec::new();
         for kind in [RecordType::A, RecordType::AAAA] {
@@ -235,8 +235,8 @@ impl Transport {
         }
     }
 
-    /// Any error sends hickory on to the next server. Each gets a share of the time that is left,
-    /// so that a dead one leaves some for the others.
+    /// Asks one name server. Any error sends hickory on to the next server. Each gets a share of
+    /// the time that is left, so that a dead one leaves some for the others.
     async fn ask(mut self, ip: IpAddr, request: DnsRequest) -> Result<DnsResponse, NetError> {
         let query = request
             .queries

@@ -14,19 +14,21 @@ pub struct ProbeResult {
     pub check: CheckId,
     pub kind: CheckType,
     pub report: Report,
-    /// Those who asked for this probe, to be answered once it has counted.
+    /// The clients that asked for this probe, to be answered once it has counted.
     pub askers: Vec<oneshot::Sender<Report>>,
 }
 
-/// Waking a thread costs more than most probes do. So a result that only repeats a settled verdict
-/// waits here for the engine's next look, and any other wakes the engine at once.
+/// The results that the engine has yet to take. Waking a thread costs more than most probes do. So
+/// a result that only repeats a settled verdict waits here for the engine's next look, and any
+/// other wakes the engine at once.
 pub struct ResultQueue {
     results: Mutex<Vec<ProbeResult>>,
     wake_engine: Box<dyn Fn() + Send + Sync>,
 }
 
 impl ResultQueue {
-    /// An urgent result is never behind more than this many others.
+    /// How many results may wait before the engine is woken, so that an urgent one is never behind
+    /// more.
     const MOST_WAITING: usize = 16;
 
     pub fn new(wake_engine: impl Fn() + Send + Sync + 'static) -> Self {
@@ -46,7 +48,7 @@ impl ResultQueue {
         }
     }
 
-    /// In the order in which they came.
+    /// Takes the results, in the order in which they came.
     pub fn take(&self) -> Vec<ProbeResult> {
         std::mem::take(&mut lock(&self.results))
     }

@@ -20,18 +20,19 @@ use crate::{
     text::one_line,
 };
 
-/// A server that is kept waiting this long may hang up, through no fault of its own.
+/// How long felis may keep a server waiting. After that it may hang up, through no fault of its
+/// own.
 const SERVERS_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Probe {
     pub check: Arc<Check>,
-    /// One or, with `each_address`, one for each.
+    /// One target or, with `each_address`, one for each address.
     targets: Box<[Target]>,
 }
 
 struct Target {
     prober: Box<dyn Prober>,
-    /// Those of a connection that is being kept.
+    /// The descriptors of a connection that is being kept.
     descriptors: Option<OwnedSemaphorePermit>,
 }
 

@@ -30,7 +30,7 @@ use crate::{
     sync::lock,
 };
 
-/// Waking this much later than asked means that this process was not running.
+/// A delay that means that this process was not running.
 const STALL: Duration = Duration::from_millis(250);
 
 /// Starts and stops checks from any thread. The probes themselves run in their lanes.
@@ -41,7 +41,7 @@ pub struct Scheduler {
     checks: HashMap<CheckId, RunningCheck>,
     /// The checks that fail because their probe could not be built. Each reload tries again.
     unbuilt: HashMap<CheckId, Arc<Check>>,
-    /// Every check's turns are counted from here.
+    /// The time from which every check's turns are counted.
     epoch: Instant,
     /// How many checks have been started.
     started: u64,
@@ -113,7 +113,7 @@ impl Scheduler {
         self.opening = Duration::from_micros(500).mul_f64(checks as f64);
     }
 
-    /// Every check that is started gets a probe, so none can keep a verdict for want of one. A check
+    /// Starts a check. Every one gets a probe, so none can keep a verdict for want of one. A check
     /// that follows endpoints waits for `set_targets`.
     pub fn start(&mut self, id: CheckId, check: &Arc<Check>) {
         if !check.follows_endpoints {
@@ -226,9 +226,9 @@ struct Task {
     slots: Slots,
     id: CheckId,
     probe: Probe,
-    /// Its turns are at this time and at every interval after it.
+    /// The time of one turn. The others are at every interval after it.
     grid: Instant,
-    /// The longest that it waits for a turn that it has missed.
+    /// The longest that the check waits for a turn that it has missed.
     catch_up: Duration,
     last_outcome: Outcome,
     /// How many results in a row have had that outcome.
@@ -304,7 +304,7 @@ impl Task {
         time + interval.saturating_sub(Duration::from_nanos(past_last_turn))
     }
 
-    /// A probe that fails while felis itself is not running says nothing of the service.
+    /// Probes once. A failure while felis itself was not running says nothing of the service.
     async fn probe(&mut self) -> Report {
         let is_suspect = self.last_outcome == Outcome::Fail && self.repeats < self.probe.check.fall;
         let slot = self.slots.take(is_suspect).await;

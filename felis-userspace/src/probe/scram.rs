@@ -13,7 +13,7 @@ use super::{
     prober::Attempt,
 };
 
-/// The work that a server may ask for, which nothing can interrupt.
+/// The most work that a server may ask for, since nothing can interrupt it.
 const MOST_ITERATIONS: u32 = 1_000_000;
 
 #[derive(Clone, Copy)]

@@ -23,13 +23,14 @@ const SLACK: Duration = Duration::from_millis(2);
 /// How long felis's own part of a probe may take, such as reading a file that hangs.
 const OWN_PATIENCE: Duration = Duration::from_secs(10);
 
-/// A server that makes more work than this is flooding, and pays for it.
+/// How many steps of felis's own work are free. A server that causes more is flooding, and is
+/// charged for it.
 const FREE_STEPS: u32 = 256;
 
 pub enum Expiry {
     /// The service has had all its time.
     Timeout,
-    /// felis has given up on itself.
+    /// felis's own part has taken too long.
     Starved,
 }
 
@@ -47,9 +48,9 @@ struct State {
     pauses: u32,
     /// The longest that felis has been late at once.
     longest_delay: Duration,
-    /// A place among the probes that are at work. One that is only waiting gives it up.
+    /// A place among the probes that are at work. A probe that is only waiting gives it up.
     slot: Option<OwnedSemaphorePermit>,
-    /// How much may be charged before it does.
+    /// How much waiting may be charged before the slot is given up.
     slot_patience: Duration,
     woken_at: Option<Instant>,
     task: Option<Waker>,
@@ -88,13 +89,14 @@ impl Stopwatch {
         lock(&self.0.state).slot = None;
     }
 
-    /// The service's work takes this host's processors too, so waiting for it counts as work for a
-    /// while. Otherwise felis could itself bring the service more than it can answer in time.
+    /// Keeps the slot for a while, for a service on this host. Its work takes this host's
+    /// processors too, and otherwise felis could itself bring the service more than it can answer
+    /// in time.
     pub fn keep_slot_while_waiting(&self) {
         lock(&self.0.state).slot_patience = self.0.limit.min(Duration::from_millis(100));
     }
 
-    /// For felis's own work, and for what keeps its own time.
+    /// Runs `work` without charging its time: felis's own work, or what keeps its own time.
     pub async fn excluding<T>(&self, work: impl Future<Output = T>) -> T {
         struct Pause<'a>(&'a Shared);
         impl Drop for Pause<'_> {

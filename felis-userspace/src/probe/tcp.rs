@@ -13,7 +13,7 @@ use super::{
 };
 use crate::config::{self, Pattern};
 
-/// All of a reply is searched again whenever it grows.
+/// The most of a reply that is read. All of it is searched again whenever it grows.
 const MOST_REPLY_BYTES: usize = 64 << 10;
 
 struct Tcp {

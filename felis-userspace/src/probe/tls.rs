@@ -25,7 +25,7 @@ pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-/// Each configuration is shared by all the checks that use it.
+/// The TLS configurations. Each is shared by all the checks that use it.
 #[derive(Default)]
 pub struct Configs(HashMap<Settings, Arc<ClientConfig>>);
 
@@ -42,7 +42,7 @@ pub struct Client {
 }
 
 impl Configs {
-    /// `None` for a check without TLS. `protocol` is what ALPN offers.
+    /// A check's client configuration, or `None` without TLS. `protocol` is what ALPN offers.
     pub fn client(
         &mut self,
         tls: Option<&Tls>,
@@ -154,7 +154,7 @@ impl Client {
             .await
     }
 
-    /// Also notes when the server's certificate expires.
+    /// Completes the handshake, and notes when the server's certificate expires.
     pub async fn handshake(
         &self,
         stream: impl Stream + 'static,

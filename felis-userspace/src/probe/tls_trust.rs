@@ -23,7 +23,7 @@ use crate::config::Trust;
 pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| crypto::ring::default_provider().into());
 
-/// Loaded once, and only if a check needs them.
+/// The system's CAs. They are loaded once, and only if a check needs them.
 static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> =
     LazyLock::new(|| roots(rustls_native_certs::load_native_certs().certs));
 
@@ -151,8 +151,8 @@ impl Verifier {
         Ok(Self { roots, listed })
     }
 
-    /// With `tls_insecure` a signature proves nothing, and checking it would refuse certificates
-    /// that webpki cannot parse.
+    /// Verifies a signature. With `tls_insecure` it proves nothing, and checking it would refuse
+    /// certificates that webpki cannot parse.
     fn check_signature(
         &self,
         verify: impl FnOnce(

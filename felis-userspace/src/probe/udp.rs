@@ -23,7 +23,7 @@ struct Udp {
     port_state: PortState,
 }
 
-/// What is known of a port on another host. See `ration`.
+/// What is known of a port on another host. See `icmp_rate_limit`.
 enum PortState {
     Unknown,
     Open,
@@ -138,7 +138,7 @@ impl Udp {
     }
 }
 
-/// Returns as much of the reply as there is a use for.
+/// Sends the payload, and returns as much of the reply as there is a use for.
 async fn exchange(socket: &UdpSocket, spec: &config::Udp) -> io::Result<Vec<u8>> {
     socket.send(&spec.payload).await?;
     let mut reply = Vec::with_capacity(if spec.regex.is_some() { 64 << 10 } else { 1 });

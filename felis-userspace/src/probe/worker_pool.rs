@@ -30,12 +30,13 @@ pub struct WorkerPool {
 
 #[derive(Default)]
 struct Idle {
-    /// The one that was used last comes last.
+    /// The idle workers. The one that was used last comes last.
     workers: Vec<Worker>,
     is_being_thinned: bool,
 }
 
-/// It serves one request at a time. Dropping it closes its socket, at which it cleans up and ends.
+/// A helper process. It serves one request at a time. Dropping it closes its socket, at which it
+/// cleans up and ends.
 pub struct Worker {
     socket: BufReader<UnixStream>,
     last_used: Instant,
@@ -103,7 +104,7 @@ async fn thin_out(idle: Weak<Mutex<Idle>>) {
 }
 
 impl Worker {
-    /// Its next line or, if it has died, the signal that killed it.
+    /// The worker's next line or, if it has died, the signal that killed it.
     pub async fn reply(&mut self) -> Result<String, Option<i32>> {
         let mut line = String::new();
         match self.socket.read_line(&mut line).await {

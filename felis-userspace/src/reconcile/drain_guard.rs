@@ -29,7 +29,7 @@ pub struct DrainGuard {
     /// What is about to be drained. The other nodes are told that it is not served from before they
     /// are asked, so two that drain at once cannot each count on the other.
     leaving: Mutex<Option<Scope>>,
-    /// Kept for a moment, since a node with thousands of prefixes asks many questions.
+    /// A cache of each prefix's VIP, since a node with thousands of prefixes asks many questions.
     owners: Mutex<Option<Owners>>,
 }
 
@@ -42,7 +42,7 @@ struct Owners {
     of_prefix: HashMap<IpNet, Name>,
 }
 
-/// To be held until the engine has the drain.
+/// Permission to drain. Hold it until the engine has the drain.
 pub struct Clearance<'a>(&'a DrainGuard);
 
 impl Drop for Clearance<'_> {
@@ -78,7 +78,7 @@ impl DrainGuard {
         }
     }
 
-    /// Fails with a `LastRoute` if the drain may not go ahead.
+    /// Asks the other nodes, and fails with a `LastRoute` if the drain may not go ahead.
     pub(super) fn clear(
         &self,
         vip: Option<&Name>,
@@ -136,7 +136,7 @@ impl DrainGuard {
     /// A bit for each prefix that another node may count on this one for.
     pub fn served(&self, prefixes: &[IpNet]) -> u64 {
         let mut owners = lock(&self.owners);
-        // Thus a greeting frees it.
+        // A greeting comes here too, so a stale cache is soon freed.
         owners.take_if(|owners| owners.made.elapsed() > Duration::from_millis(100));
         if prefixes.is_empty() || self.lifecycle.is_stopping() {
             return 0;
@@ -163,7 +163,7 @@ impl DrainGuard {
 }
 
 impl Owners {
-    /// Of the prefixes that have a route.
+    /// The VIP of each prefix that has a route.
     fn of(vips: &[Arc<VipStatus>]) -> Self {
         let mut of_prefix = HashMap::new();
         for vip in vips {

@@ -38,7 +38,7 @@ struct Stored<T> {
 /// Drains that are ready to be put in force.
 pub struct StagedDrains {
     drains: Drains,
-    /// `None` if the file has them already.
+    /// The new file. `None` if the stored one has these drains already.
     file: Option<StagedFile>,
 }
 
@@ -46,11 +46,11 @@ pub struct StagedDrains {
 pub struct DrainLock {
     drains: watch::Sender<Drains>,
     path: PathBuf,
-    /// One change at a time, so that the file and the engine agree.
+    /// Held for each change, so that the file and the engine agree.
     turn: Mutex<()>,
-    /// Holds a state directory that had to be made again.
+    /// The lock on a state directory that had to be made again.
     new_directory: Mutex<Option<File>>,
-    /// `None` without a site.
+    /// What asks the site before a drain. `None` without a site.
     pub guard: Option<DrainGuard>,
     engine: EngineHandle,
     lifecycle: Arc<Lifecycle>,
@@ -58,7 +58,8 @@ pub struct DrainLock {
 }
 
 impl DrainLock {
-    /// A file that cannot be read may hide a drain, so that is an error rather than no drain.
+    /// Reads the stored drains. A file that cannot be read may hide a drain, so that is an error
+    /// rather than no drain.
     pub fn read(state_dir: &Path) -> Result<Drains> {
         let path = state_dir.join(FILE_NAME);
         read_file(&path).with_context(|| {
@@ -137,7 +138,7 @@ impl DrainLock {
         self.events.record(EventKind::Drain, vip.cloned(), message);
     }
 
-    /// No lock changes until the result is dropped.
+    /// Stops all changes until the guard is dropped.
     pub fn pause(&self) -> MutexGuard<'_, ()> {
         lock(&self.turn)
     }
@@ -155,7 +156,8 @@ impl DrainLock {
         Ok(StagedDrains { drains, file })
     }
 
-    /// If the file cannot be put in place after all, `retry` writes it.
+    /// Puts a predecessor's drains in force. If the file cannot be put in place after all, `retry`
+    /// writes it.
     pub fn commit_inherited(&self, staged: StagedDrains) {
         self.drains.send_replace(staged.drains);
         let stored = staged.file.map_or(Ok(()), |file| self.commit(file));
@@ -184,7 +186,7 @@ impl DrainLock {
         Ok(Some(turn))
     }
 
-    /// Returns whether `change` changed anything.
+    /// Stores the drains as `change` leaves them. Returns whether it changed anything.
     fn update(&self, change: impl FnOnce(&mut Drains)) -> Result<bool> {
         let mut drains = self.current();
         change(&mut drains);

@@ -16,10 +16,11 @@ use crate::{
     probe::ProbeBuilder,
 };
 
-/// Each is short, so that no check result waits long behind one.
+/// Work for the engine's thread. Each request is short, so that no check result waits long behind
+/// one.
 pub enum EngineRequest {
     Command(Command),
-    /// Carried out together.
+    /// Several commands whose effects are carried out together.
     Commands(Vec<Command>),
     /// This many checks are about to start, and the builder has verified them.
     ExpectChecks(usize, Box<ProbeBuilder>),

@@ -16,7 +16,7 @@ use crate::{
 pub struct Generation {
     /// What the files say.
     pub file: Arc<Config>,
-    /// The same, with the VIPs of `services`.
+    /// `file`, with the VIPs of `services` added.
     pub config: Arc<Config>,
     pub services: Arc<BTreeMap<Name, Arc<ServiceSpec>>>,
     /// The `Recording` that the file was read from, unless that could not be kept.
@@ -57,7 +57,7 @@ pub struct Origin {
     pub name: Name,
 }
 
-/// Oldest first.
+/// The generations, oldest first.
 #[derive(Clone, Default)]
 pub struct History(pub Vec<Generation>);
 
@@ -66,7 +66,7 @@ impl History {
         self.0.last().map(|generation| &generation.config)
     }
 
-    /// Of the definition that governs each pending VIP.
+    /// The origin of the definition that governs each pending VIP.
     pub fn origins(&self, published: &PublishedVips) -> BTreeMap<Name, Origin> {
         let mut origins = BTreeMap::new();
         published.read(|vips| {
@@ -82,7 +82,7 @@ impl History {
         origins
     }
 
-    /// Returns whether there was any to forget.
+    /// Drops the generations that govern nothing any more. Returns whether there were any.
     pub fn forget_unused(&mut self, published: &PublishedVips) -> bool {
         let count = self.0.len();
         if count > 1 {

@@ -35,8 +35,8 @@ impl WantedServices {
         }
     }
 
-    /// `file` is taken for its file alone. A Service that does not run yet gets no prefix beyond
-    /// `room`.
+    /// Adds the Services to the file of `file`, whose own Services are ignored. A Service that does
+    /// not run yet gets no prefix beyond `room`.
     pub fn merge_with(
         &mut self,
         file: &Generation,
@@ -122,7 +122,7 @@ struct Resolver<'a> {
 type Resolved = (Arc<ServiceSpec>, Arc<Vip>);
 
 impl Resolver<'_> {
-    /// As with a file, an edit that is wrong leaves what runs. Also returns the error.
+    /// A Service's VIP, and any error. As with a file, an edit that is wrong leaves what runs.
     fn resolve_or_keep(&mut self, spec: &Arc<ServiceSpec>) -> (Option<Resolved>, Option<String>) {
         let error = match self.known_errors.remove(&spec.name) {
             Some((wrong, error)) if wrong == *spec => error,
@@ -192,7 +192,7 @@ impl MergedVips {
         }
     }
 
-    /// `held` is how many prefixes it has now.
+    /// Adds a Service's VIP, or says why not. `held` is how many prefixes it has now.
     fn add(&mut self, section: &Kubernetes, vip: Arc<Vip>, held: usize) -> Result<(), String> {
         if self.config.vips.contains_key(&vip.name) {
             return Err("a VIP in the node's file has this name".into());
@@ -202,7 +202,7 @@ impl MergedVips {
             if !section.is_in_a_pool(address) {
                 return Err(format!("{address} is in none of the pools"));
             }
-            // Its name is not for another namespace to read.
+            // The other Service's name is not for another namespace to read.
             match self
                 .owners
                 .get(prefix)

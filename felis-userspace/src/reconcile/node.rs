@@ -16,7 +16,7 @@ pub struct Node {
     pub network: SharedNetwork,
     pub engine: EngineHandle,
     pub lanes: Arc<Lanes>,
-    /// `None` without the filter.
+    /// What maintains the filter's table. `None` without the filter.
     pub table: Option<TableKeeper>,
     pub addresses: ManagedAddresses,
     pub drains: DrainLock,

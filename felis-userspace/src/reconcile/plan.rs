@@ -30,8 +30,9 @@ impl Redefinition {
 }
 
 impl Plan {
-    /// A VIP that goes and one that comes with the same prefixes are one VIP, renamed. That does not
-    /// hold for Services: one that is given another's address must earn its route.
+    /// The plan from `old` to `new`. A VIP that goes and one that comes with the same prefixes are
+    /// one VIP, renamed. That does not hold for Services: one that is given another's address must
+    /// earn its route.
     pub fn between(old: &Vips, new: &Vips) -> Self {
         let going = old.values().filter(|vip| !new.contains_key(&vip.name));
         let (services, going): (Vec<_>, Vec<_>) = going.partition(|vip| vip.is_service);

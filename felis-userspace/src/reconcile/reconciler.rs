@@ -32,7 +32,7 @@ pub struct Reconciler {
     prepare_reporting: PrepareReporting,
     /// The runtime that netlink is on.
     runtime: tokio::runtime::Handle,
-    /// Empty before the first commit, unless there was a predecessor.
+    /// What runs. It is empty before the first commit, unless there was a predecessor.
     pub history: History,
     /// How many times the files that run have changed.
     pub generation: u64,
@@ -118,8 +118,8 @@ impl Reconciler {
         Ok(())
     }
 
-    /// Changes nothing. Unlike a reload, `wanted` may differ from what runs in any section. The
-    /// builder must have verified its checks.
+    /// Prepares a change, and changes nothing. Unlike a reload, `wanted` may differ from what runs
+    /// in any section. The builder must have verified its checks.
     pub fn prepare(&mut self, wanted: &Generation, mut builder: ProbeBuilder) -> Result<Prepared> {
         let merged = self.merge(wanted, &mut builder);
         self.prepare_merged(merged, builder)

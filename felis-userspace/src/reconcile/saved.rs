@@ -152,7 +152,8 @@ impl History {
 }
 
 impl InheritedHistory {
-    /// `wanted` is this daemon's own configuration, which was read from `recording`.
+    /// Reads a predecessor's generations again. `wanted` is this daemon's own configuration, which
+    /// was read from `recording`.
     pub fn restore(
         files: &[Arc<MemoryFile>],
         services: &SavedServices,

@@ -17,8 +17,8 @@ pub enum Step {
 }
 
 impl Plan {
-    /// `priority_files` are the lower-priority files that exist. No step has more than `batch`
-    /// edits.
+    /// The plan's steps, in order. `priority_files` are the lower-priority files that exist. No
+    /// step has more than `batch` edits.
     pub fn steps(&self, priority_files: &BTreeSet<PathBuf>, batch: usize) -> Vec<Step> {
         let in_batches = |edits: Vec<Edit>| -> Vec<Step> {
             edits

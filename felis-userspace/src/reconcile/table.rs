@@ -22,7 +22,7 @@ pub struct TableKeeper {
 
 struct State {
     stager: Stager,
-    /// `None` until the first configuration is applied.
+    /// The configuration that the table is for. `None` until the first is applied.
     config: Option<Arc<Config>>,
     host: HostAddresses,
     /// How often the idle bank has been filled.
@@ -32,7 +32,7 @@ struct State {
 /// A table in the idle bank, unless another has been built there since.
 pub struct PreparedTable {
     config: Arc<Config>,
-    /// `None` if the table in use will do.
+    /// The new table. `None` if the one in use will do.
     staged: Option<Staged>,
     staging: u64,
 }
@@ -61,7 +61,7 @@ impl TableKeeper {
         self.max_prefixes
     }
 
-    /// Changes nothing that a packet sees.
+    /// Builds the table for `config`, and changes nothing that a packet sees.
     pub(super) fn prepare(&self, config: Arc<Config>) -> Result<PreparedTable> {
         let mut state = lock(&self.state);
         let staged = state.stage(&config)?;
@@ -72,7 +72,7 @@ impl TableKeeper {
         })
     }
 
-    /// If this fails, `catch_up` tries again.
+    /// Puts a prepared table into use. If this fails, `catch_up` tries again.
     pub(super) fn switch_to(&self, prepared: PreparedTable) -> Result<()> {
         let mut state = lock(&self.state);
         let is_intact = prepared.staging == state.stagings;

@@ -25,9 +25,9 @@ const SETTLING_TIME: Duration = Duration::from_secs(10);
 pub struct DefaultStatus {
     pub family: String,
     pub metric: u32,
-    /// Empty if there is no route.
+    /// The next hops. Empty if there is no route.
     pub next_hops: Vec<InstalledHop>,
-    /// An earlier run left it, and no neighbor has sent one since.
+    /// Whether an earlier run left the route, and no neighbor has sent one since.
     pub adopted: bool,
     pub problems: Vec<String>,
 }
@@ -42,7 +42,7 @@ pub struct InstalledHop {
 pub struct Installer {
     pub metric: u32,
     pub neighbors: Vec<(Neighbor, watch::Receiver<NeighborStatus>)>,
-    /// Hears when a neighbor's default route comes or goes.
+    /// Notified when a neighbor's default route comes or goes.
     pub offers_changed: Arc<Notify>,
     pub network: SharedNetwork,
     pub statuses: watch::Sender<Vec<DefaultStatus>>,
@@ -139,7 +139,8 @@ impl Installer {
         offers
     }
 
-    /// IPv6 has no metric of 0, and takes that for its usual one.
+    /// The metric as the kernel will show it. IPv6 has no metric of 0, and takes that for its usual
+    /// one.
     fn metric_of(&self, family: Family) -> u32 {
         if family == Family::Ipv6 && self.metric == 0 {
             1024
@@ -188,8 +189,11 @@ impl Installer {
                 .map_err(|error| format!("cannot remove it: {error}"))?;
         }
 
-        match others.first().filter(|_| !wanted.next_hops.is_empty()) {
-            _ if is_taken && !wanted.next_hops.is_empty() => Err(format!(
+        if wanted.next_hops.is_empty() {
+            return Ok(());
+        }
+        match others.first() {
+            _ if is_taken => Err(format!(
                 "another default route has metric {metric}; remove it, or change bgp.install_metric"
             )),
             Some(other) if other.metric < metric => Err(format!(
@@ -250,7 +254,8 @@ fn has_settled(status: &NeighborStatus) -> bool {
     status.state == SessionState::Established && Instant::now() >= status.since + SETTLING_TIME
 }
 
-/// Prefers the link-local address, which is on the neighbor's link whatever the subnets.
+/// An offer's next hop. It prefers the link-local address, which is on the neighbor's link whatever
+/// the subnets.
 fn next_hop(offered: &OfferedDefault, neighbor: &Neighbor, network: &Network) -> Option<NextHop> {
     let neighbors_link = network
         .links_to(&neighbor.address)

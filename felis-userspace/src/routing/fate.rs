@@ -27,7 +27,8 @@ pub enum Fate {
 }
 
 impl Fate {
-    /// A neighbor that goes and one that comes at the same address are one neighbor, renamed.
+    /// The change for each neighbor. One that goes and one that comes at the same address are one
+    /// neighbor, renamed.
     pub fn of_each(old: &Config, new: &Config, live: &BTreeMap<Name, LiveSession>) -> Vec<Self> {
         let stays = |name: &Name| new.bgp.neighbors.iter().any(|after| after.name == *name);
         let mut left: Vec<_> = old.bgp.neighbors.iter().collect();
@@ -55,7 +56,7 @@ impl Fate {
         fates
     }
 
-    /// Its name in the new file, if it has one there.
+    /// The neighbor's name in the new file, if it has one there.
     pub fn name(&self) -> &Name {
         match self {
             Self::Added(neighbor) | Self::Removed(neighbor) => &neighbor.name,
@@ -84,7 +85,8 @@ impl Fate {
         self.keeps_bgp() && before.name == after.name && (has_no_bfd || self.keeps_bfd())
     }
 
-    /// Timers can change in a session that is up. Its addresses and ports cannot.
+    /// Whether the BFD session carries on. Its timers can change while it is up, and its addresses
+    /// and ports cannot.
     pub fn keeps_bfd(&self) -> bool {
         let Self::Continued { before, after, .. } = self else {
             return false;
@@ -131,7 +133,8 @@ impl fmt::Display for Fate {
     }
 }
 
-/// What is in the OPEN, or belongs to the TCP connection, cannot change while it lasts.
+/// The key whose change resets the session, if any. What is in the OPEN, or belongs to the TCP
+/// connection, cannot change while it lasts.
 fn neighbors_reason(
     before: &Neighbor,
     after: &Neighbor,

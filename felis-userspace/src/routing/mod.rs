@@ -5,7 +5,7 @@
 //! drives all the sessions from one thread.
 //!
 //! [`discovery`] finds the routers that have no address in the file, and [`default_route`] installs
-//! the way back that they offer. A [`Fate`] is what a take-over does to a neighbor.
+//! the way back that they offer. A [`NeighborChange`] is what a take-over does to a neighbor.
 
 pub mod bfd;
 pub mod bgp;

@@ -47,12 +47,12 @@ impl EstablishedSession {
 /// Counts the established neighbors that are sent a route.
 pub struct Reach {
     pub sessions: Vec<EstablishedSession>,
-    /// By route and families, since thousands of VIPs share a few.
+    /// The counts so far, by route and families, since thousands of VIPs share a few.
     counts: HashMap<(*const Route, [bool; 2]), usize>,
 }
 
 impl Reach {
-    /// `routed` is a route with the families of its prefixes.
+    /// How many neighbors are sent `routed`, which is a route with the families of its prefixes.
     pub fn of(&mut self, routed: Option<(&Arc<Route>, PerFamily<bool>)>) -> usize {
         let Some((route, families)) = routed else {
             return 0;
@@ -80,7 +80,7 @@ impl Neighbors {
         Self(feeds.collect())
     }
 
-    /// In order of name.
+    /// Every neighbor, in order of name.
     pub fn all(&self) -> &[NeighborFeed] {
         &self.0
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Mutex, time::Instant};
 
 use crate::sync::lock;
 
-/// By what each watch follows, such as "the Services of shop".
+/// The state of each watch, by what it follows, such as "the Services of shop".
 #[derive(Default)]
 pub struct Contact(Mutex<BTreeMap<String, Watch>>);
 
@@ -19,7 +19,7 @@ impl Contact {
         lock(&self.0).entry(what.into()).or_default();
     }
 
-    /// Returns whether that ends an error.
+    /// Notes that a watch has had an answer. Returns whether that ends an error.
     pub fn note_answer(&self, what: &str) -> bool {
         let mut watches = lock(&self.0);
         let watch = watches.entry(what.into()).or_default();
@@ -27,7 +27,7 @@ impl Contact {
         watch.error.take().is_some()
     }
 
-    /// Returns whether all was well until now.
+    /// Notes that a watch has failed. Returns whether all was well until now.
     pub fn note_error(&self, what: &str, error: String) -> bool {
         let mut watches = lock(&self.0);
         let watch = watches.entry(what.into()).or_default();

@@ -13,9 +13,9 @@ use crate::config::{Inputs, limits};
 
 #[derive(Default)]
 pub struct Disk {
-    /// These win over the process's own environment.
+    /// Variables that win over the process's own environment.
     pub variables: HashMap<String, String>,
-    /// `None` for a file that was not there.
+    /// The files that were read. The signature is `None` for one that was not there.
     files: Vec<(PathBuf, Option<Signature>)>,
     listings: Vec<Listing>,
 }
@@ -46,7 +46,7 @@ impl Signature {
 /// A glob, and what it gave.
 struct Listing {
     glob: Glob,
-    /// `None` if it failed.
+    /// What the glob matched. `None` if it failed.
     matches: Option<Vec<PathBuf>>,
 }
 
@@ -82,7 +82,7 @@ impl Inputs for Disk {
     }
 
     fn read(&mut self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-        /// Timestamps are this coarse. A second edit so soon after the first may leave them as they
+        /// How coarse timestamps are. A second edit so soon after the first may leave them as they
         /// are.
         const GRAIN: Duration = Duration::from_millis(20);
         let about = fs::metadata(path).ok();
@@ -114,7 +114,7 @@ impl Inputs for Disk {
     }
 }
 
-/// Neither hangs on a FIFO nor reads a device for ever.
+/// Reads a file, and neither hangs on a FIFO nor reads a device for ever.
 fn read_regular_file(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     let file = File::options()
         .read(true)
@@ -158,8 +158,8 @@ impl Glob {
         }
     }
 
-    /// As a shell would, it passes over hidden files, such as an editor's lock or a copy that is
-    /// being written.
+    /// The files that match. As a shell would, it passes over hidden files, such as an editor's
+    /// lock or a copy that is being written.
     fn expand(&self) -> io::Result<Vec<PathBuf>> {
         let in_folder = |error: io::Error, folder: &Path| {
             io::Error::other(format!("{}: {error}", folder.display()))

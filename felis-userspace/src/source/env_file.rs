@@ -25,7 +25,7 @@ pub fn parse(text: &str) -> HashMap<String, String> {
     variables
 }
 
-/// Any quoted parts, and then the rest of the line.
+/// Reads a value: any quoted parts, and then the rest of the line.
 fn value(text: &mut Text) -> String {
     let mut value = String::new();
     loop {

@@ -27,7 +27,7 @@ pub struct FileSource {
 }
 
 impl FileSource {
-    /// Without a format, the file's name decides.
+    /// A source for this main file. Without a format, the file's name decides.
     pub fn new(path: PathBuf, format: Option<Format>) -> Self {
         Self {
             path,
@@ -74,7 +74,7 @@ impl FileSource {
         config::load(&self.path, context)
     }
 
-    /// The same, with a copy of all that it read.
+    /// Like `load`, with a copy of all that it read.
     pub fn load_and_record(
         &mut self,
         running: Option<&Config>,
@@ -92,7 +92,7 @@ impl FileSource {
         Ok((loaded, recorder.finish()))
     }
 
-    /// For the variables that have no value otherwise.
+    /// Gives values for the variables that have none otherwise.
     pub fn fall_back_on(&mut self, variables: &BTreeMap<String, String>) {
         for (name, value) in variables {
             if self.disk.variable(name).is_none() {

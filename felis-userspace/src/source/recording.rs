@@ -17,20 +17,20 @@ use crate::{
     text::Base64,
 };
 
-/// It holds the secrets.
+/// A copy of the files and variables, secrets included.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 pub struct Recording {
     pub path: PathBuf,
     pub format: Option<Format>,
     pub variables: BTreeMap<String, String>,
     files: BTreeMap<PathBuf, Base64>,
-    /// By the glob with its folder.
+    /// What each glob matched, by the glob with its folder.
     matches: BTreeMap<PathBuf, Vec<PathBuf>>,
     same_files: BTreeSet<[PathBuf; 2]>,
 }
 
 impl Recording {
-    /// What is the same in `alike` is shared with it.
+    /// Reads the configuration from the copy. What is the same in `alike` is shared with it.
     pub fn replay(&self, alike: Option<&Config>) -> Result<Config, InvalidConfig> {
         let context = Context {
             inputs: &mut Player(self),

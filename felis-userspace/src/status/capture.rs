@@ -16,7 +16,7 @@ use crate::{
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Event {
-    /// It comes first. No later packet goes unnoticed, unless felis says why one might.
+    /// The first event. No later packet goes unnoticed, unless felis says why one might.
     Started {
         blind_spot: Option<String>,
     },

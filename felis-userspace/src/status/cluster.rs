@@ -63,7 +63,9 @@ impl ClusterFeed {
     pub(super) fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         let applied = lock(&self.applied).clone();
-        if let Some(error) = self.contact.error().filter(|_| applied.is_some()) {
+        if applied.is_some()
+            && let Some(error) = self.contact.error()
+        {
             let age = self.contact.heard_at().map(|at| text::age(at.elapsed()));
             let age = age.map_or("out of date".into(), |age| age + " old");
             warnings.push(format!(

@@ -37,7 +37,8 @@ pub(super) struct Names {
     pub label_value: &'static str,
 }
 
-/// `None` for the traffic that every prefix has, which is shown by prefix and in bytes too.
+/// A counter's names. `None` for the traffic that every prefix has, which is shown by prefix and in
+/// bytes too.
 pub(super) const fn names(counter: Counter) -> Option<Names> {
     let (json_field, metric, label_value) = match counter {
         Counter::PassedPackets

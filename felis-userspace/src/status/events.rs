@@ -52,7 +52,7 @@ impl Events {
         history.push_back(event);
     }
 
-    /// Makes these the events so far. Those that were recorded here come after them.
+    /// Puts a predecessor's events before those that were recorded here.
     pub(super) fn put_after(&self, earlier: Vec<Event>) {
         self.0.send_modify(|history| {
             for event in std::mem::replace(history, earlier.into()) {

@@ -1,4 +1,4 @@
-//! Telling of a reload.
+//! Reporting a reload or a take-over.
 
 use super::{store::StatusStore, view};
 use crate::{config::Name, sync::lock, text};
@@ -23,7 +23,7 @@ impl StatusStore {
         self.events.record(view::EventKind::Reload, None, summary);
     }
 
-    /// `sessions` has a sentence for each neighbor that was not simply kept.
+    /// Reports a take-over. `sessions` has a sentence for each neighbor that was not simply kept.
     pub fn record_take_over(
         &self,
         predecessor: &str,

@@ -69,7 +69,7 @@ pub fn list(store: &StatusStore, neighbors: Vec<Advertised>) -> view::RouteList 
     list
 }
 
-/// Also returns how many lines there was no room for.
+/// The routes of one VIP, and how many lines there was no room for.
 pub(super) fn of_vip(
     store: &StatusStore,
     vip: &VipStatus,
@@ -105,7 +105,7 @@ pub(super) fn of_vip(
     (list, all.saturating_sub(MOST))
 }
 
-/// `session` is `None` while the session is down.
+/// Why a route is not sent. `session` is `None` while the session is down.
 fn why_not(
     prefix: &IpNet,
     vip: &VipStatus,

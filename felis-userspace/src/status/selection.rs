@@ -21,16 +21,16 @@ pub struct Selection {
     offset: usize,
 }
 
-/// The best first.
+/// How well a VIP matches the query, the best first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Match {
     WholeName,
-    /// By the length of the prefix that holds what is sought.
+    /// A prefix of the VIP holds what is sought. The longest is best.
     Owner(Reverse<u8>),
     Other,
 }
 
-/// The worst first.
+/// How badly off a VIP is, the worst first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Urgency {
     WithdrawnAndFailing,
@@ -42,7 +42,7 @@ enum Urgency {
 }
 
 impl Selection {
-    /// Also returns how many there are without the offset and the limit.
+    /// The selected VIPs, and how many there are without the offset and the limit.
     pub(super) fn choose<'a>(&self, all: &'a [Arc<VipStatus>]) -> (Vec<&'a VipStatus>, usize) {
         let text = self.q.as_deref().unwrap_or_default().trim().to_lowercase();
         let address = text.trim_matches(['[', ']']).parse::<IpAddr>();

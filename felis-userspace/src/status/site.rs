@@ -7,11 +7,11 @@ use felis_ebpf::envelope;
 use super::{store::StatusStore, view};
 use crate::{dataplane::site::SiblingStatus, text::some_of};
 
-/// What clients commonly send.
+/// The size of the packets that clients commonly send.
 const FULL_SIZE: u64 = 1500;
 
 impl StatusStore {
-    /// `None` without a site.
+    /// The site's status. `None` without a site.
     pub fn site(&self) -> Option<view::Site> {
         let status = self.feeds.site.as_ref()?.borrow().clone();
         let must_relay = self
@@ -22,7 +22,11 @@ impl StatusStore {
             address: status.own,
             port: status.port,
             problem: status.problem,
-            mtu_notice: mtu_notice(&status.siblings).filter(|_| must_relay),
+            mtu_notice: if must_relay {
+                mtu_notice(&status.siblings)
+            } else {
+                None
+            },
             nodes: status
                 .siblings
                 .into_iter()
@@ -47,7 +51,7 @@ impl StatusStore {
         warnings
     }
 
-    /// Runs for ever.
+    /// Records an event whenever a node comes up or goes down, for ever.
     pub async fn record_site_events(&self) {
         let Some(mut changes) = self.feeds.site.clone() else {
             return;
@@ -72,7 +76,11 @@ impl StatusStore {
 }
 
 fn node(sibling: SiblingStatus, must_relay: bool) -> view::SiteNode {
-    let relay_problem = sibling.relay_problem.filter(|_| must_relay);
+    let relay_problem = if must_relay {
+        sibling.relay_problem
+    } else {
+        None
+    };
     view::SiteNode {
         address: sibling.address,
         up: sibling.answers && (sibling.mtu.is_some() || !must_relay),

@@ -86,7 +86,7 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
     }
 }
 
-/// Whether it should have a route, and no router holds that.
+/// Whether the VIP should have a route, and no router holds it.
 fn is_unheld(vip: &VipStatus, reach: &mut Reach) -> bool {
     vip.state != VipState::Withdrawn && reach.of(vip.routed()) == 0
 }
@@ -209,7 +209,7 @@ fn policy_notes(status: &VipStatus) -> Vec<String> {
         ));
     }
 
-    // One that is failing just now shows that by itself.
+    // A check that is failing just now shows that by itself.
     for run in status.runs.iter().filter(|run| run.streak.failures == 0) {
         if let Some(last) = run.recent_failures(now).last() {
             let count = run.recent_failures(now).count();

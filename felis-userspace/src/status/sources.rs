@@ -18,7 +18,7 @@ pub struct Sources {
     pub seconds: f64,
     pub samples: u64,
     pub blind_spot: Option<String>,
-    /// The busiest first. The last may be `others`.
+    /// The sources, busiest first. The last may be `others`.
     pub sources: Vec<Share>,
     pub ports: Vec<Share>,
 }
@@ -33,7 +33,7 @@ pub struct Share {
 #[derive(Default)]
 pub struct Tally {
     samples: u64,
-    /// As `per_source_pps` knows them.
+    /// The counts by source, as `per_source_pps` defines one.
     sources: HashMap<IpNet, Count>,
     services: HashMap<Service, Count>,
 }
@@ -56,7 +56,8 @@ impl Count {
         self.passed + self.dropped
     }
 
-    /// In a spoofed flood, any source that is sampled by chance would seem a heavy one.
+    /// Whether there are enough samples to believe. In a spoofed flood, any source that is sampled
+    /// by chance would seem a heavy one.
     fn is_credible(self) -> bool {
         self.samples >= 3 || self.samples == self.packets()
     }

@@ -35,7 +35,7 @@ pub struct Feeds {
     pub drains: watch::Receiver<Drains>,
     pub neighbors: Neighbors,
     pub routes: Arc<Routes>,
-    /// Empty without `bgp.install_default`.
+    /// The installed default routes. Empty without `bgp.install_default`.
     pub defaults: watch::Receiver<Vec<DefaultStatus>>,
     pub filter: Option<Arc<AttachedFilter>>,
     pub site: Option<watch::Receiver<SiteStatus>>,
@@ -50,14 +50,14 @@ pub struct StatusStore {
     pub feeds: Feeds,
     pub events: Arc<Events>,
     pub telemetry: Telemetry,
-    /// By the name of the check's type.
+    /// How long probes took, by the name of the check's type.
     pub check_durations: Mutex<BTreeMap<&'static str, Latency>>,
-    /// A take-over keeps it.
+    /// When the daemon started. A take-over keeps it.
     pub started: Instant,
     pub(super) router: Router,
     pub(super) take_overs: AtomicU64,
     pub(super) config: Mutex<view::Config>,
-    /// In the order of `view::ReloadOutcome::ALL`.
+    /// How many reloads have had each outcome, in the order of `view::ReloadOutcome::ALL`.
     pub(super) reloads: Mutex<[u64; 4]>,
 }
 
@@ -126,7 +126,7 @@ impl StatusStore {
         }
     }
 
-    /// `None` without the filter.
+    /// The counters. `None` without the filter.
     pub(super) fn traffic(&self) -> Option<TrafficReading> {
         self.feeds.filter.as_ref()?.traffic()
     }

@@ -45,7 +45,7 @@ pub fn tell(store: &StatusStore, status: &VipStatus, neighbors: &[Advertised]) -
     }
 }
 
-/// Those that govern. None shows a command, which may hold a secret.
+/// The settings that govern the VIP. None shows a command, which may hold a secret.
 fn settings(vip: &Vip) -> Vec<view::Setting> {
     let mut settings = Vec::new();
     let mut add = |key: &str, value: String| {

@@ -22,20 +22,20 @@ use crate::{
 pub struct Telemetry {
     pub is_tracing: AtomicBool,
     pub activities: BoundedQueue<Activity>,
-    /// For each signal that is exported.
+    /// The state of each signal that is exported.
     pub exports: Mutex<BTreeMap<Signal, ExportStatus>>,
 }
 
 #[derive(Default)]
 pub struct ExportStatus {
-    /// That of the last request. `None` before the first.
+    /// How the last request ended. `None` before the first.
     pub outcome: Option<Result<(), String>>,
     pub dropped: u64,
 }
 
 pub enum Activity {
     Turn(Turn),
-    /// Or a take-over.
+    /// A reload or a take-over.
     Reload {
         name: &'static str,
         started: Instant,
@@ -57,7 +57,7 @@ pub struct Turn {
 
 pub struct TracedResult {
     pub id: CheckId,
-    /// `None` for a top-level check.
+    /// The check's VIP. `None` for a top-level check.
     pub vip: Option<Name>,
     pub check: Arc<Check>,
     pub report: Report,
@@ -65,7 +65,7 @@ pub struct TracedResult {
 
 pub struct TracedTransition {
     pub vip: Name,
-    /// `None` if it has been removed.
+    /// The VIP's definition. `None` if it has been removed.
     pub definition: Option<Arc<Vip>>,
     pub from: VipState,
     pub to: VipState,
@@ -91,7 +91,7 @@ impl Default for Telemetry {
 }
 
 impl Telemetry {
-    /// That may wait for the exporter.
+    /// The most spans that may wait for the exporter.
     pub const MOST_SPANS: usize = 8192;
 
     pub fn is_tracing(&self) -> bool {

@@ -51,14 +51,17 @@ pub fn sample(store: &StatusStore, options: &Options) -> view::TrafficSample {
     }
 }
 
-/// Those from other hosts, by prefix. `None` if the kernel does not tell.
+/// The connections from other hosts, by prefix. `None` if the kernel does not tell.
 fn connections(store: &StatusStore) -> Option<HashMap<IpNet, u64>> {
     let mut counts = HashMap::new();
     let counted = socket_table::for_each_connection(|ConnectionEnds { local, remote }| {
         let prefix = store.feeds.network.read(|network| {
-            network
-                .vip_of(local)
-                .filter(|_| remote != local && !network.is_local(remote))
+            let is_from_here = remote == local || network.is_local(remote);
+            if is_from_here {
+                None
+            } else {
+                network.vip_of(local)
+            }
         });
         if let Some(prefix) = prefix {
             *counts.entry(prefix).or_default() += 1;

@@ -27,14 +27,14 @@ pub struct Status {
     pub hostname: String,
     pub asn: u32,
     pub router_id: Ipv4Addr,
-    /// A take-over keeps it.
+    /// When the daemon started. A take-over keeps it.
     pub started_at: Timestamp,
     /// When the counters were read: on this node's wall clock, and on its monotonic one.
     pub now: Option<Timestamp>,
     pub uptime_seconds: Option<f64>,
     #[serde(default)]
     pub take_overs: u64,
-    /// Empty when the node is ready.
+    /// Why the node is not ready. Empty if it is.
     pub not_ready: Vec<String>,
     #[serde(default)]
     pub warnings: Vec<String>,
@@ -86,7 +86,7 @@ impl std::fmt::Display for Refusal {
     }
 }
 
-/// Over all VIPs, whatever the query selects.
+/// Sums over all VIPs, whatever the query selects.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Totals {
     pub announced: usize,
@@ -94,10 +94,11 @@ pub struct Totals {
     pub withdrawn: usize,
     #[serde(default)]
     pub pending: usize,
-    /// Announced or pessimized, and held by no router.
+    /// The VIPs that are announced or pessimized, and held by no router.
     #[serde(default)]
     pub unheld: usize,
-    /// It changes with the prefixes that `traffic` adds up. Across that, a difference is no rate.
+    /// A hash of the prefixes that `traffic` adds up. Across a change of it, a difference is no
+    /// rate.
     pub counted: Option<String>,
     /// Why the counters may not see everything.
     pub blind_spot: Option<String>,
@@ -120,16 +121,16 @@ pub struct Vip {
     /// Whether the filter drops any of its prefixes.
     pub dropping: bool,
     pub drain: Option<Arc<Drain>>,
-    /// While `hold_down` holds it.
+    /// When the hold ends, while `hold_down` holds the VIP.
     pub held_until: Option<Timestamp>,
-    /// `None` without an `on_change` command.
+    /// How its `on_change` commands have ended. `None` if it has no such command.
     pub on_change: Option<HookRecord>,
     /// How many established neighbors are sent its route.
     pub neighbors: Option<usize>,
     /// What else is amiss, such as a neighbor that it cannot be sent to.
     pub notes: Vec<String>,
     pub checks: Vec<Check>,
-    /// `None` without the filter.
+    /// The VIP's counters. `None` without the filter.
     pub traffic: Option<Traffic>,
     pub filter: Option<Shield>,
     #[serde(flatten)]
@@ -141,9 +142,9 @@ pub struct Check {
     pub name: Name,
     pub r#type: String,
     pub health_name: Health,
-    /// It belongs to a pending definition, and governs nothing yet.
+    /// Whether the check belongs to a pending definition, and governs nothing yet.
     pub shadow: bool,
-    /// It is a top-level check.
+    /// Whether this is a top-level check.
     #[serde(default)]
     pub shared: bool,
     pub consecutive_passes: u32,
@@ -152,7 +153,7 @@ pub struct Check {
     pub last_result: Option<String>,
     pub last_detail: Option<String>,
     pub last_duration_seconds: Option<f64>,
-    /// Those that have not reached `fall`, oldest first.
+    /// The failures that have not reached `fall`, oldest first.
     #[serde(default)]
     pub recent_failures: Vec<Failure>,
 }
@@ -231,14 +232,14 @@ pub struct Watchers {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Site {
-    /// This node's.
+    /// This node's address.
     pub address: Option<IpAddr>,
     pub port: u16,
     /// Why this node cannot take part.
     pub problem: Option<String>,
-    /// Says so if full-size segments do not fit once they are wrapped.
+    /// A warning, if full-size segments do not fit once they are encapsulated.
     pub mtu_notice: Option<String>,
-    /// The others.
+    /// The other nodes.
     pub nodes: Vec<SiteNode>,
 }
 
@@ -255,11 +256,11 @@ pub struct SiteNode {
 /// `GET /api/v1/traffic`: just enough to work out rates.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TrafficSample {
-    /// On the monotonic clock.
+    /// The daemon's uptime, on the monotonic clock.
     pub uptime_seconds: f64,
     /// Whether the filter is attached wherever it should be, and so the counters see everything.
     pub counting: bool,
-    /// Why not.
+    /// Why the counters do not see everything.
     pub blind_spot: Option<String>,
     pub vips: Vec<VipTraffic>,
     pub site: Option<Site>,
@@ -282,10 +283,10 @@ pub struct VipTraffic {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Peer {
     pub name: Name,
-    /// Until the router has been found, what the file says.
+    /// The router's address or, until it has been found, what the file says.
     pub address: String,
     pub interface: Option<String>,
-    /// 0 for `external`, while there is no session.
+    /// The router's ASN. It is 0 for `external` while there is no session.
     pub peer_asn: u32,
     #[serde(default)]
     pub refused_capabilities: Vec<String>,
@@ -309,7 +310,7 @@ pub struct Story {
     pub vip: Vip,
     pub now: Timestamp,
     pub settings: Vec<Setting>,
-    /// Its latest, oldest first.
+    /// The VIP's latest events, oldest first.
     pub events: Vec<Event>,
     pub routes: Vec<SentRoute>,
     pub not_sent: Vec<UnsentRoute>,
@@ -335,7 +336,7 @@ pub struct RouteList {
 pub struct SentRoute {
     pub neighbor: Name,
     pub prefix: IpNet,
-    /// `None` if it has just been removed.
+    /// The route's VIP. `None` if that has just been removed.
     pub vip: Option<Name>,
     pub next_hop: IpAddr,
     pub next_hop_link_local: Option<IpAddr>,
@@ -369,7 +370,7 @@ pub struct Bfd {
     pub transmit_interval_seconds: f64,
     pub detection_time_seconds: Option<f64>,
     pub last_error: Option<String>,
-    /// Why it is not up although BGP is.
+    /// Why BFD is not up although BGP is.
     pub hint: Option<String>,
 }
 
@@ -379,7 +380,7 @@ pub struct Config {
     pub loaded_at: Timestamp,
     pub generation: u64,
     pub file_changed: bool,
-    /// That, and what to do about it, in a sentence.
+    /// A sentence that says so, and what to do about it.
     pub file_notice: Option<String>,
     pub pending_vips: Vec<Name>,
     pub last_reload: Option<Reload>,
@@ -423,7 +424,7 @@ pub struct Reload {
     pub added: Vec<Name>,
     pub removed: Vec<Name>,
     pub changed: Vec<Name>,
-    /// These are in `removed` and `added` too.
+    /// The renamed VIPs, which are in `removed` and `added` too.
     #[serde(default)]
     pub renamed: Vec<Rename>,
     pub pending: Vec<Name>,
@@ -436,7 +437,7 @@ pub struct Reload {
 }
 
 impl Reload {
-    /// One that has gone well so far, and changes nothing yet.
+    /// The report of a reload that has gone well so far, and changes nothing yet.
     pub fn new(at: Timestamp, dry_run: bool, generation: u64) -> Self {
         Self {
             at,
@@ -495,7 +496,7 @@ pub struct Event {
     /// A VIP, a neighbor or an interface.
     pub subject: Option<Name>,
     pub message: String,
-    /// Of a transition.
+    /// The state before, for a transition.
     pub from: Option<VipState>,
     pub to: Option<VipState>,
     pub reason: Option<Arc<str>>,
@@ -531,7 +532,7 @@ impl std::fmt::Display for EventKind {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct EventList {
     pub events: Vec<Event>,
-    /// On this node's clock.
+    /// The time on this node's clock.
     pub now: Option<Timestamp>,
 }
 

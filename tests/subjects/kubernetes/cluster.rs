@@ -149,7 +149,7 @@ impl Cluster {
         )
     }
 
-    /// One host has room for one.
+    /// Starts an operator. One host has room for one.
     pub fn start_operator(&self, host: &Host, name: &str) -> Process {
         let operator = Pod::new(&self.plane, "deployments/felis-operator", host, "", name).start();
         wait_until("the operator to be ready", || {
@@ -213,7 +213,7 @@ impl Cluster {
         );
     }
 
-    /// It serves on, and stays until `remove`.
+    /// Has a pod terminate. It serves on, and stays until `remove`.
     pub fn terminate(&self, workload: &Workload) {
         self.plane
             .call(&format!("DELETE {}", workload.path), &Value::Null);

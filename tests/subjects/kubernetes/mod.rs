@@ -1,5 +1,5 @@
 //! felis on Kubernetes' own binaries, under the chart's RBAC. `cargo xtask kube` installs those,
-//! and runs these tests. A control plane is slow to start, so each test is a story of several steps.
+//! and runs these tests. A control plane is slow to start, so each test has several steps.
 
 mod cluster;
 mod container;

@@ -112,7 +112,7 @@ fn segment(tags: &[u16], vip: IpAddr, port: u16, flags: u8, length: usize) -> Ve
     frame(tags, vip, TCP, &tcp_header(port, 80, flags), length)
 }
 
-/// Of an untagged frame between IPv4 nodes.
+/// The kind of an untagged frame between IPv4 nodes.
 fn kind(wrapped: &[u8]) -> u8 {
     wrapped[43]
 }
@@ -157,7 +157,8 @@ fn only_a_listed_node_with_the_key_gets_a_segment_in_and_only_for_a_vip_that_kee
         |node: &Node, frame: &[u8]| matches!(node.run(frame), (PASS, out) if out != frame);
     assert!(is_taken(&second, &delivery));
 
-    // Both addresses, the port, the envelope, the segment's addresses and ports, and its SYN flag.
+    // Both addresses, the port, the encapsulation header, the segment's addresses and ports, and
+    // its SYN flag.
     for position in (26..34)
         .chain(36..38)
         .chain(42..45)

@@ -120,7 +120,7 @@ fn with_nobody_to_take_over_from_it_starts_as_usual_and_the_first_release_is_lef
     felis.process.wait();
     wait_until_nothing_is_held(&site, &bird);
 
-    // That release holds the lock, and has no door.
+    // 0.1.0 holds the lock, and has no hand-over socket.
     let lock = felis::host::lock_directory(&site.edge.path("state")).unwrap();
     assert_refused(
         felis.start_successor(""),

@@ -18,7 +18,8 @@ const EXEC: &str = "type = 'exec', exec.command = ['true']";
 
 struct Case {
     name: &'static str,
-    /// Beside 20 plain HTTP checks. All have the default interval, timeout and `fall`.
+    /// How many checks there are, beside 20 plain HTTP ones. All have the default interval, timeout
+    /// and `fall`.
     checks: u32,
     check: &'static str,
     busy_loops: usize,

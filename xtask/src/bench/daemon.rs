@@ -69,7 +69,7 @@ pub fn beside_peers(felis: &Path, healthchecker: &Path, report: &mut Report) {
         let site = Site::new();
         let observer = Observer::start(&site.router);
         let processes = start(&site);
-        // A hundred Python interpreters can take longer to start than the lab's patience lasts.
+        // A hundred Python interpreters can take longer to start than the lab's timeout.
         for goal in [1, peers::VIPS as usize * 9 / 10] {
             wait_until("the routes", || observer.table().ever_announced() >= goal);
         }

@@ -98,7 +98,7 @@ pub fn run(binary: &Path, report: &mut Report) {
     );
 }
 
-/// With three endpoints, of which the first is on this node.
+/// A slice with three endpoints, of which the first is on this node.
 fn endpoints(number: u32, is_ready: bool) -> Value {
     let nodes = (0..).zip(["edge", "second", "third"]);
     let endpoints = nodes.map(|(position, node)| {

@@ -21,7 +21,7 @@ pub struct App {
     pub store: Arc<StatusStore>,
     pub api: Api,
     pub orders: mpsc::Sender<Order>,
-    /// Apart, so that readers of one never hold up another.
+    /// A queue for each kind of reply, so that readers of one never hold up another.
     pub metrics_replies: BulkyReplies,
     pub json_replies: BulkyReplies,
     pub urgent_replies: BulkyReplies,

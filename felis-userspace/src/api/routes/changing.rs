@@ -1,4 +1,4 @@
-//! The routes that give the daemon an order.
+//! The routes that send the daemon a command.
 
 use std::time::Instant;
 
@@ -24,7 +24,7 @@ use crate::{
 
 const REASON_LIMIT: usize = 256;
 
-/// Hands the order over, and returns where its reply will come.
+/// Sends a command, and returns where its reply will come.
 async fn place<T>(
     app: &App,
     order: impl FnOnce(oneshot::Sender<T>) -> Order,
@@ -93,7 +93,9 @@ pub async fn check(
             answers.push((run, answer));
         }
     }
-    if let Some(unknown) = query.check.filter(|_| answers.is_empty()) {
+    if let Some(unknown) = query.check
+        && answers.is_empty()
+    {
         let error = format!("VIP {name} has no check named `{}`", one_line(&unknown));
         return Err(ApiError::new(StatusCode::NOT_FOUND, error));
     }
@@ -101,10 +103,11 @@ pub async fn check(
     let mut checks = Vec::new();
     for (run, answer) in answers {
         // A `vips` check has no probe, and its last result is always up to date.
-        let count = run
-            .last
-            .clone()
-            .filter(|_| !run.check.counted_vips().is_empty());
+        let count = if run.check.counted_vips().is_empty() {
+            None
+        } else {
+            run.last.clone()
+        };
         if let Some(report) = answer.await.ok().or(count) {
             checks.push(view::CheckResult::new(run.check.name.clone(), &report));
         }
@@ -125,7 +128,7 @@ pub async fn check(
     Ok(Json(reply).into_response())
 }
 
-/// The options come as JSON or, with no body, in the query.
+/// Sets a drain. The options come as JSON or, with no body, in the query.
 pub async fn drain(
     State(app): AppState,
     name: Option<Path<String>>,
@@ -163,7 +166,7 @@ pub async fn drain(
     set_drain(&app, vip, Some(drain), request.force).await
 }
 
-/// A lock can be lifted even if its VIP has left the file.
+/// Lifts a drain, even if its VIP has left the file.
 pub async fn undrain(
     State(app): AppState,
     name: Option<Path<String>>,

@@ -40,7 +40,7 @@ fn verdict(reasons: &[String]) -> (StatusCode, String) {
     }
 }
 
-/// No service or neighbor bears on this.
+/// Liveness. No service or neighbor bears on it.
 pub async fn healthz(State(app): AppState) -> impl IntoResponse {
     verdict(&app.store.feeds.lifecycle.heartbeats.complaints())
 }
@@ -95,7 +95,9 @@ pub async fn routes(
                 .is_none_or(|wanted| **wanted == ***name)
         })
         .collect();
-    if let Some(unknown) = query.neighbor.as_ref().filter(|_| names.is_empty()) {
+    if let Some(unknown) = &query.neighbor
+        && names.is_empty()
+    {
         let error = format!("there is no neighbor named `{}`", one_line(unknown));
         return Err(ApiError::new(StatusCode::NOT_FOUND, error));
     }

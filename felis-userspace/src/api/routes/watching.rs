@@ -26,7 +26,7 @@ use crate::{
     text::one_line,
 };
 
-/// `vip` may be repeated.
+/// A query's pairs, as a list because `vip` may be repeated.
 type Parameters = Vec<(String, String)>;
 
 struct Request {
@@ -133,7 +133,7 @@ pub async fn sources(
     State(app): AppState,
     Query(parameters): Query<Parameters>,
 ) -> Result<Json<Sources>, ApiError> {
-    /// The last samples of the window are still on their way.
+    /// How long to wait for the last samples of a window.
     const LAG: Duration = Duration::from_millis(50);
 
     let Request { interest, window } = Request::read(&app, Purpose::Sources, parameters)?;

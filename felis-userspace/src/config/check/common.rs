@@ -14,18 +14,18 @@ pub struct Check {
     pub rise: u32,
     pub fall: u32,
     pub detailed_metrics: bool,
-    /// It is a top-level check, with one probe for all the VIPs that use it.
+    /// Whether this is a top-level check, with one probe for all the VIPs that use it.
     pub is_shared: bool,
-    /// It is a Service's, and has no `host`. `spec` is then a template for `Check::at`.
+    /// Whether this is a Service's check with no `host`. `spec` is then a template for `Check::at`.
     pub follows_endpoints: bool,
     pub guard: Option<Arc<AddressGuard>>,
     pub spec: CheckSpec,
-    /// Empty without `each_address`. `spec` is that of the first.
+    /// The check for each address, or nothing without `each_address`. `spec` is that of the first.
     pub each_address: Box<[Target]>,
     pub concealed: Concealed,
 }
 
-/// Its one fraction is never NaN. With `Eq`, two `Arc`s of one check compare without reading it.
+/// A check's one float is never NaN. With `Eq`, two `Arc`s of one check compare without reading it.
 impl Eq for Check {}
 
 /// One address of a check with `each_address`.
@@ -39,7 +39,7 @@ impl Check {
     pub(super) const INTERVAL: Duration = Duration::from_secs(1);
     pub(super) const TIMEOUT: Duration = Duration::from_millis(100);
 
-    /// With every other key at its default.
+    /// A check with every other key at its default.
     pub fn new(name: Name, spec: CheckSpec) -> Self {
         Self {
             name,
@@ -57,7 +57,7 @@ impl Check {
         }
     }
 
-    /// One that asks only for the VIP's addresses.
+    /// A check that only requires the host to have the VIP's addresses.
     pub(in crate::config) fn of_guard(guard: Arc<AddressGuard>) -> Self {
         Self {
             guard: Some(guard),
@@ -73,8 +73,8 @@ impl Check {
         }
     }
 
-    /// Whether it has a probe that belongs to one VIP. Only such a check can look at that VIP's
-    /// addresses.
+    /// Whether the check has a probe that belongs to one VIP. Only such a check can look at that
+    /// VIP's addresses.
     pub fn has_own_probe(&self) -> bool {
         !self.is_shared && self.counted_vips().is_empty()
     }

@@ -6,12 +6,13 @@ use std::{borrow::Cow, cmp::Reverse, fmt};
 pub struct Concealed(Box<[String]>);
 
 impl Concealed {
-    /// A shorter value occurs by chance, and blanking it would only garble a detail.
+    /// The shortest secret that is hidden. A shorter value occurs by chance, and blanking it would
+    /// only garble a detail.
     const SHORTEST: usize = 4;
 
     pub(in crate::config) fn new(mut secrets: Vec<String>) -> Self {
         secrets.retain(|secret| secret.len() >= Self::SHORTEST);
-        // One may be part of another.
+        // One secret may be part of another.
         secrets.sort_by_key(|secret| Reverse(secret.len()));
         secrets.dedup();
         Self(secrets.into())

@@ -62,7 +62,7 @@ fn admit_port(port: Option<u16>, allowed: &[u16], place: &str) -> Result<(), Str
 }
 
 impl Check {
-    /// A check that follows endpoints, for these. `Err` says why it may not go there.
+    /// This check, aimed at a Service's present endpoints. `Err` says why it may not go there.
     pub fn at(&self, targets: &[ProbeTarget]) -> Result<Self, String> {
         let port = destination(&self.spec)?.and_then(|(_, port)| port);
         let mut each_address = Vec::new();
@@ -145,9 +145,9 @@ fn aim_authority(authority: &mut HeaderValue, address: IpAddr) {
     }
 }
 
-/// The host and the port, unless it connects to nothing.
+/// The host and the port that a check connects to, if it connects at all.
 fn destination(spec: &CheckSpec) -> Result<Option<(Host, Option<u16>)>, &'static str> {
-    // The helpers that run those are few, and shared with the node's own checks.
+    // The helpers that run jq filters are few, and shared with the node's own checks.
     const NO_JQ: &str = "a Service cannot run a jq filter";
     let server = |server: &Endpoint| Ok(Some((server.host.clone(), Some(server.port))));
     match spec {

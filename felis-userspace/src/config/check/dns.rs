@@ -64,7 +64,7 @@ pub struct Dns {
 pub struct DnsExpectation {
     pub code: ResponseCode,
     pub is_authoritative: bool,
-    /// In order.
+    /// The record data that must be in the answer, sorted.
     pub data: Vec<String>,
     pub regex: Option<Pattern>,
 }
@@ -98,10 +98,10 @@ impl Scalar for Resolver {
 
 impl Scalar for Name {
     fn parse(text: &str) -> Result<Self, String> {
-        let name = Self::from_str_relaxed(text)
-            .ok()
-            .filter(|_| !text.is_empty());
-        let mut name = name.ok_or("expected a domain name")?;
+        let mut name = match Self::from_str_relaxed(text) {
+            Ok(name) if !text.is_empty() => name,
+            _ => return Err("expected a domain name".into()),
+        };
         name.set_fqdn(true);
         Ok(name)
     }
@@ -129,7 +129,7 @@ impl Scalar for DNSClass {
 
 impl Scalar for ResponseCode {
     fn parse(text: &str) -> Result<Self, String> {
-        // A higher one takes EDNS, which a check does not offer.
+        // A higher code takes EDNS, which a check does not offer.
         (0..=10)
             .map(Self::from_low)
             .find(|code| same_word(&format!("{code:?}"), text))

@@ -20,7 +20,7 @@ table!(#[derive(Clone)] ExecTable {
 #[derive(Clone, Debug, PartialEq)]
 pub struct CommandLine {
     pub program: String,
-    /// These may hold a password.
+    /// The arguments, which may hold a password.
     pub arguments: Vec<Secret>,
 }
 
@@ -42,7 +42,7 @@ impl CommandLine {
 pub struct Exec {
     pub command: CommandLine,
     pub variables: BTreeMap<String, Secret>,
-    /// `None` for a top-level check.
+    /// The VIP that the check belongs to. `None` for a top-level check.
     pub vip: Option<(Name, Prefixes)>,
 }
 

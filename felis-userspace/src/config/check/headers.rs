@@ -10,7 +10,7 @@ use crate::config::{
     value::At,
 };
 
-/// In order of name. The values are marked sensitive.
+/// Headers in order of name. The values are marked sensitive.
 pub type Headers = Vec<(HeaderName, HeaderValue)>;
 
 pub(super) fn sensitive(text: &str) -> Option<HeaderValue> {

@@ -171,7 +171,9 @@ impl HttpTable {
         let tls_name = (scheme == Scheme::Https).then(|| named.host.clone());
 
         let mut target = path;
-        if let Some(proxy) = self.proxy.value.as_ref().filter(|_| scheme == Scheme::Http) {
+        if let Some(proxy) = &self.proxy.value
+            && scheme == Scheme::Http
+        {
             let whole = format!("http://{}{target}", scheme.authority(&server)).parse();
             let whole = whole.map_err(|error| format!("not a valid URL: {error}"));
             target = reader.accept(self.url.span, whole)?;
@@ -225,7 +227,7 @@ impl HttpTable {
         }
     }
 
-    /// `named` is the server in the URL.
+    /// The server to connect to. `named` is the one in the URL.
     fn server(
         &mut self,
         named: Option<&Endpoint>,

@@ -22,7 +22,7 @@ impl Value for Payload {
                 .collect(),
             _ => reader.free_text(node)?.as_bytes().to_vec(),
         };
-        // That of a datagram.
+        // The largest payload of a UDP datagram.
         if bytes.len() > 65_507 {
             return reader.refuse(
                 node.span,

@@ -15,7 +15,7 @@ use crate::config::{
 #[derive(Clone, Debug, PartialEq)]
 pub struct AddressGuard {
     pub prefixes: Prefixes,
-    /// `None` is any interface.
+    /// The interface that must have them. `None` is any.
     pub interface: Option<Interface>,
 }
 
@@ -24,7 +24,7 @@ pub(in crate::config) struct CheckedVip<'a> {
     pub name: &'a Name,
     pub prefixes: &'a Prefixes,
     pub guard: Option<Arc<AddressGuard>>,
-    /// For the VIP of a Kubernetes Service.
+    /// The cluster IPs, if this is the VIP of a Kubernetes Service.
     pub confined_to: Option<&'a ClusterIps>,
 }
 
@@ -32,7 +32,7 @@ pub(in crate::config) struct Scope<'a> {
     /// `None` for a top-level check.
     pub vip: Option<&'a CheckedVip<'a>>,
     pub timeout: Duration,
-    /// With `each_address`: the one that the table is being resolved for.
+    /// With `each_address`, the address that the table is being resolved for.
     pub address: Option<IpAddr>,
     /// Whether the table has taken the VIP's address for its target.
     pub targets_vip: bool,

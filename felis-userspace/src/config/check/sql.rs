@@ -58,7 +58,7 @@ pub struct Sql {
     pub server: Endpoint,
     pub tls: Option<Tls>,
     pub user: String,
-    /// Empty if there is none.
+    /// The password, empty if there is none.
     pub password: Secret,
     pub database: Option<String>,
     pub keep_alive: bool,

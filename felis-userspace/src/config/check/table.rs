@@ -94,7 +94,7 @@ impl Value for GivenCheck {
 }
 
 impl GivenCheck {
-    /// Without a VIP, it is a top-level check.
+    /// Resolves the check. Without a VIP, it is a top-level one.
     pub fn resolve(
         self,
         vip: Option<&CheckedVip>,
@@ -210,7 +210,7 @@ impl CheckTable {
         Some(targets)
     }
 
-    /// The check of a Service.
+    /// Resolves the check of a Service, which may go only to that Service.
     fn confined_spec(
         &self,
         kind: CheckType,
@@ -234,12 +234,10 @@ impl CheckTable {
     }
 
     fn warn_of_an_unchecked_family(&self, scope: &Scope, reader: &mut Reader) {
-        let Some(vip) = scope
-            .vip
-            .filter(|_| scope.targets_vip && !self.each_address.given)
-        else {
+        let Some(vip) = scope.vip else { return };
+        if !scope.targets_vip || self.each_address.given {
             return;
-        };
+        }
         let Some(first) = vip.prefixes.first() else {
             return;
         };

@@ -43,8 +43,8 @@ macro_rules! table_with_tls {
 }
 pub(super) use table_with_tls;
 
-/// It holds the files' content rather than their paths, so that a reload sees a replaced file as a
-/// changed check.
+/// A check's TLS settings. It holds the files' content rather than their paths, so that a reload
+/// sees a replaced file as a changed check.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tls {
     pub trust: Trust,
@@ -83,8 +83,8 @@ pub(super) struct TlsKeys {
 }
 
 impl TlsKeys {
-    /// `name` is the server's name unless the keys give one, and `None` if the check does not use
-    /// TLS.
+    /// Resolves the keys. `name` is the server's name unless the keys give one, and `None` if the
+    /// check does not use TLS.
     pub fn resolve(
         self,
         name: Option<Host>,

@@ -79,8 +79,8 @@ pub(in crate::config) struct Origin {
 impl Url {
     fn parse(text: &str) -> Result<Self, String> {
         let text = text.split('#').next().unwrap_or_default();
-        let (origin, path) = match text.split_once("://").filter(|_| !text.starts_with('/')) {
-            Some((scheme, rest)) => {
+        let (origin, path) = match text.split_once("://") {
+            Some((scheme, rest)) if !text.starts_with('/') => {
                 let (authority, path) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
                 (
                     Some(Origin::parse(scheme, authority).ok_or("not a valid http or https URL")?),
@@ -88,7 +88,7 @@ impl Url {
                 )
             }
             None if text.starts_with('/') => (None, text),
-            None => {
+            _ => {
                 let expected = "expected a path such as /healthz, or a URL such as \
                                 https://example.com/healthz";
                 return Err(expected.into());

@@ -14,7 +14,7 @@ table!(#[derive(Clone)] QuorumTable {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Quorum {
-    /// In order, and never empty.
+    /// The VIPs to count: sorted, and never empty.
     pub names: Vec<Name>,
     pub at_least: usize,
 }

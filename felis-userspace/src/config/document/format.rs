@@ -41,8 +41,8 @@ impl Format {
         clap::ValueEnum::from_str(path.extension()?.to_str()?, true).ok()
     }
 
-    /// Hands the tree to `read`. It borrows from a copy of `source` that lives only that long.
-    /// `before` is the size of the files that have been read so far.
+    /// Parses `source`, and hands the tree to `read`. The tree borrows from a copy of `source` that
+    /// lives only that long. `before` is the size of the files that have been read so far.
     pub(in crate::config) fn parse<T>(
         self,
         source: &str,
@@ -68,7 +68,7 @@ impl Format {
 pub(in crate::config) struct Document<'a> {
     pub root: Node<'a>,
 
-    /// Of this file and those before it.
+    /// The size of this file and those before it.
     pub size: Size,
     pub is_zero_length: bool,
 }

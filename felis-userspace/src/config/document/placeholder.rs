@@ -6,9 +6,9 @@ use std::borrow::Cow;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placeholder<'a> {
     Variable(&'a str),
-    /// The path is empty if it is missing, or has no closing brace.
+    /// `%{file:PATH}`. The path is empty if it is missing, or has no closing brace.
     File(&'a str),
-    /// Likewise.
+    /// `%{secret:NAME/KEY}`. The reference is empty if it is missing, or has no closing brace.
     Secret(&'a str),
 }
 

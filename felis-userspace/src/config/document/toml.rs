@@ -39,7 +39,7 @@ struct Survey {
     /// Where placeholders stand without quotes.
     bare: Vec<Range<usize>>,
 
-    /// With those of the files before.
+    /// How many values there are, with those of the files before.
     values: usize,
 }
 

@@ -20,10 +20,11 @@ use crate::{
     host::{Channel, threads},
 };
 
-/// Each has a thread, so that one that hangs holds up no other.
+/// How many successors may prepare at once. Each has a thread, so that one that hangs holds up no
+/// other.
 const MAX_SUCCESSORS: usize = 8;
 
-/// Runs for ever.
+/// Accepts successors on one socket, for ever.
 pub async fn accept_successors(
     daemon: Arc<Daemon>,
     socket: FdName,

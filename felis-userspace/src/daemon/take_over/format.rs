@@ -23,35 +23,35 @@ use crate::{
 
 pub const FORMAT: u32 = 1;
 
-/// The same in every format.
+/// The old daemon's first message. It is the same in every format.
 #[derive(Serialize, Deserialize)]
 pub struct Greeting {
     pub format: u32,
     pub version: String,
 }
 
-/// In place of any later message, the old daemon may say why it goes no further.
+/// A later message of the old daemon, or else why it goes no further.
 pub type Refusable<T> = Result<T, String>;
 
 /// What a successor needs to prepare. It comes with a descriptor of the old process, and then the
 /// `Recording` of each generation in its `History`.
 #[derive(Serialize, Deserialize)]
 pub struct Offer {
-    /// The systemd service that it is the main process of.
+    /// The systemd service whose main process the old daemon is.
     pub unit: Option<String>,
     pub started: Moment,
     #[serde(rename = "holdings")]
     pub fds: BTreeSet<FdName>,
     pub governing: BTreeMap<Name, Origin>,
     pub sessions: BTreeMap<Name, LiveSession>,
-    /// By what the file gives in place of an address.
+    /// The routers that discovery has found, by what the file gives in place of an address.
     pub found_routers: BTreeMap<String, ScopedAddress>,
-    /// `None` without the filter.
+    /// Where the filter is attached. `None` without the filter.
     pub interfaces: Option<SavedInterfaces>,
     pub address_mark: u32,
     #[serde(default)]
     pub services: SavedServices,
-    /// With `--pod-dir`: when its pod first started.
+    /// When the old daemon's pod first started, with `--pod-dir`.
     pub pod_start: Option<Timestamp>,
 }
 
@@ -66,7 +66,7 @@ pub enum HandoverMessage {
     Taken,
 }
 
-/// Sent while the engine is paused.
+/// The node's state, sent while the engine is paused.
 #[derive(Serialize, Deserialize)]
 pub struct NodeState {
     pub engine: SavedEngine,
@@ -76,12 +76,12 @@ pub struct NodeState {
     pub filter: Option<SavedFilter>,
 }
 
-/// Sent while the routing thread stands still. It comes with an `Escrow`.
+/// The sessions' state, sent while the routing thread stands still. It comes with an `FdTransfer`.
 #[derive(Serialize, Deserialize)]
 pub struct RoutingState {
     pub bgp: bgp::SavedSessions,
     pub bfd: bfd::SavedPeers,
-    /// What is in the escrow, in order.
+    /// The names of the descriptors in the transfer, in order.
     #[serde(rename = "holdings")]
     pub fds: Vec<FdName>,
 }

@@ -27,7 +27,7 @@ use crate::{
     sync::lock,
 };
 
-/// It can be long, since only changed Services wait for a successor that is preparing.
+/// How long a successor may prepare. It can be long, since only changed Services wait meanwhile.
 const PREPARATION_TIMEOUT: Duration = Duration::from_mins(10);
 const MAX_SERVICES_DELAY: Duration = Duration::from_secs(15);
 

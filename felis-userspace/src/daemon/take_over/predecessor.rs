@@ -22,7 +22,7 @@ use crate::{
     text::one_line,
 };
 
-/// It answers once a reload that is under way has ended.
+/// How long to wait for an answer. The old daemon first finishes a reload that is under way.
 const PATIENCE: Duration = Duration::from_mins(1);
 
 pub struct Predecessor {
@@ -31,17 +31,18 @@ pub struct Predecessor {
     pub credentials: UnixCredentials,
     pub version: String,
     pub offer: Offer,
-    /// Oldest first.
+    /// The files of each generation, oldest first.
     pub(super) recordings: Vec<Arc<MemoryFile>>,
 }
 
 impl Predecessor {
-    /// What to say of a daemon that runs and has no door.
+    /// What to say of a daemon that runs and has no hand-over socket.
     pub const CANNOT_HAND_OVER: &str = "the felis that runs cannot hand over: it is of the first \
         release, or in another network namespace. It is left running; drain it, and stop and \
         start it";
 
-    /// `None` if there is nobody at any of the doors.
+    /// Connects to the daemon that runs, and receives its offer. `None` if nobody listens on any of
+    /// the sockets.
     pub fn find(doors: &[HandoverSocket]) -> Result<Option<Self>> {
         for door in doors {
             let Some(channel) =
@@ -106,8 +107,8 @@ impl Predecessor {
         receive(&self.channel)
     }
 
-    /// After the switch. One that hangs would keep the routes and the filter alive after this
-    /// daemon, so it is killed.
+    /// Waits for the process to end after the commit. One that hangs would keep the routes and the
+    /// filter alive after this daemon, so it is killed.
     pub async fn wait_for_exit(self) {
         let deadline = Instant::now() + Duration::from_secs(7);
         // Polled, since registering a descriptor with the runtime could fail.

@@ -4,11 +4,11 @@ use std::{os::unix::fs::MetadataExt, path::Path};
 
 use crate::{api::Listener, config::Config};
 
-/// A socket named after a file that the daemon holds a lock on. So it is found however the path is
-/// spelled, and while either the state directory or the API's socket stays the same.
+/// A socket named after a file that the daemon holds a lock on. It is thus found however the path
+/// is spelled, and while either the state directory or the API's socket stays the same.
 pub struct HandoverSocket {
     pub name: String,
-    /// The user whose file it is.
+    /// The user who owns that file.
     pub owner: u32,
 }
 

@@ -31,7 +31,7 @@ use crate::{
     sync::lock,
 };
 
-/// For the listeners' handles and the first probes.
+/// Descriptors for the listeners' handles and the first probes.
 const SPARE_DESCRIPTORS: usize = 64;
 
 pub struct Successor {
@@ -55,7 +55,7 @@ pub struct TakeOverRemainder {
     pub began: Instant,
     pub generation: u64,
     pub neighbor_changes: Vec<Fate>,
-    /// Under the predecessor's names of the VIPs.
+    /// The drains, under the predecessor's names of the VIPs.
     pub drains: Drains,
     pub staged_drains: StagedDrains,
     pub filter: Option<(SavedFilter, FilterFds)>,
@@ -130,7 +130,7 @@ impl Successor {
         let staged_drains = node.drains.stage_inherited(drains.clone(), plan)?;
         let mut engine = state.engine.restore(&self.inherited.definitions())?;
         if self.wanted.kubernetes.is_none() && engine.cluster().cordon.is_some() {
-            // Nobody would ever lift it.
+            // Without `kubernetes`, nothing would ever lift the cordon.
             engine.handle(Command::Cordon(None), Instant::now());
         }
         let rib = state.routes.restore()?;
@@ -221,8 +221,7 @@ fn ensure_descriptors(count: usize) -> Result<()> {
     descriptors::make_room(count + SPARE_DESCRIPTORS).context("too few descriptors are left")
 }
 
-/// Running out of memory aborts the process, so the room for what follows the commit is made sure
-/// of before it.
+/// Fails without room for what follows the commit, since running out of memory aborts the process.
 fn ensure_memory(config: &Config) -> Result<()> {
     // glibc maps twice a heap's 64 MiB to align it.
     const NEW_HEAP: usize = 128 << 20;

@@ -25,14 +25,15 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Switch {
     pub(super) channel: Arc<Channel>,
-    /// All but the sessions' sockets, which the routing thread adds.
+    /// The descriptors to hand over, but for the sessions' sockets, which the routing thread adds.
     pub(super) fds: Arc<NamedFds>,
     pub(super) wanted: Arc<Rib>,
     pub(super) done: mpsc::Sender<Result<()>>,
 }
 
 impl Switch {
-    /// If the daemon is replaced afterwards, the speakers must be dropped without another word.
+    /// Offers everything to the successor. If it takes the offer, the speakers must be dropped
+    /// without sending anything more.
     pub fn attempt(self, bgp: &bgp::Speaker, bfd: &bfd::Speaker, lifecycle: &Lifecycle) {
         let outcome = self.offer_sockets(bgp, bfd).map(|are_taken| {
             if are_taken {
@@ -45,7 +46,7 @@ impl Switch {
         self.done.send(outcome).ok();
     }
 
-    /// Returns whether the successor has taken them.
+    /// Returns whether the successor has taken the descriptors.
     fn offer_sockets(&self, bgp: &bgp::Speaker, bfd: &bfd::Speaker) -> Result<bool> {
         let pause = bfd
             .longest_pause()
@@ -81,7 +82,7 @@ impl Switch {
         };
         self.channel
             .send(&Refusable::Ok(state), &[escrow.as_fd()])?;
-        // Whatever the successor says or fails to say, the escrow decides.
+        // Whatever the successor says or fails to say, the transfer decides.
         self.channel.wait(deadline);
         Ok(!escrow.revoke())
     }

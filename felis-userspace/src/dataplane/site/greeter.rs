@@ -29,7 +29,7 @@ use crate::{
     host::SharedNetwork,
 };
 
-/// With `PATIENCE`, a dead node is skipped within 750 ms.
+/// How often each node is greeted. With `MAX_MISSED_ROUNDS`, a dead node is skipped within 750 ms.
 const ROUND: Duration = Duration::from_millis(150);
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -49,7 +49,7 @@ pub struct Greeter {
     network: SharedNetwork,
     sockets: Result<Sockets, String>,
     siblings: BTreeMap<IpAddr, Sibling>,
-    /// That of this round's greeting. Each round adds one.
+    /// The nonce of this round's greeting. Each round adds one.
     nonce: u64,
     /// For how many rounds the filter has had somebody to ask.
     rounds_in_company: u32,
@@ -107,7 +107,8 @@ impl Greeter {
         }
     }
 
-    /// The nodes that a predecessor held to be live stay so until there is evidence.
+    /// Starts from a predecessor's view: the nodes that it held to be live stay so until there is
+    /// evidence.
     fn inherit(&mut self) {
         let live_nodes = self
             .relay
@@ -236,7 +237,7 @@ impl Greeter {
             sibling.send_error = sent.err().map(|error| error.to_string());
             if self.relay.is_some() {
                 for length in sibling.echo_lengths() {
-                    // One that is too long for the link fails here.
+                    // An echo that is too long for the link fails here.
                     sockets.send(&self.keys.echo(ends, now, length), node).ok();
                 }
             }

@@ -10,7 +10,7 @@ use super::{message::Message, sibling::PATIENCE};
 
 #[derive(Default)]
 pub struct Coverage {
-    /// No other node has said that it serves these.
+    /// The prefixes that no other node has said it serves.
     pub unserved: Vec<IpNet>,
     pub silent_nodes: BTreeSet<IpAddr>,
 }
@@ -18,7 +18,8 @@ pub struct Coverage {
 pub struct Inquirer(pub(super) mpsc::UnboundedSender<Inquiry>);
 
 impl Inquirer {
-    /// Blocks for a round trip a batch, and for under a second more if a node is silent.
+    /// Asks the other nodes. It blocks for one round trip for each batch, and for under a second
+    /// more if a node is silent.
     pub fn ask(&self, prefixes: Vec<IpNet>) -> Result<Coverage> {
         let (reply, coverage) = oneshot::channel();
         self.0.send(Inquiry::new(prefixes, reply)).ok();
@@ -26,13 +27,13 @@ impl Inquirer {
     }
 }
 
-/// It goes through the prefixes a batch at a time, and does no I/O.
+/// One question under way. It goes through the prefixes a batch at a time, and does no I/O.
 pub(super) struct Inquiry {
     waiting: Vec<IpNet>,
     batch: Vec<IpNet>,
     nonce: u64,
     served: u64,
-    /// Those that have yet to answer for this batch, and how many rounds they have had.
+    /// The nodes that have yet to answer for this batch.
     pub awaited: BTreeSet<IpAddr>,
     rounds: u32,
     coverage: Coverage,

@@ -13,7 +13,7 @@ use crate::{config::Site, dataplane::xdp::RelayOptions};
 
 const SIGNATURE_LENGTH: usize = 32;
 
-/// The first signs.
+/// The site's keys. The first signs.
 pub struct Keys(Vec<Key>);
 
 struct Key {
@@ -66,7 +66,7 @@ impl Keys {
         [&body, signature.as_ref()].concat()
     }
 
-    /// What is before the signature, if any key has made that.
+    /// The packet without its signature, if any key has made that.
     pub(super) fn open<'a>(&self, packet: &'a [u8], ends: Ends) -> Option<&'a [u8]> {
         let (body, signature) = packet.split_last_chunk::<SIGNATURE_LENGTH>()?;
         let text = signed_text(body, ends);

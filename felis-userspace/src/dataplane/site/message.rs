@@ -10,16 +10,16 @@ const ANSWER: u8 = 17;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
-    /// Which of these does the receiver serve? With none, it is a greeting.
+    /// Asks which of these prefixes the receiver serves. With none, it is a greeting.
     Question { nonce: u64, prefixes: Vec<IpNet> },
-    /// A bit for each, from the lowest.
+    /// A bit for each prefix of the question, from the lowest.
     Answer { nonce: u64, served: u64 },
 }
 
 impl Message {
     pub const MOST_PREFIXES: usize = 64;
 
-    /// Whether a packet has one of these, rather than something for the filter.
+    /// Whether a packet is a `Message`, rather than something for the filter.
     pub(super) fn is_in(packet: &[u8]) -> bool {
         matches!(packet, [VERSION, QUESTION | ANSWER, ..])
     }

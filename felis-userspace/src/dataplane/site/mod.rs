@@ -1,8 +1,9 @@
 //! The site's other nodes. `docs/site.md` has the protocol.
 //!
 //! The [`Greeter`] sends each node a [`Message`] for its daemon and an echo for its filter, round
-//! after round. A `Sibling` draws the conclusions, which go to the filter's `LiveNodes` and into a
-//! [`SiteStatus`]. Before a drain, an [`Inquirer`] finds out which prefixes the others serve.
+//! after round. A `RemoteNode` draws the conclusions, which go to the filter's `LiveNodes` and into
+//! a [`SiteStatus`]. Before a drain, a [`CoverageClient`] finds out which prefixes the others
+//! serve.
 
 mod greeter;
 mod inquiry;

@@ -38,11 +38,11 @@ pub struct Sibling {
     pub address: IpAddr,
     pub answer: Age,
     question: Age,
-    /// Since it began to ask. One that has just started needs a round to answer.
+    /// The age of the node's first question. A node that has just started needs a round to answer.
     first_question: Age,
     pub wrong_key: Age,
     pub other_version: Age,
-    /// An echo of its has reached our socket, and so has met no filter.
+    /// The age of the node's last echo that reached our socket, and so met no filter.
     pub unfiltered_echo: Age,
     pub send_error: Option<String>,
     echo: Age,
@@ -57,9 +57,9 @@ pub struct Sibling {
 pub struct SiblingStatus {
     pub address: IpAddr,
     pub answers: bool,
-    /// `None` while the filter skips it.
+    /// The path MTU to the node. `None` while the filter skips it.
     pub mtu: Option<u64>,
-    /// Why it does not answer, and why the filter skips it. Both are `None` until it has had time.
+    /// Why the node does not answer greetings. `None` until it has had time.
     pub greeting_problem: Option<String>,
     pub relay_problem: Option<&'static str>,
 }
@@ -83,7 +83,7 @@ impl Sibling {
         }
     }
 
-    /// Takes a predecessor's word for it.
+    /// Takes the node to be live, as a predecessor did.
     pub fn inherit(&mut self, mtu: u64) {
         self.answer.renew();
         self.echo.renew();
@@ -97,7 +97,7 @@ impl Sibling {
         self.question.renew();
     }
 
-    /// `evidence` is `None` without the filter.
+    /// Starts a round with what the filter has seen. `evidence` is `None` without the filter.
     pub fn begin_round(&mut self, evidence: Option<EchoRecord>) {
         if let Some(evidence) = evidence {
             self.weigh(evidence);
@@ -151,7 +151,8 @@ impl Sibling {
         lengths
     }
 
-    /// Each trial takes another path, so the smaller results count. One may just have been a loss.
+    /// The path MTU. Each trial takes another path, so the smaller results count; but one may just
+    /// have been a loss.
     fn mtu(&self) -> u64 {
         const SMALLEST_PACKET: u64 = 1280;
         let mut trials = Vec::from(self.trials.clone());

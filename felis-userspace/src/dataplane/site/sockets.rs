@@ -14,8 +14,8 @@ use crate::host::socket;
 pub struct Sockets {
     pub own: SocketAddr,
     pub receiver: UdpSocket,
-    /// One for each node. Packets that wait for a dead one's hardware address would fill a buffer
-    /// that they shared.
+    /// A socket for each node. Packets that wait for a dead node's hardware address would fill a
+    /// buffer that they shared.
     senders: BTreeMap<IpAddr, Socket>,
 }
 
@@ -45,7 +45,7 @@ impl Sockets {
     pub fn send(&self, packet: &[u8], node: IpAddr) -> io::Result<()> {
         let sender = self.senders.get(&node).ok_or(io::ErrorKind::NotFound)?;
         match sender.send_to(packet, &SocketAddr::new(node, self.own.port()).into()) {
-            // Its silence says all that there is to say.
+            // If sending fails, the node's silence shows it.
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
             result => result.map(|_| ()),
         }

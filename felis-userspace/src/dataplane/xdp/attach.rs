@@ -19,7 +19,7 @@ pub struct Program(pub(super) OwnedFd);
 
 /// The program on one interface, until this is dropped or the process ends.
 pub struct Attachment {
-    /// Never `Auto`.
+    /// The mode in use, which is never `Auto`.
     pub mode: XdpMode,
     /// Why `auto` fell back to generic mode.
     pub fallback: Option<String>,
@@ -27,8 +27,8 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    /// Asks the kernel, since an interface can be deleted and made again under the same name and
-    /// number.
+    /// Whether the attachment is on this interface. It asks the kernel, since an interface can be
+    /// deleted and made again under the same name and number.
     pub fn is_on(&self, link: &Link) -> bool {
         // A question that fails is no reason to give up a link.
         sys::linked_interface(self.link.as_fd()).map_or(true, |index| index == link.index)

@@ -21,7 +21,7 @@ pub struct Gate {
     labels: HashMap<MapData, u32, Vip>,
     closed: ClosedSlots,
     layout: Arc<Layout>,
-    /// The same for prefixes that have no slot yet, because a switch of tables has failed and is
+    /// The flags of prefixes that have no slot yet, because a switch of tables has failed and is
     /// being tried again.
     closed_without_slot: BTreeMap<IpNet, bool>,
 }
@@ -83,7 +83,7 @@ impl Gate {
         }
     }
 
-    /// It is only for show, so a failure is only logged.
+    /// Writes what bpftool shows of a prefix. No packet depends on it, so a failure is only logged.
     fn label(&mut self, prefix: IpNet) {
         let Some(Slot {
             number,
@@ -110,7 +110,7 @@ impl Gate {
     }
 }
 
-/// In ASCII, or bpftool would print numbers.
+/// Text as a C array. It is ASCII, or bpftool would print numbers.
 fn padded<const N: usize>(text: &str) -> [Char; N] {
     let mut bytes = [0; N];
     for (to, from) in bytes[..N - 1].iter_mut().zip(text.escape_default()) {

@@ -29,7 +29,8 @@ pub struct CounterImporter {
 impl CounterImporter {
     pub(super) const PROGRAM: &str = "felis_inherit";
 
-    /// Call it once the old program is on no link any more. `slots` are the predecessor's.
+    /// Adds the old counters to the new. Call it once the old program is on no link any more.
+    /// `slots` are the predecessor's.
     pub fn import(
         mut self,
         pages: BTreeMap<PageId, OwnedFd>,

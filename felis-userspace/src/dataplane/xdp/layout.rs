@@ -11,7 +11,7 @@ use ipnet::IpNet;
 
 use crate::config::{Name, Shield};
 
-/// By slot: whether it is wanted closed. One that must never drop stays open all the same.
+/// Whether each slot is wanted closed. A slot that must never drop stays open all the same.
 pub type ClosedSlots = Arc<[AtomicBool]>;
 
 /// A VIP's prefix, as the filter is told of it.
@@ -19,14 +19,14 @@ pub type ClosedSlots = Arc<[AtomicBool]>;
 pub struct FilterPrefix {
     pub prefix: IpNet,
     pub vip: Name,
-    /// Its state if it is new to the filter.
+    /// Whether the prefix is closed, if it is new to the filter.
     pub starts_closed: bool,
     pub keeps_connections: bool,
     pub shield: Option<Arc<Shield>>,
 }
 
 impl FilterPrefix {
-    /// One that starts closed, and has no feature.
+    /// A prefix that starts closed, and has no feature.
     pub fn plain(prefix: impl Into<IpNet>) -> Self {
         Self {
             prefix: prefix.into(),
@@ -41,10 +41,10 @@ impl FilterPrefix {
 /// The addresses that are the host's own.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HostAddresses {
-    /// Those of the attached interfaces. One that is itself a VIP is treated as a VIP.
+    /// The addresses of the attached interfaces. One that is itself a VIP is treated as a VIP.
     pub interfaces: BTreeSet<IpAddr>,
-    /// Those of the BGP connections. One that is a VIP is counted and never dropped, or the route
-    /// could not return.
+    /// The local addresses of the BGP connections. One that is a VIP is counted and never dropped,
+    /// or the route could not return.
     pub sessions: BTreeSet<IpAddr>,
 }
 
@@ -59,7 +59,11 @@ pub struct Slot {
 
 impl Slot {
     pub fn shield_in_force(&self) -> Option<&Shield> {
-        self.shield.as_deref().filter(|_| !self.never_drop)
+        if self.never_drop {
+            None
+        } else {
+            self.shield.as_deref()
+        }
     }
     pub fn flags(&self, is_wanted_closed: bool) -> Flags {
         Flags::new(is_wanted_closed && !self.never_drop, self.keeps_connections)
@@ -131,7 +135,7 @@ impl Layout {
         }
     }
 
-    /// What goes into the table, with the shields at these positions.
+    /// What goes into the table, with the VIPs' filters at these positions.
     pub fn entries(&self, shields: &HashMap<&Shield, u32>) -> impl Iterator<Item = (IpNet, u32)> {
         let slots = self.slots.iter().map(|(prefix, slot)| {
             let shield = slot

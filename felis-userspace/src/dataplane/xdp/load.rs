@@ -44,9 +44,9 @@ pub struct Options {
     pub debug: bool,
     /// Whether to try first the program that can take frames of several buffers.
     pub multi_buffer: bool,
-    /// Whether it takes the place of another filter, and needs a `CounterImporter`.
+    /// Whether the filter takes the place of another filter, and needs a `CounterImporter`.
     pub is_successor: bool,
-    /// `None` loads a program that has no relay.
+    /// The relay's settings. `None` loads a program that has no relay.
     pub relay: Option<RelayOptions>,
 }
 

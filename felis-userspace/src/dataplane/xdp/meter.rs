@@ -18,7 +18,8 @@ use super::{
 use crate::sync::lock;
 
 pub struct Meter {
-    /// Locked throughout a reading, so that no slot is cleared for another prefix meanwhile.
+    /// The counters' maps. They are locked throughout a reading, so that no slot is cleared for
+    /// another prefix meanwhile.
     pub(super) maps: Mutex<CounterMaps>,
     closed: ClosedSlots,
     layout: Mutex<Arc<Layout>>,

@@ -2,9 +2,9 @@
 //!
 //! Loading a [`Filter`] gives one handle for each job. The [`Program`] attaches to interfaces, the
 //! [`Gate`] opens and closes prefixes, the [`Stager`] builds the next table aside, and the
-//! [`Meter`] reads the counters. In a take-over, the [`CounterImporter`] brings the old ones along. In a
-//! site, the [`Relay`] says which nodes the filter may ask. The [`Tap`] gives a
-//! [`Sighting`] of each packet that is sampled.
+//! [`Meter`] reads the counters. In a take-over, the [`CounterImporter`] brings the old ones along.
+//! In a site, the [`Relay`] says which nodes the filter may ask. The [`Tap`] gives a
+//! [`SampledPacket`] for each sample.
 
 mod attach;
 mod counters;

@@ -64,7 +64,7 @@ pub fn claim(directory: &Path) -> Result<File> {
     Ok(lock)
 }
 
-/// Each replaces a predecessor's in one step.
+/// Pins the maps. Each replaces a predecessor's in one step.
 pub(super) fn pin(directory: &Path, map_named: impl Fn(&str) -> Result<Map>) -> Result<()> {
     let aside = directory.join(ASIDE);
     for name in NAMES {

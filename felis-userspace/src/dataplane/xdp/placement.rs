@@ -4,7 +4,8 @@ use std::mem;
 
 use felis_ebpf::table::{Address, Entry, Level};
 
-/// Cuckoo hashing works up to half full; this is at most two fifths.
+/// The size of a table for so many prefixes. Cuckoo hashing works up to half full; this is at most
+/// two fifths.
 fn positions(prefixes: usize) -> usize {
     (prefixes * 5).div_ceil(2).next_power_of_two()
 }
@@ -26,10 +27,11 @@ pub struct Placement<A> {
 impl<A: Address> Placement<A> {
     /// 2^64 over the golden ratio, which spreads a run of addresses as evenly as can be.
     const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
-    /// Nearly every multiplier works for any set of prefixes, so this many cannot all fail.
+    /// How many multipliers to try. Nearly every one works for any set of prefixes, so this many
+    /// cannot all fail.
     const ATTEMPTS: usize = 256;
-    /// How many that work to compare. Regular sets of addresses suit some multipliers much better
-    /// than others.
+    /// How many working multipliers to compare. Regular sets of addresses suit some multipliers
+    /// much better than others.
     const CANDIDATES: usize = 4;
     const MOST_EVICTIONS: usize = 500;
 

@@ -18,7 +18,7 @@ pub(super) const UNCLAIMED: u32 = 32_768;
 
 #[derive(Clone)]
 pub struct RelayOptions {
-    /// A node's number is its position here.
+    /// The site's nodes. A node's number is its position here.
     pub nodes: Vec<IpAddr>,
     pub port: u16,
     pub keys: Vec<[u64; 2]>,
@@ -33,10 +33,10 @@ pub struct Relay {
 /// What the filter has seen of one node.
 #[derive(Clone, Copy, Default)]
 pub struct EchoRecord {
-    /// Each changes when there has been another.
+    /// When the node last answered an echo. Only a change of it matters.
     pub confirmed_at: u64,
     pub refusals: u64,
-    /// Since the last look.
+    /// The largest echo that has returned since the last look.
     pub largest_echo: u64,
 }
 
@@ -54,7 +54,7 @@ pub struct LiveNodes {
 #[derive(Serialize, Deserialize)]
 pub struct SavedRelay {
     live_nodes: LiveNodes,
-    /// By number, each with its path.
+    /// The nodes by number, each with its path.
     nodes: Vec<(IpAddr, u64)>,
 }
 
@@ -159,7 +159,7 @@ impl Relay {
         }
     }
 
-    /// Before this filter is on any link.
+    /// Takes over a predecessor's view of the nodes. Call it before this filter is on any link.
     pub fn restore(&self, saved: &SavedRelay) {
         for (address, path) in &saved.nodes {
             if let Some(number) = self.number_of(*address) {

@@ -26,7 +26,8 @@ pub fn create() -> anyhow::Result<MapData> {
 /// A copy of the object in which each load of `Root::PLACEHOLDER` loads the address of this root.
 pub fn link(object: &[u8], root: &MapData) -> Vec<u8> {
     const LOAD_64_BITS: u8 = 0x18;
-    /// As the source register: the number is a map's descriptor, beneath an offset into its value.
+    /// `BPF_PSEUDO_MAP_VALUE` as the source register: the immediate is a map's descriptor and an
+    /// offset into its value.
     const PSEUDO_MAP_VALUE: u8 = 2 << 4;
 
     // The instruction is two words, and each ends with half of the number.
@@ -65,8 +66,8 @@ impl BankId {
     }
 }
 
-/// Packets only read its table and flags, and this is the one writer. A write is a plain store: it
-/// cannot fail, or wait.
+/// The mapped root. Packets only read its table and flags, and this is the one writer. A write is a
+/// plain store: it cannot fail, or wait.
 pub struct SharedRoot(*mut Root);
 
 // SAFETY: the mapping belongs to the process, and writing takes `&mut self`.

@@ -1,4 +1,4 @@
-//! Putting the VIPs' shields into the kernel. Their maps are made when they are first needed.
+//! Putting the VIPs' filters into the kernel. Their maps are made when they are first needed.
 
 use std::{
     collections::HashMap,
@@ -40,7 +40,7 @@ impl OnDemand {
         Self { outer, inner: None }
     }
 
-    /// The first time, it waits for every running program to finish.
+    /// The inner map. Making it waits for every running program to finish.
     pub fn get_or_create(
         &mut self,
         kind: MapKind,
@@ -67,7 +67,7 @@ impl Shields {
         }
     }
 
-    /// Writes a layout's shields to a bank that no packet reads, and returns their positions.
+    /// Writes a layout's VIP filters to a bank that no packet reads, and returns their positions.
     pub fn fill<'a>(
         &mut self,
         layout: &'a Layout,

@@ -13,16 +13,16 @@ use crate::config::{Name, Service};
 
 #[derive(Clone)]
 pub struct Sighting {
-    /// Nanoseconds on the monotonic clock.
+    /// When it was sampled, in nanoseconds on the monotonic clock.
     pub at: u64,
     /// This packet, and those that were skipped before it.
     pub stands_for: u64,
     pub vip: Name,
     pub interface: u32,
     pub verdict: Verdict,
-    /// Of the whole frame.
+    /// The length of the whole frame.
     pub length: u32,
-    /// Its start, as the client sent it.
+    /// The frame's start, as the client sent it.
     pub frame: Vec<u8>,
 }
 
@@ -30,7 +30,7 @@ pub struct Sighting {
 pub struct Headers {
     pub source: IpAddr,
     pub destination: IpAddr,
-    /// With the destination port, if there is one.
+    /// The protocol, with the destination port if there is one.
     pub service: Service,
     pub source_port: Option<u16>,
     pub transport: Transport,
@@ -73,9 +73,11 @@ impl Headers {
                 Ipv4Addr::from_bits((bits >> 96) as u32).into()
             }
         };
-        let ports = transport
-            .ports()
-            .filter(|_| Service::has_ports(transport.protocol));
+        let ports = if Service::has_ports(transport.protocol) {
+            transport.ports()
+        } else {
+            None
+        };
         Some(Self {
             source: address(transport.source),
             destination: address(transport.destination),

@@ -24,7 +24,7 @@ use crate::sync::lock;
 #[derive(Clone, Copy)]
 pub(super) struct Sizes {
     pub prefixes: usize,
-    /// During a reload the old prefixes and the new all have a slot.
+    /// The number of slots. During a reload the old prefixes and the new all have one.
     pub slots: u32,
     /// The positions in each of a family's two banks.
     pub bank: u32,
@@ -60,7 +60,7 @@ pub struct Staged {
 pub(super) struct SlotChange {
     pub prefix: IpNet,
     pub slot: Slot,
-    /// `None` unless it is new.
+    /// Whether the prefix starts closed. `None` unless it is new.
     pub starts_closed: Option<bool>,
 }
 
@@ -201,8 +201,8 @@ impl Stager {
         Ok(())
     }
 
-    /// After the gate has committed `staged`: waits until no packet uses the old table, so that its
-    /// bank and its slots can be used again.
+    /// Call it after the gate has committed `staged`. It waits until no packet uses the old table,
+    /// so that its bank and its slots can be used again.
     pub fn retire(&mut self, staged: &Staged) -> Result<()> {
         let old = std::mem::replace(&mut self.layout, staged.layout.clone());
         self.active = staged.bank_id;

@@ -18,7 +18,7 @@ const LINK_CREATE: libc::c_int = 28;
 const LINK_UPDATE: libc::c_int = 29;
 const ATTACH_XDP: u32 = 37;
 
-/// The kernel's own number, which the C library has no name for.
+/// The kernel's internal error number, which the C library has no name for.
 pub const ENOTSUPP: i32 = 524;
 
 /// # Safety
@@ -44,10 +44,10 @@ unsafe fn bpf<T>(command: libc::c_int, attributes: &mut T) -> io::Result<libc::c
 #[derive(Clone, Copy)]
 pub enum MapKind {
     Array,
-    /// It starts on a page.
+    /// An array that starts on a page.
     AlignedArray,
     PerCpuArray,
-    /// Its entries are bytes, and it has no values.
+    /// A ring buffer, whose size is in bytes and which has no values.
     Ring,
 }
 

@@ -60,7 +60,7 @@ impl TableAddress for Ipv6 {
 
 impl<A: TableAddress> Table<A> {
     /// The table of this family's prefixes among those given, for the positions from `base` on.
-    /// `None` is not expected to happen.
+    /// `None` if no multiplier works, which is not expected.
     pub fn build(prefixes: impl Iterator<Item = (IpNet, u32)>, base: u32) -> Option<Self> {
         let mut levels =
             levels::levels(prefixes.filter(|(prefix, _)| A::of(prefix.addr()).is_some()));

@@ -31,7 +31,7 @@ const BUDGET: u64 = 2000;
 const LEAST_QUOTA: u64 = 8;
 const QUEUE: usize = 4096;
 
-/// For each purpose, so that those who may only read cannot keep a capture out.
+/// The most watchers for each purpose, so that those who may only read cannot keep a capture out.
 const MOST_WATCHERS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,12 +47,12 @@ pub struct TooManyWatchers;
 /// Which packets a watcher is shown.
 pub struct Interest {
     pub purpose: Purpose,
-    /// `None` is every VIP.
+    /// The VIPs to watch. `None` is all.
     pub vips: Option<Chosen>,
     pub only_dropped: bool,
 }
 
-/// By name and by prefix, so that neither a rename nor a new prefix is missed.
+/// The chosen VIPs, by name and by prefix, so that neither a rename nor a new prefix is missed.
 #[derive(Default)]
 pub struct Chosen {
     pub names: HashSet<Name>,
@@ -69,7 +69,7 @@ pub struct Tap {
 #[derive(Default)]
 struct State {
     watchers: Vec<Watcher>,
-    /// `Some` for as long as the thread runs.
+    /// The ring and its reader. `Some` for as long as the thread runs.
     session: Option<Session>,
     tick: u64,
 }
@@ -79,7 +79,7 @@ struct Watcher {
     since: u64,
     slots: HashSet<u32>,
     queue: mpsc::Sender<Sighting>,
-    /// What its queue had no room for.
+    /// How many samples its queue had no room for.
     skipped: u64,
 }
 
@@ -87,7 +87,7 @@ struct Session {
     root: SharedWords,
     ring: RingBuf<MapData>,
     layout: Arc<Layout>,
-    /// Of the slots that are watched.
+    /// The VIP of each slot that is watched.
     vips: HashMap<u32, Name>,
     ticked: Instant,
     samples: u64,
@@ -107,8 +107,8 @@ impl Tap {
         lock(&self.state).count(purpose)
     }
 
-    /// Packets are sampled from when it returns until the result is dropped, or its VIPs are gone.
-    /// It may block for some milliseconds.
+    /// Starts sampling packets, until the result is dropped, or its VIPs are gone. It may block for
+    /// some milliseconds.
     pub fn watch(self: &Arc<Self>, interest: Interest) -> Result<mpsc::Receiver<Sighting>> {
         let ring = lock(&self.ring)
             .get_or_create(MapKind::Ring, 0, RING_BYTES)?
@@ -202,7 +202,7 @@ impl State {
         }
     }
 
-    /// Returns whether anybody still watches.
+    /// Hands out what the ring has, and returns whether anybody still watches.
     fn poll(&mut self, layout: Arc<Layout>) -> bool {
         let Some(session) = &mut self.session else {
             return false;

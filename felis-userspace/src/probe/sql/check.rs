@@ -125,7 +125,7 @@ impl Sql {
             match connection.query(query, self.spec.max_rows, attempt).await {
                 Ok(rows) => counts.push(format!("{} gave {}", query.name, count(rows, "row"))),
                 Err(fault) => {
-                    // It may be left in a transaction that has failed.
+                    // The connection may be left in a transaction that has failed.
                     connection.close().await;
                     return Err(FailedQuery { position, fault });
                 }
@@ -142,7 +142,7 @@ impl Sql {
 }
 
 impl Connection {
-    /// Returns the number of rows.
+    /// Runs one query, and returns the number of rows.
     async fn query(
         &mut self,
         query: &SqlQuery,

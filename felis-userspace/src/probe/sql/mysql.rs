@@ -36,7 +36,8 @@ const ERROR: u8 = 0xff;
 /// The errors with which a server closes a connection: at shutdown, at a `KILL`, and when it is idle.
 const FAREWELLS: [u16; 3] = [1053, 1927, 4031];
 
-/// Without `CLIENT_LOCAL_FILES`, so that a server cannot ask for a file.
+/// The capabilities to ask for. They lack `CLIENT_LOCAL_FILES`, so that a server cannot ask for a
+/// file.
 const WANTED: Flags = Flags::CLIENT_PROTOCOL_41
     .union(Flags::CLIENT_LONG_PASSWORD)
     .union(Flags::CLIENT_SECURE_CONNECTION)
@@ -48,9 +49,10 @@ const WANTED: Flags = Flags::CLIENT_PROTOCOL_41
 /// versions panics on digits that are not ASCII.
 const FIRST_WITH_UTF8MB4: (u16, u16, u16) = (5, 5, 3);
 const MOST_PACKET_BYTES: u32 = 1 << 24;
-/// A real login takes up to four, and one of them costs an RSA encryption.
+/// The most packets in a login. A real one takes up to four, and one of them costs an RSA
+/// encryption.
 const MOST_LOGIN_PACKETS: usize = 8;
-/// The most that either server allows.
+/// The most columns that either server allows.
 const MOST_COLUMNS: u64 = 4096;
 
 pub struct Connection<S = Wire> {
@@ -266,7 +268,7 @@ impl Connection {
         }
     }
 
-    /// So that the server counts no aborted connection.
+    /// Sends `COM_QUIT`, so that the server counts no aborted connection.
     pub(super) async fn close(mut self) {
         self.command(Command::COM_QUIT, "").await.ok();
     }
@@ -294,7 +296,7 @@ impl<S: Stream> Connection<S> {
         let [ERROR, low, high, rest @ ..] = &packet[..] else {
             return Ok(packet);
         };
-        // One in place of the greeting has no SQL state.
+        // An error in place of the greeting has no SQL state.
         let message = rest
             .strip_prefix(b"#")
             .and_then(|rest| rest.get(5..))

@@ -20,7 +20,8 @@ const MOST_EXPONENT_BYTES: usize = 4;
 /// OAEP's padding, the password's final NUL, and the modulus's first byte, which may be nearly empty.
 const OVERHEAD_BYTES: usize = 42 + 1 + 1;
 
-/// The library takes the length of the nonce for a signed number, and overflows.
+/// Parses the server's greeting. The library takes the length of the nonce for a signed number, and
+/// overflows.
 pub fn greeting(packet: &[u8]) -> Option<HandshakePacket<'_>> {
     let after_version = packet.get(1..)?.splitn(2, |byte| *byte == 0).nth(1)?;
     i8::try_from(*after_version.get(NONCE_LENGTH_OFFSET)?).ok()?;
@@ -45,7 +46,7 @@ pub(super) fn server_key(pem: &[u8], password: &str) -> Result<String, Fault> {
     ))
 }
 
-/// None unless the key is well formed, and quick to encrypt with.
+/// The length of a key's modulus. `None` unless the key is well formed, and quick to encrypt with.
 fn modulus_bytes(key: &[u8]) -> Option<usize> {
     let info = SubjectPublicKeyInfoRef::from_der(key).ok()?;
     let numbers = Vec::<UintRef>::from_der(info.subject_public_key.as_bytes()?).ok()?;

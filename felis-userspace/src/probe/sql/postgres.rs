@@ -34,7 +34,8 @@ fn malformed<E>(_: E) -> Fault {
     Fault::broken("the reply is not PostgreSQL's")
 }
 
-/// The server goes by the user of the first message, and normalises a password where it can.
+/// The credentials for SCRAM. The server goes by the user of the first message, and normalises a
+/// password where it can.
 pub(super) fn credentials(spec: &Sql) -> Credentials {
     let password = spec.password.expose();
     Credentials::new(
@@ -153,7 +154,7 @@ impl Connection {
         }
     }
 
-    /// So that the server logs no lost connection.
+    /// Sends Terminate, so that the server logs no lost connection.
     pub(super) async fn close(mut self) {
         let terminate = |bytes: &mut BytesMut| {
             frontend::terminate(bytes);
@@ -171,7 +172,7 @@ impl Connection {
         wire::send(&mut self.0, &bytes).await
     }
 
-    /// Passes over the messages that may come at any time.
+    /// The next message, passing over those that may come at any time.
     async fn receive(&mut self) -> Result<Message, Fault> {
         loop {
             let mut bytes = BytesMut::from(&*wire::receive(&mut self.0, 5).await?);

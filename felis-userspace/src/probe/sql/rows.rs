@@ -16,7 +16,7 @@ pub enum Kind {
     Text,
 }
 
-/// It keeps the first rows of a query's last result, and only counts the rest.
+/// The first rows of a query's last result. The rest are only counted.
 pub struct Rows {
     most: usize,
     columns: Vec<Column>,
@@ -43,7 +43,7 @@ impl Rows {
         };
     }
 
-    /// Each value is text, or `None` for NULL.
+    /// Adds a row. Each value is text, or `None` for NULL.
     pub fn push(&mut self, values: &[Option<&[u8]>]) {
         self.count += 1;
         if self.count > self.most || self.json.len() > limits::REPLY_BYTES {
@@ -65,7 +65,7 @@ impl Rows {
         self.count
     }
 
-    /// `None` past the limit for a reply.
+    /// The rows as a JSON array. `None` past the limit for a reply.
     pub fn to_json(&self) -> Option<String> {
         (self.json.len() <= limits::REPLY_BYTES).then(|| format!("[{}]", self.json))
     }

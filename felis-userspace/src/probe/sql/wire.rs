@@ -19,7 +19,7 @@ impl Fault {
         Self::Broken(ProbeError::Failed(detail.into()))
     }
 
-    /// With what was being done in front.
+    /// This fault as a probe's error, with what was being done in front.
     pub fn during(self, action: &str) -> ProbeError {
         match self {
             Self::Refused(detail) | Self::Broken(ProbeError::Failed(detail)) => {
@@ -56,5 +56,6 @@ pub async fn receive(stream: &mut impl Stream, length: usize) -> Result<Vec<u8>,
     Ok(bytes)
 }
 
-/// Buffered only after any TLS has begun, so that no plain text can slip into it.
+/// The connection. It is buffered only after any TLS has begun, so that no plain text can slip into
+/// it.
 pub type Wire = BufReader<Box<dyn Stream>>;

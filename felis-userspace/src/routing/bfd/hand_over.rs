@@ -19,7 +19,7 @@ use crate::{config::Name, host::Endpoints, routing::Fate};
 #[derive(Serialize, Deserialize)]
 pub struct SavedPeer {
     session: SavedSession,
-    /// `None` if it has no sockets.
+    /// The addresses of the session's sockets, if it has any.
     endpoints: Option<Endpoints>,
 }
 
@@ -75,7 +75,8 @@ impl Speaker {
         (saved, channels)
     }
 
-    /// Before it runs. `socket` gives one by the neighbor's name in the old file.
+    /// Takes over a predecessor's sessions. Call it before `run`. `socket` gives a socket by the
+    /// neighbor's name in the old file.
     pub fn adopt(
         &mut self,
         saved: &SavedPeers,
@@ -98,7 +99,9 @@ impl Speaker {
                 })
             });
 
-            if let Some(peer) = self.peers.get(fate.name()).filter(|_| fate.keeps_bfd()) {
+            if fate.keeps_bfd()
+                && let Some(peer) = self.peers.get(fate.name())
+            {
                 let session = saved.session.restore(peer.config);
                 peer.status.send_replace(session.status());
                 peer.session.replace(session);

@@ -1,8 +1,7 @@
 //! Bidirectional Forwarding Detection (RFC 5880).
 //!
 //! A [`Session`] is a state machine that takes and gives [`Packet`]s, with no sockets or clock. The
-//! [`Speaker`] drives one for each neighbor, with what arrives on the [`Listeners`], and tells of
-//! each [`Change`].
+//! [`Speaker`] drives one for each neighbor, and tells of each [`Change`].
 
 mod complaint;
 mod hand_over;

@@ -1,8 +1,8 @@
 //! BFD's sockets (RFC 5881, sections 4 and 5; RFC 5883, section 5).
 //!
 //! Each session hears on a socket of its own, to which the kernel gives only what comes from the
-//! neighbor to the session's address. All else on the port goes to a [`Listeners`] socket, whose
-//! filter drops it there, unless it has crossed no router and names a session.
+//! neighbor to the session's address. All else on the port goes to a listening socket, whose filter
+//! drops it there, unless it has crossed no router and names a session.
 
 use std::{
     collections::BTreeSet,
@@ -75,7 +75,8 @@ impl Receiver {
         Ok(Self(tokio::net::UdpSocket::from_std(socket)?))
     }
 
-    /// Asks the kernel even if tokio has not heard of a packet yet.
+    /// Takes a packet, if there is one. It asks the kernel even if tokio has not heard of a packet
+    /// yet.
     pub fn take<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         let mut receive = || Ok(rustix::io::read(&self.0, &mut *buffer)?);
         // The second call only clears readiness.
@@ -92,11 +93,11 @@ impl Receiver {
 pub(super) struct Channel {
     pub endpoints: Endpoints,
     pub receiver: Receiver,
-    /// On a port from 49152 up, which it keeps.
+    /// The sending socket, on a port from 49152 up, which it keeps.
     pub sender: UdpSocket,
 }
 
-/// The same, before a runtime has them.
+/// A `Channel` that is not registered with a runtime yet.
 pub(super) struct IdleChannel {
     pub endpoints: Endpoints,
     pub receiver: UdpSocket,

@@ -64,7 +64,7 @@ pub fn is_authenticated(bytes: &[u8]) -> bool {
 }
 
 impl Packet {
-    /// `None` for a packet that must be discarded (section 6.8.6).
+    /// Parses a packet. `None` for one that must be discarded (section 6.8.6).
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let [
             [first, flags, multiplier, length],

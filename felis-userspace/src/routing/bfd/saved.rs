@@ -41,7 +41,7 @@ impl SavedSession {
         }
     }
 
-    /// If `config` has other timers, the session changes them with a poll sequence.
+    /// Rebuilds the session. If `config` has other timers, it changes them with a poll sequence.
     pub fn restore(&self, config: Bfd) -> Session {
         let mut session = Session::new(config, self.discriminator);
         session.state = self.state;

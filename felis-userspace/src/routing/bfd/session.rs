@@ -39,9 +39,9 @@ pub struct Status {
     pub transmit_interval: Duration,
     pub detection_time: Option<Duration>,
     pub last_failure: Option<DownReason>,
-    /// `None` while the router is not heard.
+    /// The router's own state. `None` while it is not heard.
     pub remote_state: Option<State>,
-    /// The speaker's addition: why it is not up although BGP is.
+    /// Why BFD is not up although BGP is. The speaker fills it in.
     pub complaint: Option<&'static str>,
 }
 
@@ -57,9 +57,19 @@ pub(super) struct Timers {
     receive: Duration,
 }
 
+/// The BFD state machine for one neighbor, without sockets or a clock.
+///
+/// Its driver repeats these steps:
+///
+/// 1. Give each packet that has come to `receive`.
+/// 2. Call `handle_timeout`. Reading comes first, so that a packet that waits in a socket still counts.
+/// 3. Send what `poll_transmit` gives, until it gives nothing.
+/// 4. Wait for a packet, or until `poll_timeout`.
+///
+/// The first two steps may return a `Change`, which BGP must hear of.
 pub struct Session {
     config: Bfd,
-    /// Those from before a take-over, until the router has confirmed the new ones.
+    /// The timers from before a take-over, until the router has confirmed the new ones.
     pub(super) former_timers: Option<Timers>,
     pub(super) discriminator: NonZeroU32,
     pub(super) state: State,
@@ -68,7 +78,7 @@ pub struct Session {
     pub(super) remote: Option<Heard>,
     pub(super) polling: bool,
     pub(super) owes_final: bool,
-    /// `None` if a packet is due at once.
+    /// When the last packet was sent. `None` if one is due at once.
     pub(super) sent_at: Option<Instant>,
     /// What share of the interval to wait before the next packet.
     pub(super) jitter: f64,
@@ -77,7 +87,7 @@ pub struct Session {
 }
 
 impl Session {
-    /// A session that is not up sends no faster than this (section 6.8.3).
+    /// The shortest interval of a session that is not up (section 6.8.3).
     const SLOW: Duration = Duration::from_secs(1);
 
     pub fn new(config: Bfd, discriminator: NonZeroU32) -> Self {
@@ -97,7 +107,7 @@ impl Session {
         }
     }
 
-    /// Section 6.8.6.
+    /// Takes a packet from the router (section 6.8.6).
     pub fn receive(&mut self, packet: &Packet, now: Instant) -> Option<Change> {
         let is_for_us =
             packet.your_discriminator == 0 || packet.your_discriminator == self.discriminator.get();
@@ -136,7 +146,7 @@ impl Session {
         }
     }
 
-    /// Returns whether the session was up.
+    /// Changes the state, and returns whether the session was up.
     fn enter(&mut self, state: State, diagnostic: Diagnostic) -> bool {
         let was_up = self.state == State::Up;
         // The neighbor hears of a new state at once.
@@ -171,7 +181,8 @@ impl Session {
         }
     }
 
-    /// While a change awaits the router's word, the safer of the old and the new (section 6.8.3).
+    /// The timers in force. While a change awaits the router's final, they are the safer of the old
+    /// and the new (section 6.8.3).
     pub(super) fn timers_in_force(&self) -> Timers {
         let wanted = Timers {
             transmit: self.desired_transmit(),
@@ -183,7 +194,7 @@ impl Session {
         })
     }
 
-    /// The slower side decides (section 6.8.7).
+    /// The interval between our packets. The slower side decides (section 6.8.7).
     fn transmit_interval(&self) -> Duration {
         let theirs = self.remote.map(|heard| heard.packet.required_receive);
         self.timers_in_force()
@@ -191,7 +202,7 @@ impl Session {
             .max(theirs.unwrap_or_default())
     }
 
-    /// Section 6.8.4.
+    /// How long the router may be silent (section 6.8.4).
     fn detection_time(&self) -> Option<Duration> {
         self.remote.map(|Heard { packet: remote, .. }| {
             self.timers_in_force().receive.max(remote.desired_transmit) * remote.multiplier.into()
@@ -202,7 +213,8 @@ impl Session {
         Some(self.remote?.at + self.detection_time()?)
     }
 
-    /// `None` while the neighbor has asked for no periodic packets (section 6.8.7).
+    /// When the next periodic packet is due. `None` while the neighbor has asked for none (section
+    /// 6.8.7).
     fn periodic_at(&self) -> Option<Instant> {
         let is_quiet = self.remote.is_some_and(|Heard { packet: remote, .. }| {
             let on_demand = remote.demand
@@ -211,9 +223,10 @@ impl Session {
                 && !self.polling;
             on_demand || remote.required_receive.is_zero()
         });
-        self.sent_at
-            .filter(|_| !is_quiet)
-            .map(|at| at + self.transmit_interval().mul_f64(self.jitter))
+        if is_quiet {
+            return None;
+        }
+        Some(self.sent_at? + self.transmit_interval().mul_f64(self.jitter))
     }
 
     /// When `handle_timeout` or `poll_transmit` next has something to do, once `poll_transmit` has

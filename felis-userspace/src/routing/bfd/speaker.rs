@@ -91,7 +91,7 @@ impl Speaker {
         }
     }
 
-    /// `None` for a neighbor without BFD.
+    /// A neighbor's status. `None` if it has no BFD.
     pub fn status(&self, neighbor: &str) -> Option<watch::Receiver<Status>> {
         self.peers.get(neighbor).map(|peer| peer.status.subscribe())
     }
@@ -131,7 +131,8 @@ impl Speaker {
         }
     }
 
-    /// `sender` is the neighbor whose socket it is, if it is one's.
+    /// Takes the packets that wait on a socket. `sender` is the neighbor whose socket it is, if it
+    /// is one's.
     fn receive(&self, socket: &Receiver, sender: Option<&Peer>, client: &impl Client) {
         const MOST_AT_ONCE: usize = 64;
         let mut buffer = [0; 256];
@@ -220,7 +221,8 @@ impl Speaker {
         }
     }
 
-    /// Until the session is up, its sockets follow the address that it should be on.
+    /// Sends a packet. Until the session is up, its sockets follow the address that it should be
+    /// on.
     fn send(
         &self,
         peer: &Peer,

@@ -75,7 +75,7 @@ impl Pair {
         }
     }
 
-    /// Between the packets since the last call, in milliseconds.
+    /// The gaps between the packets since the last call, in milliseconds.
     fn gaps(&mut self) -> Vec<u128> {
         std::mem::take(&mut self.sent)
             .windows(2)

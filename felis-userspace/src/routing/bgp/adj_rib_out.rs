@@ -19,19 +19,19 @@ use crate::config::{Attributes, Community, Name, Route};
 /// How far a neighbor has been brought, in versions of the [`Rib`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
-    /// Every withdrawal up to this version.
+    /// The version up to which every withdrawal has been written.
     pub withdrawals: u64,
-    /// Everything up to this one.
+    /// The version up to which everything has been written.
     pub everything: Option<u64>,
 }
 
-/// It holds what was sent rather than a queue of changes, so a slow neighbor costs bounded memory,
-/// and a change that is undone before it is sent is never sent.
+/// One neighbor's Adj-RIB-Out. It holds what was sent rather than a queue of changes, so a slow
+/// neighbor costs bounded memory, and a change that is undone before it is sent is never sent.
 #[derive(Clone)]
 pub struct AdjRibOut {
     pub(super) names: Names,
     pub dialect: Dialect,
-    /// `None` for a family that cannot be sent.
+    /// Each family's next hop. `None` if the family cannot be sent.
     pub(super) next_hops: PerFamily<Option<NextHop>>,
     pub(super) pages: Vec<SentPage>,
     pub(super) count: usize,
@@ -47,7 +47,7 @@ pub struct AdjRibOut {
 #[derive(Clone)]
 pub(super) struct Names {
     present: Name,
-    /// From before a take-over. A definition that still governs may use it.
+    /// The neighbor's name before a take-over. A definition that still governs may use it.
     pub former: Option<Name>,
 }
 
@@ -72,7 +72,7 @@ pub(super) struct SentPage {
     pub(super) page: Arc<Page>,
     /// The families whose routes were sent from it.
     pub(super) families: PerFamily<bool>,
-    /// Those that must be sent again, changed or not.
+    /// The families that must be sent again, changed or not.
     pub(super) stale: PerFamily<bool>,
     pub(super) count: usize,
 }
@@ -111,7 +111,7 @@ impl AdjRibOut {
         self.count
     }
 
-    /// In no order.
+    /// Every route that has been sent, in no order.
     pub fn sent(&self) -> impl Iterator<Item = SentRoute> {
         self.pages.iter().flat_map(move |sent| {
             let routes = sent.page.routes.iter();
@@ -128,7 +128,7 @@ impl AdjRibOut {
         self.as_sent(sent, prefix, &routes[position].1)
     }
 
-    /// `None` if this neighbor is not sent it.
+    /// A route as this neighbor gets it. `None` if it is not sent the route.
     fn as_sent(&self, page: &SentPage, prefix: IpNet, route: &Route) -> Option<SentRoute> {
         let family = Family::of(&prefix);
         if !page.families[family] || !self.names.include(route) {
@@ -154,8 +154,8 @@ impl AdjRibOut {
         }
     }
 
-    /// A route refresh (RFC 2918). It is only noted, so that a flood of requests costs no more than
-    /// one.
+    /// Notes a route refresh (RFC 2918). Nothing is sent yet, so that a flood of requests costs no
+    /// more than one.
     pub fn ask_again(&mut self, family: Family) {
         self.owes_refresh[family] = true;
     }
@@ -219,7 +219,8 @@ impl AdjRibOut {
         progress
     }
 
-    /// Withdrawals come first, and then the latest change: a VIP that fails overtakes a drain.
+    /// Orders the pages to send. Withdrawals come first, and then the latest change: a VIP that
+    /// fails overtakes a drain.
     fn plan(&mut self, rib: &Rib) {
         let is_out_of_date = |number: &usize| {
             let sent = &self.pages[*number];
@@ -288,8 +289,10 @@ impl AdjRibOut {
         if needs_whole_page {
             count = 0;
             for change in &wanted.whole().changes {
-                let Some(attributes) = attributes(&change.new).filter(|_| can_send[change.family])
-                else {
+                if !can_send[change.family] {
+                    continue;
+                }
+                let Some(attributes) = attributes(&change.new) else {
                     continue;
                 };
                 count += change.count;
@@ -318,7 +321,8 @@ struct Batch {
 }
 
 impl Batch {
-    /// This bounds both the work done in one go, and what a withdrawal can be stuck behind.
+    /// Whether the batch is full. That bounds both the work done in one go, and what a withdrawal
+    /// can be stuck behind.
     fn is_full(&self) -> bool {
         self.prefixes >= 2048 || self.announced.len() >= 64
     }

@@ -19,7 +19,7 @@ use crate::config::Neighbor;
 /// This host's addresses, as far as they bear on a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LocalAddresses {
-    /// The connection's own.
+    /// The connection's own address.
     pub local: IpAddr,
     pub ipv4: Option<Ipv4Addr>,
     /// Whether the file gave `ipv4`, which then wins over an IPv6 next hop.
@@ -52,6 +52,8 @@ pub struct Terms {
     pub embargo: Option<&'static str>,
 }
 
+/// One connection's part of a `Session`, which makes every call: `receive`, then `handle_timeout`,
+/// then `transmit` and `written`. An error from either of the first two ends it.
 pub struct Connection {
     pub(super) reads_defaults: bool,
     embargo: Option<&'static str>,
@@ -59,13 +61,13 @@ pub struct Connection {
     pub(super) ours: Open,
     pub(super) state: ConnectionState,
     pub(super) addresses: LocalAddresses,
-    /// The start of a message.
+    /// The start of a message whose end has yet to come.
     pub(super) inbox: Vec<u8>,
     pub(super) outbox: Vec<u8>,
-    /// How far the outbox brings the neighbor, and how far what has left it does.
+    /// How far the neighbor will be once the outbox has been written.
     pub(super) queued: Progress,
     pub(super) written: Progress,
-    /// Zero if there are no timers.
+    /// The negotiated hold time. Zero if there are no timers.
     hold: Duration,
     pub(super) keepalive: Duration,
     pub(super) heard_at: Instant,
@@ -198,7 +200,8 @@ impl Connection {
         Ok(Milestone::Opened(theirs))
     }
 
-    /// The smaller hold time wins (section 4.2), and shortens the keepalive time with it.
+    /// Negotiates the timers. The smaller hold time wins (section 4.2), and shortens the keepalive
+    /// time with it.
     pub(super) fn agree_on_timers(&mut self, theirs: &Open) {
         self.hold = Duration::from_secs(theirs.hold_seconds.min(self.ours.hold_seconds).into());
         if theirs.hold_seconds < self.ours.hold_seconds {
@@ -217,7 +220,7 @@ impl Connection {
         AdjRibOut::new(neighbor.name.clone(), dialect, self.families(theirs))
     }
 
-    /// A speaker that names no family speaks IPv4.
+    /// The families that the neighbor speaks. One that names none speaks IPv4.
     pub(super) fn families(&self, theirs: &Open) -> PerFamily<bool> {
         let offers = |open: &Open, family| {
             open.capabilities
@@ -242,9 +245,9 @@ impl Connection {
         let ipv6 = ipv6
             .or(link_local)
             .map(|global| NextHop::Ipv6 { global, link_local });
-        let extended = ipv6.filter(|_| {
-            self.ours.capabilities.extended_next_hop && theirs.capabilities.extended_next_hop
-        });
+        let has_extended =
+            self.ours.capabilities.extended_next_hop && theirs.capabilities.extended_next_hop;
+        let extended = if has_extended { ipv6 } else { None };
         let ipv4 = ipv4.map(NextHop::Ipv4);
         let families = self.families(theirs);
         if let Some(reason) = self.embargo {
@@ -281,14 +284,18 @@ impl Connection {
         self.set_addresses(self.addresses);
     }
 
-    /// Those that may be used.
+    /// The neighbor's default routes, as far as they may be used.
     pub fn defaults(&self) -> OfferedDefaults {
         let ConnectionState::Established(theirs, _) = &self.state else {
             return OfferedDefaults::default();
         };
         let families = self.families(theirs);
         PerFamily::from_fn(|family| {
-            self.defaults[family].filter(|_| families[family] && self.embargo.is_none())
+            if families[family] && self.embargo.is_none() {
+                self.defaults[family]
+            } else {
+                None
+            }
         })
     }
 
@@ -343,7 +350,8 @@ impl Connection {
         }
     }
 
-    /// Any message that is already waiting does as well, so a stalled connection piles nothing up.
+    /// Queues a KEEPALIVE, unless a message is already waiting. A stalled connection thus piles
+    /// nothing up.
     pub fn send_keepalive(&mut self) {
         if self.outbox.is_empty() {
             packet::encode_keepalive(&mut self.outbox);
@@ -382,7 +390,7 @@ impl Connection {
         deadlines.into_iter().flatten().min()
     }
 
-    /// `jitter` shortens the next keepalive time (section 10).
+    /// Runs the timers that are due. `jitter` shortens the next keepalive time (section 10).
     pub fn handle_timeout(&mut self, now: Instant, jitter: f64) -> Result<(), Failure> {
         let is_due = |deadline: Option<Instant>| deadline.is_some_and(|at| now >= at);
         if is_due(self.hold_deadline()) {

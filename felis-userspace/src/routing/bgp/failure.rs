@@ -14,18 +14,18 @@ pub enum Failure {
     },
     /// The connection ended with no NOTIFICATION.
     Lost(Option<io::ErrorKind>),
-    /// The interface that the router is on.
+    /// The interface that the router is on is down.
     LinkDown(String),
-    /// The address at this end.
+    /// The host has lost the address at this end.
     NoAddress(IpAddr),
-    /// Why the router's address is not known.
+    /// The router's address is not known, for this reason.
     NotFound(String),
     /// The link or the default route now leads to another router.
     Replaced,
     WrongAsn(Asn),
     Sent(Notification),
     Received(Notification),
-    /// As a predecessor put it.
+    /// A failure from before a take-over, in the predecessor's words.
     Inherited(String),
 }
 
@@ -40,7 +40,7 @@ impl Failure {
         }
     }
 
-    /// Whether it says nothing of what the router thinks of us.
+    /// Whether the failure is in the network, and says nothing of what the router thinks of us.
     fn is_about_the_way(&self) -> bool {
         !matches!(
             self,

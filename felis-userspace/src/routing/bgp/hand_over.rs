@@ -42,7 +42,8 @@ impl Speaker {
         )
     }
 
-    /// Before it runs. It replaces what an earlier call has restored.
+    /// Restores a predecessor's sessions, in place of any that an earlier call has restored. Call
+    /// it before `run`.
     pub fn restore(
         &self,
         saved: &SavedSessions,
@@ -71,7 +72,8 @@ impl Speaker {
         Ok(farewells)
     }
 
-    /// After `restore`. `socket` gives a connection by the neighbor's name in the old file.
+    /// Gives the restored sessions their sockets. `socket` gives a connection by the neighbor's
+    /// name in the old file.
     pub fn adopt(
         &self,
         fates: &[Fate],

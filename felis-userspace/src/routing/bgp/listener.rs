@@ -34,7 +34,7 @@ pub fn listen_addresses(bgp: &Bgp) -> Vec<SocketAddr> {
         .collect()
 }
 
-/// Binding may take privileges, so it is done before they are given up.
+/// Binds a listening socket. That may take privileges, so it is done before they are given up.
 pub fn listen(
     address: SocketAddr,
     port: PortUse,
@@ -80,10 +80,10 @@ pub fn listen(
 /// Who may connect to one listener, and at which addresses.
 #[derive(PartialEq)]
 struct Admission {
-    /// One for each neighbor, if it has been found and is of this family.
+    /// Each neighbor's address, if it has been found and is of this family.
     sources: Vec<Option<IpAddr>>,
-    /// `None` for a listener on one address. Anybody can claim a neighbor's source in a packet to a
-    /// VIP.
+    /// The addresses that may be connected to, since anybody can claim a neighbor's source in a
+    /// packet to a VIP. `None` for a listener on one address.
     destinations: Option<Vec<IpAddr>>,
 }
 
@@ -118,13 +118,13 @@ impl Admission {
             .iter()
             .flat_map(|before| before.sources.iter().flatten());
         for gone in old_sources.filter(|source| !self.sources.contains(&Some(**source))) {
-            // It fails if there was no key.
+            // Removing a key fails if there was none.
             socket::set_md5_key(socket, *gone, &[]).ok();
         }
         for (neighbor, source) in neighbors.iter().zip(&self.sources) {
             if let Some(source) = source {
                 if neighbor.password.is_none() {
-                    // A predecessor may have left one.
+                    // A predecessor may have left a key.
                     socket::set_md5_key(socket, *source, &[]).ok();
                 }
                 sign(socket, neighbor, *source).with_context(|| {

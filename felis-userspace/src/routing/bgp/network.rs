@@ -22,7 +22,7 @@ pub fn sign(socket: &Socket, neighbor: &Neighbor, address: IpAddr) -> io::Result
     }
 }
 
-/// Sets what both directions share.
+/// Sets the options that incoming and outgoing connections share.
 pub fn tune(socket: &Socket, neighbor: &Neighbor, remote: IpAddr) -> io::Result<()> {
     // The listener may not have had the key yet of a router that was only just found.
     sign(socket, neighbor, remote)?;
@@ -86,10 +86,12 @@ pub fn addresses(
         .map(IpAddr::from)
         .into_iter()
         .chain(router.local_ipv6.map(IpAddr::from));
-    let configured = given
-        .chain(chosen)
-        .chain(routers.filter(|_| !is_unnumbered));
-    let all: Vec<IpAddr> = configured.chain(own).chain(network.beside(local)).collect();
+    let mut all: Vec<IpAddr> = given.chain(chosen).collect();
+    if !is_unnumbered {
+        all.extend(routers);
+    }
+    all.extend(own);
+    all.extend(network.beside(local));
     LocalAddresses {
         local: local.ip(),
         ipv4: all.iter().find_map(|ip| match ip {

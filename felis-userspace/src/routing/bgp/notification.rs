@@ -27,18 +27,18 @@ impl Code {
     pub const BAD_OPTIONAL_ATTRIBUTE: Self = Self::new(3, 9);
     pub const INVALID_NETWORK: Self = Self::new(3, 10);
     pub const HOLD_TIMER_EXPIRED: Self = Self::new(4, 0);
-    // RFC 6608.
+    // The subcodes of RFC 6608.
     pub const UNEXPECTED_IN_OPEN_SENT: Self = Self::new(5, 1);
     pub const UNEXPECTED_IN_OPEN_CONFIRM: Self = Self::new(5, 2);
     pub const UNEXPECTED_IN_ESTABLISHED: Self = Self::new(5, 3);
-    // RFC 4486 and RFC 9384.
+    // The subcodes of RFC 4486 and RFC 9384.
     pub const SHUTDOWN: Self = Self::new(6, 2);
     pub const DECONFIGURED: Self = Self::new(6, 3);
     pub const RESET: Self = Self::new(6, 4);
     pub const CONFIGURATION_CHANGE: Self = Self::new(6, 6);
     pub const COLLISION: Self = Self::new(6, 7);
     pub const BFD_DOWN: Self = Self::new(6, 10);
-    // RFC 9687.
+    // The code of RFC 9687.
     pub const SEND_HOLD_TIMER_EXPIRED: Self = Self::new(8, 0);
 
     /// Each code's name, then its subcodes' from 1 on.
@@ -153,10 +153,10 @@ impl Notification {
     }
 
     fn message(&self) -> Option<String> {
-        let (length, text) = self
-            .data
-            .split_first()
-            .filter(|_| matches!(self.code, Code::SHUTDOWN | Code::RESET))?;
+        if !matches!(self.code, Code::SHUTDOWN | Code::RESET) {
+            return None;
+        }
+        let (length, text) = self.data.split_first()?;
         let text = text
             .get(..usize::from(*length))
             .filter(|text| !text.is_empty())?;

@@ -42,12 +42,12 @@ mod capability {
 #[derive(Debug, PartialEq)]
 pub enum Message<'a> {
     Open(Open),
-    /// Its body.
+    /// An UPDATE's body.
     Update(&'a [u8]),
     Notification(Notification),
     Keepalive,
-    /// `None` for a family or a subtype that felis does not speak, which is ignored (RFC 2918,
-    /// section 4).
+    /// A ROUTE-REFRESH. `None` is for a family or a subtype that felis does not speak, which is
+    /// ignored (RFC 2918, section 4).
     RouteRefresh(Option<Family>),
 }
 
@@ -65,7 +65,8 @@ pub struct Open {
     reason = "each is a capability that is there or not"
 )]
 pub struct Capabilities {
-    /// `None` if no family at all is named, which means IPv4.
+    /// The families of the multiprotocol capability. `None` if no family at all is named, which
+    /// means IPv4.
     pub families: Option<PerFamily<bool>>,
     pub four_byte_asn: bool,
     pub route_refresh: bool,
@@ -75,8 +76,8 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
-    /// What is left to offer after a NOTIFICATION that refuses some (RFC 5492, section 5). One that
-    /// does not say which costs the capability that is least missed.
+    /// What is left to offer after a NOTIFICATION that refuses some (RFC 5492, section 5). A
+    /// NOTIFICATION that does not say which costs the capability that is least missed.
     pub fn without(self, mut refused: &[u8]) -> Self {
         let mut left = self;
         if refused.is_empty() {
@@ -109,7 +110,7 @@ impl Capabilities {
         left
     }
 
-    /// Their names, each with whether it is there.
+    /// The capabilities' names, each with whether it is there.
     pub fn list(self) -> [(&'static str, bool); 6] {
         let has = |family| self.families.is_some_and(|families| families[family]);
         [
@@ -191,8 +192,8 @@ pub fn unicast(afi: [u8; 2], safi: u8) -> Option<Family> {
 }
 
 impl Open {
-    /// RFC 4271, section 6.2. Not left to netgauze, which refuses the long form of the parameters,
-    /// and a capability that names a family it does not know.
+    /// Parses an OPEN (RFC 4271, section 6.2). That is not left to netgauze, which refuses the long
+    /// form of the parameters, and a capability that names a family it does not know.
     fn decode(mut body: &[u8]) -> Result<Self, Notification> {
         const CAPABILITIES: u8 = 2;
         let malformed = Code::MALFORMED_OPEN;
@@ -220,9 +221,10 @@ impl Open {
         let is_long = matches!(body, [1..=255, 255, ..]);
         let field = if is_long { counted::<2> } else { counted::<1> };
         body = &body[if is_long { 2 } else { 0 }..];
-        let mut parameters = field(&mut body)
-            .filter(|_| body.is_empty())
-            .ok_or(malformed)?;
+        let mut parameters = field(&mut body).ok_or(malformed)?;
+        if !body.is_empty() {
+            return Err(malformed.into());
+        }
         while let Some([kind]) = take(&mut parameters) {
             let mut capabilities = field(&mut parameters).ok_or(malformed)?;
             if kind != CAPABILITIES {
@@ -236,8 +238,8 @@ impl Open {
         Ok(open)
     }
 
-    /// `None` for a capability that we know and that is malformed. Others are ignored (RFC 5492,
-    /// section 3).
+    /// Notes one capability. `None` if it is one that we know, and is malformed. Others are ignored
+    /// (RFC 5492, section 3).
     fn learn(&mut self, code: u8, value: &[u8]) -> Option<()> {
         let capabilities = &mut self.capabilities;
         match code {
@@ -327,7 +329,7 @@ pub fn encode_keepalive(out: &mut Vec<u8>) {
     encode(&BgpMessage::KeepAlive, out);
 }
 
-/// RFC 2918, section 3.
+/// Appends a ROUTE-REFRESH (RFC 2918, section 3).
 pub fn encode_route_refresh(family: Family, out: &mut Vec<u8>) {
     let kind = match family {
         Family::Ipv4 => AddressType::Ipv4Unicast,
@@ -337,7 +339,7 @@ pub fn encode_route_refresh(family: Family, out: &mut Vec<u8>) {
     encode(&BgpMessage::RouteRefresh(request), out);
 }
 
-/// By hand, because netgauze has no name for the newer codes.
+/// Appends a NOTIFICATION. It is encoded here because netgauze has no name for the newer codes.
 pub fn encode_notification(notification: &Notification, out: &mut Vec<u8>) {
     let Notification { code, data } = notification;
     encode_header(NOTIFICATION, 2 + data.len(), out);
@@ -345,7 +347,7 @@ pub fn encode_notification(notification: &Notification, out: &mut Vec<u8>) {
     out.extend(data);
 }
 
-/// `attributes` come in pieces, which are joined.
+/// Appends an UPDATE. `attributes` come in pieces, which are joined.
 pub fn encode_update(withdrawn: &[u8], attributes: &[&[u8]], announced: &[u8], out: &mut Vec<u8>) {
     let attributes_length: usize = attributes.iter().map(|piece| piece.len()).sum();
     encode_header(

@@ -14,12 +14,12 @@ pub struct Path {
     pub obstacle: Option<Failure>,
     /// Whether a new connection could start from another address than the one that is gone.
     pub has_other_source: bool,
-    /// It differs after a flap, however short.
+    /// The link's count of carrier changes, which differs after a flap, however short.
     carrier_changes: u32,
 }
 
 impl Path {
-    /// `local` is the address of the session, if there is one.
+    /// The path to a neighbor. `local` is the address of the session, if there is one.
     pub fn to(neighbor: &Neighbor, local: Option<IpAddr>, network: &Network) -> Self {
         let links = network.links_to(&neighbor.address);
         let router = network.locate(&neighbor.address).cloned();

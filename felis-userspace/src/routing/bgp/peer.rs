@@ -36,7 +36,7 @@ pub type OnChange = Box<dyn Fn(&Neighbor, Option<&Failure>) + Send>;
 pub struct SpeakerState {
     pub router: Router,
     pub rib: RefCell<Arc<Rib>>,
-    /// Hears that a session has written something.
+    /// Notified when a session has written something.
     pub progress: Notify,
     pub defaults_changed: Arc<Notify>,
     pub network: SharedNetwork,
@@ -57,7 +57,7 @@ pub struct Peer {
     pub session: RefCell<Session>,
     pub status: watch::Sender<NeighborStatus>,
     pub accepted: Cell<Option<TcpStream>>,
-    /// By side: those from a predecessor until the driver starts, and then the driver's own.
+    /// The sockets by side: a predecessor's until the driver starts, and then the driver's own.
     pub inherited: Cell<[Option<std::net::TcpStream>; 2]>,
     pub streams: RefCell<[Weak<TcpStream>; 2]>,
     pub network_changed: Cell<bool>,
@@ -75,12 +75,13 @@ pub struct Driver<'a> {
     resumed_at: Option<Instant>,
 }
 
-/// How long a router may take to do that, which allows for one lost ARP request.
+/// How long a router may take to acknowledge something after the path is back. It allows for one
+/// lost ARP request.
 const PROOF_PATIENCE: Duration = Duration::from_millis(1500);
 const PROOF_POLL: Duration = Duration::from_millis(20);
 
 impl<'a> Driver<'a> {
-    /// Returns when the session has been stopped and has said so.
+    /// Drives the session. Returns when it has been stopped, and has sent its NOTIFICATION.
     pub async fn run(peer: &'a Peer, speaker: &'a SpeakerState) {
         let mut driver = Self {
             peer,
@@ -180,7 +181,7 @@ impl<'a> Driver<'a> {
         }
     }
 
-    /// Returns whether there is more to write.
+    /// Writes what the socket takes, and returns whether there is more to write.
     fn write(&self, side: Side, now: Instant) -> bool {
         let Some(stream) = &self.streams[side as usize] else {
             return false;
@@ -233,8 +234,8 @@ impl<'a> Driver<'a> {
         self.path = path;
     }
 
-    /// A router that has dropped the session usually says so with a reset, but that may be
-    /// filtered.
+    /// Ends the session unless the router acknowledges something in time. A router that has dropped
+    /// the session usually says so with a reset, but that may be filtered.
     fn await_proof(&mut self, now: Instant) {
         let Some(resumed_at) = self.resumed_at.take() else {
             return;
@@ -359,7 +360,7 @@ impl<'a> Driver<'a> {
             }
         }
 
-        // A way that has been clear all along calls for no proof of the router.
+        // A path that has been up all along needs no confirmation.
         if peer.session.borrow().is_established() {
             self.path = self.current_path();
             self.path.obstacle = None;

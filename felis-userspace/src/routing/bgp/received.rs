@@ -17,7 +17,7 @@ use crate::config::{Community, Family, PerFamily};
 pub struct OfferedDefault {
     pub next_hop: IpAddr,
     pub link_local: Option<Ipv6Addr>,
-    /// The router is about to go down (RFC 8326).
+    /// Whether the router is about to go down (RFC 8326).
     pub is_shutting_down: bool,
 }
 
@@ -91,14 +91,15 @@ pub fn apply(
     Ok(found.fault)
 }
 
-/// `None` if the prefixes cannot be read (section 5.3).
+/// Whether the prefixes include the default route. `None` if they cannot be read (section 5.3).
 fn has_default(mut nlri: &[u8], family: Family) -> Option<bool> {
     let longest = if family == Family::Ipv4 { 32 } else { 128 };
     let mut has_default = false;
     while let Some([length]) = take(&mut nlri) {
-        nlri = nlri
-            .get(usize::from(length.div_ceil(8))..)
-            .filter(|_| length <= longest)?;
+        if length > longest {
+            return None;
+        }
+        nlri = nlri.get(usize::from(length.div_ceil(8))..)?;
         has_default |= length == 0;
     }
     Some(has_default)
@@ -113,7 +114,7 @@ struct Reach {
 
 #[derive(Default)]
 struct Attributes {
-    /// A bit for each type.
+    /// A bit for each type of attribute that has been seen.
     seen: [u128; 2],
     /// Why the routes are to be treated as withdrawn.
     fault: Option<&'static str>,
@@ -227,7 +228,7 @@ impl Attributes {
         })
     }
 
-    /// `None` if it is malformed, which AS 0 makes it too (RFC 7607).
+    /// Reads an AS path. `None` if it is malformed, which AS 0 makes it too (RFC 7607).
     fn read_path(&mut self, mut path: &[u8], width: usize, dialect: &Dialect) -> Option<()> {
         while !path.is_empty() {
             let [1..=4, count @ 1..=255] = take(&mut path)? else {
@@ -244,7 +245,8 @@ impl Attributes {
         Some(())
     }
 
-    /// `None` if the prefixes cannot be found or read (sections 7.11 and 7.12).
+    /// Reads `MP_REACH_NLRI` or `MP_UNREACH_NLRI`. `None` if the prefixes cannot be found or read
+    /// (sections 7.11 and 7.12).
     fn read_multiprotocol(&mut self, kind: u8, mut value: &[u8]) -> Option<()> {
         let [high, low, safi] = take(&mut value)?;
         let Some(family) = unicast([high, low], safi) else {

@@ -12,12 +12,12 @@ pub(super) struct Backoff {
 }
 
 impl Backoff {
-    /// For attempts that found nobody.
+    /// The backoff for attempts that found nobody.
     pub fn after_misses() -> Self {
         Self::new(Duration::from_millis(200), Duration::from_secs(2))
     }
 
-    /// For attempts that were turned away.
+    /// The backoff for attempts that were turned away.
     pub fn after_refusals() -> Self {
         Self::new(Duration::from_secs(1), Duration::from_secs(30))
     }
@@ -53,7 +53,7 @@ pub(super) fn not_refused(offered: Capabilities, failure: &Failure) -> Capabilit
     }
 }
 
-/// The names of those that are wanted and no longer offered.
+/// The names of the capabilities that are wanted and no longer offered.
 pub(super) fn refused(wanted: Capabilities, offered: Capabilities) -> Vec<&'static str> {
     let mut names = Vec::new();
     for ((name, is_wanted), (_, is_offered)) in wanted.list().into_iter().zip(offered.list()) {

@@ -18,11 +18,11 @@ use crate::{config::Route, sync::lock};
 /// At the limit on prefixes, a page has about as many routes as there are pages.
 const PAGES: usize = 256;
 
-/// A clone is a snapshot, and costs the same however many routes there are.
+/// The wanted routes. A clone is a snapshot, and costs the same however many routes there are.
 #[derive(Clone)]
 pub struct Rib {
     pub(super) pages: Vec<Arc<Page>>,
-    /// It grows with every change.
+    /// The version, which grows with every change.
     pub version: u64,
     /// The version that last took a route away.
     pub last_withdrawal: u64,
@@ -68,7 +68,7 @@ impl Rib {
     }
 }
 
-/// Multiplying by the golden ratio spreads any regular set of addresses evenly.
+/// A prefix's page. Multiplying by the golden ratio spreads any regular set of addresses evenly.
 pub(super) fn page_number(prefix: IpNet) -> usize {
     const GOLDEN: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835;
     let bits = match prefix.addr() {
@@ -80,14 +80,14 @@ pub(super) fn page_number(prefix: IpNet) -> usize {
     mixed.to_be_bytes()[0].into()
 }
 
-/// It never changes once its version has been seen.
+/// One version of one page. It never changes once that version has been seen.
 #[derive(Default)]
 pub(super) struct Page {
     pub version: u64,
     pub last_withdrawal: u64,
-    /// In order of prefix.
+    /// The routes, in order of prefix.
     pub routes: Vec<(IpNet, Arc<Route>)>,
-    /// The last few that were asked for, the latest last.
+    /// The last few deltas that were asked for, the latest last.
     deltas: Mutex<Vec<Arc<Delta>>>,
 }
 

@@ -10,7 +10,7 @@ use tokio::sync::{oneshot, watch};
 use super::{Rib, adj_rib_out::AdjRibOut};
 use crate::{config::Name, sync::Mailbox};
 
-/// Who waits for a copy of what a neighbor has been sent.
+/// A request for a copy of what a neighbor has been sent.
 pub(super) struct Inquiry {
     pub neighbor: Name,
     pub reply: oneshot::Sender<Option<AdjRibOut>>,
@@ -37,7 +37,7 @@ impl Routes {
         }
     }
 
-    /// Never waits for the speaker.
+    /// Hands the speaker the wanted routes, without waiting for it.
     pub fn publish(&self, rib: &Rib) {
         self.wanted.send_replace(Arc::new(rib.clone()));
     }
@@ -52,7 +52,7 @@ impl Routes {
         self.wanted.subscribe()
     }
 
-    /// `None` while the session is down.
+    /// What a neighbor has been sent. `None` while the session is down.
     pub async fn sent_to(&self, neighbor: Name) -> Option<AdjRibOut> {
         let (reply, answer) = oneshot::channel();
         let number = self.inquiries_made.fetch_add(1, Ordering::Relaxed);
@@ -60,7 +60,7 @@ impl Routes {
         answer.await.ok()?
     }
 
-    /// Up to this version, every withdrawal has been written to every session that is reading.
+    /// The version up to which every withdrawal has been written to every session that is reading.
     pub fn withdrawals_written(&self) -> u64 {
         self.withdrawals_written.load(Ordering::SeqCst)
     }

@@ -12,6 +12,7 @@ use super::{
     packet::{self, Capabilities, Open},
     received::OfferedDefaults,
     saved_routes::{PageWriter, Pages, SavedAdjRibOut, SavedPages},
+    session::State,
 };
 use crate::{
     clock::Moment,
@@ -23,7 +24,7 @@ use crate::{
 #[derive(Serialize, Deserialize)]
 pub struct SavedSessions {
     sessions: BTreeMap<Name, SavedSession>,
-    /// Those that a neighbor holds, and that are no longer wanted.
+    /// The pages that a neighbor holds, and that are no longer wanted.
     old_pages: SavedPages,
 }
 
@@ -35,17 +36,18 @@ struct SavedSession {
     flaps: u64,
     malformed_updates: u64,
     last_failure: Option<String>,
-    /// Its link is or was down, and the router has not been heard since.
-    is_in_doubt: bool,
+    /// Whether the link is or was down, and the router has not been heard since.
+    #[serde(rename = "is_in_doubt")]
+    is_unconfirmed: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 struct SavedConnection {
     ours: Open,
     theirs: Option<Open>,
-    /// `None` until it is established.
+    /// What the neighbor has been sent. `None` until the connection is established.
     sent: Option<SavedAdjRibOut>,
-    /// `None` if they were not read.
+    /// The neighbor's default routes. `None` if they were not read.
     defaults: Option<OfferedDefaults>,
     addresses: LocalAddresses,
     inbox: Base64,
@@ -59,7 +61,7 @@ struct SavedConnection {
 
 /// A connection that a take-over ends.
 pub struct Farewell {
-    /// Its name in the old file.
+    /// The neighbor's name in the old file.
     pub neighbor: Name,
     pub side: Side,
     /// What was under way, and then the NOTIFICATION.
@@ -82,7 +84,8 @@ impl SavedSessions {
         }
     }
 
-    /// `sessions` are the new file's, not yet started. Each carries on as its fate says.
+    /// Restores the state into `sessions`, which are the new file's and not yet started. Each
+    /// carries on as its `NeighborChange` says.
     pub fn restore(
         &self,
         sessions: &mut BTreeMap<Name, Session>,
@@ -128,7 +131,7 @@ impl SavedSession {
             flaps: session.flaps,
             malformed_updates: session.malformed_updates,
             last_failure: session.last_failure.as_ref().map(Failure::to_string),
-            is_in_doubt: session.up && !session.is_established(),
+            is_unconfirmed: matches!(session.state, State::Suspended | State::Unconfirmed),
         }
     }
 
@@ -154,8 +157,11 @@ impl SavedSession {
     ) -> Result<()> {
         self.pass_on_history(session);
         session.terms.ours.capabilities = self.offered;
-        session.up = self.is_up();
-        session.is_in_doubt = self.is_in_doubt;
+        session.state = match (self.is_up(), self.is_unconfirmed) {
+            (false, _) => State::Down,
+            (true, false) => State::Established,
+            (true, true) => State::Unconfirmed,
+        };
         for (side, saved) in &self.connections {
             session.connections[*side as usize] = Some(saved.restore(session, before, pages, now)?);
         }
@@ -231,7 +237,7 @@ impl SavedConnection {
             return Ok(connection);
         };
         connection.agree_on_timers(&theirs);
-        // The new file may ask for them more often.
+        // The new file may ask for keepalives more often.
         connection.keepalive_at = Instant::from(self.keepalive_at).min(now + connection.keepalive);
         connection.state = ConnectionState::OpenConfirm(theirs);
 

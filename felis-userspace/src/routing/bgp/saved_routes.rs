@@ -198,7 +198,7 @@ impl SavedRib {
     }
 }
 
-/// Only how it differs from what is wanted, which for most neighbors is not at all.
+/// An Adj-RIB-Out, as its difference from what is wanted. For most neighbors there is none.
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedAdjRibOut {
     next_hops: PerFamily<Option<NextHop>>,
@@ -210,7 +210,7 @@ pub(super) struct SavedAdjRibOut {
 #[derive(Serialize, Deserialize)]
 struct PageBehind {
     number: usize,
-    /// Its position among the old pages. `None` if it is the wanted one.
+    /// The sent page's position among the old pages. `None` if it is the wanted one.
     sent: Option<usize>,
     families: PerFamily<bool>,
     stale: PerFamily<bool>,
@@ -247,7 +247,7 @@ impl SavedAdjRibOut {
         }
     }
 
-    /// Fills in one that has been sent nothing.
+    /// Fills in an Adj-RIB-Out that has been sent nothing.
     pub fn restore(&self, routes: &mut AdjRibOut, pages: &Pages) -> Result<()> {
         routes.next_hops = self.next_hops;
         routes.owes_end_of_rib = self.owes_end_of_rib;

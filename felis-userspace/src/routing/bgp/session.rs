@@ -55,42 +55,62 @@ pub enum Action {
     Malformed(&'static str),
 }
 
-#[allow(
-    clippy::struct_excessive_bools,
-    reason = "they are independent of one another"
-)]
+/// The session as a whole. Each `Connection` has its own state from RFC 4271.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum State {
+    /// No connection is established.
+    Down,
+    Established,
+    /// The link is down, or our address is gone. The connection is kept, since the router may keep it
+    /// too, but the session counts as down and sends nothing.
+    Suspended,
+    /// The path is back, and the router has yet to show that it has kept the session.
+    Unconfirmed,
+    /// `stop` has been called. No state follows this one.
+    Stopped,
+}
+
+/// The BGP state machine for one neighbor, without sockets or a clock.
+///
+/// Its driver repeats these steps:
+///
+/// 1. Give it what has happened: `connected` or `dial_failed`, the bytes from `receive`, a lost
+///    connection with `fail`, and changes of the path with `obstruct` and `resume`.
+/// 2. Call `handle_timeout` if the time from `poll_timeout` has come. Reading comes first, so that a
+///    KEEPALIVE that waits in a socket still counts.
+/// 3. For each side, write what `transmit` gives, and report how much with `written`.
+/// 4. Carry out every `poll_action`.
+/// 5. Wait for a socket, for new routes, or until `poll_timeout`.
 pub struct Session {
+    pub(super) state: State,
     pub(super) neighbor: Neighbor,
-    /// Those of the next connection, less the capabilities that the router has refused.
+    /// The terms of the next connection, less the capabilities that the router has refused.
     pub(super) terms: Terms,
     all_capabilities: Capabilities,
     pub(super) malformed_updates: u64,
     has_reported_malformed: bool,
     pub(super) connections: [Option<Connection>; 2],
-    dialing: bool,
-    stopped: bool,
+    /// Whether an `Action::Dial` awaits its answer. The router's own connection may win meanwhile.
+    is_dialing: bool,
     retry_at: Instant,
     misses: Backoff,
     refusals: Backoff,
 
     random: fastrand::Rng,
     actions: VecDeque<Action>,
-    pub(super) up: bool,
+
     pub(super) since: Instant,
     pub(super) flaps: u64,
     pub(super) last_failure: Option<Failure>,
-    /// What stands in the way at this end. A session that was up is kept meanwhile, since the
-    /// router may keep it too, but it counts as down and sends nothing.
+    /// What is wrong with the path at this end.
     obstacle: Option<Failure>,
-    /// The obstacle has gone, and the router has yet to show that it has kept the session.
-    pub(super) is_in_doubt: bool,
 }
 
 impl Session {
-    /// After a session that has lasted this long, the delay for refusals starts again.
+    /// How long a session must last for the backoff after refusals to start again.
     const STABLE: Duration = Duration::from_secs(30);
     const WITHOUT_BFD: &str = "BFD is not up, and `bfd.strict` is set";
-    /// A router that takes no byte for this long is not reading.
+    /// How long a router may take no byte before it counts as not reading.
     pub const STALL: Duration = Duration::from_millis(250);
 
     pub fn new(router: &Router, bgp: &Bgp, neighbor: Neighbor, seed: u64, now: Instant) -> Self {
@@ -117,26 +137,25 @@ impl Session {
                 .then_some(Self::WITHOUT_BFD),
         };
         Self {
+            state: State::Down,
             neighbor,
             terms,
             all_capabilities: capabilities,
             malformed_updates: 0,
             has_reported_malformed: false,
             connections: [None, None],
-            dialing: false,
-            stopped: false,
+            is_dialing: false,
             retry_at: now,
             misses: Backoff::after_misses(),
             refusals: Backoff::after_refusals(),
 
             random: fastrand::Rng::with_seed(seed),
             actions: VecDeque::new(),
-            up: false,
+
             since: now,
             flaps: 0,
             last_failure: None,
             obstacle: None,
-            is_in_doubt: false,
         }
     }
 
@@ -148,9 +167,9 @@ impl Session {
     /// that side.
     pub fn connected(&mut self, side: Side, addresses: LocalAddresses, now: Instant) -> bool {
         if side == Side::Outgoing {
-            self.dialing = false;
+            self.is_dialing = false;
         }
-        if self.up || self.stopped {
+        if self.state != State::Down {
             // The established one stays (RFC 4271, section 6.8). If the router has rebooted, this
             // finds out at once.
             for connection in self.connections.iter_mut().flatten() {
@@ -163,7 +182,7 @@ impl Session {
     }
 
     pub fn dial_failed(&mut self, failure: Failure, now: Instant) {
-        self.dialing = false;
+        self.is_dialing = false;
         self.record_failure(failure, false, now);
     }
 
@@ -178,7 +197,7 @@ impl Session {
                 Milestone::Opened(theirs) => self.resolve_collision(side, &theirs),
                 Milestone::Established if self.connections[side as usize].is_some() => {
                     self.discard(side.other(), Some(&Code::COLLISION.into()));
-                    self.up = true;
+                    self.state = State::Established;
                     self.obstacle = None;
                     self.since = now;
                     self.misses.reset();
@@ -200,7 +219,7 @@ impl Session {
         }
     }
 
-    /// The link is down, or our address is gone.
+    /// Reports that the link is down, or that our address is gone.
     pub fn obstruct(&mut self, obstacle: Failure, now: Instant) {
         if self.is_established() {
             self.since = now;
@@ -208,44 +227,50 @@ impl Session {
         } else if self.obstacle.as_ref() != Some(&obstacle) {
             self.actions.push_back(Action::Failed(obstacle.clone()));
         }
-        self.is_in_doubt = false;
+        if self.is_connected() {
+            self.state = State::Suspended;
+        }
         self.last_failure = Some(obstacle.clone());
         self.obstacle = Some(obstacle);
     }
 
-    /// The way is clear again, or has flapped. A KEEPALIVE brings a reset from a router that has
-    /// dropped the session; otherwise the driver answers with `confirm` or `fail`.
+    /// Reports that the path is back, or has flapped. A KEEPALIVE brings a reset from a router that
+    /// has dropped the session; otherwise the driver answers with `confirm` or `fail`.
     pub fn resume(&mut self, now: Instant) {
-        if self.up && self.obstacle.is_some() {
-            self.is_in_doubt = true;
+        if self.state == State::Suspended {
+            self.state = State::Unconfirmed;
         }
         self.obstacle = None;
         self.misses.reset();
         self.retry_at = now;
-        self.dialing = false;
-        if self.up {
+        self.is_dialing = false;
+        if self.is_connected() {
             for connection in self.connections.iter_mut().flatten() {
                 connection.send_keepalive();
             }
         }
     }
 
-    /// The router has been heard from, so a session that was in doubt stands.
+    /// Reports that the router has been heard from, so an unconfirmed session stands.
     pub fn confirm(&mut self, now: Instant) {
-        if self.up
-            && !self.is_established()
+        if matches!(self.state, State::Suspended | State::Unconfirmed)
             && let Some((side, connection)) = self.winner()
         {
             let send_hold = connection.send_hold();
             self.obstacle = None;
-            self.is_in_doubt = false;
+            self.state = State::Established;
             self.since = now;
             self.actions.push_back(Action::Up { side, send_hold });
         }
     }
 
     pub(super) fn is_established(&self) -> bool {
-        self.up && self.obstacle.is_none() && !self.is_in_doubt
+        self.state == State::Established
+    }
+
+    /// Whether a connection is established, be it suspended or unconfirmed.
+    fn is_connected(&self) -> bool {
+        !matches!(self.state, State::Down | State::Stopped)
     }
 
     /// The connection that carries the session.
@@ -265,8 +290,8 @@ impl Session {
         self.winner().map(|(side, _)| side)
     }
 
-    /// Up to which version it has written every withdrawal. `None` if it is not to be waited for,
-    /// because it is down or the router has stopped reading.
+    /// Up to which version the session has written every withdrawal. `None` if it is not to be
+    /// waited for, because it is down or the router has stopped reading.
     pub fn withdrawals_written(&self, now: Instant) -> Option<u64> {
         let connection = self.established_connection()?;
         let has_stalled = connection
@@ -275,8 +300,8 @@ impl Session {
         (!has_stalled).then_some(connection.progress().withdrawals)
     }
 
-    /// The connection opened by the higher identifier survives (RFC 4271, section 6.8; RFC 6286,
-    /// section 2.3).
+    /// Closes one of two connections. The one opened by the higher identifier survives (RFC 4271,
+    /// section 6.8; RFC 6286, section 2.3).
     fn resolve_collision(&mut self, side: Side, theirs: &Open) {
         let other = self.connections[side.other() as usize].as_ref();
         if other.is_some_and(|other| other.state() == SessionState::OpenConfirm) {
@@ -296,8 +321,8 @@ impl Session {
         if !self.discard(side, failure.notification().as_ref()) {
             return;
         }
-        let was_up = std::mem::take(&mut self.up);
-        self.is_in_doubt = false;
+        let was_up = self.is_connected();
+        self.state = State::Down;
         if was_up {
             // The router may have been upgraded or reconfigured.
             self.terms.ours.capabilities = self.all_capabilities;
@@ -323,7 +348,7 @@ impl Session {
         }
     }
 
-    /// Another router has taken the neighbor's place, and nothing that was learned holds for it.
+    /// Forgets all that was learned, because another router has taken the neighbor's place.
     pub fn start_over(&mut self, now: Instant) {
         for side in Side::BOTH {
             self.fail(side, Failure::Replaced, now);
@@ -378,31 +403,31 @@ impl Session {
         }
     }
 
-    /// Not if its cause has been reported, or the other connection may yet succeed.
+    /// Whether to log a failure. It is left out if its cause has been reported, or the other
+    /// connection may yet succeed.
     fn is_worth_reporting(&self, failure: &Failure) -> bool {
-        let has_other_connection = self.up || self.connections.iter().any(Option::is_some);
+        let has_other_connection = self.connections.iter().any(Option::is_some);
         let last = self.last_failure.as_ref();
         let is_explained =
             self.obstacle.is_some() || last.is_some_and(|last| last.explains(failure));
         !has_other_connection && !is_explained
     }
 
-    /// RFC 4271, section 10.
+    /// A random factor for a timer (RFC 4271, section 10).
     fn jitter(&mut self) -> f64 {
         0.75 + self.random.f64() / 4.0
     }
 
-    /// BFD has lost the path (RFC 5882, section 4.2).
+    /// Reports that BFD has lost the path (RFC 5882, section 4.2).
     pub fn bfd_down(&mut self, now: Instant) {
         for side in Side::BOTH {
             self.fail(side, Failure::Sent(Code::BFD_DOWN.into()), now);
         }
     }
 
-    /// Says goodbye, and neither dials nor accepts again.
+    /// Sends a Cease, and neither dials nor accepts again.
     pub fn stop(&mut self, message: &str) {
-        self.stopped = true;
-        self.up = false;
+        self.state = State::Stopped;
         for side in Side::BOTH {
             self.discard(side, Some(&Notification::shutdown(message)));
         }
@@ -428,9 +453,10 @@ impl Session {
         self.may_send() && connection.is_some_and(|connection| connection.has_more(rib))
     }
 
-    /// Bytes sent into an outage would put TCP into a backoff that outlasts it.
+    /// Whether anything may be written. Bytes sent into an outage would put TCP into a backoff that
+    /// outlasts it.
     fn may_send(&self) -> bool {
-        !self.up || self.obstacle.is_none()
+        self.state != State::Suspended
     }
 
     pub fn written(&mut self, side: Side, count: usize, now: Instant) {
@@ -440,9 +466,8 @@ impl Session {
     }
 
     fn dial_at(&self) -> Option<Instant> {
-        let is_busy =
-            self.up || self.dialing || self.connections[Side::Outgoing as usize].is_some();
-        (!is_busy && !self.stopped && !self.neighbor.passive).then_some(self.retry_at)
+        let is_busy = self.is_dialing || self.connections[Side::Outgoing as usize].is_some();
+        (self.state == State::Down && !is_busy && !self.neighbor.passive).then_some(self.retry_at)
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
@@ -464,22 +489,22 @@ impl Session {
             }
         }
         if self.dial_at().is_some_and(|at| now >= at) {
-            self.dialing = true;
+            self.is_dialing = true;
             self.actions.push_back(Action::Dial);
         }
     }
 
     pub fn status(&self) -> NeighborStatus {
-        let waiting = if self.stopped {
+        let waiting = if self.state == State::Stopped {
             SessionState::Idle
-        } else if self.dialing {
+        } else if self.is_dialing {
             SessionState::Connect
         } else {
             SessionState::Active
         };
         let winner = self.established_connection();
         let established = winner.and_then(Connection::established);
-        let is_suspended = self.up && winner.is_none();
+
         let furthest = self
             .connections
             .iter()
@@ -488,7 +513,10 @@ impl Session {
             .max();
         let last_failure = self.obstacle.as_ref().or(self.last_failure.as_ref());
         NeighborStatus {
-            state: furthest.filter(|_| !is_suspended).unwrap_or(waiting),
+            state: match self.state {
+                State::Suspended | State::Unconfirmed => waiting,
+                _ => furthest.unwrap_or(waiting),
+            },
             since: self.since,
             flaps: self.flaps,
             routes: established.map_or(0, |(_, routes)| routes),
@@ -501,7 +529,11 @@ impl Session {
                 self.terms.ours.capabilities,
             ),
             malformed_updates: self.malformed_updates,
-            hint: hint(last_failure, &self.neighbor, self.flaps > 0).filter(|_| !self.up),
+            hint: if self.is_connected() {
+                None
+            } else {
+                hint(last_failure, &self.neighbor, self.flaps > 0)
+            },
         }
     }
 }

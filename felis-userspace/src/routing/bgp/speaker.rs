@@ -85,7 +85,7 @@ impl Speaker {
         Some(negotiated.local_address)
     }
 
-    /// Hears when a neighbor's default route comes or goes.
+    /// Notified when a neighbor's default route comes or goes.
     pub fn defaults_changed(&self) -> Arc<Notify> {
         self.state.defaults_changed.clone()
     }
@@ -105,7 +105,7 @@ impl Speaker {
         }
     }
 
-    /// Announces `routes` for as long as all the `lessors` beat, until `stop`. Must run in a
+    /// Announces `routes` for as long as all the `watched` loops beat, until `stop`. Must run in a
     /// `LocalSet`.
     pub async fn run(self: Rc<Self>, routes: &Routes, lessors: &[&Heartbeat], stop: impl Future) {
         let mut sessions = JoinSet::new();
@@ -204,8 +204,8 @@ impl Speaker {
         }
     }
 
-    /// Links go down and come up, and a next hop may appear long after its session, as an IPv6
-    /// address does at boot.
+    /// Tells the sessions of changes to the host's network. Links go down and come up, and a next
+    /// hop may appear long after its session, as an IPv6 address does at boot.
     async fn follow_network(&self) {
         let mut changes = self.state.network.changes();
         while changes.changed().await.is_ok() {
@@ -241,13 +241,13 @@ impl Speaker {
     }
 }
 
-/// The routes stand for as long as all the lessors beat.
+/// The routes' lease, which lasts for as long as all the `watched` loops beat.
 struct Lease<'a> {
     lessors: &'a [&'a Heartbeat],
     ticker: tokio::time::Interval,
     oldest_beat: Option<Instant>,
-    /// Our own ticks rather than the time, so that a pause of the whole process is not taken for a
-    /// stuck engine.
+    /// For how many of our own ticks a loop has been silent. Counting time instead would take a
+    /// pause of the whole process for a stuck engine.
     silent_ticks: u32,
     has_expired: bool,
 }
@@ -263,7 +263,7 @@ impl<'a> Lease<'a> {
         }
     }
 
-    /// Returns when it expires, or is renewed after that.
+    /// Returns when the lease expires, or is renewed after that.
     async fn changed(&mut self) {
         let had_expired = self.has_expired;
         while self.has_expired == had_expired {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Failure, PerFamily, received::OfferedDefaults};
 use crate::config::Asn;
 
-/// RFC 4271, section 8.2.2.
+/// The states of RFC 4271, section 8.2.2.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SessionState {
@@ -38,7 +38,7 @@ impl SessionState {
 #[derive(Clone, Debug, PartialEq)]
 pub struct NeighborStatus {
     pub state: SessionState,
-    /// When it last came up or went down.
+    /// When the session last came up or went down.
     pub since: Instant,
     pub flaps: u64,
     pub routes: usize,
@@ -48,7 +48,7 @@ pub struct NeighborStatus {
     pub last_failure: Option<Failure>,
     pub hint: Option<&'static str>,
     pub defaults: OfferedDefaults,
-    /// Those that felis has stopped offering.
+    /// The capabilities that felis has stopped offering.
     pub refused_capabilities: Vec<&'static str>,
     pub malformed_updates: u64,
 }

@@ -20,7 +20,8 @@ use crate::config::{Additions, Asn, Attributes, Community};
 #[serde(rename_all = "lowercase")]
 pub enum NextHop {
     Ipv4(Ipv4Addr),
-    /// RFC 2545, section 3. It serves IPv4 routes too, where RFC 8950 is agreed.
+    /// A global and a link-local address (RFC 2545, section 3). It serves IPv4 routes too, where
+    /// RFC 8950 is agreed.
     Ipv6 {
         global: Ipv6Addr,
         link_local: Option<Ipv6Addr>,
@@ -77,7 +78,8 @@ impl Dialect {
         }
     }
 
-    /// An internal route's path is empty (RFC 4271, section 5.1.2).
+    /// How often our ASN is in the path. An internal route's path is empty (RFC 4271, section
+    /// 5.1.2).
     pub fn path_length(&self, attributes: &Attributes) -> usize {
         if self.is_internal {
             0
@@ -156,7 +158,7 @@ fn multiprotocol_head(kind: u8, family: Family, rest: usize) -> [u8; MULTIPROTOC
     [OPTIONAL_AND_LONG, kind, high, low, 0, afi, UNICAST]
 }
 
-/// RFC 4271, section 4.3.
+/// Appends a prefix as NLRI (RFC 4271, section 4.3).
 pub fn encode_prefix(prefix: &IpNet, out: &mut Vec<u8>) {
     let bytes = usize::from(prefix.prefix_len().div_ceil(8));
     out.push(prefix.prefix_len());
@@ -173,7 +175,7 @@ pub fn withdraw(family: Family, multiprotocol: bool, nlri: &[u8], out: &mut Vec<
     }
 }
 
-/// A withdrawal of nothing marks the end of the first batch of routes (RFC 4724, section 2).
+/// Appends End-of-RIB, which is a withdrawal of nothing (RFC 4724, section 2).
 pub fn end_of_rib(family: Family, out: &mut Vec<u8>) {
     withdrawal(family, false, &[], out);
 }

@@ -8,9 +8,13 @@ use std::{collections::BTreeMap, net::Ipv6Addr};
 use super::message::Message;
 
 const MOST_MISSES: u8 = 3;
-/// Far more than a point-to-point link has.
+/// The most nodes that are tracked, which is far more than a point-to-point link has.
 const MOST_NODES: usize = 64;
 
+/// The state machine that chooses a link's router.
+///
+/// In each round its driver calls `begin_round` and solicits the nodes that it returns, gives every
+/// answer to `hear`, and then calls `decide`.
 #[derive(Default)]
 pub struct Census {
     nodes: BTreeMap<Ipv6Addr, Node>,
@@ -19,9 +23,9 @@ pub struct Census {
 
 #[derive(Default)]
 struct Node {
-    /// `None` until it has been heard.
+    /// What the node seems to be. `None` until it has been heard.
     role: Option<Role>,
-    /// The rounds since then.
+    /// The rounds since it was last heard.
     misses: u8,
 }
 
@@ -29,24 +33,24 @@ struct Node {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Role {
     Host,
-    /// It advertises, as felis itself does.
+    /// It sends router advertisements with no lifetime, as felis itself does.
     Advertiser,
     Router,
 }
 
 impl Census {
-    /// The router that a predecessor had found.
+    /// Starts with the router that a predecessor had found.
     pub fn presume(&mut self, router: Ipv6Addr) {
         self.hear(router, Message::RouterAdvertisement { is_gateway: true });
         self.router = Some(router);
     }
 
-    /// Somebody who may be there, going by the kernel's neighbor table.
+    /// Adds a node that may be there, going by the kernel's neighbor table.
     pub fn suggest(&mut self, address: Ipv6Addr) {
         self.node(address);
     }
 
-    /// Returns whether the sender is new.
+    /// Takes a message, and returns whether its sender is new.
     pub fn hear(&mut self, from: Ipv6Addr, message: Message) -> bool {
         let (address, role) = match message {
             Message::RouterAdvertisement { is_gateway: true } => (from, Role::Router),
@@ -75,7 +79,7 @@ impl Census {
             .then(|| self.nodes.entry(address).or_default())
     }
 
-    /// Returns whom to ask.
+    /// Starts a round, and returns whom to ask.
     pub fn begin_round(&mut self) -> Vec<Ipv6Addr> {
         self.nodes.retain(|address, node| {
             node.misses = node.misses.saturating_add(1);
@@ -84,9 +88,15 @@ impl Census {
         self.nodes.keys().copied().collect()
     }
 
-    /// Those that are there and look most like the router.
+    /// The nodes that are there and look most like the router.
     pub fn contenders(&self) -> Vec<Ipv6Addr> {
-        let role = |node: &Node| node.role.filter(|_| node.misses <= MOST_MISSES);
+        let role = |node: &Node| {
+            if node.misses <= MOST_MISSES {
+                node.role
+            } else {
+                None
+            }
+        };
         let best = self.nodes.values().filter_map(role).max();
         let nodes = self
             .nodes
@@ -95,8 +105,8 @@ impl Census {
         nodes.map(|(address, _)| *address).collect()
     }
 
-    /// The router stays until one other has clearly taken its place: neither silence nor a second
-    /// router ends a session that works.
+    /// The router's address. It stays until one other has clearly taken its place: neither silence
+    /// nor a second router ends a session that works.
     pub fn decide(&mut self) -> Option<Ipv6Addr> {
         match self.contenders()[..] {
             [only] => self.router = Some(only),

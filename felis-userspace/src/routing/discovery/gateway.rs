@@ -6,8 +6,8 @@ use crate::{
     text,
 };
 
-/// `routes` has the best first. felis's own counts only if there is no other, since it came from
-/// the gateway.
+/// Finds the gateway in `routes`, which has the best first. felis's own counts only if there is no
+/// other, since it came from the gateway.
 pub fn find(
     family: Family,
     routes: &[DefaultRoute],
@@ -26,9 +26,11 @@ pub fn find(
     let hops: Vec<_> = alike.flat_map(|route| &route.next_hops).collect();
     match hops[..] {
         [hop] if !hop.address.is_unspecified() && Family::of_address(hop.address) == family => {
-            let link = network
-                .link_at(hop.link)
-                .filter(|_| is_link_local(hop.address));
+            let link = if is_link_local(hop.address) {
+                network.link_at(hop.link)
+            } else {
+                None
+            };
             Ok(ScopedAddress {
                 ip: hop.address,
                 interface: link.map(|link| Interface(link.name.clone())),

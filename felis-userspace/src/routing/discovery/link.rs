@@ -1,4 +1,4 @@
-//! Takes the census of one unnumbered link.
+//! Searches one unnumbered link for its router.
 
 use std::{
     io,
@@ -128,7 +128,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// What cannot be sent, as on a link that is down, is as good as lost.
+    /// Sends a message. What cannot be sent, as on a link that is down, counts as lost.
     async fn send(&self, to: Ipv6Addr, message: &[u8]) {
         let to = SocketAddrV6::new(to, 0, 0, self.link.index);
         tokio::time::timeout(ANSWER_TIME, self.socket.send_to(message, to))
@@ -136,7 +136,7 @@ impl<'a> Search<'a> {
             .ok();
     }
 
-    /// Returns whether somebody new was heard.
+    /// Takes messages until that time. Returns whether a new node was heard.
     async fn listen(&self, census: &mut Census, until: Instant) -> bool {
         let mut buffer = [0; 1500];
         let mut has_newcomer = false;

@@ -12,7 +12,7 @@ const NEIGHBOR_ADVERTISEMENT: u8 = 136;
 pub const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 pub const ALL_ROUTERS: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 2);
 
-/// One that was heard.
+/// A message that was received.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Message {
     RouterAdvertisement { is_gateway: bool },
@@ -20,7 +20,8 @@ pub enum Message {
 }
 
 impl Message {
-    /// `None` for any other, and for one that is not valid (sections 6.1.2 and 7.1.2).
+    /// Parses a message. `None` for any other type, and for one that is not valid (sections 6.1.2
+    /// and 7.1.2).
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (message, mut options) = match bytes {
             [ROUTER_ADVERTISEMENT, 0, _, _, _, _, high, low, ..] => (
@@ -50,8 +51,8 @@ impl Message {
     }
 }
 
-/// With a lifetime of zero and no prefix or parameter, it makes this node nobody's gateway. FRR
-/// learns its unnumbered peers from nothing else.
+/// Our router advertisement. With a lifetime of zero and no prefix or parameter, it makes this node
+/// nobody's gateway. FRR learns its unnumbered peers from nothing else.
 pub fn router_advertisement(hardware_address: Option<[u8; 6]>) -> Vec<u8> {
     with_source(&[&[ROUTER_ADVERTISEMENT], &[0; 15]], hardware_address)
 }
@@ -67,12 +68,13 @@ pub fn neighbor_solicitation(target: Ipv6Addr, hardware_address: Option<[u8; 6]>
     )
 }
 
-/// To answer it, a router that does not advertise must show itself in the neighbor table.
+/// An echo request. To answer it, a router that does not advertise must show itself in the neighbor
+/// table.
 pub fn echo_request() -> Vec<u8> {
     with_source(&[&[ECHO_REQUEST], &[0; 7]], None)
 }
 
-/// RFC 4291, section 2.7.1.
+/// An address's solicited-node multicast address (RFC 4291, section 2.7.1).
 pub fn solicited_node(address: Ipv6Addr) -> Ipv6Addr {
     let prefix = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
     Ipv6Addr::from_bits(prefix.to_bits() | address.to_bits() & 0xff_ffff)

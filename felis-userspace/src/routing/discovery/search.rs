@@ -1,4 +1,4 @@
-//! All the searches, and the telling of what they find.
+//! Runs all the searches, and reports what they find.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use crate::{
     host::{DefaultRouteNews, FoundRouter, Netlink, SharedNetwork},
 };
 
-/// Runs for ever. `on_found` hears, in words, that a neighbor has a new address.
+/// Searches for ever. `on_found` is told, as a sentence, that a neighbor has a new address.
 pub async fn follow(
     neighbors: &[Neighbor],
     netlink: &Netlink,
@@ -49,7 +49,7 @@ fn is_gateway(neighbor: &Neighbor) -> bool {
     matches!(neighbor.address, Locator::Gateway(_))
 }
 
-/// Looks once.
+/// Looks up each `gateway` neighbor once.
 pub async fn locate_gateways(
     neighbors: &[Neighbor],
     netlink: &Netlink,

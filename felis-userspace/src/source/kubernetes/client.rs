@@ -12,7 +12,7 @@ use crate::text::one_line;
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// This only reads files, and so succeeds while the server is down.
+/// Makes a client. This only reads files, and so succeeds while the server is down.
 pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
     let file = match kubeconfig {
         Some(path) => Some(Kubeconfig::read_from(path).context("kubernetes.kubeconfig")?),
@@ -35,7 +35,7 @@ pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct RequestError {
-    /// `None` without an answer, when a write may yet have been made.
+    /// The HTTP status. `None` without an answer, when a write may yet have been made.
     pub status: Option<u16>,
     pub is_timeout: bool,
     message: String,
@@ -61,7 +61,7 @@ impl From<kube::Error> for RequestError {
                 message: one_line(&status.message),
             };
         }
-        // The outer ones only name the layers that it came through.
+        // The outer errors only name the layers that it came through.
         let mut cause: &dyn Error = &error;
         while let Some(deeper) = cause.source() {
             cause = deeper;

@@ -50,15 +50,19 @@ news_from!(
     Secret(SecretNews)
 );
 
-/// What has changed since the last of these.
+/// What has changed since the last decisions.
 #[derive(Default)]
 pub struct Decisions {
-    /// For the engine. They go first, and need not wait for a reload.
+    /// Commands for the engine. They go first, and need not wait for a reload.
     pub commands: Vec<Command>,
     /// Every Service that should be a VIP, if any has changed.
     pub services: Option<Vec<Arc<ServiceSpec>>>,
 }
 
+/// The state machine of one node's view of its cluster.
+///
+/// Its driver gives it every change with `learn`, and then takes what follows with `decide`. After
+/// that, `wanted_secrets` and `questions_for_the_proxy` say what it needs to be told next.
 pub struct Cluster {
     node_name: String,
     class: Option<String>,
@@ -67,7 +71,7 @@ pub struct Cluster {
 
     missing_lists: usize,
     node: Option<Node>,
-    /// `None` until kube-proxy has a verdict.
+    /// kube-proxy's readiness; `Err` gives the reason. `None` until there is a verdict.
     proxy: Option<Result<(), String>>,
     services: BTreeMap<Name, Service>,
     slices: BTreeMap<Name, Slice>,
@@ -78,7 +82,7 @@ pub struct Cluster {
     stale: BTreeSet<Name>,
     /// What the engine has been told, by us or by a predecessor.
     told: ClusterState,
-    /// `None` before the first decisions.
+    /// The Services that are VIPs. `None` before the first decisions.
     specs: Option<BTreeMap<Name, Arc<ServiceSpec>>>,
     awaited: BTreeMap<(Name, Family), AwaitedPath>,
     /// The addresses that kube-proxy has a path for.
@@ -184,7 +188,7 @@ impl Cluster {
         self.secrets.insert(secret, value);
     }
 
-    /// Nothing is decided before the first full lists.
+    /// Decides on what has changed. Nothing is decided before the first full lists.
     pub fn decide(&mut self, now: Instant) -> Decisions {
         let mut decisions = Decisions::default();
         if self.missing_lists > 0 {
@@ -246,7 +250,7 @@ impl Cluster {
         }
     }
 
-    /// `None` if it should be no VIP.
+    /// The state of a Service's endpoints. `None` if it should be no VIP.
     fn decide_on_a_service(&mut self, name: &Name, now: Instant) -> Option<(ServiceSpec, Backing)> {
         let service = self.services.get(name).cloned();
         let in_use = PerFamily::from_fn(|family| match &service {
@@ -258,15 +262,19 @@ impl Cluster {
         });
         let endpoints = PerFamily::from_fn(|family| {
             let condition = in_use[family].condition;
-            let wanted = service.as_ref().filter(|_| condition != Endpoints::None);
-            let wanted = wanted.and_then(|service| {
+            let wanted = service.as_ref().and_then(|service| {
+                if condition == Endpoints::None {
+                    return None;
+                }
                 Some(AwaitedPath {
                     address: service.address(family)?,
                     since: now,
                     // That port says no while the endpoints are only terminating.
-                    health_port: service
-                        .health_port
-                        .filter(|_| condition == Endpoints::Ready),
+                    health_port: if condition == Endpoints::Ready {
+                        service.health_port
+                    } else {
+                        None
+                    },
                 })
             });
             if self.awaits_path((name.clone(), family), wanted) {
@@ -315,7 +323,10 @@ impl Cluster {
     fn awaits_path(&mut self, key: (Name, Family), wanted: Option<AwaitedPath>) -> bool {
         let awaited = self.awaited.remove(&key);
         let made = self.paths.remove(&key);
-        let Some(mut wanted) = wanted.filter(|_| self.wait_for_proxy) else {
+        if !self.wait_for_proxy {
+            return false;
+        }
+        let Some(mut wanted) = wanted else {
             return false;
         };
 
@@ -399,7 +410,7 @@ impl Cluster {
         }
     }
 
-    /// Forgets the values of all others.
+    /// The Secrets that Services name. The values of all others are forgotten.
     pub fn wanted_secrets(&mut self) -> BTreeSet<WantedSecret> {
         let mut wanted = BTreeSet::new();
         for (name, spec) in self.specs.iter().flatten() {

@@ -12,11 +12,11 @@ use crate::{
 };
 
 pub struct Slice {
-    /// `NAMESPACE/NAME`.
+    /// The Service, as `NAMESPACE/NAME`.
     pub service: Name,
     pub family: Family,
     pub ports: Vec<u16>,
-    /// Only those that serve.
+    /// The endpoints that serve.
     pub endpoints: Vec<Endpoint>,
 }
 
@@ -72,7 +72,7 @@ impl Summary for Slice {
 }
 
 impl Endpoint {
-    /// The conditions' defaults are kube-proxy's.
+    /// An endpoint, if it serves. The conditions' defaults are kube-proxy's.
     fn of(endpoint: v1::Endpoint) -> Option<Self> {
         let conditions = endpoint.conditions.unwrap_or_default();
         let condition = if conditions.ready != Some(false) {
@@ -107,12 +107,12 @@ impl Endpoint {
 #[derive(Default)]
 pub struct InUse {
     pub condition: Endpoints,
-    /// In order.
+    /// The endpoints' addresses, sorted.
     pub addresses: Vec<IpAddr>,
 }
 
 impl InUse {
-    /// With a node, only the endpoints on it count.
+    /// Finds the endpoints in use. With a node, only those on it count.
     pub fn among(slices: &[&Slice], family: Family, node: Option<&str>) -> Self {
         let endpoints = slices
             .iter()

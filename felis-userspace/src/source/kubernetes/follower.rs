@@ -32,12 +32,12 @@ pub struct Follower {
     questions: watch::Sender<Questions>,
     secrets: watch::Sender<BTreeSet<WantedSecret>>,
     recorder: Arc<Recorder>,
-    /// They end with it.
+    /// The watches, which end with the follower.
     _tasks: JoinSet<()>,
 }
 
 impl Follower {
-    /// `told` is what the engine already believes.
+    /// Starts the watches. `told` is what the engine already believes.
     pub fn start(
         client: &Client,
         section: &Kubernetes,
@@ -76,7 +76,7 @@ impl Follower {
         }
     }
 
-    /// Waits for news, and decides. If that wait is given up, none is lost.
+    /// Waits for a change, and decides. It is cancel-safe.
     pub async fn next(&mut self) -> Decisions {
         let mut all_news = Vec::new();
         self.news.recv_many(&mut all_news, QUEUE).await;
@@ -96,7 +96,7 @@ impl Follower {
         self.cluster.told()
     }
 
-    /// Does nothing unless there is such a Service.
+    /// Posts an Event on a Service, if there is one of that name.
     pub fn post(&self, name: &Name, notice: Notice) {
         if let Some(service) = self.cluster.service(name) {
             self.recorder.post(name, service, notice);

@@ -11,7 +11,7 @@ const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers"
 
 pub struct Node {
     pub is_cordoned: bool,
-    /// Why it must not be sent any Service's traffic.
+    /// Why the node must not be sent any Service's traffic.
     pub objection: Option<String>,
     pub addresses: Vec<IpAddr>,
 }

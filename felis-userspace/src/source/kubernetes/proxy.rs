@@ -25,11 +25,12 @@ use crate::{
 
 const HEALTH_PORT: u16 = 10256;
 const INTERVAL: Duration = Duration::from_secs(1);
-/// While a path is awaited.
+/// How often to ask while a path is awaited.
 const SHORT_INTERVAL: Duration = Duration::from_millis(25);
 const FALL: u32 = 3;
-/// kube-proxy may have made its rules before we heard of the change, and then makes none after it.
-/// One that is well makes them within its `minSyncPeriod`, which is 1 s unless set.
+/// How long to wait for kube-proxy's rules. It may have made its rules before we heard of the
+/// change, and then makes none after it. One that is well makes them within its `minSyncPeriod`,
+/// which is 1 s unless set.
 const LONGEST_SYNC: Duration = Duration::from_secs(2);
 
 /// An address that has endpoints, and no route until kube-proxy has a path to them.
@@ -44,12 +45,12 @@ pub struct AwaitedPath {
 #[derive(Clone, Default, PartialEq)]
 pub struct Questions {
     pub paths: BTreeMap<(Name, Family), AwaitedPath>,
-    /// By default, kube-proxy answers for a Service only on these.
+    /// The node's addresses. By default, kube-proxy answers for a Service only on these.
     pub node_addresses: Vec<IpAddr>,
 }
 
 pub enum ProxyNews {
-    /// Or why it is not.
+    /// kube-proxy's readiness; `Err` gives the reason.
     Ready(Result<(), String>),
     HasPath(Name, AwaitedPath),
 }
@@ -121,7 +122,7 @@ async fn paths_made(
 /// What a 200 from kube-proxy shows. It gives one even before it has written any rule.
 struct Health {
     well_since: Instant,
-    /// When it last wrote each family's rules. `None` from one that is too old to say.
+    /// When kube-proxy last wrote each family's rules. `None` from one that is too old to say.
     synced_at: Option<BTreeMap<String, FamilyStatus>>,
 }
 
@@ -135,7 +136,8 @@ impl Health {
     fn read(body: &[u8], well_since: Instant) -> Self {
         #[derive(Deserialize)]
         struct Body {
-            /// That is only the time of the answer, but older ones spell it another way.
+            /// The time of the answer. It only tells a newer kube-proxy from an older, which spells
+            /// the field another way.
             #[serde(rename = "lastUpdated")]
             _in_the_newer_form: Timestamp,
             #[serde(default)]

@@ -29,7 +29,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const BURST: u32 = 25;
 const MOST_WAITING: usize = 1000;
 
-/// The more urgent first.
+/// An Event's type, the more urgent first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
     Warning,
@@ -111,7 +111,7 @@ impl Recorder {
         }
     }
 
-    /// Runs for ever.
+    /// Posts the Events that wait, for ever.
     pub async fn run(self: Arc<Self>) {
         let mut paid_until = Instant::now();
         let mut was_refused = false;

@@ -63,7 +63,7 @@ pub async fn read_all<News: From<SecretNews>>(
     }
 }
 
-/// `None` if the API server cannot say just now.
+/// Reads one key. `None` if the API server cannot say just now.
 async fn read(
     client: Client,
     secret: WantedSecret,

@@ -12,7 +12,8 @@ use crate::{
     text::one_line,
 };
 
-/// The first that is there counts, and `spec.loadBalancerIP` only without any.
+/// The annotations that ask for addresses. The first that is there counts, and
+/// `spec.loadBalancerIP` only without any.
 const ADDRESS_ANNOTATIONS: [&str; 3] = [
     "felis/addresses",
     "metallb.io/loadBalancerIPs",
@@ -25,14 +26,14 @@ pub struct Service {
     pub version: String,
     pub created: Timestamp,
     pub class: Option<String>,
-    /// The primary one first.
+    /// The Service's families, the primary one first.
     pub families: Vec<Family>,
     /// Whether it can do without its second family.
     pub prefers_dual_stack: bool,
     pub requested: Result<PerFamily<Option<IpAddr>>, String>,
-    /// Those in its status.
+    /// The addresses in the Service's status.
     pub addresses: Vec<IpAddr>,
-    /// `externalTrafficPolicy: Local`.
+    /// Whether it has `externalTrafficPolicy: Local`.
     pub is_local: bool,
     pub health_port: Option<u16>,
     pub cluster_ips: Vec<IpAddr>,
@@ -41,11 +42,13 @@ pub struct Service {
 }
 
 impl Service {
-    /// The first in its status, if it has that family.
+    /// The first address of this family in the Service's status.
     pub fn address(&self, family: Family) -> Option<IpAddr> {
+        if !self.families.contains(&family) {
+            return None;
+        }
         let mut addresses = self.addresses.iter().copied();
-        let address = addresses.find(|address| Family::of_address(*address) == family);
-        address.filter(|_| self.families.contains(&family))
+        addresses.find(|address| Family::of_address(*address) == family)
     }
 }
 

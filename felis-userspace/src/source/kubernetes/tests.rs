@@ -85,7 +85,7 @@ fn web(policy: &str, annotation: &str) -> Service {
     )
 }
 
-/// One whose lists have all come, with one ready endpoint here.
+/// A cluster whose lists have all come, with one ready endpoint here.
 fn cluster(keys: &str, service: Service, told: ClusterState) -> (Cluster, Decisions) {
     let section = with_kubernetes(keys, "[]").kubernetes.unwrap();
     let mut cluster = Cluster::new(&section, told, Box::new(|_| false));

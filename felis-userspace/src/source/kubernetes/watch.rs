@@ -13,10 +13,11 @@ use tokio::{sync::mpsc, time::Instant};
 use super::client::{REQUEST_TIMEOUT, RequestError, answer_to};
 use crate::{config::Name, source::Contact};
 
-/// An object is many times the size of its summary, so few are held at once.
+/// How many objects to list at once. Each is many times the size of its summary.
 const PAGE: u32 = 200;
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
-/// The server ends a watch after this. A quiet one that it does not end has lost its connection.
+/// After how long the server ends a watch. A quiet one that it does not end has lost its
+/// connection.
 const WATCH_SECONDS: u32 = 30;
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
@@ -26,20 +27,21 @@ pub trait Summary: Sized + Send + 'static {
     type Object: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync;
     const LABELS: Option<&'static str> = None;
 
-    /// `scope` is a namespace or, for what has none, a name. `None` is everything.
+    /// The API for these objects. `scope` is a namespace or, for what has none, a name. `None` is
+    /// everything.
     fn api(client: Client, scope: Option<&str>) -> Api<Self::Object>;
 
     fn fields(_scope: Option<&str>) -> Option<String> {
         None
     }
 
-    /// `None` if it is of no interest.
+    /// An object's summary. `None` if it is of no interest.
     fn of(object: Self::Object) -> Option<Self>;
 }
 
-/// Objects are known as `NAMESPACE/NAME`.
+/// A change to the objects, which are known as `NAMESPACE/NAME`.
 pub enum Change<T> {
-    /// These are all that there are in the scope.
+    /// A full list of the objects in the scope.
     Listed {
         scope: Option<String>,
         objects: Vec<(Name, T)>,
@@ -50,7 +52,7 @@ pub enum Change<T> {
 }
 
 impl<T> Change<T> {
-    /// As a list of changes to a map that has the `known` keys.
+    /// This change as edits to a map that has the `known` keys.
     pub fn into_edits<'a>(self, known: impl Iterator<Item = &'a Name>) -> Vec<(Name, Option<T>)> {
         match self {
             Self::Put(name, object) => vec![(name, Some(object))],
@@ -71,7 +73,7 @@ impl<T> Change<T> {
     }
 }
 
-/// Returns when nobody receives the changes.
+/// Lists and watches, until nobody receives the changes.
 pub fn follow<T: Summary, News: From<Change<T>> + Send>(
     client: &Client,
     scope: Option<&str>,
@@ -116,7 +118,7 @@ impl<T: Summary, News: From<Change<T>> + Send> Watcher<T, News> {
             {
                 tracing::warn!("cannot follow {}: {error}; felis keeps trying", self.what);
             }
-            // Every node has lost it at once, and they should not all come back at once.
+            // Every node has lost the server at once, and they should not all come back at once.
             tokio::time::sleep(self.retry.mul_f32(0.5 + fastrand::f32())).await;
             self.retry = LONGEST_RETRY.min(2 * self.retry);
         }
@@ -125,14 +127,14 @@ impl<T: Summary, News: From<Change<T>> + Send> Watcher<T, News> {
     async fn list_and_watch(&mut self) -> Result<std::convert::Infallible, RequestError> {
         let mut version = self.list().await?;
         loop {
-            // In case the server ends each at once, as it does while it shuts down.
+            // The server may end each watch at once, as it does while it shuts down.
             let earliest = Instant::now() + FIRST_RETRY;
             self.watch(&mut version).await?;
             tokio::time::sleep_until(earliest).await;
         }
     }
 
-    /// Returns the version to watch from.
+    /// Lists the objects, and returns the version to watch from.
     async fn list(&mut self) -> Result<String, RequestError> {
         let mut parameters = ListParams {
             label_selector: T::LABELS.map(Into::into),
@@ -205,9 +207,9 @@ impl<T: Summary, News: From<Change<T>> + Send> Watcher<T, News> {
         };
         *version = object.resource_version().unwrap_or_default();
         let name = name_of(&object);
-        let change = match T::of(object).filter(|_| !is_deleted) {
-            Some(summary) => Change::Put(name, summary),
-            None => Change::Gone(name),
+        let change = match T::of(object) {
+            Some(summary) if !is_deleted => Change::Put(name, summary),
+            _ => Change::Gone(name),
         };
         self.news.send(change.into()).await.ok();
         Ok(())

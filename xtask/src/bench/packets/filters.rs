@@ -16,7 +16,7 @@ pub struct Setup<'a> {
     pub is_withdrawn: bool,
     /// The keys of the VIP's `filter`.
     pub shield: Option<&'a str>,
-    /// In a site of two nodes, of which this is the first.
+    /// Whether the VIPs keep connections, in a site of two nodes of which this is the first.
     pub keeps_connections: bool,
 }
 

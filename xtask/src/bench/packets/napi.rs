@@ -18,7 +18,7 @@ const NETDEV_A_NAPI_PID: u16 = 4;
 
 type Message = Genlmsghdr<u8, u16>;
 
-/// The interface must be threaded, and have one ring.
+/// The thread of an interface, which must be threaded and have one ring.
 pub fn thread(host: &Host, interface: &str) -> Result<Pid> {
     let index: u32 = serde_json::from_value(host.link(interface)["ifindex"].take())?;
     let (netlink, _) =

@@ -16,7 +16,7 @@ use aya::{
 use felis_lab::{Host, Lab, frame::program_id};
 use ipnet::IpNet;
 
-/// xdp-filter's maps hold no more.
+/// The most addresses that xdp-filter's maps hold.
 pub const XDP_FILTER_LIMIT: u32 = 10_000;
 
 /// The kernel's LPM trie with these prefixes, which are all of one family.

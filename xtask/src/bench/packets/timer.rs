@@ -13,9 +13,9 @@ use rustix::time::{ClockId, clock_gettime};
 use super::filters::counted;
 use crate::bench::Report;
 
-/// Each has another frame, so that no lucky or unlucky one decides.
+/// How many rounds to run. Each has another frame, so that no lucky or unlucky one decides.
 const ROUNDS: u32 = 61;
-/// Few enough that the machine's speed hardly changes within a round.
+/// The runs in a round: few enough that the machine's speed hardly changes meanwhile.
 const REPEAT: u32 = 50_000;
 
 const XDP_DROP: u32 = 1;
@@ -48,7 +48,7 @@ pub struct Timer<'a> {
 }
 
 impl Timer<'_> {
-    /// `frame` makes one from any number.
+    /// Times the programs in turn. `frame` makes a frame from any number.
     pub fn compare(
         &mut self,
         measure: &str,

@@ -101,8 +101,8 @@ fn ensure_counted(filter: &Filter, frames: u64) -> Result<()> {
     Ok(())
 }
 
-/// Under the limit, a frame goes on to the stack, and is dropped at its door. Over the limit, it is
-/// dropped by whatever limits it.
+/// Under the limit, a frame goes on to the stack, and is dropped there at once. Over the limit, it
+/// is dropped by whatever limits it.
 fn among_a_million_sources(wire: &Wire, report: &mut Report) -> Result<()> {
     const METER: &str =
         "set sources { type ipv6_addr; size 2000000; flags dynamic, timeout; timeout 1m; }";

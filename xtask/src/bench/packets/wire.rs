@@ -103,7 +103,7 @@ impl Wire {
         Ok(())
     }
 
-    /// A set that is there keeps its elements.
+    /// Loads nftables rules. A set that is there keeps its elements.
     pub fn set_nftables(&self, set: &str, rules: &str) {
         let hook = "type filter hook ingress device eth0 priority 0";
         let rules = format!(
@@ -114,7 +114,7 @@ impl Wire {
         self.receiver.run("nft -f rules.nft");
     }
 
-    /// `next` gives each payload's first four bytes.
+    /// Floods the wire. `next` gives each payload's first four bytes.
     pub fn flood(
         &self,
         program: Option<BorrowedFd>,
