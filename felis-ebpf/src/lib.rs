@@ -10,18 +10,18 @@
 )]
 
 pub mod counters;
-pub mod envelope;
+pub mod encap;
 pub mod frame;
 pub mod ip;
 pub mod maps;
 pub mod packet;
 pub mod rate;
 pub mod segment;
-pub mod shield;
 pub mod site;
 pub mod table;
 pub mod tap;
 pub mod transport;
+pub mod vip_filter;
 pub mod word;
 
 #[cfg(feature = "user")]

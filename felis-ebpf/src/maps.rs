@@ -20,8 +20,8 @@ pub struct Target(pub u32);
 impl Target {
     const SLOT_BITS: u32 = HOLE.ilog2() + 1;
 
-    pub fn new(slot: u32, shield: Option<u32>) -> Self {
-        Self(slot | shield.map_or(0, |position| position + 1) << Self::SLOT_BITS)
+    pub fn new(slot: u32, filter: Option<u32>) -> Self {
+        Self(slot | filter.map_or(0, |position| position + 1) << Self::SLOT_BITS)
     }
 
     #[inline(always)]
@@ -31,7 +31,7 @@ impl Target {
 
     /// The `VipFilter`'s position among those of both banks.
     #[inline(always)]
-    pub fn shield(self) -> Option<u32> {
+    pub fn filter(self) -> Option<u32> {
         (self.0 >> Self::SLOT_BITS).checked_sub(1)
     }
 }

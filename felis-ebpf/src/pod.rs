@@ -5,9 +5,9 @@ use crate::{
     ip::RawAddress,
     maps::Vip,
     segment::Flow,
-    shield::Shield,
     table::{Entry, Ipv4, Ipv6},
     tap::Sample,
+    vip_filter::VipFilter,
 };
 
 macro_rules! pod {
@@ -21,7 +21,7 @@ macro_rules! pod {
 pod!(
     Flow,
     Sample,
-    Shield,
+    VipFilter,
     RawAddress,
     Vip,
     Entry<Ipv4>,

@@ -7,7 +7,7 @@
 use crate::{transport::Transport, word::Word};
 
 pub const BUCKETS: u32 = 32_768;
-pub const LONGEST_BURST_SECONDS: u32 = 60;
+pub const MAX_BURST_SECONDS: u32 = 60;
 
 const WAYS: usize = 8;
 const FINGERPRINT: u64 = (1 << 20) - 1;
@@ -65,7 +65,7 @@ impl Rate {
     #[inline(always)]
     pub fn admits(&self, key: Key, bucket: &Bucket, nanoseconds: u64) -> bool {
         /// The largest real debt. A larger value is a time that has wrapped round.
-        const MOST_DEBT: i64 = 2 * LONGEST_BURST_SECONDS as i64 * SECOND;
+        const MAX_DEBT: i64 = 2 * MAX_BURST_SECONDS as i64 * SECOND;
 
         let now = time(nanoseconds);
         let fingerprint = key.0 & FINGERPRINT;
@@ -78,7 +78,7 @@ impl Rate {
                 return self.charge(word, debt, afresh);
             }
             // The way rides in the bits that the time leaves free.
-            least = least.min(if debt > MOST_DEBT { i64::MIN } else { debt } | way);
+            least = least.min(if debt > MAX_DEBT { i64::MIN } else { debt } | way);
         }
         bucket.0[usize::from(least.to_le_bytes()[0]) % WAYS].set(afresh);
         true

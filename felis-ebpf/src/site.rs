@@ -7,7 +7,7 @@ pub const NODES: usize = 64;
 pub const KEYS: usize = 4;
 
 /// Stands for no node, where a node's number is expected.
-pub const NOBODY: u64 = NODES as u64;
+pub const NO_NODE: u64 = NODES as u64;
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -79,7 +79,7 @@ pub struct Node {
     /// The largest echo that has returned. The filter raises it, and the daemon clears it.
     pub largest_echo: Word,
     /// How many packets from this node had a wrong tag. The filter writes it.
-    pub refusals: Word,
+    pub auth_failures: Word,
 }
 
 impl Site {

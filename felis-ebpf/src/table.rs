@@ -13,7 +13,7 @@ pub const LEVELS: usize = 4;
 pub const MARKS: usize = 64;
 
 /// The most ranges for each mark. With more, the verifier would not see that the search ends.
-pub const MOST_STRIDE: u32 = 1 << 13;
+pub const MAX_STRIDE: u32 = 1 << 13;
 
 /// An address as the table holds it: a number in host byte order.
 pub trait Address: Copy + Default + Eq {
@@ -208,7 +208,7 @@ impl<A: Address> Ranges<A> {
         }
 
         let mut start = self.base.wrapping_add(mark.wrapping_mul(self.stride));
-        let mut step = self.stride / 2 % MOST_STRIDE;
+        let mut step = self.stride / 2 % MAX_STRIDE;
         while step != 0 {
             let middle = start.wrapping_add(step);
             if !address.is_below(entries.at(middle)?.address) {
@@ -276,5 +276,5 @@ impl<A: Address> Index<A> {
 pub struct Bank {
     pub ipv4: Index<Ipv4>,
     pub ipv6: Index<Ipv6>,
-    pub has_shields: bool,
+    pub has_vip_filters: bool,
 }

@@ -75,7 +75,7 @@ pub struct Sample {
     /// The length of the frame as the client sent it.
     pub length: u32,
     /// How many bytes after the Ethernet header are the relay's.
-    pub wrapping: u32,
+    pub encap_length: u32,
     pub captured: u32,
     pub bytes: [u8; SNAP_LENGTH],
 }
@@ -101,7 +101,7 @@ impl Lane {
     #[inline(always)]
     pub fn takes(&mut self, tick: u64, quota: u64, random: u32) -> bool {
         const TICKS_UNTIL_STALE: u64 = 20;
-        const MOST_SHIFT: u64 = 24;
+        const MAX_SHIFT: u64 = 24;
 
         let age = tick.wrapping_sub(self.tick);
         if age > 0 {
@@ -121,7 +121,7 @@ impl Lane {
         }
         self.taken += 1;
         if self.taken >= quota {
-            self.shift = MOST_SHIFT.min(self.shift + 1);
+            self.shift = MAX_SHIFT.min(self.shift + 1);
             self.taken = quota / 2;
         }
         true

@@ -118,7 +118,7 @@ impl Heartbeat {
     const NEVER: u64 = u64::MAX;
     pub const INTERVAL: Duration = Duration::from_millis(500);
     /// How long a loop may be silent before it counts as stuck.
-    pub const PATIENCE: Duration = Duration::from_secs(10);
+    pub const TIMEOUT: Duration = Duration::from_secs(10);
 
     pub fn beat(&self) {
         let milliseconds = self
@@ -142,7 +142,7 @@ impl Heartbeat {
 
     /// How long the loop has been silent, if that is too long.
     pub fn stuck_for(&self) -> Option<Duration> {
-        Some(self.last_beat()?.elapsed()).filter(|silence| *silence >= Self::PATIENCE)
+        Some(self.last_beat()?.elapsed()).filter(|silence| *silence >= Self::TIMEOUT)
     }
 
     /// Beats for as long as the runtime that polls this gets round to it.

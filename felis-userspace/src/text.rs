@@ -103,7 +103,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn foreign_text_cannot_move_the_cursor_or_forge_a_line() {
+    fn foreign_text_is_escaped() {
         assert_eq!(
             one_line("ok\r\nERROR \x1b[2J\u{202e}é"),
             r"ok\r\nERROR \u{1b}[2J\u{202e}é"

@@ -109,7 +109,7 @@ impl Sketch {
             managed_on: self.manages_addresses.then(|| Interface("lo".into())),
             keeps_connections: false,
             is_service: false,
-            shield: None,
+            filter: None,
             policy: Policy {
                 fail_action: if self.withdraws {
                     FailAction::Withdraw

@@ -10,7 +10,7 @@ use std::{
 use felis::{
     config::{self, Config, Route},
     routing::{
-        Fate, bfd,
+        NeighborChange, bfd,
         bgp::{
             Action, Failure, LocalAddresses, Rib, SavedRib, SavedSessions, Session, SessionState,
             Side,
@@ -98,9 +98,9 @@ impl Routing {
         for (number, link) in self.links.iter().enumerate() {
             sessions.insert(link.name.into(), new_session(number, now));
         }
-        let fates = Fate::of_each(&CONFIG, &CONFIG, &BTreeMap::new());
-        let farewells = saved.restore(&mut sessions, &fates, &self.rib, now);
-        assert!(farewells.unwrap().is_empty());
+        let changes = NeighborChange::of_each(&CONFIG, &CONFIG, &BTreeMap::new());
+        let closing = saved.restore(&mut sessions, &changes, &self.rib, now);
+        assert!(closing.unwrap().is_empty());
         for link in &mut self.links {
             link.session = sessions.remove(link.name).unwrap();
         }

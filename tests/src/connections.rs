@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use crate::{Host, PATIENCE, traffic::Worker, wait_until};
+use crate::{Host, TIMEOUT, traffic::Worker, wait_until};
 
 const UPLOAD: usize = 6000;
 
@@ -28,7 +28,7 @@ impl<S: Read + Write> Connection<S> {
         let stream = from
             .enter(|| TcpStream::connect(address))
             .expect("a connection");
-        stream.set_read_timeout(Some(PATIENCE)).expect("a timeout");
+        stream.set_read_timeout(Some(TIMEOUT)).expect("a timeout");
         stream.set_nodelay(true).expect("a socket option");
         let mut connection = Self {
             stream: BufReader::new(wrap(stream)),

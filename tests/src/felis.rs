@@ -111,11 +111,11 @@ impl Felis {
     /// Has a new daemon take this one's place, with the file as it is now.
     #[track_caller]
     pub fn take_over(&mut self) {
-        self.give_way_to(self.start_successor(""));
+        self.hand_over_to(self.start_successor(""));
     }
 
     #[track_caller]
-    pub fn give_way_to(&mut self, mut successor: Process) {
+    pub fn hand_over_to(&mut self, mut successor: Process) {
         wait_until("the successor to start", || {
             assert!(successor.exited().is_none(), "the successor has exited");
             successor.log().contains("started with")

@@ -129,10 +129,10 @@ impl Host {
 
     /// Replaces a file in one step.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
-        let aside = self.path(&format!("{name}.tmp"));
+        let run_blocking = self.path(&format!("{name}.tmp"));
         let path = self.path(name);
-        fs::write(&aside, content)
-            .and_then(|()| fs::rename(&aside, &path))
+        fs::write(&run_blocking, content)
+            .and_then(|()| fs::rename(&run_blocking, &path))
             .expect("a file in the lab");
         path
     }

@@ -5,7 +5,7 @@ use std::{
     net::TcpStream,
 };
 
-use crate::{Host, PATIENCE};
+use crate::{Host, TIMEOUT};
 
 #[derive(Debug)]
 pub struct Reply {
@@ -29,7 +29,7 @@ pub fn request(
     body: &str,
 ) -> io::Result<Reply> {
     let mut stream = from.enter(|| TcpStream::connect(server))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     let host = format!("Host: {server}");
     let host = headers
         .iter()

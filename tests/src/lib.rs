@@ -60,7 +60,7 @@ pub use self::{
 };
 
 /// How long anything that should happen may take on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A variable with a folder in which to look for programs after PATH, which sudo would reset.
 pub const MORE_PROGRAMS: &str = "FELIS_LAB_PROGRAMS";
@@ -88,7 +88,7 @@ pub fn which(name: &str) -> Option<PathBuf> {
 /// Waits until `look` gives something.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let mut pause = Duration::from_millis(2);
     loop {
         if let Some(found) = look() {
@@ -96,7 +96,7 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         }
         assert!(
             Instant::now() < deadline,
-            "waited {PATIENCE:?} in vain for {what}"
+            "waited {TIMEOUT:?} in vain for {what}"
         );
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(50));
@@ -116,9 +116,9 @@ pub fn wait_until(what: &str, mut look: impl FnMut() -> bool) {
     reason = "literals read better without an ampersand"
 )]
 pub fn wait_eq<T: PartialEq<U> + Debug, U: Debug>(mut look: impl FnMut() -> T, expected: U) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let last = wait_for("a value", || {
         Some(look()).filter(|found| *found == expected || Instant::now() >= deadline)
     });
-    assert_eq!(last, expected, "after {PATIENCE:?}");
+    assert_eq!(last, expected, "after {TIMEOUT:?}");
 }

@@ -6,7 +6,7 @@ use std::{
     os::unix::{fs::PermissionsExt, net::UnixStream},
 };
 
-use felis_lab::{Felis, Finished, Host, PATIENCE, Site, http};
+use felis_lab::{Felis, Finished, Host, Site, TIMEOUT, http};
 
 use crate::{HEAD, binary, cli, start};
 
@@ -29,7 +29,7 @@ fn status(from: &Host, request: &str, headers: &[&str]) -> u16 {
 }
 
 #[test]
-fn without_a_token_tcp_takes_only_reload_and_check_from_loopback_and_not_from_other_sites() {
+fn tcp_rights_without_token() {
     let site = Site::new();
     let _felis = start(&site, &config("api.allowed_hosts = ['Edge.example']"));
     let near = &site.edge;
@@ -97,7 +97,7 @@ fn without_a_token_tcp_takes_only_reload_and_check_from_loopback_and_not_from_ot
 }
 
 #[test]
-fn with_a_token_every_change_needs_it_and_it_shows_nowhere() {
+fn token_guards_every_change() {
     let site = Site::new();
     let felis = start(
         &site,
@@ -153,7 +153,7 @@ fn with_a_token_every_change_needs_it_and_it_shows_nowhere() {
 }
 
 #[test]
-fn idle_and_slow_clients_starve_neither_healthz_nor_the_socket() {
+fn slow_clients_starve_nobody() {
     let site = Site::new();
     let felis = start(&site, &config(""));
     let starts = [
@@ -210,7 +210,7 @@ fn each_timeout_ends_its_own_phase() {
         let _felis = start(&site, &(config(&timeouts.concat()) + slow));
         let mut client = UnixStream::connect(site.edge.path("felis.sock")).unwrap();
         client
-            .set_read_timeout(Some(PATIENCE))
+            .set_read_timeout(Some(TIMEOUT))
             .and(client.write_all(request.as_bytes()))
             .unwrap();
         let mut reply = String::new();
@@ -223,7 +223,7 @@ fn each_timeout_ends_its_own_phase() {
 }
 
 #[test]
-fn the_extra_listeners_serve_only_their_own_routes_and_may_not_clash() {
+fn extra_listeners_are_scoped() {
     let site = Site::new();
     Felis::configure(&site.edge, &config(""));
     let run = |metrics| {
@@ -260,7 +260,7 @@ fn the_extra_listeners_serve_only_their_own_routes_and_may_not_clash() {
 }
 
 #[test]
-fn stalled_readers_of_large_replies_hold_up_no_other_reader() {
+fn stalled_readers_block_no_reader() {
     let site = Site::new();
     site.edge.sysctl("ipv4/tcp_rmem", "4096 4096 4096");
     site.edge.sysctl("ipv4/tcp_wmem", "4096 4096 4096");
@@ -280,7 +280,7 @@ fn stalled_readers_of_large_replies_hold_up_no_other_reader() {
                 .edge
                 .enter(|| TcpStream::connect("127.0.0.1:59179"))
                 .unwrap();
-            client.set_read_timeout(Some(PATIENCE)).unwrap();
+            client.set_read_timeout(Some(TIMEOUT)).unwrap();
             write!(client, "GET {path} HTTP/1.1\r\n\r\n").unwrap();
             client.read_exact(&mut [0; 12]).unwrap();
             stalled.push(client);

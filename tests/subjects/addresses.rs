@@ -11,7 +11,7 @@ fn has(site: &Site, interface: &str, address: &str) -> bool {
 }
 
 #[test]
-fn checks_fail_while_the_address_is_missing_elsewhere_or_tentative() {
+fn missing_address_fails_checks() {
     let site = Site::new();
     let felis = start(
         &site,
@@ -38,7 +38,7 @@ fn checks_fail_while_the_address_is_missing_elsewhere_or_tentative() {
 }
 
 #[test]
-fn a_managed_address_is_added_kept_restored_and_removed_after_its_route() {
+fn managed_address_lifecycle() {
     let site = Site::new();
     let bird = site.bird();
     site.edge.run("ip address add 198.51.100.99/32 dev lo");
@@ -88,7 +88,7 @@ fn a_managed_address_is_added_kept_restored_and_removed_after_its_route() {
 }
 
 #[test]
-fn a_reload_that_cannot_add_an_address_has_failed_and_keeps_trying() {
+fn failed_address_is_retried() {
     let site = Site::new();
     let felis = start(&site, &format!("vips = []\n{HEAD}"));
     let web = Site::vip("web", "198.51.100.10") + "manage_address = true\nlocal_interface = 'br0'";
@@ -110,7 +110,7 @@ fn a_reload_that_cannot_add_an_address_has_failed_and_keeps_trying() {
 }
 
 #[test]
-fn the_lower_priority_file_counts_from_the_start_whatever_the_interval() {
+fn priority_file_counts_from_start() {
     let site = Site::new();
     let bird = site.bird();
     let file = site.edge.write("maintenance", "");

@@ -47,7 +47,7 @@ pub fn times_down(felis: &Felis) -> usize {
 /// The hold time is 90 s, so only BFD can do this within the lab's timeout. `cargo xtask bench`
 /// times it.
 #[test]
-fn a_frozen_felis_or_a_cut_link_loses_its_routes_in_both_families() {
+fn silence_loses_routes() {
     let site = Site::new();
     for (ours, theirs) in [("192.0.2.2", "192.0.2.1"), ("2001:db8::2", "2001:db8::1")] {
         let bird = router(&site, ours, 50);
@@ -86,14 +86,14 @@ fn a_frozen_felis_or_a_cut_link_loses_its_routes_in_both_families() {
 }
 
 #[test]
-fn bfd_that_never_came_up_or_is_switched_off_or_is_spoofed_leaves_bgp_alone() {
+fn bgp_survives_bfd_without_failure() {
     let site = Site::new();
     let bird = site.bird();
     let socket = site
         .router
         .enter(|| UdpSocket::bind("192.0.2.1:3784"))
         .unwrap();
-    socket.set_read_timeout(Some(felis_lab::PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(felis_lab::TIMEOUT)).unwrap();
 
     let felis = start(
         &site,
@@ -154,7 +154,7 @@ fn bfd_that_never_came_up_or_is_switched_off_or_is_spoofed_leaves_bgp_alone() {
 }
 
 #[test]
-fn a_port_that_the_hosts_own_daemon_holds_is_a_clear_error() {
+fn port_in_use_is_reported() {
     let site = Site::new();
     let _held = site.edge.enter(|| UdpSocket::bind("0.0.0.0:3784")).unwrap();
     refusal(&site.edge, &format!("vips = []\n{HEAD}{}", bfd(300)))
@@ -162,7 +162,7 @@ fn a_port_that_the_hosts_own_daemon_holds_is_a_clear_error() {
 }
 
 #[test]
-fn a_flood_with_scrapes_and_reloads_flaps_nothing() {
+fn flood_flaps_nothing() {
     let site = Site::new();
     let bird = router(&site, "192.0.2.2", 100);
     site.service.fail("/shut");
@@ -202,7 +202,7 @@ fn a_flood_with_scrapes_and_reloads_flaps_nothing() {
 }
 
 #[test]
-fn bfd_that_does_not_come_up_is_a_warning_that_names_the_cure() {
+fn bfd_down_warning_has_hint() {
     let site = Site::new();
     let bird = site.bird_with(
         "local 192.0.2.1 as 65001; neighbor 192.0.2.2 as 65001; bfd;",

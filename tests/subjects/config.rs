@@ -7,7 +7,7 @@ use felis_lab::{Finished, Lab, Site};
 use crate::{HEAD, binary, cli, repository, samples};
 
 #[test]
-fn every_sample_in_the_manual_is_valid_and_fits_the_schema() {
+fn manual_samples_are_valid() {
     let host = Lab::new().host("host");
     host.write("schema.json", cli(&host, "schema").text);
     host.run("mkdir conf.d");
@@ -82,7 +82,7 @@ fn every_sample_in_the_manual_is_valid_and_fits_the_schema() {
 }
 
 #[test]
-fn validate_builds_the_probes_and_an_unusable_file_is_exit_status_2() {
+fn validate_builds_probes() {
     let host = Lab::new().host("host");
     host.write("ca.pem", "not a certificate");
     let vip = |n, check| {
@@ -135,7 +135,7 @@ fn alias_bomb() -> String {
 }
 
 #[test]
-fn files_past_a_limit_are_refused_by_name_within_256_mb() {
+fn limits_are_enforced_in_256_mb() {
     let host = Lab::new().host("host");
     let repeat =
         |count: u32, item: &dyn Fn(u32) -> String| (0..count).map(item).collect::<String>();

@@ -27,7 +27,7 @@ fn defaults(site: &Site) -> Vec<String> {
 }
 
 #[test]
-fn it_follows_the_router_is_restored_and_outlasts_the_daemon() {
+fn follows_the_router() {
     let site = Site::new();
     let bird = router(&site);
     let felis = start(&site, &config(""));
@@ -71,7 +71,7 @@ fn it_follows_the_router_is_restored_and_outlasts_the_daemon() {
 }
 
 #[test]
-fn another_route_is_never_touched_and_one_that_wins_is_a_warning() {
+fn foreign_route_is_untouched() {
     let site = Site::new();
     let _bird = router(&site);
     site.edge

@@ -17,7 +17,7 @@ fn config() -> String {
 }
 
 #[test]
-fn a_drain_lowers_priority_or_withdraws_and_keeps_the_session() {
+fn drain_keeps_the_session() {
     let site = Site::new();
     let bird = site.bird();
     let felis = start(&site, &config());
@@ -46,7 +46,7 @@ fn a_drain_lowers_priority_or_withdraws_and_keeps_the_session() {
 }
 
 #[test]
-fn the_lock_survives_reload_and_kill_with_no_full_priority_in_between() {
+fn lock_survives_restart() {
     let site = Site::new();
     let bird = site.bird();
     let felis = start(&site, &config());
@@ -70,7 +70,7 @@ fn the_lock_survives_reload_and_kill_with_no_full_priority_in_between() {
 }
 
 #[test]
-fn a_full_disk_fails_the_command_and_an_unreadable_lock_stops_start_up() {
+fn lock_file_errors() {
     let site = Site::new();
     site.edge.run("mkdir state");
     site.edge.run("mount -t tmpfs -o size=8k small state");
@@ -92,7 +92,7 @@ fn a_full_disk_fails_the_command_and_an_unreadable_lock_stops_start_up() {
 }
 
 #[test]
-fn wait_returns_when_the_traffic_has_stopped_and_not_before() {
+fn wait_returns_once_quiet() {
     let site = Site::new();
     let felis = start(&site, &config());
     let flow = Flow::start(&site.router, "198.51.100.10", Duration::from_millis(5));
@@ -120,7 +120,7 @@ fn wait_returns_when_the_traffic_has_stopped_and_not_before() {
 }
 
 #[test]
-fn sigterm_withdraws_and_keeps_passing_until_the_traffic_stops_or_time_is_up_or_it_comes_again() {
+fn graceful_shutdown() {
     type Ending = fn(&Felis, &mut Option<Flow>);
     let site = Site::new();
     site.edge.run("ip address add 198.51.100.10/32 dev lo");

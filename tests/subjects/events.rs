@@ -10,7 +10,7 @@ fn parse(text: &str) -> Vec<Value> {
 }
 
 #[test]
-fn since_and_new_choose_the_events_and_a_transition_has_its_states() {
+fn event_selection() {
     let site = Site::new();
     let felis = start(
         &site,
@@ -54,7 +54,7 @@ fn since_and_new_choose_the_events_and_a_transition_has_its_states() {
 }
 
 #[test]
-fn following_goes_on_across_a_restart_and_tells_of_what_it_has_missed() {
+fn follow_across_restart() {
     let site = Site::new();
     let vips = |count: u32| {
         (0..count)
@@ -115,7 +115,7 @@ fn the_status_of_one_vip_tells_its_whole_story() {
         || felis.cli("status shop/web").text.contains("65535:0"),
         true,
     );
-    let story = felis.cli("status shop/web").text;
+    let details = felis.cli("status shop/web").text;
     for words in [
         "shop/web: pessimized for",
         "prefixes: 198.51.100.10/32 2001:db8:f::10/128",
@@ -124,28 +124,28 @@ fn the_status_of_one_vip_tells_its_whole_story() {
         "announced → pessimized",
         "FILTERED BY PORT",
     ] {
-        assert_has(&story, words);
+        assert_has(&details, words);
     }
 
     site.service.fail("/shop/web");
-    let story = || {
+    let details = || {
         felis
             .cli("status shop/web --format json")
             .text
             .parse::<Value>()
             .unwrap()
     };
-    wait_eq(|| story()["notes"][0].clone(), "also drained: disks");
+    wait_eq(|| details()["notes"][0].clone(), "also drained: disks");
     wait_eq(
         || {
-            story()["not_sent"][0]["reason"]
+            details()["not_sent"][0]["reason"]
                 .to_string()
                 .contains("status 503")
         },
         true,
     );
     felis.cli("drain shop/web --withdraw").expect(0, "drained");
-    assert_has(&story()["notes"], "also check http is unhealthy");
+    assert_has(&details()["notes"], "also check http is unhealthy");
     felis
         .cli("status nothing")
         .expect(1, "there is no VIP named `nothing`");

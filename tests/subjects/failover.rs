@@ -7,7 +7,7 @@ use crate::{HEAD, assert_has, start};
 const BOTH: &str = "198.51.100.10/32 2001:db8:f::10/128";
 
 #[test]
-fn a_failing_service_loses_its_routes_and_its_packets_and_gets_them_back() {
+fn failure_then_recovery() {
     let site = Site::new();
     site.edge.run("ip address add 198.51.100.10/32 dev lo");
     let bird = site.bird();
@@ -54,7 +54,7 @@ fn a_failing_service_loses_its_routes_and_its_packets_and_gets_them_back() {
 }
 
 #[test]
-fn a_vip_that_was_healthy_is_pessimized_and_one_that_never_was_is_not_announced() {
+fn pessimized_only_after_health() {
     let site = Site::new();
     let bird = site.bird();
     site.service.fail("/never");
@@ -83,7 +83,7 @@ fn a_vip_that_was_healthy_is_pessimized_and_one_that_never_was_is_not_announced(
 }
 
 #[test]
-fn drop_after_lets_stragglers_pass_for_a_while_or_for_ever() {
+fn drop_after() {
     let site = Site::new();
     let vip = |name, prefix, delay| {
         Site::vip_with(
@@ -119,7 +119,7 @@ fn drop_after_lets_stragglers_pass_for_a_while_or_for_ever() {
 }
 
 #[test]
-fn every_neighbor_gets_its_routes_again_after_a_restart() {
+fn routes_return_after_restart() {
     let site = Site::new();
     let second = site.lab.host("second");
     site.lab.cable(
@@ -182,7 +182,7 @@ fn every_neighbor_gets_its_routes_again_after_a_restart() {
 }
 
 #[test]
-fn routes_and_filter_go_with_the_daemon_however_it_ends() {
+fn nothing_outlives_the_daemon() {
     let site = Site::new();
     let bird = site.bird_with(
         "local as 65000; neighbor 192.0.2.2 as 65001; graceful restart on; \

@@ -18,7 +18,7 @@ fn web() -> String {
 }
 
 #[test]
-fn kill_at_any_moment_leaves_no_route_no_filter_and_the_drain() {
+fn kill_at_any_moment() {
     let site = Site::new();
     let bird = site.bird();
     let mut random = fastrand::Rng::with_seed(1);
@@ -67,7 +67,7 @@ fn kill_at_any_moment_leaves_no_route_no_filter_and_the_drain() {
 }
 
 #[test]
-fn a_stuck_engine_fails_healthz_starves_the_watchdog_and_loses_its_routes() {
+fn stuck_engine_loses_routes() {
     let site = Site::new();
     let bird = site.bird();
     let systemd = UnixDatagram::bind(site.edge.path("notify")).unwrap();
@@ -127,7 +127,7 @@ fn a_stuck_bgp_thread_fails_healthz() {
 }
 
 #[test]
-fn stuck_probes_fail_healthz_and_lose_their_routes() {
+fn stuck_probes_lose_routes() {
     let site = Site::new();
     let bird = site.bird();
     let felis = start(&site, &web());
@@ -147,7 +147,7 @@ fn stuck_probes_fail_healthz_and_lose_their_routes() {
 }
 
 #[test]
-fn a_pause_causes_no_burst_of_probes_and_no_false_verdict() {
+fn pause_causes_no_false_verdict() {
     let site = Site::new();
     let check = "interval = '2s', timeout = '1s', fall = 1";
     let vips: String = (0..100)
@@ -195,7 +195,7 @@ fn a_pause_causes_no_burst_of_probes_and_no_false_verdict() {
 }
 
 #[test]
-fn a_link_that_flaps_and_a_wall_clock_that_steps_change_no_verdict() {
+fn flap_or_clock_step_changes_no_verdict() {
     let site = Site::new();
     let bird = site.bird();
     Felis::configure(&site.edge, &format!("bgp.hold_time = '3s'\n{}", web()));
@@ -234,7 +234,7 @@ fn a_link_that_flaps_and_a_wall_clock_that_steps_change_no_verdict() {
 }
 
 #[test]
-fn routing_carries_on_when_the_log_is_unread_closed_or_full() {
+fn blocked_log_stops_no_routing() {
     let site = Site::new();
     let bird = site.bird();
     let (unread, blocked) = std::io::pipe().unwrap();
@@ -270,7 +270,7 @@ fn routing_carries_on_when_the_log_is_unread_closed_or_full() {
 }
 
 #[test]
-fn a_probe_that_cannot_be_made_is_not_the_services_failure() {
+fn unmade_probe_is_no_failure() {
     let site = Site::new();
     let bird = site.bird();
     let felis = start(&site, &format!("{HEAD}{}", crate::patient_vip("web", WEB)));
@@ -322,7 +322,7 @@ fn a_probe_that_cannot_be_made_is_not_the_services_failure() {
 }
 
 #[test]
-fn five_thousand_services_that_hang_hold_up_no_other_check() {
+fn hanging_services_block_no_check() {
     let site = Site::new();
     site.router.write(
         "hole.nft",

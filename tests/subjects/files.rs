@@ -80,7 +80,7 @@ fn one_reload_covers_every_included_file_or_none() {
 }
 
 #[test]
-fn an_error_names_its_own_file_and_line_and_a_clash_names_both() {
+fn errors_name_their_file() {
     let host = Lab::new().host("odd [name]");
     host.run("mkdir conf.d");
     Felis::configure(
@@ -127,7 +127,7 @@ fn an_error_names_its_own_file_and_line_and_a_clash_names_both() {
 }
 
 #[test]
-fn a_secret_file_is_read_again_at_every_load_and_shown_nowhere() {
+fn secret_file_is_reread() {
     let site = Site::new();
     site.edge.write("word", "hunter2\n");
     let check = "{ type = 'exec', timeout = '900ms', exec.command = ['test', '%{file:word}', '=', \
@@ -147,7 +147,7 @@ fn a_secret_file_is_read_again_at_every_load_and_shown_nowhere() {
 }
 
 #[test]
-fn config_format_names_the_format_of_a_file_whose_name_does_not() {
+fn config_format_flag() {
     let site = Site::new();
     Felis::configure(
         &site.edge,
@@ -166,7 +166,7 @@ fn config_format_names_the_format_of_a_file_whose_name_does_not() {
 }
 
 #[test]
-fn validate_and_check_read_the_units_environment_for_the_packaged_config() {
+fn unit_environment_is_read() {
     let host = Lab::new().host("host");
     let check = "{ type = 'exec', timeout = '900ms', \
                  exec.command = ['test', '%{WORDS}', '=', 'a $b #c'] }";
@@ -222,7 +222,7 @@ fn all_patterns_together_are_bounded() {
 }
 
 #[test]
-fn messages_name_the_file_that_they_mean_and_a_remedy_that_works() {
+fn messages_name_a_remedy() {
     let site = Site::new();
     let config = format!("vips = []\n{HEAD}");
     let felis = start(&site, &config);

@@ -75,7 +75,7 @@ fn jumbo_frames_are_counted_whole_in_native_mode() {
 }
 
 #[test]
-fn the_hosts_own_traffic_passes_inside_a_withdrawn_prefix() {
+fn host_traffic_is_spared() {
     let site = Site::new();
     let bird = site.bird();
     site.service.fail("/wide");
@@ -107,7 +107,7 @@ fn the_hosts_own_traffic_passes_inside_a_withdrawn_prefix() {
 }
 
 #[test]
-fn a_second_daemon_is_refused_and_the_first_is_not_harmed() {
+fn second_daemon_is_refused() {
     let site = Site::new();
     let first = start(&site, &format!("vips = []\n{HEAD}"));
     let other = site.lab.host("other");
@@ -130,7 +130,7 @@ fn a_second_daemon_is_refused_and_the_first_is_not_harmed() {
 }
 
 #[test]
-fn the_programs_debug_lines_reach_the_log_only_when_asked_for() {
+fn debug_lines_are_optional() {
     let site = Site::new();
     site.service.fail("/web");
     let mut sizes = Vec::new();
@@ -162,7 +162,7 @@ fn the_programs_debug_lines_reach_the_log_only_when_asked_for() {
 }
 
 #[test]
-fn a_pin_path_that_holds_other_files_is_not_mounted_over() {
+fn used_pin_path_is_not_mounted_over() {
     let site = Site::new();
     std::fs::create_dir(site.edge.path("pins")).unwrap();
     site.edge.write("pins/precious", "data");

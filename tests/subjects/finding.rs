@@ -24,7 +24,7 @@ fn router(lab: &Lab, switch: &Host, number: u8) -> Bird {
 }
 
 #[test]
-fn two_routers_on_a_link_are_an_error_and_the_one_that_is_left_is_the_neighbor() {
+fn two_routers_on_one_link() {
     let lab = Lab::new();
     let [edge, switch] = ["edge", "switch"].map(|name| lab.host(name));
     edge.sysctl("ipv6/conf/default/addr_gen_mode", "1");

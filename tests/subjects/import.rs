@@ -47,7 +47,7 @@ vips:
 "#;
 
 #[test]
-fn an_imported_pathosd_file_announces_the_paths_that_pathosd_did() {
+fn pathosd_paths_are_kept() {
     let site = Site::new();
     site.edge.write("pathosd.yaml", PATHOSD);
     let (text, notes) = import(&site.edge, "pathosd pathosd.yaml", "imported.toml");
@@ -95,7 +95,7 @@ fn an_imported_pathosd_file_announces_the_paths_that_pathosd_did() {
 }
 
 #[test]
-fn pathosds_tls_keys_are_spelled_out_and_what_felis_would_refuse_is_said() {
+fn pathosd_tls_keys() {
     let host = Lab::new().host("host");
     let file = |keys| {
         format!(
@@ -153,7 +153,7 @@ ip_prefix = 198.51.100.6/32
 "#;
 
 #[test]
-fn anycast_healthcheckers_services_become_a_file_to_include() {
+fn healthchecker_services() {
     let host = Lab::new().host("host");
     let service = Service::http(&host, 80);
     host.run("mkdir services.d");
@@ -195,7 +195,7 @@ fn anycast_healthcheckers_services_become_a_file_to_include() {
 }
 
 #[test]
-fn jq_test_prints_each_output_and_says_what_a_check_would_do() {
+fn jq_test() {
     let host = Lab::new().host("host");
     host.write("reply.json", r#"{"lag": 3, "nodes": ["a", "b"]}"#);
     let run = |filter| {
@@ -212,7 +212,7 @@ fn jq_test_prints_each_output_and_says_what_a_check_would_do() {
 }
 
 #[test]
-fn healthcheck_can_be_quiet_and_impatient() {
+fn healthcheck_flags() {
     let site = Site::new();
     let felis = start(&site, &format!("vips = []\n{HEAD}"));
     for (words, status) in [("healthcheck -q --live", 0), ("healthcheck -q", 1)] {

@@ -5,7 +5,7 @@ use felis_lab::{Felis, Flow, Site, wait_eq, wait_until};
 use crate::{HEAD, assert_has, binary, refusal, start};
 
 #[test]
-fn start_up_stops_with_the_cause_and_the_remedy() {
+fn bad_interface_stops_start_up() {
     let site = Site::new();
     site.edge.run("ip tuntap add tun0 mode tun");
     site.edge.run("ip link add br0 type bridge");
@@ -48,7 +48,7 @@ fn someone_elses_program_is_never_replaced() {
 }
 
 #[test]
-fn auto_mode_falls_back_to_generic_and_says_why() {
+fn auto_mode_falls_back() {
     let site = Site::new();
     site.edge.run("ip link add br0 type bridge");
     let felis = start(
@@ -67,7 +67,7 @@ fn auto_mode_falls_back_to_generic_and_says_why() {
 }
 
 #[test]
-fn an_interface_that_comes_late_or_is_made_again_gets_the_filter() {
+fn late_interface_gets_filter() {
     let lab = felis_lab::Lab::new();
     let edge = lab.host("edge");
     let router = lab.host("router");

@@ -24,7 +24,7 @@ fn lose_carrier(site: &Site, felis: &Felis) {
 }
 
 #[test]
-fn a_session_that_the_router_dropped_with_the_carrier_is_back_at_once() {
+fn reconnects_after_carrier_loss() {
     let site = Site::new();
     let bird = site.bird_with(
         &format!("{PASSIVE} hold time 65535; password \"key\";"),
@@ -67,7 +67,7 @@ fn a_session_that_the_router_kept_does_not_flap() {
 }
 
 #[test]
-fn a_link_that_goes_silent_is_not_blamed_on_a_key_that_has_worked() {
+fn silent_link_is_not_blamed_on_key() {
     let site = Site::new();
     let bird = site.bird_with(&format!("{PASSIVE} password \"key\";"), "", "");
     let felis = start(
@@ -111,7 +111,7 @@ fn a_local_address_that_comes_late_is_waited_for() {
 }
 
 #[test]
-fn a_session_moves_to_the_address_that_replaces_its_own() {
+fn session_follows_new_address() {
     let site = Site::new();
     let bird = site.bird_with(
         "local as 65000; neighbor range 192.0.2.0/24 as 65001; dynamic name \"node\"; \

@@ -7,12 +7,12 @@ use std::{
     time::Duration,
 };
 
-use felis_lab::{Crowd, Flow, PATIENCE, Service, Site, wait_eq, wait_until};
+use felis_lab::{Crowd, Flow, Service, Site, TIMEOUT, wait_eq, wait_until};
 
 use crate::{HEAD, assert_has, bfd, start};
 
 #[test]
-fn what_is_sent_to_a_vip_or_by_a_stranger_never_reaches_the_routing_thread() {
+fn strangers_never_wake_routing() {
     let site = Site::new();
     for (ours, theirs, vip, stranger) in [
         ("192.0.2.2", "192.0.2.1", "198.51.100.10", "192.0.2.9"),
@@ -76,7 +76,7 @@ fn what_is_sent_to_a_vip_or_by_a_stranger_never_reaches_the_routing_thread() {
 }
 
 #[test]
-fn bgp_and_bfd_go_as_network_control() {
+fn network_control_marking() {
     let site = Site::new();
     site.edge.write(
         "only.nft",
@@ -109,7 +109,7 @@ fn many(count: u32) -> String {
 }
 
 #[test]
-fn many_neighbors_share_their_memory_and_leave_bfd_alone() {
+fn many_neighbors_share_memory() {
     const ROUTES: u64 = 255 * 10_001;
     let site = Site::new();
     let bird = bfd::router(&site, "192.0.2.2", 300);
@@ -138,7 +138,7 @@ fn many_neighbors_share_their_memory_and_leave_bfd_alone() {
 }
 
 #[test]
-fn the_filter_closes_only_once_the_withdrawal_is_written() {
+fn filter_closes_after_withdrawal() {
     let site = Site::new();
     let bird = site.bird();
     let felis = start(
@@ -161,7 +161,7 @@ fn the_filter_closes_only_once_the_withdrawal_is_written() {
 }
 
 #[test]
-fn a_reply_counts_however_late_felis_reads_it_and_the_lost_turns_are_told() {
+fn late_read_reply_counts() {
     let site = Site::new();
     let (requests, requested) = mpsc::channel::<TcpStream>();
     let requests = Mutex::new(requests);
@@ -182,7 +182,7 @@ fn a_reply_counts_however_late_felis_reads_it_and_the_lost_turns_are_told() {
 
     for _ in 0..3 {
         // The head comes at once. The body comes when felis has read that, long after the timeout.
-        let mut stream = requested.recv_timeout(PATIENCE).unwrap();
+        let mut stream = requested.recv_timeout(TIMEOUT).unwrap();
         let frozen = felis.process.freeze_thread("felis-probes");
         stream
             .write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\n")
@@ -214,7 +214,7 @@ fn a_reply_counts_however_late_felis_reads_it_and_the_lost_turns_are_told() {
 }
 
 #[test]
-fn heavy_checks_hold_up_no_cheap_one_and_their_thread_is_watched_too() {
+fn heavy_checks_block_no_cheap_one() {
     let site = Site::new();
     let bird = site.bird();
     let heavy = "[[vips]]\nname = 'heavy'\nprefix = '198.51.100.11'\n\
@@ -235,7 +235,7 @@ fn heavy_checks_hold_up_no_cheap_one_and_their_thread_is_watched_too() {
 }
 
 #[test]
-fn a_command_is_not_charged_for_waiting_for_a_processor() {
+fn processor_wait_is_not_charged() {
     let site = Site::new();
     let _hog = site.edge.start("hog", "taskset -c 0 sha256sum /dev/zero");
     // Behind the hog, a few milliseconds of work take most of a second.

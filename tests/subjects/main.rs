@@ -33,11 +33,11 @@ mod reload;
 mod reload_faults;
 mod routers;
 mod scripted_peer;
-mod shield;
 mod site;
 mod take_over;
 mod tls;
 mod tutorial;
+mod vip_filter;
 mod waiting;
 
 use std::path::{Path, PathBuf};

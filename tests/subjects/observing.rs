@@ -27,7 +27,7 @@ fn with_no_daemon_each_command_says_so() {
 }
 
 #[test]
-fn readiness_names_what_is_missing_and_a_probe_on_demand_counts() {
+fn readiness_names_what_is_missing() {
     let site = Site::new();
     let hang = felis_lab::listen(&site.edge, 81);
     let slow = Site::vip_with(
@@ -73,7 +73,7 @@ fn readiness_names_what_is_missing_and_a_probe_on_demand_counts() {
 }
 
 #[test]
-fn a_transition_is_one_event_and_one_log_line_and_foreign_text_stays_text() {
+fn transition_is_logged_once() {
     let site = Site::new();
     let felis = start(
         &site,
@@ -116,7 +116,7 @@ fn a_transition_is_one_event_and_one_log_line_and_foreign_text_stays_text() {
 }
 
 #[test]
-fn the_metrics_pass_promtool_and_hold_every_series_of_the_alerts_and_the_dashboard() {
+fn metrics_pass_promtool() {
     let site = Site::new();
     site.edge.run(
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem \
@@ -203,7 +203,7 @@ fn the_metrics_pass_promtool_and_hold_every_series_of_the_alerts_and_the_dashboa
 }
 
 #[test]
-fn top_shows_live_rates_and_status_has_colour_on_a_terminal() {
+fn terminal_output() {
     let site = Site::new();
     site.service.fail("/shut");
     let felis = start(

@@ -148,7 +148,7 @@ impl Browser {
 }
 
 #[test]
-fn the_page_follows_a_failover_in_light_and_dark_and_on_a_phone() {
+fn page_follows_a_failover() {
     let site = Site::new();
     let _bird = site.bird();
     let vips = [
@@ -237,7 +237,7 @@ fn the_page_follows_a_failover_in_light_and_dark_and_on_a_phone() {
 }
 
 #[test]
-fn with_ten_thousand_vips_the_page_shows_a_hundred_and_filters_them_all() {
+fn page_with_ten_thousand_vips() {
     let site = Site::new();
     let vips = (0..10_000).map(|n| {
         Site::constant_vip(&format!("v{n}"), &Site::address(n).to_string())
@@ -260,7 +260,7 @@ fn with_ten_thousand_vips_the_page_shows_a_hundred_and_filters_them_all() {
 }
 
 #[test]
-fn the_page_and_top_show_the_other_nodes_what_is_relayed_and_what_is_filtered() {
+fn page_shows_the_site() {
     let fleet = Fleet::start(binary(), FleetPlan::of(2));
     let [first, second] = &fleet.nodes[..] else {
         unreachable!()
@@ -312,7 +312,7 @@ fn crowd(slow_check: &str) -> String {
 }
 
 #[test]
-fn among_many_vips_each_can_be_found_and_the_choice_outlasts_a_reload() {
+fn search_among_many_vips() {
     let site = Site::new();
     let felis = start(&site, &crowd(""));
     let browser = Browser::open(&site.edge);
@@ -379,7 +379,7 @@ fn among_many_vips_each_can_be_found_and_the_choice_outlasts_a_reload() {
 }
 
 #[test]
-fn a_vip_and_a_neighbor_show_all_that_is_amiss_and_keep_the_focus() {
+fn details_show_problems() {
     let site = Site::new();
     let vips = ["api", "web"]
         .map(|name| crate::patient_vip(name, &format!("198.51.100.{}", name.as_bytes()[0])));
@@ -419,7 +419,7 @@ fn a_vip_and_a_neighbor_show_all_that_is_amiss_and_keep_the_focus() {
     ] {
         browser.wait_for_text("vips", words);
     }
-    browser.screenshot("story");
+    browser.screenshot("details");
 
     bird.ask("disable edge");
     browser.wait_for_text("peers", "Administrative Shutdown");

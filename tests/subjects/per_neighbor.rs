@@ -14,7 +14,7 @@ fn web() -> String {
 }
 
 #[test]
-fn gobgp_holds_what_the_neighbors_keys_say_and_routes_shows_the_same() {
+fn per_neighbor_keys_at_gobgp() {
     let site = Site::new();
     let families = ["ipv4-unicast", "ipv6-unicast"]
         .map(|name| format!("[[neighbors.afi-safis]]\nconfig.afi-safi-name = '{name}'\n"));
@@ -73,7 +73,7 @@ fn gobgp_holds_what_the_neighbors_keys_say_and_routes_shows_the_same() {
 }
 
 #[test]
-fn with_strict_bfd_a_router_that_has_stopped_answering_it_gets_no_routes() {
+fn strict_bfd_withholds_routes() {
     let site = Site::new();
     let bird = bfd::router(&site, "192.0.2.2", 300);
     let felis = start(

@@ -47,7 +47,7 @@ fn bridge(site: &Site) -> Host {
 }
 
 #[test]
-fn behind_a_bridge_it_is_on_the_neighbors_port_and_spares_the_bridges_address() {
+fn attaches_to_bridge_port() {
     let site = Site::new();
     let _guest = bridge(&site);
     site.edge.run("ip address add 198.18.0.7/32 dev br0");
@@ -62,7 +62,7 @@ fn behind_a_bridge_it_is_on_the_neighbors_port_and_spares_the_bridges_address() 
 }
 
 #[test]
-fn it_stays_on_the_bridge_while_the_port_is_unknown_or_refuses() {
+fn falls_back_to_bridge() {
     let site = Site::new();
     let _guest = bridge(&site);
     site.router.run("ip address delete 192.0.2.1/24 dev eth0");
@@ -90,7 +90,7 @@ fn it_stays_on_the_bridge_while_the_port_is_unknown_or_refuses() {
 }
 
 #[test]
-fn the_management_interface_does_not_stand_in_for_an_uplink_that_is_down() {
+fn management_link_is_no_uplink() {
     let site = Site::new();
     let office = site.lab.host("office");
     site.lab.cable(
@@ -144,7 +144,7 @@ fn an_interface_that_stood_in_at_boot_is_let_go() {
 }
 
 #[test]
-fn a_neighbor_behind_a_tunnel_gets_its_routes_and_a_warning() {
+fn tunnel_neighbor_gets_routes() {
     let site = Site::new();
     let tunnel = |host: &Host, own, far| {
         let line = format!(
@@ -172,7 +172,7 @@ fn a_neighbor_behind_a_tunnel_gets_its_routes_and_a_warning() {
 }
 
 #[test]
-fn features_are_probed_whatever_the_kernel_calls_itself() {
+fn kernel_features_are_probed() {
     let site = Site::new();
     Felis::configure(&site.edge, &config());
     let mut command = site.edge.line("setarch --uname-2.6");

@@ -33,7 +33,7 @@ fn set(site: &Site, felis: &Felis, name: &str, is_well: bool) -> Value {
 }
 
 #[test]
-fn a_dead_server_withdraws_where_a_dead_database_only_lowers_the_priority() {
+fn withdraw_unless_outranks_fail_action() {
     let site = Site::new();
     let bird = site.bird();
     let checks = [check("nginx", 1), check("database", 1)].join(", ");
@@ -61,7 +61,7 @@ fn a_dead_server_withdraws_where_a_dead_database_only_lowers_the_priority() {
 }
 
 #[test]
-fn a_relapse_is_held_down_through_a_take_over_until_it_is_released() {
+fn hold_down_survives_take_over() {
     let site = Site::new();
     let config = |initial| {
         file(
@@ -127,7 +127,7 @@ fn status_shows_the_failures_that_never_reached_fall() {
 }
 
 #[test]
-fn on_change_runs_in_order_holds_nothing_up_and_outlasts_a_take_over() {
+fn on_change_runs_in_order() {
     let site = Site::new();
     let script = "echo $FELIS_TO >> begun; while test -e wait; do sleep 0.05; done; \
                   echo \"$FELIS_VIP $FELIS_FROM $FELIS_TO $FELIS_REASON\" >> log";
@@ -169,7 +169,7 @@ fn on_change_runs_in_order_holds_nothing_up_and_outlasts_a_take_over() {
 }
 
 #[test]
-fn an_on_change_that_hangs_is_killed_and_said_to_have_failed() {
+fn hanging_on_change_is_killed() {
     let site = Site::new();
     let policy = "on_change = ['sh', '-c', 'echo calling the pager; sleep 600'], on_change_timeout = '500ms'";
     let felis = start(&site, &file(&check("app", 1), policy));

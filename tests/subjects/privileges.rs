@@ -49,7 +49,7 @@ fn every_thread_gives_up_what_it_no_longer_needs() {
 }
 
 #[test]
-fn the_urgent_threads_ask_for_short_slices_and_a_reload_gives_way() {
+fn thread_priorities() {
     let site = Site::new();
     let felis = start(&site, &format!("vips = []\n{HEAD}"));
     let thread = |name| felis.process.thread(name);
@@ -81,7 +81,7 @@ fn the_urgent_threads_ask_for_short_slices_and_a_reload_gives_way() {
 }
 
 #[test]
-fn without_the_filter_and_on_a_high_port_it_needs_no_privileges() {
+fn runs_unprivileged_without_filter() {
     let site = Site::new();
     let bird = site.bird();
     site.edge.run("chown 65534 .");

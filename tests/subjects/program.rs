@@ -135,12 +135,12 @@ fn every_build_of_the_program_passes_the_verifier() {
 }
 
 #[test]
-fn the_multi_buffer_program_agrees_with_a_plain_model_across_reloads() {
+fn multi_buffer_matches_model() {
     compare_with_a_plain_model(0..9, true);
 }
 
 #[test]
-fn the_single_buffer_program_agrees_with_a_plain_model_across_reloads() {
+fn single_buffer_matches_model() {
     compare_with_a_plain_model(9..12, false);
 }
 
@@ -225,7 +225,7 @@ fn compare_with_a_plain_model(seeds: Range<u64>, multi_buffer: bool) {
 }
 
 #[test]
-fn truncated_and_foreign_frames_pass_uncounted() {
+fn truncated_frames_pass_uncounted() {
     let mut filter = load(8, &BTreeSet::new(), true);
     filter
         .install(
@@ -306,7 +306,7 @@ fn a_family_with_no_prefixes_passes_uncounted() {
 }
 
 #[test]
-fn a_prefix_that_was_opened_before_the_table_knew_it_starts_open() {
+fn prefix_opened_early_starts_open() {
     let mut filter = load(8, &BTreeSet::new(), true);
     let hosts: [IpAddr; 2] = ["198.51.100.1", "198.51.100.2"].map(|host| host.parse().unwrap());
     filter.gate.set(hosts[0].into(), false);

@@ -5,7 +5,7 @@ use felis_lab::{Queries, Rack, wait_eq, wait_until};
 use crate::{assert_has, binary};
 
 #[test]
-fn a_silent_cut_costs_no_replies_once_bfd_has_spoken_and_a_swapped_router_is_followed() {
+fn silent_cut_costs_no_replies() {
     let mut rack = Rack::new();
     let [first, second] = rack.start(binary());
     for tor in &rack.tors {

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::{HEAD, assert_has, binary, start};
 
 #[test]
-fn a_rejected_reload_changes_nothing_and_says_why() {
+fn rejected_reload_changes_nothing() {
     let site = Site::new();
     let bird = site.bird();
     let web = Site::vip("web", "198.51.100.10");
@@ -68,7 +68,7 @@ fn a_rejected_reload_changes_nothing_and_says_why() {
 }
 
 #[test]
-fn vips_and_prefixes_come_and_go_without_touching_the_others() {
+fn edits_touch_no_other_vip() {
     let site = Site::new();
     let bird = site.bird();
     let kept_alive =
@@ -121,7 +121,7 @@ fn vips_and_prefixes_come_and_go_without_touching_the_others() {
 }
 
 #[test]
-fn new_checks_run_in_shadow_until_they_have_a_verdict() {
+fn new_checks_run_in_shadow() {
     let site = Site::new();
     let bird = site.bird();
     let web = |url: &str, check| {
@@ -166,7 +166,7 @@ fn new_checks_run_in_shadow_until_they_have_a_verdict() {
 }
 
 #[test]
-fn an_edit_is_noticed_in_place_by_rename_and_through_a_symlink() {
+fn edits_are_noticed() {
     let site = Site::new();
     let same = format!("vips = []\n{HEAD}");
     let other = format!("{HEAD}{}", Site::constant_vip("web", "198.51.100.10"));
@@ -242,7 +242,7 @@ fn callers_at_once_get_one_attempt_each() {
 }
 
 #[test]
-fn a_thousand_reloads_lose_no_packet_leak_no_packet_and_hold_nothing_more() {
+fn thousand_reloads_lose_no_packet() {
     let site = Site::new();
     let bird = site.bird();
     site.service.fail("/");

@@ -36,7 +36,7 @@ fn withdrawn_subnet(site: &Site) -> String {
 }
 
 #[test]
-fn a_renamed_vip_keeps_its_route_its_counters_its_drop_after_and_its_drain() {
+fn renamed_vip_keeps_its_state() {
     let site = Site::new();
     let bird = site.bird();
     let config = |suffix: &str| {
@@ -97,7 +97,7 @@ fn a_renamed_vip_keeps_its_route_its_counters_its_drop_after_and_its_drain() {
 }
 
 #[test]
-fn a_flood_of_signals_is_one_reload_and_the_hosts_addresses_do_not_wait_for_it() {
+fn signal_flood_is_one_reload() {
     let site = Site::new();
     let config = format!("{HEAD}{}", withdrawn_subnet(&site));
     let felis = start(&site, &config);
@@ -118,7 +118,7 @@ fn a_flood_of_signals_is_one_reload_and_the_hosts_addresses_do_not_wait_for_it()
 }
 
 #[test]
-fn a_file_that_hangs_fails_healthz_and_costs_no_route_and_no_address() {
+fn hanging_file_costs_no_route() {
     let site = Site::new();
     let bird = site.bird();
     let web = Site::constant_vip("web", "198.51.100.1");
@@ -183,7 +183,7 @@ fn a_failed_switch_of_tables_is_tried_again() {
 }
 
 #[test]
-fn a_failed_update_of_the_hosts_addresses_is_told_of_and_tried_again() {
+fn failed_address_update_is_retried() {
     let site = Site::new();
     let felis = start(
         &site,
@@ -213,7 +213,7 @@ fn a_failed_update_of_the_hosts_addresses_is_told_of_and_tried_again() {
 }
 
 #[test]
-fn a_program_that_was_missing_for_a_moment_leaves_no_notice_of_an_edit() {
+fn missing_program_is_no_edit() {
     let site = Site::new();
     let program = site.edge.write("probe", "#!/bin/sh\n");
     fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();

@@ -28,7 +28,7 @@ fn peer(felis: &Felis) -> Value {
 }
 
 #[test]
-fn bird_holds_every_attribute_and_can_ask_for_the_routes_again() {
+fn bird_holds_every_attribute() {
     let site = Site::new();
     let bird = Bird::start(&site.router, &documented("bird router"));
     let felis = start(
@@ -60,7 +60,7 @@ fn bird_holds_every_attribute_and_can_ask_for_the_routes_again() {
 }
 
 #[test]
-fn ibgp_has_an_empty_path_and_a_local_preference() {
+fn ibgp_attributes() {
     let site = Site::new();
     let bird = site.bird_with(
         "local as 65001; neighbor 192.0.2.2 as 65001; direct;",
@@ -80,7 +80,7 @@ fn ibgp_has_an_empty_path_and_a_local_preference() {
 }
 
 #[test]
-fn ipv6_sessions_carry_ipv4_routes_with_either_next_hop() {
+fn ipv4_routes_over_ipv6() {
     let site = Site::new();
     site.edge.run("ip address add fe80::2/64 dev eth0");
     site.router.run("ip address add fe80::1/64 dev eth0");
@@ -115,7 +115,7 @@ fn ipv6_sessions_carry_ipv4_routes_with_either_next_hop() {
 }
 
 #[test]
-fn md5_and_gtsm_work_in_both_directions_and_both_families() {
+fn md5_with_gtsm() {
     let site = Site::new();
     for (ours, theirs) in [("192.0.2.2", "192.0.2.1"), ("2001:db8::2", "2001:db8::1")] {
         for we_dial in [true, false] {
@@ -136,7 +136,7 @@ fn md5_and_gtsm_work_in_both_directions_and_both_families() {
 }
 
 #[test]
-fn the_classic_silent_failures_each_get_a_hint_and_one_log_line() {
+fn silent_failures_get_hints() {
     let site = Site::new();
     for (session, keys, error, hint) in [
         (
@@ -232,7 +232,7 @@ fn bird_on_the_same_host() {
 }
 
 #[test]
-fn frr_holds_the_routes_runs_bfd_and_keeps_nothing_of_a_killed_node() {
+fn frr_holds_the_routes() {
     let site = Site::new();
     let frr = Frr::start(&site.router, &documented("frr router"));
     let felis = start(
@@ -266,7 +266,7 @@ fn frr_holds_the_routes_runs_bfd_and_keeps_nothing_of_a_killed_node() {
 }
 
 #[test]
-fn gobgp_holds_the_routes_and_keeps_nothing_of_a_killed_node() {
+fn gobgp_holds_the_routes() {
     let site = Site::new();
     let family = |name| {
         format!(
@@ -314,7 +314,7 @@ fn gobgp_holds_the_routes_and_keeps_nothing_of_a_killed_node() {
 }
 
 #[test]
-fn thousands_of_prefixes_and_the_most_communities_fit_their_messages() {
+fn large_updates_fit() {
     let site = Site::new();
     let bird = site.bird();
     let prefixes: Vec<_> = (0..3000)

@@ -5,7 +5,7 @@ use std::{
     net::TcpStream,
 };
 
-use felis_lab::{Bird, PATIENCE, Site, wait_eq, wait_until};
+use felis_lab::{Bird, Site, TIMEOUT, wait_eq, wait_until};
 
 use crate::{HEAD, assert_has, start};
 
@@ -38,7 +38,7 @@ impl Peer {
                 .enter(|| TcpStream::connect("192.0.2.2:179"))
                 .unwrap();
             stream
-                .set_read_timeout(Some(PATIENCE))
+                .set_read_timeout(Some(TIMEOUT))
                 .and(stream.set_nodelay(true))
                 .unwrap();
             let mut peer = Self(stream);
@@ -74,7 +74,7 @@ impl Peer {
 }
 
 #[test]
-fn a_peer_with_no_capabilities_gets_ipv4_with_two_byte_asns_even_byte_by_byte() {
+fn peer_without_capabilities() {
     let site = Site::new();
     let vip = Site::constant_vip("web", "198.51.100.10 2001:db8:f::10");
     let felis = start(
@@ -160,7 +160,7 @@ fn each_bad_message_gets_its_notification() {
 }
 
 #[test]
-fn long_parameters_and_unknown_capabilities_are_taken_and_strangers_are_not() {
+fn unusual_opens() {
     let site = Site::new();
     let felis = start(&site, &format!("vips = []\n{HEAD}passive = true"));
     let capabilities = [
@@ -238,7 +238,7 @@ fn a_million_routes_from_the_router_cost_no_memory() {
 }
 
 #[test]
-fn a_peer_that_stops_reading_holds_up_no_other_and_is_cut_off() {
+fn stalled_peer_is_cut_off() {
     let site = Site::new();
     site.router.sysctl("ipv4/tcp_rmem", "4096 4096 4096");
     let second = site.lab.host("second");
@@ -288,7 +288,7 @@ fn update(attributes: &[&[u8]], announced: &[u8]) -> Vec<u8> {
 }
 
 #[test]
-fn a_malformed_default_route_counts_as_withdrawn_and_only_what_cannot_be_read_resets() {
+fn malformed_update_handling() {
     let site = Site::new();
     let felis = start(
         &site,
@@ -349,7 +349,7 @@ fn a_malformed_default_route_counts_as_withdrawn_and_only_what_cannot_be_read_re
 }
 
 #[test]
-fn a_capability_that_is_refused_is_left_out_and_told_of() {
+fn refused_capability_is_left_out() {
     let site = Site::new();
     let felis = start(&site, &format!("vips = []\n{HEAD}passive = true"));
     let graceful_restart = [64, 2, 0, 0];

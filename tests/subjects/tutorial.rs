@@ -183,7 +183,7 @@ impl Tutorial {
 }
 
 #[test]
-fn a_newcomer_gets_dns_and_https_and_then_drains_upgrades_and_stops_a_flood() {
+fn tutorial_works() {
     let mut site = Tutorial::set_up();
     site.wait_until_whole();
     let answers = [WEB[0], WEB[1], "is well", "is well"];
@@ -229,7 +229,7 @@ fn upgrade(site: &mut Tutorial) {
     for node in &mut site.nodes {
         // What `felis restart` has systemd do.
         let successor = node.felis.start_successor(&node.environment);
-        node.felis.give_way_to(successor);
+        node.felis.hand_over_to(successor);
     }
     assert_eq!(connections.broken(), NONE);
     assert_eq!(site.sessions(), sessions);
@@ -243,7 +243,7 @@ fn stop_a_flood(site: &Tutorial) {
             sources["ports"][0]["name"] == "udp/11211"
         });
         let host = &node.felis.host;
-        host.write("conf.d/dns.toml", sample("toml shielded"));
-        node.follow("sh shield").expect(0, "dns  drop port  udp");
+        host.write("conf.d/dns.toml", sample("toml filtered"));
+        node.follow("sh filter").expect(0, "dns  drop port  udp");
     }
 }

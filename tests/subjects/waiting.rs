@@ -23,7 +23,7 @@ fn assert_keeps_waiting(command: &mut Process) {
 }
 
 #[test]
-fn it_follows_a_renamed_vip_and_interface_and_fails_when_it_cannot_see() {
+fn wait_follows_renames() {
     let site = Site::new();
     let config = |name| {
         format!(
@@ -55,7 +55,7 @@ fn it_follows_a_renamed_vip_and_interface_and_fails_when_it_cannot_see() {
 }
 
 #[test]
-fn it_fails_if_the_drain_is_lifted_and_says_if_it_never_saw_a_packet() {
+fn wait_fails_if_undrained() {
     let site = Site::new();
     let felis = start(&site, &format!("{HEAD}{}", Site::constant_vip("web", WEB)));
     let idle = felis.cli("drain --wait");
@@ -71,7 +71,7 @@ fn it_fails_if_the_drain_is_lifted_and_says_if_it_never_saw_a_packet() {
 }
 
 #[test]
-fn a_node_drain_spares_the_nodes_own_address_and_counts_open_connections() {
+fn node_drain_spares_own_address() {
     let site = Site::new();
     let bird = site.bird();
     let managed = |name, prefixes| Site::constant_vip(name, prefixes) + "manage_address = true\n";
@@ -102,7 +102,7 @@ fn a_node_drain_spares_the_nodes_own_address_and_counts_open_connections() {
 }
 
 #[test]
-fn undrain_waits_for_the_service_and_the_router() {
+fn undrain_waits_for_routes() {
     let site = Site::new();
     site.service.fail("/web");
     let felis = start(&site, &format!("{HEAD}{}", Site::vip("web", WEB)));

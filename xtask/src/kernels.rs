@@ -42,9 +42,9 @@ const KERNELS: [Kernel; 3] = [
 const TESTS: [&str; 5] = [
     "program::every_build",
     "program::truncated",
-    "shield::model::what_is_exempt",
-    "shield::rate::a_source_is",
-    "site::packets::a_segment",
+    "vip_filter::model::exemptions_apply_at_any_tag_depth",
+    "vip_filter::rate::allowance_per_source",
+    "site::packets::segment_round_trip",
 ];
 
 /// The guest's init. It ends by resetting the machine, at which QEMU exits.

@@ -23,7 +23,7 @@ const PAGE_SCRIPTS: [&str; 6] = [
     "graphs.js",
     "main.js",
     "node.js",
-    "story.js",
+    "details.js",
     "vips.js",
 ];
 

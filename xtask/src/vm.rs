@@ -68,7 +68,7 @@ pub fn run() -> Result<()> {
     examine(&mut guest, &bird)?;
     examine_restart(&mut guest, &bird)?;
     examine_stacked_devices(&mut guest)?;
-    examine_shield(&mut guest)?;
+    examine_vip_filter(&mut guest)?;
     examine_site(&mut guest)?;
     println!("\nThe package works in the virtual machine.");
     Ok(())
@@ -239,7 +239,7 @@ fn examine_stacked_devices(guest: &mut Guest) -> Result<()> {
 }
 
 /// A `filter` and a capture, whose maps the daemon makes when it has given up its privileges.
-fn examine_shield(guest: &mut Guest) -> Result<()> {
+fn examine_vip_filter(guest: &mut Guest) -> Result<()> {
     const DNS: &str = r#"[[vips]]\nname = "dns"\nprefix = "198.51.100.12"\ncheck = { type = "exec", interval = "5s", timeout = "4s", exec.command = ["true"] }\nfilter = { allow = "udp/53", per_source_pps = 100 }\n"#;
 
     guest.expect(
@@ -259,8 +259,8 @@ fn examine_shield(guest: &mut Guest) -> Result<()> {
 fn examine_site(guest: &mut Guest) -> Result<()> {
     const SITE: &str =
         r#"[site]\nnodes = ["203.0.113.1", "203.0.113.2"]\nkey = "a key for the lab"\n"#;
-    const SIBLING: &str = "schema = \"v1\"\\nvips = []\\napi.socket = \"/tmp/sibling.sock\"\\n\
-        paths.state_dir = \"/tmp/sibling\"\\nxdp.pin_path = \"/sys/fs/bpf/sibling\"\\n\
+    const OTHER_NODE: &str = "schema = \"v1\"\\nvips = []\\napi.socket = \"/tmp/other.sock\"\\n\
+        paths.state_dir = \"/tmp/other\"\\nxdp.pin_path = \"/sys/fs/bpf/other\"\\n\
         router = { asn = 65000, router_id = \"203.0.113.1\" }\\n\
         bgp.neighbors = [{ name = \"n\", address = \"203.0.113.2\", peer_asn = 65001 }]\\n";
 
@@ -271,8 +271,8 @@ fn examine_site(guest: &mut Guest) -> Result<()> {
          done; done",
     )?;
     guest.run(&format!(
-        "printf '{SIBLING}{SITE}' > /tmp/sibling.toml; \
-         systemd-run nsenter --net=/run/netns/tor felis run --config /tmp/sibling.toml"
+        "printf '{OTHER_NODE}{SITE}' > /tmp/other.toml; \
+         systemd-run nsenter --net=/run/netns/tor felis run --config /tmp/other.toml"
     ))?;
     guest.expect(
         &format!("printf '{SITE}' >> /etc/felis/felis.toml; felis restart; echo status $?"),

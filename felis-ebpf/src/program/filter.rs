@@ -24,18 +24,18 @@ use felis_ebpf::{
 use crate::{
     buffer::{AtFixedOffsets, Buffer},
     counters::count,
+    from_node,
     maps::{Table, felis_ipv4, felis_ipv6, flags_of, root},
-    sibling,
-    verdict::{Arrival, Way},
+    verdict::{Path, VipPacket},
 };
 
 /// The result of `fast_path`. Unless it is `Done`, nothing has been counted.
 enum Step {
-    Settled(u32),
+    Done(u32),
     /// The VIP has a `filter` or keeps connections, or the address is in a hole.
     Decide(Target),
     SearchFurther,
-    GoSlowly,
+    SlowPath,
 }
 
 #[derive(Clone, Copy)]
@@ -46,36 +46,36 @@ enum Search {
 
 #[inline(always)]
 pub fn run<const FRAGS: bool, const SITE: bool>(context: &XdpContext) -> u32 {
-    let mut step = look::<SITE>(context, Search::FirstEntry);
+    let mut step = fast_path::<SITE>(context, Search::FirstEntry);
     if let Step::SearchFurther = step {
-        step = look::<SITE>(context, Search::WholeTable);
+        step = fast_path::<SITE>(context, Search::WholeTable);
     }
     match step {
-        Step::Settled(action) => action,
+        Step::Done(action) => action,
         Step::Decide(target) => decide::<SITE>(context, target).unwrap_or(XDP_PASS),
-        Step::SearchFurther | Step::GoSlowly => slowly::<FRAGS, SITE>(context),
+        Step::SearchFurther | Step::SlowPath => slow_path::<FRAGS, SITE>(context),
     }
 }
 
 #[inline(always)]
-fn look<const SITE: bool>(context: &XdpContext, search: Search) -> Step {
+fn fast_path<const SITE: bool>(context: &XdpContext, search: Search) -> Step {
     let bank = root().bank();
     let frame = Buffer::of(context);
     let untagged = AtFixedOffsets(&frame);
     let Some(packet) = packet::parse_untagged(&untagged) else {
-        return Step::GoSlowly;
+        return Step::SlowPath;
     };
     if SITE && packet.raw_destination() == root().site.own.address() {
-        return Step::GoSlowly;
+        return Step::SlowPath;
     }
     match packet {
         Packet::Ipv4(packet) => {
             let found = search.run(&bank.ipv4, &Table(&felis_ipv4), packet.destination());
-            settle::<SITE>(&frame, &packet, found)
+            fast_verdict::<SITE>(&frame, &packet, found)
         }
         Packet::Ipv6(packet) => {
             let found = search.run(&bank.ipv6, &Table(&felis_ipv6), packet.destination());
-            settle::<SITE>(&frame, &packet, found)
+            fast_verdict::<SITE>(&frame, &packet, found)
         }
     }
 }
@@ -95,20 +95,23 @@ impl Search {
 }
 
 #[inline(always)]
-fn settle<const SITE: bool>(frame: &Buffer, packet: &impl IpPacket, found: Option<Found>) -> Step {
+fn fast_verdict<const SITE: bool>(
+    frame: &Buffer,
+    packet: &impl IpPacket,
+    found: Option<Found>,
+) -> Step {
     let slot = match found {
         Some(Found::Slot(slot)) => slot,
-        Some(Found::Nothing) => return Step::Settled(XDP_PASS),
+        Some(Found::Nothing) => return Step::Done(XDP_PASS),
         None => return Step::SearchFurther,
     };
     let is_watched = level_enabled(Level::Debug) || root().tap.tick.is_set();
     if is_watched || !packet.is_plain() || frame.may_continue(packet) {
-        return Step::GoSlowly;
+        return Step::SlowPath;
     }
     match flags_of(slot) {
         Some(flags) if !(SITE && flags.keeps_connections()) => {
-            count(slot, flags.is_closed(), frame.length() as u64)
-                .map_or(Step::GoSlowly, Step::Settled)
+            count(slot, flags.is_closed(), frame.length() as u64).map_or(Step::SlowPath, Step::Done)
         }
         _ => Step::Decide(Target(slot)),
     }
@@ -116,21 +119,21 @@ fn settle<const SITE: bool>(frame: &Buffer, packet: &impl IpPacket, found: Optio
 
 #[inline(always)]
 fn decide<const SITE: bool>(context: &XdpContext, target: Target) -> Option<u32> {
-    let arrival = Arrival {
+    let packet = VipPacket {
         context,
-        way: Way::Quick,
+        path: Path::Fast,
         tags: 0,
         target,
         length: Buffer::of(context).length() as u64,
         is_spared: false,
     };
-    arrival.decide::<SITE>()
+    packet.decide::<SITE>()
 }
 
 /// Handles any frame. It is inlined, because the calls that it makes need all of the stack that is
 /// left.
 #[inline(always)]
-fn slowly<const FRAGS: bool, const SITE: bool>(context: &XdpContext) -> u32 {
+fn slow_path<const FRAGS: bool, const SITE: bool>(context: &XdpContext) -> u32 {
     let tags = if packet::is_tag(&AtFixedOffsets(&Buffer::of(context)), 0) {
         felis_count_tags(context.ctx)
     } else {
@@ -138,26 +141,26 @@ fn slowly<const FRAGS: bool, const SITE: bool>(context: &XdpContext) -> u32 {
     };
     if tags > MAX_VLAN_TAGS {
         // Stacked tags must not be a way round a VIP's `filter`.
-        let has_shields = root().bank().has_shields;
-        return if has_shields { XDP_DROP } else { XDP_PASS };
+        let has_vip_filters = root().bank().has_vip_filters;
+        return if has_vip_filters { XDP_DROP } else { XDP_PASS };
     }
-    if SITE && let Some(action) = sibling::felis_from_node(context.ctx, tags).action(context) {
+    if SITE && let Some(action) = from_node::felis_from_node(context.ctx, tags).action(context) {
         return action;
     }
 
-    let mut facts = Facts::default();
-    if !examine::<FRAGS>(context.ctx, tags, &mut facts) {
+    let mut info = FrameInfo::default();
+    if !classify::<FRAGS>(context.ctx, tags, &mut info) {
         return XDP_PASS;
     }
-    let arrival = Arrival {
+    let packet = VipPacket {
         context,
-        way: Way::Slow,
+        path: Path::Slow,
         tags,
-        target: Target(facts.target),
-        length: facts.length,
-        is_spared: facts.is_spared,
+        target: Target(info.target),
+        length: info.length,
+        is_spared: info.is_spared,
     };
-    arrival.decide::<SITE>().unwrap_or(XDP_PASS)
+    packet.decide::<SITE>().unwrap_or(XDP_PASS)
 }
 
 #[unsafe(no_mangle)]
@@ -168,7 +171,7 @@ extern "C" fn felis_count_tags(context: *mut xdp_md) -> usize {
 
 /// The result of `classify`, which is too large for a BPF function to return.
 #[derive(Default)]
-struct Facts {
+struct FrameInfo {
     target: u32,
     length: u64,
     is_spared: bool,
@@ -176,7 +179,7 @@ struct Facts {
 
 /// Returns whether the frame is to a prefix of the table.
 #[inline(never)]
-fn examine<const FRAGS: bool>(context: *mut xdp_md, tags: usize, facts: &mut Facts) -> bool {
+fn classify<const FRAGS: bool>(context: *mut xdp_md, tags: usize, info: &mut FrameInfo) -> bool {
     let context = &XdpContext::new(context);
     let bank = root().bank();
     let frame = Buffer::of(context);
@@ -194,7 +197,7 @@ fn examine<const FRAGS: bool>(context: *mut xdp_md, tags: usize, facts: &mut Fac
     let Some(found) = found else {
         return false;
     };
-    *facts = found;
+    *info = found;
     true
 }
 
@@ -204,7 +207,7 @@ fn measure<const FRAGS: bool>(
     frame: &Buffer,
     packet: &impl IpPacket,
     target: u32,
-) -> Facts {
+) -> FrameInfo {
     let is_spared = packet.is_spared(frame);
     let length = if FRAGS && frame.may_continue(packet) {
         // SAFETY: the helper only reads the context that the kernel gave us.
@@ -212,7 +215,7 @@ fn measure<const FRAGS: bool>(
     } else {
         frame.length() as u64
     };
-    Facts {
+    FrameInfo {
         target,
         length,
         is_spared,

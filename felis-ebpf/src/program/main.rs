@@ -26,13 +26,13 @@
 mod buffer;
 mod counters;
 mod filter;
+mod filtering;
+mod from_node;
 mod kernel;
 mod maps;
 mod relay;
 mod rewrite;
 mod sampling;
-mod shielding;
-mod sibling;
 mod verdict;
 
 use aya_ebpf::{bindings::xdp_action::XDP_DROP, macros::xdp, programs::XdpContext};

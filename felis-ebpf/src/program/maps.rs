@@ -11,14 +11,14 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use felis_ebpf::{
-    envelope::Envelope,
+    encap::EncapHeader,
     ip::RawAddress,
     maps::{Flags, Root, Vip},
     rate::{BUCKETS, Bucket},
     segment::{Flow, Segment},
-    shield::{SHIELDS, Shield},
     table::{Entries, Entry, Ipv4, Ipv6},
     tap::{LANES, Lane, RING_BYTES, Sample},
+    vip_filter::{MAX_VIP_FILTERS, VipFilter},
 };
 
 pub const SIZED_AT_LOAD: usize = 1;
@@ -45,14 +45,18 @@ static felis_token: Array<u32, 1> = Array::new();
 
 /// The value of a map that the daemon makes when it is first needed, and without BTF. Linux 6.1
 /// takes such a map only where the value that was declared is no struct.
-pub type Late<T> = [T; 1];
+pub type InnerValue<T> = [T; 1];
 
 #[btf_map]
-pub static felis_shields: ArrayOfMaps<Array<Late<Shield>, { 2 * SHIELDS as usize }>, 1> =
-    ArrayOfMaps::new();
+pub static felis_filters: ArrayOfMaps<
+    Array<InnerValue<VipFilter>, { 2 * MAX_VIP_FILTERS as usize }>,
+    1,
+> = ArrayOfMaps::new();
 #[btf_map]
-pub static felis_sources: ArrayOfMaps<Array<Late<Bucket>, { BUCKETS as usize }, MAPPABLE>, 1> =
-    ArrayOfMaps::new();
+pub static felis_sources: ArrayOfMaps<
+    Array<InnerValue<Bucket>, { BUCKETS as usize }, MAPPABLE>,
+    1,
+> = ArrayOfMaps::new();
 
 #[btf_map]
 pub static felis_samples: ArrayOfMaps<RingBuf<Sample, { RING_BYTES as usize }>, 1> =
@@ -75,7 +79,7 @@ pub static felis_unclaimed: LruHashMap<Flow, u64, SIZED_AT_LOAD> = LruHashMap::n
 /// What the relay has found out about the packet in hand. The verifier follows values on the stack
 /// and not those in a map, and would check the relay anew for each way of parsing a packet.
 #[btf_map]
-static felis_notes: PerCpuArray<Notes, 1> = PerCpuArray::new();
+static felis_scratch: PerCpuArray<Scratch, 1> = PerCpuArray::new();
 
 /// The root map's value. It takes one instruction, so calling this again is cheaper than keeping a
 /// register.
@@ -104,7 +108,7 @@ pub fn flags_of(slot: u32) -> Option<Flags> {
     root().flags.get(index).copied()
 }
 
-pub struct Notes {
+pub struct Scratch {
     pub tags: u8,
     pub segment: Segment,
     pub slot: u32,
@@ -114,15 +118,15 @@ pub struct Notes {
     pub is_trimmed: bool,
     /// The number of the node that sent the packet, if one did.
     pub sender: u64,
-    pub envelope: Envelope,
-    pub wrapped_length: u16,
-    pub letter: Letter,
+    pub encap_header: EncapHeader,
+    pub outer_length: u16,
+    pub request: EncapRequest,
 }
 
 /// A packet to encapsulate for another node. Its payload is in place, with headroom before it.
-pub struct Letter {
+pub struct EncapRequest {
     pub node: u64,
-    pub unsigned: Envelope,
+    pub unsigned: EncapHeader,
     pub words: [u64; 5],
     /// The length of the outer IP packet.
     pub length: u16,
@@ -131,9 +135,9 @@ pub struct Letter {
 /// This CPU's scratch space, which still holds the last packet's values. It must not be called
 /// while an earlier result is in use.
 #[inline(always)]
-pub fn notes() -> Option<&'static mut Notes> {
+pub fn scratch() -> Option<&'static mut Scratch> {
     // SAFETY: the value is this CPU's own, and zeros make one.
-    Some(unsafe { &mut *felis_notes.get_ptr_mut(0)? })
+    Some(unsafe { &mut *felis_scratch.get_ptr_mut(0)? })
 }
 
 pub struct Table<'a, A>(pub &'a Array<Entry<A>, SIZED_AT_LOAD, MAPPABLE>);

@@ -9,10 +9,10 @@ use aya_ebpf::{
 };
 use felis_ebpf::{
     counters::Counter,
-    envelope::{Envelope, Kind},
+    encap::{EncapHeader, Kind},
     packet::{self, ETHERNET_LENGTH, IpPacket, Packet, link_length},
     segment::{EXCERPT, Segment},
-    site::{NOBODY, Site},
+    site::{NO_NODE, Site},
     tap::Verdict,
 };
 
@@ -20,7 +20,7 @@ use crate::{
     buffer::{AtFixedOffsets, Buffer},
     counters::{count, increment},
     kernel::{Sockets, is_connected, now},
-    maps::{Letter, Notes, felis_holders, felis_unclaimed, notes, root},
+    maps::{EncapRequest, Scratch, felis_holders, felis_unclaimed, root, scratch},
     rewrite::Rewriter,
     sampling,
 };
@@ -32,15 +32,15 @@ const UNCLAIMED_NANOSECONDS: u64 = 10_000_000_000;
 #[derive(Clone, Copy)]
 pub enum Outcome {
     /// The packet is treated as it would be without a site.
-    Untouched,
+    Continue,
     /// The packet has been counted and decapsulated, and goes to the stack.
-    Unwrapped,
+    Pass,
     /// The scratch space has an `EncapRequest`. Encapsulating takes much of the BPF stack, and so
     /// is left for `felis_encapsulate`.
-    Addressed,
+    Encapsulate,
     /// The packet is to be answered by `felis_send_too_big`.
     TooBig,
-    Dropped,
+    Drop,
 }
 
 impl Outcome {
@@ -48,11 +48,11 @@ impl Outcome {
     #[inline(always)]
     pub fn action(self, context: &XdpContext) -> Option<u32> {
         match self {
-            Self::Untouched => None,
-            Self::Unwrapped => Some(XDP_PASS),
-            Self::Addressed => Some(felis_post(context.ctx)),
-            Self::TooBig => Some(felis_refuse(context.ctx)),
-            Self::Dropped => Some(XDP_DROP),
+            Self::Continue => None,
+            Self::Pass => Some(XDP_PASS),
+            Self::Encapsulate => Some(felis_encapsulate(context.ctx)),
+            Self::TooBig => Some(felis_send_too_big(context.ctx)),
+            Self::Drop => Some(XDP_DROP),
         }
     }
 }
@@ -109,58 +109,60 @@ fn holder(context: &XdpContext, segment: Option<Segment>) -> Holder {
 /// of one.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn felis_seek(context: *mut xdp_md, tags: usize, slot: u32) -> Outcome {
+pub extern "C" fn felis_find_holder(context: *mut xdp_md, tags: usize, slot: u32) -> Outcome {
     let context = &XdpContext::new(context);
-    let Some(notes) = notes() else {
-        return Outcome::Untouched;
+    let Some(scratch) = scratch() else {
+        return Outcome::Continue;
     };
     let site = &root().site;
-    notes.tags = tags.to_le_bytes()[0];
-    notes.slot = slot;
-    notes.hops = 0;
-    notes.is_trimmed = false;
+    scratch.tags = tags.to_le_bytes()[0];
+    scratch.slot = slot;
+    scratch.hops = 0;
+    scratch.is_trimmed = false;
 
-    let mut trip = Trip::new(context, site, notes);
-    if !trip.read_segment(trip.frame.offset) {
-        return Outcome::Untouched;
+    let mut relay = RelayContext::new(context, site, scratch);
+    if !relay.read_segment(relay.frame.offset) {
+        return Outcome::Continue;
     }
 
     // SAFETY: the value is copied at once, and any number will do.
-    let holder = unsafe { felis_holders.get(trip.notes.segment.flow) }.copied();
+    let holder = unsafe { felis_holders.get(relay.scratch.segment.flow) }.copied();
     match holder {
         Some(holder) if site.node(holder).is_some_and(|node| node.is_live.is_set()) => {
-            trip.begin_delivery(holder)
+            relay.begin_delivery(holder)
         }
-        _ => trip.begin_search(),
+        _ => relay.begin_search(),
     }
 }
 
 /// Encapsulates the packet as the scratch space's `EncapRequest` says, and returns the XDP action.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn felis_post(context: *mut xdp_md) -> u32 {
+extern "C" fn felis_encapsulate(context: *mut xdp_md) -> u32 {
     let context = &XdpContext::new(context);
-    let Some(notes) = notes() else {
+    let Some(scratch) = scratch() else {
         return XDP_DROP;
     };
-    let Trip { frame, notes } = Trip::new(context, &root().site, notes);
-    frame.wrap(&notes.letter).map_or(XDP_DROP, |()| XDP_TX)
+    let RelayContext { frame, scratch } = RelayContext::new(context, &root().site, scratch);
+    frame
+        .encapsulate(&scratch.request)
+        .map_or(XDP_DROP, |()| XDP_TX)
 }
 
 /// Answers the packet with an ICMP "too big" error, and returns the XDP action.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn felis_refuse(context: *mut xdp_md) -> u32 {
+extern "C" fn felis_send_too_big(context: *mut xdp_md) -> u32 {
     let context = &XdpContext::new(context);
-    let Some(notes) = notes() else {
+    let Some(scratch) = scratch() else {
         return XDP_DROP;
     };
-    let Trip { frame, notes } = Trip::new(context, &root().site, notes);
+    let RelayContext { frame, scratch } = RelayContext::new(context, &root().site, scratch);
     let Segment {
         flow,
         length,
         is_icmp,
-    } = &notes.segment;
+    } = &scratch.segment;
     // No error is sent about an error.
     if !is_icmp && frame.trim(*length) && frame.make_too_big(flow) {
         XDP_TX
@@ -170,16 +172,16 @@ extern "C" fn felis_refuse(context: *mut xdp_md) -> u32 {
 }
 
 /// A segment that is being relayed: its frame, and what is known of it.
-pub struct Trip<'a> {
+pub struct RelayContext<'a> {
     pub frame: Rewriter<'a>,
-    pub notes: &'a mut Notes,
+    pub scratch: &'a mut Scratch,
 }
 
-impl<'a> Trip<'a> {
+impl<'a> RelayContext<'a> {
     #[inline(always)]
-    pub fn new(context: &'a XdpContext, site: &'a Site, notes: &'a mut Notes) -> Self {
+    pub fn new(context: &'a XdpContext, site: &'a Site, scratch: &'a mut Scratch) -> Self {
         // SAFETY: it is borrowed. The compiler must not tell the verifier what was stored.
-        let tags = unsafe { (&raw const notes.tags).read_volatile() };
+        let tags = unsafe { (&raw const scratch.tags).read_volatile() };
         let offset = link_length(tags.into());
         Self {
             frame: Rewriter {
@@ -187,7 +189,7 @@ impl<'a> Trip<'a> {
                 site,
                 offset,
             },
-            notes,
+            scratch,
         }
     }
 
@@ -196,58 +198,58 @@ impl<'a> Trip<'a> {
         let Some(segment) = Segment::at(&Buffer::of(self.frame.context), offset) else {
             return false;
         };
-        self.notes.segment = segment;
+        self.scratch.segment = segment;
         true
     }
 
     #[inline(always)]
     fn fits(&self) -> bool {
-        self.notes.segment.length <= self.frame.room()
+        self.scratch.segment.length <= self.frame.inner_mtu()
     }
 
     #[inline(always)]
     fn begin_delivery(&mut self, holder: u64) -> Outcome {
         if self.fits() {
-            return if self.frame.make_room() {
+            return if self.frame.add_headroom() {
                 self.deliver(holder)
             } else {
-                Outcome::Dropped
+                Outcome::Drop
             };
         }
 
-        increment(self.notes.slot, Counter::TooBig);
-        self.show(Verdict::TooBig, 0);
+        increment(self.scratch.slot, Counter::TooBig);
+        self.sample(Verdict::TooBig, 0);
         Outcome::TooBig
     }
 
     #[inline(always)]
     fn begin_search(&mut self) -> Outcome {
         let now = now();
-        if let Some(seen_at) = felis_unclaimed.get_ptr_mut(self.notes.segment.flow) {
+        if let Some(seen_at) = felis_unclaimed.get_ptr_mut(self.scratch.segment.flow) {
             // SAFETY: it is one word, and either of two CPUs' readings will do.
             let seen_at = unsafe { &mut *seen_at };
             if now < *seen_at + UNCLAIMED_NANOSECONDS {
                 *seen_at = now;
-                return Outcome::Untouched;
+                return Outcome::Continue;
             }
         }
 
         let first = self.first_to_ask(now);
-        if first >= NOBODY {
+        if first >= NO_NODE {
             return if self.frame.site.is_in_grace(now) {
-                Outcome::Dropped
+                Outcome::Drop
             } else {
-                Outcome::Untouched
+                Outcome::Continue
             };
         }
 
         // The client is told of the MTU only once there is a holder, so an excerpt goes to find
         // one.
-        self.notes.is_trimmed = !self.fits();
-        if self.notes.is_trimmed && !self.frame.trim(self.notes.segment.length)
-            || !self.frame.make_room()
+        self.scratch.is_trimmed = !self.fits();
+        if self.scratch.is_trimmed && !self.frame.trim(self.scratch.segment.length)
+            || !self.frame.add_headroom()
         {
-            return Outcome::Dropped;
+            return Outcome::Drop;
         }
         self.send(first, Kind::Offer)
     }
@@ -256,9 +258,9 @@ impl<'a> Trip<'a> {
     fn first_to_ask(&self, now: u64) -> u64 {
         let site = self.frame.site;
         let first = site.first_live.get();
-        if first < NOBODY && !site.pay_for_search(now) {
-            increment(self.notes.slot, Counter::OverBudget);
-            return NOBODY;
+        if first < NO_NODE && !site.pay_for_search(now) {
+            increment(self.scratch.slot, Counter::OverBudget);
+            return NO_NODE;
         }
         first
     }
@@ -267,13 +269,13 @@ impl<'a> Trip<'a> {
     #[inline(always)]
     pub fn follow(&mut self, answer: Kind, node: u64, is_closed: bool) -> Outcome {
         let site = self.frame.site;
-        let flow = &self.notes.segment.flow;
+        let flow = &self.scratch.segment.flow;
         let next = match answer {
             Kind::Claim => {
                 site.refund_search();
                 felis_holders.insert(flow, node, 0).ok();
-                return if self.notes.is_trimmed {
-                    self.lose()
+                return if self.scratch.is_trimmed {
+                    self.drop_too_big()
                 } else {
                     self.deliver(node)
                 };
@@ -282,25 +284,25 @@ impl<'a> Trip<'a> {
                 felis_holders.remove(flow).ok();
                 self.first_to_ask(now())
             }
-            _ => site.node(node).map_or(NOBODY, |node| node.next_live.get()),
+            _ => site.node(node).map_or(NO_NODE, |node| node.next_live.get()),
         };
-        if next < NOBODY {
+        if next < NO_NODE {
             return self.send(next, Kind::Offer);
         }
 
         let now = now();
         if site.is_in_grace(now) {
-            return Outcome::Dropped;
+            return Outcome::Drop;
         }
-        increment(self.notes.slot, Counter::Unclaimed);
+        increment(self.scratch.slot, Counter::Unclaimed);
         // A node that drops it does not end the connection, whose holder may yet be heard.
         if !is_closed {
             felis_unclaimed.insert(flow, now, 0).ok();
         }
-        if self.notes.is_trimmed {
-            Outcome::Dropped
+        if self.scratch.is_trimmed {
+            Outcome::Drop
         } else {
-            self.end_here(if is_closed {
+            self.deliver_locally(if is_closed {
                 Verdict::Withdrawn
             } else {
                 Verdict::Passed
@@ -311,60 +313,60 @@ impl<'a> Trip<'a> {
     /// Drops a trimmed segment whose holder has been found. The client sends it again, and is then
     /// told what fits.
     #[inline(always)]
-    fn lose(&self) -> Outcome {
-        increment(self.notes.slot, Counter::TooBig);
-        self.show(Verdict::TooBig, self.frame.overhead());
-        Outcome::Dropped
+    fn drop_too_big(&self) -> Outcome {
+        increment(self.scratch.slot, Counter::TooBig);
+        self.sample(Verdict::TooBig, self.frame.overhead());
+        Outcome::Drop
     }
 
     #[inline(always)]
     fn deliver(&mut self, holder: u64) -> Outcome {
-        increment(self.notes.slot, Counter::RelayedOut);
-        self.show(Verdict::RelayedOut, self.frame.overhead());
+        increment(self.scratch.slot, Counter::RelayedOut);
+        self.sample(Verdict::RelayedOut, self.frame.overhead());
         self.send(holder, Kind::Deliver)
     }
 
     #[inline(always)]
     fn client_length(&self) -> u64 {
-        self.frame.offset as u64 + u64::from(self.notes.segment.length)
+        self.frame.offset as u64 + u64::from(self.scratch.segment.length)
     }
 
     #[inline(always)]
-    fn show(&self, verdict: Verdict, wrapping: u16) {
+    fn sample(&self, verdict: Verdict, encap_length: u16) {
         sampling::offer(
             self.frame.context,
-            self.notes.slot,
+            self.scratch.slot,
             verdict,
             self.client_length(),
-            wrapping,
+            encap_length,
         );
     }
 
     #[inline(always)]
-    pub fn end_here(&self, verdict: Verdict) -> Outcome {
+    pub fn deliver_locally(&self, verdict: Verdict) -> Outcome {
         let is_dropped = verdict.is_drop();
-        count(self.notes.slot, is_dropped, self.client_length());
-        self.show(verdict, self.frame.overhead());
-        if !is_dropped && self.frame.unwrap(&self.notes.segment.flow) {
-            Outcome::Unwrapped
+        count(self.scratch.slot, is_dropped, self.client_length());
+        self.sample(verdict, self.frame.overhead());
+        if !is_dropped && self.frame.decapsulate(&self.scratch.segment.flow) {
+            Outcome::Pass
         } else {
-            Outcome::Dropped
+            Outcome::Drop
         }
     }
 
     #[inline(always)]
     pub fn send(&mut self, node: u64, kind: Kind) -> Outcome {
-        let carried = if self.notes.is_trimmed {
+        let carried = if self.scratch.is_trimmed {
             EXCERPT
         } else {
-            self.notes.segment.length
+            self.scratch.segment.length
         };
-        self.notes.letter = Letter {
+        self.scratch.request = EncapRequest {
             node,
-            unsigned: Envelope::unsigned(kind, self.notes.hops),
-            words: self.notes.segment.flow.words(),
+            unsigned: EncapHeader::unsigned(kind, self.scratch.hops),
+            words: self.scratch.segment.flow.words(),
             length: carried.wrapping_add(self.frame.overhead()),
         };
-        Outcome::Addressed
+        Outcome::Encapsulate
     }
 }

@@ -5,7 +5,7 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 use felis_ebpf::{
-    envelope::{self, Kind, Subject, UDP_LENGTH},
+    encap::{self, Kind, TagInput, UDP_LENGTH},
     frame::Frame,
     ip::{self, Checksum, ICMP, ICMPV6, IpHeader, UDP},
     packet::{ETHER_IPV4, ETHER_IPV6, ETHERNET_LENGTH, VLAN_LENGTH},
@@ -13,9 +13,9 @@ use felis_ebpf::{
     site::Site,
 };
 
-use crate::{buffer::Buffer, maps::Letter};
+use crate::{buffer::Buffer, maps::EncapRequest};
 
-pub const MOST_TAGS: usize = 2;
+pub const MAX_TAGS: usize = 2;
 
 const MAC_MASK: u64 = (1 << 48) - 1;
 const FIRST_TAG: usize = 12;
@@ -36,22 +36,22 @@ pub struct Rewriter<'a> {
 impl Rewriter<'_> {
     #[inline(always)]
     pub fn overhead(&self) -> u16 {
-        envelope::overhead(self.site.is_ipv6.is_set()) as u16
+        encap::overhead(self.site.is_ipv6.is_set()) as u16
     }
 
     /// The longest packet that can be encapsulated.
     #[inline(always)]
-    pub fn room(&self) -> u16 {
+    pub fn inner_mtu(&self) -> u16 {
         (self.site.mtu.get() as u16).saturating_sub(self.overhead())
     }
 
     #[inline(always)]
-    pub fn make_room(&self) -> bool {
+    pub fn add_headroom(&self) -> bool {
         self.move_link_header(-i32::from(self.overhead()), self.site.is_ipv6.is_set())
     }
 
     #[inline(always)]
-    pub fn unwrap(&self, flow: &Flow) -> bool {
+    pub fn decapsulate(&self, flow: &Flow) -> bool {
         self.move_link_header(self.overhead().into(), flow.is_ipv6 != 0)
     }
 
@@ -112,7 +112,7 @@ impl Rewriter<'_> {
     /// Addresses the frame to the neighbor on `known` if that is on this link, and else to whoever
     /// sent it.
     #[inline(always)]
-    fn turn_round(&self, known: Option<u64>) -> Option<()> {
+    fn set_mac_addresses(&self, known: Option<u64>) -> Option<()> {
         let back = self.path()?;
         let path = known
             .filter(|known| known >> 48 == back >> 48)
@@ -136,47 +136,47 @@ impl Rewriter<'_> {
     }
 
     #[inline(always)]
-    pub fn wrap(&self, letter: &Letter) -> Option<()> {
-        let node = self.site.node(letter.node)?;
-        let subject = Subject {
+    pub fn encapsulate(&self, request: &EncapRequest) -> Option<()> {
+        let node = self.site.node(request.node)?;
+        let tag_input = TagInput {
             sender: self.site.own.address(),
             receiver: node.address.address(),
-            words: letter.words,
+            words: request.words,
         };
-        let envelope = letter
+        let encap_header = request
             .unsigned
-            .signed_with(self.site.keys[0].get(), &subject);
+            .signed_with(self.site.keys[0].get(), &tag_input);
 
         // An answer goes back as it came. A question goes where echoes have shown the node to be,
         // which spares the router when the two share a link.
-        let is_question = matches!(envelope.kind(), Some(Kind::Offer | Kind::Deliver));
-        self.turn_round(is_question.then(|| node.path.get()))?;
+        let is_question = matches!(encap_header.kind(), Some(Kind::Offer | Kind::Deliver));
+        self.set_mac_addresses(is_question.then(|| node.path.get()))?;
 
         let is_ipv6 = self.site.is_ipv6.is_set();
         let header_length = ip::fixed_length(is_ipv6);
         self.write_ip_header(&IpHeader {
             is_ipv6,
-            source: subject.sender,
-            destination: subject.receiver,
+            source: tag_input.sender,
+            destination: tag_input.receiver,
             protocol: UDP,
             header_length,
-            packet_length: letter.length,
+            packet_length: request.length,
         })?;
 
         // The source port spreads connections over the fabric's paths. A tunnel may leave out the
         // checksum (RFC 6935): the tag covers the addresses, and the segment has its own.
-        let source_port = 0xc000 | envelope.tag as u16;
+        let source_port = 0xc000 | encap_header.tag as u16;
         let udp = [
             source_port,
             self.site.port.get() as u16,
-            letter.length - header_length as u16,
+            request.length - header_length as u16,
             0,
         ];
         let at = self.offset + header_length;
         let mut frame = Buffer::of(self.context);
         frame.write(at, udp.map(u16::to_be))?;
-        frame.write(at + UDP_LENGTH, envelope.head)?;
-        frame.write(at + UDP_LENGTH + 4, envelope.tag)
+        frame.write(at + UDP_LENGTH, encap_header.head)?;
+        frame.write(at + UDP_LENGTH + 4, encap_header.tag)
     }
 
     /// Turns a segment that has been trimmed into the error that a router would send its client.
@@ -194,7 +194,7 @@ impl Rewriter<'_> {
         const PACKET_TOO_BIG: u32 = 0x0200_0000_u32.to_be();
         const LENGTH: u16 = 8 + EXCERPT;
 
-        self.turn_round(None)?;
+        self.set_mac_addresses(None)?;
         let header_length = ip::fixed_length(is_ipv6);
         self.write_ip_header(&IpHeader {
             is_ipv6,
@@ -210,7 +210,7 @@ impl Rewriter<'_> {
         } else {
             FRAGMENTATION_NEEDED
         };
-        let mtu = u32::from(self.room()).to_be();
+        let mtu = u32::from(self.inner_mtu()).to_be();
         let mut sum = Checksum::default().with(&[kind, mtu]);
         if is_ipv6 {
             let rest = [u32::from(LENGTH).to_be(), u32::from(ICMPV6).to_be()];

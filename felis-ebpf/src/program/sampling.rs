@@ -16,9 +16,9 @@ use crate::{
 /// Samples the packet if its slot is watched. `length` is that of the client's frame, without the
 /// relay's `encap_length` bytes.
 #[inline(always)]
-pub fn offer(context: &XdpContext, slot: u32, verdict: Verdict, length: u64, wrapping: u16) {
+pub fn offer(context: &XdpContext, slot: u32, verdict: Verdict, length: u64, encap_length: u16) {
     if root().tap.tick.is_set() {
-        felis_sample(context.ctx, slot, verdict, length, wrapping.into());
+        felis_sample(context.ctx, slot, verdict, length, encap_length.into());
     }
 }
 
@@ -30,11 +30,17 @@ extern "C" fn felis_sample(
     slot: u32,
     verdict: Verdict,
     length: u64,
-    wrapping: u32,
+    encap_length: u32,
 ) -> u32 {
-    sample(&XdpContext::new(context), slot, verdict, length, wrapping)
-        .is_some()
-        .into()
+    sample(
+        &XdpContext::new(context),
+        slot,
+        verdict,
+        length,
+        encap_length,
+    )
+    .is_some()
+    .into()
 }
 
 #[inline(always)]
@@ -47,7 +53,7 @@ fn sample(
     slot: u32,
     verdict: Verdict,
     length: u64,
-    wrapping: u32,
+    encap_length: u32,
 ) -> Option<()> {
     let controls = &root().tap;
     if !controls.is_watched(slot) {
@@ -70,7 +76,7 @@ fn sample(
     sample.interface = context.ingress_ifindex() as u32;
     sample.verdict = verdict as u32;
     sample.length = length as u32;
-    sample.wrapping = wrapping;
+    sample.encap_length = encap_length;
 
     // The helper that would copy it came only in Linux 5.18.
     let frame = Buffer::of(context);

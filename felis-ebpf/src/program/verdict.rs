@@ -9,31 +9,32 @@ use felis_ebpf::{counters::Counter, maps::Target, tap::Verdict};
 
 use crate::{
     counters::{count, felis_counters, increment},
+    filtering,
     maps::flags_of,
     relay::{self, Holder},
-    rewrite::MOST_TAGS,
-    sampling, shielding,
+    rewrite::MAX_TAGS,
+    sampling,
 };
 
 /// Which path a packet is on. The steps are the same on both: the fast one has them inline, and the
 /// slow one calls them, or the verifier would check each for every way of parsing.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Way {
-    Quick,
+pub enum Path {
+    Fast,
     Slow,
 }
 
 /// What is still needed of a packet once its family no longer matters.
-pub struct Arrival<'a> {
+pub struct VipPacket<'a> {
     pub context: &'a XdpContext,
-    pub way: Way,
+    pub path: Path,
     pub tags: usize,
     pub target: Target,
     pub length: u64,
     pub is_spared: bool,
 }
 
-impl Arrival<'_> {
+impl VipPacket<'_> {
     /// Returns the action, or `None` for a hole.
     #[inline(always)]
     pub fn decide<const SITE: bool>(&self) -> Option<u32> {
@@ -45,11 +46,11 @@ impl Arrival<'_> {
             (true, false) => Verdict::Withdrawn,
         };
 
-        let may_be_kept = SITE && flags.keeps_connections() && self.tags <= MOST_TAGS;
-        if self.target.shield().is_some() && (may_be_kept || !verdict.is_drop()) {
-            let judged = self.judge();
-            if judged.is_drop() {
-                return self.carry_out(if verdict.is_drop() { verdict } else { judged });
+        let may_be_kept = SITE && flags.keeps_connections() && self.tags <= MAX_TAGS;
+        if self.target.filter().is_some() && (may_be_kept || !verdict.is_drop()) {
+            let filtered = self.apply_filter();
+            if filtered.is_drop() {
+                return self.carry_out(if verdict.is_drop() { verdict } else { filtered });
             }
         }
         if may_be_kept {
@@ -57,7 +58,7 @@ impl Arrival<'_> {
                 Holder::ThisNode if verdict.is_drop() => verdict = Verdict::Spared,
                 Holder::ThisNode | Holder::NoConnection => {}
                 Holder::Unknown => {
-                    let outcome = relay::felis_seek(self.context.ctx, self.tags, slot);
+                    let outcome = relay::felis_find_holder(self.context.ctx, self.tags, slot);
                     if let Some(action) = outcome.action(self.context) {
                         return Some(action);
                     }
@@ -68,25 +69,25 @@ impl Arrival<'_> {
     }
 
     #[inline(always)]
-    fn judge(&self) -> Verdict {
-        match self.way {
-            Way::Quick => shielding::judge(self.context, self.tags, self.target),
-            Way::Slow => shielding::felis_judge(self.context.ctx, self.tags, self.target.0),
+    fn apply_filter(&self) -> Verdict {
+        match self.path {
+            Path::Fast => filtering::apply_filter(self.context, self.tags, self.target),
+            Path::Slow => filtering::felis_apply_filter(self.context.ctx, self.tags, self.target.0),
         }
     }
 
     #[inline(always)]
     fn holder(&self) -> Holder {
-        match self.way {
-            Way::Quick => relay::holder_of_plain(self.context),
-            Way::Slow => relay::felis_holder(self.context.ctx, self.tags),
+        match self.path {
+            Path::Fast => relay::holder_of_plain(self.context),
+            Path::Slow => relay::felis_holder(self.context.ctx, self.tags),
         }
     }
 
     #[inline(always)]
     fn carry_out(&self, verdict: Verdict) -> Option<u32> {
         let slot = self.target.slot();
-        if self.way == Way::Slow {
+        if self.path == Path::Slow {
             sampling::offer(self.context, slot, verdict, self.length, 0);
             self.log(verdict);
         }

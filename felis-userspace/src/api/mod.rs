@@ -4,11 +4,11 @@
 //! snapshots of the status store. Routes that change something hand the daemon an [`ApiCommand`].
 
 mod access;
-mod bulky;
+mod command;
 mod connection;
+mod large_replies;
 mod listener;
-mod order;
 mod routes;
 mod server;
 
-pub use self::{listener::Listener, order::Order, routes::Scope, server::serve};
+pub use self::{command::ApiCommand, listener::Listener, routes::Scope, server::serve};

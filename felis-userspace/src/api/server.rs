@@ -15,9 +15,9 @@ use tokio::{
 
 use super::{
     access::Caller,
+    command::ApiCommand,
     connection::{self, ConnectionState, StateTracker},
     listener::Listener,
-    order::Order,
     routes::{self, Scope},
 };
 use crate::{
@@ -36,13 +36,13 @@ pub async fn serve(
     scope: Scope,
     store: Arc<StatusStore>,
     api: Api,
-    orders: mpsc::Sender<Order>,
+    commands: mpsc::Sender<ApiCommand>,
 ) {
     let mut daemon_phase = store.feeds.lifecycle.subscribe();
     let mut clients = Clients {
         timeouts: api.timeouts,
         daemon_phase: daemon_phase.clone(),
-        router: routes::router(scope, store, api, orders),
+        router: routes::router(scope, store, api, commands),
         open: Vec::new(),
     };
 

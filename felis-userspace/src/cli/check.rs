@@ -21,7 +21,7 @@ use crate::{
     engine::{Health, Outcome, Report, count_vips},
     host,
     host::{Netlink, privileges, threads},
-    probe::{Environment, Probe, ProbeBuilder, RATION_PERIOD},
+    probe::{ALLOWANCE_PERIOD, Environment, Probe, ProbeBuilder},
     status::view,
     text::one_line,
 };
@@ -256,7 +256,7 @@ async fn probe(
             return (key, report);
         }
         // The daemon would try again too, and a `udp` check may need this long.
-        tokio::time::sleep(2 * RATION_PERIOD).await;
+        tokio::time::sleep(2 * ALLOWANCE_PERIOD).await;
         (key, probe.run(environment, None).await)
     });
     Ok(reports.buffered(AT_ONCE).collect().await)

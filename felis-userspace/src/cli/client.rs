@@ -107,19 +107,19 @@ impl Client {
         path: &str,
         body: Option<Vec<u8>>,
     ) -> Result<(StatusCode, Bytes)> {
-        let patience = Duration::from_secs(if method == Method::GET { 10 } else { 120 });
-        let reply = self.fetch_within(patience, method.clone(), path, body.clone())?;
+        let timeout = Duration::from_secs(if method == Method::GET { 10 } else { 120 });
+        let reply = self.fetch_within(timeout, method.clone(), path, body.clone())?;
         // A daemon that has just been replaced carries out no more commands, and its successor
         // does.
         if method != Method::GET && reply.0 == StatusCode::SERVICE_UNAVAILABLE {
-            return self.fetch_within(patience, method, path, body);
+            return self.fetch_within(timeout, method, path, body);
         }
         Ok(reply)
     }
 
     pub fn fetch_within(
         &self,
-        patience: Duration,
+        timeout: Duration,
         method: Method,
         path: &str,
         body: Option<Vec<u8>>,
@@ -141,9 +141,9 @@ impl Client {
 
         let answered = self
             .runtime
-            .block_on(async { tokio::time::timeout(patience, exchange).await });
+            .block_on(async { tokio::time::timeout(timeout, exchange).await });
         answered.map_err(|_| {
-            anyhow!("felis did not answer within {patience:?}; it may be stopped or stuck")
+            anyhow!("felis did not answer within {timeout:?}; it may be stopped or stuck")
         })?
     }
 

@@ -44,11 +44,11 @@ pub fn with_services(file: Config, builder: &mut ProbeBuilder) -> Result<Config>
         writeln!(std::io::stderr(), "warning: {refusal}")?;
     }
     let mut config = Arc::unwrap_or_clone(merged.generation.config);
-    for (name, backing) in &cluster.backings {
+    for (name, endpoint_state) in &cluster.endpoint_states {
         let Some(vip) = config.vips.get_mut(name).filter(|vip| vip.is_service) else {
             continue;
         };
-        let targets = backing.targets.as_deref().unwrap_or_default();
+        let targets = endpoint_state.targets.as_deref().unwrap_or_default();
         let aim = |check: &Arc<Check>| {
             if check.follows_endpoints {
                 check.at(targets).map(Arc::new)
@@ -71,7 +71,7 @@ pub fn with_services(file: Config, builder: &mut ProbeBuilder) -> Result<Config>
 }
 
 async fn list_services(section: &Kubernetes) -> Result<(Vec<Arc<ServiceSpec>>, ClusterState)> {
-    const PATIENCE: Duration = Duration::from_secs(30);
+    const LIST_TIMEOUT: Duration = Duration::from_secs(30);
     if section.node_name.is_none() {
         bail!("checking Services needs `kubernetes.node_name`");
     }
@@ -88,7 +88,7 @@ async fn list_services(section: &Kubernetes) -> Result<(Vec<Arc<ServiceSpec>>, C
         is_host_address,
     );
 
-    let deadline = tokio::time::Instant::now() + PATIENCE;
+    let deadline = tokio::time::Instant::now() + LIST_TIMEOUT;
     while tokio::time::Instant::now() < deadline {
         if let Some(error) = contact.error() {
             bail!(error);
@@ -100,5 +100,5 @@ async fn list_services(section: &Kubernetes) -> Result<(Vec<Arc<ServiceSpec>>, C
             return Ok((specs, follower.told().clone()));
         }
     }
-    bail!("the API server has not given the Services and their Secrets in {PATIENCE:?}")
+    bail!("the API server has not given the Services and their Secrets in {LIST_TIMEOUT:?}")
 }

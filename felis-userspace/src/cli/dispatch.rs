@@ -14,7 +14,7 @@ use super::{
     capture, check,
     client::Client,
     config_file, drain, events, healthcheck, import, jq_test, reload, restart, restart_job, routes,
-    sources, status, story, top,
+    sources, status, top, vip_details,
 };
 use crate::{
     config::{self, InvalidConfig},
@@ -101,7 +101,7 @@ fn dispatch(command: Command) -> Result<Answer> {
             daemon,
             vips,
             format,
-        } => story::run(&Client::new(&daemon)?, &vips, format, out)?,
+        } => vip_details::run(&Client::new(&daemon)?, &vips, format, out)?,
         Command::Routes {
             daemon,
             neighbor,

@@ -24,14 +24,14 @@ mod reload;
 mod restart;
 mod restart_job;
 mod routes;
-mod shields;
 mod since;
 mod site;
 mod sources;
 mod status;
-mod story;
 mod table;
 mod top;
 mod undrain_wait;
+mod vip_details;
+mod vip_filters;
 
 pub use self::{arguments::Arguments, dispatch::main};

@@ -20,7 +20,7 @@ use crate::{
     host::Channel,
     probe::ProbeBuilder,
     reconcile::Plan,
-    routing::Fate,
+    routing::NeighborChange,
     source::FileSource,
     status::view::{EventKind, EventList, Status},
     text::some_of,
@@ -35,8 +35,8 @@ pub fn run(client: &Client, dry_run: bool, out: &mut impl Write) -> Result<Answe
         ));
     };
     let before: Status = client.get(BRIEF_STATUS)?;
-    let doors = Vec::from_iter(HandoverSocket::of_socket(socket));
-    let predecessor = Predecessor::find(&doors)?.context(Predecessor::CANNOT_HAND_OVER)?;
+    let sockets = Vec::from_iter(HandoverSocket::of_socket(socket));
+    let predecessor = Predecessor::find(&sockets)?.context(Predecessor::CANNOT_HAND_OVER)?;
     if dry_run {
         forecast(&predecessor, out)?;
         return Ok(Answer::Yes);
@@ -53,7 +53,7 @@ pub fn run(client: &Client, dry_run: bool, out: &mut impl Write) -> Result<Answe
         .last()
         .map_or(0, |event| event.id);
 
-    if let Some(failure) = have_successor_started(&unit, &doors[0], user)? {
+    if let Some(failure) = have_successor_started(&unit, &sockets[0], user)? {
         write!(io::stderr(), "{}", failure.message)?;
         writeln!(out, "not restarted")?;
         return Ok(if failure.exit_status == Some(2) {
@@ -65,8 +65,12 @@ pub fn run(client: &Client, dry_run: bool, out: &mut impl Write) -> Result<Answe
     report(client, &before, last_event, out)
 }
 
-fn have_successor_started(unit: &str, door: &HandoverSocket, user: u32) -> Result<Option<Failure>> {
-    let listener = Channel::listen(&restart_job::meeting_point(door))
+fn have_successor_started(
+    unit: &str,
+    socket: &HandoverSocket,
+    user: u32,
+) -> Result<Option<Failure>> {
+    let listener = Channel::listen(&restart_job::meeting_point(socket))
         .context("another restart is under way")?;
 
     let systemctl = Command::new("systemctl")
@@ -167,8 +171,8 @@ fn forecast(predecessor: &Predecessor, out: &mut impl Write) -> Result<()> {
         crate::VERSION,
         predecessor.version
     )];
-    for fate in Fate::of_each(&old, &new, &predecessor.offer.sessions) {
-        lines.push(format!("neighbor {}: {fate}", fate.name()));
+    for change in NeighborChange::of_each(&old, &new, &predecessor.offer.sessions) {
+        lines.push(format!("neighbor {}: {change}", change.name()));
     }
     if interfaces.is_some_and(|interfaces| interfaces.must_change_mode(new.xdp.mode)) {
         lines.push("the filter is ATTACHED AFRESH in another mode, which may reset a link".into());

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// How long to wait for the successor. It is less than systemd gives a reload.
-const PATIENCE: Duration = Duration::from_secs(80);
+const TAKE_OVER_TIMEOUT: Duration = Duration::from_secs(80);
 const FLAGS: [&str; 2] = ["--take-over", "--awaited"];
 
 /// What the job tells `felis restart`. `None` in its place is success.
@@ -34,8 +34,8 @@ pub struct Failure {
     pub message: String,
 }
 
-pub fn meeting_point(door: &HandoverSocket) -> String {
-    format!("{}/restart", door.name)
+pub fn meeting_point(socket: &HandoverSocket) -> String {
+    format!("{}/restart", socket.name)
 }
 
 pub struct Job {
@@ -93,9 +93,11 @@ impl Job {
             .context("cannot start the successor")?;
 
         let mut errors = successor.stderr.take().context("no pipe")?;
-        if !descriptors::wait_until_readable(errors.as_fd(), Instant::now() + PATIENCE) {
+        if !descriptors::wait_until_readable(errors.as_fd(), Instant::now() + TAKE_OVER_TIMEOUT) {
             successor.kill()?;
-            anyhow::bail!("the successor did not take over within {PATIENCE:?}, and is killed");
+            anyhow::bail!(
+                "the successor did not take over within {TAKE_OVER_TIMEOUT:?}, and is killed"
+            );
         }
         let mut message = String::new();
         errors.read_to_string(&mut message)?;

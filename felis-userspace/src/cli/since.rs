@@ -42,7 +42,7 @@ impl FromStr for Since {
 }
 
 #[test]
-fn it_takes_lengths_and_times() {
+fn durations_or_timestamps() {
     let now: Timestamp = "2026-01-31T12:10:00Z".parse().unwrap();
     for text in [
         "10m",

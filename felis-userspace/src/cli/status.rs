@@ -8,8 +8,9 @@ use jiff::Timestamp;
 use super::{
     arguments::Format,
     client::Client,
-    routes, shields, site,
+    routes, site,
     table::{self, printable},
+    vip_filters,
 };
 use crate::{
     dataplane::InterfaceStatus,
@@ -72,7 +73,7 @@ pub fn run(client: &Client, format: Format, out: &mut impl Write) -> Result<()> 
             status.interfaces.iter().map(interface),
         )?;
     }
-    shields::print(&status.vips, out)?;
+    vip_filters::print(&status.vips, out)?;
     site::print(&status, out)?;
     Ok(routes::print_defaults(&status.default_routes, out)?)
 }

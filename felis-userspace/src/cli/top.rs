@@ -65,7 +65,7 @@ struct Screen {
     notice: String,
     /// A line about the other nodes, if there is a site.
     site: Option<Line<'static>>,
-    has_shields: bool,
+    has_vip_filters: bool,
     scrolled: usize,
 }
 
@@ -138,7 +138,7 @@ impl Screen {
         self.vips = vips.collect();
         self.vips
             .sort_by(|a, b| b.packets().total_cmp(&a.packets()));
-        self.has_shields = now.vips.iter().any(|vip| vip.counters.has(Group::Filtered));
+        self.has_vip_filters = now.vips.iter().any(|vip| vip.counters.has(Group::Filtered));
         self.site = now.site.as_ref().map(site_line);
         self.notice = if now.counting {
             ""
@@ -152,7 +152,7 @@ impl Screen {
     fn columns(&self) -> impl Iterator<Item = usize> {
         (0..HEADINGS.len()).filter(|at| match *at {
             ..FILTERED => true,
-            FILTERED => self.has_shields,
+            FILTERED => self.has_vip_filters,
             _ => self.site.is_some(),
         })
     }

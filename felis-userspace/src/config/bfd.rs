@@ -25,7 +25,7 @@ impl Scalar for BfdInterval {
             .parse()
             .map(Duration::from_micros)
             .or_else(|_| parse_duration(text))?;
-        if (limits::SHORTEST_INTERVAL..=Duration::from_hours(1)).contains(&interval) {
+        if (limits::MIN_INTERVAL..=Duration::from_hours(1)).contains(&interval) {
             Ok(Self(interval))
         } else {
             Err("expected 10ms to 1h; a bare number is microseconds".into())

@@ -9,7 +9,7 @@ use super::{
     Neighbor, Router,
     declare::table,
     family::Family,
-    neighbor::{self, Audience, DefaultsTable, NeighborTable},
+    neighbor::{self, DefaultsTable, NeighborSummary, NeighborTable},
     reader::Reader,
     value::{Ignored, Number, Unsigned},
 };
@@ -56,7 +56,7 @@ pub struct Bgp {
 
 impl BgpTable {
     /// The neighbors as VIPs refer to them, those with errors elsewhere included.
-    pub fn audiences(&self) -> Vec<Audience> {
+    pub fn neighbor_summaries(&self) -> Vec<NeighborSummary> {
         let defaults = self.neighbor_defaults.value.as_ref();
         self.neighbors
             .value

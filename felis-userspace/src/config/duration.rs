@@ -47,7 +47,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         if rest.is_empty() {
             let duration = Duration::try_from_secs_f64(nanoseconds.round() / 1e9).ok();
             return duration
-                .filter(|d| *d <= limits::LONGEST_DURATION)
+                .filter(|d| *d <= limits::MAX_DURATION)
                 .ok_or("past the limit of 30 days".into());
         }
     }

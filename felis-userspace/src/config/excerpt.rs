@@ -10,7 +10,7 @@ use crate::text::one_line;
 
 /// An error or a warning whose line has yet to be worked out.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Remark {
+pub(super) struct PendingProblem {
     /// Where the problem is. The default span stands for the whole file.
     pub span: Span,
     pub message: String,
@@ -21,8 +21,8 @@ pub(super) struct Remark {
 pub(super) struct FileText {
     pub path: PathBuf,
     pub text: Rc<str>,
-    pub errors: Vec<Remark>,
-    pub warnings: Vec<Remark>,
+    pub errors: Vec<PendingProblem>,
+    pub warnings: Vec<PendingProblem>,
     /// Values that are, or may be, secret.
     pub hidden: Vec<Span>,
     /// Where parsing stopped, if it did.
@@ -71,14 +71,14 @@ impl FileText {
             std::mem::take(&mut self.errors),
             std::mem::take(&mut self.warnings),
         ]
-        .map(|mut remarks| {
-            remarks.sort();
-            remarks.dedup();
-            remarks.iter().map(|remark| self.problem(remark)).collect()
+        .map(|mut problems| {
+            problems.sort();
+            problems.dedup();
+            problems.iter().map(|remark| self.problem(remark)).collect()
         })
     }
 
-    fn problem(&self, remark: &Remark) -> Problem {
+    fn problem(&self, remark: &PendingProblem) -> Problem {
         Problem {
             file: self.path.clone(),
             message: one_line(&remark.message),

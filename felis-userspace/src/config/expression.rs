@@ -196,7 +196,7 @@ mod tests {
     }
 
     #[test]
-    fn and_binds_tighter_than_or_and_not_tighter_than_both() {
+    fn operator_precedence() {
         let checks = [Some(true), Some(false), Some(false)];
         assert_eq!(verdict("db-1 || maintenance && web", checks), Some(true));
         assert_eq!(
@@ -207,7 +207,7 @@ mod tests {
     }
 
     #[test]
-    fn there_is_no_verdict_while_it_depends_on_an_unknown_check() {
+    fn unknown_check_gives_no_verdict() {
         assert_eq!(
             verdict("web && !maintenance", [None, None, Some(true)]),
             None

@@ -196,7 +196,7 @@ impl FileTable {
             .bgp
             .value
             .as_ref()
-            .map(BgpTable::audiences)
+            .map(BgpTable::neighbor_summaries)
             .unwrap_or_default();
         let bgp = self
             .bgp

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     Name, Prefixes, Secret,
-    check::{Check, CheckSpec, CommandLine, Concealed, Exec, Verify},
+    check::{Check, CheckSpec, CommandLine, Exec, Redactions, Verify},
     reader::{Key, Reader},
 };
 
@@ -60,7 +60,7 @@ impl Hook {
             .map(|word| word.expose().into());
         Check {
             timeout: self.timeout,
-            concealed: Concealed::new(arguments.collect()),
+            redactions: Redactions::new(arguments.collect()),
             ..Check::new("on_change".into(), CheckSpec::Exec(Arc::new(exec)))
         }
     }

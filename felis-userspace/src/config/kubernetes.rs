@@ -6,7 +6,7 @@ use super::{
     address::host_address,
     declare::table,
     family::Family,
-    neighbor::Audience,
+    neighbor::NeighborSummary,
     policy::{FailAction, Policy, PolicyTable},
     pool::Pool,
     reader::{Key, Reader},
@@ -40,7 +40,7 @@ pub struct Kubernetes {
     pub wait_for_proxy: bool,
     pub policy: Policy,
     /// The neighbors that a Service's own policy may name.
-    pub(super) neighbors: Vec<Audience>,
+    pub(super) neighbors: Vec<NeighborSummary>,
 }
 
 /// Which Services are ours, and how to reach them.
@@ -70,11 +70,11 @@ impl Kubernetes {
 
     /// How many addresses the filter makes room for, unless `xdp.max_prefixes` says.
     pub fn expected_addresses(&self) -> usize {
-        const MOST_IN_A_FAMILY: usize = 8192;
+        const MAX_PER_FAMILY: usize = 8192;
         let of_family = |family| {
             let pools = self.pools.iter().filter(|pool| pool.family() == family);
             let size = pools.map(Pool::size).fold(0, u128::saturating_add);
-            usize::try_from(size).map_or(MOST_IN_A_FAMILY, |size| size.min(MOST_IN_A_FAMILY))
+            usize::try_from(size).map_or(MAX_PER_FAMILY, |size| size.min(MAX_PER_FAMILY))
         };
         Family::BOTH.into_iter().map(of_family).sum()
     }
@@ -155,13 +155,13 @@ fn trimmed(key: Key<String>) -> Option<String> {
 }
 
 fn pools(key: Key<Vec<At<Pool>>>, reader: &mut Reader) -> Vec<Pool> {
-    const MOST: usize = 1024;
+    const MAX_NAMESPACES: usize = 1024;
     if key.value.as_ref().is_some_and(Vec::is_empty) {
         reader.error(key.span, "`pools` is empty");
     }
     let mut pools: Vec<Pool> = Vec::new();
     for At { value: pool, span } in key.value.into_iter().flatten() {
-        if pools.len() == MOST {
+        if pools.len() == MAX_NAMESPACES {
             reader.error(span, "past the limit of 1,024 pools");
             break;
         }

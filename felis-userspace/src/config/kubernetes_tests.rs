@@ -95,7 +95,7 @@ fn a_service_can_name_nothing_beyond_itself() {
 }
 
 #[test]
-fn a_check_goes_to_each_endpoint_whatever_its_url_says() {
+fn check_goes_to_each_endpoint() {
     let file = with_kubernetes("", "[]");
     let text = "check: { type: http, http: { url: 'http://example.com:8080/' } }";
     let vip = service_vip(&file, &service("shop/a", "198.51.100.1", Some(text))).unwrap();
@@ -123,7 +123,7 @@ fn a_check_goes_to_each_endpoint_whatever_its_url_says() {
 }
 
 #[test]
-fn a_secret_may_stand_bare_and_is_in_no_message() {
+fn bare_secret_is_never_shown() {
     let vip = annotated("check: { type: rcon, rcon: { password: %{secret:game/rcon} } }").unwrap();
     let CheckSpec::Rcon(rcon) = &vip.checks[0].spec else {
         panic!("{vip:?}");
@@ -139,7 +139,7 @@ fn a_secret_may_stand_bare_and_is_in_no_message() {
 }
 
 #[test]
-fn a_services_policy_goes_over_the_nodes_and_keeps_its_communities() {
+fn service_policy_overrides_defaults() {
     let defaults = "policy: { drop_after: 5s, announce: { communities: no-export, med: 3 }, \
                     lower_priority: { as_path_prepend: 2 } }";
     let text = "policy: { announce: { communities: '65000:7', as_path_prepend: 1 } }";

@@ -42,7 +42,6 @@ mod schema;
 mod secret_key;
 mod service_spec;
 mod service_vip;
-mod shield;
 mod site;
 #[cfg(test)]
 pub mod tests;
@@ -51,6 +50,7 @@ mod transcribe;
 mod value;
 mod vip;
 mod vip_checks;
+mod vip_filter;
 mod vip_set;
 
 pub use self::{
@@ -85,10 +85,10 @@ pub use self::{
     secret_key::{SecretKey, SecretValues},
     service_spec::{Annotation, ClusterIps, ProbeTarget, ProbeTargets, ServiceSpec},
     service_vip::{ServiceVips, VIP_ANNOTATION},
-    shield::{Limit, Service, Shield},
     site::Site,
     transcribe::transcribe,
     value::{Name, Secret},
     vip::Vip,
+    vip_filter::{Limit, Service, VipFilter},
     vip_set::Vips,
 };

@@ -262,19 +262,19 @@ impl AdditionsTable {
 
 /// What a VIP must know of a neighbor.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Audience {
+pub(super) struct NeighborSummary {
     pub name: Name,
     /// How much the neighbor adds to an UPDATE.
     pub added_bytes: usize,
 }
 
 impl NeighborTable {
-    pub fn audience(&self, defaults: Option<&DefaultsTable>) -> Option<Audience> {
+    pub fn audience(&self, defaults: Option<&DefaultsTable>) -> Option<NeighborSummary> {
         let mut announce = self.announce.clone();
         if let Some(defaults) = defaults {
             announce.inherit_each(&defaults.announce, AdditionsTable::inherit);
         }
-        Some(Audience {
+        Some(NeighborSummary {
             name: self.name.value.clone()?,
             added_bytes: announce.value.map_or(0, |table| table.resolve().bytes()),
         })

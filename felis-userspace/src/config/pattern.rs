@@ -81,7 +81,7 @@ pub(super) struct PatternCompiler<'a> {
 }
 
 impl<'a> PatternCompiler<'a> {
-    const MOST_BYTES: usize = 64 << 20;
+    const MAX_BYTES: usize = 64 << 20;
     /// What each pattern may take without it counting, so that every VIP can have a plain one of
     /// its own.
     const FREE_BYTES: usize = 8 << 10;
@@ -112,7 +112,7 @@ impl<'a> PatternCompiler<'a> {
     }
 
     fn ensure_room(&self) -> Result<(), String> {
-        if self.bytes > Self::MOST_BYTES {
+        if self.bytes > Self::MAX_BYTES {
             return Err(format!(
                 "past the limit of 64 MiB for all regular expressions together; {ADVICE}"
             ));

@@ -13,7 +13,7 @@ use super::{
         self, Document, Entry, Format, Kind, Malformed, Node, Size, Span,
         placeholder::{self, Placeholder},
     },
-    excerpt::{FileText, Remark, with_paste_hint},
+    excerpt::{FileText, PendingProblem, with_paste_hint},
     inputs::Inputs,
     limits,
     pattern::PatternCompiler,
@@ -63,7 +63,7 @@ pub(super) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     /// The most errors that are kept, and the most warnings. Nobody would read more.
-    const MOST_REMARKS: usize = 200;
+    const MAX_PROBLEMS: usize = 200;
 
     pub fn new(inputs: &'a mut dyn Inputs, main_path: &'a Path) -> Self {
         Self {
@@ -223,7 +223,7 @@ impl<'a> Reader<'a> {
     }
 
     pub fn error(&mut self, span: Span, message: impl Into<String>) {
-        let remark = Remark {
+        let remark = PendingProblem {
             span,
             message: message.into(),
         };
@@ -232,13 +232,13 @@ impl<'a> Reader<'a> {
             return;
         }
         self.error_count += 1;
-        if self.error_count <= Self::MOST_REMARKS {
+        if self.error_count <= Self::MAX_PROBLEMS {
             self.file().errors.push(remark);
         }
     }
 
     pub fn omitted_errors(&self) -> usize {
-        self.error_count.saturating_sub(Self::MOST_REMARKS)
+        self.error_count.saturating_sub(Self::MAX_PROBLEMS)
     }
 
     /// Forgets the errors in the current file.
@@ -259,11 +259,11 @@ impl<'a> Reader<'a> {
     }
 
     pub fn warn(&mut self, span: Span, message: impl Into<String>) {
-        let remark = Remark {
+        let remark = PendingProblem {
             span,
             message: message.into(),
         };
-        if self.warning_count < Self::MOST_REMARKS && !self.file().warnings.contains(&remark) {
+        if self.warning_count < Self::MAX_PROBLEMS && !self.file().warnings.contains(&remark) {
             self.warning_count += 1;
             self.file().warnings.push(remark);
         }

@@ -59,7 +59,7 @@ impl Annotation {
         let mut keys = BTreeSet::new();
         placeholder::expand(text, placeholder::any_at_start, |placeholder| {
             if let Placeholder::Secret(reference) = placeholder
-                && keys.len() <= limits::SECRETS_IN_A_SERVICE
+                && keys.len() <= limits::SECRETS_PER_SERVICE
             {
                 keys.extend(SecretKey::parse(reference));
             }

@@ -14,9 +14,9 @@ use super::{
     policy::PolicyTable,
     reader::{Reader, Value},
     service_spec::{Annotation, ServiceSpec},
-    shield::ShieldTable,
     vip::{Vip, VipContext},
     vip_checks::{CheckItem, VipChecks},
+    vip_filter::VipFilterTable,
 };
 
 /// The annotation's name.
@@ -32,7 +32,7 @@ table!(AnnotationTable {
     /// Keys that override those of `kubernetes.policy`.
     policy: PolicyTable,
     /// The VIP's filter, as in a file.
-    filter: ShieldTable,
+    filter: VipFilterTable,
 });
 
 /// Makes the VIPs of Services, which share the routes and filters that they have in common.
@@ -64,7 +64,7 @@ impl<'a> ServiceVips<'a> {
             managed_on: None,
             keeps_connections: false,
             is_service: true,
-            shield: None,
+            filter: None,
             policy: self.section.policy.clone(),
         };
         let Some(annotation) = &spec.annotation else {
@@ -73,7 +73,7 @@ impl<'a> ServiceVips<'a> {
         if annotation.text.len() > limits::ANNOTATION_BYTES {
             return Err(format!("{VIP_ANNOTATION}: past the limit of 16 KiB"));
         }
-        if Annotation::secret_keys(&annotation.text).len() > limits::SECRETS_IN_A_SERVICE {
+        if Annotation::secret_keys(&annotation.text).len() > limits::SECRETS_PER_SERVICE {
             return Err(format!(
                 "{VIP_ANNOTATION}: past the limit of 8 keys of Secrets"
             ));
@@ -107,13 +107,13 @@ impl<'a> ServiceVips<'a> {
         }
         let table = AnnotationTable::read(&document.root, reader)?;
         let context = &mut self.context;
-        vip.shield = table.filter.value.and_then(|filter| {
-            filter.resolve(&vip.name, &vip.prefixes, &mut context.shields, reader)
+        vip.filter = table.filter.value.and_then(|filter| {
+            filter.resolve(&vip.name, &vip.prefixes, &mut context.vip_filters, reader)
         });
 
         let mut items = table.checks.or(Vec::new());
         items.extend(table.check.value);
-        if let Some(excess) = items.get(limits::CHECKS_IN_A_SERVICE) {
+        if let Some(excess) = items.get(limits::CHECKS_PER_SERVICE) {
             return reader.refuse(excess.span(), "past the limit of 8 checks for a Service");
         }
         if let Some(named) = items

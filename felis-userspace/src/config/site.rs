@@ -11,7 +11,7 @@ use super::{
     value::{At, Number, Secret},
 };
 
-const SHORTEST_KEY: usize = 16;
+const MIN_KEY_BYTES: usize = 16;
 
 table!(SiteTable {
     /// An address of each node, this one included, all of one family. Up to 64.
@@ -94,7 +94,7 @@ fn resolve_keys(given: Vec<At<Secret>>, reader: &mut Reader) -> Vec<Secret> {
     }
     for key in given
         .iter()
-        .filter(|key| key.value.expose().len() < SHORTEST_KEY)
+        .filter(|key| key.value.expose().len() < MIN_KEY_BYTES)
     {
         reader.error(
             key.span,

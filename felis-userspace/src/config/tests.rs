@@ -146,7 +146,7 @@ fn the_way_a_file_was_saved_does_not_matter() {
 }
 
 #[test]
-fn yaml_merges_and_bare_communities_mean_what_their_author_meant() {
+fn yaml_shorthands() {
     let config = read("a.yaml", include_str!("../../dist/felis.yaml"))
         .unwrap()
         .config;
@@ -165,7 +165,7 @@ fn yaml_merges_and_bare_communities_mean_what_their_author_meant() {
 }
 
 #[test]
-fn placeholders_hold_any_text_work_without_quotes_and_are_not_sought_in_comments() {
+fn placeholder_syntax() {
     let toml = "schema = 'v1' # %{NONE}\nvips = []\n\
                 router = { asn = %{ASN}, router_id = '192.0.2.2' }\n\
                 bgp.neighbors = \
@@ -283,7 +283,7 @@ fn gobgp_api_warns_only_if_enabled() {
 }
 
 #[test]
-fn a_full_url_names_the_server_and_the_connection_goes_to_the_vip() {
+fn full_url_still_connects_to_vip() {
     let config = with_vips(
         "[{ name: a, prefix: '2001:db8:f::1', check: { type: http, http: { url: 'HTTPS://Web.example:8443?x=1' } } }]",
     );
@@ -329,7 +329,7 @@ proptest::proptest! {
 }
 
 #[test]
-fn what_a_reload_leaves_alone_is_shared_with_what_runs() {
+fn reload_shares_unchanged_definitions() {
     let vips = |med| {
         let policy = format!("policy: {{ announce: {{ med: {med} }} }}");
         let vip = |name, host| {
@@ -377,7 +377,7 @@ fn an_error_far_into_a_long_toml_file_has_its_line() {
 }
 
 #[test]
-fn a_secret_file_is_text_less_its_last_newline_in_every_format_with_quotes_or_without() {
+fn secret_file_in_every_format() {
     let toml = |key: &str| {
         format!(
             "schema = 'v1'\nvips = []\nrouter = {{ asn = 1, router_id = '192.0.2.2' }}\n\
@@ -419,7 +419,7 @@ fn a_secret_file_is_text_less_its_last_newline_in_every_format_with_quotes_or_wi
 }
 
 #[test]
-fn json_means_what_the_same_yaml_means_and_its_errors_have_lines() {
+fn json_equals_yaml() {
     let json = &r#"{
         "$schema": "schema.json", "schema": "v1", "api": null,
         "router": {"asn": "%{ASN}", "router_id": "192.0.2.2"},
@@ -492,7 +492,7 @@ fn the_limits_hold_for_all_files_together() {
 }
 
 #[test]
-fn patterns_match_as_they_did_and_a_reload_does_not_compile_them_again() {
+fn patterns_are_reused_on_reload() {
     let file = format!(
         r"{HEAD}vips: [{{ name: v, prefix: 198.51.100.1, check: {{ type: http, http: {{ response_regex: '(?i)\bé\w+\b|^(?-u:\xff)$' }} }} }}]"
     );
@@ -513,7 +513,7 @@ fn patterns_match_as_they_did_and_a_reload_does_not_compile_them_again() {
 }
 
 #[test]
-fn a_neighbor_inherits_key_by_key_and_a_bad_default_is_one_error() {
+fn neighbor_inherits_key_by_key() {
     let file = |defaults: &str, second: &str| {
         let text = format!(
             "schema: v1\nrouter: {{ asn: 1, router_id: 192.0.2.2 }}\nvips: []\n\
@@ -577,7 +577,7 @@ fn a_neighbor_inherits_key_by_key_and_a_bad_default_is_one_error() {
 }
 
 #[test]
-fn checks_in_common_are_held_to_the_rules_across_vips() {
+fn rules_for_shared_checks() {
     let error = |rest: &str| refusal("felis.yaml", format!("{HEAD}{rest}"));
     let counting = |name: &str, number: usize, other: &str| {
         format!(
@@ -642,7 +642,7 @@ fn checks_in_common_are_held_to_the_rules_across_vips() {
 }
 
 #[test]
-fn a_signal_overrides_the_collector_and_adds_to_its_headers() {
+fn signal_overrides_collector() {
     let otel = "otel: { endpoint: 'grpcs://a.example', headers: { a: '1', b: '2' }, metrics: { enabled: no },
                         logs: { endpoint: 'https://[2001:db8::1]:4318/in', insecure: true, headers: { B: '3' } } }";
     let config = read("a.yaml", format!("{HEAD}vips: []\n{otel}"))

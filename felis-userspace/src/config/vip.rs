@@ -10,14 +10,14 @@ use super::{
     declare::table,
     document::Span,
     expression::Expression,
-    neighbor::Audience,
+    neighbor::NeighborSummary,
     policy::{Policy, PolicyContext, PolicyTable},
     reader::{Key, Reader, suggestion},
     route::SharedRoutes,
-    shield::{SharedShields, Shield, ShieldTable},
     top_level_checks::TopLevelChecks,
     value::{At, Name},
     vip_checks::{CheckItem, VipChecks},
+    vip_filter::{SharedVipFilters, VipFilter, VipFilterTable},
 };
 
 table!(VipTable {
@@ -42,7 +42,7 @@ table!(VipTable {
     /// Have TCP connections survive when the routers move them to another node. Needs `site`.
     keep_connections: bool,
     /// What is dropped even while the VIP is announced.
-    filter: ShieldTable,
+    filter: VipFilterTable,
     /// The names of the neighbors to announce to. Default: all.
     neighbors: Vec<At<Name>>,
     /// What the routes carry, and what failure does to them.
@@ -62,7 +62,7 @@ pub struct Vip {
     /// Whether this is a Kubernetes Service's VIP, which has a route only while the Service has
     /// endpoints.
     pub is_service: bool,
-    pub shield: Option<Arc<Shield>>,
+    pub filter: Option<Arc<VipFilter>>,
     pub policy: Policy,
 }
 
@@ -93,18 +93,18 @@ impl Vip {
 
 /// What every VIP is resolved with.
 pub(super) struct VipContext<'a> {
-    pub neighbors: Vec<Audience>,
+    pub neighbors: Vec<NeighborSummary>,
     /// What the node lacks for `keep_connections`, if anything.
     relay_lacks: Option<&'static str>,
     pub verify: Verify<'a>,
     routes: SharedRoutes,
-    pub shields: SharedShields,
+    pub vip_filters: SharedVipFilters,
     pub top_level: TopLevelChecks,
 }
 
 impl<'a> VipContext<'a> {
     pub fn new(
-        neighbors: Vec<Audience>,
+        neighbors: Vec<NeighborSummary>,
         relay_lacks: Option<&'static str>,
         verify: Verify<'a>,
     ) -> Self {
@@ -113,7 +113,7 @@ impl<'a> VipContext<'a> {
             relay_lacks,
             verify,
             routes: SharedRoutes::default(),
-            shields: SharedShields::default(),
+            vip_filters: SharedVipFilters::default(),
             top_level: TopLevelChecks::default(),
         }
     }
@@ -197,10 +197,10 @@ impl VipTable {
             );
         }
 
-        let shield = self
+        let filter = self
             .filter
             .value
-            .and_then(|filter| filter.resolve(&name, &prefixes, &mut context.shields, reader));
+            .and_then(|filter| filter.resolve(&name, &prefixes, &mut context.vip_filters, reader));
 
         let is_managed = self.manage_address.is_on();
         let is_guarded = is_managed || self.require_local_address.is_on();
@@ -260,7 +260,7 @@ impl VipTable {
             managed_on: is_managed.then(|| interface.unwrap_or_else(|| Interface("lo".into()))),
             keeps_connections,
             is_service: false,
-            shield,
+            filter,
             policy: policy?,
         })
     }
@@ -294,7 +294,7 @@ fn is_unicast(prefix: IpNet) -> bool {
 /// The neighbors that a VIP is announced to. `None` is all of them.
 fn audience(
     key: Key<Vec<At<Name>>>,
-    neighbors: &[Audience],
+    neighbors: &[NeighborSummary],
     reader: &mut Reader,
 ) -> Option<BTreeSet<Name>> {
     let names = key.value?;

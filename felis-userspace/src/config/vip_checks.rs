@@ -61,7 +61,7 @@ impl VipChecks {
         verify: Verify,
         reader: &mut Reader,
     ) -> Option<Self> {
-        if let Some(excess) = items.get(limits::CHECKS_IN_A_VIP) {
+        if let Some(excess) = items.get(limits::CHECKS_PER_VIP) {
             return reader.refuse(excess.span(), "past the limit of 32 checks for a VIP");
         }
         let first_span = items.first()?.span();

@@ -30,7 +30,7 @@ impl Closings {
         self.queue.push_back(Closing {
             prefix,
             version,
-            deadline: now + Heartbeat::PATIENCE,
+            deadline: now + Heartbeat::TIMEOUT,
         });
     }
 
@@ -63,7 +63,7 @@ impl Closings {
 }
 
 #[test]
-fn a_prefix_that_was_opened_meanwhile_waits_for_its_next_withdrawal() {
+fn reopened_prefix_waits_again() {
     let prefix = "198.51.100.1/32".parse().unwrap();
     let now = Instant::now();
     let mut closings = Closings::default();
@@ -71,5 +71,5 @@ fn a_prefix_that_was_opened_meanwhile_waits_for_its_next_withdrawal() {
     closings.cancel(prefix);
     closings.defer(prefix, 3, now);
     assert_eq!(closings.pop_due(2, now), None);
-    assert_eq!(closings.pop_due(2, now + Heartbeat::PATIENCE), Some(prefix));
+    assert_eq!(closings.pop_due(2, now + Heartbeat::TIMEOUT), Some(prefix));
 }

@@ -119,7 +119,7 @@ impl Driver<'_> {
         }
         let told = self.follower.told();
         lock(&self.feed.cordon).clone_from(&told.cordon);
-        lock(&self.feed.embargo).clone_from(&told.embargo);
+        lock(&self.feed.exclusion).clone_from(&told.exclusion);
         if let Some(services) = decisions.services {
             self.daemon.reloads.set_services(services);
         }

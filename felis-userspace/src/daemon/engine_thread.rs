@@ -18,7 +18,7 @@ use crate::{
     engine::{CheckId, Command, Engine, Outcome, Report, SavedEngine},
     host::threads::{self, Reserved},
     probe::{Environment, ProbeBuilder, ProbeResult, ResultQueue, Scheduler},
-    reconcile::{EngineRequest, EngineSnapshot, Envelope},
+    reconcile::{EngineRequest, EngineSnapshot, QueuedRequest},
     routing::bgp::Rib,
     sync::lock,
 };
@@ -39,7 +39,7 @@ pub struct InheritedEngine {
 
 pub struct EngineThread {
     thread: Reserved,
-    requests: mpsc::Receiver<Envelope>,
+    requests: mpsc::Receiver<QueuedRequest>,
     driver: Driver,
 }
 
@@ -55,7 +55,7 @@ struct Driver {
 impl EngineThread {
     pub fn new(
         daemon: Arc<Daemon>,
-        requests: mpsc::Receiver<Envelope>,
+        requests: mpsc::Receiver<QueuedRequest>,
         gate: Option<Gate>,
         environment: Arc<Environment>,
     ) -> Result<Self> {
@@ -115,8 +115,8 @@ impl EngineThread {
 }
 
 impl Driver {
-    fn run(mut self, requests: &mpsc::Receiver<Envelope>) {
-        threads::wake_promptly();
+    fn run(mut self, requests: &mpsc::Receiver<QueuedRequest>) {
+        threads::request_short_slices();
         let daemon = self.node.daemon.clone();
         let (lifecycle, telemetry) = (&daemon.node.lifecycle, &daemon.status.telemetry);
         while !lifecycle.is_replaced() {
@@ -128,8 +128,8 @@ impl Driver {
             let timeout = until_timeout
                 .unwrap_or(Duration::MAX)
                 .min(COLLECTION_INTERVAL);
-            let envelope = match requests.recv_timeout(timeout) {
-                Ok(envelope) => Some(envelope),
+            let queued = match requests.recv_timeout(timeout) {
+                Ok(queued) => Some(queued),
                 Err(mpsc::RecvTimeoutError::Timeout) => None,
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
             };
@@ -145,7 +145,7 @@ impl Driver {
             {
                 self.command(Command::Timeout);
             }
-            if let Some(Envelope { request, done }) = envelope {
+            if let Some(QueuedRequest { request, done }) = queued {
                 let started = Instant::now();
                 self.serve(request);
                 if let Some(done) = done {

@@ -11,11 +11,11 @@ use tokio::{
 #[cfg(feature = "kubernetes")]
 use super::cluster_thread::ClusterThread;
 use super::{
+    api_commands,
     engine_thread::EngineThread,
     fd_name::FdName,
     first_run,
     options::Options,
-    orders,
     paths_thread::PathsThread,
     reload_thread::ReloadThread,
     retries,
@@ -145,7 +145,7 @@ impl PreparedDaemon {
 /// Starts the thread of the cheap probes.
 fn start_probes(thread: Reserved, daemon: Arc<Daemon>) -> Worker {
     thread.run_async(async move |stop| {
-        threads::wake_promptly();
+        threads::request_short_slices();
         tokio::select! {
             () = daemon.node.lanes.keep_beating(&daemon.node.lifecycle.heartbeats.probes) => {}
             _ = stop => {}
@@ -184,25 +184,25 @@ fn spawn_host_tasks(daemon: &Arc<Daemon>) {
             .await;
     });
     daemon.spawn(async |daemon| supervisor::report(&daemon).await);
-    daemon.spawn(retries::mend_take_over_faults);
+    daemon.spawn(retries::retry_take_over_faults);
 }
 
 /// Starts a task for each listener. Each ends once the daemon has been replaced and has finished
 /// its replies.
 fn serve_api(daemon: &Arc<Daemon>, config: &Config) -> Vec<JoinHandle<()>> {
-    let (orders, queue) = mpsc::channel(16);
-    tokio::spawn(orders::dispatch(queue, daemon.clone()));
+    let (commands, queue) = mpsc::channel(16);
+    tokio::spawn(api_commands::dispatch(queue, daemon.clone()));
 
     let scopes = lock(&daemon.resources).http_scopes.clone();
     let servers = scopes.into_iter().map(|(name, scope)| {
-        let (daemon, section, orders) = (daemon.clone(), config.api.clone(), orders.clone());
+        let (daemon, section, commands) = (daemon.clone(), config.api.clone(), commands.clone());
         let register = match name {
             FdName::ApiSocket(_) => Listener::unix,
             _ => Listener::tcp,
         };
         tokio::spawn(async move {
             let listener = daemon.listener(&name, register).await;
-            api::serve(listener, scope, daemon.status.clone(), section, orders).await;
+            api::serve(listener, scope, daemon.status.clone(), section, commands).await;
         })
     });
     servers.collect()

@@ -7,6 +7,7 @@
 //! what runs on each thread, and why.
 
 mod actuators;
+mod api_commands;
 mod closings;
 #[cfg(feature = "kubernetes")]
 mod cluster_thread;
@@ -18,7 +19,6 @@ mod hooks;
 mod launch;
 mod notices;
 mod options;
-mod orders;
 mod paths_thread;
 mod pod;
 mod prepare;

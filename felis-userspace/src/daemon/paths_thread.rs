@@ -11,7 +11,7 @@ use super::shared::Daemon;
 use crate::{
     config::{Bgp, Locator, Neighbor},
     host::{
-        DefaultRouteNews, Netlink, SharedNetwork,
+        DefaultRouteEvents, Netlink, SharedNetwork,
         threads::{self, Reserved, Worker},
     },
     routing::{
@@ -27,8 +27,8 @@ use crate::{
 /// does not hold up the other.
 pub struct PathsThread {
     thread: Reserved,
-    discovery: (Vec<Neighbor>, Netlink, DefaultRouteNews),
-    installer: Option<(Installer, Netlink, DefaultRouteNews)>,
+    discovery: (Vec<Neighbor>, Netlink, DefaultRouteEvents),
+    installer: Option<(Installer, Netlink, DefaultRouteEvents)>,
 }
 
 impl PathsThread {
@@ -60,12 +60,12 @@ impl PathsThread {
                 network: network.clone(),
                 statuses,
             };
-            installer = Some((settings, Netlink::open()?, DefaultRouteNews::subscribe()?));
+            installer = Some((settings, Netlink::open()?, DefaultRouteEvents::subscribe()?));
         }
         let discovery = (
             section.neighbors.clone(),
             Netlink::open()?,
-            DefaultRouteNews::subscribe()?,
+            DefaultRouteEvents::subscribe()?,
         );
         Ok(Some(Self {
             thread,
@@ -76,23 +76,25 @@ impl PathsThread {
 
     pub fn start(self, daemon: Arc<Daemon>) -> Worker {
         self.thread.run_async(async move |stop| {
-            threads::wake_promptly();
+            threads::request_short_slices();
             let (lifecycle, events) = (&daemon.node.lifecycle, &daemon.status.events);
-            let installing = self.installer.map(async |(installer, netlink, news)| {
-                installer
-                    .run(&netlink, news, &lifecycle.faults, |status| {
-                        report_default(events, status);
-                    })
-                    .await;
-            });
-            let (neighbors, netlink, news) = self.discovery;
+            let installing = self
+                .installer
+                .map(async |(installer, netlink, route_events)| {
+                    installer
+                        .run(&netlink, route_events, &lifecycle.faults, |status| {
+                            report_default(events, status);
+                        })
+                        .await;
+                });
+            let (neighbors, netlink, route_events) = self.discovery;
             let work = async {
                 tokio::join!(
                     OptionFuture::from(installing),
                     discovery::follow(
                         &neighbors,
                         &netlink,
-                        news,
+                        route_events,
                         &daemon.node.network,
                         report_router(events)
                     ),

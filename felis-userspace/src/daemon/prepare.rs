@@ -49,7 +49,7 @@ use crate::{
 };
 
 /// The configuration to start with.
-pub struct Intent {
+pub struct InitialConfig {
     pub source: FileSource,
     pub wanted: Generation,
     /// A builder that has verified every check of `wanted`.
@@ -63,16 +63,16 @@ pub struct Intent {
 )]
 pub async fn prepare(
     options: &Options,
-    intent: Intent,
+    initial: InitialConfig,
     successor: Option<&Successor>,
     pod: Option<&Pod>,
 ) -> Result<PreparedDaemon> {
-    let Intent {
+    let InitialConfig {
         source,
         wanted,
         builder,
         log_levels,
-    } = intent;
+    } = initial;
     let config = wanted.config.clone();
     let state_dir = &config.paths.state_dir;
     let offer = successor.map(Successor::offer);
@@ -129,10 +129,10 @@ pub async fn prepare(
     let (mut site, mut site_status, mut guard) = (None, None, None);
     if let Some(section) = &config.site {
         let relay = filter.as_ref().and_then(|filter| filter.relay.clone());
-        let (greeter, inquirer) = Greeter::new(section, relay, network.clone());
+        let (greeter, coverage_client) = Greeter::new(section, relay, network.clone());
         site_status = Some(greeter.statuses());
         guard = Some(DrainGuard::new(
-            inquirer,
+            coverage_client,
             greeter.statuses(),
             engine.vips.clone(),
             neighbors.clone(),

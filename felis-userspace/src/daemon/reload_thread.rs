@@ -54,7 +54,7 @@ impl ReloadThread {
 }
 
 fn run(daemon: &Daemon, source: &mut FileSource, requests: &mpsc::Receiver<ReloadRequest>) {
-    threads::give_way();
+    threads::lower_priority();
     let (lifecycle, vips) = (&daemon.node.lifecycle, &daemon.node.engine.vips);
     loop {
         lifecycle.heartbeats.reload.beat();

@@ -37,7 +37,7 @@ pub async fn follow_host_addresses(
 }
 
 /// Returns once the files that a take-over could not write are written.
-pub async fn mend_take_over_faults(daemon: Arc<Daemon>) {
+pub async fn retry_take_over_faults(daemon: Arc<Daemon>) {
     let faults = &daemon.node.lifecycle.faults;
     while faults.has(&Fault::DrainFile) || faults.has(&Fault::PinnedMaps) {
         tokio::time::sleep(Faults::RETRY_INTERVAL).await;

@@ -18,8 +18,8 @@ use crate::{
         threads::{self, Reserved, StopSignal, Worker},
     },
     routing::{
-        Fate, Neighbors, bfd,
-        bgp::{self, Failure, Farewell},
+        NeighborChange, Neighbors, bfd,
+        bgp::{self, ClosingConnection, Failure},
     },
     status::{Events, view::EventKind},
 };
@@ -46,22 +46,22 @@ impl RoutingThread {
     /// Takes a predecessor's sockets, once BGP's sessions are restored.
     pub fn adopt(
         &mut self,
-        fates: &[Fate],
-        farewells: Vec<Farewell>,
+        changes: &[NeighborChange],
+        closing: Vec<ClosingConnection>,
         bfd: &bfd::SavedPeers,
         fds: &mut NamedFds,
     ) {
-        self.bfd.adopt(bfd, fates, |name, direction| {
+        self.bfd.adopt(bfd, changes, |name, direction| {
             fds.remove(&FdName::BfdSocket(name.clone(), direction))
         });
-        for name in fates.iter().map(Fate::name) {
+        for name in changes.iter().map(NeighborChange::name) {
             let is_up = self
                 .bfd
                 .status(name)
                 .is_some_and(|status| status.borrow().state == bfd::State::Up);
             self.bgp.set_bfd_up(name, is_up);
         }
-        self.bgp.adopt(fates, farewells, |name, side| {
+        self.bgp.adopt(changes, closing, |name, side| {
             fds.remove(&FdName::BgpConnection(name.clone(), side))
         });
     }
@@ -75,7 +75,7 @@ impl RoutingThread {
     pub fn start(self, daemon: Arc<Daemon>) -> (Worker, mpsc::UnboundedSender<Switch>) {
         let (sender, switches) = mpsc::unbounded_channel();
         let worker = self.thread.run_async(async move |stop| {
-            threads::wake_promptly();
+            threads::request_short_slices();
             LocalSet::new()
                 .run_until(run(&daemon, Rc::new(self.bgp), &self.bfd, switches, stop))
                 .await;
@@ -118,8 +118,8 @@ async fn run(
             }
         }
     };
-    let lessors = [&lifecycle.heartbeats.engine, &lifecycle.heartbeats.probes];
-    let bgp_runs = bgp.clone().run(&daemon.routes, &lessors, stop);
+    let watched = [&lifecycle.heartbeats.engine, &lifecycle.heartbeats.probes];
+    let bgp_runs = bgp.clone().run(&daemon.routes, &watched, stop);
     tokio::select! {
     () = until_replaced => {}
     // BFD ends after BGP has closed its sessions.

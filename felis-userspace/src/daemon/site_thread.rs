@@ -27,7 +27,7 @@ impl SiteThread {
     /// would seem to return.
     pub fn start(self, daemon: Arc<Daemon>) {
         self.thread.run_async(async move |_| {
-            threads::wake_promptly();
+            threads::request_short_slices();
             let lifecycle = &daemon.node.lifecycle;
             let guard = daemon.node.drains.guard.as_ref();
             let work = async {

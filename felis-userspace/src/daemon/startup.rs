@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{
     options::Options,
     pod::Pod,
-    prepare::{self, Intent},
+    prepare::{self, InitialConfig},
     signals::Signals,
     take_over::{HandoverSocket, Predecessor, Successor},
 };
@@ -19,7 +19,7 @@ use crate::{
 
 /// Runs until a signal or a successor. A file that cannot be used gives an `InvalidConfig`.
 pub fn run(options: &Options) -> Result<()> {
-    memory::keep_little_unused();
+    memory::fix_trim_threshold();
     let runtime = threads::runtime()?;
     let result = runtime.block_on(start_and_serve(options));
     logging::flush();
@@ -41,10 +41,10 @@ async fn start_and_serve(options: &Options) -> Result<()> {
         }
     }
 
-    let (intent, successor) = read_file(options)?;
+    let (initial, successor) = read_file(options)?;
     let mut prepared = Box::pin(prepare::prepare(
         options,
-        intent,
+        initial,
         successor.as_ref(),
         pod.as_ref(),
     ))
@@ -63,7 +63,7 @@ async fn start_and_serve(options: &Options) -> Result<()> {
 }
 
 /// Reads the configuration, looks for a predecessor, and starts the log.
-fn read_file(options: &Options) -> Result<(Intent, Option<Successor>)> {
+fn read_file(options: &Options) -> Result<(InitialConfig, Option<Successor>)> {
     let mut source = FileSource::new(options.path.clone(), options.format);
     let mut builder = ProbeBuilder::default();
     let (Loaded { config, warnings }, recording) =
@@ -101,7 +101,7 @@ fn read_file(options: &Options) -> Result<(Intent, Option<Successor>)> {
         tracing::warn!("{warning}");
     }
     Ok((
-        Intent {
+        InitialConfig {
             source,
             wanted,
             builder,

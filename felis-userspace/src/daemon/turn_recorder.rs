@@ -12,7 +12,7 @@ use crate::{
 /// Of the results that change nothing, one in this many is kept.
 const SAMPLING: u32 = 100;
 /// The most spans of each kind in one turn. A drain of the whole node is one turn.
-const MOST_IN_A_TURN: usize = Telemetry::MOST_SPANS / 4;
+const MAX_SPANS_PER_TURN: usize = Telemetry::MAX_SPANS / 4;
 
 #[derive(Default)]
 pub struct TurnRecorder {
@@ -134,7 +134,7 @@ impl TurnRecorder {
 }
 
 fn add<T>(list: &mut Vec<T>, item: T, skipped: &mut u64) {
-    if list.len() < MOST_IN_A_TURN {
+    if list.len() < MAX_SPANS_PER_TURN {
         list.push(item);
     } else {
         *skipped += 1;

@@ -55,7 +55,7 @@ impl SavedInterfaces {
     pub fn must_change_mode(&self, wanted: XdpMode) -> bool {
         self.attachments
             .values()
-            .any(|attachment| !attachment.will_do_for(wanted))
+            .any(|attachment| !attachment.satisfies(wanted))
     }
 }
 
@@ -106,7 +106,7 @@ impl Interfaces {
             let Some(saved) = saved
                 .attachments
                 .get(&index)
-                .filter(|saved| saved.will_do_for(self.mode))
+                .filter(|saved| saved.satisfies(self.mode))
             else {
                 continue;
             };

@@ -25,7 +25,7 @@ impl SavedAttachment {
     }
 
     /// Whether the link can be kept under `wanted`. A link cannot change its mode.
-    pub fn will_do_for(&self, wanted: XdpMode) -> bool {
+    pub fn satisfies(&self, wanted: XdpMode) -> bool {
         let was_best = self.is_native || self.fallback.is_some();
         wanted == self.mode() || wanted == XdpMode::Auto && was_best
     }

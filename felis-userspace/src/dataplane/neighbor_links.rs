@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::host::{Network, NextHop};
 
 /// How long a session must outlast the loss of all its usual links before another is believed.
-const DETOUR_PATIENCE: Duration = Duration::from_secs(10);
+const DETOUR_DELAY: Duration = Duration::from_secs(10);
 
 /// A link that leads to the neighbor just now.
 pub struct NeighborLink {
@@ -61,7 +61,7 @@ impl NeighborLinks {
                 .any(|found| found.is_direct || is_settled(&found.name));
         self.outage_since = has_outage.then(|| self.outage_since.unwrap_or(now));
         if let Some(since) = self.outage_since
-            && !(is_established && now >= since + DETOUR_PATIENCE)
+            && !(is_established && now >= since + DETOUR_DELAY)
         {
             return;
         }

@@ -9,7 +9,7 @@ use super::{
     effect::{Effect, Notice},
     health::{CheckId, CheckRun},
     job::Job,
-    roster::Roster,
+    running_checks::RunningChecks,
     vip::VipStatus,
 };
 use crate::config::{Check, Name, ProbeTargets, Route};
@@ -50,7 +50,7 @@ pub trait Actuators {
 pub(super) fn carry_out<'a>(
     effects: Vec<Effect>,
     status_of: impl Fn(&Name) -> Option<&'a VipStatus>,
-    roster: &Roster,
+    running_checks: &RunningChecks,
     actuators: &mut impl Actuators,
 ) {
     steer(&effects, actuators);
@@ -65,7 +65,7 @@ pub(super) fn carry_out<'a>(
                 actuators.set_targets(id, &check, targets.as_ref());
             }
             Effect::Stop(id) => actuators.stop_check(id),
-            Effect::Probed(id) => probed.extend(roster.shared_run(id)),
+            Effect::Probed(id) => probed.extend(running_checks.shared_run(id)),
             Effect::RunHook(job) => actuators.run_hook(job),
             Effect::Claim(claim) => actuators.set_claim(claim, true),
             Effect::Release(claim) => actuators.set_claim(claim, false),

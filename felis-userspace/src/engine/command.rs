@@ -2,7 +2,9 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use super::{backing::Backing, drain::Drain, health::CheckId, job::JobId, report::Report};
+use super::{
+    cluster_state::EndpointState, drain::Drain, health::CheckId, job::JobId, report::Report,
+};
 use crate::config::{Name, Vip};
 
 #[derive(Clone, Debug)]
@@ -19,14 +21,14 @@ pub enum Command {
         drain: Option<Arc<Drain>>,
     },
     /// The endpoints of a Service's VIP, which need not have been put yet.
-    Backing {
+    EndpointState {
         vip: Name,
-        backing: Option<Backing>,
+        endpoint_state: Option<EndpointState>,
     },
     /// Kubernetes has cordoned the node, or no longer does.
     Cordon(Option<Arc<Drain>>),
     /// Why no Service may have a route, if none may.
-    Embargo(Option<Arc<str>>),
+    Exclusion(Option<Arc<str>>),
     /// A lower-priority file that the engine has claimed is there, or is not.
     PriorityFile {
         path: PathBuf,

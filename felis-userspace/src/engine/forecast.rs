@@ -27,19 +27,19 @@ impl Engine {
         });
         let own_drain = drains.vips.get(&status.name).cloned();
         // Beyond the copy's own checks.
-        engine.roster.last_id = CheckId(u64::MAX / 2);
+        engine.running_checks.last_id = CheckId(u64::MAX / 2);
         if let Some(new) = new {
             status.name = new.name.clone();
         }
         let name = status.name.clone();
         engine.conditions.drains.set(Some(&name), own_drain);
         let cluster = &mut engine.conditions.cluster;
-        cluster.embargo.clone_from(&status.embargo);
-        cluster.backings.extend(
+        cluster.exclusion.clone_from(&status.exclusion);
+        cluster.endpoint_states.extend(
             status
-                .backing
+                .endpoint_state
                 .clone()
-                .map(|backing| (name.clone(), backing)),
+                .map(|endpoint_state| (name.clone(), endpoint_state)),
         );
         engine.vips.insert(name.clone(), status);
         match new {

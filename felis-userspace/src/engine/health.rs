@@ -142,13 +142,13 @@ pub struct CheckRun {
 impl CheckRun {
     /// How long a verdict outlives the last probe that could be made, unless three intervals are
     /// longer.
-    pub const EVIDENCE_LIFE: Duration = Duration::from_secs(30);
+    pub const MIN_VERDICT_LIFETIME: Duration = Duration::from_secs(30);
 
     /// How long a failure that has not reached `fall` is shown, and how many are.
     pub const RECENT: Duration = Duration::from_mins(10);
-    pub const MOST_NEAR_MISSES: usize = 10;
+    pub const MAX_NEAR_MISSES: usize = 10;
     /// How long a `vips` check in shadow waits for its VIPs' verdicts.
-    const QUORUM_PATIENCE: Duration = Duration::from_mins(5);
+    const QUORUM_TIMEOUT: Duration = Duration::from_mins(5);
 
     pub(super) fn new(id: CheckId, check: Arc<Check>, now: Instant) -> Self {
         let latency = check.detailed_metrics.then(Box::default);
@@ -186,7 +186,7 @@ impl CheckRun {
 
     /// How long its verdict stands without being renewed.
     pub(super) fn lifetime(&self) -> Duration {
-        Self::EVIDENCE_LIFE.max(3 * self.check.interval)
+        Self::MIN_VERDICT_LIFETIME.max(3 * self.check.interval)
     }
 
     pub(super) fn expires_at(&self) -> Instant {
@@ -212,7 +212,7 @@ impl CheckRun {
     fn note_failure(&mut self, report: &Report, now: Instant) {
         let mut failures: Vec<_> = self.recent_failures(now).cloned().collect();
         if self.streak.health == Health::Healthy {
-            failures.drain(..failures.len().saturating_sub(Self::MOST_NEAR_MISSES - 1));
+            failures.drain(..failures.len().saturating_sub(Self::MAX_NEAR_MISSES - 1));
             failures.push(Failure {
                 at: now,
                 detail: report.detail.as_ref().into(),
@@ -263,14 +263,14 @@ impl CheckRun {
     /// has one health for all its VIPs.
     pub(super) fn deadline(&self) -> Option<Instant> {
         let turns = 4 * self.check.rise.max(self.check.fall);
-        let mut patience = self.check.interval * turns;
+        let mut timeout = self.check.interval * turns;
         if !self.check.counted_vips().is_empty() {
-            patience = Self::QUORUM_PATIENCE;
+            timeout = Self::QUORUM_TIMEOUT;
         } else if self.turns() < turns.into() {
-            patience += Self::EVIDENCE_LIFE;
+            timeout += Self::MIN_VERDICT_LIFETIME;
         }
         match self.streak.health {
-            Health::Unknown => self.started.checked_add(patience),
+            Health::Unknown => self.started.checked_add(timeout),
             Health::Healthy | Health::Unhealthy => None,
         }
     }

@@ -9,7 +9,7 @@ use crate::config::HoldDown;
 /// The best route that a VIP's checks allow. A failure is a step down, and a recovery a step up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Fitness {
+pub(super) enum RouteLevel {
     #[default]
     NoRoute,
     LowerPriority,
@@ -19,7 +19,7 @@ pub(super) enum Fitness {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Hold {
     /// The level that the VIP gets. During a hold it can only sink.
-    pub fitness: Fitness,
+    pub level: RouteLevel,
     /// Whether the VIP has ever failed. Until then, becoming healthy is a start and no recovery.
     pub has_failed: bool,
     pub recovered_at: Option<Instant>,
@@ -32,22 +32,22 @@ pub(super) struct Hold {
 
 impl Hold {
     /// Takes what the checks allow now.
-    pub fn update(&mut self, found: Fitness, rule: &HoldDown, now: Instant) {
+    pub fn update(&mut self, found: RouteLevel, rule: &HoldDown, now: Instant) {
         if self.is_released {
             *self = Self::default();
         }
         self.until = self.until.filter(|until| now < *until);
         if self.until.is_some() {
-            self.fitness = self.fitness.min(found);
+            self.level = self.level.min(found);
             return;
         }
 
-        if found < self.fitness {
+        if found < self.level {
             self.note_failure(rule, now);
-        } else if found > self.fitness && self.has_failed {
+        } else if found > self.level && self.has_failed {
             self.recovered_at = Some(now);
         }
-        self.fitness = found;
+        self.level = found;
     }
 
     fn note_failure(&mut self, rule: &HoldDown, now: Instant) {

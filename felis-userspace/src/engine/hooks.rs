@@ -24,8 +24,8 @@ pub(super) struct HookQueue {
 }
 
 impl HookQueue {
-    const MOST_RUNNING: usize = 8;
-    const MOST_WAITING_FOR_A_VIP: usize = 16;
+    const MAX_RUNNING: usize = 8;
+    const MAX_WAITING_PER_VIP: usize = 16;
 
     /// Queues the `on_change` command for the transition that a VIP has just made.
     pub fn follow(&mut self, status: &mut VipStatus, from: VipState, effects: &mut Vec<Effect>) {
@@ -45,7 +45,7 @@ impl HookQueue {
         self.enqueue(job);
 
         // The oldest goes, so that the command's last run is always for the present state.
-        if self.waiting_by_vip[&status.name].len() > Self::MOST_WAITING_FOR_A_VIP {
+        if self.waiting_by_vip[&status.name].len() > Self::MAX_WAITING_PER_VIP {
             self.take_oldest_of(&status.name);
             status.hook_record.get_or_insert_default().skipped += 1;
             effects.push(Effect::Notice(Notice::HookSkipped {
@@ -71,7 +71,7 @@ impl HookQueue {
 
     /// Starts the oldest jobs that there is room for, and no two of one VIP.
     pub fn dispatch(&mut self, effects: &mut Vec<Effect>) {
-        while self.running.len() < Self::MOST_RUNNING {
+        while self.running.len() < Self::MAX_RUNNING {
             let is_free = |job: &&Job| self.running.iter().all(|running| running.vip != job.vip);
             let next = self
                 .waiting

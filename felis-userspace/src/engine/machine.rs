@@ -10,9 +10,9 @@ use std::{
 
 use super::{
     actuators::{self, Actuators},
-    backing::{Backing, ClusterState},
     claim::Claim,
     claim_holders::ClaimHolders,
+    cluster_state::{ClusterState, EndpointState},
     command::{Command, Edit},
     drain::{Drain, Drains},
     effect::{Effect, Notice},
@@ -21,7 +21,7 @@ use super::{
     job::{Job, JobId},
     quorum::{self, Counts},
     report::Report,
-    roster::Roster,
+    running_checks::RunningChecks,
     state::VipState,
     vip::{NodeConditions, VipStatus},
 };
@@ -41,7 +41,7 @@ pub struct Engine {
     pub(super) vips: BTreeMap<Name, VipStatus>,
     pub(super) conditions: NodeConditions,
     pub(super) claims: ClaimHolders,
-    pub(super) roster: Roster,
+    pub(super) running_checks: RunningChecks,
     pub(super) hooks: HookQueue,
     /// The VIPs that the command in hand has yet to update.
     stale: BTreeSet<Name>,
@@ -73,13 +73,13 @@ impl Engine {
 
     /// The VIP that a running check belongs to, unless it is shared.
     pub fn owner_of(&self, check: CheckId) -> Option<&Name> {
-        self.roster.owner_of(check)
+        self.running_checks.owner_of(check)
     }
 
     pub fn run_of(&self, check: CheckId) -> Option<&CheckRun> {
         match self.owner_of(check) {
             Some(name) => self.vip(name)?.all_runs().find(|run| run.id == check),
-            None => self.roster.shared_run(check),
+            None => self.running_checks.shared_run(check),
         }
     }
 
@@ -105,15 +105,18 @@ impl Engine {
                 priority_file_exists,
             }) => self.put(vip, priority_file_exists, now),
             Command::Drain { vip, drain } => self.set_drain(vip, drain),
-            Command::Backing { vip, backing } => self.set_backing(vip, backing),
+            Command::EndpointState {
+                vip,
+                endpoint_state,
+            } => self.set_endpoint_state(vip, endpoint_state),
             Command::Cordon(cordon) => {
                 self.conditions.cluster.cordon = cordon;
                 self.stale.extend(self.vips.keys().cloned());
             }
-            Command::Embargo(reason) => {
-                self.conditions.cluster.embargo = reason;
+            Command::Exclusion(reason) => {
+                self.conditions.cluster.exclusion = reason;
                 self.stale
-                    .extend(self.conditions.cluster.backings.keys().cloned());
+                    .extend(self.conditions.cluster.endpoint_states.keys().cloned());
             }
             Command::PriorityFile { path, exists } => self.set_priority_file(path, exists),
             Command::HookEnded { job, error } => self.end_hook(job, error),
@@ -130,7 +133,8 @@ impl Engine {
                     self.conditions.priority_files.remove(path);
                 }
                 Effect::Start { id, .. } => {
-                    self.expiries.insert((now + CheckRun::EVIDENCE_LIFE, *id));
+                    self.expiries
+                        .insert((now + CheckRun::MIN_VERDICT_LIFETIME, *id));
                 }
                 _ => {}
             }
@@ -139,7 +143,12 @@ impl Engine {
 
     pub fn carry_out(&mut self, actuators: &mut impl Actuators) {
         let effects = self.take_effects();
-        actuators::carry_out(effects, |name| self.vips.get(name), &self.roster, actuators);
+        actuators::carry_out(
+            effects,
+            |name| self.vips.get(name),
+            &self.running_checks,
+            actuators,
+        );
     }
 
     pub(super) fn take_effects(&mut self) -> Vec<Effect> {
@@ -147,11 +156,11 @@ impl Engine {
     }
 
     fn record(&mut self, check: CheckId, report: Report, now: Instant) {
-        if let Some(name) = self.roster.owner_of(check).cloned() {
+        if let Some(name) = self.running_checks.owner_of(check).cloned() {
             self.update(&name, now, |status, _, _| status.record(check, report, now));
         } else {
             let users = self
-                .roster
+                .running_checks
                 .record_shared(check, report, now, &mut self.effects);
             self.stale.extend(users);
         }
@@ -163,7 +172,7 @@ impl Engine {
         if self.stale.is_empty() {
             return;
         }
-        for name in quorum::in_order_of_counting(&self.stale, &self.roster) {
+        for name in quorum::in_order_of_counting(&self.stale, &self.running_checks) {
             if self.stale.contains(&name)
                 && let Some(status) = self.vips.get(&name)
             {
@@ -210,13 +219,14 @@ impl Engine {
             held.insert(claim);
         }
 
-        self.stale.extend(self.roster.counters_of(&name).cloned());
+        self.stale
+            .extend(self.running_checks.counters_of(&name).cloned());
         let counts = Counts::of(vip.checks.iter(), &self.vips, now);
         self.vips
             .entry(name.clone())
             .or_insert_with(|| VipStatus::new(vip.clone(), now));
-        self.update(&name, now, |status, roster, effects| {
-            status.redefine(vip, roster, now, effects);
+        self.update(&name, now, |status, running_checks, effects| {
+            status.redefine(vip, running_checks, now, effects);
             counts.apply_to(status);
         });
         self.release_unneeded(&name, &held);
@@ -243,10 +253,11 @@ impl Engine {
             self.claims.release(claim, from, &mut self.effects);
         }
         for run in status.all_runs() {
-            self.roster.rename(run.id, from, to);
+            self.running_checks.rename(run.id, from, to);
         }
         self.hooks.rename(from, to);
-        self.stale.extend(self.roster.counters_of(to).cloned());
+        self.stale
+            .extend(self.running_checks.counters_of(to).cloned());
 
         self.effects.push(Effect::Touched(from.clone()));
         self.vips.insert(to.clone(), status);
@@ -262,7 +273,7 @@ impl Engine {
             self.timers.remove(&(at, name.clone()));
         }
         status.trim(&[], &mut self.effects);
-        status.stop_all(&mut self.roster, &mut self.effects);
+        status.stop_all(&mut self.running_checks, &mut self.effects);
 
         let from = status.state;
         if from != VipState::Withdrawn {
@@ -294,11 +305,11 @@ impl Engine {
         }
     }
 
-    fn set_backing(&mut self, vip: Name, backing: Option<Backing>) {
-        let backings = &mut self.conditions.cluster.backings;
-        match backing {
-            Some(backing) => backings.insert(vip.clone(), backing),
-            None => backings.remove(&vip),
+    fn set_endpoint_state(&mut self, vip: Name, endpoint_state: Option<EndpointState>) {
+        let endpoint_states = &mut self.conditions.cluster.endpoint_states;
+        match endpoint_state {
+            Some(endpoint_state) => endpoint_states.insert(vip.clone(), endpoint_state),
+            None => endpoint_states.remove(&vip),
         };
         self.stale.insert(vip);
     }
@@ -354,7 +365,7 @@ impl Engine {
         self.conditions.stopping = true;
         self.stale.extend(self.vips.keys().cloned());
         self.refresh_stale(now);
-        self.roster.stop_every_probe(&mut self.effects);
+        self.running_checks.stop_every_probe(&mut self.effects);
         self.timers.clear();
         self.expiries.clear();
     }
@@ -364,7 +375,7 @@ impl Engine {
         &mut self,
         name: &Name,
         now: Instant,
-        change: impl FnOnce(&mut VipStatus, &mut Roster, &mut Vec<Effect>),
+        change: impl FnOnce(&mut VipStatus, &mut RunningChecks, &mut Vec<Effect>),
     ) {
         let Some(status) = self.vips.get_mut(name) else {
             return;
@@ -372,22 +383,23 @@ impl Engine {
         let old_deadline = status.deadline();
         let old_state = status.state;
         let old_verdict = status.counts_as_healthy();
-        change(status, &mut self.roster, &mut self.effects);
+        change(status, &mut self.running_checks, &mut self.effects);
         status.follow_endpoints(&self.conditions.cluster, now, &mut self.effects);
         for run in status.all_runs_mut().filter(|run| run.check.is_shared) {
-            if let Some(original) = self.roster.shared_run(run.id) {
+            if let Some(original) = self.running_checks.shared_run(run.id) {
                 run.catch_up_with(original);
             }
             run.give_up_if_overdue(now);
         }
-        let replaced = status.promote(&mut self.roster, now, &mut self.effects);
+        let replaced = status.promote(&mut self.running_checks, now, &mut self.effects);
         status.settle(&self.conditions, now, &mut self.effects);
 
         if status.state != old_state {
             self.hooks.follow(status, old_state, &mut self.effects);
         }
         if status.counts_as_healthy() != old_verdict {
-            self.stale.extend(self.roster.counters_of(name).cloned());
+            self.stale
+                .extend(self.running_checks.counters_of(name).cloned());
         }
 
         let new_deadline = if self.conditions.stopping {

@@ -11,10 +11,9 @@
 //! [`EndpointState`].
 
 mod actuators;
-mod backing;
 mod claim;
 mod claim_holders;
-mod cohort;
+mod cluster_state;
 mod command;
 mod drain;
 mod effect;
@@ -24,11 +23,12 @@ mod hold;
 mod hooks;
 mod job;
 mod machine;
+mod prefix_group;
 mod published;
 mod quorum;
 mod redefine;
 mod report;
-mod roster;
+mod running_checks;
 mod saved;
 mod saved_policy;
 mod state;
@@ -38,9 +38,8 @@ mod vip;
 
 pub use self::{
     actuators::Actuators,
-    backing::{Backing, ClusterState, Endpoints},
     claim::Claim,
-    cohort::Cohort,
+    cluster_state::{ClusterState, EndpointState, Endpoints},
     command::{Command, Edit},
     drain::{Drain, Drains, LastRoute},
     effect::Notice,
@@ -48,6 +47,7 @@ pub use self::{
     health::{CheckId, CheckRun, Failure, Health, Latency},
     job::{HookRecord, Job, JobId},
     machine::Engine,
+    prefix_group::PrefixGroup,
     published::PublishedVips,
     quorum::count_vips,
     report::{Measurements, Outcome, Report},

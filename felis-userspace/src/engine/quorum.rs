@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     report::{Measurements, Outcome, Report},
-    roster::Roster,
+    running_checks::RunningChecks,
     vip::VipStatus,
 };
 use crate::config::{Check, CheckSpec, Name, Quorum};
@@ -82,16 +82,19 @@ impl Counts {
 
 /// These VIPs and all that count them, however indirectly, each after those that it counts. Each
 /// comes once, even if old and new definitions make a circle for the moment.
-pub(super) fn in_order_of_counting(changed: &BTreeSet<Name>, roster: &Roster) -> Vec<Name> {
+pub(super) fn in_order_of_counting(
+    changed: &BTreeSet<Name>,
+    running_checks: &RunningChecks,
+) -> Vec<Name> {
     fn visit<'a>(
         name: &'a Name,
-        roster: &'a Roster,
+        running_checks: &'a RunningChecks,
         seen: &mut HashSet<&'a Name>,
         order: &mut Vec<Name>,
     ) {
         if seen.insert(name) {
-            for counter in roster.counters_of(name) {
-                visit(counter, roster, seen, order);
+            for counter in running_checks.counters_of(name) {
+                visit(counter, running_checks, seen, order);
             }
             order.push(name.clone());
         }
@@ -100,7 +103,7 @@ pub(super) fn in_order_of_counting(changed: &BTreeSet<Name>, roster: &Roster) ->
     let mut seen = HashSet::new();
     let mut order = Vec::new();
     for name in changed.iter().rev() {
-        visit(name, roster, &mut seen, &mut order);
+        visit(name, running_checks, &mut seen, &mut order);
     }
     order.reverse();
     order

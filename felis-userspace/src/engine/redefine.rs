@@ -5,10 +5,10 @@ use std::{collections::HashSet, mem, sync::Arc, time::Instant};
 use ipnet::IpNet;
 
 use super::{
-    cohort::Cohort,
     effect::{Effect, Notice},
     health::{CheckRun, Health},
-    roster::Roster,
+    prefix_group::PrefixGroup,
+    running_checks::RunningChecks,
     vip::{Shadow, VipStatus},
 };
 use crate::config::{Check, Vip};
@@ -17,10 +17,10 @@ impl VipStatus {
     /// Withdraws and forgets every prefix but `kept`.
     pub(super) fn trim(&mut self, kept: &[IpNet], effects: &mut Vec<Effect>) {
         let kept: HashSet<_> = kept.iter().collect();
-        for cohort in &mut self.cohorts {
-            cohort.retain(|prefix| kept.contains(prefix), effects);
+        for group in &mut self.groups {
+            group.retain(|prefix| kept.contains(prefix), effects);
         }
-        self.cohorts.retain(|cohort| !cohort.prefixes.is_empty());
+        self.groups.retain(|group| !group.prefixes.is_empty());
     }
 
     /// Takes a definition from the file. It is compared with the one that governs, and supersedes
@@ -28,7 +28,7 @@ impl VipStatus {
     pub(super) fn redefine(
         &mut self,
         new: Arc<Vip>,
-        roster: &mut Roster,
+        running_checks: &mut RunningChecks,
         now: Instant,
         effects: &mut Vec<Effect>,
     ) {
@@ -48,16 +48,16 @@ impl VipStatus {
                 continue;
             }
             let run = take_run(&mut superseded, check);
-            runs.push(run.unwrap_or_else(|| roster.start(&self.name, check, now, effects)));
+            runs.push(run.unwrap_or_else(|| running_checks.start(&self.name, check, now, effects)));
         }
-        self.stop_runs(superseded, roster, effects);
+        self.stop_runs(superseded, running_checks, effects);
 
         let shadow = Shadow {
             definition: new,
             runs,
         };
         if shadow.runs.is_empty() || is_first {
-            self.switch_to(shadow, roster, effects);
+            self.switch_to(shadow, running_checks, effects);
         } else {
             self.shadow = Some(Box::new(shadow));
         }
@@ -66,9 +66,9 @@ impl VipStatus {
     /// The prefixes that are new to the VIP become a group, which has yet to earn its route.
     fn add_prefixes(&mut self, new: &Vip, effects: &mut Vec<Effect>) {
         let known: HashSet<_> = self
-            .cohorts
+            .groups
             .iter()
-            .flat_map(|cohort| cohort.prefixes.iter())
+            .flat_map(|group| group.prefixes.iter())
             .collect();
         let joining: Vec<IpNet> = new
             .prefixes
@@ -81,9 +81,9 @@ impl VipStatus {
         let starts_closed = new.policy.drop_after.is_some();
         for prefixes in joining.chunks(together) {
             // Nearly every VIP only ever has one group.
-            self.cohorts.reserve_exact(1);
-            self.cohorts
-                .push(Cohort::new(prefixes.into(), starts_closed, effects));
+            self.groups.reserve_exact(1);
+            self.groups
+                .push(PrefixGroup::new(prefixes.into(), starts_closed, effects));
         }
     }
 
@@ -91,7 +91,7 @@ impl VipStatus {
     /// it replaces.
     pub(super) fn promote(
         &mut self,
-        roster: &mut Roster,
+        running_checks: &mut RunningChecks,
         now: Instant,
         effects: &mut Vec<Effect>,
     ) -> Option<Arc<Vip>> {
@@ -123,11 +123,16 @@ impl VipStatus {
             health: Health::of(verdict),
         }));
         let replaced = self.definition.clone();
-        self.switch_to(*shadow, roster, effects);
+        self.switch_to(*shadow, running_checks, effects);
         Some(replaced)
     }
 
-    fn switch_to(&mut self, shadow: Shadow, roster: &mut Roster, effects: &mut Vec<Effect>) {
+    fn switch_to(
+        &mut self,
+        shadow: Shadow,
+        running_checks: &mut RunningChecks,
+        effects: &mut Vec<Effect>,
+    ) {
         let Shadow {
             definition,
             mut runs,
@@ -139,28 +144,37 @@ impl VipStatus {
             .filter_map(|check| take_run(&mut runs, check))
             .collect();
         self.runs.shrink_to_fit();
-        self.stop_runs(runs, roster, effects);
-        for cohort in &mut self.cohorts {
-            cohort.awaits_switch = false;
+        self.stop_runs(runs, running_checks, effects);
+        for group in &mut self.groups {
+            group.awaits_switch = false;
         }
         self.definition = definition;
     }
 
     /// Stops every check, in shadow or not.
-    pub(super) fn stop_all(&mut self, roster: &mut Roster, effects: &mut Vec<Effect>) {
+    pub(super) fn stop_all(
+        &mut self,
+        running_checks: &mut RunningChecks,
+        effects: &mut Vec<Effect>,
+    ) {
         let mut runs = mem::take(&mut self.runs);
         if let Some(shadow) = self.shadow.take() {
             runs.extend(shadow.runs);
         }
-        self.stop_runs(runs, roster, effects);
+        self.stop_runs(runs, running_checks, effects);
     }
 
-    fn stop_runs(&mut self, runs: Vec<CheckRun>, roster: &mut Roster, effects: &mut Vec<Effect>) {
+    fn stop_runs(
+        &mut self,
+        runs: Vec<CheckRun>,
+        running_checks: &mut RunningChecks,
+        effects: &mut Vec<Effect>,
+    ) {
         for run in runs {
-            for cohort in &mut self.cohorts {
-                cohort.forget(run.id);
+            for group in &mut self.groups {
+                group.forget(run.id);
             }
-            roster.stop(&self.name, &run, effects);
+            running_checks.stop(&self.name, &run, effects);
         }
     }
 }

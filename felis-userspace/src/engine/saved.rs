@@ -14,15 +14,15 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    backing::ClusterState,
-    cohort::Cohort,
+    cluster_state::ClusterState,
     drain::Drains,
     effect::Effect,
     health::{CheckId, CheckRun, Failure, Latency, Streak},
     job::HookRecord,
     machine::Engine,
+    prefix_group::PrefixGroup,
     report::{Measurements, Outcome, Report},
-    roster::Roster,
+    running_checks::RunningChecks,
     saved_policy::{SavedHold, SavedHooks},
     state::VipState,
     vip::{Shadow, VipStatus},
@@ -53,7 +53,8 @@ struct SavedVip {
     transitions: [u64; 3],
     checks: Vec<SavedRun>,
     shadow_checks: Option<Vec<SavedRun>>,
-    cohorts: Vec<SavedCohort>,
+    #[serde(rename = "cohorts")]
+    groups: Vec<SavedPrefixGroup>,
     hold: Option<SavedHold>,
     hook_record: Option<Box<HookRecord>>,
 }
@@ -88,7 +89,7 @@ struct SavedReport {
 }
 
 #[derive(Serialize, Deserialize)]
-struct SavedCohort {
+struct SavedPrefixGroup {
     prefixes: Arc<[IpNet]>,
     has_route: bool,
     dropping: bool,
@@ -111,11 +112,11 @@ impl SavedEngine {
         Self {
             drains: engine.conditions.drains.clone(),
             priority_files: engine.conditions.priority_files.iter().cloned().collect(),
-            last_check: engine.roster.last_id,
+            last_check: engine.running_checks.last_id,
             vips: engine
                 .vips
                 .values()
-                .map(|vip| SavedVip::of(vip, &engine.roster))
+                .map(|vip| SavedVip::of(vip, &engine.running_checks))
                 .collect(),
             hooks: SavedHooks::of(&engine.hooks),
             cluster: engine.conditions.cluster.clone(),
@@ -128,10 +129,10 @@ impl SavedEngine {
         let mut engine = Engine::new(self.drains);
         engine.conditions.priority_files.extend(self.priority_files);
         engine.conditions.cluster = self.cluster;
-        for (name, backing) in &mut engine.conditions.cluster.backings {
-            backing.targets = definitions.targets.get(name).cloned();
+        for (name, endpoint_state) in &mut engine.conditions.cluster.endpoint_states {
+            endpoint_state.targets = definitions.targets.get(name).cloned();
         }
-        engine.roster.last_id = self.last_check;
+        engine.running_checks.last_id = self.last_check;
         engine.hooks = self.hooks.restore(&mut engine.effects);
 
         for saved in self.vips {
@@ -152,20 +153,20 @@ impl SavedEngine {
 fn adopt(engine: &mut Engine, status: VipStatus) {
     let name = status.name.clone();
     let effects = &mut engine.effects;
-    for cohort in &status.cohorts {
-        for &prefix in cohort.prefixes.iter() {
-            effects.push(if cohort.dropping {
+    for group in &status.groups {
+        for &prefix in group.prefixes.iter() {
+            effects.push(if group.dropping {
                 Effect::Close(prefix)
             } else {
                 Effect::Open(prefix)
             });
-            if cohort.route.is_some() {
-                effects.push(Effect::Route(prefix, cohort.route.clone()));
+            if group.route.is_some() {
+                effects.push(Effect::Route(prefix, group.route.clone()));
             }
         }
     }
     for run in status.all_runs() {
-        engine.roster.add(&name, run, effects);
+        engine.running_checks.add(&name, run, effects);
         if run.check.counted_vips().is_empty() {
             engine.expiries.insert((run.expires_at(), run.id));
         }
@@ -188,9 +189,9 @@ fn adopt(engine: &mut Engine, status: VipStatus) {
 }
 
 impl SavedVip {
-    fn of(status: &VipStatus, roster: &Roster) -> Self {
+    fn of(status: &VipStatus, running_checks: &RunningChecks) -> Self {
         let save = |run: &CheckRun| {
-            let newer = roster
+            let newer = running_checks
                 .shared_run(run.id)
                 .filter(|original| original.turns() > run.turns());
             SavedRun::of(newer.unwrap_or(run))
@@ -204,7 +205,7 @@ impl SavedVip {
             transitions: status.transitions,
             checks: save_all(&status.runs),
             shadow_checks: status.shadow.as_ref().map(|shadow| save_all(&shadow.runs)),
-            cohorts: status.cohorts.iter().map(SavedCohort::of).collect(),
+            groups: status.groups.iter().map(SavedPrefixGroup::of).collect(),
             hold: status.hold.as_deref().map(SavedHold::of),
             hook_record: status.hook_record.clone(),
         }
@@ -238,9 +239,11 @@ impl SavedVip {
                     let mut run = match saved.iter().position(|run| run.name == check.name) {
                         Some(position) => saved.swap_remove(position).restore(check.clone()),
                         // 0.2.0 ran no checks for a Service without endpoints.
-                        None if latest.is_service => {
-                            CheckRun::new(engine.roster.next_id(), check.clone(), self.since.into())
-                        }
+                        None if latest.is_service => CheckRun::new(
+                            engine.running_checks.next_id(),
+                            check.clone(),
+                            self.since.into(),
+                        ),
                         None => bail!("its check {} has no state", check.name),
                     };
                     if check.follows_endpoints {
@@ -260,12 +263,16 @@ impl SavedVip {
         }
         status.runs = runs;
 
-        let routed: Vec<bool> = self.cohorts.iter().map(|cohort| cohort.has_route).collect();
-        status.cohorts = self.cohorts.into_iter().map(SavedCohort::restore).collect();
+        let routed: Vec<bool> = self.groups.iter().map(|group| group.has_route).collect();
+        status.groups = self
+            .groups
+            .into_iter()
+            .map(SavedPrefixGroup::restore)
+            .collect();
         let wanted = status.recall(&engine.conditions);
-        for (cohort, has_route) in status.cohorts.iter_mut().zip(routed) {
+        for (group, has_route) in status.groups.iter_mut().zip(routed) {
             if has_route {
-                cohort.route.clone_from(&wanted[cohort.family()]);
+                group.route.clone_from(&wanted[group.family()]);
             }
         }
         Ok(status)
@@ -324,21 +331,21 @@ impl SavedRun {
     }
 }
 
-impl SavedCohort {
-    fn of(cohort: &Cohort) -> Self {
+impl SavedPrefixGroup {
+    fn of(group: &PrefixGroup) -> Self {
         Self {
-            prefixes: cohort.prefixes.clone(),
-            has_route: cohort.route.is_some(),
-            dropping: cohort.dropping,
-            probation: cohort.probation.clone(),
-            awaits_switch: cohort.awaits_switch,
-            withdrawn_at: cohort.withdrawn_at.map(Moment::from),
+            prefixes: group.prefixes.clone(),
+            has_route: group.route.is_some(),
+            dropping: group.dropping,
+            probation: group.probation.clone(),
+            awaits_switch: group.awaits_switch,
+            withdrawn_at: group.withdrawn_at.map(Moment::from),
         }
     }
 
     /// The group without its route, which follows from the VIP's state.
-    fn restore(self) -> Cohort {
-        Cohort {
+    fn restore(self) -> PrefixGroup {
+        PrefixGroup {
             prefixes: self.prefixes,
             route: None,
             dropping: self.dropping,

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     effect::Effect,
-    hold::{Fitness, Hold},
+    hold::{Hold, RouteLevel},
     hooks::HookQueue,
     job::{Job, JobId},
     state::VipState,
@@ -22,7 +22,8 @@ use crate::{
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedHold {
-    fitness: Fitness,
+    #[serde(rename = "fitness")]
+    level: RouteLevel,
     has_failed: bool,
     recovered_at: Option<Moment>,
     length: Duration,
@@ -32,7 +33,7 @@ pub(super) struct SavedHold {
 impl SavedHold {
     pub fn of(hold: &Hold) -> Self {
         Self {
-            fitness: hold.fitness,
+            level: hold.level,
             has_failed: hold.has_failed,
             recovered_at: hold.recovered_at.map(Moment::from),
             length: hold.length,
@@ -42,7 +43,7 @@ impl SavedHold {
 
     pub fn restore(self) -> Hold {
         Hold {
-            fitness: self.fitness,
+            level: self.level,
             has_failed: self.has_failed,
             recovered_at: self.recovered_at.map(Instant::from),
             length: self.length,

@@ -78,7 +78,7 @@ fn only_results_in_a_row_count() {
 }
 
 #[test]
-fn a_negated_check_must_have_a_verdict_of_its_targets_own() {
+fn negation_needs_a_real_verdict() {
     let checks =
         "checks: [{ type: always, name: maintenance, fall: 1 }], checks_policy: '!maintenance'";
     let mut bench = Bench::new(&format!("{WITHDRAWN_ON_FAILURE}, {checks}"));
@@ -121,7 +121,7 @@ fn a_verdict_expires_without_any_report() {
 }
 
 #[test]
-fn stopping_withdraws_and_leaves_the_filter_open() {
+fn stop_leaves_filter_open() {
     let mut bench = Bench::new(&format!(
         "{WITHDRAWN_ON_FAILURE}, check: {{ type: always }}"
     ));
@@ -143,7 +143,7 @@ fn stopping_withdraws_and_leaves_the_filter_open() {
 }
 
 #[test]
-fn a_managed_address_stays_while_the_checks_that_need_it_govern() {
+fn managed_address_outlasts_shadow() {
     let keys = |prefixes| {
         format!("prefixes: [{prefixes}], manage_address: true, check: {{ type: always }}")
     };
@@ -172,7 +172,7 @@ fn a_managed_address_stays_while_the_checks_that_need_it_govern() {
 }
 
 #[test]
-fn a_lower_priority_file_that_only_a_reload_saw_leaves_no_trace() {
+fn stale_priority_file_is_forgotten() {
     let keys = |number| {
         format!(
             "prefix: 198.51.100.{number}, check: {{ type: always }}, policy: \
@@ -213,7 +213,7 @@ fn a_command_touches_only_its_own_vip() {
 }
 
 #[test]
-fn a_shared_checks_usual_result_touches_none_of_its_vips() {
+fn repeated_shared_result_is_silent() {
     let vips = (1..=3)
         .map(|number| format!("{{ name: v{number}, prefix: 198.51.100.{number}, check: db }}"));
     let config = with_vips(&format!(
@@ -292,24 +292,20 @@ impl Bench {
     }
 
     fn back(&mut self, endpoints: [Endpoints; 2]) {
-        let backing = Backing {
+        let endpoint_state = EndpointState {
             is_local: true,
             targets: None,
             endpoints: PerFamily::from_fn(|family| endpoints[usize::from(family == Family::Ipv6)]),
         };
-        self.command(Command::Backing {
+        self.command(Command::EndpointState {
             vip: "v".into(),
-            backing: Some(backing),
+            endpoint_state: Some(endpoint_state),
         });
     }
 
     /// The prepends of each address's route.
     fn prepends(&self) -> Vec<Option<u8>> {
-        let routes = self
-            .vip()
-            .cohorts
-            .iter()
-            .map(|cohort| cohort.route.as_ref());
+        let routes = self.vip().groups.iter().map(|group| group.route.as_ref());
         routes
             .map(|route| Some(route?.attributes.prepend))
             .collect()
@@ -317,7 +313,7 @@ impl Bench {
 }
 
 #[test]
-fn each_address_of_a_service_follows_its_own_family_also_across_a_take_over() {
+fn service_address_follows_its_family() {
     use Endpoints::{None as No, Ready, Terminating, Unreachable};
     let mut bench = Bench::of_service(None);
     assert_eq!(bench.prepends(), [None, None]);
@@ -367,17 +363,17 @@ fn a_services_first_check_runs_in_shadow() {
 }
 
 #[test]
-fn a_cordon_drains_every_vip_and_an_embargo_withdraws_only_services() {
+fn a_cordon_drains_every_vip_and_an_exclusion_withdraws_only_services() {
     let mut bench = Bench::of_service(None);
     bench.back([Endpoints::Ready; 2]);
     bench.put("file", "prefix: 198.51.100.200, check: { type: always }");
     bench.report(1, Outcome::Pass);
     let states = |bench: &Bench| ["v", "file"].map(|name| bench.engine.vip(name).unwrap().state);
 
-    bench.command(Command::Embargo(Some("no network".into())));
+    bench.command(Command::Exclusion(Some("no network".into())));
     assert_eq!(states(&bench), [VipState::Withdrawn, VipState::Announced]);
     assert_eq!(bench.vip().reason(), "no network");
-    bench.command(Command::Embargo(None));
+    bench.command(Command::Exclusion(None));
     bench.command(Command::Cordon(Some(std::sync::Arc::new(Drain {
         withdraw: false,
         reason: None,

@@ -8,14 +8,14 @@ use std::{
 };
 
 use super::{
-    backing::{Backing, ClusterState, Endpoints},
     claim::Claim,
-    cohort::{self, Cohort},
+    cluster_state::{ClusterState, EndpointState, Endpoints},
     drain::{Drain, Drains},
     effect::{Effect, Notice},
     health::{CheckId, CheckRun, Health},
-    hold::{Fitness, Hold},
+    hold::{Hold, RouteLevel},
     job::HookRecord,
+    prefix_group::{self, PrefixGroup},
     report::Report,
     state::VipState,
 };
@@ -39,7 +39,7 @@ pub(super) struct NodeConditions {
 enum Cause {
     Stopping,
     Drain,
-    Embargo,
+    Exclusion,
     Endpoints,
     Checks,
     Hold,
@@ -65,13 +65,13 @@ pub struct VipStatus {
     /// A run for each of the definition's checks, in the same order.
     pub runs: Vec<CheckRun>,
     pub shadow: Option<Box<Shadow>>,
-    pub cohorts: Vec<Cohort>,
+    pub groups: Vec<PrefixGroup>,
     pub state: VipState,
     pub health: Health,
     pub drain: Option<Arc<Drain>>,
     /// The state of its endpoints, if it is a Service's.
-    pub backing: Option<Backing>,
-    pub(super) embargo: Option<Arc<str>>,
+    pub endpoint_state: Option<EndpointState>,
+    pub(super) exclusion: Option<Arc<str>>,
     pub since: Instant,
     pub transition_reason: Arc<str>,
     /// How often the VIP has entered each of `VipState::ALL`.
@@ -91,12 +91,12 @@ impl VipStatus {
             definition,
             runs: Vec::new(),
             shadow: None,
-            cohorts: Vec::new(),
+            groups: Vec::new(),
             state: VipState::Withdrawn,
             health: Health::Unknown,
             drain: None,
-            backing: None,
-            embargo: None,
+            endpoint_state: None,
+            exclusion: None,
             since: now,
             transition_reason: "not yet healthy".into(),
             transitions: [0; 3],
@@ -129,12 +129,9 @@ impl VipStatus {
 
     /// One of its routes, which all go to the same neighbors, and the families that have one.
     pub fn routed(&self) -> Option<(&Arc<Route>, PerFamily<bool>)> {
-        let route = self
-            .cohorts
-            .iter()
-            .find_map(|cohort| cohort.route.as_ref())?;
-        let routed = self.cohorts.iter().filter(|cohort| cohort.route.is_some());
-        let prefixes = routed.flat_map(|cohort| cohort.prefixes.iter());
+        let route = self.groups.iter().find_map(|group| group.route.as_ref())?;
+        let routed = self.groups.iter().filter(|group| group.route.is_some());
+        let prefixes = routed.flat_map(|group| group.prefixes.iter());
         let has = |family| prefixes.clone().any(|prefix| Family::of(prefix) == family);
         Some((route, PerFamily::from_fn(has)))
     }
@@ -178,8 +175,8 @@ impl VipStatus {
         else {
             return;
         };
-        for cohort in &mut self.cohorts {
-            cohort.count(run, report.outcome);
+        for group in &mut self.groups {
+            group.count(run, report.outcome);
         }
         run.record(report, now);
     }
@@ -197,9 +194,9 @@ impl VipStatus {
             .filter(|run| run.check.follows_endpoints)
         {
             let targets = cluster
-                .backings
+                .endpoint_states
                 .get(&name)
-                .and_then(|backing| backing.targets.as_ref());
+                .and_then(|endpoint_state| endpoint_state.targets.as_ref());
             if run.targets.as_ref() != targets {
                 run.set_targets(targets.cloned(), now);
                 effects.push(Effect::Retarget {
@@ -216,15 +213,15 @@ impl VipStatus {
     }
 
     /// The best route that the checks alone allow.
-    fn fitness(&self) -> Fitness {
+    fn level(&self) -> RouteLevel {
         let keeps_route = self.definition.policy.fail_action == FailAction::LowerPriority
             && self.definition.may_have_route(&self.verdicts()) == Some(true);
         if self.health == Health::Healthy {
-            Fitness::Full
+            RouteLevel::Full
         } else if keeps_route {
-            Fitness::LowerPriority
+            RouteLevel::LowerPriority
         } else {
-            Fitness::NoRoute
+            RouteLevel::NoRoute
         }
     }
 
@@ -233,7 +230,7 @@ impl VipStatus {
             self.hold = None;
             return;
         };
-        let found = self.fitness();
+        let found = self.level();
         let hold = self.hold.get_or_insert_default();
         let before = hold.until;
         hold.update(found, rule, now);
@@ -249,10 +246,10 @@ impl VipStatus {
         let verdict = self.definition.verdict(&self.verdicts());
         let cluster = &conditions.cluster;
 
-        (self.backing, self.embargo) = if self.definition.is_service {
+        (self.endpoint_state, self.exclusion) = if self.definition.is_service {
             (
-                cluster.backings.get(&self.name).cloned(),
-                cluster.embargo.clone(),
+                cluster.endpoint_states.get(&self.name).cloned(),
+                cluster.exclusion.clone(),
             )
         } else {
             (None, None)
@@ -278,8 +275,8 @@ impl VipStatus {
 
     /// The state of one family's endpoints. A VIP from a file needs none, and counts as ready.
     fn endpoints(&self, family: Family) -> Endpoints {
-        match &self.backing {
-            Some(backing) => backing.endpoints[family],
+        match &self.endpoint_state {
+            Some(endpoint_state) => endpoint_state.endpoints[family],
             None if self.definition.is_service => Endpoints::None,
             None => Endpoints::Ready,
         }
@@ -287,9 +284,9 @@ impl VipStatus {
 
     fn best_endpoints(&self) -> Endpoints {
         let of_each = self
-            .cohorts
+            .groups
             .iter()
-            .map(|cohort| self.endpoints(cohort.family()));
+            .map(|group| self.endpoints(group.family()));
         of_each.max().unwrap_or(Endpoints::Ready)
     }
 
@@ -311,25 +308,25 @@ impl VipStatus {
         self.assess(conditions);
         self.apply_hold_down(now, effects);
         if self.health == Health::Healthy {
-            for cohort in &mut self.cohorts {
-                cohort.try_to_earn(&self.definition, &self.runs);
+            for group in &mut self.groups {
+                group.try_to_earn(&self.definition, &self.runs);
             }
         }
 
         let (state, cause) = self.decide(conditions);
         let routes = self.routes_for(state);
-        for cohort in &mut self.cohorts {
+        for group in &mut self.groups {
             // A daemon that stops keeps passing traffic until the routers have moved it.
-            let may_drop = !conditions.stopping || cohort.dropping;
+            let may_drop = !conditions.stopping || group.dropping;
             let drop_after = if may_drop {
                 self.definition.policy.drop_after
             } else {
                 None
             };
-            cohort.converge(routes[cohort.family()].as_ref(), drop_after, now, effects);
+            group.converge(routes[group.family()].as_ref(), drop_after, now, effects);
         }
         if !self.latest().is_service {
-            cohort::merge(&mut self.cohorts);
+            prefix_group::merge(&mut self.groups);
         }
 
         self.cause = cause;
@@ -342,8 +339,8 @@ impl VipStatus {
         let policy = &self.definition.policy;
         let is_healthy = self.health == Health::Healthy;
         let endpoints = self.best_endpoints();
-        let by_checks = self.fitness();
-        let fitness = self.hold.as_ref().map_or(by_checks, |hold| hold.fitness);
+        let by_checks = self.level();
+        let level = self.hold.as_ref().map_or(by_checks, |hold| hold.level);
         let has_priority_file = || {
             policy
                 .lower_priority_file
@@ -355,25 +352,25 @@ impl VipStatus {
             (VipState::Withdrawn, Cause::Stopping)
         } else if self.drain.as_ref().is_some_and(|drain| drain.withdraw) {
             (VipState::Withdrawn, Cause::Drain)
-        } else if self.embargo.is_some() {
-            (VipState::Withdrawn, Cause::Embargo)
+        } else if self.exclusion.is_some() {
+            (VipState::Withdrawn, Cause::Exclusion)
         } else if endpoints < Endpoints::Terminating {
             (VipState::Withdrawn, Cause::Endpoints)
-        } else if !self.cohorts.iter().any(Cohort::has_earned) {
+        } else if !self.groups.iter().any(PrefixGroup::has_earned) {
             let cause = if is_healthy {
                 Cause::NewPrefixes
             } else {
                 Cause::Checks
             };
             (VipState::Withdrawn, cause)
-        } else if fitness < Fitness::Full {
-            let cause = if fitness < by_checks {
+        } else if level < RouteLevel::Full {
+            let cause = if level < by_checks {
                 Cause::Hold
             } else {
                 Cause::Checks
             };
-            match fitness {
-                Fitness::NoRoute => (VipState::Withdrawn, cause),
+            match level {
+                RouteLevel::NoRoute => (VipState::Withdrawn, cause),
                 _ => (VipState::Pessimized, cause),
             }
         } else if self.drain.is_some() {
@@ -426,7 +423,7 @@ impl VipStatus {
         match (self.cause, &self.drain, priority_file) {
             (Cause::Stopping, ..) => "felis is stopping".into(),
             (Cause::Drain, Some(drain), _) => drain.to_string(),
-            (Cause::Embargo, ..) => self.embargo.as_deref().unwrap_or_default().into(),
+            (Cause::Exclusion, ..) => self.exclusion.as_deref().unwrap_or_default().into(),
             (Cause::Endpoints, ..) => self.describe_endpoints(),
             (Cause::Hold, ..) => "held down, because it failed again soon after recovering".into(),
             (Cause::NewPrefixes, ..) => {
@@ -455,13 +452,13 @@ impl VipStatus {
     }
 
     fn describe_endpoints(&self) -> String {
-        let Some(backing) = &self.backing else {
+        let Some(endpoint_state) = &self.endpoint_state else {
             return "its Service is gone, or has no address".into();
         };
         let of_each = self
-            .cohorts
+            .groups
             .iter()
-            .map(|cohort| backing.describe(cohort.family()));
+            .map(|group| endpoint_state.describe(group.family()));
         of_each.collect::<Vec<_>>().join("; ")
     }
 
@@ -488,7 +485,7 @@ impl VipStatus {
         let descriptions: Vec<_> = blamed.into_iter().map(CheckRun::describe).collect();
         let mut reason = descriptions.join("; ");
         if self.definition.policy.fail_action == FailAction::LowerPriority
-            && self.fitness() == Fitness::NoRoute
+            && self.level() == RouteLevel::NoRoute
         {
             reason.push_str("; `withdraw_unless` is not true");
         }
@@ -499,9 +496,9 @@ impl VipStatus {
     pub(super) fn deadline(&self) -> Option<Instant> {
         let drop_after = self.definition.policy.drop_after;
         let closings = self
-            .cohorts
+            .groups
             .iter()
-            .filter_map(|cohort| cohort.deadline(drop_after));
+            .filter_map(|group| group.deadline(drop_after));
         let shared = self.runs.iter().filter(|run| run.check.is_shared);
         let verdicts = self
             .shadow_runs()

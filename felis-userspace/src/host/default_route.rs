@@ -146,9 +146,9 @@ fn to_io(error: rtnetlink::Error) -> io::Error {
 }
 
 /// Says when the default routes may have changed.
-pub struct DefaultRouteNews(BoxStream<'static, NetlinkPayload<RouteNetlinkMessage>>);
+pub struct DefaultRouteEvents(BoxStream<'static, NetlinkPayload<RouteNetlinkMessage>>);
 
-impl DefaultRouteNews {
+impl DefaultRouteEvents {
     pub fn subscribe() -> Result<Self> {
         // IPv4 routes go with their link or address, and the kernel tells only of that.
         let groups = [
@@ -157,13 +157,13 @@ impl DefaultRouteNews {
             MulticastGroup::Link,
             MulticastGroup::Ipv4Ifaddr,
         ];
-        let (connection, handle, news) =
+        let (connection, handle, events) =
             rtnetlink::new_multicast_connection(&groups).context("cannot follow the routes")?;
         tokio::spawn(async move {
             connection.await;
             drop(handle);
         });
-        Ok(Self(news.map(|(message, _)| message.payload).boxed()))
+        Ok(Self(events.map(|(message, _)| message.payload).boxed()))
     }
 
     pub async fn changed(&mut self) {

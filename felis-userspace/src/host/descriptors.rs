@@ -18,8 +18,8 @@ use rustix::{
 };
 
 /// The kernel's `SCM_MAX_FD`.
-const MOST_IN_A_MESSAGE: usize = 253;
-const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MOST_IN_A_MESSAGE));
+const MAX_FDS_PER_MESSAGE: usize = 253;
+const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_FDS_PER_MESSAGE));
 
 /// Sends descriptors, without waiting.
 pub(super) fn send(socket: impl AsFd, descriptors: &[BorrowedFd]) -> io::Result<()> {
@@ -82,19 +82,19 @@ fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
 ///
 /// Asking is one system call, so both processes always agree on who has them. Once one has, the
 /// other's handle holds nothing, even if that process hangs for ever.
-pub struct Escrow(OwnedFd);
+pub struct FdTransfer(OwnedFd);
 
-impl Escrow {
-    pub fn deposit(descriptors: &[BorrowedFd]) -> io::Result<Self> {
+impl FdTransfer {
+    pub fn offer(descriptors: &[BorrowedFd]) -> io::Result<Self> {
         // The descriptors may take several messages, so the one message holds a socket that holds
         // those.
-        let (packer, parcel) = pair()?;
-        for some in descriptors.chunks(MOST_IN_A_MESSAGE) {
-            send(&packer, some)?;
+        let (inner_sender, inner) = pair()?;
+        for some in descriptors.chunks(MAX_FDS_PER_MESSAGE) {
+            send(&inner_sender, some)?;
         }
-        let (depositor, escrow) = pair()?;
-        send(depositor, &[parcel.as_fd()])?;
-        Ok(Self(escrow))
+        let (sender, transfer) = pair()?;
+        send(sender, &[inner.as_fd()])?;
+        Ok(Self(transfer))
     }
 
     /// Takes the descriptors back. Returns whether they were still there.
@@ -104,24 +104,24 @@ impl Escrow {
 
     /// Takes the descriptors. `None` if they have been revoked.
     pub fn claim(self) -> io::Result<Option<Vec<OwnedFd>>> {
-        let Some(parcel) = receive(self.0)?.and_then(|mut only| only.pop()) else {
+        let Some(inner) = receive(self.0)?.and_then(|mut only| only.pop()) else {
             return Ok(None);
         };
         let mut descriptors = Vec::new();
-        while let Some(some) = receive(&parcel)? {
+        while let Some(some) = receive(&inner)? {
             descriptors.extend(some);
         }
         Ok(Some(descriptors))
     }
 }
 
-impl From<OwnedFd> for Escrow {
+impl From<OwnedFd> for FdTransfer {
     fn from(descriptor: OwnedFd) -> Self {
         Self(descriptor)
     }
 }
 
-impl AsFd for Escrow {
+impl AsFd for FdTransfer {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -141,17 +141,17 @@ pub fn make_room(count: usize) -> io::Result<()> {
 #[test]
 fn only_the_first_to_ask_gets_what_is_in_escrow() {
     let (end, _other) = pair().unwrap();
-    let deposit = || {
-        let ours = Escrow::deposit(&[end.as_fd(); 300]).unwrap();
-        let theirs = Escrow(ours.0.try_clone().unwrap());
+    let offer = || {
+        let ours = FdTransfer::offer(&[end.as_fd(); 300]).unwrap();
+        let theirs = FdTransfer(ours.0.try_clone().unwrap());
         (ours, theirs)
     };
 
-    let (ours, theirs) = deposit();
+    let (ours, theirs) = offer();
     assert_eq!(theirs.claim().unwrap().unwrap().len(), 300);
     assert!(!ours.revoke());
 
-    let (ours, theirs) = deposit();
+    let (ours, theirs) = offer();
     assert!(ours.revoke());
     assert!(theirs.claim().unwrap().is_none());
 }

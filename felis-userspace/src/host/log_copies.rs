@@ -17,7 +17,7 @@ use crate::{config::LogLevel, sync::BoundedQueue};
 /// The lines that wait for export. The bound is in bytes.
 pub static LINES: BoundedQueue<Line> = BoundedQueue::new(2 << 20);
 /// The least severe `LogLevel` that is copied, or a number above every level.
-static LEAST_KEPT: AtomicU8 = AtomicU8::new(u8::MAX);
+static MIN_LEVEL: AtomicU8 = AtomicU8::new(u8::MAX);
 
 pub struct Line {
     pub at: SystemTime,
@@ -27,7 +27,7 @@ pub struct Line {
 }
 
 pub(super) fn keep_from(level: Option<LogLevel>) {
-    LEAST_KEPT.store(
+    MIN_LEVEL.store(
         level.map_or(u8::MAX, |level| level as u8),
         Ordering::Relaxed,
     );
@@ -47,7 +47,7 @@ pub(super) struct Copier;
 impl<S: Subscriber> Layer<S> for Copier {
     fn on_event(&self, event: &Event, _: Context<S>) {
         let level = level_of(event.metadata());
-        if (level as u8) < LEAST_KEPT.load(Ordering::Relaxed) {
+        if (level as u8) < MIN_LEVEL.load(Ordering::Relaxed) {
             return;
         }
         let mut line = Line {

@@ -197,9 +197,9 @@ pub fn abort_on_panic() {
 }
 
 #[test]
-fn a_panic_in_a_task_on_another_thread_ends_the_process() {
+fn panic_in_task_aborts() {
     use std::os::unix::process::ExitStatusExt;
-    const NAME: &str = "host::logging::a_panic_in_a_task_on_another_thread_ends_the_process";
+    const NAME: &str = "host::logging::panic_in_task_aborts";
     if std::env::var_os("FELIS_TEST_PANIC").is_some() {
         let none = rustix::process::Rlimit {
             current: Some(0),

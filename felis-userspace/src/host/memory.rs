@@ -19,7 +19,7 @@ pub fn ensure_room(bytes: usize) -> io::Result<()> {
 /// that it keeps there whenever a large block is freed, and [`release_unused`] reaches only the end
 /// of the main heap. The daemon would grow by megabytes as one thread after another had a busy
 /// moment. Call it before any thread starts.
-pub fn keep_little_unused() {
+pub fn fix_trim_threshold() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes no pointer, and only sets a threshold.
     unsafe {

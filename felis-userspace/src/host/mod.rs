@@ -28,7 +28,7 @@ pub mod threads;
 pub use self::{
     addresses::{AddressManager, ManagedAddress},
     channel::{Channel, Received},
-    default_route::{DefaultRoute, DefaultRouteNews},
+    default_route::{DefaultRoute, DefaultRouteEvents},
     files::{InUse, StagedFile, lock_directory, lock_file},
     link::{Link, LinkKind},
     memory_file::MemoryFile,

@@ -71,7 +71,7 @@ impl Netlink {
 pub struct NetworkMonitor {
     netlink: Netlink,
     shared: SharedNetwork,
-    news: BoxStream<'static, NetlinkPayload<Message>>,
+    events: BoxStream<'static, NetlinkPayload<Message>>,
     _connection: JoinSet<()>,
 }
 
@@ -84,7 +84,7 @@ impl NetworkMonitor {
             MulticastGroup::Ipv4Ifaddr,
             MulticastGroup::Ipv6Ifaddr,
         ];
-        let (connection, handle, news) =
+        let (connection, handle, events) =
             rtnetlink::new_multicast_connection(&groups).context("cannot follow netlink")?;
         let mut task = JoinSet::new();
         task.spawn(async move {
@@ -95,14 +95,14 @@ impl NetworkMonitor {
         Ok(Self {
             netlink,
             shared,
-            news: news.map(|(message, _)| message.payload).boxed(),
+            events: events.map(|(message, _)| message.payload).boxed(),
             _connection: task,
         })
     }
 
     pub async fn run(mut self) {
         loop {
-            while let Some(NetlinkPayload::InnerMessage(message)) = self.news.next().await {
+            while let Some(NetlinkPayload::InnerMessage(message)) = self.events.next().await {
                 self.shared.change(|network| apply(network, message));
             }
             // The kernel has dropped news. What it still holds for this socket is older than the

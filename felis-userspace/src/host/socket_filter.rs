@@ -46,7 +46,7 @@ pub struct SocketFilter {
 
 impl SocketFilter {
     /// The most values in all of a filter's lists. Before Linux 6.9 a socket has 20 KiB for it.
-    pub const MOST_VALUES: usize = 512;
+    pub const MAX_VALUES: usize = 512;
 
     /// A filter with no conditions. `like` is any address of the socket's family.
     pub fn new(like: IpAddr) -> Self {

@@ -137,8 +137,8 @@ impl Worker {
 /// Asks for short time slices. From Linux 6.12 on, this thread then runs as it wakes, rather than
 /// when a busy processor's slice is over, milliseconds later. It gets no more time than before, and
 /// needs no privilege.
-pub fn wake_promptly() {
-    const SHORTEST_SLICE_NS: u64 = 100_000;
+pub fn request_short_slices() {
+    const MIN_SLICE_NS: u64 = 100_000;
     // An operator who has chosen another policy knows better.
     // SAFETY: it takes no pointer.
     if unsafe { libc::sched_getscheduler(0) } != libc::SCHED_OTHER {
@@ -155,7 +155,7 @@ pub fn wake_promptly() {
         sched_flags: libc::SCHED_FLAG_RESET_ON_FORK.cast_unsigned().into(),
         sched_nice,
         sched_priority: 0,
-        sched_runtime: SHORTEST_SLICE_NS,
+        sched_runtime: MIN_SLICE_NS,
         sched_deadline: 0,
         sched_period: 0,
     };
@@ -168,6 +168,6 @@ pub fn wake_promptly() {
 }
 
 /// Lets the daemon's other threads go before this one.
-pub fn give_way() {
+pub fn lower_priority() {
     rustix::process::nice(5).ok();
 }

@@ -188,7 +188,7 @@ impl Service {
     /// `%(name)s` another option.
     fn interpolated(&self, key: &str, depth: usize) -> Result<String> {
         const DEEPEST: usize = 10;
-        const LONGEST: usize = 64 << 10;
+        const MAX_VALUE_BYTES: usize = 64 << 10;
         let mut rest = self
             .options
             .get(key)
@@ -197,7 +197,7 @@ impl Service {
         let mut text = String::new();
         while let Some((before, after)) = rest.split_once('%') {
             ensure!(
-                depth < DEEPEST && text.len() < LONGEST,
+                depth < DEEPEST && text.len() < MAX_VALUE_BYTES,
                 "{key} refers to itself, or to too much"
             );
             text += before;

@@ -19,7 +19,7 @@ pub struct Heartbeats {
 
 impl Heartbeats {
     /// A sentence for each loop that is stuck.
-    pub fn complaints(&self) -> Vec<String> {
+    pub fn stuck_loops(&self) -> Vec<String> {
         let loops = [
             (&self.engine, "the engine"),
             (&self.probes, "the probe scheduler"),
@@ -33,11 +33,11 @@ impl Heartbeats {
             (&self.managed_addresses, "managing addresses"),
             (&self.priority_files, "looking for lower-priority files"),
         ];
-        let complaints = loops.into_iter().filter_map(|(heartbeat, what)| {
+        let stuck_loops = loops.into_iter().filter_map(|(heartbeat, what)| {
             let age = text::age(heartbeat.stuck_for()?);
             Some(format!("{what} has been stuck for {age}"))
         });
-        complaints.collect()
+        stuck_loops.collect()
     }
 
     /// Whether routes still follow the checks. A restart costs every route, so the watchdog waits

@@ -39,60 +39,64 @@ impl Rules {
         services: &BTreeMap<Name, Service>,
         promised: &BTreeMap<Name, Vec<IpAddr>>,
     ) -> Allocation {
-        let mut book = Book {
+        let mut owners = AddressOwners {
             pools: &self.pools,
             unseen: self.pools.iter().map(Pool::addresses).collect(),
-            owners: HashMap::new(),
+            by_address: HashMap::new(),
         };
         for (name, addresses) in promised {
-            book.claim_all(addresses, name);
+            owners.claim_all(addresses, name);
         }
         // We cannot move another's Service, so those come first. Then the oldest.
         let mut in_order: Vec<_> = services.iter().collect();
         in_order.sort_by_key(|(_, service)| (service.class == self.class, service.created));
         for (name, service) in &in_order {
-            book.claim_all(&service.addresses, name);
+            owners.claim_all(&service.addresses, name);
         }
 
         in_order
             .retain(|(name, service)| service.class == self.class && !promised.contains_key(*name));
         let mut cases: Vec<_> = in_order
             .into_iter()
-            .map(|(name, service)| Case::new(name, service, &book))
+            .map(|(name, service)| ServiceAllocation::new(name, service, &owners))
             .collect();
         // Nobody is given by chance what another has asked for.
         for case in &mut cases {
-            case.grant_requests(&mut book);
+            case.grant_requests(&mut owners);
         }
         for case in &mut cases {
-            case.fill_in(&mut book);
+            case.fill_in(&mut owners);
         }
 
         let count = |pool: &Pool| {
-            book.owners
+            owners
+                .by_address
                 .keys()
                 .filter(|address| pool.contains(**address))
                 .count()
         };
         Allocation {
             used: self.pools.iter().map(count).collect(),
-            assignments: cases.into_iter().map(|case| case.conclude(&book)).collect(),
+            assignments: cases
+                .into_iter()
+                .map(|case| case.conclude(&owners))
+                .collect(),
         }
     }
 }
 
 /// Who has which address. One that a Service is leaving stays its own until it is seen to have.
-struct Book<'a> {
+struct AddressOwners<'a> {
     pools: &'a [Pool],
     /// For each pool, the addresses that have not been looked at.
     unseen: Vec<IpAddrRange>,
-    owners: HashMap<IpAddr, &'a Name>,
+    by_address: HashMap<IpAddr, &'a Name>,
 }
 
-impl<'a> Book<'a> {
+impl<'a> AddressOwners<'a> {
     /// Gives an address to a Service if it is free. Returns whether it is now that Service's.
     fn claim(&mut self, address: IpAddr, name: &'a Name) -> bool {
-        *self.owners.entry(address).or_insert(name) == name
+        *self.by_address.entry(address).or_insert(name) == name
     }
 
     fn claim_all(&mut self, addresses: &[IpAddr], name: &'a Name) {
@@ -105,7 +109,7 @@ impl<'a> Book<'a> {
         let pools = self.pools.iter().zip(&mut self.unseen);
         let unseen = pools.filter(|(pool, _)| pool.family() == family);
         for address in unseen.flat_map(|(_, unseen)| unseen) {
-            if let Entry::Vacant(free) = self.owners.entry(address) {
+            if let Entry::Vacant(free) = self.by_address.entry(address) {
                 free.insert(name);
                 return Some(address);
             }
@@ -119,17 +123,17 @@ impl<'a> Book<'a> {
 }
 
 /// One Service, while it is being decided on.
-struct Case<'a> {
+struct ServiceAllocation<'a> {
     name: &'a Name,
     service: &'a Service,
     addresses: PerFamily<Option<IpAddr>>,
     problems: Vec<String>,
 }
 
-impl<'a> Case<'a> {
+impl<'a> ServiceAllocation<'a> {
     /// Starts from the addresses that the Service has, unless another has a better right to them.
-    fn new(name: &'a Name, service: &'a Service, book: &Book) -> Self {
-        let is_own = |address: &IpAddr| book.owners.get(address) == Some(&name);
+    fn new(name: &'a Name, service: &'a Service, owners: &AddressOwners) -> Self {
+        let is_own = |address: &IpAddr| owners.by_address.get(address) == Some(&name);
         Self {
             name,
             service,
@@ -138,7 +142,7 @@ impl<'a> Case<'a> {
         }
     }
 
-    fn grant_requests(&mut self, book: &mut Book<'a>) {
+    fn grant_requests(&mut self, owners: &mut AddressOwners<'a>) {
         let Ok(requested) = &self.service.requested else {
             return;
         };
@@ -148,9 +152,9 @@ impl<'a> Case<'a> {
             };
             let obstacle = if !self.service.families.contains(&family) {
                 "its `ipFamilies` lack that family"
-            } else if !book.is_in_a_pool(address) {
+            } else if !owners.is_in_a_pool(address) {
                 "that is in none of the pools"
-            } else if !book.claim(address, self.name) {
+            } else if !owners.claim(address, self.name) {
                 "another Service has that"
             } else {
                 self.addresses[family] = Some(address);
@@ -161,7 +165,7 @@ impl<'a> Case<'a> {
         }
     }
 
-    fn fill_in(&mut self, book: &mut Book<'a>) {
+    fn fill_in(&mut self, owners: &mut AddressOwners<'a>) {
         let Ok(requested) = &self.service.requested else {
             return;
         };
@@ -169,8 +173,8 @@ impl<'a> Case<'a> {
             if requested[family].is_some() || self.addresses[family].is_some() {
                 continue;
             }
-            self.addresses[family] = book.claim_lowest_free(family, self.name);
-            let has_pool = book.pools.iter().any(|pool| pool.family() == family);
+            self.addresses[family] = owners.claim_lowest_free(family, self.name);
+            let has_pool = owners.pools.iter().any(|pool| pool.family() == family);
             let is_optional = self.service.prefers_dual_stack && self.service.families.len() > 1;
             let name = family.name();
             match self.addresses[family] {
@@ -181,14 +185,14 @@ impl<'a> Case<'a> {
         }
     }
 
-    fn conclude(mut self, book: &Book) -> (Name, Assignment) {
+    fn conclude(mut self, owners: &AddressOwners) -> (Name, Assignment) {
         let families = self.service.families.iter();
         let addresses: Vec<_> = families
             .filter_map(|family| self.addresses[*family])
             .collect();
         for address in addresses
             .iter()
-            .filter(|address| !book.is_in_a_pool(**address))
+            .filter(|address| !owners.is_in_a_pool(**address))
         {
             self.problems.push(format!(
                 "it keeps {address}, which is in none of the pools and so gets no route"

@@ -50,7 +50,7 @@ pub struct Controller {
 
 /// What is known within one term. Each starts from fresh lists, which show all that earlier leaders
 /// have written.
-struct Knowledge {
+struct TermState {
     term: Option<u64>,
     _watches: JoinSet<()>,
     changes: mpsc::Receiver<Change<Service>>,
@@ -93,31 +93,31 @@ impl Controller {
 
     /// Returns when `stop` says so, and no write is under way.
     pub async fn run(mut self, mut stop: watch::Receiver<bool>) {
-        let mut knowledge = self.start_afresh(None);
+        let mut state = self.start_afresh(None);
         while !*stop.borrow() {
             self.observed.heartbeat.beat();
             let mut changes = Vec::new();
             tokio::select! {
-                _ = knowledge.changes.recv_many(&mut changes, QUEUE) => {}
+                _ = state.changes.recv_many(&mut changes, QUEUE) => {}
                 _ = self.term.changed() => {}
                 _ = stop.changed() => {}
                 () = tokio::time::sleep(INTERVAL) => {}
             }
             for change in changes {
-                knowledge.learn(change);
+                state.learn(change);
             }
 
             let term = self.term.borrow().map(|term| term.number);
-            if term != knowledge.term {
-                knowledge = self.start_afresh(term);
+            if term != state.term {
+                state = self.start_afresh(term);
             }
-            if knowledge.missing_lists == 0 {
-                self.reconcile(&mut knowledge, &stop).await;
+            if state.missing_lists == 0 {
+                self.reconcile(&mut state, &stop).await;
             }
         }
     }
 
-    fn start_afresh(&self, term: Option<u64>) -> Knowledge {
+    fn start_afresh(&self, term: Option<u64>) -> TermState {
         let (sender, changes) = mpsc::channel(QUEUE);
         let mut watches = JoinSet::new();
         for scope in self.namespaces.scopes() {
@@ -128,7 +128,7 @@ impl Controller {
                 &sender,
             ));
         }
-        Knowledge {
+        TermState {
             term,
             missing_lists: watches.len(),
             _watches: watches,
@@ -140,33 +140,31 @@ impl Controller {
     }
 
     /// How much longer writes may be made on this knowledge. `None` if none may.
-    fn time_to_lead(&self, knowledge: &Knowledge) -> Option<Duration> {
+    fn time_to_lead(&self, state: &TermState) -> Option<Duration> {
         let term = self
             .term
             .borrow()
-            .filter(|term| Some(term.number) == knowledge.term)?;
+            .filter(|term| Some(term.number) == state.term)?;
         Some(term.time_left()).filter(|left| !left.is_zero())
     }
 
-    async fn reconcile(&self, knowledge: &mut Knowledge, stop: &watch::Receiver<bool>) {
-        let writes = knowledge.writes.iter();
+    async fn reconcile(&self, state: &mut TermState, stop: &watch::Receiver<bool>) {
+        let writes = state.writes.iter();
         let promised = writes.map(|(name, write)| (name.clone(), write.addresses.clone()));
-        let allocation = self
-            .rules
-            .allocate(&knowledge.services, &promised.collect());
-        let leads = self.time_to_lead(knowledge).is_some();
-        self.publish(knowledge, &allocation, leads);
+        let allocation = self.rules.allocate(&state.services, &promised.collect());
+        let leads = self.time_to_lead(state).is_some();
+        self.publish(state, &allocation, leads);
         if !leads {
             return;
         }
 
         for (name, assignment) in allocation.assignments {
-            let service = &knowledge.services[&name];
+            let service = &state.services[&name];
             if assignment.problems.is_empty() {
-                knowledge.told.remove(&name);
-            } else if knowledge.told.get(&name) != Some(&assignment.problems) {
+                state.told.remove(&name);
+            } else if state.told.get(&name) != Some(&assignment.problems) {
                 self.warn(&name, service, assignment.problems.join("; "));
-                knowledge.told.insert(name.clone(), assignment.problems);
+                state.told.insert(name.clone(), assignment.problems);
             }
             if assignment.addresses != service.addresses {
                 let write = Write {
@@ -175,13 +173,13 @@ impl Controller {
                     due_at: Some(Instant::now()),
                     has_failed: false,
                 };
-                knowledge.writes.insert(name, write);
+                state.writes.insert(name, write);
             }
         }
-        self.write_all(knowledge, stop).await;
+        self.write_all(state, stop).await;
     }
 
-    fn publish(&self, knowledge: &Knowledge, allocation: &Allocation, leads: bool) {
+    fn publish(&self, state: &TermState, allocation: &Allocation, leads: bool) {
         let is_settled = |name: &Name, service: &Service| {
             allocation.assignments.get(name).is_some_and(|assignment| {
                 assignment.problems.is_empty() && assignment.addresses == service.addresses
@@ -198,7 +196,7 @@ impl Controller {
                 .collect(),
             ..Gauges::default()
         };
-        for (name, service) in &knowledge.services {
+        for (name, service) in &state.services {
             if is_settled(name, service) {
                 gauges.assigned += 1;
             } else if service.class == self.rules.class {
@@ -208,9 +206,9 @@ impl Controller {
         *lock(&self.observed.gauges) = Some(gauges);
     }
 
-    async fn write_all(&self, knowledge: &mut Knowledge, stop: &watch::Receiver<bool>) {
+    async fn write_all(&self, state: &mut TermState, stop: &watch::Receiver<bool>) {
         let now = Instant::now();
-        let due = knowledge
+        let due = state
             .writes
             .iter()
             .filter(|(_, write)| write.due_at.is_some_and(|at| at <= now));
@@ -220,17 +218,17 @@ impl Controller {
             if *stop.borrow() {
                 return;
             }
-            let Some(time_left) = self.time_to_lead(knowledge) else {
+            let Some(time_left) = self.time_to_lead(state) else {
                 return;
             };
             self.observed.heartbeat.beat();
-            let patience = time_left.min(REQUEST_TIMEOUT);
+            let timeout = time_left.min(REQUEST_TIMEOUT);
             let writing = names
                 .iter()
-                .map(|name| self.write(name, &knowledge.writes[name], patience));
+                .map(|name| self.write(name, &state.writes[name], timeout));
             for (name, result) in names.iter().zip(join_all(writing).await) {
-                if let Some(write) = knowledge.writes.get_mut(name) {
-                    self.note_result(name, &knowledge.services[name], write, result);
+                if let Some(write) = state.writes.get_mut(name) {
+                    self.note_result(name, &state.services[name], write, result);
                 }
             }
         }
@@ -240,7 +238,7 @@ impl Controller {
         &self,
         name: &str,
         write: &Write,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<(), RequestError> {
         let (namespace, name) = name.split_once('/').unwrap_or_default();
         let api = Api::<v1::Service>::namespaced(self.client.clone(), namespace);
@@ -255,7 +253,7 @@ impl Controller {
         }));
         answer_to(
             api.patch_status(name, &PatchParams::default(), &patch),
-            patience,
+            timeout,
         )
         .await?;
         Ok(())
@@ -311,7 +309,7 @@ impl Controller {
     }
 }
 
-impl Knowledge {
+impl TermState {
     fn learn(&mut self, change: Change<Service>) {
         self.missing_lists -= usize::from(change.is_first_list());
         for (name, service) in change.into_edits(self.services.keys()) {

@@ -25,7 +25,7 @@ use crate::{
 
 /// How long a reconcile may take before it counts as stuck. Each of its requests has a timeout far
 /// below this.
-const LONGEST_RECONCILE: Duration = Duration::from_mins(1);
+const RECONCILE_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// What the controller lets be seen.
 #[derive(Default)]
@@ -79,7 +79,7 @@ impl Observed {
         let silence = self
             .heartbeat
             .stuck_for()
-            .filter(|silence| *silence > LONGEST_RECONCILE)?;
+            .filter(|silence| *silence > RECONCILE_TIMEOUT)?;
         Some(format!(
             "a reconcile has been stuck for {}",
             text::age(silence)
@@ -147,7 +147,7 @@ impl Gauges {
 /// out.
 pub async fn serve(socket: OwnedFd, router: Router) -> std::io::Result<()> {
     const CONNECTIONS: usize = 256;
-    const PATIENCE: Duration = Duration::from_secs(5);
+    const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
     let listener = TcpListener::from_std(socket.into())?;
     let mut open = JoinSet::new();
     loop {
@@ -163,12 +163,12 @@ pub async fn serve(socket: OwnedFd, router: Router) -> std::io::Result<()> {
         let connection = http1::Builder::new()
             .keep_alive(false)
             .serve_connection(TokioIo::new(stream), service);
-        open.spawn(tokio::time::timeout(PATIENCE, connection));
+        open.spawn(tokio::time::timeout(REQUEST_TIMEOUT, connection));
     }
 }
 
 #[test]
-fn it_is_ready_after_the_first_lists_whatever_becomes_of_the_api_server() {
+fn ready_after_first_lists() {
     let observed = Observed::default();
     observed.heartbeat.beat();
     observed.contact.note_error("services", "refused".into());

@@ -43,7 +43,7 @@ fn assignments(rules: &Rules, services: Vec<Service>) -> Vec<String> {
 }
 
 #[test]
-fn what_is_held_comes_first_then_what_is_asked_for_then_the_lowest() {
+fn allocation_order() {
     let foreign = json!({ "loadBalancerClass": "other" });
     let services = vec![
         asking(0, "", &[]),
@@ -72,7 +72,7 @@ fn what_is_held_comes_first_then_what_is_asked_for_then_the_lowest() {
 }
 
 #[test]
-fn a_service_gets_an_address_of_each_family_that_has_a_pool() {
+fn one_address_per_family() {
     let dual = |policy| {
         let spec = json!({ "ipFamilies": ["IPv6", "IPv4"], "ipFamilyPolicy": policy, "loadBalancerIP": "198.51.100.5" });
         vec![service(0, &Value::Null, &spec, &[])]
@@ -95,7 +95,7 @@ fn a_service_gets_an_address_of_each_family_that_has_a_pool() {
 
 /// Services come, go and change their minds, while writes land late or are refused.
 #[test]
-fn no_address_is_ever_in_two_statuses_or_changes_unasked() {
+fn no_address_is_given_twice() {
     let rules = rules();
     for seed in 0..50 {
         let mut random = fastrand::Rng::with_seed(seed);

@@ -32,7 +32,7 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-const MOST_REPLY_BYTES: usize = 64 << 10;
+const MAX_REPLY_BYTES: usize = 64 << 10;
 /// The length of a gRPC message's prefix: a flag and a length.
 const GRPC_PREFIX_BYTES: usize = 5;
 
@@ -93,7 +93,7 @@ impl Connection {
             None => self.connect().await?,
         };
         let (head, reply) = open.sender.send(self.request(body)?).await?.into_parts();
-        let reply = Limited::new(reply, MOST_REPLY_BYTES).collect().await;
+        let reply = Limited::new(reply, MAX_REPLY_BYTES).collect().await;
         let reply = reply.map_err(anyhow::Error::from_boxed)?;
         self.open = Some(open);
 

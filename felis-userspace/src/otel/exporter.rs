@@ -16,7 +16,7 @@ use super::{
     message::{self, BATCH, Clock},
     metrics,
     outbox::Outbox,
-    spans::{self, SpanMaker, Writings},
+    spans::{self, SpanMaker, WrittenVersions},
 };
 use crate::{
     config::{Otel, Signal},
@@ -32,7 +32,7 @@ use crate::{
 const INTERVAL: Duration = Duration::from_secs(1);
 const METRICS_INTERVAL: Duration = Duration::from_secs(15);
 /// How long what is left may take to be sent when felis stops.
-const LAST_CALL: Duration = Duration::from_secs(1);
+const FINAL_FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Exporter {
     store: Arc<StatusStore>,
@@ -92,7 +92,9 @@ impl Exporter {
     pub async fn finish(&self) {
         let running = lock(&self.running).take();
         if let Some((_, worker)) = running {
-            tokio::time::timeout(LAST_CALL, worker.stop()).await.ok();
+            tokio::time::timeout(FINAL_FLUSH_TIMEOUT, worker.stop())
+                .await
+                .ok();
         }
     }
 }
@@ -112,17 +114,17 @@ async fn run(otel: &Otel, store: &Arc<StatusStore>, stop: StopSignal) {
             Signal::Logs => rounds.export_logs(outbox).boxed_local(),
         }
     });
-    let last_call = async {
+    let final_flush = async {
         stop.await.ok();
         // After a reload, what is left is for the new collector.
         if store.feeds.lifecycle.is_stopping() || store.feeds.lifecycle.is_replaced() {
             is_stopping.send_replace(true);
-            tokio::time::sleep(LAST_CALL).await;
+            tokio::time::sleep(FINAL_FLUSH_TIMEOUT).await;
         }
     };
     tokio::select! {
         _ = join_all(all) => {}
-        () = last_call => {}
+        () = final_flush => {}
     }
 }
 
@@ -159,7 +161,7 @@ impl Rounds<'_> {
     }
 
     async fn export_spans(&self, mut outbox: Outbox) {
-        let writings = RefCell::<Writings>::default();
+        let written_versions = RefCell::<WrittenVersions>::default();
         let rounds = async {
             let mut maker = SpanMaker::new();
             let mut is_last = false;
@@ -169,7 +171,7 @@ impl Rounds<'_> {
                 let spans = maker.make(
                     activities.items,
                     &self.store.feeds.neighbors.reach(),
-                    &writings.borrow(),
+                    &written_versions.borrow(),
                 );
                 outbox.count_dropped(activities.dropped + std::mem::take(&mut maker.dropped));
                 outbox.add(
@@ -187,7 +189,7 @@ impl Rounds<'_> {
             .neighbors
             .all()
             .iter()
-            .map(|feed| follow_session(feed, &writings));
+            .map(|feed| follow_session(feed, &written_versions));
         tokio::select! {
             () = rounds => {}
             () = join_all(sessions).then(|_| std::future::pending()) => {}
@@ -224,12 +226,14 @@ impl Rounds<'_> {
     }
 }
 
-async fn follow_session(feed: &NeighborFeed, writings: &RefCell<Writings>) {
+async fn follow_session(feed: &NeighborFeed, written_versions: &RefCell<WrittenVersions>) {
     let mut status = feed.bgp.clone();
     loop {
         let written = status.borrow_and_update().written_version;
         if let Some(version) = written {
-            writings.borrow_mut().note(&feed.neighbor.name, version);
+            written_versions
+                .borrow_mut()
+                .note(&feed.neighbor.name, version);
         }
         if status.changed().await.is_err() {
             return;

@@ -9,7 +9,7 @@ use crate::{
     sync::lock,
 };
 
-const MOST_BYTES: usize = 4 << 20;
+const MAX_BYTES: usize = 4 << 20;
 
 pub struct Outbox {
     signal: Signal,
@@ -32,7 +32,7 @@ impl Outbox {
     pub fn add(&mut self, requests: impl IntoIterator<Item = Request>) {
         self.waiting.extend(requests);
         let mut bytes: usize = self.waiting.iter().map(|request| request.body.len()).sum();
-        while bytes > MOST_BYTES
+        while bytes > MAX_BYTES
             && let Some(oldest) = self.waiting.pop_front()
         {
             bytes -= oldest.body.len();

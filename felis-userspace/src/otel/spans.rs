@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// How long a verdict's UPDATEs and changes of the filter are waited for.
-const PATIENCE: Duration = Duration::from_mins(1);
+const SPAN_TIMEOUT: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Copy)]
 struct SpanId {
@@ -54,9 +54,9 @@ struct AwaitedUpdate {
 
 /// For each neighbor, the latest versions of the routes that its session has written, and when.
 #[derive(Default)]
-pub struct Writings(BTreeMap<Name, VecDeque<(u64, Instant)>>);
+pub struct WrittenVersions(BTreeMap<Name, VecDeque<(u64, Instant)>>);
 
-impl Writings {
+impl WrittenVersions {
     pub fn note(&mut self, neighbor: &Name, version: u64) {
         const KEPT: usize = 256;
         let versions = self.0.entry(neighbor.clone()).or_default();
@@ -100,7 +100,7 @@ impl SpanMaker {
         &mut self,
         activities: Vec<Activity>,
         reach: &Reach,
-        writings: &Writings,
+        written_versions: &WrittenVersions,
     ) -> Vec<Span> {
         self.clock = Clock::now();
         for activity in activities {
@@ -115,13 +115,13 @@ impl SpanMaker {
             }
         }
         for update in std::mem::take(&mut self.updates) {
-            match writings.time_of(&update) {
-                None if update.verdict.at.elapsed() < PATIENCE => self.updates.push(update),
+            match written_versions.time_of(&update) {
+                None if update.verdict.at.elapsed() < SPAN_TIMEOUT => self.updates.push(update),
                 written => self.add_update(&update, written),
             }
         }
         self.verdicts
-            .retain(|_, verdict| verdict.at.elapsed() < PATIENCE);
+            .retain(|_, verdict| verdict.at.elapsed() < SPAN_TIMEOUT);
         std::mem::take(&mut self.finished)
     }
 
@@ -200,7 +200,7 @@ impl SpanMaker {
             if !vip.policy.normal.is_for(&session.neighbor) || !vip.prefixes.iter().any(carries) {
                 continue;
             }
-            if self.updates.len() >= Telemetry::MOST_SPANS {
+            if self.updates.len() >= Telemetry::MAX_SPANS {
                 self.dropped += 1;
                 continue;
             }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::IpAddr, path::PathBuf, sync::Arc, time::In
 use ipnet::IpNet;
 use tokio::sync::Semaphore;
 
-use super::{helper, jq, ration::Rations, worker_pool::WorkerPool};
+use super::{helper, icmp_rate_limit::IcmpAllowances, jq, worker_pool::WorkerPool};
 use crate::{
     config::{self, AddressGuard, Locator},
     host,
@@ -19,7 +19,7 @@ pub struct Environment {
     pub(super) budget: Arc<Semaphore>,
     pub(super) jq: jq::Workers,
     pub(super) exec: WorkerPool,
-    pub(super) rations: Rations,
+    pub(super) allowances: IcmpAllowances,
     neighbors: Vec<Locator>,
     exempt: BTreeSet<IpNet>,
 }
@@ -42,7 +42,7 @@ impl Environment {
             budget,
             jq: jq::Workers::default(),
             exec: WorkerPool::new(helper::EXEC),
-            rations: Rations::new(Instant::now()),
+            allowances: IcmpAllowances::new(Instant::now()),
             neighbors: config
                 .bgp
                 .neighbors

@@ -126,8 +126,8 @@ fn follow(
             PollFd::new(&exit, PollFlags::IN),
             PollFd::new(pipe, PollFlags::IN),
         ];
-        let patience = Timespec::try_from(clock.until_next_look()).map_err(io::Error::other)?;
-        rustix::io::retry_on_intr(|| poll(&mut watched, Some(&patience)))?;
+        let wait = Timespec::try_from(clock.until_next_look()).map_err(io::Error::other)?;
+        rustix::io::retry_on_intr(|| poll(&mut watched, Some(&wait)))?;
         // The daemon hangs up when the check is removed, and when it dies.
         if !watched[0].revents().is_empty() {
             return Ok(None);

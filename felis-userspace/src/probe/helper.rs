@@ -39,7 +39,7 @@ pub(super) fn command(role: &str) -> tokio::process::Command {
 /// A helper's `main`. `arguments` are those after the marker, and standard input is a socket to the
 /// daemon.
 pub fn main(arguments: &[OsString]) -> ExitCode {
-    let served = disinherit().and_then(|()| {
+    let served = drop_inherited().and_then(|()| {
         let daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         match arguments {
             [role] if role == JQ => jq_filter::serve(&daemon),
@@ -54,7 +54,7 @@ pub fn main(arguments: &[OsString]) -> ExitCode {
     }
 }
 
-fn disinherit() -> io::Result<()> {
+fn drop_inherited() -> io::Result<()> {
     privileges::give_up_all()?;
     rustix::thread::set_name(c"felis-helper")?;
     // The daemon's own descriptors close on exec, but those that it inherited may not.

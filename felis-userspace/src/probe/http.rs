@@ -57,7 +57,7 @@ impl Prober for Http {
 
 impl Http {
     async fn fetch(&mut self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
-        let kept = self.kept.take().filter(|kept| !kept.lease.has_run_out());
+        let kept = self.kept.take().filter(|kept| !kept.expiry.has_run_out());
         // The server may have closed a kept connection while it was idle, which is no failure.
         let reused = match kept {
             Some(kept) => kept.request(&self.spec, attempt).await.ok(),
@@ -184,5 +184,7 @@ async fn search(
     let spec = spec.clone();
     let body = body.clone();
     let copy = attempt.clone();
-    attempt.aside(move || apply(&spec, &body, &copy)).await
+    attempt
+        .run_blocking(move || apply(&spec, &body, &copy))
+        .await
 }

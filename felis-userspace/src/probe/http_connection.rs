@@ -16,7 +16,7 @@ use super::{
     error::{ProbeError, cause, failed},
     http_stream::Lenient,
     http2::{self, Driver},
-    lease::Lease,
+    keep_alive::KeepAliveExpiry,
     prober::Attempt,
     resolve,
     tls::{self, Stream},
@@ -26,7 +26,7 @@ use crate::config::{Endpoint, Http, HttpVersion, Proxy};
 pub struct Connection {
     sender: Sender,
     pub driver: Driver,
-    pub lease: Lease,
+    pub expiry: KeepAliveExpiry,
 }
 
 enum Sender {
@@ -58,7 +58,7 @@ impl Connection {
         Ok(Self {
             sender,
             driver,
-            lease: Lease::new(attempt),
+            expiry: KeepAliveExpiry::new(attempt),
         })
     }
 
@@ -68,7 +68,7 @@ impl Connection {
         attempt: &mut Attempt,
     ) -> Result<(Self, Response<Incoming>), ProbeError> {
         attempt.doing = "waiting for the response";
-        self.lease.remind(attempt);
+        self.expiry.remind(attempt);
         let mut request = Request::new(Full::new(spec.body.clone()));
         *request.method_mut() = spec.method.clone();
         *request.uri_mut() = spec.target.clone();

@@ -11,7 +11,7 @@ use super::{
     worker_pool::WorkerPool,
 };
 
-const MOST_AT_ONCE: usize = 32;
+const MAX_CONCURRENT: usize = 32;
 
 pub struct Workers {
     pub pool: WorkerPool,
@@ -22,7 +22,7 @@ impl Default for Workers {
     fn default() -> Self {
         Self {
             pool: WorkerPool::new(helper::JQ),
-            turns: Semaphore::new(MOST_AT_ONCE),
+            turns: Semaphore::new(MAX_CONCURRENT),
         }
     }
 }

@@ -30,8 +30,8 @@ use crate::config::Unbuildable;
 
 type Filter = jaq_core::Filter<JustLut<Val>>;
 
-const MOST_FILTER_BYTES: usize = 4096;
-const MOST_WORKER_BYTES: u64 = 256 << 20;
+const MAX_FILTER_BYTES: usize = 4096;
+const MAX_WORKER_BYTES: u64 = 256 << 20;
 
 fn compile(code: &str) -> Result<Filter, String> {
     let arena = Arena::default();
@@ -68,7 +68,7 @@ impl Compiler {
             return Ok(());
         }
         let code = filter.to_owned();
-        let result = if code.len() > MOST_FILTER_BYTES {
+        let result = if code.len() > MAX_FILTER_BYTES {
             Err("past the limit of 4,096 bytes for a jq filter".into())
         } else {
             // The parser recurses as deep as the filter is long.
@@ -98,7 +98,7 @@ pub(super) enum Reply {
 /// The helper's side. A request is a line with the microseconds of processor time that it may take
 /// and two lengths, then the filter, and the body. A `Reply` is a line of JSON.
 pub(super) fn serve(daemon: &UnixStream) -> io::Result<()> {
-    for (resource, most) in [(Resource::Data, MOST_WORKER_BYTES), (Resource::Core, 0)] {
+    for (resource, most) in [(Resource::Data, MAX_WORKER_BYTES), (Resource::Core, 0)] {
         setrlimit(
             resource,
             Rlimit {

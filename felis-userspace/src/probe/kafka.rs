@@ -41,7 +41,7 @@ pub(super) fn build(spec: Arc<config::Kafka>, cache: &mut BuildCache) -> Built {
 
 impl Prober for Kafka {
     fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
-        Box::pin(self.inquire(attempt))
+        Box::pin(self.start_query(attempt))
     }
 
     fn weight(&self) -> Weight {
@@ -50,7 +50,7 @@ impl Prober for Kafka {
 }
 
 impl Kafka {
-    async fn inquire(&mut self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
+    async fn start_query(&mut self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
         let spec = &*self.spec;
         let stream = resolve::connect(&spec.server, attempt).await?;
         let mut broker = Broker {

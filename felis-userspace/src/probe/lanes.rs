@@ -69,9 +69,9 @@ struct HeavyLanes {
 impl Lanes {
     const LIGHT_SLOTS: usize = 64;
     const HEAVY_SLOTS: usize = 4;
-    const MOST_HEAVY_LANES: usize = 16;
+    const MAX_HEAVY_LANES: usize = 16;
     /// How many checks a lane gets before another thread is started.
-    const CHECKS_A_NEW_LANE: usize = 8;
+    const CHECKS_PER_LANE: usize = 8;
 
     pub fn new(light: Handle) -> Self {
         let processors = std::thread::available_parallelism().map_or(1, NonZero::get);
@@ -115,8 +115,8 @@ impl Lanes {
     fn next_heavy(&self) -> Lane {
         let mut heavy = lock(&self.heavy);
         let count = heavy.lanes.len();
-        if count < self.processors.min(Self::MOST_HEAVY_LANES)
-            && heavy.dealt >= count * Self::CHECKS_A_NEW_LANE
+        if count < self.processors.min(Self::MAX_HEAVY_LANES)
+            && heavy.dealt >= count * Self::CHECKS_PER_LANE
         {
             match Lane::heavy() {
                 Ok(lane) => heavy.lanes.push(lane),

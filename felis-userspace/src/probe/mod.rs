@@ -29,14 +29,15 @@ mod http;
 mod http2;
 mod http_connection;
 mod http_stream;
+mod icmp_rate_limit;
 mod jq;
 pub mod jq_filter;
 #[cfg(feature = "kafka")]
 mod kafka;
 #[cfg(feature = "kafka")]
 pub mod kafka_wire;
+mod keep_alive;
 mod lanes;
-mod lease;
 #[cfg(not(all(feature = "kafka", feature = "sql")))]
 mod left_out;
 mod listen;
@@ -45,7 +46,6 @@ mod pace;
 mod path;
 mod ping;
 mod prober;
-mod ration;
 pub mod rcon;
 mod resolve;
 mod results;
@@ -70,9 +70,9 @@ use self::left_out::sql;
 pub use self::{
     builder::ProbeBuilder,
     environment::Environment,
+    icmp_rate_limit::PERIOD as ALLOWANCE_PERIOD,
     lanes::Lanes,
     pace::Pace,
-    ration::PERIOD as RATION_PERIOD,
     results::{ProbeResult, ResultQueue},
     runner::Probe,
     scheduler::Scheduler,

@@ -102,7 +102,7 @@ impl Attempt {
     pub fn quote(&self, reply: &[u8]) -> String {
         const SHOWN: usize = 100;
         let start = String::from_utf8_lossy(&reply[..reply.len().min(8 << 10)]);
-        let text = self.check.concealed.blank(start);
+        let text = self.check.redactions.blank(start);
         let text = text.trim_end();
         match text.char_indices().nth(SHOWN) {
             Some((cut, _)) => format!("\"{}…\"", &text[..cut]),
@@ -117,7 +117,7 @@ impl Attempt {
     }
 
     /// Does work of felis's own that may block, in time that is not the service's.
-    pub async fn aside<T: Send + 'static>(
+    pub async fn run_blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T, ProbeError> + Send + 'static,
     ) -> Result<T, ProbeError> {

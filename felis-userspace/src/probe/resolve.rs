@@ -111,7 +111,7 @@ async fn look_up(text: &str, attempt: &mut Attempt) -> Result<Vec<IpAddr>, Probe
     attempt.doing = "looking up the host's name";
     let name =
         Name::from_str_relaxed(text).or_else(|_| failed(format!("{text} is not a host name")))?;
-    let files = attempt.aside(SystemFiles::read).await?;
+    let files = attempt.run_blocking(SystemFiles::read).await?;
 
     let listed = files.listed_addresses(&name);
     if !listed.is_empty() {

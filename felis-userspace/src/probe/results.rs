@@ -29,7 +29,7 @@ pub struct ResultQueue {
 impl ResultQueue {
     /// How many results may wait before the engine is woken, so that an urgent one is never behind
     /// more.
-    const MOST_WAITING: usize = 16;
+    const MAX_WAITING: usize = 16;
 
     pub fn new(wake_engine: impl Fn() + Send + Sync + 'static) -> Self {
         Self {
@@ -41,7 +41,7 @@ impl ResultQueue {
     pub(super) fn push(&self, result: ProbeResult, is_urgent: bool) {
         let mut results = lock(&self.results);
         results.push(result);
-        let has_filled_up = results.len() == Self::MOST_WAITING;
+        let has_filled_up = results.len() == Self::MAX_WAITING;
         drop(results);
         if is_urgent || has_filled_up {
             (self.wake_engine)();

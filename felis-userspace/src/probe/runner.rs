@@ -22,7 +22,7 @@ use crate::{
 
 /// How long felis may keep a server waiting. After that it may hang up, through no fault of its
 /// own.
-const SERVERS_PATIENCE: Duration = Duration::from_secs(2);
+const MAX_SERVER_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Probe {
     pub check: Arc<Check>,
@@ -160,7 +160,7 @@ impl Target {
             // What is not a constant may have a server's words in it.
             detail: match detail {
                 Detail::Borrowed(_) => detail,
-                Detail::Owned(_) => one_line(&check.concealed.blank(detail)).into(),
+                Detail::Owned(_) => one_line(&check.redactions.blank(detail)).into(),
             },
             measurements: attempt.measurements,
         }
@@ -184,7 +184,7 @@ impl Target {
         let result = stopwatch.run(self.prober.probe(attempt)).await;
         self.descriptors = self.prober.holds_connection().then_some(descriptors);
         match result {
-            Ok(Err(ProbeError::Failed(_))) if stopwatch.longest_delay() > SERVERS_PATIENCE => {
+            Ok(Err(ProbeError::Failed(_))) if stopwatch.longest_delay() > MAX_SERVER_WAIT => {
                 Err(ProbeError::Unmade("felis was paused".into()))
             }
             Ok(result) => result,

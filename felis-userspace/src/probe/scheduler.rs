@@ -203,8 +203,8 @@ impl Scheduler {
 /// turn. They are dealt out like cards, which gives the first few a turn each.
 fn phase(number: u64) -> f64 {
     const HANDS: u64 = 8;
-    const CHECKS_A_TURN: u64 = 5;
-    let turn = number / (HANDS * CHECKS_A_TURN) * HANDS + number % HANDS;
+    const CHECKS_PER_TURN: u64 = 5;
+    let turn = number / (HANDS * CHECKS_PER_TURN) * HANDS + number % HANDS;
     // Steps of the golden ratio spread any number of turns evenly.
     (turn as f64 * 0.618_033_988_749_895).fract()
 }

@@ -14,7 +14,7 @@ use super::{
 };
 
 /// The most work that a server may ask for, since nothing can interrupt it.
-const MOST_ITERATIONS: u32 = 1_000_000;
+const MAX_ITERATIONS: u32 = 1_000_000;
 
 #[derive(Clone, Copy)]
 pub enum Hash {
@@ -112,7 +112,7 @@ impl Credentials {
         let Some((nonce, salt)) = exchange.read(&challenge) else {
             return failed("the server's SCRAM challenge is malformed");
         };
-        if salt.iterations.get() > MOST_ITERATIONS {
+        if salt.iterations.get() > MAX_ITERATIONS {
             return failed("the server asks for more than 1,000,000 SCRAM iterations");
         }
 
@@ -122,7 +122,7 @@ impl Credentials {
             _ => {
                 let password = self.password.clone();
                 attempt
-                    .aside(move || Ok((salt.clone(), hash.derive(&password, &salt))))
+                    .run_blocking(move || Ok((salt.clone(), hash.derive(&password, &salt))))
                     .await?
             }
         };

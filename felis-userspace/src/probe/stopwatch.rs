@@ -21,7 +21,7 @@ const FIRST_LOOK: Duration = Duration::from_millis(2);
 /// How late a timer may be on an idle host.
 const SLACK: Duration = Duration::from_millis(2);
 /// How long felis's own part of a probe may take, such as reading a file that hangs.
-const OWN_PATIENCE: Duration = Duration::from_secs(10);
+const OWN_WORK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How many steps of felis's own work are free. A server that causes more is flooding, and is
 /// charged for it.
@@ -51,7 +51,7 @@ struct State {
     /// A place among the probes that are at work. A probe that is only waiting gives it up.
     slot: Option<OwnedSemaphorePermit>,
     /// How much waiting may be charged before the slot is given up.
-    slot_patience: Duration,
+    slot_timeout: Duration,
     woken_at: Option<Instant>,
     task: Option<Waker>,
 }
@@ -93,7 +93,7 @@ impl Stopwatch {
     /// processors too, and otherwise felis could itself bring the service more than it can answer
     /// in time.
     pub fn keep_slot_while_waiting(&self) {
-        lock(&self.0.state).slot_patience = self.0.limit.min(Duration::from_millis(100));
+        lock(&self.0.state).slot_timeout = self.0.limit.min(Duration::from_millis(100));
     }
 
     /// Runs `work` without charging its time: felis's own work, or what keeps its own time.
@@ -124,7 +124,7 @@ impl Stopwatch {
     }
 
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> Result<T, Expiry> {
-        let give_up_at = Instant::now() + self.0.limit + OWN_PATIENCE;
+        let give_up_at = Instant::now() + self.0.limit + OWN_WORK_TIMEOUT;
         let waker = Waker::from(self.0.clone());
         let mut work = pin!(work);
         let mut steps = 0_u32;
@@ -179,7 +179,7 @@ impl Stopwatch {
                 return Ok(());
             }
             state.charged += looked_at - since;
-            if state.charged >= state.slot_patience {
+            if state.charged >= state.slot_timeout {
                 state.slot = None;
             }
             since = looked_at;

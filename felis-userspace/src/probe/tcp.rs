@@ -14,7 +14,7 @@ use super::{
 use crate::config::{self, Pattern};
 
 /// The most of a reply that is read. All of it is searched again whenever it grows.
-const MOST_REPLY_BYTES: usize = 64 << 10;
+const MAX_REPLY_BYTES: usize = 64 << 10;
 
 struct Tcp {
     spec: Arc<config::Tcp>,
@@ -69,7 +69,7 @@ async fn read_until_match(
             Ok(_) if regex.is_match(&reply) => {
                 return Ok(format!("got {}", attempt.quote(&reply)).into());
             }
-            Ok(_) if reply.len() > MOST_REPLY_BYTES => {
+            Ok(_) if reply.len() > MAX_REPLY_BYTES => {
                 "the reply is past the limit of 64 KiB".into()
             }
             Ok(_) => {

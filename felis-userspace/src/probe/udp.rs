@@ -88,7 +88,7 @@ impl Udp {
             }
             self.port_state = PortState::Refused {
                 detail: detail.clone(),
-                until: attempt.environment.rations.draw(host, sent_at),
+                until: attempt.environment.allowances.draw(host, sent_at),
             };
         }
         Err(error)
@@ -112,7 +112,7 @@ impl Udp {
         attempt: &mut Attempt,
     ) -> Result<Detail, ProbeError> {
         attempt.caveat = None;
-        let may_be_rationed = attempt.environment.rations.was_spent(host, sent_at);
+        let may_be_rationed = attempt.environment.allowances.was_spent(host, sent_at);
         match &self.port_state {
             PortState::Refused { detail, .. } if may_be_rationed => failed(detail),
             PortState::Unknown if may_be_rationed => Err(ProbeError::Inconclusive(

@@ -20,7 +20,7 @@ use super::{error::ProbeError, helper};
 use crate::host::threads;
 use crate::sync::lock;
 
-const MOST_IDLE: usize = 32;
+const MAX_IDLE: usize = 32;
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 
 pub struct WorkerPool {
@@ -74,7 +74,7 @@ impl WorkerPool {
     pub fn keep(&self, mut worker: Worker) {
         worker.last_used = Instant::now();
         let mut idle = lock(&self.idle);
-        if idle.workers.len() < MOST_IDLE {
+        if idle.workers.len() < MAX_IDLE {
             idle.workers.push(worker);
         }
         if !idle.is_being_thinned {

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use crate::{
     config::Name,
-    dataplane::site::{Coverage, Inquirer, SiteStatus},
+    dataplane::site::{Coverage, CoverageClient, SiteStatus},
     engine::{Drain, LastRoute, PublishedVips, VipStatus},
     lifecycle::Lifecycle,
     routing::{Neighbors, Reach},
@@ -21,7 +21,7 @@ use crate::{
 };
 
 pub struct DrainGuard {
-    inquirer: Inquirer,
+    coverage_client: CoverageClient,
     site: watch::Receiver<SiteStatus>,
     vips: Arc<PublishedVips>,
     neighbors: Neighbors,
@@ -43,9 +43,9 @@ struct Owners {
 }
 
 /// Permission to drain. Hold it until the engine has the drain.
-pub struct Clearance<'a>(&'a DrainGuard);
+pub struct DrainPermit<'a>(&'a DrainGuard);
 
-impl Drop for Clearance<'_> {
+impl Drop for DrainPermit<'_> {
     fn drop(&mut self) {
         lock(&self.0.leaving).take();
     }
@@ -61,14 +61,14 @@ impl Scope {
 
 impl DrainGuard {
     pub fn new(
-        inquirer: Inquirer,
+        coverage_client: CoverageClient,
         site: watch::Receiver<SiteStatus>,
         vips: Arc<PublishedVips>,
         neighbors: Neighbors,
         lifecycle: Arc<Lifecycle>,
     ) -> Self {
         Self {
-            inquirer,
+            coverage_client,
             site,
             vips,
             neighbors,
@@ -84,12 +84,12 @@ impl DrainGuard {
         vip: Option<&Name>,
         drain: &Drain,
         force: bool,
-    ) -> Result<Clearance<'_>> {
+    ) -> Result<DrainPermit<'_>> {
         let scope = Scope(vip.cloned());
         *lock(&self.leaving) = Some(scope.clone());
-        let clearance = Clearance(self);
+        let permit = DrainPermit(self);
         if force {
-            return Ok(clearance);
+            return Ok(permit);
         }
 
         let is_lowered = |vip: &VipStatus| {
@@ -107,9 +107,9 @@ impl DrainGuard {
         let Coverage {
             mut unserved,
             silent_nodes,
-        } = self.inquirer.ask(owners.keys().copied().collect())?;
+        } = self.coverage_client.ask(owners.keys().copied().collect())?;
         if unserved.is_empty() {
-            return Ok(clearance);
+            return Ok(permit);
         }
 
         unserved.sort();
@@ -167,9 +167,9 @@ impl Owners {
     fn of(vips: &[Arc<VipStatus>]) -> Self {
         let mut of_prefix = HashMap::new();
         for vip in vips {
-            for cohort in vip.cohorts.iter().filter(|cohort| cohort.route.is_some()) {
+            for group in vip.groups.iter().filter(|group| group.route.is_some()) {
                 of_prefix.extend(
-                    cohort
+                    group
                         .prefixes
                         .iter()
                         .map(|prefix| (*prefix, vip.name.clone())),

@@ -49,7 +49,7 @@ pub struct EngineSnapshot {
     pub closing: BTreeSet<IpNet>,
 }
 
-pub struct Envelope {
+pub struct QueuedRequest {
     pub request: EngineRequest,
     /// Is told how long the request took, once all that follows from it has been carried out.
     pub done: Option<oneshot::Sender<Duration>>,
@@ -57,7 +57,7 @@ pub struct Envelope {
 
 #[derive(Clone)]
 pub struct EngineHandle {
-    requests: mpsc::Sender<Envelope>,
+    requests: mpsc::Sender<QueuedRequest>,
     pub vips: Arc<PublishedVips>,
 }
 
@@ -65,7 +65,7 @@ impl EngineHandle {
     /// How many VIPs or prefixes one request may touch.
     pub const BATCH: usize = 32;
 
-    pub fn channel() -> (Self, mpsc::Receiver<Envelope>) {
+    pub fn channel() -> (Self, mpsc::Receiver<QueuedRequest>) {
         let (sender, receiver) = mpsc::channel();
         (
             Self {
@@ -84,7 +84,7 @@ impl EngineHandle {
 
     pub fn send(&self, request: EngineRequest) {
         self.requests
-            .send(Envelope {
+            .send(QueuedRequest {
                 request,
                 done: None,
             })
@@ -94,7 +94,7 @@ impl EngineHandle {
     pub fn call(&self, request: EngineRequest) -> oneshot::Receiver<Duration> {
         let (done, answer) = oneshot::channel();
         self.requests
-            .send(Envelope {
+            .send(QueuedRequest {
                 request,
                 done: Some(done),
             })

@@ -5,12 +5,12 @@ use std::{
     sync::Arc,
 };
 
-use felis_ebpf::shield::SHIELDS;
+use felis_ebpf::vip_filter::MAX_VIP_FILTERS;
 use ipnet::IpNet;
 
 use super::history::Generation;
 use crate::{
-    config::{Config, Kubernetes, Name, ServiceSpec, ServiceVips, Shield, Verify, Vip},
+    config::{Config, Kubernetes, Name, ServiceSpec, ServiceVips, Verify, Vip, VipFilter},
     status::view::Refusal,
 };
 
@@ -165,7 +165,7 @@ impl Resolver<'_> {
 struct MergedVips {
     config: Config,
     owners: HashMap<IpNet, Name>,
-    shields: HashSet<Arc<Shield>>,
+    vip_filters: HashSet<Arc<VipFilter>>,
     /// How many prefixes may yet come, beside those of the Services that run.
     room: usize,
 }
@@ -184,10 +184,10 @@ impl MergedVips {
             config: file.clone(),
             room: room.saturating_sub(owners.len()),
             owners,
-            shields: file
+            vip_filters: file
                 .vips
                 .values()
-                .filter_map(|vip| vip.shield.clone())
+                .filter_map(|vip| vip.filter.clone())
                 .collect(),
         }
     }
@@ -215,11 +215,11 @@ impl MergedVips {
                 None => {}
             }
         }
-        let is_new_shield = vip
-            .shield
+        let is_new_vip_filter = vip
+            .filter
             .as_ref()
-            .is_some_and(|shield| !self.shields.contains(shield));
-        if is_new_shield && self.shields.len() >= SHIELDS as usize {
+            .is_some_and(|filter| !self.vip_filters.contains(filter));
+        if is_new_vip_filter && self.vip_filters.len() >= MAX_VIP_FILTERS as usize {
             return Err("past the node's limit of 4,000 different `filter` tables".into());
         }
         let room = self
@@ -227,7 +227,7 @@ impl MergedVips {
             .checked_sub(vip.prefixes.len().saturating_sub(held));
         self.room = room.ok_or("the node has no room for more prefixes; see xdp.max_prefixes")?;
 
-        self.shields.extend(vip.shield.clone());
+        self.vip_filters.extend(vip.filter.clone());
         self.owners.extend(
             vip.prefixes
                 .iter()
@@ -259,7 +259,7 @@ mod tests {
     }
 
     #[test]
-    fn a_service_takes_nothing_from_the_file_or_from_an_older_one() {
+    fn service_takes_no_owned_prefix() {
         let mut younger = service("shop/a", "198.51.100.2", None);
         younger.created = jiff::Timestamp::MAX;
         let specs = vec![
@@ -282,7 +282,7 @@ mod tests {
     }
 
     #[test]
-    fn one_that_runs_keeps_its_address_and_its_room() {
+    fn running_service_keeps_its_address() {
         let incumbent = service("shop/z", "198.51.100.2", None);
         let running = merge(vec![incumbent.clone()], None, 2);
         for (address, complaint) in [("198.51.100.2", "older"), ("198.51.100.3", "no room")] {
@@ -311,7 +311,7 @@ mod tests {
     }
 
     #[test]
-    fn an_address_that_passes_to_another_service_is_no_rename() {
+    fn moved_address_is_no_rename() {
         let [old, new] = ["shop/a", "shop/b"].map(|name| {
             merge(vec![service(name, "198.51.100.2", None)], None, 100)
                 .generation

@@ -24,7 +24,7 @@ mod table;
 pub use self::{
     drain_guard::DrainGuard,
     drain_lock::{DrainLock, StagedDrains},
-    handle::{EngineHandle, EngineRequest, EngineSnapshot, Envelope},
+    handle::{EngineHandle, EngineRequest, EngineSnapshot, QueuedRequest},
     history::{Generation, History, Origin},
     merge::{Merged, WantedServices},
     node::Node,

@@ -141,7 +141,7 @@ impl History {
         let save = |spec: &Arc<ServiceSpec>| {
             let targets = published
                 .get(&spec.name)
-                .and_then(|vip| vip.backing.as_ref()?.targets.clone());
+                .and_then(|vip| vip.endpoint_state.as_ref()?.targets.clone());
             SavedService::of(spec, targets.as_deref().unwrap_or_default())
         };
         let generations = self.0.iter();

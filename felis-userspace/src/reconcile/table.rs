@@ -129,7 +129,7 @@ impl State {
                 vip: vip.name.clone(),
                 starts_closed,
                 keeps_connections: vip.keeps_connections,
-                shield: vip.shield.clone(),
+                filter: vip.filter.clone(),
             }));
         }
         self.stagings += 1;

@@ -13,7 +13,7 @@ use tokio::sync::{Notify, watch};
 use super::bgp::{NeighborStatus, OfferedDefault, SessionState};
 use crate::{
     config::{Family, Name, Neighbor, PerFamily, ScopedAddress, is_link_local},
-    host::{DefaultRoute, DefaultRouteNews, Netlink, Network, NextHop, SharedNetwork},
+    host::{DefaultRoute, DefaultRouteEvents, Netlink, Network, NextHop, SharedNetwork},
     lifecycle::{Fault, Faults},
 };
 
@@ -60,7 +60,7 @@ impl Installer {
     pub async fn run(
         &self,
         netlink: &Netlink,
-        mut news: DefaultRouteNews,
+        mut events: DefaultRouteEvents,
         faults: &Faults,
         on_change: impl Fn(&DefaultStatus),
     ) {
@@ -104,7 +104,7 @@ impl Installer {
 
             tokio::select! {
                 () = self.offers_changed.notified() => {}
-                () = news.changed() => routes = netlink.default_routes().await.unwrap_or(routes),
+                () = events.changed() => routes = netlink.default_routes().await.unwrap_or(routes),
                 () = tokio::time::sleep(Duration::from_secs(2)) => {}
             }
         }

@@ -11,10 +11,10 @@ pub mod bfd;
 pub mod bgp;
 pub mod default_route;
 pub mod discovery;
-mod fate;
+mod neighbor_change;
 mod neighbors;
 
 pub use self::{
-    fate::{Fate, LiveSession},
+    neighbor_change::{LiveSession, NeighborChange},
     neighbors::{EstablishedSession, NeighborFeed, Neighbors, Reach},
 };

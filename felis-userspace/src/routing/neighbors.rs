@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use super::{
     bfd,
     bgp::{self, NeighborStatus, SessionState},
-    fate::LiveSession,
+    neighbor_change::LiveSession,
 };
 use crate::config::{Family, Name, Neighbor, PerFamily, Route};
 

@@ -9,7 +9,7 @@ use super::store::StatusStore;
 use crate::{
     clock::Moment,
     config::Name,
-    dataplane::xdp::{Sighting, Verdict},
+    dataplane::xdp::{SampledPacket, Verdict},
     text::Base64,
 };
 
@@ -38,8 +38,8 @@ pub struct Packet {
 }
 
 impl Packet {
-    pub fn of(sighting: Sighting, store: &StatusStore) -> Self {
-        let (verdict, reason) = match sighting.verdict {
+    pub fn of(sampled: SampledPacket, store: &StatusStore) -> Self {
+        let (verdict, reason) = match sampled.verdict {
             Verdict::Passed => ("pass", "open"),
             Verdict::Spared => ("pass", "spared"),
             Verdict::RelayedIn => ("pass", "relayed"),
@@ -51,8 +51,8 @@ impl Packet {
         };
         let age = Moment::from(Instant::now())
             .nanoseconds()
-            .saturating_sub(sighting.at);
-        let index = sighting.interface;
+            .saturating_sub(sampled.at);
+        let index = sampled.interface;
         let name = store
             .feeds
             .network
@@ -60,12 +60,12 @@ impl Packet {
         Self {
             at: Timestamp::now() - Duration::from_nanos(age),
             interface: name.unwrap_or_else(|| format!("if{index}")),
-            vip: sighting.vip,
+            vip: sampled.vip,
             verdict: verdict.into(),
             reason: reason.into(),
-            length: sighting.length,
-            frame: Base64(sighting.frame),
-            skipped: sighting.stands_for.saturating_sub(1),
+            length: sampled.length,
+            frame: Base64(sampled.frame),
+            skipped: sampled.stands_for.saturating_sub(1),
         }
     }
 }

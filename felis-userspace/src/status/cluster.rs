@@ -15,7 +15,7 @@ pub struct ClusterFeed {
     pub contact: Arc<Contact>,
     /// What the engine has last been told of the node.
     pub cordon: Mutex<Option<Arc<Drain>>>,
-    pub embargo: Mutex<Option<Arc<str>>>,
+    pub exclusion: Mutex<Option<Arc<str>>>,
     /// How the last Services were applied. `None` until the first full lists have been.
     applied: Mutex<Option<Result<(), String>>>,
     refusals: watch::Receiver<Vec<view::Refusal>>,
@@ -27,7 +27,7 @@ impl ClusterFeed {
             node_name,
             contact: Arc::default(),
             cordon: Mutex::default(),
-            embargo: Mutex::default(),
+            exclusion: Mutex::default(),
             applied: Mutex::default(),
             refusals,
         }
@@ -75,8 +75,8 @@ impl ClusterFeed {
         if let Some(Err(error)) = applied {
             warnings.push(format!("cannot apply the Services: {error}"));
         }
-        if let Some(embargo) = &*lock(&self.embargo) {
-            warnings.push(format!("no Service is announced: {embargo}"));
+        if let Some(exclusion) = &*lock(&self.exclusion) {
+            warnings.push(format!("no Service is announced: {exclusion}"));
         }
         warnings
     }

@@ -6,7 +6,7 @@ use crate::{config::XdpMode, dataplane::InterfaceStatus, lifecycle::Fault, text}
 impl StatusStore {
     /// Why the node is not ready.
     pub fn not_ready(&self) -> Vec<String> {
-        let mut reasons = self.feeds.lifecycle.heartbeats.complaints();
+        let mut reasons = self.feeds.lifecycle.heartbeats.stuck_loops();
         if self.feeds.lifecycle.is_stopping() {
             reasons.push("felis is stopping".into());
         }
@@ -37,7 +37,7 @@ impl StatusStore {
                 .bgp
                 .borrow()
                 .negotiated
-                .and_then(|session| session.embargo)
+                .and_then(|session| session.suppression)
             {
                 reasons.push(format!(
                     "neighbor {} is sent no routes: {reason}",
@@ -95,7 +95,7 @@ impl StatusStore {
             ));
         }
         for feed in self.feeds.neighbors.all() {
-            if let Some(cause) = feed.bfd.as_ref().and_then(|bfd| bfd.borrow().complaint) {
+            if let Some(cause) = feed.bfd.as_ref().and_then(|bfd| bfd.borrow().hint) {
                 let name = &feed.neighbor.name;
                 warnings.push(format!(
                     "BGP with {name} is up and BFD is not, so a failure would go unnoticed: {cause}"

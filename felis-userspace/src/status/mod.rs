@@ -21,11 +21,11 @@ mod site;
 pub mod snapshot;
 pub mod sources;
 mod store;
-pub mod story;
 mod summary;
 pub mod telemetry;
 pub mod traffic;
 pub mod view;
+pub mod vip_details;
 
 pub use self::{
     cluster::ClusterFeed,

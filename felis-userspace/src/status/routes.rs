@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::{store::StatusStore, view};
 use crate::{
     config::{Family, Name},
-    engine::{Cohort, VipState, VipStatus},
+    engine::{PrefixGroup, VipState, VipStatus},
     routing::{
         EstablishedSession,
         bgp::{AdjRibOut, NextHop, SentRoute},
@@ -24,13 +24,8 @@ pub fn list(store: &StatusStore, neighbors: Vec<Advertised>) -> view::RouteList 
     let vips = store.feeds.vips.all();
     let mut owners = BTreeMap::new();
     for vip in &vips {
-        for cohort in &vip.cohorts {
-            owners.extend(
-                cohort
-                    .prefixes
-                    .iter()
-                    .map(|prefix| (*prefix, (vip, cohort))),
-            );
+        for group in &vip.groups {
+            owners.extend(group.prefixes.iter().map(|prefix| (*prefix, (vip, group))));
         }
     }
 
@@ -50,7 +45,7 @@ pub fn list(store: &StatusStore, neighbors: Vec<Advertised>) -> view::RouteList 
             .sessions
             .iter()
             .find(|session| session.neighbor == neighbor);
-        for (prefix, (vip, cohort)) in owners
+        for (prefix, (vip, group)) in owners
             .iter()
             .filter(|(prefix, _)| !sent.contains_key(prefix))
         {
@@ -58,7 +53,7 @@ pub fn list(store: &StatusStore, neighbors: Vec<Advertised>) -> view::RouteList 
                 neighbor: neighbor.clone(),
                 prefix: *prefix,
                 vip: vip.name.clone(),
-                reason: why_not(prefix, vip, cohort, &neighbor, session),
+                reason: why_not(prefix, vip, group, &neighbor, session),
             });
         }
         for (prefix, route) in sent {
@@ -75,17 +70,17 @@ pub(super) fn of_vip(
     vip: &VipStatus,
     neighbors: &[Advertised],
 ) -> (view::RouteList, usize) {
-    const MOST: usize = 1024;
+    const MAX_LINES: usize = 1024;
     let reach = store.feeds.neighbors.reach();
     let mut list = view::RouteList::default();
-    let cohorts = vip.cohorts.iter();
+    let groups = vip.groups.iter();
     let prefixes =
-        cohorts.flat_map(|cohort| cohort.prefixes.iter().map(move |prefix| (*prefix, cohort)));
+        groups.flat_map(|group| group.prefixes.iter().map(move |prefix| (*prefix, group)));
     let all = prefixes.clone().count() * neighbors.len();
     let lines =
-        prefixes.flat_map(|(prefix, cohort)| neighbors.iter().map(move |to| (prefix, cohort, to)));
+        prefixes.flat_map(|(prefix, group)| neighbors.iter().map(move |to| (prefix, group, to)));
 
-    for (prefix, cohort, Advertised { neighbor, routes }) in lines.take(MOST) {
+    for (prefix, group, Advertised { neighbor, routes }) in lines.take(MAX_LINES) {
         if let Some(route) = routes.as_ref().and_then(|routes| routes.sent_for(prefix)) {
             list.routes
                 .push(sent_route(neighbor.clone(), Some(vip.name.clone()), route));
@@ -99,17 +94,17 @@ pub(super) fn of_vip(
             neighbor: neighbor.clone(),
             prefix,
             vip: vip.name.clone(),
-            reason: why_not(&prefix, vip, cohort, neighbor, session),
+            reason: why_not(&prefix, vip, group, neighbor, session),
         });
     }
-    (list, all.saturating_sub(MOST))
+    (list, all.saturating_sub(MAX_LINES))
 }
 
 /// Why a route is not sent. `session` is `None` while the session is down.
 fn why_not(
     prefix: &IpNet,
     vip: &VipStatus,
-    cohort: &Cohort,
+    group: &PrefixGroup,
     neighbor: &str,
     session: Option<&EstablishedSession>,
 ) -> String {
@@ -117,12 +112,12 @@ fn why_not(
         "the neighbor is not among the VIP's `neighbors`".into()
     } else if vip.state == VipState::Withdrawn {
         format!("withdrawn: {}", vip.reason())
-    } else if !cohort.has_earned() {
+    } else if !group.has_earned() {
         "new, and yet to earn a route".into()
-    } else if let Some(backing) = &vip.backing
-        && cohort.route.is_none()
+    } else if let Some(endpoint_state) = &vip.endpoint_state
+        && group.route.is_none()
     {
-        backing.describe(cohort.family())
+        endpoint_state.describe(group.family())
     } else if session.is_some_and(|session| !session.wanted[Family::of(prefix)]) {
         "its family is not among the neighbor's `families`".into()
     } else if let Some(session) = session {

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use felis_ebpf::envelope;
+use felis_ebpf::encap;
 
 use super::{store::StatusStore, view};
-use crate::{dataplane::site::SiblingStatus, text::some_of};
+use crate::{dataplane::site::RemoteNodeStatus, text::some_of};
 
 /// The size of the packets that clients commonly send.
 const FULL_SIZE: u64 = 1500;
@@ -23,14 +23,14 @@ impl StatusStore {
             port: status.port,
             problem: status.problem,
             mtu_notice: if must_relay {
-                mtu_notice(&status.siblings)
+                mtu_notice(&status.nodes)
             } else {
                 None
             },
             nodes: status
-                .siblings
+                .nodes
                 .into_iter()
-                .map(|sibling| node(sibling, must_relay))
+                .map(|node| node_view(node, must_relay))
                 .collect(),
         })
     }
@@ -75,34 +75,30 @@ impl StatusStore {
     }
 }
 
-fn node(sibling: SiblingStatus, must_relay: bool) -> view::SiteNode {
-    let relay_problem = if must_relay {
-        sibling.relay_problem
-    } else {
-        None
-    };
+fn node_view(node: RemoteNodeStatus, must_relay: bool) -> view::SiteNode {
+    let relay_problem = if must_relay { node.relay_problem } else { None };
     view::SiteNode {
-        address: sibling.address,
-        up: sibling.answers && (sibling.mtu.is_some() || !must_relay),
-        relaying: sibling.mtu.is_some(),
-        mtu: sibling.mtu,
-        problem: sibling.greeting_problem.or(relay_problem.map(Into::into)),
+        address: node.address,
+        up: node.answers && (node.mtu.is_some() || !must_relay),
+        relaying: node.mtu.is_some(),
+        mtu: node.mtu,
+        problem: node.greeting_problem.or(relay_problem.map(Into::into)),
     }
 }
 
-fn mtu_notice(siblings: &[SiblingStatus]) -> Option<String> {
-    let overhead = envelope::overhead(siblings.first()?.address.is_ipv6()) as u64;
+fn mtu_notice(nodes: &[RemoteNodeStatus]) -> Option<String> {
+    let overhead = encap::overhead(nodes.first()?.address.is_ipv6()) as u64;
     let needed = FULL_SIZE + overhead;
-    let mtu = siblings
+    let mtu = nodes
         .iter()
-        .filter_map(|sibling| sibling.mtu)
+        .filter_map(|node| node.mtu)
         .min()
         .filter(|mtu| *mtu < needed)?;
-    let narrow = siblings.iter().filter(|sibling| sibling.mtu == Some(mtu));
+    let narrow = nodes.iter().filter(|node| node.mtu == Some(mtu));
     Some(format!(
         "the MTU to {} is {mtu}, so the client of a moved connection is told to send at most {} \
          bytes; an MTU of {needed} would spare it that",
-        some_of(narrow.map(|sibling| sibling.address.to_string())),
+        some_of(narrow.map(|node| node.address.to_string())),
         mtu - overhead
     ))
 }

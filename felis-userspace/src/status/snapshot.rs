@@ -110,8 +110,8 @@ pub(super) fn vip(
     reach: &mut Reach,
 ) -> view::Vip {
     let prefixes = &status.latest().prefixes;
-    let closed = status.cohorts.iter().filter(|cohort| cohort.dropping);
-    let mut closed = closed.flat_map(|cohort| cohort.prefixes.iter());
+    let closed = status.groups.iter().filter(|group| group.dropping);
+    let mut closed = closed.flat_map(|group| group.prefixes.iter());
     let governing = status.runs.iter().map(|run| check(run, false));
     let in_shadow = status.shadow_runs().iter().map(|run| check(run, true));
 
@@ -119,10 +119,10 @@ pub(super) fn vip(
     if is_unheld(status, reach) {
         notes.push("no router holds its route".into());
     }
-    let shield = status.latest().shield.as_deref();
-    notes.extend(shield.and_then(|_| why_unshielded(prefixes, reading)));
+    let filter = status.latest().filter.as_deref();
+    notes.extend(filter.and_then(|_| why_unfiltered(prefixes, reading)));
     view::Vip {
-        filter: shield.map(Into::into),
+        filter: filter.map(Into::into),
         name: status.name.clone(),
         prefix: prefixes.first().copied(),
         prefixes: prefixes.to_vec(),
@@ -146,7 +146,7 @@ pub(super) fn vip(
     }
 }
 
-fn why_unshielded(prefixes: &[IpNet], reading: Option<&TrafficReading>) -> Option<String> {
+fn why_unfiltered(prefixes: &[IpNet], reading: Option<&TrafficReading>) -> Option<String> {
     let Some(reading) = reading else {
         return Some("its `filter` has no effect, since felis runs without XDP".into());
     };
@@ -181,16 +181,16 @@ fn notes(status: &VipStatus, sessions: &[EstablishedSession]) -> Vec<String> {
         }
     }
 
-    for cohort in &status.cohorts {
+    for group in &status.groups {
         // One family may be worse off than the VIP.
-        if let Some(backing) = &status.backing
+        if let Some(endpoint_state) = &status.endpoint_state
             && status.state == VipState::Announced
-            && backing.endpoints[cohort.family()] != Endpoints::Ready
+            && endpoint_state.endpoints[group.family()] != Endpoints::Ready
         {
-            notes.push(backing.describe(cohort.family()));
+            notes.push(endpoint_state.describe(group.family()));
         }
-        if status.state != VipState::Withdrawn && !cohort.has_earned() {
-            let prefixes = text::some_of(cohort.prefixes.iter().map(ToString::to_string));
+        if status.state != VipState::Withdrawn && !group.has_earned() {
+            let prefixes = text::some_of(group.prefixes.iter().map(ToString::to_string));
             notes.push(format!("new, and yet to earn a route: {prefixes}"));
         }
     }
@@ -213,7 +213,7 @@ fn policy_notes(status: &VipStatus) -> Vec<String> {
     for run in status.runs.iter().filter(|run| run.streak.failures == 0) {
         if let Some(last) = run.recent_failures(now).last() {
             let count = run.recent_failures(now).count();
-            let at_least = if count == CheckRun::MOST_NEAR_MISSES {
+            let at_least = if count == CheckRun::MAX_NEAR_MISSES {
                 "at least "
             } else {
                 ""
@@ -294,7 +294,7 @@ fn peer(feed: &NeighborFeed, routes_version: u64, store: &StatusStore) -> view::
             transmit_interval_seconds: bfd.transmit_interval.as_secs_f64(),
             detection_time_seconds: bfd.detection_time.map(|time| time.as_secs_f64()),
             last_error: bfd.last_failure.map(|reason| reason.to_string()),
-            hint: bfd.complaint.map(Into::into),
+            hint: bfd.hint.map(Into::into),
         }),
     }
 }

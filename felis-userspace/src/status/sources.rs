@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     config::Service,
-    dataplane::xdp::{Headers, Sighting},
+    dataplane::xdp::{Headers, SampledPacket},
 };
 
 const ROWS: usize = 20;
@@ -64,18 +64,18 @@ impl Count {
 }
 
 impl Tally {
-    pub fn add(&mut self, sighting: &Sighting) {
-        let Some(headers) = Headers::of(&sighting.frame) else {
+    pub fn add(&mut self, sampled: &SampledPacket) {
+        let Some(headers) = Headers::of(&sampled.frame) else {
             return;
         };
         let mut count = Count {
             samples: 1,
             ..Count::default()
         };
-        if sighting.verdict.is_drop() {
-            count.dropped = sighting.stands_for;
+        if sampled.verdict.is_drop() {
+            count.dropped = sampled.stands_for;
         } else {
-            count.passed = sighting.stands_for;
+            count.passed = sampled.stands_for;
         }
 
         let length = if headers.source.is_ipv4() { 32 } else { 64 };

@@ -84,7 +84,7 @@ impl Default for Telemetry {
     fn default() -> Self {
         Self {
             is_tracing: AtomicBool::new(false),
-            activities: BoundedQueue::new(Self::MOST_SPANS),
+            activities: BoundedQueue::new(Self::MAX_SPANS),
             exports: Mutex::default(),
         }
     }
@@ -92,7 +92,7 @@ impl Default for Telemetry {
 
 impl Telemetry {
     /// The most spans that may wait for the exporter.
-    pub const MOST_SPANS: usize = 8192;
+    pub const MAX_SPANS: usize = 8192;
 
     pub fn is_tracing(&self) -> bool {
         self.is_tracing.load(Ordering::Relaxed)

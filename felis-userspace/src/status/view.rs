@@ -132,7 +132,7 @@ pub struct Vip {
     pub checks: Vec<Check>,
     /// The VIP's counters. `None` without the filter.
     pub traffic: Option<Traffic>,
-    pub filter: Option<Shield>,
+    pub filter: Option<Filter>,
     #[serde(flatten)]
     pub counters: VipCounters,
 }
@@ -205,14 +205,14 @@ impl From<Counters> for Traffic {
 
 /// A VIP's `filter`.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Shield {
+pub struct Filter {
     pub allow: Option<Vec<String>>,
     pub per_source_pps: Option<u32>,
     pub burst: Option<u32>,
 }
 
-impl From<&config::Shield> for Shield {
-    fn from(config::Shield { allow, limit }: &config::Shield) -> Self {
+impl From<&config::VipFilter> for Filter {
+    fn from(config::VipFilter { allow, limit }: &config::VipFilter) -> Self {
         Self {
             allow: allow
                 .as_ref()
@@ -305,7 +305,7 @@ pub struct Peer {
 
 /// `GET /api/v1/vips/{name}`.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Story {
+pub struct VipDetails {
     #[serde(flatten)]
     pub vip: Vip,
     pub now: Timestamp,

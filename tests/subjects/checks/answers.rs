@@ -21,7 +21,7 @@ fn unbound(host: &Host, name: &str, settings: &str) -> Process {
 }
 
 #[test]
-fn dns_against_unbound_over_udp_tcp_and_tls() {
+fn dns_against_unbound() {
     let site = site();
     certificates(&site.edge);
     site.edge.write(
@@ -109,7 +109,7 @@ fn dns_against_unbound_over_udp_tcp_and_tls() {
 }
 
 #[test]
-fn http_against_nginx_with_http2_client_certificates_and_a_unix_socket() {
+fn http2_with_client_certificate() {
     let site = site();
     certificates(&site.edge);
     client_certificate(&site.edge, "prober");
@@ -212,7 +212,7 @@ fn http_against_nginx_with_http2_client_certificates_and_a_unix_socket() {
 }
 
 #[test]
-fn tcp_against_redis_and_udp_against_an_echo() {
+fn replies_of_tcp_or_udp() {
     let site = site();
     certificates(&site.edge);
     client_certificate(&site.edge, "prober");
@@ -282,7 +282,7 @@ fn tcp_against_redis_and_udp_against_an_echo() {
 }
 
 #[test]
-fn a_commands_detail_is_a_plugins_status_or_its_last_words() {
+fn exec_detail() {
     let site = site();
     let plugins = "/usr/lib/nagios/plugins";
     let script = |text: &str| format!("command = ['sh', '-c', '''{text}''']");

@@ -16,7 +16,7 @@ fn dnsmasq(host: &Host, records: &str) -> Process {
 }
 
 #[test]
-fn dns_against_dnsmasq_and_a_server_that_answers_another_question_first() {
+fn dns_against_dnsmasq() {
     let site = site();
     let long = ["x", "y", "z", "w"]
         .map(|letter| format!("--txt-record=long.example,{} ", letter.repeat(250)))
@@ -110,7 +110,7 @@ fn host_names_are_looked_up_again() {
 }
 
 #[test]
-fn a_lookup_goes_on_after_servfail_and_a_dead_server_and_keeps_a_servers_scope() {
+fn lookup_survives_bad_servers() {
     let site = site();
     site.edge.run("ip address add fe80::2/64 dev eth0");
     site.router.run("ip address add fe80::1/64 dev eth0");
@@ -124,7 +124,7 @@ fn a_lookup_goes_on_after_servfail_and_a_dead_server_and_keeps_a_servers_scope()
 
     // Gives 127.0.0.1 for `app.example`, SERVFAIL under `broken.test`, and NXDOMAIN for the rest.
     let server = site.router.enter(|| UdpSocket::bind("[::]:53")).unwrap();
-    server.set_read_timeout(Some(felis_lab::PATIENCE)).unwrap();
+    server.set_read_timeout(Some(felis_lab::TIMEOUT)).unwrap();
     std::thread::spawn(move || {
         let mut query = [0; 512];
         while let Ok((length, client)) = server.recv_from(&mut query) {

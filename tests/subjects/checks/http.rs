@@ -190,7 +190,7 @@ fn http_through_a_proxy() {
 }
 
 #[test]
-fn kept_connections_are_reused_or_replaced_and_a_new_ca_file_is_picked_up() {
+fn keep_alive_connections() {
     let site = site();
     let _nginx = nginx(&site.edge);
     site.edge.run("cp own.pem trusted.pem");
@@ -320,7 +320,7 @@ fn a_hostile_server_or_filter_costs_one_failed_check() {
 }
 
 #[test]
-fn what_curl_accepts_passes_and_what_it_refuses_fails() {
+fn agrees_with_curl() {
     let site = site();
     let many_headers = "X-A: b\r\n".repeat(300);
     let replies = [
@@ -364,7 +364,7 @@ fn what_curl_accepts_passes_and_what_it_refuses_fails() {
 }
 
 #[test]
-fn tls_takes_a_bare_close_and_names_what_it_lacks() {
+fn tls_edge_cases() {
     let site = site();
     certificates(&site.edge);
     site.edge.run(

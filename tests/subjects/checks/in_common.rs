@@ -11,7 +11,7 @@ use crate::{HEAD, assert_has, cli, start};
 const QUICK: &str = "interval = '200ms', timeout = '190ms'";
 
 #[test]
-fn each_address_notices_a_service_that_has_lost_one_family() {
+fn each_address_notices_lost_family() {
     let site = Site::new();
     let listen = |address: &str| {
         site.edge
@@ -81,7 +81,7 @@ fn database(path: &str, keys: &str) -> String {
 }
 
 #[test]
-fn a_top_level_check_is_probed_once_and_reloads_in_shadow() {
+fn top_level_check_is_probed_once() {
     let site = site();
     let mut main = format!("include = 'conf.d/*'\n{HEAD}");
     for number in 0..50 {
@@ -140,7 +140,7 @@ fn cover(names: &str, at_least: u32) -> String {
 }
 
 #[test]
-fn a_covering_prefix_follows_its_vips_in_the_same_step() {
+fn covering_prefix_follows_its_vips() {
     let site = Site::new();
     let bird = site.bird();
     let members = |third| {

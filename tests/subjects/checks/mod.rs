@@ -112,7 +112,7 @@ fn client_certificate(host: &Host, user: &str) {
 }
 
 #[test]
-fn a_withdrawn_vip_recovers_where_the_kernel_would_send_from_it() {
+fn withdrawn_vip_recovers() {
     let site = Site::new();
     let _remote = Service::http(&site.router, 80);
     for (vip, subnet) in [
@@ -137,7 +137,7 @@ fn a_withdrawn_vip_recovers_where_the_kernel_would_send_from_it() {
 }
 
 #[test]
-fn check_prints_each_result_and_the_verdict_of_the_policy() {
+fn check_prints_results() {
     let site = site();
     let checks = "[{ name = 'web', type = 'http', timeout = '900ms' }, \
                   { name = 'maintenance', type = 'tcp', tcp.port = 1 }]";

@@ -70,7 +70,7 @@ fn grpc_against_etcd() {
 }
 
 #[test]
-fn tcp_udp_ping_listen_and_always() {
+fn simple_check_types() {
     let site = site();
     let _udp = site
         .edge
@@ -173,7 +173,7 @@ fn tcp_udp_ping_listen_and_always() {
 }
 
 #[test]
-fn rcon_logs_in_and_matches_a_reply_in_several_packets() {
+fn rcon_login() {
     fn send(stream: &mut TcpStream, id: i32, kind: i32, body: &str) {
         let head = [i32::try_from(body.len()).unwrap() + 10, id, kind]
             .map(i32::to_le_bytes)
@@ -235,7 +235,7 @@ fn rcon_logs_in_and_matches_a_reply_in_several_packets() {
 }
 
 #[test]
-fn exec_inherits_nothing_and_leaves_nothing() {
+fn exec_is_isolated() {
     let site = site();
     let sh = |script: &str| format!("command = ['sh', '-c', '''{script}''']");
     expect(

@@ -67,18 +67,18 @@ fn container(site: &Site) -> Host {
 }
 
 #[test]
-fn a_sibling_behind_the_router_earns_this_node_no_route() {
+fn other_node_earns_no_route() {
     let site = Site::new();
-    let sibling = site.lab.host("sibling");
+    let node = site.lab.host("other");
     site.lab.cable(
         (&site.router, "eth1", "203.0.113.1/24 2001:db8:c::1/64"),
-        (&sibling, "eth0", "203.0.113.2/24 2001:db8:c::2/64"),
+        (&node, "eth0", "203.0.113.2/24 2001:db8:c::2/64"),
     );
-    add_default_routes(&sibling, "203.0.113.1", "2001:db8:c::1");
+    add_default_routes(&node, "203.0.113.1", "2001:db8:c::1");
     add_default_routes(&site.edge, "192.0.2.1", "2001:db8::1");
     site.router.sysctl("ipv4/ip_forward", "1");
     site.router.sysctl("ipv6/conf/all/forwarding", "1");
-    let _service = serve_vips(&sibling);
+    let _service = serve_vips(&node);
     for (vip, gateway) in VIPS.into_iter().zip(["203.0.113.2", "2001:db8:c::2"]) {
         site.router
             .run(&format!("ip route add {vip} via {gateway}"));
@@ -98,7 +98,7 @@ fn nor_does_a_node_on_the_routers_own_link() {
 }
 
 #[test]
-fn a_container_a_local_route_and_dnat_all_pass() {
+fn local_targets_pass() {
     let site = Site::new();
     add_default_routes(&site.edge, "192.0.2.1", "2001:db8::1");
     let container = container(&site);
@@ -127,7 +127,7 @@ fn a_container_a_local_route_and_dnat_all_pass() {
 }
 
 #[test]
-fn a_name_passes_if_any_address_does_and_a_missing_family_hides_no_refusal() {
+fn name_passes_with_any_address() {
     let site = Site::new();
     site.edge.sysctl("ipv6/conf/all/disable_ipv6", "1");
     site.edge.write(
@@ -164,7 +164,7 @@ fn udp_vip(number: u32, port: u32) -> String {
 }
 
 #[test]
-fn rationed_refusals_announce_no_closed_port_and_hold_up_no_open_one() {
+fn icmp_rate_limit_fools_no_check() {
     let site = Site::new();
     let container = container(&site);
     let open = container.enter(|| UdpSocket::bind("0.0.0.0:500")).unwrap();
@@ -209,7 +209,7 @@ fn a_check_takes_no_port_for_longer_than_it_runs() {
     );
     for _ in 0..150 {
         assert_eq!(
-            endings.recv_timeout(felis_lab::PATIENCE),
+            endings.recv_timeout(felis_lab::TIMEOUT),
             Ok(Some(0)),
             "the server reads an orderly end"
         );
@@ -218,7 +218,7 @@ fn a_check_takes_no_port_for_longer_than_it_runs() {
 }
 
 #[test]
-fn check_and_the_daemon_run_a_command_alike() {
+fn check_matches_daemon() {
     let site = Site::new();
     site.edge.run("cp /bin/true capable");
     site.edge.run("setcap cap_net_raw+ep capable");

@@ -228,9 +228,9 @@ impl Cluster {
 
     /// The name of the pod that answers the client.
     pub fn ask(&self, server: &str) -> Option<String> {
-        let patience = Duration::from_secs(1);
+        let timeout = Duration::from_secs(1);
         let connect =
-            || -> io::Result<_> { TcpStream::connect_timeout(&server.parse().unwrap(), patience) };
+            || -> io::Result<_> { TcpStream::connect_timeout(&server.parse().unwrap(), timeout) };
         self.client.enter(connect).ok()?;
         get(&self.client, server, "/")
     }

@@ -18,7 +18,7 @@ const GAME: &str = "198.51.100.2/32";
 const FULL: usize = 1;
 const LOWER: usize = 7;
 
-struct Story {
+struct Scenario {
     cluster: Cluster,
     pods: [Pod; 2],
     containers: [Process; 2],
@@ -27,36 +27,36 @@ struct Story {
 
 #[test]
 #[ignore = "`cargo xtask kube` runs it"]
-fn routes_follow_pods_and_nodes_and_outlast_upgrades_and_the_api_server() {
+fn routes_follow_the_cluster() {
     let mut cluster = Cluster::new(&["198.51.100.1-198.51.100.9", "2001:db8:f::/120"]);
     cluster.plane.start_controllers();
     let pods = [0, 1].map(|node| cluster.felis_pod(node, "old"));
-    let mut story = Story {
+    let mut scenario = Scenario {
         containers: pods.each_ref().map(Pod::start),
         pods,
         _operator: cluster.start_operator(&cluster.plane.host, "operator"),
         cluster,
     };
 
-    let first = story.a_route_waits_for_kube_proxy();
-    let _web = story.a_pod_is_replaced(&first);
-    story.the_nodes_own_state_counts();
-    let game = story.a_service_has_checks_and_a_filter();
-    story.a_flapping_pod_keeps_its_hold_down();
-    story.a_bad_service_costs_only_itself();
-    story.a_reload_reaches_the_services();
-    story.an_upgrade_is_unseen();
-    story.the_api_server_is_lost();
+    let first = scenario.a_route_waits_for_kube_proxy();
+    let _web = scenario.a_pod_is_replaced(&first);
+    scenario.the_nodes_own_state_counts();
+    let game = scenario.a_service_has_checks_and_a_filter();
+    scenario.a_flapping_pod_keeps_its_hold_down();
+    scenario.a_bad_service_costs_only_itself();
+    scenario.a_reload_reaches_the_services();
+    scenario.an_upgrade_is_unseen();
+    scenario.the_api_server_is_lost();
 
-    story.cluster.remove(&game.0);
-    wait_eq(|| story.cluster.routes(GAME), [0, 0]);
+    scenario.cluster.remove(&game.0);
+    wait_eq(|| scenario.cluster.routes(GAME), [0, 0]);
     let delete = format!("DELETE {}", ControlPlane::service_path("shop/web"));
-    story.cluster.plane.call(&delete, &Value::Null);
-    wait_eq(|| story.cluster.routes(WEB), [0, 0]);
-    wait_eq(|| story.cluster.nodes[1].vip("shop/web"), Value::Null);
+    scenario.cluster.plane.call(&delete, &Value::Null);
+    wait_eq(|| scenario.cluster.routes(WEB), [0, 0]);
+    wait_eq(|| scenario.cluster.nodes[1].vip("shop/web"), Value::Null);
 }
 
-impl Story {
+impl Scenario {
     fn patch(&self, path: &str, body: &Value) {
         self.cluster.plane.call(&format!("PATCH {path}"), body);
     }

@@ -22,7 +22,7 @@ fn wait_for_metric(host: &Host, line: &str) {
 
 #[test]
 #[ignore = "`cargo xtask kube` runs it"]
-fn no_address_is_given_twice_or_changed_whatever_becomes_of_the_operator() {
+fn addresses_survive_failover() {
     let mut cluster = Cluster::new(&["198.51.100.1-198.51.100.3", "2001:db8:f::/127"]);
     let [one, two] = cluster.nodes.each_ref().map(|node| node.host.clone());
     let mut leader = cluster.start_operator(&one, "first");
@@ -128,7 +128,7 @@ fn give_out_a_whole_pool(plane: &ControlPlane) {
 }
 
 #[test]
-fn bad_flags_and_files_exit_2_and_missing_credentials_1() {
+fn exit_statuses() {
     let host = Lab::new().host("host");
     let section = "namespaces: [shop], pools: [198.51.100.0/24], kubeconfig: missing";
     host.write(

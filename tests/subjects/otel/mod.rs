@@ -111,7 +111,7 @@ fn start(site: &Site, config: &str) -> Felis {
 }
 
 #[test]
-fn a_trace_ties_a_result_to_the_verdict_the_filter_and_the_update() {
+fn trace_of_a_failure() {
     let site = Site::new();
     let bird = site.bird();
     let collector = Collector::start(&site.router);
@@ -166,7 +166,7 @@ fn a_trace_ties_a_result_to_the_verdict_the_filter_and_the_update() {
 }
 
 #[test]
-fn each_transport_carries_the_metrics_of_the_page_and_a_reload_changes_it() {
+fn every_transport_exports_metrics() {
     let site = Site::new();
     let collector = Collector::start(&site.router);
     let odd = Site::constant_vip(r#"a"b\"#, "198.51.100.11")
@@ -243,7 +243,7 @@ fn each_transport_carries_the_metrics_of_the_page_and_a_reload_changes_it() {
 }
 
 #[test]
-fn a_collector_that_is_dead_refusing_or_slow_costs_one_line_and_no_route() {
+fn bad_collector_costs_no_route() {
     let site = Site::new();
     let bird = site.bird();
     let felis = start(&site, &config("grpc://192.0.2.1:4317", ""));

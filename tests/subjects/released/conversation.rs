@@ -10,9 +10,9 @@ use std::{
 use felis::{
     clock::Moment,
     daemon::HandoverSocket,
-    host::{Channel, MemoryFile, descriptors::Escrow},
+    host::{Channel, MemoryFile, descriptors::FdTransfer},
 };
-use felis_lab::{Felis, PATIENCE, wait_for};
+use felis_lab::{Felis, TIMEOUT, wait_for};
 use serde_json::{Value, json};
 
 use super::is_being_recorded;
@@ -38,10 +38,10 @@ const MOMENTS: [&str; 13] = [
 /// the recorded state in place of the live one. Returns what was said. If the release is being
 /// recorded, the live state is written to `path` first.
 pub fn replay(felis: &mut Felis, path: &Path) -> Value {
-    let door = HandoverSocket::of_socket(&felis.host.path("felis.sock")).unwrap();
+    let socket = HandoverSocket::of_socket(&felis.host.path("felis.sock")).unwrap();
     let pid = rustix::process::Pid::from_raw(felis.process.id().cast_signed()).unwrap();
     let process = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()).unwrap();
-    let (live, descriptors) = felis.host.enter(|| take_from(&door));
+    let (live, descriptors) = felis.host.enter(|| take_from(&socket));
     felis.process.wait();
 
     if is_being_recorded(path.parent().unwrap()) {
@@ -73,11 +73,11 @@ pub fn replay(felis: &mut Felis, path: &Path) -> Value {
         said[message]["Ok"][key] = live[message]["Ok"][key].clone();
     }
 
-    let first_door = HandoverSocket::of_file(&felis.host.path("state")).unwrap();
+    let first_socket = HandoverSocket::of_file(&felis.host.path("state")).unwrap();
     let holdings = live["routing"]["Ok"]["holdings"].as_array().unwrap();
     let position = holdings
         .iter()
-        .position(|holding| holding["door"] == first_door.name)
+        .position(|name| name["door"] == first_socket.name)
         .unwrap();
     let listener = descriptors[position].try_clone().unwrap();
     felis.process = felis.start_successor("");
@@ -87,13 +87,13 @@ pub fn replay(felis: &mut Felis, path: &Path) -> Value {
 }
 
 fn hear(channel: &Channel) -> (Value, Vec<OwnedFd>) {
-    let message = channel.receive(Instant::now() + PATIENCE).unwrap();
+    let message = channel.receive(Instant::now() + TIMEOUT).unwrap();
     (message.body.read().unwrap(), message.fds)
 }
 
 /// Returns all that the daemon said, and all that it held.
-fn take_from(door: &HandoverSocket) -> (Value, Vec<OwnedFd>) {
-    let channel = Channel::connect(&door.name).unwrap().unwrap();
+fn take_from(socket: &HandoverSocket) -> (Value, Vec<OwnedFd>) {
+    let channel = Channel::connect(&socket.name).unwrap().unwrap();
     let (greeting, _) = hear(&channel);
     let (offer, fds) = hear(&channel);
     let recordings = fds
@@ -105,8 +105,8 @@ fn take_from(door: &HandoverSocket) -> (Value, Vec<OwnedFd>) {
     let (node, _) = hear(&channel);
     loop {
         channel.send(&"ready", &[]).unwrap();
-        let (routing, mut escrow) = hear(&channel);
-        if let Some(descriptors) = Escrow::from(escrow.remove(0)).claim().unwrap() {
+        let (routing, mut transfer) = hear(&channel);
+        if let Some(descriptors) = FdTransfer::from(transfer.remove(0)).claim().unwrap() {
             let now = Moment::from(Instant::now());
             let said = json!({ "now": now, "greeting": greeting, "offer": offer, "recordings": recordings, "node": node, "routing": routing });
             return (said, descriptors);
@@ -128,8 +128,8 @@ fn shift(value: &mut Value, is_moment: bool, by: i64) {
     }
 }
 
-fn give(door: &OwnedFd, said: &Value, descriptors: Vec<OwnedFd>, process: &OwnedFd) {
-    let channel = wait_for("the successor", || Channel::accept(door).ok());
+fn give(socket: &OwnedFd, said: &Value, descriptors: Vec<OwnedFd>, process: &OwnedFd) {
+    let channel = wait_for("the successor", || Channel::accept(socket).ok());
     channel.send(&said["greeting"], &[]).unwrap();
     let recordings: Vec<_> = said["recordings"]
         .as_array()
@@ -145,8 +145,9 @@ fn give(door: &OwnedFd, said: &Value, descriptors: Vec<OwnedFd>, process: &Owned
     assert_eq!(hear(&channel).0, "prepared");
     channel.send(&said["node"], &[]).unwrap();
     assert_eq!(hear(&channel).0, "ready");
-    let escrow = Escrow::deposit(&descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>()).unwrap();
-    channel.send(&said["routing"], &[escrow.as_fd()]).unwrap();
+    let transfer =
+        FdTransfer::offer(&descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>()).unwrap();
+    channel.send(&said["routing"], &[transfer.as_fd()]).unwrap();
     assert_eq!(hear(&channel).0, "taken");
     drop(descriptors);
 }

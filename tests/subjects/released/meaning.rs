@@ -13,7 +13,7 @@ use super::{Facts, assert_still_true, releases_with};
 use crate::{HEAD, start};
 
 #[test]
-fn every_released_config_file_loads_and_means_the_same() {
+fn config_files_mean_the_same() {
     for release in releases_with("meaning.txt") {
         let files = fs::read_dir(&release)
             .unwrap()
@@ -253,7 +253,7 @@ impl Description<'_> {
             let names: Vec<_> = vip.checks.iter().map(|check| &*check.name).collect();
             self.note("withdrawn unless", expression.spell(&names));
         }
-        if let Some(filter) = &vip.shield {
+        if let Some(filter) = &vip.filter {
             let rate = filter.limit.as_ref();
             self.note("allows", filter.allow.as_ref().map(words))
                 .note("rate", rate.map(|rate| (rate.per_second, rate.burst)));

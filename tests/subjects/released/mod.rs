@@ -19,7 +19,7 @@ use std::{
     time::Instant,
 };
 
-use felis_lab::{PATIENCE, wait_for};
+use felis_lab::{TIMEOUT, wait_for};
 
 use crate::repository;
 
@@ -57,7 +57,7 @@ fn assert_still_true(release: &Path, record: &str, mut observe: impl FnMut() -> 
     let mut missing: Facts = recorded.lines().map(String::from).collect();
     assert!(!missing.is_empty(), "{} is empty", path.display());
 
-    let deadline = Instant::now() + PATIENCE / 3;
+    let deadline = Instant::now() + TIMEOUT / 3;
     wait_for("the recorded facts", || {
         missing = &missing - &observe();
         (missing.is_empty() || Instant::now() > deadline).then_some(())

@@ -305,7 +305,7 @@ pub fn describe_json(path: &str, value: &Value, facts: &mut Facts) {
 }
 
 #[test]
-fn every_released_json_field_metric_and_pinned_map_is_there() {
+fn outputs_are_still_there() {
     let node = BusyNode::start();
     node.felis.wait_for_probes("down", 4);
     wait_until("the session", || {

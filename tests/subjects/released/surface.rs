@@ -8,7 +8,7 @@ use super::{Facts, assert_still_offered};
 use crate::{HEAD, cli, start};
 
 #[test]
-fn every_released_command_and_flag_is_there() {
+fn commands_are_still_there() {
     let mut facts = Facts::new();
     let mut felis = felis::cli::Arguments::command();
     felis.build();
@@ -40,7 +40,7 @@ fn every_released_command_and_flag_is_there() {
 }
 
 #[test]
-fn every_released_config_key_is_there_and_none_has_become_required() {
+fn config_keys_are_still_there() {
     fn describe_key(path: &str, schema: &Value, facts: &mut Facts) {
         for (name, property) in schema["properties"].as_object().into_iter().flatten() {
             let path = format!("{path}.{name}");
@@ -132,7 +132,7 @@ const REQUESTS: &[&str] = &[
 ];
 
 #[test]
-fn every_released_exit_status_and_route_answers_as_it_did() {
+fn exit_statuses_are_unchanged() {
     let site = Site::new();
     site.service.fail("/down");
     let config = format!(

@@ -3,7 +3,7 @@
 use std::{io::Write, net::UdpSocket, path::Path, time::Duration};
 
 use felis::{daemon::HandoverSocket, host::Channel, routing::bfd::Packet};
-use felis_lab::{ControlPlane, Felis, Fleet, Flow, PATIENCE, Site, wait_eq, wait_for};
+use felis_lab::{ControlPlane, Felis, Fleet, Flow, Site, TIMEOUT, wait_eq, wait_for};
 use serde_json::json;
 
 use super::{
@@ -50,7 +50,7 @@ fn bring_bfd_up(site: &Site, felis: &Felis) -> UdpSocket {
         .enter(|| UdpSocket::bind("192.0.2.1:3784"))
         .unwrap();
     socket.set_ttl(255).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let ours = next_bfd(&socket);
     let theirs = Packet {
         state: felis::routing::bfd::State::Init,
@@ -71,7 +71,7 @@ fn next_bfd(socket: &UdpSocket) -> Packet {
 }
 
 #[test]
-fn released_sessions_and_shadows_are_taken_over() {
+fn sessions_are_taken_over() {
     for release in releases_with(SESSIONS) {
         take_over_sessions(&release.join(SESSIONS));
     }
@@ -276,8 +276,8 @@ fn a_later_format_is_refused_by_its_number() {
     felis.process.signal(felis_lab::Signal::KILL);
     felis.process.wait();
 
-    let door = HandoverSocket::of_socket(&site.edge.path("felis.sock")).unwrap();
-    let listener = site.edge.enter(|| Channel::listen(&door.name)).unwrap();
+    let socket = HandoverSocket::of_socket(&site.edge.path("felis.sock")).unwrap();
+    let listener = site.edge.enter(|| Channel::listen(&socket.name)).unwrap();
     let mut successor = felis.start_successor("");
     let channel = wait_for("the successor", || Channel::accept(&listener).ok());
     channel

@@ -15,7 +15,7 @@ fn wait_for_problem(felis: &Felis, words: &str) {
 }
 
 #[test]
-fn a_wrong_key_a_blocked_port_a_missing_filter_and_a_dead_node_are_each_named() {
+fn node_problems_are_named() {
     let mut fleet = Fleet::start(binary(), FleetPlan::of(2));
     let file = fleet.plan.file(2);
     let [first, second] = &mut fleet.nodes[..] else {
@@ -59,7 +59,7 @@ fn a_wrong_key_a_blocked_port_a_missing_filter_and_a_dead_node_are_each_named() 
 }
 
 #[test]
-fn a_host_that_is_not_in_its_list_says_so_and_waits() {
+fn unlisted_host_waits() {
     let site = Site::new();
     let keys = format!("site = {{ nodes = ['192.0.2.8'], key = '{}' }}", Fleet::KEY);
     let felis = start(&site, &format!("{keys}\n{HEAD}{}", Fleet::VIP));
@@ -73,7 +73,7 @@ fn a_host_that_is_not_in_its_list_says_so_and_waits() {
 }
 
 #[test]
-fn a_site_that_cannot_work_is_refused_by_its_line_and_its_key_is_never_shown() {
+fn bad_site_is_refused() {
     let site = Site::new();
     let key = Fleet::KEY;
     let crowd: Vec<_> = (0..65)

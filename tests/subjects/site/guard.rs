@@ -72,7 +72,7 @@ fn the_last_healthy_route_is_taken_only_by_force() {
 }
 
 #[test]
-fn nodes_that_all_drain_at_once_leave_one_that_serves() {
+fn concurrent_drains_leave_one_node() {
     let fleet = with_token(3);
     let start = std::sync::Barrier::new(3);
     for _ in 0..20 {

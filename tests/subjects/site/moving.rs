@@ -50,7 +50,7 @@ fn roll_and_then_kill(plan: FleetPlan) {
 }
 
 #[test]
-fn a_thousand_connections_survive_a_rolling_drain_of_three_nodes_and_a_crash_costs_only_its_own() {
+fn connections_survive_rolling_drain() {
     roll_and_then_kill(FleetPlan::of(3));
 }
 
@@ -64,7 +64,7 @@ fn and_of_five_nodes_over_ipv6_in_generic_mode() {
 }
 
 #[test]
-fn moved_connections_survive_reloads_and_take_overs_that_change_the_key_and_the_list() {
+fn connections_survive_site_changes() {
     let mut fleet = Fleet::start(binary(), FleetPlan::of(3));
     let connections = fleet.busy_connections(60);
     fleet.nodes[0].cli("drain --withdraw").expect(0, "drained");
@@ -127,7 +127,7 @@ fn an_error_about_the_way_back_finds_the_holder() {
 }
 
 #[test]
-fn syn_cookies_and_nat_work_as_before() {
+fn unclaimed_segments_work_as_before() {
     let fleet = Fleet::start(binary(), FleetPlan::of(3));
     for felis in &fleet.nodes {
         felis.host.sysctl("ipv4/tcp_syncookies", "2");
@@ -146,7 +146,7 @@ fn syn_cookies_and_nat_work_as_before() {
 }
 
 #[test]
-fn nodes_on_one_link_leave_the_router_out_and_a_larger_mtu_spares_the_clients() {
+fn shared_link_skips_router() {
     let fleet = Fleet::start(
         binary(),
         FleetPlan {
@@ -186,7 +186,7 @@ fn nodes_on_one_link_leave_the_router_out_and_a_larger_mtu_spares_the_clients() 
 }
 
 #[test]
-fn on_a_rack_with_two_uplinks_a_node_that_starts_breaks_nothing() {
+fn starting_node_breaks_nothing() {
     let rack = Rack::new();
     for (number, tor) in (1..).zip(&rack.tors) {
         rack.client.act_as_wire(&format!("tor{number}"));

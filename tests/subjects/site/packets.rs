@@ -118,7 +118,7 @@ fn kind(wrapped: &[u8]) -> u8 {
 }
 
 #[test]
-fn a_segment_comes_out_as_it_went_in_whatever_its_tags_and_families() {
+fn segment_round_trip() {
     for nodes in [IPV4_NODES, IPV6_NODES] {
         let [first, second] = pair(nodes);
         let mut port = 5000;
@@ -147,7 +147,7 @@ fn a_segment_comes_out_as_it_went_in_whatever_its_tags_and_families() {
 }
 
 #[test]
-fn only_a_listed_node_with_the_key_gets_a_segment_in_and_only_for_a_vip_that_keeps_them() {
+fn only_authentic_segments_enter() {
     let [first, mut second] = pair(IPV4_NODES);
     let [vip, _] = vips();
     let _held = second.hold(vip);
@@ -189,7 +189,7 @@ fn only_a_listed_node_with_the_key_gets_a_segment_in_and_only_for_a_vip_that_kee
 }
 
 #[test]
-fn a_flood_of_strays_runs_out_of_budget_and_pushes_out_no_known_connection() {
+fn stray_flood_runs_out_of_budget() {
     let [first, second] = pair(IPV4_NODES);
     let [vip, _] = vips();
     let _held = second.hold(vip);

@@ -35,7 +35,7 @@ fn router(site: &Site, name: &str, host: u8, session: &str) -> Bird {
 }
 
 #[test]
-fn a_neighbor_is_added_one_removed_one_reset_and_the_others_see_only_their_routes_change() {
+fn only_changed_neighbors_are_reset() {
     let site = Site::new();
     let kept = site.bird();
     let [gone, rekeyed, new] = [
@@ -121,7 +121,7 @@ fn a_neighbor_is_added_one_removed_one_reset_and_the_others_see_only_their_route
 }
 
 #[test]
-fn bfd_timers_added_attributes_and_default_routes_change_in_a_session_that_stays_up() {
+fn session_survives_soft_changes() {
     let site = Site::new();
     let bird = bfd::router(&site, "192.0.2.2", 100);
     let web = Site::constant_vip("web", "198.51.100.10");
@@ -180,7 +180,7 @@ fn bfd_timers_added_attributes_and_default_routes_change_in_a_session_that_stays
 }
 
 #[test]
-fn listeners_paths_and_the_filter_can_all_change() {
+fn listeners_can_move() {
     let site = Site::new();
     site.lab
         .cable((&site.edge, "eth1", ""), (&site.router, "eth1", ""));
@@ -242,7 +242,7 @@ fn listeners_paths_and_the_filter_can_all_change() {
 }
 
 #[test]
-fn a_check_whose_script_is_missing_at_the_take_over_is_still_probed() {
+fn missing_script_is_still_probed() {
     let site = Site::new();
     let write_script = |name: &str| {
         let path = site
@@ -278,7 +278,7 @@ fn a_check_whose_script_is_missing_at_the_take_over_is_still_probed() {
 }
 
 #[test]
-fn a_drain_file_that_fails_after_the_commit_is_retried() {
+fn drain_file_is_retried_after_commit() {
     let site = Site::new();
     let named = |name| format!("{HEAD}{}", Site::constant_vip(name, "198.51.100.10"));
     let mut felis = start(&site, &named("old"));

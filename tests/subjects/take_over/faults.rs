@@ -51,7 +51,7 @@ fn tripped(call: &str, signal: &str, nth: u32) -> String {
 }
 
 #[test]
-fn a_successor_that_cannot_start_says_why_and_changes_nothing() {
+fn failed_successor_changes_nothing() {
     let site = Site::new();
     let bird = site.bird();
     let mut felis = start_and_announce(&site, &bird);
@@ -112,7 +112,7 @@ fn a_successor_that_cannot_start_says_why_and_changes_nothing() {
 }
 
 #[test]
-fn with_nobody_to_take_over_from_it_starts_as_usual_and_the_first_release_is_left_alone() {
+fn no_predecessor() {
     let site = Site::new();
     let bird = site.bird();
     let mut felis = start_and_announce(&site, &bird);
@@ -192,7 +192,7 @@ fn a_successor_that_is_killed_or_hangs_at_any_step() {
                 }
                 (_, false) => {
                     successor.signal(Signal::CONT);
-                    felis.give_way_to(successor);
+                    felis.hand_over_to(successor);
                     assert_holds_everything(&felis, &bird);
                 }
             }
@@ -263,7 +263,7 @@ fn an_old_daemon_that_is_killed_or_hangs_at_any_step() {
 }
 
 #[test]
-fn of_several_at_once_one_wins_and_a_reload_or_a_shutdown_is_not_cut_short() {
+fn concurrent_successors() {
     let site = Site::new();
     let bird = site.bird();
     let mut felis = start_and_announce(&site, &bird);

@@ -15,7 +15,7 @@ fn try_take_over(felis: &mut Felis, mut successor: Process) -> bool {
         (has_started || successor.exited().is_some()).then_some(has_started)
     });
     if has_started {
-        felis.give_way_to(successor);
+        felis.hand_over_to(successor);
     } else {
         assert!(felis.process.exited().is_none(), "both daemons are gone");
     }

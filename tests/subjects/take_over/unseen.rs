@@ -23,7 +23,7 @@ const FRR: &str = "bfd\n profile quick\n  receive-interval 50\n  transmit-interv
     neighbor 203.0.113.2 password second\n neighbor 203.0.113.2 bfd profile quick\n";
 
 #[test]
-fn two_hundred_in_a_row_move_no_counter_at_bird_or_frr_and_lose_no_packet() {
+fn two_hundred_in_a_row() {
     // BFD at 50 ms leaves no room for waiting behind the other labs.
     rustix::process::nice(-10).unwrap();
     let site = Site::new();
@@ -143,7 +143,7 @@ impl Drop for SetOnDrop<'_> {
 }
 
 #[test]
-fn counts_shadows_drains_events_and_the_generation_carry_on() {
+fn state_carries_on() {
     let site = Site::new();
     let bird = site.bird();
     let file = |check: &str| {
@@ -198,7 +198,7 @@ fn counts_shadows_drains_events_and_the_generation_carry_on() {
 }
 
 #[test]
-fn a_slow_router_gets_each_of_ten_thousand_prefixes_once_and_half_a_message_is_kept() {
+fn slow_router_gets_each_prefix_once() {
     let site = Site::new();
     site.router.sysctl("ipv4/tcp_rmem", "4096 4096 4096");
     site.edge.sysctl("ipv4/tcp_wmem", "4096 4096 4096");
@@ -252,7 +252,7 @@ fn a_slow_router_gets_each_of_ten_thousand_prefixes_once_and_half_a_message_is_k
 }
 
 #[test]
-fn unnumbered_routers_and_installed_routes_stay_as_they_are() {
+fn unnumbered_routers_stay() {
     let rack = Rack::new();
     let [mut first, _second] = rack.start(binary());
     let queries = Queries::start(&rack.client, Rack::DNS);
@@ -260,7 +260,7 @@ fn unnumbered_routers_and_installed_routes_stay_as_they_are() {
     let monitor = first.host.start("monitor", "ip monitor route");
 
     for _ in 0..3 {
-        first.give_way_to(first.start_successor("env NODE=192.0.2.11"));
+        first.hand_over_to(first.start_successor("env NODE=192.0.2.11"));
         first.wait_for_probes("dns", 1);
     }
     Rack::wait_until_whole(&first);

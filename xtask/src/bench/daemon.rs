@@ -18,7 +18,7 @@ pub fn spin_until(what: &str, look: impl Fn() -> bool) {
     let started = Instant::now();
     while !look() {
         assert!(
-            started.elapsed() < felis_lab::PATIENCE,
+            started.elapsed() < felis_lab::TIMEOUT,
             "waited in vain for {what}"
         );
     }

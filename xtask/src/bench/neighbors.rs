@@ -92,7 +92,7 @@ fn crowded(binary: &Path, count: u32, name: &str, report: &mut Report) {
         let started = Instant::now();
         felis.cli("drain --withdraw").expect(0, "drained");
         while crowd.tally().withdrawn < goal || tap.bird.count("edge") > 0 {
-            assert!(started.elapsed() < felis_lab::PATIENCE, "the routes stay");
+            assert!(started.elapsed() < felis_lab::TIMEOUT, "the routes stay");
             std::thread::sleep(Duration::from_millis(2));
         }
         report.add(

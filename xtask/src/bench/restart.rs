@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use felis_lab::{Felis, PATIENCE, Site, wait_until};
+use felis_lab::{Felis, Site, TIMEOUT, wait_until};
 
 use super::{
     Report,
@@ -63,7 +63,7 @@ impl Poller {
             .enter(|| UdpSocket::bind("192.0.2.1:3784"))
             .expect("a free port");
         socket.set_ttl(255).expect("a socket option");
-        socket.set_read_timeout(Some(PATIENCE)).expect("a timeout");
+        socket.set_read_timeout(Some(TIMEOUT)).expect("a timeout");
 
         let mut packet = [0; 24];
         socket.recv(&mut packet).expect("felis speaks first");

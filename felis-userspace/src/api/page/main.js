@@ -77,39 +77,39 @@ function showChoice({ totals, vips }) {
 /** A VIP that is gone has none. */
 async function fetchStories() {
   /** @type {Map<string, Json>} */
-  const stories = new Map();
+  const detailsByVip = new Map();
   const fetches = namesInUse()
     .slice(0, MOST_STORIES)
     .map(async (name) => {
-      stories.set(name, await fetchJson(`api/v1/vips/${encodeURIComponent(name)}`));
+      detailsByVip.set(name, await fetchJson(`api/v1/vips/${encodeURIComponent(name)}`));
     });
   await Promise.allSettled(fetches);
-  return stories;
+  return detailsByVip;
 }
 
 async function refresh() {
   const request = ++requestsMade;
   const asked = query();
   try {
-    const [status, stories] = await Promise.all([fetchJson(`status?${asked}`), fetchStories()]);
+    const [status, detailsByVip] = await Promise.all([fetchJson(`status?${asked}`), fetchStories()]);
     const earlier = status.started_at === shown?.status.started_at ? events : [];
     const news = await fetchJson(`api/v1/events?after=${earlier.at(-1)?.id ?? 0}`);
     if (request < requestShown || asked !== query()) return;
     requestShown = request;
     if (choice.offset > 0 && status.vips.length === 0) return choose({});
     events = [...earlier, ...news.events].slice(-ROWS);
-    show(status, stories, asked);
+    show(status, detailsByVip, asked);
   } catch (error) {
     if (request > requestShown) showLoss(/** @type {Error} */ (error).message);
   }
 }
 
-/** @param {Json} status @param {Map<string, Json>} stories @param {string} asked */
-function show(status, stories, asked) {
+/** @param {Json} status @param {Map<string, Json>} detailsByVip @param {string} asked */
+function show(status, detailsByVip, asked) {
   // A row that is in use stays when a change of state takes it off the list.
-  const isListed = (/** @type {Json} */ story) =>
-    status.vips.some((/** @type {Json} */ vip) => vip.name === story.name);
-  const kept = [...stories.values()].filter((story) => asked === shown?.query && !isListed(story));
+  const isListed = (/** @type {Json} */ details) =>
+    status.vips.some((/** @type {Json} */ vip) => vip.name === details.name);
+  const kept = [...detailsByVip.values()].filter((details) => asked === shown?.query && !isListed(details));
   shown = { status, query: asked, at: performance.now() };
 
   document.title = `${status.not_ready.length ? "Not ready: " : ""}felis on ${status.hostname}`;
@@ -117,7 +117,7 @@ function show(status, stories, asked) {
   byId("lost").textContent = "";
   showNode(status, events);
   showChoice(status);
-  showVips([...kept, ...status.vips], stories, status, refresh);
+  showVips([...kept, ...status.vips], detailsByVip, status, refresh);
 }
 
 /** @param {string} reason */

@@ -3,7 +3,7 @@
 
 import { age, badge, byId, element, fill, quantity } from "./common.js";
 import { draw, extend, latestInWords } from "./graphs.js";
-import { followSources, storyParts } from "./story.js";
+import { followSources, detailParts } from "./details.js";
 
 /** @typedef {import("./common.js").Json} Json */
 /** @typedef {{details: HTMLDetailsElement, series?: import("./graphs.js").Series}} Row */
@@ -18,8 +18,8 @@ export function namesInUse() {
   return [...rows].filter(([, row]) => isInUse(row)).map(([name]) => name);
 }
 
-/** @param {Json[]} vips @param {Map<string, Json>} stories @param {Json} status @param {(name: string) => void} onOpen */
-export function showVips(vips, stories, status, onOpen) {
+/** @param {Json[]} vips @param {Map<string, Json>} detailsByVip @param {Json} status @param {(name: string) => void} onOpen */
+export function showVips(vips, detailsByVip, status, onOpen) {
   rows = new Map(vips.map(({ name }) => [name, rows.get(name) ?? newRow(name, onOpen)]));
   arrange(
     byId("vips"),
@@ -28,8 +28,8 @@ export function showVips(vips, stories, status, onOpen) {
   for (const vip of vips) {
     const row = /** @type {Row} */ (rows.get(vip.name));
     showSummary(vip, row, status);
-    const story = stories.get(vip.name);
-    if (story || !row.details.open) fill(row.details.children[1], story ? storyParts(story) : []);
+    const details = detailsByVip.get(vip.name);
+    if (details || !row.details.open) fill(row.details.children[1], details ? detailParts(details) : []);
   }
 }
 
@@ -56,7 +56,7 @@ function newRow(name, onOpen) {
   ];
   const parts = [
     element("summary", "", ...cells),
-    element("div", "story"),
+    element("div", "vip-details"),
     element("div", "sources"),
   ];
   const details = /** @type {HTMLDetailsElement} */ (element("details", "", ...parts));

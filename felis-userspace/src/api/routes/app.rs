@@ -11,7 +11,7 @@ use http::{StatusCode, header};
 use tokio::sync::mpsc;
 
 use crate::{
-    api::{bulky::BulkyReplies, order::Order},
+    api::{command::ApiCommand, large_replies::LargeReplies},
     config::Api,
     status::{StatusStore, view},
     text::one_line,
@@ -20,11 +20,11 @@ use crate::{
 pub struct App {
     pub store: Arc<StatusStore>,
     pub api: Api,
-    pub orders: mpsc::Sender<Order>,
+    pub commands: mpsc::Sender<ApiCommand>,
     /// A queue for each kind of reply, so that readers of one never hold up another.
-    pub metrics_replies: BulkyReplies,
-    pub json_replies: BulkyReplies,
-    pub urgent_replies: BulkyReplies,
+    pub metrics_replies: LargeReplies,
+    pub json_replies: LargeReplies,
+    pub urgent_replies: LargeReplies,
 }
 
 pub type AppState = State<Arc<App>>;

@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 use super::app::{ApiError, App, AppState};
 use crate::{
-    api::{access::Caller, order::Order},
+    api::{access::Caller, command::ApiCommand},
     clock,
     config::Name,
     engine::{Drain, LastRoute},
@@ -25,13 +25,13 @@ use crate::{
 const REASON_LIMIT: usize = 256;
 
 /// Sends a command, and returns where its reply will come.
-async fn place<T>(
+async fn send_command<T>(
     app: &App,
-    order: impl FnOnce(oneshot::Sender<T>) -> Order,
+    command: impl FnOnce(oneshot::Sender<T>) -> ApiCommand,
 ) -> Result<oneshot::Receiver<T>, ApiError> {
     let (reply, answer) = oneshot::channel();
-    app.orders
-        .send(order(reply))
+    app.commands
+        .send(command(reply))
         .await
         .map_err(|_| ApiError::stopping())?;
     Ok(answer)
@@ -50,7 +50,7 @@ pub async fn reload(
     Query(ReloadQuery { dry_run }): Query<ReloadQuery>,
 ) -> Result<Response, ApiError> {
     tracing::debug!(%caller, dry_run, "asked to reload");
-    let answer = place(&app, |reply| Order::Reload { dry_run, reply }).await?;
+    let answer = send_command(&app, |reply| ApiCommand::Reload { dry_run, reply }).await?;
     let report = answer.await.map_err(|_| ApiError::stopping())?;
     let status = match report.outcome {
         ReloadOutcome::Applied | ReloadOutcome::Unchanged => StatusCode::OK,
@@ -85,7 +85,7 @@ pub async fn check(
             .as_ref()
             .is_none_or(|wanted| **wanted == *run.check.name)
         {
-            let answer = place(&app, |reply| Order::Probe {
+            let answer = send_command(&app, |reply| ApiCommand::Probe {
                 check: run.id,
                 reply,
             })
@@ -187,7 +187,7 @@ async fn set_drain(
     drain: Option<Drain>,
     force: bool,
 ) -> Result<Response, ApiError> {
-    let answer = place(app, |reply| Order::Drain {
+    let answer = send_command(app, |reply| ApiCommand::Drain {
         vip,
         drain,
         force,

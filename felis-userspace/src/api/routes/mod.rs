@@ -27,8 +27,8 @@ use self::{
 };
 use super::{
     access::{self, Caller},
-    bulky::BulkyReplies,
-    order::Order,
+    command::ApiCommand,
+    large_replies::LargeReplies,
 };
 use crate::{config::Api, lifecycle::Phase, status::StatusStore};
 
@@ -46,15 +46,15 @@ pub fn router(
     scope: Scope,
     store: Arc<StatusStore>,
     api: Api,
-    orders: mpsc::Sender<Order>,
+    commands: mpsc::Sender<ApiCommand>,
 ) -> Router {
     let app = Arc::new(App {
         store,
         api,
-        orders,
-        metrics_replies: BulkyReplies::new("text/plain; version=0.0.4; charset=utf-8"),
-        json_replies: BulkyReplies::new("application/json"),
-        urgent_replies: BulkyReplies::new("application/json"),
+        commands,
+        metrics_replies: LargeReplies::new("text/plain; version=0.0.4; charset=utf-8"),
+        json_replies: LargeReplies::new("application/json"),
+        urgent_replies: LargeReplies::new("application/json"),
     });
     let health = Router::new()
         .route("/healthz", get(healthz))
@@ -107,7 +107,7 @@ const SCRIPTS: [(&str, &str); 6] = [
     ("/page/graphs.js", include_str!("../page/graphs.js")),
     ("/page/main.js", include_str!("../page/main.js")),
     ("/page/node.js", include_str!("../page/node.js")),
-    ("/page/story.js", include_str!("../page/story.js")),
+    ("/page/details.js", include_str!("../page/details.js")),
     ("/page/vips.js", include_str!("../page/vips.js")),
 ];
 

@@ -27,7 +27,7 @@ use crate::{
         Events, StatusStore, metrics,
         routes::{self, Advertised},
         selection::Selection,
-        snapshot, story, traffic, view,
+        snapshot, traffic, view, vip_details,
     },
     text::one_line,
 };
@@ -42,7 +42,7 @@ fn verdict(reasons: &[String]) -> (StatusCode, String) {
 
 /// Liveness. No service or neighbor bears on it.
 pub async fn healthz(State(app): AppState) -> impl IntoResponse {
-    verdict(&app.store.feeds.lifecycle.heartbeats.complaints())
+    verdict(&app.store.feeds.lifecycle.heartbeats.stuck_loops())
 }
 
 pub async fn readyz(State(app): AppState) -> impl IntoResponse {
@@ -62,7 +62,7 @@ pub async fn status(
     Extension(urgency): Extension<Urgency>,
     Query(selection): Query<Selection>,
 ) -> Result<Response, ApiError> {
-    bulky_json(&app, urgency, move |store| {
+    large_json(&app, urgency, move |store| {
         snapshot::status(store, &selection)
     })
     .await
@@ -73,7 +73,7 @@ pub async fn traffic(
     Extension(urgency): Extension<Urgency>,
     Query(options): Query<traffic::Options>,
 ) -> Result<Response, ApiError> {
-    bulky_json(&app, urgency, move |store| traffic::sample(store, &options)).await
+    large_json(&app, urgency, move |store| traffic::sample(store, &options)).await
 }
 
 #[derive(Deserialize)]
@@ -85,7 +85,7 @@ pub async fn routes(
     State(app): AppState,
     Query(query): Query<RoutesQuery>,
 ) -> Result<Response, ApiError> {
-    const MOST_ROUTES: usize = 4 * limits::PREFIXES;
+    const MAX_ROUTES: usize = 4 * limits::PREFIXES;
     let all = neighbor_names(&app);
     let names: Vec<_> = all
         .filter(|name| {
@@ -106,13 +106,13 @@ pub async fn routes(
         .feeds
         .vips
         .read(|vips| vips.values().map(|vip| vip.latest().prefixes.len()).sum());
-    if names.len() * prefixes > MOST_ROUTES {
+    if names.len() * prefixes > MAX_ROUTES {
         let error = "past the limit of 262,144 routes in a reply; ask for one neighbor";
         return Err(ApiError::new(StatusCode::BAD_REQUEST, error));
     }
 
     let neighbors = ask_sessions(&app, names).await?;
-    bulky_json(&app, Urgency::Normal, move |store| {
+    large_json(&app, Urgency::Normal, move |store| {
         routes::list(store, neighbors)
     })
     .await
@@ -126,8 +126,8 @@ pub async fn vip(State(app): AppState, Path(name): Path<String>) -> Result<Respo
         .vips
         .get(&name)
         .ok_or_else(|| ApiError::no_such_vip(&name))?;
-    bulky_json(&app, Urgency::Normal, move |store| {
-        story::tell(store, &status, &neighbors)
+    large_json(&app, Urgency::Normal, move |store| {
+        vip_details::tell(store, &status, &neighbors)
     })
     .await
 }
@@ -159,7 +159,7 @@ async fn ask_sessions(app: &App, names: Vec<&Name>) -> Result<Vec<Advertised>, A
     Ok(neighbors)
 }
 
-async fn bulky_json<T: Serialize>(
+async fn large_json<T: Serialize>(
     app: &App,
     urgency: Urgency,
     make: impl FnOnce(&StatusStore) -> T + Send + 'static,

@@ -17,7 +17,7 @@ use tokio::{sync::mpsc, time::Instant};
 use super::app::{ApiError, App, AppState};
 use crate::{
     clock::Moment,
-    dataplane::xdp::{Chosen, Interest, Purpose, Sighting, TooManyWatchers},
+    dataplane::xdp::{Chosen, Purpose, SampledPacket, Subscription, TooManyWatchers},
     host::threads,
     status::{
         capture::{Event, Packet},
@@ -30,14 +30,14 @@ use crate::{
 type Parameters = Vec<(String, String)>;
 
 struct Request {
-    interest: Interest,
+    interest: Subscription,
     window: Duration,
 }
 
 impl Request {
     fn read(app: &App, purpose: Purpose, parameters: Parameters) -> Result<Self, ApiError> {
         let mut request = Self {
-            interest: Interest {
+            interest: Subscription {
                 purpose,
                 vips: None,
                 only_dropped: false,
@@ -89,7 +89,10 @@ impl Request {
     }
 }
 
-async fn watch(app: &App, interest: Interest) -> Result<mpsc::Receiver<Sighting>, ApiError> {
+async fn watch(
+    app: &App,
+    interest: Subscription,
+) -> Result<mpsc::Receiver<SampledPacket>, ApiError> {
     let filter = app.store.feeds.filter.clone().ok_or_else(|| {
         ApiError::new(
             StatusCode::CONFLICT,
@@ -114,12 +117,12 @@ pub async fn capture(
     Query(parameters): Query<Parameters>,
 ) -> Result<Response, ApiError> {
     let request = Request::read(&app, Purpose::Capture, parameters)?;
-    let mut sightings = watch(&app, request.interest).await?;
+    let mut samples = watch(&app, request.interest).await?;
     let started = Event::Started {
         blind_spot: app.store.blind_spot(),
     };
-    let packets = stream::poll_fn(move |context| sightings.poll_recv(context))
-        .map(move |sighting| Event::Packet(Packet::of(sighting, &app.store)));
+    let packets = stream::poll_fn(move |context| samples.poll_recv(context))
+        .map(move |sampled| Event::Packet(Packet::of(sampled, &app.store)));
     let frames = stream::iter([started]).chain(packets).map(|event| {
         let json = serde_json::to_string(&event).unwrap_or_default();
         Ok::<_, Infallible>(sse::Event::default().data(json))
@@ -137,14 +140,14 @@ pub async fn sources(
     const LAG: Duration = Duration::from_millis(50);
 
     let Request { interest, window } = Request::read(&app, Purpose::Sources, parameters)?;
-    let mut sightings = watch(&app, interest).await?;
+    let mut samples = watch(&app, interest).await?;
     let end = Instant::now() + window;
     let last = Moment::from(end.into_std()).nanoseconds();
     let mut tally = Tally::default();
-    while let Ok(Some(sighting)) = tokio::time::timeout_at(end + LAG, sightings.recv()).await
-        && sighting.at < last
+    while let Ok(Some(sampled)) = tokio::time::timeout_at(end + LAG, samples.recv()).await
+        && sampled.at < last
     {
-        tally.add(&sighting);
+        tally.add(&sampled);
     }
     Ok(Json(tally.finish(window, app.store.blind_spot())))
 }

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use super::{always::Always, concealed::Concealed, scope::AddressGuard, types::CheckSpec};
+use super::{always::Always, redactions::Redactions, scope::AddressGuard, types::CheckSpec};
 use crate::config::Name;
 
 /// A check's whole definition. Two that are equal measure the same thing in the same way.
@@ -22,7 +22,7 @@ pub struct Check {
     pub spec: CheckSpec,
     /// The check for each address, or nothing without `each_address`. `spec` is that of the first.
     pub each_address: Box<[Target]>,
-    pub concealed: Concealed,
+    pub redactions: Redactions,
 }
 
 /// A check's one float is never NaN. With `Eq`, two `Arc`s of one check compare without reading it.
@@ -53,7 +53,7 @@ impl Check {
             guard: None,
             spec,
             each_address: Box::default(),
-            concealed: Concealed::default(),
+            redactions: Redactions::default(),
         }
     }
 

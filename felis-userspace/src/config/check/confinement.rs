@@ -18,7 +18,7 @@ use crate::config::{ClusterIps, Endpoint, Host, ProbeTarget};
 pub(super) const ANY_ENDPOINT: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 
 /// Why a Service cannot have a check of this type.
-pub(super) fn objection_to(kind: CheckType) -> Option<&'static str> {
+pub(super) fn why_forbidden(kind: CheckType) -> Option<&'static str> {
     match kind {
         CheckType::Exec => Some("a Service cannot run a command"),
         CheckType::Listen => Some("a Service cannot look at the node's sockets"),

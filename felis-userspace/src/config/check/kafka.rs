@@ -99,7 +99,7 @@ impl KafkaTable {
 
 impl SaslTable {
     fn resolve(self, scope: &mut Scope, reader: &mut Reader) -> Option<Sasl> {
-        scope.conceal(&self.password);
+        scope.redact(&self.password);
         let sasl = Sasl {
             mechanism: self.mechanism.value?,
             user: self.user.value?,

@@ -5,7 +5,6 @@
 
 mod always;
 mod common;
-mod concealed;
 mod confinement;
 mod dns;
 mod exec;
@@ -17,6 +16,7 @@ mod listen;
 mod payload;
 mod ping;
 mod rcon;
+mod redactions;
 mod scope;
 mod sql;
 mod table;
@@ -31,7 +31,6 @@ pub(crate) use self::types::with_check_types;
 pub use self::{
     always::Always,
     common::{Check, Target, Unbuildable, Verify},
-    concealed::Concealed,
     dns::{Dns, DnsExpectation, DnsTransport},
     exec::{CommandLine, Exec},
     grpc::{Grpc, GrpcCall},
@@ -41,6 +40,7 @@ pub use self::{
     listen::{Listen, Transport},
     ping::Ping,
     rcon::Rcon,
+    redactions::Redactions,
     scope::AddressGuard,
     sql::{Sql, SqlDriver, SqlQuery},
     tcp::Tcp,

@@ -54,7 +54,7 @@ impl RconTable {
             }
         }
 
-        scope.conceal(&self.password);
+        scope.redact(&self.password);
         Some(Rcon {
             server: scope.endpoint(self.host, Some(self.port.or(Positive(25575))), reader)?,
             password: self.password.value?,

@@ -66,7 +66,7 @@ impl<'a> Scope<'a> {
     }
 
     /// Keeps a password out of the details, even if a server repeats it.
-    pub fn conceal(&mut self, password: &Key<Secret>) {
+    pub fn redact(&mut self, password: &Key<Secret>) {
         if let Some(password) = &password.value {
             self.secrets.push(password.expose().into());
         }

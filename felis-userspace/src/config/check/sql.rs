@@ -87,7 +87,7 @@ impl SqlTable {
     pub fn resolve(mut self, scope: &mut Scope, reader: &mut Reader) -> Option<Sql> {
         let tls_keys = self.take_tls_keys();
         scope.note_key("result_jq", self.queries.span);
-        scope.conceal(&self.password);
+        scope.redact(&self.password);
         let texts = [
             (self.user.span, self.user.value.as_deref()),
             (

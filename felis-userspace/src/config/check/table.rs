@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{
     common::{Check, Target, Verify},
-    concealed::Concealed,
     confinement,
+    redactions::Redactions,
     scope::{CheckedVip, Scope},
     types::{CheckSpec, CheckType, with_check_types},
 };
@@ -134,7 +134,7 @@ impl GivenCheck {
             check.follows_endpoints = confined_to.is_some() && scope.targets_vip;
             check.guard = vip.and_then(|vip| vip.guard.clone());
             check.each_address = each_address.into();
-            check.concealed = Concealed::new(std::mem::take(&mut scope.secrets));
+            check.redactions = Redactions::new(std::mem::take(&mut scope.secrets));
         }
 
         if let Err(error) = verify(&check) {
@@ -192,7 +192,7 @@ impl CheckTable {
         let addresses: BTreeSet<_> = vip.prefixes.iter().filter_map(host_address).collect();
         if addresses.is_empty() {
             return reader.refuse(span, "`each_address` needs host prefixes: /32 or /128");
-        } else if addresses.len() > limits::ADDRESSES_IN_A_CHECK {
+        } else if addresses.len() > limits::ADDRESSES_PER_CHECK {
             return reader.refuse(span, "past the limit of 64 addresses for `each_address`");
         }
 
@@ -218,10 +218,10 @@ impl CheckTable {
         scope: &mut Scope,
         reader: &mut Reader,
     ) -> Option<CheckSpec> {
-        if let Some(objection) = confinement::objection_to(kind) {
+        if let Some(objection) = confinement::why_forbidden(kind) {
             return reader.refuse(self.r#type.span, objection);
         }
-        let is_too_short = |interval| interval < limits::SHORTEST_SERVICE_INTERVAL;
+        let is_too_short = |interval| interval < limits::MIN_SERVICE_INTERVAL;
         if self.interval.value.is_some_and(is_too_short) {
             return reader.refuse(self.interval.span, "below the limit of 100ms for a Service");
         }
@@ -258,7 +258,7 @@ impl CheckTable {
     fn timing(&self, reader: &mut Reader) -> (Duration, Duration) {
         let interval = self.interval.value.unwrap_or(Check::INTERVAL);
         let timeout = self.timeout.value.unwrap_or(Check::TIMEOUT);
-        if interval < limits::SHORTEST_INTERVAL {
+        if interval < limits::MIN_INTERVAL {
             reader.error(
                 self.interval.span,
                 "below the limit of 10ms for an interval",

@@ -126,7 +126,7 @@ impl<'a> Visitor<'a> for Children {
         let mut items = Vec::new();
         while let Some(item) = list.next_element()? {
             if items.len() == limits::PREFIXES {
-                return Err(de::Error::custom(limits::TOO_LONG_A_LIST));
+                return Err(de::Error::custom(limits::LIST_TOO_LONG));
             }
             items.push(item);
         }
@@ -136,7 +136,7 @@ impl<'a> Visitor<'a> for Children {
     fn visit_map<A: MapAccess<'a>>(self, mut object: A) -> Result<Self::Value, A::Error> {
         let mut items = Vec::new();
         while let Some((key, value)) = object.next_entry()? {
-            if items.len() == 2 * limits::KEYS_IN_A_TABLE {
+            if items.len() == 2 * limits::KEYS_PER_TABLE {
                 return Err(de::Error::custom(limits::TOO_MANY_KEYS));
             }
             items.extend::<[&RawValue; 2]>([key, value]);

@@ -77,7 +77,7 @@ pub fn expand(
 }
 
 #[test]
-fn placeholders_expand_once_and_escapes_stay_literal() {
+fn expands_once() {
     let lookup = |placeholder: Placeholder| match placeholder {
         Placeholder::Variable(name) => format!("<%{{{name}}}>"),
         Placeholder::File(path) | Placeholder::Secret(path) => format!("[{path}]"),

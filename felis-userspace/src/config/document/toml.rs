@@ -105,7 +105,7 @@ fn survey(source: &str, mut values: usize) -> Result<Survey, Malformed> {
                 prefixes.max(vips) > limits::PREFIXES,
                 limits::TOO_MANY_PREFIXES,
             ),
-            (items[depth] > limits::PREFIXES, limits::TOO_LONG_A_LIST),
+            (items[depth] > limits::PREFIXES, limits::LIST_TOO_LONG),
             (values > limits::VALUES, limits::TOO_MANY_VALUES),
         ];
         if let Some((_, message)) = past.iter().find(|(is_past, _)| *is_past) {
@@ -137,7 +137,7 @@ fn convert<'a>(
                 .map(|item| convert(item, source, depth + 1))
                 .collect::<Result<_, _>>()?,
         ),
-        DeValue::Table(table) if table.len() > limits::KEYS_IN_A_TABLE => {
+        DeValue::Table(table) if table.len() > limits::KEYS_PER_TABLE => {
             return Err(Malformed::new(span, limits::TOO_MANY_KEYS));
         }
         DeValue::Table(table) => {

@@ -258,7 +258,7 @@ impl<'a> TreeBuilder<'a> {
 
         match self.open.last_mut() {
             Some(parent) if parent.items.len() == limits::PREFIXES => {
-                return Err(Malformed::new(node.span, limits::TOO_LONG_A_LIST));
+                return Err(Malformed::new(node.span, limits::LIST_TOO_LONG));
             }
             Some(parent) => {
                 parent.depth_below = parent.depth_below.max(depth);
@@ -282,7 +282,7 @@ impl<'a> TreeBuilder<'a> {
 fn table(items: Vec<Node<'_>>, span: Span) -> Result<Kind<'_>, Malformed> {
     let mut entries: Vec<Entry> = Vec::with_capacity(items.len() / 2);
     let has = |entries: &[Entry], key: &Node| match entries.len() {
-        limits::KEYS_IN_A_TABLE.. => Err(Malformed::new(span, limits::TOO_MANY_KEYS)),
+        limits::KEYS_PER_TABLE.. => Err(Malformed::new(span, limits::TOO_MANY_KEYS)),
         _ => Ok(entries.iter().any(|known| known.key.raw() == key.raw())),
     };
     let mut merges = Vec::new();

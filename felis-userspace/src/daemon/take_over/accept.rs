@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{
-    format::{FORMAT, Greeting, Refusable},
+    format::{FORMAT, Hello, Refusable},
     hand_over::HandOver,
     switch::Switch,
 };
@@ -58,11 +58,11 @@ pub async fn accept_successors(
 
 fn admit(hand_over: HandOver, places: &Arc<Semaphore>) -> Result<()> {
     let channel = &hand_over.channel;
-    let greeting = Greeting {
+    let hello = Hello {
         format: FORMAT,
         version: crate::VERSION.into(),
     };
-    channel.send(&greeting, &[])?;
+    channel.send(&hello, &[])?;
 
     let caller = channel.peer()?;
     ensure!(

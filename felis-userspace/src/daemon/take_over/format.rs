@@ -25,7 +25,7 @@ pub const FORMAT: u32 = 1;
 
 /// The old daemon's first message. It is the same in every format.
 #[derive(Serialize, Deserialize)]
-pub struct Greeting {
+pub struct Hello {
     pub format: u32,
     pub version: String,
 }

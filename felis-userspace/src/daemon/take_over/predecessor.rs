@@ -13,7 +13,7 @@ use rustix::process::{Signal, pidfd_send_signal};
 use serde::de::DeserializeOwned;
 
 use super::{
-    format::{FORMAT, Greeting, HandoverMessage, Offer, Refusable},
+    format::{FORMAT, HandoverMessage, Hello, Offer, Refusable},
     socket::HandoverSocket,
 };
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// How long to wait for an answer. The old daemon first finishes a reload that is under way.
-const PATIENCE: Duration = Duration::from_mins(1);
+const REPLY_TIMEOUT: Duration = Duration::from_mins(1);
 
 pub struct Predecessor {
     channel: Channel,
@@ -43,10 +43,10 @@ impl Predecessor {
 
     /// Connects to the daemon that runs, and receives its offer. `None` if nobody listens on any of
     /// the sockets.
-    pub fn find(doors: &[HandoverSocket]) -> Result<Option<Self>> {
-        for door in doors {
+    pub fn find(sockets: &[HandoverSocket]) -> Result<Option<Self>> {
+        for socket in sockets {
             let Some(channel) =
-                Channel::connect(&door.name).context("cannot reach the felis that runs")?
+                Channel::connect(&socket.name).context("cannot reach the felis that runs")?
             else {
                 continue;
             };
@@ -54,9 +54,9 @@ impl Predecessor {
             let credentials = channel.peer()?;
             let user = credentials.uid();
             ensure!(
-                user == 0 || doors.iter().any(|door| door.owner == user),
+                user == 0 || sockets.iter().any(|socket| socket.owner == user),
                 "user {user} listens on @{}, and does not own felis's files",
-                door.name
+                socket.name
             );
             return Self::hear_offer(channel, credentials).map(Some);
         }
@@ -64,7 +64,7 @@ impl Predecessor {
     }
 
     fn hear_offer(channel: Channel, credentials: UnixCredentials) -> Result<Self> {
-        let Greeting { format, version } = next_message(&channel)?.body.read()?;
+        let Hello { format, version } = next_message(&channel)?.body.read()?;
         let version = one_line(&version);
         ensure!(
             format == FORMAT,
@@ -125,7 +125,7 @@ impl Predecessor {
 
 fn next_message(channel: &Channel) -> Result<Received> {
     channel
-        .receive(Instant::now() + PATIENCE)
+        .receive(Instant::now() + REPLY_TIMEOUT)
         .map_err(|error| match error.kind() {
             io::ErrorKind::TimedOut => anyhow!("the felis that runs does not answer"),
             io::ErrorKind::UnexpectedEof => {

@@ -20,12 +20,12 @@ use crate::{
     dataplane::{FilterFds, SavedFilter},
     engine::{Command, Drains},
     host::{
-        descriptors::{self, Escrow},
+        descriptors::{self, FdTransfer},
         memory, privileges, systemd,
     },
     probe::ProbeBuilder,
     reconcile::{History, InheritedHistory, Plan, StagedDrains},
-    routing::{Fate, bgp::Rib},
+    routing::{NeighborChange, bgp::Rib},
     source::Recording,
     status::SavedStatus,
     sync::lock,
@@ -38,7 +38,7 @@ pub struct Successor {
     predecessor: Predecessor,
     inherited: InheritedHistory,
     wanted: Arc<Config>,
-    neighbor_changes: Vec<Fate>,
+    neighbor_changes: Vec<NeighborChange>,
     began: Instant,
 }
 
@@ -54,7 +54,7 @@ pub struct TakeOverRemainder {
     pub predecessor: Predecessor,
     pub began: Instant,
     pub generation: u64,
-    pub neighbor_changes: Vec<Fate>,
+    pub neighbor_changes: Vec<NeighborChange>,
     /// The drains, under the predecessor's names of the VIPs.
     pub drains: Drains,
     pub staged_drains: StagedDrains,
@@ -88,7 +88,7 @@ impl Successor {
             recording,
         )?;
         Ok(Self {
-            neighbor_changes: Fate::of_each(&inherited.running, wanted, &offer.sessions),
+            neighbor_changes: NeighborChange::of_each(&inherited.running, wanted, &offer.sessions),
             predecessor,
             inherited,
             wanted: wanted.clone(),
@@ -192,9 +192,9 @@ impl Successor {
     ) -> Result<NamedFds> {
         loop {
             self.predecessor.send(&HandoverMessage::Ready);
-            let (state, mut escrow): (RoutingState, _) = self.predecessor.receive()?;
-            let escrow = Escrow::from(escrow.pop().context("the state is not whole")?);
-            let farewells =
+            let (state, mut transfer): (RoutingState, _) = self.predecessor.receive()?;
+            let transfer = FdTransfer::from(transfer.pop().context("the state is not whole")?);
+            let closing =
                 routing
                     .bgp
                     .restore(&state.bgp, &self.wanted.bgp, &self.neighbor_changes, rib)?;
@@ -206,12 +206,12 @@ impl Successor {
             );
 
             // The commit point: one system call, after which the predecessor has nothing.
-            let Some(fds) = escrow.claim()? else {
+            let Some(fds) = transfer.claim()? else {
                 continue;
             };
             self.predecessor.send(&HandoverMessage::Taken);
             let mut fds: NamedFds = state.fds.into_iter().zip(fds).collect();
-            routing.adopt(&self.neighbor_changes, farewells, &state.bfd, &mut fds);
+            routing.adopt(&self.neighbor_changes, closing, &state.bfd, &mut fds);
             return Ok(fds);
         }
     }

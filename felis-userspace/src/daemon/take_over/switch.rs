@@ -12,7 +12,7 @@ use anyhow::Result;
 use super::format::{Refusable, RoutingState};
 use crate::{
     daemon::fd_name::{FdName, NamedFds},
-    host::{Channel, descriptors::Escrow, systemd},
+    host::{Channel, descriptors::FdTransfer, systemd},
     lifecycle::{Lifecycle, Phase},
     routing::{
         bfd,
@@ -20,8 +20,8 @@ use crate::{
     },
 };
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const MIN_PAUSE: Duration = Duration::from_millis(5);
+const MAX_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Switch {
     pub(super) channel: Arc<Channel>,
@@ -49,9 +49,9 @@ impl Switch {
     /// Returns whether the successor has taken the descriptors.
     fn offer_sockets(&self, bgp: &bgp::Speaker, bfd: &bfd::Speaker) -> Result<bool> {
         let pause = bfd
-            .longest_pause()
-            .unwrap_or(LONGEST_PAUSE)
-            .clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            .max_pause()
+            .unwrap_or(MAX_PAUSE)
+            .clamp(MIN_PAUSE, MAX_PAUSE);
         let deadline = Instant::now() + pause;
         let (bgp, streams) = bgp.save(&self.wanted);
         let (bfd, channels) = bfd.save();
@@ -74,16 +74,16 @@ impl Switch {
         }
         let (names, descriptors): (Vec<_>, Vec<_>) = all.into_iter().unzip();
 
-        let escrow = Escrow::deposit(&descriptors)?;
+        let transfer = FdTransfer::offer(&descriptors)?;
         let state = RoutingState {
             bgp,
             bfd,
             fds: names,
         };
         self.channel
-            .send(&Refusable::Ok(state), &[escrow.as_fd()])?;
+            .send(&Refusable::Ok(state), &[transfer.as_fd()])?;
         // Whatever the successor says or fails to say, the transfer decides.
         self.channel.wait(deadline);
-        Ok(!escrow.revoke())
+        Ok(!transfer.revoke())
     }
 }

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use felis_ebpf::envelope::VERSION;
+use felis_ebpf::encap::VERSION;
 use ipnet::IpNet;
 use tokio::{
     sync::{mpsc, watch},
@@ -16,10 +16,10 @@ use tokio::{
 };
 
 use super::{
-    inquiry::{Inquirer, Inquiry},
+    coverage::{CoverageClient, CoverageQuery},
     keys::{Ends, Keys},
     message::Message,
-    sibling::{PATIENCE, Sibling, SiblingStatus},
+    remote_node::{MAX_MISSED_ROUNDS, RemoteNode, RemoteNodeStatus},
     sockets::Sockets,
 };
 use crate::{
@@ -39,7 +39,7 @@ pub struct SiteStatus {
     pub port: u16,
     /// Why this node cannot take part.
     pub problem: Option<String>,
-    pub siblings: Vec<SiblingStatus>,
+    pub nodes: Vec<RemoteNodeStatus>,
 }
 
 pub struct Greeter {
@@ -48,36 +48,40 @@ pub struct Greeter {
     relay: Option<Arc<Relay>>,
     network: SharedNetwork,
     sockets: Result<Sockets, String>,
-    siblings: BTreeMap<IpAddr, Sibling>,
+    nodes: BTreeMap<IpAddr, RemoteNode>,
     /// The nonce of this round's greeting. Each round adds one.
     nonce: u64,
     /// For how many rounds the filter has had somebody to ask.
     rounds_in_company: u32,
-    inquiry: Option<Inquiry>,
-    inquiries: mpsc::UnboundedReceiver<Inquiry>,
+    query: Option<CoverageQuery>,
+    queries: mpsc::UnboundedReceiver<CoverageQuery>,
     status: watch::Sender<SiteStatus>,
 }
 
 impl Greeter {
-    pub fn new(site: &Site, relay: Option<Arc<Relay>>, network: SharedNetwork) -> (Self, Inquirer) {
-        let (inquirer, inquiries) = mpsc::unbounded_channel();
+    pub fn new(
+        site: &Site,
+        relay: Option<Arc<Relay>>,
+        network: SharedNetwork,
+    ) -> (Self, CoverageClient) {
+        let (coverage_client, queries) = mpsc::unbounded_channel();
         let greeter = Self {
             site: site.clone(),
             keys: Keys::of(site),
             relay,
             network,
             sockets: Err(String::new()),
-            siblings: BTreeMap::new(),
+            nodes: BTreeMap::new(),
             nonce: fastrand::u64(..),
             rounds_in_company: 0,
-            inquiry: None,
-            inquiries,
+            query: None,
+            queries,
             status: watch::Sender::new(SiteStatus {
                 port: site.port,
                 ..SiteStatus::default()
             }),
         };
-        (greeter, Inquirer(inquirer))
+        (greeter, CoverageClient(coverage_client))
     }
 
     pub fn statuses(&self) -> watch::Receiver<SiteStatus> {
@@ -96,14 +100,14 @@ impl Greeter {
             tokio::select! {
                 biased;
                 _ = rounds.tick() => self.begin_round(),
-                Some(inquiry) = self.inquiries.recv(), if self.inquiry.is_none() => {
-                    self.inquiry = Some(inquiry);
+                Some(query) = self.queries.recv(), if self.query.is_none() => {
+                    self.query = Some(query);
                 }
                 (length, sender) = receive(&self.sockets, &mut buffer) => {
                     self.hear(&buffer[..length], sender, &mut served);
                 }
             }
-            self.advance_inquiry();
+            self.advance_query();
         }
     }
 
@@ -115,10 +119,10 @@ impl Greeter {
             .as_ref()
             .map(|relay| relay.live_nodes())
             .unwrap_or_default();
-        for sibling in self.siblings.values_mut() {
-            if live_nodes.live.contains(&sibling.address) {
-                sibling.inherit(live_nodes.mtu);
-                self.rounds_in_company = PATIENCE;
+        for node in self.nodes.values_mut() {
+            if live_nodes.live.contains(&node.address) {
+                node.inherit(live_nodes.mtu);
+                self.rounds_in_company = MAX_MISSED_ROUNDS;
             }
         }
     }
@@ -143,7 +147,7 @@ impl Greeter {
             return;
         }
 
-        self.siblings.clear();
+        self.nodes.clear();
         self.sockets = own.and_then(|own| {
             let others = self.site.nodes.iter().copied().filter(|node| *node != own);
             let address = SocketAddr::new(own, self.site.port);
@@ -152,8 +156,8 @@ impl Greeter {
                     "cannot listen for the other nodes on {address}: {error}; felis keeps trying"
                 )
             })?;
-            self.siblings
-                .extend(others.map(|node| (node, Sibling::new(node))));
+            self.nodes
+                .extend(others.map(|node| (node, RemoteNode::new(node))));
             Ok(sockets)
         });
     }
@@ -164,31 +168,27 @@ impl Greeter {
 
     fn begin_round(&mut self) {
         self.follow_own_address();
-        for sibling in self.siblings.values_mut() {
+        for node in self.nodes.values_mut() {
             let evidence = self
                 .relay
                 .as_ref()
-                .and_then(|relay| relay.take_evidence(sibling.address));
-            sibling.begin_round(evidence);
+                .and_then(|relay| relay.take_evidence(node.address));
+            node.begin_round(evidence);
         }
         self.publish();
         self.greet();
 
-        if let Some(inquiry) = &mut self.inquiry {
-            inquiry.begin_round();
+        if let Some(query) = &mut self.query {
+            query.begin_round();
         }
         self.ask();
     }
 
     fn publish(&mut self) {
         let port = self.site.port;
-        let siblings: Vec<_> = self
-            .siblings
-            .values()
-            .map(|sibling| sibling.status(port))
-            .collect();
-        let live = siblings.iter().filter(|sibling| sibling.mtu.is_some());
-        let live: Vec<_> = live.map(|sibling| sibling.address).collect();
+        let nodes: Vec<_> = self.nodes.values().map(|node| node.status(port)).collect();
+        let live = nodes.iter().filter(|node| node.mtu.is_some());
+        let live: Vec<_> = live.map(|node| node.address).collect();
         self.rounds_in_company = if live.is_empty() {
             0
         } else {
@@ -198,12 +198,8 @@ impl Greeter {
         if let Some(relay) = &self.relay {
             relay.set_live_nodes(&LiveNodes {
                 own: self.own(),
-                mtu: siblings
-                    .iter()
-                    .filter_map(|sibling| sibling.mtu)
-                    .min()
-                    .unwrap_or(0),
-                is_settled: self.rounds_in_company > PATIENCE
+                mtu: nodes.iter().filter_map(|node| node.mtu).min().unwrap_or(0),
+                is_settled: self.rounds_in_company > MAX_MISSED_ROUNDS
                     || live.len() + 1 == self.site.nodes.len(),
                 live,
             });
@@ -213,7 +209,7 @@ impl Greeter {
             own: self.own(),
             port,
             problem: self.sockets.as_ref().err().cloned(),
-            siblings,
+            nodes,
         };
         self.status
             .send_if_modified(|known| std::mem::replace(known, status) != *known);
@@ -228,17 +224,19 @@ impl Greeter {
         };
         let now = Moment::from(Instant::now()).nanoseconds();
 
-        for (&node, sibling) in &mut self.siblings {
+        for (&address, node) in &mut self.nodes {
             let ends = Ends {
                 sender: sockets.own.ip(),
-                receiver: node,
+                receiver: address,
             };
-            let sent = sockets.send(&self.keys.seal(&greeting, ends), node);
-            sibling.send_error = sent.err().map(|error| error.to_string());
+            let sent = sockets.send(&self.keys.seal(&greeting, ends), address);
+            node.send_error = sent.err().map(|error| error.to_string());
             if self.relay.is_some() {
-                for length in sibling.echo_lengths() {
+                for length in node.echo_lengths() {
                     // An echo that is too long for the link fails here.
-                    sockets.send(&self.keys.echo(ends, now, length), node).ok();
+                    sockets
+                        .send(&self.keys.echo(ends, now, length), address)
+                        .ok();
                 }
             }
         }
@@ -255,22 +253,22 @@ impl Greeter {
     }
 
     fn hear(&mut self, packet: &[u8], sender: IpAddr, served: &mut impl FnMut(&[IpNet]) -> u64) {
-        let Some((receiver, sibling)) = self.own().zip(self.siblings.get_mut(&sender)) else {
+        let Some((receiver, node)) = self.own().zip(self.nodes.get_mut(&sender)) else {
             return;
         };
         if packet.first() != Some(&VERSION) {
-            return sibling.other_version.renew();
+            return node.other_version.renew();
         }
         if !Message::is_in(packet) {
-            return sibling.unfiltered_echo.renew();
+            return node.unfiltered_echo.renew();
         }
         let Some(body) = self.keys.open(packet, Ends { sender, receiver }) else {
-            return sibling.wrong_key.renew();
+            return node.wrong_key.renew();
         };
 
         match Message::decode(body) {
             Some(Message::Question { nonce, prefixes }) => {
-                sibling.note_question();
+                node.note_question();
                 self.send(
                     &Message::Answer {
                         nonce,
@@ -280,27 +278,27 @@ impl Greeter {
                 );
             }
             Some(Message::Answer { nonce, served }) => {
-                if self.nonce.wrapping_sub(nonce) <= PATIENCE.into() {
-                    sibling.answer.renew();
-                } else if let Some(inquiry) = &mut self.inquiry {
-                    inquiry.hear(sender, nonce, served);
+                if self.nonce.wrapping_sub(nonce) <= MAX_MISSED_ROUNDS.into() {
+                    node.answer.renew();
+                } else if let Some(query) = &mut self.query {
+                    query.hear(sender, nonce, served);
                 }
             }
             None => {}
         }
     }
 
-    fn advance_inquiry(&mut self) {
-        while let Some(inquiry) = self.inquiry.take_if(|inquiry| inquiry.is_batch_over()) {
-            self.inquiry = inquiry.advance(self.siblings.keys().copied());
+    fn advance_query(&mut self) {
+        while let Some(query) = self.query.take_if(|query| query.is_batch_over()) {
+            self.query = query.advance(self.nodes.keys().copied());
             self.ask();
         }
     }
 
     fn ask(&self) {
-        if let Some(inquiry) = &self.inquiry {
-            for node in &inquiry.awaited {
-                self.send(&inquiry.question(), *node);
+        if let Some(query) = &self.query {
+            for node in &query.awaited {
+                self.send(&query.question(), *node);
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use felis_ebpf::{
-    envelope::{self, Echo, Envelope, Kind, Subject},
+    encap::{self, Echo, EncapHeader, Kind, TagInput},
     frame::field,
 };
 use ring::hmac;
@@ -70,8 +70,8 @@ impl Keys {
     pub(super) fn open<'a>(&self, packet: &'a [u8], ends: Ends) -> Option<&'a [u8]> {
         let (body, signature) = packet.split_last_chunk::<SIGNATURE_LENGTH>()?;
         let text = signed_text(body, ends);
-        let is_genuine = |key: &Key| hmac::verify(&key.daemons, &text, signature).is_ok();
-        self.0.iter().any(is_genuine).then_some(body)
+        let is_authentic = |key: &Key| hmac::verify(&key.daemons, &text, signature).is_ok();
+        self.0.iter().any(is_authentic).then_some(body)
     }
 
     /// The payload of a first echo whose IP packet has this length.
@@ -80,18 +80,19 @@ impl Keys {
             sent_at,
             answers: 0,
         };
-        let subject = Subject {
+        let tag_input = TagInput {
             sender: ends.sender.into(),
             receiver: ends.receiver.into(),
             words: echo.words(length),
         };
-        let envelope = Envelope::unsigned(Kind::Echo, 0).signed_with(self.0[0].filters, &subject);
+        let encap_header =
+            EncapHeader::unsigned(Kind::Echo, 0).signed_with(self.0[0].filters, &tag_input);
 
-        let mut payload = envelope.head.to_le_bytes().to_vec();
-        for word in [envelope.tag, echo.sent_at, echo.answers] {
+        let mut payload = encap_header.head.to_le_bytes().to_vec();
+        for word in [encap_header.tag, echo.sent_at, echo.answers] {
             payload.extend(word.to_le_bytes());
         }
-        let headers = envelope::overhead(ends.sender.is_ipv6()) - Envelope::LENGTH;
+        let headers = encap::overhead(ends.sender.is_ipv6()) - EncapHeader::LENGTH;
         payload.resize(usize::from(length) - headers, 0);
         payload
     }
@@ -103,7 +104,7 @@ fn signed_text(body: &[u8], ends: Ends) -> Vec<u8> {
 
 /// The bytes were worked out from `docs/site.md`, with other code.
 #[test]
-fn version_1_of_a_question_is_still_what_goes_on_the_wire() {
+fn question_wire_format() {
     let keys = Keys(vec![Key::derive("a key for the lab alone")]);
     let ends = Ends {
         sender: [203, 0, 113, 1].into(),
@@ -125,7 +126,7 @@ fn version_1_of_a_question_is_still_what_goes_on_the_wire() {
 }
 
 #[test]
-fn version_1_of_answers_and_echoes_is_still_what_goes_on_the_wire() {
+fn answer_wire_format() {
     let keys = Keys(vec![Key::derive("a key for the lab alone")]);
     let ends = Ends {
         sender: "2001:db8::1".parse().unwrap(),

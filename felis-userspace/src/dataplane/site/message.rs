@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use felis_ebpf::envelope::VERSION;
+use felis_ebpf::encap::VERSION;
 use ipnet::IpNet;
 
 const QUESTION: u8 = 16;
@@ -17,7 +17,7 @@ pub enum Message {
 }
 
 impl Message {
-    pub const MOST_PREFIXES: usize = 64;
+    pub const MAX_PREFIXES: usize = 64;
 
     /// Whether a packet is a `Message`, rather than something for the filter.
     pub(super) fn is_in(packet: &[u8]) -> bool {
@@ -50,7 +50,7 @@ impl Message {
         match head {
             [VERSION, QUESTION] => {
                 let mut prefixes = Vec::new();
-                while !bytes.is_empty() && prefixes.len() < Self::MOST_PREFIXES {
+                while !bytes.is_empty() && prefixes.len() < Self::MAX_PREFIXES {
                     prefixes.push(take_prefix(&mut bytes)?);
                 }
                 bytes

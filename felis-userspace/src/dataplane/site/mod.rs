@@ -5,17 +5,17 @@
 //! a [`SiteStatus`]. Before a drain, a [`CoverageClient`] finds out which prefixes the others
 //! serve.
 
+mod coverage;
 mod greeter;
-mod inquiry;
 mod keys;
 mod message;
-mod sibling;
+mod remote_node;
 mod sockets;
 
 pub use self::{
+    coverage::{Coverage, CoverageClient},
     greeter::{Greeter, SiteStatus},
-    inquiry::{Coverage, Inquirer},
     keys::Keys,
     message::Message,
-    sibling::SiblingStatus,
+    remote_node::RemoteNodeStatus,
 };

@@ -70,7 +70,7 @@ pub(super) fn is_counted(group: Group, slot: &Slot) -> bool {
     match group {
         Group::Traffic => true,
         Group::Relayed => slot.keeps_connections,
-        Group::Filtered => slot.shield.is_some(),
+        Group::Filtered => slot.filter.is_some(),
     }
 }
 

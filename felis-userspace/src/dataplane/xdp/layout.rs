@@ -9,7 +9,7 @@ use std::{
 use felis_ebpf::maps::{Flags, HOLE, Target};
 use ipnet::IpNet;
 
-use crate::config::{Name, Shield};
+use crate::config::{Name, VipFilter};
 
 /// Whether each slot is wanted closed. A slot that must never drop stays open all the same.
 pub type ClosedSlots = Arc<[AtomicBool]>;
@@ -22,7 +22,7 @@ pub struct FilterPrefix {
     /// Whether the prefix is closed, if it is new to the filter.
     pub starts_closed: bool,
     pub keeps_connections: bool,
-    pub shield: Option<Arc<Shield>>,
+    pub filter: Option<Arc<VipFilter>>,
 }
 
 impl FilterPrefix {
@@ -33,7 +33,7 @@ impl FilterPrefix {
             vip: "vip".into(),
             starts_closed: true,
             keeps_connections: false,
-            shield: None,
+            filter: None,
         }
     }
 }
@@ -54,15 +54,15 @@ pub struct Slot {
     pub vip: Name,
     pub never_drop: bool,
     pub keeps_connections: bool,
-    pub shield: Option<Arc<Shield>>,
+    pub filter: Option<Arc<VipFilter>>,
 }
 
 impl Slot {
-    pub fn shield_in_force(&self) -> Option<&Shield> {
+    pub fn filter_in_force(&self) -> Option<&VipFilter> {
         if self.never_drop {
             None
         } else {
-            self.shield.as_deref()
+            self.filter.as_deref()
         }
     }
     pub fn flags(&self, is_wanted_closed: bool) -> Flags {
@@ -109,7 +109,7 @@ impl Layout {
                     number,
                     vip: wanted.vip.clone(),
                     keeps_connections: wanted.keeps_connections,
-                    shield: wanted.shield.clone(),
+                    filter: wanted.filter.clone(),
                     never_drop: is_exempt(prefix) || is_session(prefix),
                 },
             )
@@ -136,12 +136,15 @@ impl Layout {
     }
 
     /// What goes into the table, with the VIPs' filters at these positions.
-    pub fn entries(&self, shields: &HashMap<&Shield, u32>) -> impl Iterator<Item = (IpNet, u32)> {
+    pub fn entries(
+        &self,
+        vip_filters: &HashMap<&VipFilter, u32>,
+    ) -> impl Iterator<Item = (IpNet, u32)> {
         let slots = self.slots.iter().map(|(prefix, slot)| {
-            let shield = slot
-                .shield_in_force()
-                .and_then(|shield| shields.get(shield));
-            (*prefix, Target::new(slot.number, shield.copied()).0)
+            let filter = slot
+                .filter_in_force()
+                .and_then(|filter| vip_filters.get(filter));
+            (*prefix, Target::new(slot.number, filter.copied()).0)
         });
         slots.chain(self.holes.iter().map(|hole| (*hole, HOLE)))
     }

@@ -51,7 +51,7 @@ pub fn levels(prefixes: impl IntoIterator<Item = (IpNet, u32)>) -> Vec<PrefixLev
 }
 
 #[test]
-fn near_lengths_share_a_level_and_the_longest_match_wins() {
+fn near_lengths_share_a_level() {
     let prefixes = [
         "198.51.100.7/32",
         "198.51.100.0/28",

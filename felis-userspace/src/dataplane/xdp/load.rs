@@ -28,9 +28,9 @@ use super::{
     pins,
     relay::{self, Relay, RelayOptions},
     root::{self, SharedRoot},
-    shields::{OnDemand, Shields},
     stage::{Sizes, Stager, StagerMaps},
     tap::Tap,
+    vip_filters::{OnDemand, VipFilters},
 };
 use crate::config::limits;
 
@@ -101,8 +101,8 @@ impl KernelObjects {
             ipv4: self.map_data("felis_ipv4")?,
             ipv6: self.map_data("felis_ipv6")?,
 
-            shields: Shields::new(
-                self.on_demand("felis_shields")?,
+            vip_filters: VipFilters::new(
+                self.on_demand("felis_filters")?,
                 self.on_demand("felis_sources")?,
             ),
             labels: self.map("felis_vips")?.try_into()?,

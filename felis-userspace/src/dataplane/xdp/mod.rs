@@ -19,12 +19,12 @@ mod placement;
 mod ranges;
 mod relay;
 mod root;
-mod shields;
-mod sighting;
+mod sampled;
 mod stage;
 mod sys;
 mod table;
 mod tap;
+mod vip_filters;
 
 pub use felis_ebpf::{
     counters::{Counter, Group},
@@ -41,7 +41,7 @@ pub use self::{
     load::{Filter, KernelObjects, Options},
     meter::{Meter, TrafficReading},
     relay::{EchoRecord, LiveNodes, Relay, RelayOptions, SavedRelay},
-    sighting::{Headers, Sighting},
+    sampled::{Headers, SampledPacket},
     stage::{Staged, Stager},
-    tap::{Chosen, Interest, Purpose, Tap, TooManyWatchers},
+    tap::{Chosen, Purpose, Subscription, Tap, TooManyWatchers},
 };

@@ -66,12 +66,12 @@ pub fn claim(directory: &Path) -> Result<File> {
 
 /// Pins the maps. Each replaces a predecessor's in one step.
 pub(super) fn pin(directory: &Path, map_named: impl Fn(&str) -> Result<Map>) -> Result<()> {
-    let aside = directory.join(ASIDE);
+    let run_blocking = directory.join(ASIDE);
     for name in NAMES {
         let path = directory.join(name);
         let failure = || format!("cannot pin a map at {}", path.display());
-        map_named(name)?.pin(&aside).with_context(failure)?;
-        fs::rename(&aside, &path).with_context(failure)?;
+        map_named(name)?.pin(&run_blocking).with_context(failure)?;
+        fs::rename(&run_blocking, &path).with_context(failure)?;
     }
     Ok(())
 }

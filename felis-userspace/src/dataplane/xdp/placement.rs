@@ -33,7 +33,7 @@ impl<A: Address> Placement<A> {
     /// How many working multipliers to compare. Regular sets of addresses suit some multipliers
     /// much better than others.
     const CANDIDATES: usize = 4;
-    const MOST_EVICTIONS: usize = 500;
+    const MAX_EVICTIONS: usize = 500;
 
     pub fn best(keys: &[SlottedPrefix<A>], mask: A) -> Option<Self> {
         let shift = 64 - positions(keys.len()).ilog2();
@@ -83,7 +83,7 @@ impl<A: Address> Placement<A> {
             .collect();
         for mut key in displaced {
             let mut at = second(key);
-            let mut evictions = 0..Self::MOST_EVICTIONS;
+            let mut evictions = 0..Self::MAX_EVICTIONS;
             while let Some(evicted) = positions[at].replace(key) {
                 evictions.next()?;
                 key = evicted;

@@ -61,7 +61,7 @@ fn successor(address: IpAddr) -> Option<IpAddr> {
 }
 
 #[test]
-fn a_longer_prefix_splits_the_one_around_it_and_a_gap_is_a_hole() {
+fn nested_prefix_splits_range() {
     let prefixes = [
         "255.255.255.0/24",
         "198.51.100.0/24",

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use aya::maps::{HashMap, Map, MapData};
-use felis_ebpf::{ip::RawAddress, segment::Flow, site::NOBODY};
+use felis_ebpf::{ip::RawAddress, segment::Flow, site::NO_NODE};
 use serde::{Deserialize, Serialize};
 
 use super::root::SharedWords;
@@ -35,7 +35,7 @@ pub struct Relay {
 pub struct EchoRecord {
     /// When the node last answered an echo. Only a change of it matters.
     pub confirmed_at: u64,
-    pub refusals: u64,
+    pub auth_failures: u64,
     /// The largest echo that has returned since the last look.
     pub largest_echo: u64,
 }
@@ -98,7 +98,7 @@ impl Relay {
         let node = &self.root.site().nodes[self.number_of(address)?];
         let evidence = EchoRecord {
             confirmed_at: node.confirmed_at.get(),
-            refusals: node.refusals.get(),
+            auth_failures: node.auth_failures.get(),
             largest_echo: node.largest_echo.get(),
         };
         node.largest_echo.set(0);
@@ -112,7 +112,7 @@ impl Relay {
         site.mtu.set(live_nodes.mtu);
 
         // From the end, so that a search which is under way always finds a whole list ahead of it.
-        let mut next = NOBODY;
+        let mut next = NO_NODE;
         let mut count = 0;
         for (number, address) in self.nodes.iter().enumerate().rev() {
             let node = &site.nodes[number];

@@ -14,9 +14,9 @@ use super::{
     layout::{FilterPrefix, HostAddresses, Layout, Slot},
     meter::Meter,
     root::BankId,
-    shields::Shields,
     sys,
     table::{self, Table},
+    vip_filters::VipFilters,
 };
 use crate::sync::lock;
 
@@ -39,7 +39,7 @@ impl Sizes {
             2 * prefixes <= SLOTS as usize,
             "the filter cannot hold {prefixes} prefixes"
         );
-        let bank = table::most_positions(prefixes + exempt + Self::HOLES);
+        let bank = table::max_positions(prefixes + exempt + Self::HOLES);
         Ok(Self {
             prefixes,
             slots: (2 * prefixes).try_into()?,
@@ -75,7 +75,7 @@ pub(super) struct StagerMaps {
     pub ipv4: MapData,
     pub ipv6: MapData,
 
-    pub shields: Shields,
+    pub vip_filters: VipFilters,
     pub labels: HashMap<MapData, u32, Vip>,
     pub barrier: ArrayOfMaps<MapData, Array<MapData, u32>>,
     pub token: Array<MapData, u32>,
@@ -143,14 +143,14 @@ impl Stager {
     fn fill(&mut self, layout: Layout, prefixes: &[FilterPrefix]) -> Result<Staged> {
         let bank_id = self.active.other();
         let base = bank_id as u32 * self.sizes.bank;
-        let shields = self
+        let vip_filters = self
             .maps
-            .shields
+            .vip_filters
             .fill(&layout, bank_id)
             .context("cannot load the VIPs' `filter` tables")?;
-        let ipv4 = Table::build(layout.entries(&shields), base)
+        let ipv4 = Table::build(layout.entries(&vip_filters), base)
             .context("cannot lay out the IPv4 table")?;
-        let ipv6 = Table::build(layout.entries(&shields), base)
+        let ipv6 = Table::build(layout.entries(&vip_filters), base)
             .context("cannot lay out the IPv6 table")?;
         ensure!(
             ipv4.entries.len().max(ipv6.entries.len()) <= self.sizes.bank as usize,
@@ -173,7 +173,7 @@ impl Stager {
             bank: Bank {
                 ipv4: ipv4.index,
                 ipv6: ipv6.index,
-                has_shields: !shields.is_empty(),
+                has_vip_filters: !vip_filters.is_empty(),
             },
             layout: Arc::new(layout),
             changes,

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use felis_ebpf::{
     maps::HOLE,
-    table::{Address, Entry, Index, Ipv4, Ipv6, LEVELS, Level, MARKS, MOST_STRIDE, Ranges},
+    table::{Address, Entry, Index, Ipv4, Ipv6, LEVELS, Level, MARKS, MAX_STRIDE, Ranges},
 };
 use ipnet::IpNet;
 
@@ -22,7 +22,7 @@ pub struct Table<A> {
 
 /// The most positions that a table of `prefixes` can take: a level is at least a fifth full, and
 /// ranges take at most four for each prefix.
-pub fn most_positions(prefixes: usize) -> usize {
+pub fn max_positions(prefixes: usize) -> usize {
     5 * (prefixes + SPARE_ENTRIES)
 }
 
@@ -126,7 +126,7 @@ impl<A: TableAddress> Table<A> {
             base: self.next_position(base)?,
             stride: u32::try_from(stride)
                 .ok()
-                .filter(|stride| *stride <= MOST_STRIDE)?,
+                .filter(|stride| *stride <= MAX_STRIDE)?,
             last: A::of(last?)?,
             ..Ranges::none()
         };
@@ -150,7 +150,7 @@ mod tests {
 
     fn finds<A: TableAddress>(prefixes: &[IpNet]) -> Vec<Option<u32>> {
         let table = Table::<A>::build(prefixes.iter().copied().zip(0..), 0).unwrap();
-        assert!(table.entries.len() <= most_positions(prefixes.len()));
+        assert!(table.entries.len() <= max_positions(prefixes.len()));
         let addresses = prefixes
             .iter()
             .filter_map(|prefix| A::of(prefix.broadcast()));
@@ -170,7 +170,7 @@ mod tests {
     }
 
     #[test]
-    fn the_table_builds_at_the_limit_for_any_pattern_of_addresses() {
+    fn builds_at_the_limit() {
         let v4 = |bits: u32| IpAddr::from(Ipv4Addr::from_bits(bits));
         let v6 = |bits: u128| IpAddr::from(Ipv6Addr::from_bits(0x2001_0db8 << 96 ^ bits));
         let patterns: [&dyn Fn(u32) -> IpAddr; 8] = [
@@ -201,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn a_run_of_addresses_takes_two_positions_each_at_the_limit() {
+    fn address_run_packs_densely() {
         let run =
             (0..65_536).map(|n| (IpAddr::from(Ipv4Addr::from_bits(0xc612_0001 + n)).into(), n));
         assert_eq!(
@@ -211,7 +211,7 @@ mod tests {
     }
 
     #[test]
-    fn any_mix_of_lengths_gives_the_longest_match_at_every_edge() {
+    fn longest_match_at_every_edge() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
             // Few bits differ, so that prefixes nest and touch, also at both ends of the space.

@@ -17,9 +17,9 @@ use super::{
     layout::Layout,
     meter::Meter,
     root::SharedWords,
-    shields::OnDemand,
-    sighting::Sighting,
+    sampled::SampledPacket,
     sys::{self, MapKind},
+    vip_filters::OnDemand,
 };
 use crate::{clock::Moment, config::Name, host::threads, sync::lock};
 
@@ -28,11 +28,11 @@ const TICK: Duration = Duration::from_millis(100);
 
 /// The samples that are wanted in a tick, from all lanes of all CPUs.
 const BUDGET: u64 = 2000;
-const LEAST_QUOTA: u64 = 8;
+const MIN_QUOTA: u64 = 8;
 const QUEUE: usize = 4096;
 
 /// The most watchers for each purpose, so that those who may only read cannot keep a capture out.
-const MOST_WATCHERS: usize = 16;
+const MAX_WATCHERS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -45,7 +45,7 @@ pub enum Purpose {
 pub struct TooManyWatchers;
 
 /// Which packets a watcher is shown.
-pub struct Interest {
+pub struct Subscription {
     pub purpose: Purpose,
     /// The VIPs to watch. `None` is all.
     pub vips: Option<Chosen>,
@@ -75,10 +75,10 @@ struct State {
 }
 
 struct Watcher {
-    interest: Interest,
+    interest: Subscription,
     since: u64,
     slots: HashSet<u32>,
-    queue: mpsc::Sender<Sighting>,
+    queue: mpsc::Sender<SampledPacket>,
     /// How many samples its queue had no room for.
     skipped: u64,
 }
@@ -109,7 +109,10 @@ impl Tap {
 
     /// Starts sampling packets, until the result is dropped, or its VIPs are gone. It may block for
     /// some milliseconds.
-    pub fn watch(self: &Arc<Self>, interest: Interest) -> Result<mpsc::Receiver<Sighting>> {
+    pub fn watch(
+        self: &Arc<Self>,
+        interest: Subscription,
+    ) -> Result<mpsc::Receiver<SampledPacket>> {
         let ring = lock(&self.ring)
             .get_or_create(MapKind::Ring, 0, RING_BYTES)?
             .fd()
@@ -117,7 +120,7 @@ impl Tap {
             .try_clone_to_owned()?;
         let mut state = lock(&self.state);
         ensure!(
-            state.count(interest.purpose) < MOST_WATCHERS,
+            state.count(interest.purpose) < MAX_WATCHERS,
             TooManyWatchers
         );
         if state.session.is_none() {
@@ -134,7 +137,7 @@ impl Tap {
             state.begin(session);
         }
 
-        let (queue, sightings) = mpsc::channel(QUEUE);
+        let (queue, samples) = mpsc::channel(QUEUE);
         state.watchers.push(Watcher {
             interest,
             since: Moment::from(Instant::now()).nanoseconds(),
@@ -143,11 +146,11 @@ impl Tap {
             skipped: 0,
         });
         state.aim(self.meter.layout());
-        Ok(sightings)
+        Ok(samples)
     }
 
     fn serve(&self) {
-        threads::give_way();
+        threads::lower_priority();
         while lock(&self.state).poll(self.meter.layout()) {
             std::thread::sleep(POLL);
         }
@@ -242,9 +245,9 @@ impl Session {
             };
             self.samples += 1;
             let vip = self.vips.get(&sample.slot).cloned();
-            if let Some(sighting) = vip.and_then(|vip| Sighting::of(&sample, vip)) {
+            if let Some(sampled) = vip.and_then(|vip| SampledPacket::of(&sample, vip)) {
                 for watcher in watchers.iter_mut() {
-                    watcher.offer(sample.slot, &sighting);
+                    watcher.offer(sample.slot, &sampled);
                 }
             }
         }
@@ -252,18 +255,18 @@ impl Session {
 }
 
 impl Watcher {
-    fn offer(&mut self, slot: u32, sighting: &Sighting) {
+    fn offer(&mut self, slot: u32, sampled: &SampledPacket) {
         let is_wanted = self.slots.contains(&slot)
-            && sighting.at >= self.since
-            && (sighting.verdict.is_drop() || !self.interest.only_dropped);
+            && sampled.at >= self.since
+            && (sampled.verdict.is_drop() || !self.interest.only_dropped);
         if !is_wanted {
             return;
         }
-        let sighting = Sighting {
-            stands_for: sighting.stands_for + std::mem::take(&mut self.skipped),
-            ..sighting.clone()
+        let sampled = SampledPacket {
+            stands_for: sampled.stands_for + std::mem::take(&mut self.skipped),
+            ..sampled.clone()
         };
-        if let Err(TrySendError::Full(unsent)) = self.queue.try_send(sighting) {
+        if let Err(TrySendError::Full(unsent)) = self.queue.try_send(sampled) {
             self.skipped = unsent.stands_for;
         }
     }
@@ -272,9 +275,7 @@ impl Watcher {
 fn adjust_quota(controls: &Controls, samples: u64) {
     let quota = controls.quota.get();
     if samples > 2 * BUDGET {
-        controls
-            .quota
-            .set(LEAST_QUOTA.max(quota * BUDGET / samples));
+        controls.quota.set(MIN_QUOTA.max(quota * BUDGET / samples));
     } else if samples < BUDGET / 2 {
         controls.quota.set(BUDGET.min(quota * 2));
     }

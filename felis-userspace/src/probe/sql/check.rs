@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{mysql, postgres, rows::Rows, wire::Fault};
+use super::{mysql, postgres, rows::Rows, wire::Error};
 use crate::{
     config::{self, SqlDriver, SqlQuery},
     probe::{
         cache::BuildCache,
         error::{Detail, ProbeError},
-        lease::Lease,
+        keep_alive::KeepAliveExpiry,
         prober::{Attempt, Built, Prober, Probing, Weight},
         resolve,
         scram::Credentials,
@@ -21,7 +21,7 @@ struct Sql {
     spec: Arc<config::Sql>,
     tls: Option<tls::Client>,
     scram: Credentials,
-    kept: Option<(Connection, Lease)>,
+    kept: Option<(Connection, KeepAliveExpiry)>,
 }
 
 enum Connection {
@@ -62,17 +62,17 @@ impl Prober for Sql {
 /// The query that has failed, and how.
 struct FailedQuery {
     position: usize,
-    fault: Fault,
+    fault: Error,
 }
 
 impl Sql {
     async fn run(&mut self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
         let mut result = None;
         match self.kept.take() {
-            Some((connection, lease)) if lease.has_run_out() => connection.close().await,
-            Some((connection, lease)) => {
-                lease.remind(attempt);
-                result = Some(self.query_all(connection, lease, attempt).await);
+            Some((connection, expiry)) if expiry.has_run_out() => connection.close().await,
+            Some((connection, expiry)) => {
+                expiry.remind(attempt);
+                result = Some(self.query_all(connection, expiry, attempt).await);
             }
             None => {}
         }
@@ -82,10 +82,10 @@ impl Sql {
             None
             | Some(Err(FailedQuery {
                 position: 0,
-                fault: Fault::Broken(ProbeError::Failed(_)),
+                fault: Error::Broken(ProbeError::Failed(_)),
             })) => {
                 let connection = self.connect(attempt).await?;
-                self.query_all(connection, Lease::new(attempt), attempt)
+                self.query_all(connection, KeepAliveExpiry::new(attempt), attempt)
                     .await
             }
             Some(result) => result,
@@ -117,7 +117,7 @@ impl Sql {
     async fn query_all(
         &mut self,
         mut connection: Connection,
-        lease: Lease,
+        expiry: KeepAliveExpiry,
         attempt: &mut Attempt,
     ) -> Result<Detail, FailedQuery> {
         let mut counts = Vec::new();
@@ -133,7 +133,7 @@ impl Sql {
         }
 
         if self.spec.keep_alive {
-            self.kept = Some((connection, lease));
+            self.kept = Some((connection, expiry));
         } else {
             connection.close().await;
         }
@@ -148,7 +148,7 @@ impl Connection {
         query: &SqlQuery,
         max_rows: usize,
         attempt: &mut Attempt,
-    ) -> Result<usize, Fault> {
+    ) -> Result<usize, Error> {
         attempt.doing = "waiting for a query's result";
         attempt.so_far = Some(format!("that is query {}", query.name));
         let mut rows = Rows::new(if query.jq.is_some() { max_rows } else { 0 });
@@ -161,18 +161,18 @@ impl Connection {
         if let Some(filter) = &query.jq {
             attempt.doing = "running `result_jq`";
             let too_large =
-                || Fault::Refused("the rows are past the limit of 1 MiB; lower `max_rows`".into());
+                || Error::Refused("the rows are past the limit of 1 MiB; lower `max_rows`".into());
             let json = rows.to_json().ok_or_else(too_large)?;
             let jq = &attempt.environment.jq;
             let verdict = jq
                 .evaluate("result_jq", filter, json.as_bytes(), &attempt.stopwatch)
                 .await;
             verdict.map_err(|error| match error {
-                ProbeError::Failed(detail) => Fault::Refused(format!(
+                ProbeError::Failed(detail) => Error::Refused(format!(
                     "{detail}; the rows are {}",
                     attempt.quote(json.as_bytes())
                 )),
-                other => Fault::Broken(other),
+                other => Error::Broken(other),
             })?;
         }
         Ok(rows.count())

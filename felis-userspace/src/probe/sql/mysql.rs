@@ -16,7 +16,7 @@ use tokio::net::TcpStream;
 use super::{
     mysql_guard,
     rows::{Column, Kind, Rows},
-    wire::{self, Fault, Wire},
+    wire::{self, Error, Wire},
 };
 use crate::{
     config::Sql,
@@ -34,7 +34,7 @@ const END_OR_SWITCH: u8 = 0xfe;
 const ERROR: u8 = 0xff;
 
 /// The errors with which a server closes a connection: at shutdown, at a `KILL`, and when it is idle.
-const FAREWELLS: [u16; 3] = [1053, 1927, 4031];
+const DISCONNECT_ERRORS: [u16; 3] = [1053, 1927, 4031];
 
 /// The capabilities to ask for. They lack `CLIENT_LOCAL_FILES`, so that a server cannot ask for a
 /// file.
@@ -48,20 +48,20 @@ const WANTED: Flags = Flags::CLIENT_PROTOCOL_41
 /// Stands in for the server's version, which only chooses the character set. The library's parser of
 /// versions panics on digits that are not ASCII.
 const FIRST_WITH_UTF8MB4: (u16, u16, u16) = (5, 5, 3);
-const MOST_PACKET_BYTES: u32 = 1 << 24;
+const MAX_PACKET_BYTES: u32 = 1 << 24;
 /// The most packets in a login. A real one takes up to four, and one of them costs an RSA
 /// encryption.
-const MOST_LOGIN_PACKETS: usize = 8;
+const MAX_LOGIN_PACKETS: usize = 8;
 /// The most columns that either server allows.
-const MOST_COLUMNS: u64 = 4096;
+const MAX_COLUMNS: u64 = 4096;
 
 pub struct Connection<S = Wire> {
     stream: S,
     sequence: u8,
 }
 
-fn malformed<E>(_: E) -> Fault {
-    Fault::broken("the reply is not MySQL's")
+fn malformed<E>(_: E) -> Error {
+    Error::broken("the reply is not MySQL's")
 }
 
 fn encode(packet: &impl MySerialize) -> Vec<u8> {
@@ -100,7 +100,7 @@ impl Context for &Login<'_> {
 }
 
 impl Login<'_> {
-    fn start(&self, plugin: &AuthPlugin) -> Result<AuthProc, Fault> {
+    fn start(&self, plugin: &AuthPlugin) -> Result<AuthProc, Error> {
         let name = String::from_utf8_lossy(plugin.as_bytes());
         match plugin {
             AuthPlugin::MysqlNativePassword
@@ -108,10 +108,10 @@ impl Login<'_> {
             | AuthPlugin::Sha256Password => {}
             AuthPlugin::MysqlClearPassword if self.has_tls => {}
             AuthPlugin::MysqlClearPassword => {
-                return Err(Fault::broken(format!("{name} needs `tls`")));
+                return Err(Error::broken(format!("{name} needs `tls`")));
             }
             _ => {
-                return Err(Fault::broken(format!(
+                return Err(Error::broken(format!(
                     "the user's plugin, {name}, is unsupported"
                 )));
             }
@@ -119,10 +119,10 @@ impl Login<'_> {
         plugin.init().map_err(malformed)
     }
 
-    fn answer(&self, plugin: &mut AuthProc, challenge: &[u8]) -> Result<Option<Vec<u8>>, Fault> {
+    fn answer(&self, plugin: &mut AuthProc, challenge: &[u8]) -> Result<Option<Vec<u8>>, Error> {
         let response = plugin
             .run(self, challenge)
-            .map_err(|error| Fault::broken(error.to_string()))?;
+            .map_err(|error| Error::broken(error.to_string()))?;
         Ok(response.data().map(Vec::from))
     }
 }
@@ -140,7 +140,7 @@ impl Connection {
         spec: &Sql,
         tls: Option<&tls::Client>,
         attempt: &mut Attempt,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, Error> {
         let mut plain = Connection {
             stream,
             sequence: 0,
@@ -153,14 +153,14 @@ impl Connection {
         flags.set(Flags::CLIENT_CONNECT_WITH_DB, spec.database.is_some());
         if tls.is_some() {
             if !greeting.capabilities().contains(Flags::CLIENT_SSL) {
-                return Err(Fault::broken("the server does not offer TLS"));
+                return Err(Error::broken("the server does not offer TLS"));
             }
             flags |= Flags::CLIENT_SSL;
             let collation = CollationId::UTF8MB4_GENERAL_CI as u8;
             plain
                 .send(&encode(&SslRequest::new(
                     flags,
-                    MOST_PACKET_BYTES,
+                    MAX_PACKET_BYTES,
                     collation,
                 )))
                 .await?;
@@ -178,7 +178,7 @@ impl Connection {
         greeting: &HandshakePacket<'_>,
         flags: Flags,
         spec: &Sql,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Error> {
         let mut login = Login {
             password: spec.password.expose(),
             has_tls: spec.tls.is_some(),
@@ -198,11 +198,11 @@ impl Connection {
             Some(first),
             flags,
             None,
-            MOST_PACKET_BYTES,
+            MAX_PACKET_BYTES,
         );
         self.send(&encode(&response)).await?;
 
-        for _ in 0..MOST_LOGIN_PACKETS {
+        for _ in 0..MAX_LOGIN_PACKETS {
             let packet = self.receive().await?;
             let answer = match &packet[..] {
                 [OK, ..] => return Ok(()),
@@ -224,10 +224,10 @@ impl Connection {
                 self.send(&answer).await?;
             }
         }
-        Err(Fault::broken("the server asks for one proof after another"))
+        Err(Error::broken("the server asks for one proof after another"))
     }
 
-    pub async fn query(&mut self, statement: &str, rows: &mut Rows) -> Result<(), Fault> {
+    pub async fn query(&mut self, statement: &str, rows: &mut Rows) -> Result<(), Error> {
         self.command(Command::COM_QUERY, statement).await?;
         // A procedure gives several results.
         while self
@@ -238,7 +238,7 @@ impl Connection {
         Ok(())
     }
 
-    async fn read_result(&mut self, rows: &mut Rows) -> Result<StatusFlags, Fault> {
+    async fn read_result(&mut self, rows: &mut Rows) -> Result<StatusFlags, Error> {
         let first = self.receive().await?;
         if let [OK, ..] = first[..] {
             let ok: OkPacketDeserializer<CommonOkPacket> =
@@ -247,7 +247,7 @@ impl Connection {
         }
         let count = ParseBuf(&first).checked_eat_lenenc_int();
         let count = count
-            .filter(|count| (1..=MOST_COLUMNS).contains(count))
+            .filter(|count| (1..=MAX_COLUMNS).contains(count))
             .ok_or(())
             .map_err(malformed)?;
 
@@ -273,7 +273,7 @@ impl Connection {
         self.command(Command::COM_QUIT, "").await.ok();
     }
 
-    async fn command(&mut self, command: Command, text: &str) -> Result<(), Fault> {
+    async fn command(&mut self, command: Command, text: &str) -> Result<(), Error> {
         self.sequence = 0;
         self.send(&[&[command as u8], text.as_bytes()].concat())
             .await
@@ -281,14 +281,14 @@ impl Connection {
 }
 
 impl<S: Stream> Connection<S> {
-    async fn send(&mut self, packet: &[u8]) -> Result<(), Fault> {
+    async fn send(&mut self, packet: &[u8]) -> Result<(), Error> {
         let [low, middle, high, ..] = packet.len().to_le_bytes();
         let framed = [&[low, middle, high, self.sequence], packet].concat();
         self.sequence = self.sequence.wrapping_add(1);
         wire::send(&mut self.stream, &framed).await
     }
 
-    async fn receive(&mut self) -> Result<Vec<u8>, Fault> {
+    async fn receive(&mut self) -> Result<Vec<u8>, Error> {
         let head = wire::receive(&mut self.stream, 4).await?;
         let length = u32::from_le_bytes([head[0], head[1], head[2], 0]);
         self.sequence = head[3].wrapping_add(1);
@@ -303,15 +303,15 @@ impl<S: Stream> Connection<S> {
             .unwrap_or(rest);
         let code = u16::from_le_bytes([*low, *high]);
         let detail = format!("{} ({code})", String::from_utf8_lossy(message));
-        Err(if FAREWELLS.contains(&code) {
-            Fault::broken(detail)
+        Err(if DISCONNECT_ERRORS.contains(&code) {
+            Error::broken(detail)
         } else {
-            Fault::Refused(detail)
+            Error::Refused(detail)
         })
     }
 }
 
-fn column(packet: &[u8]) -> Result<Column, Fault> {
+fn column(packet: &[u8]) -> Result<Column, Error> {
     let column: packets::Column = ParseBuf(packet).parse(()).map_err(malformed)?;
     let name = column.name_str();
     Ok(Column {

@@ -10,13 +10,13 @@ use x509_cert::{
     spki::SubjectPublicKeyInfoRef,
 };
 
-use super::wire::Fault;
+use super::wire::Error;
 
 /// In a greeting, from the end of the server's version to the length of its nonce.
 const NONCE_LENGTH_OFFSET: usize = 20;
 
 const MODULUS_BYTES: RangeInclusive<usize> = 128..=1024;
-const MOST_EXPONENT_BYTES: usize = 4;
+const MAX_EXPONENT_BYTES: usize = 4;
 /// OAEP's padding, the password's final NUL, and the modulus's first byte, which may be nearly empty.
 const OVERHEAD_BYTES: usize = 42 + 1 + 1;
 
@@ -30,13 +30,13 @@ pub fn greeting(packet: &[u8]) -> Option<HandshakePacket<'_>> {
 
 /// The key with which to encrypt the password. It is written anew, so that the library finds nothing
 /// in it but what was checked.
-pub(super) fn server_key(pem: &[u8], password: &str) -> Result<String, Fault> {
+pub(super) fn server_key(pem: &[u8], password: &str) -> Result<String, Error> {
     let unusable =
-        || Fault::broken("the server's RSA key is malformed, or not of 1,024 to 8,192 bits");
+        || Error::broken("the server's RSA key is malformed, or not of 1,024 to 8,192 bits");
     let key = SubjectPublicKeyInfoDer::from_pem_slice(pem).map_err(|_| unusable())?;
     let modulus_bytes = modulus_bytes(&key).ok_or_else(unusable)?;
     if password.len() + OVERHEAD_BYTES > modulus_bytes {
-        return Err(Fault::broken(
+        return Err(Error::broken(
             "the password is too long for the server's RSA key; use `tls`",
         ));
     }
@@ -54,6 +54,6 @@ fn modulus_bytes(key: &[u8]) -> Option<usize> {
         return None;
     };
     let bytes = modulus.as_bytes().len();
-    (MODULUS_BYTES.contains(&bytes) && exponent.as_bytes().len() <= MOST_EXPONENT_BYTES)
+    (MODULUS_BYTES.contains(&bytes) && exponent.as_bytes().len() <= MAX_EXPONENT_BYTES)
         .then_some(bytes)
 }

@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 
 use super::{
     rows::{Column, Kind, Rows},
-    wire::{self, Fault, Wire},
+    wire::{self, Error, Wire},
 };
 use crate::{
     config::Sql,
@@ -30,8 +30,8 @@ const SCRAM: &str = "SCRAM-SHA-256";
 
 pub struct Connection(Wire);
 
-fn malformed<E>(_: E) -> Fault {
-    Fault::broken("the reply is not PostgreSQL's")
+fn malformed<E>(_: E) -> Error {
+    Error::broken("the reply is not PostgreSQL's")
 }
 
 /// The credentials for SCRAM. The server goes by the user of the first message, and normalises a
@@ -56,13 +56,13 @@ impl Connection {
         tls: Option<&tls::Client>,
         scram: &mut Credentials,
         attempt: &mut Attempt,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, Error> {
         if tls.is_some() {
             let mut request = BytesMut::new();
             frontend::ssl_request(&mut request);
             wire::send(&mut stream, &request).await?;
             if wire::receive(&mut stream, 1).await? != b"S" {
-                return Err(Fault::broken("the server does not offer TLS"));
+                return Err(Error::broken("the server does not offer TLS"));
             }
         }
         let mut connection = Self::over(tls::secure(tls, stream, attempt).await?);
@@ -86,7 +86,7 @@ impl Connection {
         spec: &Sql,
         scram: &mut Credentials,
         attempt: &Attempt,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Error> {
         let password = spec.password.expose().as_bytes();
         loop {
             match self.receive().await? {
@@ -110,7 +110,7 @@ impl Connection {
                     self.prove(scram, attempt).await?;
                 }
                 _ => {
-                    return Err(Fault::broken(
+                    return Err(Error::broken(
                         "the server wants a way of logging in other than a password",
                     ));
                 }
@@ -118,7 +118,7 @@ impl Connection {
         }
     }
 
-    async fn prove(&mut self, scram: &mut Credentials, attempt: &Attempt) -> Result<(), Fault> {
+    async fn prove(&mut self, scram: &mut Credentials, attempt: &Attempt) -> Result<(), Error> {
         let exchange = scram.begin()?;
         let first = exchange.first_message();
         self.send(|bytes| frontend::sasl_initial_response(SCRAM, first.as_bytes(), bytes))
@@ -136,7 +136,7 @@ impl Connection {
         Ok(proof.verify(reply.data())?)
     }
 
-    pub async fn query(&mut self, statement: &str, rows: &mut Rows) -> Result<(), Fault> {
+    pub async fn query(&mut self, statement: &str, rows: &mut Rows) -> Result<(), Error> {
         self.send(|bytes| frontend::query(statement, bytes)).await?;
         let mut refusal = None;
         loop {
@@ -147,8 +147,8 @@ impl Connection {
                 }
                 Ok(Message::DataRow(body)) => rows.push(&values(&body).map_err(malformed)?),
                 Ok(Message::CommandComplete(_) | Message::EmptyQueryResponse) => {}
-                Ok(_) => return Err(Fault::broken("a check cannot use COPY")),
-                Err(refused @ Fault::Refused(_)) => refusal = Some(refused),
+                Ok(_) => return Err(Error::broken("a check cannot use COPY")),
+                Err(refused @ Error::Refused(_)) => refusal = Some(refused),
                 Err(broken) => return Err(broken),
             }
         }
@@ -166,14 +166,14 @@ impl Connection {
     async fn send(
         &mut self,
         encode: impl FnOnce(&mut BytesMut) -> io::Result<()>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Error> {
         let mut bytes = BytesMut::new();
-        encode(&mut bytes).map_err(|error| Fault::broken(error.to_string()))?;
+        encode(&mut bytes).map_err(|error| Error::broken(error.to_string()))?;
         wire::send(&mut self.0, &bytes).await
     }
 
     /// The next message, passing over those that may come at any time.
-    async fn receive(&mut self) -> Result<Message, Fault> {
+    async fn receive(&mut self) -> Result<Message, Error> {
         loop {
             let mut bytes = BytesMut::from(&*wire::receive(&mut self.0, 5).await?);
             let header = Header::parse(&bytes)
@@ -197,7 +197,7 @@ impl Connection {
     }
 }
 
-fn explain(body: &ErrorResponseBody) -> Fault {
+fn explain(body: &ErrorResponseBody) -> Error {
     let field = |kind| {
         let found = body.fields().find(|field| Ok(field.type_() == kind));
         let text = found
@@ -209,9 +209,9 @@ fn explain(body: &ErrorResponseBody) -> Fault {
     let detail = format!("{} ({})", field(b'M'), field(b'C'));
     // After anything worse than an error, the server hangs up.
     if field(b'V') == "ERROR" {
-        Fault::Refused(detail)
+        Error::Refused(detail)
     } else {
-        Fault::broken(detail)
+        Error::broken(detail)
     }
 }
 

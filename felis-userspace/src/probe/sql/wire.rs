@@ -8,13 +8,13 @@ use crate::{
 };
 
 #[derive(Debug)]
-pub enum Fault {
+pub enum Error {
     /// The server has said no, and the connection is as good as before.
     Refused(String),
     Broken(ProbeError),
 }
 
-impl Fault {
+impl Error {
     pub fn broken(detail: impl Into<String>) -> Self {
         Self::Broken(ProbeError::Failed(detail.into()))
     }
@@ -30,13 +30,13 @@ impl Fault {
     }
 }
 
-impl From<ProbeError> for Fault {
+impl From<ProbeError> for Error {
     fn from(error: ProbeError) -> Self {
         Self::Broken(error)
     }
 }
 
-pub async fn send(stream: &mut impl Stream, bytes: &[u8]) -> Result<(), Fault> {
+pub async fn send(stream: &mut impl Stream, bytes: &[u8]) -> Result<(), Error> {
     let sent = async {
         stream.write_all(bytes).await?;
         stream.flush().await
@@ -44,9 +44,9 @@ pub async fn send(stream: &mut impl Stream, bytes: &[u8]) -> Result<(), Fault> {
     Ok(sent.await.map_err(|error| ProbeError::io("send", &error))?)
 }
 
-pub async fn receive(stream: &mut impl Stream, length: usize) -> Result<Vec<u8>, Fault> {
+pub async fn receive(stream: &mut impl Stream, length: usize) -> Result<Vec<u8>, Error> {
     if length > limits::REPLY_BYTES {
-        return Err(Fault::broken(
+        return Err(Error::broken(
             "a message is past the limit of 1 MiB, or is of another protocol",
         ));
     }

@@ -14,7 +14,7 @@ use super::{
     SavedSession, Speaker, State,
     network::{Channel, IdleChannel},
 };
-use crate::{config::Name, host::Endpoints, routing::Fate};
+use crate::{config::Name, host::Endpoints, routing::NeighborChange};
 
 #[derive(Serialize, Deserialize)]
 pub struct SavedPeer {
@@ -48,7 +48,7 @@ impl OpenChannel {
 
 impl Speaker {
     /// How long the sessions may stand still: half of what the most impatient router would bear.
-    pub fn longest_pause(&self) -> Option<Duration> {
+    pub fn max_pause(&self) -> Option<Duration> {
         let pauses = self.peers.values().filter_map(|peer| {
             let status = peer.session.borrow().status();
             let spare_packets = u32::from(peer.config.multiplier - 1);
@@ -80,11 +80,11 @@ impl Speaker {
     pub fn adopt(
         &mut self,
         saved: &SavedPeers,
-        fates: &[Fate],
+        changes: &[NeighborChange],
         mut socket: impl FnMut(&Name, Direction) -> Option<OwnedFd>,
     ) {
-        for fate in fates {
-            let Some(before) = fate.before() else {
+        for change in changes {
+            let Some(before) = change.before() else {
                 continue;
             };
             let Some((saved, old_config)) = saved.get(&before.name).zip(before.bfd) else {
@@ -99,8 +99,8 @@ impl Speaker {
                 })
             });
 
-            if fate.keeps_bfd()
-                && let Some(peer) = self.peers.get(fate.name())
+            if change.keeps_bfd()
+                && let Some(peer) = self.peers.get(change.name())
             {
                 let session = saved.session.restore(peer.config);
                 peer.status.send_replace(session.status());

@@ -3,8 +3,8 @@
 //! A [`Session`] is a state machine that takes and gives [`Packet`]s, with no sockets or clock. The
 //! [`Speaker`] drives one for each neighbor, and tells of each [`Change`].
 
-mod complaint;
 mod hand_over;
+mod hint;
 mod network;
 mod packet;
 mod saved;

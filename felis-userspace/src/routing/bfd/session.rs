@@ -42,7 +42,7 @@ pub struct Status {
     /// The router's own state. `None` while it is not heard.
     pub remote_state: Option<State>,
     /// Why BFD is not up although BGP is. The speaker fills it in.
-    pub complaint: Option<&'static str>,
+    pub hint: Option<&'static str>,
 }
 
 #[derive(Clone, Copy)]
@@ -292,7 +292,7 @@ impl Session {
             detection_time: self.detection_time(),
             last_failure: self.last_failure,
             remote_state: self.remote.map(|heard| heard.packet.state),
-            complaint: None,
+            hint: None,
         }
     }
 }

@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use super::{
-    complaint::{self, Evidence},
+    hint::{self, Evidence},
     network::{Channel, IdleChannel, Receiver},
     packet::{self, Packet, State},
     session::{Change, Session, Status},
@@ -134,9 +134,9 @@ impl Speaker {
     /// Takes the packets that wait on a socket. `sender` is the neighbor whose socket it is, if it
     /// is one's.
     fn receive(&self, socket: &Receiver, sender: Option<&Peer>, client: &impl Client) {
-        const MOST_AT_ONCE: usize = 64;
+        const MAX_PACKETS_PER_POLL: usize = 64;
         let mut buffer = [0; 256];
-        for _ in 0..MOST_AT_ONCE {
+        for _ in 0..MAX_PACKETS_PER_POLL {
             let Some(bytes) = socket.take(&mut buffer) else {
                 return;
             };
@@ -261,14 +261,14 @@ impl Peer {
         channel
     }
     fn publish(&self, mut status: Status, unprotected_for: Option<Duration>, client: &impl Client) {
-        if unprotected_for.is_some_and(|time| time >= complaint::PATIENCE) {
+        if unprotected_for.is_some_and(|time| time >= hint::HINT_DELAY) {
             let evidence = Evidence {
                 is_internal: self.neighbor.is_internal(),
                 router_authenticates: self.router_authenticates.get(),
             };
-            let cause = complaint::likely_cause(&status, &self.config, &evidence);
-            status.complaint = Some(cause);
-            if self.status.borrow().complaint != status.complaint {
+            let cause = hint::likely_cause(&status, &self.config, &evidence);
+            status.hint = Some(cause);
+            if self.status.borrow().hint != status.hint {
                 client.on_change(&self.neighbor.name, Change::NotComingUp(cause));
             }
         }

@@ -85,7 +85,7 @@ impl Pair {
 }
 
 #[test]
-fn it_is_slow_while_down_polls_when_it_comes_up_and_then_keeps_the_slower_ends_pace() {
+fn transmit_interval_negotiation() {
     let mut pair = Pair::new([50, 100]);
     pair.run(10, false);
     assert!(pair.gaps().iter().all(|gap| (750..=1000).contains(gap)));
@@ -107,7 +107,7 @@ fn it_is_slow_while_down_polls_when_it_comes_up_and_then_keeps_the_slower_ends_p
 }
 
 #[test]
-fn silence_is_a_failure_after_the_detection_time_and_admin_down_is_none() {
+fn detection_timeout() {
     let mut pair = Pair::new([50, 50]);
     pair.run(3, true);
     let cut_at = pair.now;

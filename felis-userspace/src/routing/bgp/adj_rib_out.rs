@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Family, PerFamily, Rib,
     rib::{Change, Page, page_number},
-    update::{self, Dialect, NextHop},
+    update::{self, Encoding, NextHop},
 };
 use crate::config::{Attributes, Community, Name, Route};
 
@@ -30,7 +30,7 @@ pub struct Progress {
 #[derive(Clone)]
 pub struct AdjRibOut {
     pub(super) names: Names,
-    pub dialect: Dialect,
+    pub encoding: Encoding,
     /// Each family's next hop. `None` if the family cannot be sent.
     pub(super) next_hops: PerFamily<Option<NextHop>>,
     pub(super) pages: Vec<SentPage>,
@@ -84,7 +84,7 @@ impl SentPage {
 }
 
 impl AdjRibOut {
-    pub fn new(neighbor: Name, dialect: Dialect, families: PerFamily<bool>) -> Self {
+    pub fn new(neighbor: Name, encoding: Encoding, families: PerFamily<bool>) -> Self {
         let pages = Rib::default().pages.into_iter().map(|page| SentPage {
             page,
             families: PerFamily::default(),
@@ -96,7 +96,7 @@ impl AdjRibOut {
                 present: neighbor,
                 former: None,
             },
-            dialect,
+            encoding,
             next_hops: PerFamily::default(),
             pages: pages.collect(),
             count: 0,
@@ -134,13 +134,13 @@ impl AdjRibOut {
         if !page.families[family] || !self.names.include(route) {
             return None;
         }
-        let attributes = self.dialect.additions.applied_to(&route.attributes);
+        let attributes = self.encoding.additions.applied_to(&route.attributes);
         Some(SentRoute {
             prefix,
             next_hop: self.next_hops[family]?,
-            as_path: vec![self.dialect.asn.0; self.dialect.path_length(&attributes)],
+            as_path: vec![self.encoding.asn.0; self.encoding.path_length(&attributes)],
             med: attributes.med,
-            local_pref: self.dialect.is_internal.then_some(attributes.local_pref),
+            local_pref: self.encoding.is_internal.then_some(attributes.local_pref),
             communities: attributes.communities,
         })
     }
@@ -205,7 +205,7 @@ impl AdjRibOut {
             let oldest = self.to_send.remove(0);
             self.send_page(oldest, rib, &mut batch);
         }
-        batch.encode(&self.dialect, self.next_hops, out);
+        batch.encode(&self.encoding, self.next_hops, out);
 
         if !self.is_next_urgent(rib) {
             progress.withdrawals = rib.last_withdrawal;
@@ -340,14 +340,14 @@ impl Batch {
         self.prefixes += change.count;
     }
 
-    fn encode(self, dialect: &Dialect, next_hops: PerFamily<Option<NextHop>>, out: &mut Vec<u8>) {
+    fn encode(self, encoding: &Encoding, next_hops: PerFamily<Option<NextHop>>, out: &mut Vec<u8>) {
         for family in Family::BOTH {
             let multiprotocol = matches!(next_hops[family], Some(NextHop::Ipv6 { .. }));
             update::withdraw(family, multiprotocol, &self.withdrawn[family], out);
         }
         for ((family, attributes), nlri) in self.announced {
             if let Some(next_hop) = next_hops[family] {
-                dialect.announce(family, next_hop, &attributes, &nlri, out);
+                encoding.announce(family, next_hop, &attributes, &nlri, out);
             }
         }
     }

@@ -12,7 +12,7 @@ use super::{
     adj_rib_out::{AdjRibOut, Progress},
     packet::{self, Message, Open},
     received::{self, OfferedDefaults},
-    update::{Dialect, NextHop},
+    update::{Encoding, NextHop},
 };
 use crate::config::Neighbor;
 
@@ -28,7 +28,7 @@ pub struct LocalAddresses {
 }
 
 /// What the session must hear of.
-pub enum Milestone {
+pub enum ConnectionEvent {
     /// The neighbor's OPEN is acceptable.
     Opened(Open),
     Established,
@@ -44,19 +44,19 @@ pub(super) enum ConnectionState {
 
 /// What a session asks of each of its connections.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct SessionParameters {
     pub ours: Open,
     pub keepalive: Duration,
     pub reads_defaults: bool,
     /// Why no route is to be sent, if none is.
-    pub embargo: Option<&'static str>,
+    pub suppression: Option<&'static str>,
 }
 
 /// One connection's part of a `Session`, which makes every call: `receive`, then `handle_timeout`,
 /// then `transmit` and `written`. An error from either of the first two ends it.
 pub struct Connection {
     pub(super) reads_defaults: bool,
-    embargo: Option<&'static str>,
+    suppression: Option<&'static str>,
     pub(super) defaults: OfferedDefaults,
     pub(super) ours: Open,
     pub(super) state: ConnectionState,
@@ -81,18 +81,18 @@ impl Connection {
     /// one lost message.
     const OPEN_WAIT: Duration = Duration::from_secs(30);
 
-    pub fn new(terms: Terms, addresses: LocalAddresses, now: Instant) -> Self {
-        let Terms {
+    pub fn new(parameters: SessionParameters, addresses: LocalAddresses, now: Instant) -> Self {
+        let SessionParameters {
             ours,
             keepalive,
             reads_defaults,
-            embargo,
-        } = terms;
+            suppression,
+        } = parameters;
         let mut outbox = Vec::new();
         ours.encode(&mut outbox);
         Self {
             reads_defaults,
-            embargo,
+            suppression,
             defaults: OfferedDefaults::default(),
             ours,
             state: ConnectionState::OpenSent,
@@ -123,7 +123,7 @@ impl Connection {
         bytes: &[u8],
         neighbor: &Neighbor,
         now: Instant,
-    ) -> (Vec<Milestone>, Option<Failure>) {
+    ) -> (Vec<ConnectionEvent>, Option<Failure>) {
         let mut inbox = std::mem::take(&mut self.inbox);
         inbox.extend_from_slice(bytes);
         let mut rest = &inbox[..];
@@ -147,7 +147,7 @@ impl Connection {
         message: Message,
         neighbor: &Neighbor,
         now: Instant,
-    ) -> Result<Option<Milestone>, Failure> {
+    ) -> Result<Option<ConnectionEvent>, Failure> {
         self.heard_at = now;
         let unexpected = |code: Code| Err(Failure::Sent(code.into()));
         match (&mut self.state, message) {
@@ -160,7 +160,7 @@ impl Connection {
                 let advertised = self.nothing_sent(&theirs, neighbor);
                 self.state = ConnectionState::Established(theirs, advertised.into());
                 self.set_addresses(self.addresses);
-                Ok(Some(Milestone::Established))
+                Ok(Some(ConnectionEvent::Established))
             }
             (ConnectionState::OpenConfirm(_), _) => unexpected(Code::UNEXPECTED_IN_OPEN_CONFIRM),
             (ConnectionState::Established(..), Message::Open(_)) => {
@@ -173,9 +173,9 @@ impl Connection {
             (ConnectionState::Established(_, advertised), Message::Update(body))
                 if self.reads_defaults =>
             {
-                let fault = received::apply(body, &advertised.dialect, &mut self.defaults)
+                let fault = received::apply(body, &advertised.encoding, &mut self.defaults)
                     .map_err(Failure::Sent)?;
-                Ok(fault.map(Milestone::Malformed))
+                Ok(fault.map(ConnectionEvent::Malformed))
             }
             (ConnectionState::Established(..), _) => Ok(None),
         }
@@ -186,7 +186,7 @@ impl Connection {
         theirs: Open,
         neighbor: &Neighbor,
         now: Instant,
-    ) -> Result<Milestone, Failure> {
+    ) -> Result<ConnectionEvent, Failure> {
         if !neighbor.may_have(theirs.asn) {
             return Err(Failure::WrongAsn(theirs.asn));
         } else if theirs.id == self.ours.id && theirs.asn == self.ours.asn {
@@ -197,7 +197,7 @@ impl Connection {
         self.state = ConnectionState::OpenConfirm(theirs);
         packet::encode_keepalive(&mut self.outbox);
         self.keepalive_at = now + self.keepalive;
-        Ok(Milestone::Opened(theirs))
+        Ok(ConnectionEvent::Opened(theirs))
     }
 
     /// Negotiates the timers. The smaller hold time wins (section 4.2), and shortens the keepalive
@@ -210,14 +210,14 @@ impl Connection {
     }
 
     pub(super) fn nothing_sent(&self, theirs: &Open, neighbor: &Neighbor) -> AdjRibOut {
-        let dialect = Dialect {
+        let encoding = Encoding {
             additions: neighbor.additions.clone(),
             asn: self.ours.asn,
             is_internal: theirs.asn == self.ours.asn,
             four_byte_asn: theirs.capabilities.four_byte_asn
                 && self.ours.capabilities.four_byte_asn,
         };
-        AdjRibOut::new(neighbor.name.clone(), dialect, self.families(theirs))
+        AdjRibOut::new(neighbor.name.clone(), encoding, self.families(theirs))
     }
 
     /// The families that the neighbor speaks. One that names none speaks IPv4.
@@ -250,7 +250,7 @@ impl Connection {
         let extended = if has_extended { ipv6 } else { None };
         let ipv4 = ipv4.map(NextHop::Ipv4);
         let families = self.families(theirs);
-        if let Some(reason) = self.embargo {
+        if let Some(reason) = self.suppression {
             return PerFamily::from_fn(|_| Err(reason));
         }
         let ipv4 = if ipv4_is_configured {
@@ -279,8 +279,8 @@ impl Connection {
         }
     }
 
-    pub fn set_embargo(&mut self, embargo: Option<&'static str>) {
-        self.embargo = embargo;
+    pub fn set_suppression(&mut self, suppression: Option<&'static str>) {
+        self.suppression = suppression;
         self.set_addresses(self.addresses);
     }
 
@@ -291,7 +291,7 @@ impl Connection {
         };
         let families = self.families(theirs);
         PerFamily::from_fn(|family| {
-            if families[family] && self.embargo.is_none() {
+            if families[family] && self.suppression.is_none() {
                 self.defaults[family]
             } else {
                 None
@@ -408,7 +408,7 @@ impl Connection {
     }
 
     /// The last bytes to write: what was under way, then the notification.
-    pub fn farewell(mut self, notification: Option<&Notification>) -> Vec<u8> {
+    pub fn into_last_bytes(mut self, notification: Option<&Notification>) -> Vec<u8> {
         let Some(notification) = notification else {
             return Vec::new();
         };
@@ -436,7 +436,7 @@ impl Connection {
             families: self.families(theirs),
             obstacles: PerFamily::from_fn(|family| next_hops[family].err()),
             asn: theirs.asn,
-            embargo: self.embargo,
+            suppression: self.suppression,
             has_route_refresh: self.ours.capabilities.route_refresh
                 && theirs.capabilities.route_refresh,
             capabilities: std::array::from_fn(|at| {

@@ -41,7 +41,7 @@ impl Failure {
     }
 
     /// Whether the failure is in the network, and says nothing of what the router thinks of us.
-    fn is_about_the_way(&self) -> bool {
+    fn is_network_failure(&self) -> bool {
         !matches!(
             self,
             Self::Lost(_) | Self::WrongAsn(_) | Self::Sent(_) | Self::Received(_)
@@ -67,7 +67,7 @@ impl Failure {
             }
         );
         self == next
-            || matches!(next, Self::Lost(_)) && !self.is_about_the_way()
+            || matches!(next, Self::Lost(_)) && !self.is_network_failure()
             || is_closed && self.is_switched_off()
     }
 
@@ -88,7 +88,7 @@ impl Failure {
             Code::BFD_DOWN,
         ];
         match self {
-            _ if self.is_about_the_way() => false,
+            _ if self.is_network_failure() => false,
             _ if !was_established => self.code() != Some(Code::COLLISION),
             _ => self.code().is_some_and(|code| !TRANSIENT.contains(&code)),
         }

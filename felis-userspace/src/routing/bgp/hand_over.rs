@@ -5,10 +5,10 @@ use std::{collections::BTreeMap, os::fd::OwnedFd, sync::Arc, time::Instant};
 use anyhow::Result;
 use tokio::net::TcpStream;
 
-use super::{Farewell, Rib, SavedSessions, Session, Side, Speaker};
+use super::{ClosingConnection, Rib, SavedSessions, Session, Side, Speaker};
 use crate::{
     config::{Bgp, Name},
-    routing::Fate,
+    routing::NeighborChange,
 };
 
 pub struct OpenStream {
@@ -48,9 +48,9 @@ impl Speaker {
         &self,
         saved: &SavedSessions,
         bgp: &Bgp,
-        fates: &[Fate],
+        changes: &[NeighborChange],
         wanted: &Rib,
-    ) -> Result<Vec<Farewell>> {
+    ) -> Result<Vec<ClosingConnection>> {
         let now = Instant::now();
         let mut sessions = BTreeMap::new();
         for neighbor in &bgp.neighbors {
@@ -63,33 +63,33 @@ impl Speaker {
             );
             sessions.insert(neighbor.name.clone(), session);
         }
-        let farewells = saved.restore(&mut sessions, fates, wanted, now)?;
+        let closing = saved.restore(&mut sessions, changes, wanted, now)?;
 
         for (peer, session) in self.peers.values().zip(sessions.into_values()) {
             peer.session.replace(session);
         }
         self.state.rib.replace(Arc::new(wanted.clone()));
-        Ok(farewells)
+        Ok(closing)
     }
 
     /// Gives the restored sessions their sockets. `socket` gives a connection by the neighbor's
     /// name in the old file.
     pub fn adopt(
         &self,
-        fates: &[Fate],
-        farewells: Vec<Farewell>,
+        changes: &[NeighborChange],
+        closing: Vec<ClosingConnection>,
         mut socket: impl FnMut(&Name, Side) -> Option<OwnedFd>,
     ) {
-        let departures = farewells.into_iter().filter_map(|farewell| {
+        let closing = closing.into_iter().filter_map(|closing| {
             Some((
-                socket(&farewell.neighbor, farewell.side)?.into(),
-                farewell.bytes,
+                socket(&closing.neighbor, closing.side)?.into(),
+                closing.bytes,
             ))
         });
-        self.departures.set(departures.collect());
+        self.closing.set(closing.collect());
 
-        for fate in fates {
-            let Some((before, peer)) = fate.before().zip(self.peers.get(fate.name())) else {
+        for change in changes {
+            let Some((before, peer)) = change.before().zip(self.peers.get(change.name())) else {
                 continue;
             };
             let session = peer.session.borrow();

@@ -98,7 +98,7 @@ impl Admission {
                 .into_iter()
                 .filter(is_of_family);
             addresses
-                .take(SocketFilter::MOST_VALUES - neighbors.len())
+                .take(SocketFilter::MAX_VALUES - neighbors.len())
                 .collect()
         });
         Self {

@@ -37,7 +37,7 @@ pub use self::{
     received::OfferedDefault,
     rib::Rib,
     routes::Routes,
-    saved::{Farewell, SavedSessions},
+    saved::{ClosingConnection, SavedSessions},
     saved_routes::SavedRib,
     session::{Action, Session, Side},
     speaker::Speaker,

@@ -44,7 +44,7 @@ pub fn limit_stalls(stream: &TcpStream, send_hold: Duration) {
 
 pub async fn dial(neighbor: &Neighbor, network: &host::SharedNetwork) -> io::Result<TcpStream> {
     // Long enough for the first SYN and two more.
-    const PATIENCE: Duration = Duration::from_secs(4);
+    const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
     let host::Endpoints { remote, local } = network
         .read(|network| network.endpoints(&neighbor.address, neighbor.port, neighbor.source))?;
     let socket = Socket::new(
@@ -55,7 +55,7 @@ pub async fn dial(neighbor: &Neighbor, network: &host::SharedNetwork) -> io::Res
     tune(&socket, neighbor, remote.ip())?;
     socket.bind(&local.into())?;
     tokio::time::timeout(
-        PATIENCE,
+        CONNECT_TIMEOUT,
         TcpSocket::from_std_stream(socket.into()).connect(remote),
     )
     .await?

@@ -69,7 +69,7 @@ pub struct Driver<'a> {
     speaker: &'a SpeakerState,
     streams: [Option<Arc<TcpStream>>; 2],
     dial: Option<Dial<'a>>,
-    farewells: JoinSet<()>,
+    closing: JoinSet<()>,
     path: Path,
     /// When the path came back, while the router has yet to acknowledge anything since.
     resumed_at: Option<Instant>,
@@ -77,7 +77,7 @@ pub struct Driver<'a> {
 
 /// How long a router may take to acknowledge something after the path is back. It allows for one
 /// lost ARP request.
-const PROOF_PATIENCE: Duration = Duration::from_millis(1500);
+const CONFIRMATION_TIMEOUT: Duration = Duration::from_millis(1500);
 const PROOF_POLL: Duration = Duration::from_millis(20);
 
 impl<'a> Driver<'a> {
@@ -88,7 +88,7 @@ impl<'a> Driver<'a> {
             speaker,
             streams: [None, None],
             dial: None,
-            farewells: JoinSet::new(),
+            closing: JoinSet::new(),
             path: Path::default(),
             resumed_at: None,
         };
@@ -96,7 +96,7 @@ impl<'a> Driver<'a> {
         loop {
             let wants_to_write = driver.step();
             if speaker.stopping.get() {
-                driver.farewells.join_all().await;
+                driver.closing.join_all().await;
                 return;
             }
             let next_look = driver.resumed_at.map(|_| Instant::now() + PROOF_POLL);
@@ -137,7 +137,7 @@ impl<'a> Driver<'a> {
         // Reading comes before the timers: after a stall of ours, the neighbor's KEEPALIVE may be
         // waiting.
         self.read(now);
-        self.await_proof(now);
+        self.await_confirmation(now);
         if self.peer.network_changed.take() {
             self.follow_network(now);
         }
@@ -236,7 +236,7 @@ impl<'a> Driver<'a> {
 
     /// Ends the session unless the router acknowledges something in time. A router that has dropped
     /// the session usually says so with a reset, but that may be filtered.
-    fn await_proof(&mut self, now: Instant) {
+    fn await_confirmation(&mut self, now: Instant) {
         let Some(resumed_at) = self.resumed_at.take() else {
             return;
         };
@@ -250,7 +250,7 @@ impl<'a> Driver<'a> {
             .is_ok_and(|silence| silence <= waited + PROOF_POLL)
         {
             session.confirm(now);
-        } else if waited >= PROOF_PATIENCE {
+        } else if waited >= CONFIRMATION_TIMEOUT {
             session.fail(side, Failure::Lost(Some(io::ErrorKind::TimedOut)), now);
         } else {
             self.resumed_at = Some(resumed_at);
@@ -260,7 +260,7 @@ impl<'a> Driver<'a> {
     fn act(&mut self) {
         let peer = self.peer;
         let speaker = self.speaker;
-        while self.farewells.try_join_next().is_some() {}
+        while self.closing.try_join_next().is_some() {}
         while let Some(action) = { peer.session.borrow_mut().poll_action() } {
             match action {
                 Action::Dial => {
@@ -270,7 +270,7 @@ impl<'a> Driver<'a> {
                     if let Some(stream) =
                         self.streams[side as usize].take().and_then(Arc::into_inner)
                     {
-                        self.farewells.spawn_local(say_farewell(stream, bytes));
+                        self.closing.spawn_local(close_gracefully(stream, bytes));
                     }
                 }
                 Action::Up { side, send_hold } => {
@@ -399,7 +399,7 @@ async fn ready(stream: Option<&TcpStream>, wants_to_write: bool) {
 
 /// Writes the last bytes and waits for the neighbor to close: closing over unread bytes sends a
 /// reset, which could overtake the NOTIFICATION.
-pub async fn say_farewell(mut stream: TcpStream, bytes: Vec<u8>) {
+pub async fn close_gracefully(mut stream: TcpStream, bytes: Vec<u8>) {
     let politely = async {
         stream.write_all(&bytes).await?;
         stream.shutdown().await?;

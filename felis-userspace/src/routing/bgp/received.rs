@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Code, Notification,
     packet::{counted, take, unicast},
-    update::{self, Dialect},
+    update::{self, Encoding},
 };
 use crate::config::{Community, Family, PerFamily};
 
@@ -46,7 +46,7 @@ const LONG: u8 = 0x10;
 /// withdrawn, if they were.
 pub fn apply(
     mut body: &[u8],
-    dialect: &Dialect,
+    encoding: &Encoding,
     defaults: &mut OfferedDefaults,
 ) -> Result<Option<&'static str>, Notification> {
     let withdrawn = counted::<2>(&mut body).ok_or(Code::MALFORMED_ATTRIBUTES)?;
@@ -55,7 +55,7 @@ pub fn apply(
     let gains_default = has_default(body, Family::Ipv4).ok_or(Code::INVALID_NETWORK)?;
 
     let mut found = Attributes::default();
-    found.read_all(attributes, dialect)?;
+    found.read_all(attributes, encoding)?;
     let has_routes = !body.is_empty() || found.has_seen(update::MP_REACH_NLRI);
     // Section 5.2: the routes may be in what could not be read.
     if found.fault.is_some() && !has_routes {
@@ -138,7 +138,7 @@ impl Attributes {
         })
     }
 
-    fn read_all(&mut self, mut bytes: &[u8], dialect: &Dialect) -> Result<(), Notification> {
+    fn read_all(&mut self, mut bytes: &[u8], encoding: &Encoding) -> Result<(), Notification> {
         while !bytes.is_empty() {
             let whole = bytes;
             let head = take::<2>(&mut bytes);
@@ -175,7 +175,7 @@ impl Attributes {
                     .read_multiprotocol(kind, value)
                     .filter(|()| flags & (OPTIONAL | TRANSITIVE) == OPTIONAL);
                 read.ok_or_else(|| Code::BAD_OPTIONAL_ATTRIBUTE.with(whole))?;
-            } else if let Some((kind_of_flags, is_sound)) = self.read(kind, value, dialect) {
+            } else if let Some((kind_of_flags, is_sound)) = self.read(kind, value, encoding) {
                 // Section 3, (c).
                 if !is_sound || flags & (OPTIONAL | TRANSITIVE) != kind_of_flags {
                     self.fault = Some("an attribute is malformed");
@@ -191,16 +191,16 @@ impl Attributes {
 
     /// The flags that an attribute should have, and whether its value is sound (section 7). `None`
     /// for one that is unknown, or is to be discarded whatever it holds.
-    fn read(&mut self, kind: u8, value: &[u8], dialect: &Dialect) -> Option<(u8, bool)> {
+    fn read(&mut self, kind: u8, value: &[u8], encoding: &Encoding) -> Option<(u8, bool)> {
         let is_list_of = |size: usize| !value.is_empty() && value.len().is_multiple_of(size);
         Some(match kind {
             ORIGIN => (TRANSITIVE, matches!(value, [0..=2])),
             AS_PATH => {
-                let width = if dialect.four_byte_asn { 4 } else { 2 };
-                (TRANSITIVE, self.read_path(value, width, dialect).is_some())
+                let width = if encoding.four_byte_asn { 4 } else { 2 };
+                (TRANSITIVE, self.read_path(value, width, encoding).is_some())
             }
-            AS4_PATH if !dialect.four_byte_asn => {
-                self.read_path(value, 4, dialect);
+            AS4_PATH if !encoding.four_byte_asn => {
+                self.read_path(value, 4, encoding);
                 return None;
             }
             NEXT_HOP => {
@@ -208,9 +208,9 @@ impl Attributes {
                 (TRANSITIVE, self.next_hop.is_some())
             }
             MED => (OPTIONAL, value.len() == 4),
-            LOCAL_PREF if dialect.is_internal => (TRANSITIVE, value.len() == 4),
-            ORIGINATOR_ID if dialect.is_internal => (OPTIONAL, value.len() == 4),
-            CLUSTER_LIST if dialect.is_internal => (OPTIONAL, is_list_of(4)),
+            LOCAL_PREF if encoding.is_internal => (TRANSITIVE, value.len() == 4),
+            ORIGINATOR_ID if encoding.is_internal => (OPTIONAL, value.len() == 4),
+            CLUSTER_LIST if encoding.is_internal => (OPTIONAL, is_list_of(4)),
             COMMUNITIES => {
                 let mut communities = value
                     .as_chunks()
@@ -229,14 +229,14 @@ impl Attributes {
     }
 
     /// Reads an AS path. `None` if it is malformed, which AS 0 makes it too (RFC 7607).
-    fn read_path(&mut self, mut path: &[u8], width: usize, dialect: &Dialect) -> Option<()> {
+    fn read_path(&mut self, mut path: &[u8], width: usize, encoding: &Encoding) -> Option<()> {
         while !path.is_empty() {
             let [1..=4, count @ 1..=255] = take(&mut path)? else {
                 return None;
             };
             for hop in path.split_off(..usize::from(count) * width)?.chunks(width) {
                 let asn = hop.iter().fold(0, |asn, byte| asn << 8 | u32::from(*byte));
-                self.has_loop |= asn == dialect.asn.0;
+                self.has_loop |= asn == encoding.asn.0;
                 if asn == 0 {
                     return None;
                 }

@@ -11,7 +11,7 @@ use super::{Rib, adj_rib_out::AdjRibOut};
 use crate::{config::Name, sync::Mailbox};
 
 /// A request for a copy of what a neighbor has been sent.
-pub(super) struct Inquiry {
+pub(super) struct SentRoutesRequest {
     pub neighbor: Name,
     pub reply: oneshot::Sender<Option<AdjRibOut>>,
 }
@@ -19,8 +19,8 @@ pub(super) struct Inquiry {
 pub struct Routes {
     wanted: watch::Sender<Arc<Rib>>,
     pub(super) is_configured: watch::Sender<bool>,
-    pub(super) inquiries: Mailbox<u64, Inquiry>,
-    inquiries_made: AtomicU64,
+    pub(super) requests: Mailbox<u64, SentRoutesRequest>,
+    requests_made: AtomicU64,
     withdrawals_written: AtomicU64,
     on_withdrawals_written: Box<dyn Fn() + Send + Sync>,
 }
@@ -30,8 +30,8 @@ impl Routes {
         Self {
             wanted: watch::Sender::default(),
             is_configured: watch::Sender::new(false),
-            inquiries: Mailbox::default(),
-            inquiries_made: AtomicU64::new(0),
+            requests: Mailbox::default(),
+            requests_made: AtomicU64::new(0),
             withdrawals_written: AtomicU64::new(0),
             on_withdrawals_written: Box::new(on_withdrawals_written),
         }
@@ -55,8 +55,9 @@ impl Routes {
     /// What a neighbor has been sent. `None` while the session is down.
     pub async fn sent_to(&self, neighbor: Name) -> Option<AdjRibOut> {
         let (reply, answer) = oneshot::channel();
-        let number = self.inquiries_made.fetch_add(1, Ordering::Relaxed);
-        self.inquiries.post_one(number, Inquiry { neighbor, reply });
+        let number = self.requests_made.fetch_add(1, Ordering::Relaxed);
+        self.requests
+            .post_one(number, SentRoutesRequest { neighbor, reply });
         answer.await.ok()?
     }
 

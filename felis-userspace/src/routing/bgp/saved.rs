@@ -17,7 +17,7 @@ use super::{
 use crate::{
     clock::Moment,
     config::{Name, Neighbor},
-    routing::Fate,
+    routing::NeighborChange,
     text::Base64,
 };
 
@@ -60,7 +60,7 @@ struct SavedConnection {
 }
 
 /// A connection that a take-over ends.
-pub struct Farewell {
+pub struct ClosingConnection {
     /// The neighbor's name in the old file.
     pub neighbor: Name,
     pub side: Side,
@@ -89,30 +89,32 @@ impl SavedSessions {
     pub fn restore(
         &self,
         sessions: &mut BTreeMap<Name, Session>,
-        fates: &[Fate],
+        changes: &[NeighborChange],
         wanted: &Rib,
         now: Instant,
-    ) -> Result<Vec<Farewell>> {
+    ) -> Result<Vec<ClosingConnection>> {
         let old = self.old_pages.restore()?;
         let pages = Pages { wanted, old: &old };
-        let mut farewells = Vec::new();
-        for fate in fates {
-            let Some(before) = fate.before() else {
+        let mut closing = Vec::new();
+        for change in changes {
+            let Some(before) = change.before() else {
                 continue;
             };
             let Some(saved) = self.sessions.get(&before.name) else {
                 continue;
             };
-            match sessions.get_mut(fate.name()) {
-                Some(session) if fate.keeps_bgp() => saved.resume(session, before, &pages, now)?,
+            match sessions.get_mut(change.name()) {
+                Some(session) if change.keeps_bgp() => {
+                    saved.resume(session, before, &pages, now)?;
+                }
                 Some(session) => {
                     saved.reset(session);
-                    farewells.extend(saved.farewells(before, Code::CONFIGURATION_CHANGE));
+                    closing.extend(saved.closing(before, Code::CONFIGURATION_CHANGE));
                 }
-                None => farewells.extend(saved.farewells(before, Code::DECONFIGURED)),
+                None => closing.extend(saved.closing(before, Code::DECONFIGURED)),
             }
         }
-        Ok(farewells)
+        Ok(closing)
     }
 }
 
@@ -125,7 +127,7 @@ impl SavedSession {
             }
         }
         Self {
-            offered: session.terms.ours.capabilities,
+            offered: session.parameters.ours.capabilities,
             connections,
             since: session.since.into(),
             flaps: session.flaps,
@@ -156,7 +158,7 @@ impl SavedSession {
         now: Instant,
     ) -> Result<()> {
         self.pass_on_history(session);
-        session.terms.ours.capabilities = self.offered;
+        session.parameters.ours.capabilities = self.offered;
         session.state = match (self.is_up(), self.is_unconfirmed) {
             (false, _) => State::Down,
             (true, false) => State::Established,
@@ -178,11 +180,11 @@ impl SavedSession {
         }
     }
 
-    fn farewells(&self, before: &Neighbor, code: Code) -> impl Iterator<Item = Farewell> {
+    fn closing(&self, before: &Neighbor, code: Code) -> impl Iterator<Item = ClosingConnection> {
         self.connections.iter().map(move |(side, connection)| {
             let mut bytes = connection.outbox.0.clone();
             packet::encode_notification(&code.into(), &mut bytes);
-            Farewell {
+            ClosingConnection {
                 neighbor: before.name.clone(),
                 side: *side,
                 bytes,
@@ -224,7 +226,7 @@ impl SavedConnection {
         pages: &Pages,
         now: Instant,
     ) -> Result<Connection> {
-        let mut connection = Connection::new(session.terms, self.addresses, now);
+        let mut connection = Connection::new(session.parameters, self.addresses, now);
         connection.ours = self.ours;
         connection.inbox.clone_from(&self.inbox.0);
         connection.outbox.clone_from(&self.outbox.0);

@@ -11,7 +11,7 @@ use super::{
     Code, Failure, Family, LocalAddresses, NeighborStatus, Notification, PerFamily, Rib,
     SessionState,
     adj_rib_out::AdjRibOut,
-    connection::{Connection, Milestone, Terms},
+    connection::{Connection, ConnectionEvent, SessionParameters},
     failure::hint,
     packet::{Capabilities, Open},
     retry::{self, Backoff},
@@ -85,7 +85,7 @@ pub struct Session {
     pub(super) state: State,
     pub(super) neighbor: Neighbor,
     /// The terms of the next connection, less the capabilities that the router has refused.
-    pub(super) terms: Terms,
+    pub(super) parameters: SessionParameters,
     all_capabilities: Capabilities,
     pub(super) malformed_updates: u64,
     has_reported_malformed: bool,
@@ -122,7 +122,7 @@ impl Session {
                 && neighbor.families[Family::Ipv4],
             graceful_restart: bgp.graceful_restart,
         };
-        let terms = Terms {
+        let parameters = SessionParameters {
             ours: Open {
                 asn: neighbor.local_asn,
                 hold_seconds: bgp.hold_seconds,
@@ -131,7 +131,7 @@ impl Session {
             },
             keepalive: bgp.keepalive,
             reads_defaults: bgp.install_metric.is_some(),
-            embargo: neighbor
+            suppression: neighbor
                 .bfd
                 .is_some_and(|bfd| bfd.strict)
                 .then_some(Self::WITHOUT_BFD),
@@ -139,7 +139,7 @@ impl Session {
         Self {
             state: State::Down,
             neighbor,
-            terms,
+            parameters,
             all_capabilities: capabilities,
             malformed_updates: 0,
             has_reported_malformed: false,
@@ -177,7 +177,7 @@ impl Session {
             }
             return false;
         }
-        self.connections[side as usize] = Some(Connection::new(self.terms, addresses, now));
+        self.connections[side as usize] = Some(Connection::new(self.parameters, addresses, now));
         true
     }
 
@@ -190,12 +190,12 @@ impl Session {
         let Some(connection) = &mut self.connections[side as usize] else {
             return;
         };
-        let (milestones, failure) = connection.receive(bytes, &self.neighbor, now);
+        let (events, failure) = connection.receive(bytes, &self.neighbor, now);
         let send_hold = connection.send_hold();
-        for milestone in milestones {
-            match milestone {
-                Milestone::Opened(theirs) => self.resolve_collision(side, &theirs),
-                Milestone::Established if self.connections[side as usize].is_some() => {
+        for event in events {
+            match event {
+                ConnectionEvent::Opened(theirs) => self.resolve_collision(side, &theirs),
+                ConnectionEvent::Established if self.connections[side as usize].is_some() => {
                     self.discard(side.other(), Some(&Code::COLLISION.into()));
                     self.state = State::Established;
                     self.obstacle = None;
@@ -203,8 +203,8 @@ impl Session {
                     self.misses.reset();
                     self.actions.push_back(Action::Up { side, send_hold });
                 }
-                Milestone::Established => {}
-                Milestone::Malformed(reason) => {
+                ConnectionEvent::Established => {}
+                ConnectionEvent::Malformed(reason) => {
                     self.malformed_updates += 1;
                     if !self.has_reported_malformed {
                         self.has_reported_malformed = true;
@@ -306,7 +306,7 @@ impl Session {
         let other = self.connections[side.other() as usize].as_ref();
         if other.is_some_and(|other| other.state() == SessionState::OpenConfirm) {
             let we_rank_higher =
-                (self.terms.ours.id, self.terms.ours.asn.0) > (theirs.id, theirs.asn.0);
+                (self.parameters.ours.id, self.parameters.ours.asn.0) > (theirs.id, theirs.asn.0);
             let loser = if we_rank_higher {
                 Side::Incoming
             } else {
@@ -325,7 +325,7 @@ impl Session {
         self.state = State::Down;
         if was_up {
             // The router may have been upgraded or reconfigured.
-            self.terms.ours.capabilities = self.all_capabilities;
+            self.parameters.ours.capabilities = self.all_capabilities;
             self.has_reported_malformed = false;
         } else {
             self.leave_out_refused(&failure);
@@ -335,7 +335,7 @@ impl Session {
 
     /// Has the next attempt come soon, and without the capabilities that the router has refused.
     fn leave_out_refused(&mut self, failure: &Failure) {
-        let offered = self.terms.ours.capabilities;
+        let offered = self.parameters.ours.capabilities;
         let next_offer = retry::not_refused(offered, failure);
         let has_family = match next_offer.families {
             Some(families) => families != PerFamily::default(),
@@ -343,7 +343,7 @@ impl Session {
             None => self.neighbor.families[Family::Ipv4],
         };
         if has_family && next_offer != offered {
-            self.terms.ours.capabilities = next_offer;
+            self.parameters.ours.capabilities = next_offer;
             self.refusals.reset();
         }
     }
@@ -353,15 +353,15 @@ impl Session {
         for side in Side::BOTH {
             self.fail(side, Failure::Replaced, now);
         }
-        self.terms.ours.capabilities = self.all_capabilities;
+        self.parameters.ours.capabilities = self.all_capabilities;
         self.refusals.reset();
     }
 
     pub fn set_bfd_up(&mut self, is_up: bool) {
         if self.neighbor.bfd.is_some_and(|bfd| bfd.strict) {
-            self.terms.embargo = (!is_up).then_some(Self::WITHOUT_BFD);
+            self.parameters.suppression = (!is_up).then_some(Self::WITHOUT_BFD);
             for connection in self.connections.iter_mut().flatten() {
-                connection.set_embargo(self.terms.embargo);
+                connection.set_suppression(self.parameters.suppression);
             }
         }
     }
@@ -375,8 +375,10 @@ impl Session {
         let Some(connection) = self.connections[side as usize].take() else {
             return false;
         };
-        self.actions
-            .push_back(Action::Close(side, connection.farewell(notification)));
+        self.actions.push_back(Action::Close(
+            side,
+            connection.into_last_bytes(notification),
+        ));
         true
     }
 
@@ -526,7 +528,7 @@ impl Session {
             defaults: winner.map(Connection::defaults).unwrap_or_default(),
             refused_capabilities: retry::refused(
                 self.all_capabilities,
-                self.terms.ours.capabilities,
+                self.parameters.ours.capabilities,
             ),
             malformed_updates: self.malformed_updates,
             hint: if self.is_connected() {

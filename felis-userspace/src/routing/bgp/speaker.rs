@@ -17,8 +17,8 @@ use tokio::{
 
 use super::{
     NeighborStatus, Routes, Session,
-    peer::{Driver, OnChange, Peer, SpeakerState, say_farewell},
-    routes::Inquiry,
+    peer::{Driver, OnChange, Peer, SpeakerState, close_gracefully},
+    routes::SentRoutesRequest,
 };
 use crate::{
     clock::Heartbeat,
@@ -30,7 +30,7 @@ pub struct Speaker {
     pub(super) peers: BTreeMap<Name, Peer>,
     pub(super) state: SpeakerState,
     /// A predecessor's connections that are to end, each with its last bytes.
-    pub(super) departures: Cell<Vec<(std::net::TcpStream, Vec<u8>)>>,
+    pub(super) closing: Cell<Vec<(std::net::TcpStream, Vec<u8>)>>,
 }
 
 impl Speaker {
@@ -69,7 +69,7 @@ impl Speaker {
         Self {
             peers,
             state,
-            departures: Cell::default(),
+            closing: Cell::default(),
         }
     }
 
@@ -107,7 +107,7 @@ impl Speaker {
 
     /// Announces `routes` for as long as all the `watched` loops beat, until `stop`. Must run in a
     /// `LocalSet`.
-    pub async fn run(self: Rc<Self>, routes: &Routes, lessors: &[&Heartbeat], stop: impl Future) {
+    pub async fn run(self: Rc<Self>, routes: &Routes, watched: &[&Heartbeat], stop: impl Future) {
         let mut sessions = JoinSet::new();
         for peer in self.peers.values() {
             let name = peer.neighbor.name.clone();
@@ -127,18 +127,18 @@ impl Speaker {
                 Driver::run(&speaker.peers[&name], &speaker.state).await;
             });
         }
-        for (stream, bytes) in self.departures.take() {
+        for (stream, bytes) in self.closing.take() {
             if let Ok(stream) = TcpStream::from_std(stream) {
-                spawn_local(say_farewell(stream, bytes));
+                spawn_local(close_gracefully(stream, bytes));
             }
         }
 
         tokio::select! {
             biased;
-            () = self.follow_routes(routes, lessors) => {}
+            () = self.follow_routes(routes, watched) => {}
             () = self.report_withdrawals(routes) => {}
             () = self.follow_network() => {}
-            () = self.answer_inquiries(routes) => {}
+            () = self.answer_requests(routes) => {}
             _ = stop => {}
         }
 
@@ -150,9 +150,9 @@ impl Speaker {
         sessions.join_all().await;
     }
 
-    async fn follow_routes(&self, routes: &Routes, lessors: &[&Heartbeat]) {
+    async fn follow_routes(&self, routes: &Routes, watched: &[&Heartbeat]) {
         let mut wanted = routes.wanted();
-        let mut lease = Lease::new(lessors);
+        let mut lease = Lease::new(watched);
         loop {
             let rib = if lease.has_expired {
                 Arc::default()
@@ -192,10 +192,10 @@ impl Speaker {
         }
     }
 
-    async fn answer_inquiries(&self, routes: &Routes) {
+    async fn answer_requests(&self, routes: &Routes) {
         loop {
-            routes.inquiries.posted().await;
-            for Inquiry { neighbor, reply } in routes.inquiries.take().into_values() {
+            routes.requests.posted().await;
+            for SentRoutesRequest { neighbor, reply } in routes.requests.take().into_values() {
                 let peer = self.peers.get(&neighbor);
                 reply
                     .send(peer.and_then(|peer| peer.session.borrow().advertised().cloned()))
@@ -243,7 +243,7 @@ impl Speaker {
 
 /// The routes' lease, which lasts for as long as all the `watched` loops beat.
 struct Lease<'a> {
-    lessors: &'a [&'a Heartbeat],
+    watched: &'a [&'a Heartbeat],
     ticker: tokio::time::Interval,
     oldest_beat: Option<Instant>,
     /// For how many of our own ticks a loop has been silent. Counting time instead would take a
@@ -253,9 +253,9 @@ struct Lease<'a> {
 }
 
 impl<'a> Lease<'a> {
-    fn new(lessors: &'a [&'a Heartbeat]) -> Self {
+    fn new(watched: &'a [&'a Heartbeat]) -> Self {
         Self {
-            lessors,
+            watched,
             ticker: Heartbeat::ticker(),
             oldest_beat: None,
             silent_ticks: 0,
@@ -269,7 +269,7 @@ impl<'a> Lease<'a> {
         while self.has_expired == had_expired {
             self.ticker.tick().await;
             let oldest_beat = self
-                .lessors
+                .watched
                 .iter()
                 .filter_map(|heartbeat| heartbeat.last_beat())
                 .min();
@@ -279,7 +279,7 @@ impl<'a> Lease<'a> {
                 0
             };
             self.oldest_beat = oldest_beat;
-            self.has_expired = Heartbeat::INTERVAL * self.silent_ticks >= Heartbeat::PATIENCE;
+            self.has_expired = Heartbeat::INTERVAL * self.silent_ticks >= Heartbeat::TIMEOUT;
         }
 
         if self.has_expired {

@@ -58,7 +58,7 @@ pub struct Negotiated {
     pub asn: Asn,
     pub router_id: Ipv4Addr,
     /// Why the neighbor is sent no routes at all.
-    pub embargo: Option<&'static str>,
+    pub suppression: Option<&'static str>,
     pub local_address: IpAddr,
     pub hold: Duration,
     pub keepalive: Duration,

@@ -92,7 +92,7 @@ impl Bench {
 }
 
 #[test]
-fn of_two_connections_the_one_opened_by_the_higher_identifier_stays() {
+fn collision_keeps_higher_identifier() {
     for (id, loser) in [(1, Side::Incoming), (3, Side::Outgoing)] {
         let mut bench = Bench::new();
         for side in Side::BOTH {
@@ -115,7 +115,7 @@ fn of_two_connections_the_one_opened_by_the_higher_identifier_stays() {
 }
 
 #[test]
-fn a_collision_that_closes_both_connections_is_soon_tried_again() {
+fn double_collision_retries_soon() {
     let mut bench = Bench::new();
     bench.open(Side::Incoming, 1, 90);
     bench.open(Side::Outgoing, 1, 90);
@@ -130,7 +130,7 @@ fn a_collision_that_closes_both_connections_is_soon_tried_again() {
 }
 
 #[test]
-fn backoff_stays_short_for_a_router_that_is_down_and_grows_for_one_that_refuses() {
+fn backoff_grows_only_for_refusals() {
     let delays = |fail: fn(&mut Bench)| {
         let mut bench = Bench::new();
         bench.wait();
@@ -184,7 +184,7 @@ fn backoff_stays_short_for_a_router_that_is_down_and_grows_for_one_that_refuses(
 }
 
 #[test]
-fn the_smaller_hold_time_sets_both_timers_and_zero_sets_none() {
+fn hold_time_negotiation() {
     let mut bench = Bench::new();
     bench.establish(9);
     let started = bench.now;
@@ -202,7 +202,7 @@ fn the_smaller_hold_time_sets_both_timers_and_zero_sets_none() {
 }
 
 #[test]
-fn a_stalled_neighbor_piles_nothing_up_and_meets_the_send_hold_timer() {
+fn send_hold_timer() {
     let mut bench = Bench::new();
     bench.establish(9);
     let vip =
@@ -236,7 +236,7 @@ fn a_stalled_neighbor_piles_nothing_up_and_meets_the_send_hold_timer() {
 }
 
 #[test]
-fn a_router_that_refuses_capabilities_is_offered_none() {
+fn refused_capabilities_are_dropped() {
     let mut bench = Bench::new();
     bench
         .session
@@ -253,7 +253,7 @@ fn a_router_that_refuses_capabilities_is_offered_none() {
 }
 
 #[test]
-fn a_withdrawal_overtakes_bulk_work_and_then_lets_the_filter_close() {
+fn withdrawal_overtakes_bulk_work() {
     let mut bench = Bench::new();
     let policy =
         with_vips("[{ name: v, prefix: 198.51.100.1, check: { type: always } }]").vips["v"]

@@ -30,14 +30,14 @@ pub enum NextHop {
 
 /// What shapes the UPDATEs of one session.
 #[derive(Clone)]
-pub struct Dialect {
+pub struct Encoding {
     pub additions: Additions,
     pub asn: Asn,
     pub is_internal: bool,
     pub four_byte_asn: bool,
 }
 
-impl Dialect {
+impl Encoding {
     /// Announces prefixes of one family, in as few messages as will hold them.
     pub fn announce(
         &self,

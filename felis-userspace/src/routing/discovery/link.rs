@@ -10,8 +10,8 @@ use socket2::{Domain, Protocol, Socket, Type};
 use tokio::{net::UdpSocket, time::Instant};
 
 use super::{
-    census::Census,
     message::{self, ALL_NODES, ALL_ROUTERS, Message},
+    selector::RouterSelector,
 };
 use crate::{
     config::{Interface, Locator, ScopedAddress, is_link_local},
@@ -30,10 +30,10 @@ pub async fn follow(
     network: &SharedNetwork,
     report: impl Fn(FoundRouter),
 ) {
-    let mut census = Census::default();
+    let mut selector = RouterSelector::default();
     let known = network.read(|network| Some(network.locate(&Locator::Link(interface.clone()))?.ip));
     if let Some(IpAddr::V6(router)) = known {
-        census.presume(router);
+        selector.presume(router);
     }
     let mut changes = network.changes();
     let current = || network.read(|network| network.link(&interface.0).cloned());
@@ -43,7 +43,7 @@ pub async fn follow(
             let problem = match &link {
                 None => format!("there is no interface {interface}"),
                 Some(link) => match Search::open(link, netlink, network) {
-                    Ok(search) => return search.run(&mut census, &report).await,
+                    Ok(search) => return search.run(&mut selector, &report).await,
                     Err(error) => format!(
                         "cannot look for the router on {interface}, \
                          which takes IPv6 and CAP_NET_RAW: {error}"
@@ -93,7 +93,7 @@ impl<'a> Search<'a> {
         })
     }
 
-    async fn run(&self, census: &mut Census, report: impl Fn(FoundRouter)) {
+    async fn run(&self, selector: &mut RouterSelector, report: impl Fn(FoundRouter)) {
         let mut is_settled = false;
         loop {
             let started = Instant::now();
@@ -105,25 +105,25 @@ impl<'a> Search<'a> {
             self.send(ALL_NODES, &message::echo_request()).await;
             self.send(ALL_NODES, &message::router_advertisement(hardware_address))
                 .await;
-            self.listen(census, started + ANSWER_TIME).await;
+            self.listen(selector, started + ANSWER_TIME).await;
 
             for address in self.netlink.link_local_neighbors(self.link.index).await {
                 if !self.is_own(address) {
-                    census.suggest(address);
+                    selector.suggest(address);
                 }
             }
-            for address in census.begin_round() {
+            for address in selector.begin_round() {
                 let solicitation = message::neighbor_solicitation(address, hardware_address);
                 self.send(message::solicited_node(address), &solicitation)
                     .await;
             }
-            self.listen(census, Instant::now() + ANSWER_TIME).await;
-            report(self.describe(census));
+            self.listen(selector, Instant::now() + ANSWER_TIME).await;
+            report(self.describe(selector));
 
-            let has_newcomer = self.listen(census, started + QUICK_ROUND).await;
-            is_settled = census.is_settled() && !has_newcomer;
+            let has_newcomer = self.listen(selector, started + QUICK_ROUND).await;
+            is_settled = selector.is_settled() && !has_newcomer;
             while is_settled && started.elapsed() < SLOW_ROUND {
-                is_settled = !self.listen(census, Instant::now() + QUICK_ROUND).await;
+                is_settled = !self.listen(selector, Instant::now() + QUICK_ROUND).await;
             }
         }
     }
@@ -137,7 +137,7 @@ impl<'a> Search<'a> {
     }
 
     /// Takes messages until that time. Returns whether a new node was heard.
-    async fn listen(&self, census: &mut Census, until: Instant) -> bool {
+    async fn listen(&self, selector: &mut RouterSelector, until: Instant) -> bool {
         let mut buffer = [0; 1500];
         let mut has_newcomer = false;
         while Instant::now() < until
@@ -149,7 +149,7 @@ impl<'a> Search<'a> {
                 && let Some(message) = Message::decode(&buffer[..length])
                 && !self.is_own(from)
             {
-                has_newcomer |= census.hear(from, message);
+                has_newcomer |= selector.hear(from, message);
             }
         }
         has_newcomer
@@ -160,16 +160,16 @@ impl<'a> Search<'a> {
             .read(|network| network.has_address(self.link.index, address.into()))
     }
 
-    fn describe(&self, census: &mut Census) -> FoundRouter {
+    fn describe(&self, selector: &mut RouterSelector) -> FoundRouter {
         let name = &self.link.name;
-        let router = census.decide();
-        let contenders = census.contenders();
-        let problem = if contenders.len() > 1 {
-            let addresses = text::some_of(contenders.iter().map(Ipv6Addr::to_string));
+        let router = selector.decide();
+        let candidates = selector.candidates();
+        let problem = if candidates.len() > 1 {
+            let addresses = text::some_of(candidates.iter().map(Ipv6Addr::to_string));
             Some(format!(
                 "there is more than one router on {name} ({addresses}); name one with `address`, \
                  as in {}%{name}",
-                contenders[0]
+                candidates[0]
             ))
         } else if router.is_some() {
             None

@@ -4,11 +4,11 @@
 //! unnumbered link a `RouterSelector` decides who the router is, from the neighbor discovery
 //! [`Message`]s that it hears (RFC 4861). A gateway comes from the kernel's routes.
 
-mod census;
 mod gateway;
 mod link;
 mod message;
 mod search;
+mod selector;
 
 pub use self::{
     message::Message,

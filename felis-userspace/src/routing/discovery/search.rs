@@ -7,14 +7,14 @@ use futures_util::future::join_all;
 use super::{gateway, link};
 use crate::{
     config::{Locator, Neighbor},
-    host::{DefaultRouteNews, FoundRouter, Netlink, SharedNetwork},
+    host::{DefaultRouteEvents, FoundRouter, Netlink, SharedNetwork},
 };
 
 /// Searches for ever. `on_found` is told, as a sentence, that a neighbor has a new address.
 pub async fn follow(
     neighbors: &[Neighbor],
     netlink: &Netlink,
-    mut news: DefaultRouteNews,
+    mut events: DefaultRouteEvents,
     network: &SharedNetwork,
     on_found: impl Fn(&Neighbor, String),
 ) {
@@ -30,13 +30,13 @@ pub async fn follow(
     let gateways = async {
         if !neighbors.iter().any(is_gateway) {
             // Or the kernel would queue news that nobody reads.
-            drop(news);
+            drop(events);
             return std::future::pending::<()>().await;
         }
 
         loop {
             locate_gateways(neighbors, netlink, network, &on_found).await;
-            tokio::time::timeout(Duration::from_secs(10), news.changed())
+            tokio::time::timeout(Duration::from_secs(10), events.changed())
                 .await
                 .ok();
             tokio::time::sleep(Duration::from_millis(50)).await;

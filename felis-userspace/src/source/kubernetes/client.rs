@@ -76,9 +76,9 @@ impl From<kube::Error> for RequestError {
 
 pub async fn answer_to<T>(
     request: impl Future<Output = kube::Result<T>>,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<T, RequestError> {
-    match tokio::time::timeout(patience, request).await {
+    match tokio::time::timeout(timeout, request).await {
         Ok(answer) => Ok(answer?),
         Err(_) => Err(RequestError {
             status: None,

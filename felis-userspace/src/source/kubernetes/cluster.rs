@@ -11,8 +11,8 @@ use std::{
 use super::{
     endpoints::{InUse, Slice},
     node::Node,
-    proxy::{AwaitedPath, ProxyNews, Questions},
-    secrets::{SecretNews, WantedSecret},
+    proxy::{AwaitedPath, ProxyUpdate, Questions},
+    secrets::{SecretUpdate, WantedSecret},
     service::Service,
     watch::Change,
 };
@@ -22,32 +22,32 @@ use crate::{
         Annotation, ClusterIps, Family, Kubernetes, Name, PerFamily, ProbeTarget, ProbeTargets,
         ServiceSpec, limits,
     },
-    engine::{Backing, ClusterState, Command, Drain, Endpoints},
+    engine::{ClusterState, Command, Drain, EndpointState, Endpoints},
 };
 
-pub enum News {
+pub enum Update {
     Service(Change<Service>),
     Slice(Change<Slice>),
     Node(Change<Node>),
-    Proxy(ProxyNews),
-    Secret(SecretNews),
+    Proxy(ProxyUpdate),
+    Secret(SecretUpdate),
 }
 
-macro_rules! news_from {
+macro_rules! update_from {
     ($($variant:ident($kind:ty)),*) => {$(
-        impl From<$kind> for News {
-            fn from(news: $kind) -> Self {
-                Self::$variant(news)
+        impl From<$kind> for Update {
+            fn from(update: $kind) -> Self {
+                Self::$variant(update)
             }
         }
     )*};
 }
-news_from!(
+update_from!(
     Service(Change<Service>),
     Slice(Change<Slice>),
     Node(Change<Node>),
-    Proxy(ProxyNews),
-    Secret(SecretNews)
+    Proxy(ProxyUpdate),
+    Secret(SecretUpdate)
 );
 
 /// What has changed since the last decisions.
@@ -107,7 +107,7 @@ impl Cluster {
             slices: BTreeMap::new(),
             slices_of: BTreeMap::new(),
             secrets: BTreeMap::new(),
-            stale: told.backings.keys().cloned().collect(),
+            stale: told.endpoint_states.keys().cloned().collect(),
             told,
             specs: None,
             awaited: BTreeMap::new(),
@@ -123,24 +123,24 @@ impl Cluster {
         &self.told
     }
 
-    pub fn learn(&mut self, news: News) {
-        match news {
-            News::Service(change) => self.learn_of_services(change),
-            News::Slice(change) => self.learn_of_slices(change),
-            News::Node(change) => {
+    pub fn learn(&mut self, update: Update) {
+        match update {
+            Update::Service(change) => self.learn_of_services(change),
+            Update::Slice(change) => self.learn_of_slices(change),
+            Update::Node(change) => {
                 self.missing_lists -= usize::from(change.is_first_list());
                 let edit = change.into_edits([].iter()).pop();
                 self.node = edit.and_then(|(_, node)| node);
             }
-            News::Proxy(ProxyNews::Ready(verdict)) => self.proxy = Some(verdict),
-            News::Proxy(ProxyNews::HasPath(service, path)) => {
+            Update::Proxy(ProxyUpdate::Ready(verdict)) => self.proxy = Some(verdict),
+            Update::Proxy(ProxyUpdate::HasPath(service, path)) => {
                 let key = (service.clone(), Family::of_address(path.address));
                 if self.awaited.get(&key) == Some(&path) {
                     self.paths.insert(key, path.address);
                     self.stale.insert(service);
                 }
             }
-            News::Secret(news) => self.learn_of_a_secret(news),
+            Update::Secret(update) => self.learn_of_a_secret(update),
         }
     }
 
@@ -159,23 +159,23 @@ impl Cluster {
         self.missing_lists -= usize::from(change.is_first_list());
         for (name, slice) in change.into_edits(self.slices.keys()) {
             if let Some(old) = self.slices.remove(&name) {
-                let siblings = self.slices_of.entry(old.service.clone()).or_default();
-                siblings.remove(&name);
-                if siblings.is_empty() {
+                let nodes = self.slices_of.entry(old.service.clone()).or_default();
+                nodes.remove(&name);
+                if nodes.is_empty() {
                     self.slices_of.remove(&old.service);
                 }
                 self.stale.insert(old.service);
             }
             if let Some(slice) = slice {
-                let siblings = self.slices_of.entry(slice.service.clone()).or_default();
-                siblings.insert(name.clone());
+                let nodes = self.slices_of.entry(slice.service.clone()).or_default();
+                nodes.insert(name.clone());
                 self.stale.insert(slice.service.clone());
                 self.slices.insert(name, slice);
             }
         }
     }
 
-    fn learn_of_a_secret(&mut self, SecretNews { secret, value }: SecretNews) {
+    fn learn_of_a_secret(&mut self, SecretUpdate { secret, value }: SecretUpdate) {
         if self.secrets.get(&secret) == Some(&value) {
             return;
         }
@@ -199,7 +199,7 @@ impl Cluster {
         let mut has_changed = self.specs.is_none();
         let mut specs = self.specs.take().unwrap_or_default();
         for name in std::mem::take(&mut self.stale) {
-            let (spec, backing) = self.decide_on_a_service(&name, now).unzip();
+            let (spec, endpoint_state) = self.decide_on_a_service(&name, now).unzip();
             if specs.get(&name).map(|old| &**old) != spec.as_ref() {
                 has_changed = true;
                 match spec {
@@ -207,14 +207,18 @@ impl Cluster {
                     None => specs.remove(&name),
                 };
             }
-            let before = match &backing {
-                Some(backing) => self.told.backings.insert(name.clone(), backing.clone()),
-                None => self.told.backings.remove(&name),
+            let before = match &endpoint_state {
+                Some(endpoint_state) => self
+                    .told
+                    .endpoint_states
+                    .insert(name.clone(), endpoint_state.clone()),
+                None => self.told.endpoint_states.remove(&name),
             };
-            if before != backing {
-                decisions
-                    .commands
-                    .push(Command::Backing { vip: name, backing });
+            if before != endpoint_state {
+                decisions.commands.push(Command::EndpointState {
+                    vip: name,
+                    endpoint_state,
+                });
             }
         }
         decisions.services = has_changed.then(|| specs.values().cloned().collect());
@@ -235,23 +239,27 @@ impl Cluster {
             commands.push(Command::Cordon(self.told.cordon.clone()));
         }
 
-        let objection = match &self.node {
-            Some(node) => node.objection.clone(),
+        let exclusion_reason = match &self.node {
+            Some(node) => node.exclusion_reason.clone(),
             None => Some(format!("the cluster has no node named {}", self.node_name)),
         };
-        let embargo = match (objection, &self.proxy) {
-            (Some(objection), _) => Some(objection.into()),
+        let exclusion = match (exclusion_reason, &self.proxy) {
+            (Some(exclusion_reason), _) => Some(exclusion_reason.into()),
             (None, Some(verdict)) => verdict.clone().err().map(Into::into),
             (None, None) => return,
         };
-        if embargo != self.told.embargo {
-            self.told.embargo.clone_from(&embargo);
-            commands.push(Command::Embargo(embargo));
+        if exclusion != self.told.exclusion {
+            self.told.exclusion.clone_from(&exclusion);
+            commands.push(Command::Exclusion(exclusion));
         }
     }
 
     /// The state of a Service's endpoints. `None` if it should be no VIP.
-    fn decide_on_a_service(&mut self, name: &Name, now: Instant) -> Option<(ServiceSpec, Backing)> {
+    fn decide_on_a_service(
+        &mut self,
+        name: &Name,
+        now: Instant,
+    ) -> Option<(ServiceSpec, EndpointState)> {
         let service = self.services.get(name).cloned();
         let in_use = PerFamily::from_fn(|family| match &service {
             Some(service) if service.address(family).is_some() => {
@@ -306,12 +314,12 @@ impl Cluster {
             };
             targets = self.targets(name, &service, &in_use);
         }
-        let backing = Backing {
+        let endpoint_state = EndpointState {
             is_local: service.is_local,
             endpoints,
             targets,
         };
-        (!spec.addresses.is_empty()).then_some((spec, backing))
+        (!spec.addresses.is_empty()).then_some((spec, endpoint_state))
     }
 
     fn slices_of(&self, service: &Name) -> Vec<&Slice> {
@@ -334,9 +342,9 @@ impl Cluster {
         let is_new = made.is_none() && awaited.is_none();
         let told = self
             .told
-            .backings
+            .endpoint_states
             .get(name)
-            .map(|backing| backing.endpoints[*family]);
+            .map(|endpoint_state| endpoint_state.endpoints[*family]);
         let predecessor_had_it = is_new && told >= Some(Endpoints::Terminating);
         if made == Some(wanted.address) || predecessor_had_it {
             self.paths.insert(key, wanted.address);

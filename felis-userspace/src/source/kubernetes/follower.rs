@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use super::{
-    cluster::{Cluster, Decisions, News},
+    cluster::{Cluster, Decisions, Update},
     endpoints::Slice,
     node::Node,
     proxy::{self, Questions},
@@ -28,7 +28,7 @@ const QUEUE: usize = 256;
 
 pub struct Follower {
     cluster: Cluster,
-    news: mpsc::Receiver<News>,
+    update: mpsc::Receiver<Update>,
     questions: watch::Sender<Questions>,
     secrets: watch::Sender<BTreeSet<WantedSecret>>,
     recorder: Arc<Recorder>,
@@ -45,13 +45,13 @@ impl Follower {
         told: ClusterState,
         is_host_address: impl Fn(IpAddr) -> bool + Send + 'static,
     ) -> Self {
-        let (sender, news) = mpsc::channel(QUEUE);
+        let (sender, update) = mpsc::channel(QUEUE);
         let node = section.node_name.as_deref();
         let mut tasks = JoinSet::new();
-        tasks.spawn(follow::<Node, News>(client, node, contact, &sender));
+        tasks.spawn(follow::<Node, Update>(client, node, contact, &sender));
         for scope in section.access.namespaces.scopes() {
-            tasks.spawn(follow::<Service, News>(client, scope, contact, &sender));
-            tasks.spawn(follow::<Slice, News>(client, scope, contact, &sender));
+            tasks.spawn(follow::<Service, Update>(client, scope, contact, &sender));
+            tasks.spawn(follow::<Slice, Update>(client, scope, contact, &sender));
         }
 
         let questions = watch::Sender::default();
@@ -68,7 +68,7 @@ impl Follower {
         tasks.spawn(recorder.clone().run());
         Self {
             cluster: Cluster::new(section, told, Box::new(is_host_address)),
-            news,
+            update,
             questions,
             secrets,
             recorder,
@@ -78,10 +78,10 @@ impl Follower {
 
     /// Waits for a change, and decides. It is cancel-safe.
     pub async fn next(&mut self) -> Decisions {
-        let mut all_news = Vec::new();
-        self.news.recv_many(&mut all_news, QUEUE).await;
-        for news in all_news {
-            self.cluster.learn(news);
+        let mut all_update = Vec::new();
+        self.update.recv_many(&mut all_update, QUEUE).await;
+        for update in all_update {
+            self.cluster.learn(update);
         }
         let decisions = self.cluster.decide(Instant::now());
 

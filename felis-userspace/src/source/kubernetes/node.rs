@@ -12,7 +12,7 @@ const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers"
 pub struct Node {
     pub is_cordoned: bool,
     /// Why the node must not be sent any Service's traffic.
-    pub objection: Option<String>,
+    pub exclusion_reason: Option<String>,
     pub addresses: Vec<IpAddr>,
 }
 
@@ -33,7 +33,7 @@ impl Summary for Node {
         let lacks_network = conditions
             .any(|condition| condition.type_ == "NetworkUnavailable" && condition.status == "True");
         let labels = node.metadata.labels.unwrap_or_default();
-        let objection = if lacks_network {
+        let exclusion_reason = if lacks_network {
             Some("the node's condition is NetworkUnavailable".into())
         } else {
             labels
@@ -45,7 +45,7 @@ impl Summary for Node {
         let internal = addresses.filter(|address| address.type_ == "InternalIP");
         Some(Self {
             is_cordoned: node.spec.and_then(|spec| spec.unschedulable) == Some(true),
-            objection,
+            exclusion_reason,
             addresses: internal
                 .filter_map(|address| address.address.parse().ok())
                 .collect(),

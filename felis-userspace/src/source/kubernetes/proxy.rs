@@ -31,7 +31,7 @@ const FALL: u32 = 3;
 /// How long to wait for kube-proxy's rules. It may have made its rules before we heard of the
 /// change, and then makes none after it. One that is well makes them within its `minSyncPeriod`,
 /// which is 1 s unless set.
-const LONGEST_SYNC: Duration = Duration::from_secs(2);
+const SYNC_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// An address that has endpoints, and no route until kube-proxy has a path to them.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,19 +49,19 @@ pub struct Questions {
     pub node_addresses: Vec<IpAddr>,
 }
 
-pub enum ProxyNews {
+pub enum ProxyUpdate {
     /// kube-proxy's readiness; `Err` gives the reason.
     Ready(Result<(), String>),
     HasPath(Name, AwaitedPath),
 }
 
-pub async fn poll<News: From<ProxyNews>>(
+pub async fn poll<Update: From<ProxyUpdate>>(
     mut questions: watch::Receiver<Questions>,
-    news: mpsc::Sender<News>,
+    update: mpsc::Sender<Update>,
 ) {
     let mut failures = 0;
     let mut well_since = None;
-    while !news.is_closed() {
+    while !update.is_closed() {
         let asked = questions.borrow_and_update().clone();
         let mut hosts = vec![Ipv4Addr::LOCALHOST.into()];
         hosts.extend(&asked.node_addresses);
@@ -70,9 +70,10 @@ pub async fn poll<News: From<ProxyNews>>(
             Ok(health) => {
                 failures = 0;
                 let health = Health::read(&health, *well_since.get_or_insert_with(Instant::now));
-                news.send(ProxyNews::Ready(Ok(())).into()).await.ok();
+                update.send(ProxyUpdate::Ready(Ok(())).into()).await.ok();
                 for (service, path) in paths_made(&asked, &hosts, &health).await {
-                    news.send(ProxyNews::HasPath(service, path).into())
+                    update
+                        .send(ProxyUpdate::HasPath(service, path).into())
                         .await
                         .ok();
                 }
@@ -82,14 +83,17 @@ pub async fn poll<News: From<ProxyNews>>(
                 well_since = None;
                 if failures >= FALL {
                     let reason = format!("kube-proxy is not ready on port {HEALTH_PORT}: {error}");
-                    news.send(ProxyNews::Ready(Err(reason)).into()).await.ok();
+                    update
+                        .send(ProxyUpdate::Ready(Err(reason)).into())
+                        .await
+                        .ok();
                 }
                 tokio::time::sleep(INTERVAL).await;
                 continue;
             }
         }
 
-        let is_recent = |path: &AwaitedPath| path.since.elapsed() < 2 * LONGEST_SYNC;
+        let is_recent = |path: &AwaitedPath| path.since.elapsed() < 2 * SYNC_TIMEOUT;
         if asked.paths.values().any(is_recent) {
             tokio::time::sleep(SHORT_INTERVAL).await;
         } else {
@@ -151,7 +155,7 @@ impl Health {
     }
 
     fn has_synced(&self, family: Family, since: Instant) -> bool {
-        let has_had_time = since.max(self.well_since).elapsed() > LONGEST_SYNC;
+        let has_had_time = since.max(self.well_since).elapsed() > SYNC_TIMEOUT;
         let Some(synced_at) = &self.synced_at else {
             return has_had_time;
         };
@@ -177,7 +181,7 @@ async fn get_from_any(hosts: &[IpAddr], port: u16) -> Result<Bytes, String> {
 }
 
 async fn get(server: SocketAddr) -> Result<Bytes> {
-    const MOST_BYTES: usize = 16 << 10;
+    const MAX_BYTES: usize = 16 << 10;
     let stream = TcpStream::connect(server).await?;
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
@@ -192,7 +196,7 @@ async fn get(server: SocketAddr) -> Result<Bytes> {
             "it answers {}",
             response.status()
         );
-        let body = Limited::new(response.into_body(), MOST_BYTES)
+        let body = Limited::new(response.into_body(), MAX_BYTES)
             .collect()
             .await;
         Ok(body.map_err(anyhow::Error::from_boxed)?.to_bytes())
@@ -201,9 +205,9 @@ async fn get(server: SocketAddr) -> Result<Bytes> {
 }
 
 #[test]
-fn a_kube_proxy_that_is_well_and_has_written_no_rules_has_no_path() {
+fn no_path_before_first_sync() {
     let now = Instant::now();
-    let long_ago = now.checked_sub(2 * LONGEST_SYNC).unwrap();
+    let long_ago = now.checked_sub(2 * SYNC_TIMEOUT).unwrap();
     let has_synced = |status: &str, since| {
         let body = format!(r#"{{"lastUpdated": "2999-01-01T00:00:00Z", "status": {{{status}}}}}"#);
         Health::read(body.as_bytes(), long_ago).has_synced(Family::Ipv4, since)

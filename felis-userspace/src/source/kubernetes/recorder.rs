@@ -27,7 +27,7 @@ use crate::{config::Name, sync::lock};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const BURST: u32 = 25;
-const MOST_WAITING: usize = 1000;
+const MAX_WAITING: usize = 1000;
 
 /// An Event's type, the more urgent first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,14 +67,14 @@ impl Recorder {
         let key = (notice.severity, name.clone());
         let mut waiting = lock(&self.waiting);
         waiting.insert(key, self.event(name, service, notice));
-        if waiting.len() > MOST_WAITING {
+        if waiting.len() > MAX_WAITING {
             waiting.pop_last();
         }
         self.has_work.notify_one();
     }
 
     fn event(&self, name: &str, service: &Service, notice: Notice) -> Event {
-        const MOST_BYTES: usize = 1024;
+        const MAX_BYTES: usize = 1024;
         let (namespace, name) = name.split_once('/').unwrap_or_default();
         let now = Timestamp::now();
         // Every node finds the same fault. Under one name, only the first of them posts it.
@@ -85,7 +85,7 @@ impl Recorder {
         }
 
         let mut message = notice.message;
-        message.truncate(message.floor_char_boundary(MOST_BYTES));
+        message.truncate(message.floor_char_boundary(MAX_BYTES));
         Event {
             metadata: ObjectMeta {
                 name: Some(format!("{name}.{:016x}", hasher.finish())),

@@ -27,18 +27,18 @@ pub struct WantedSecret {
     pub key: SecretKey,
 }
 
-pub struct SecretNews {
+pub struct SecretUpdate {
     pub secret: WantedSecret,
     pub value: Result<String, String>,
 }
 
-pub async fn read_all<News: From<SecretNews>>(
+pub async fn read_all<Update: From<SecretUpdate>>(
     client: Client,
     mut wanted: watch::Receiver<BTreeSet<WantedSecret>>,
-    news: mpsc::Sender<News>,
+    update: mpsc::Sender<Update>,
 ) {
     let mut due_at = BTreeMap::<WantedSecret, Instant>::new();
-    while !news.is_closed() {
+    while !update.is_closed() {
         let mut due = wanted.borrow_and_update().clone();
         due_at.retain(|secret, _| due.contains(secret));
         due.retain(|secret| due_at.get(secret).is_none_or(|at| *at <= Instant::now()));
@@ -53,7 +53,10 @@ pub async fn read_all<News: From<SecretNews>>(
             };
             due_at.insert(secret.clone(), Instant::now() + wait);
             if let Some(value) = value {
-                news.send(SecretNews { secret, value }.into()).await.ok();
+                update
+                    .send(SecretUpdate { secret, value }.into())
+                    .await
+                    .ok();
             }
         }
 

@@ -6,8 +6,8 @@ use super::{
     cluster::{Cluster, Decisions},
     endpoints::Slice,
     node::Node,
-    proxy::ProxyNews,
-    secrets::SecretNews,
+    proxy::ProxyUpdate,
+    secrets::SecretUpdate,
     service::Service,
     watch::{Change, Summary},
 };
@@ -100,7 +100,7 @@ fn cluster(keys: &str, service: Service, told: ClusterState) -> (Cluster, Decisi
 }
 
 fn endpoints(cluster: &Cluster) -> [Endpoints; 2] {
-    Family::BOTH.map(|family| cluster.told().backings["shop/web"].endpoints[family])
+    Family::BOTH.map(|family| cluster.told().endpoint_states["shop/web"].endpoints[family])
 }
 
 fn change_slice(cluster: &mut Cluster, endpoints: &[(&str, [bool; 3])]) -> Decisions {
@@ -130,11 +130,11 @@ fn the_traffic_policy_says_whose_endpoints_count() {
 }
 
 #[test]
-fn an_address_waits_for_its_path_unless_a_predecessor_has() {
+fn address_waits_for_its_path() {
     let (mut first, _) = cluster("", web("Local", ""), ClusterState::default());
     assert_eq!(endpoints(&first), [Unreachable, No]);
     let ((name, _), path) = first.questions_for_the_proxy().paths.pop_first().unwrap();
-    first.learn(ProxyNews::HasPath(name.clone(), path).into());
+    first.learn(ProxyUpdate::HasPath(name.clone(), path).into());
     first.decide(Instant::now());
     assert_eq!(endpoints(&first), [Ready, No]);
 
@@ -144,13 +144,13 @@ fn an_address_waits_for_its_path_unless_a_predecessor_has() {
     // An answer about the last pod says nothing of the next.
     change_slice(&mut first, &[]);
     change_slice(&mut first, &[("here", READY)]);
-    first.learn(ProxyNews::HasPath(name, path).into());
+    first.learn(ProxyUpdate::HasPath(name, path).into());
     first.decide(Instant::now());
     assert_eq!(endpoints(&first), [Unreachable, No]);
 }
 
 #[test]
-fn checks_go_to_the_local_endpoints_or_the_cluster_ip_once_their_secrets_are_read() {
+fn check_targets_follow_policy() {
     for (policy, target) in [("Local", "10.244.0.2"), ("Cluster", "10.96.0.5")] {
         let service = web(policy, "password: %{secret:game/rcon}");
         let (mut cluster, _) = cluster("", service, ClusterState::default());
@@ -162,10 +162,13 @@ fn checks_go_to_the_local_endpoints_or_the_cluster_ip_once_their_secrets_are_rea
         assert_eq!(secret.namespace, "shop");
 
         let value = Ok("x".into());
-        cluster.learn(SecretNews { secret, value }.into());
+        cluster.learn(SecretUpdate { secret, value }.into());
         let spec = &cluster.decide(Instant::now()).services.unwrap()[0];
         assert!(!spec.awaits_a_secret());
-        let targets = cluster.told().backings["shop/web"].targets.clone().unwrap();
+        let targets = cluster.told().endpoint_states["shop/web"]
+            .targets
+            .clone()
+            .unwrap();
         let addresses: Vec<_> = targets
             .iter()
             .map(|target| target.address.to_string())
@@ -175,7 +178,7 @@ fn checks_go_to_the_local_endpoints_or_the_cluster_ip_once_their_secrets_are_rea
 }
 
 #[test]
-fn another_class_is_not_ours_and_a_new_list_drops_what_it_lacks() {
+fn other_class_is_ignored() {
     let (_, decisions) = cluster(
         "load_balancer_class: felis",
         web("Local", ""),
@@ -192,13 +195,13 @@ fn another_class_is_not_ours_and_a_new_list_drops_what_it_lacks() {
         };
         cluster.learn(list.into());
         cluster.decide(Instant::now());
-        assert_eq!(cluster.told().backings.len(), left);
+        assert_eq!(cluster.told().endpoint_states.len(), left);
     }
 
     cluster.learn(Change::<Node>::Gone("here".into()).into());
     cluster.decide(Instant::now());
     assert_eq!(
-        cluster.told().embargo.as_deref(),
+        cluster.told().exclusion.as_deref(),
         Some("the cluster has no node named here")
     );
 }

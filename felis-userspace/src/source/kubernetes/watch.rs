@@ -20,7 +20,7 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 /// connection.
 const WATCH_SECONDS: u32 = 30;
 const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LONGEST_RETRY: Duration = Duration::from_secs(5);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 
 /// What felis keeps of an object.
 pub trait Summary: Sized + Send + 'static {
@@ -74,43 +74,43 @@ impl<T> Change<T> {
 }
 
 /// Lists and watches, until nobody receives the changes.
-pub fn follow<T: Summary, News: From<Change<T>> + Send>(
+pub fn follow<T: Summary, Update: From<Change<T>> + Send>(
     client: &Client,
     scope: Option<&str>,
     contact: &Arc<Contact>,
-    news: &mpsc::Sender<News>,
-) -> impl Future<Output = ()> + use<T, News> {
+    update: &mpsc::Sender<Update>,
+) -> impl Future<Output = ()> + use<T, Update> {
     let kind = T::Object::plural(&());
     let what = match scope {
         Some(scope) => format!("{kind} ({scope})"),
         None => kind.into(),
     };
     contact.expect(&what);
-    let mut watcher = Watcher::<T, News> {
+    let mut watcher = Watcher::<T, Update> {
         api: T::api(client.clone(), scope),
         scope: scope.map(Into::into),
         what,
         contact: contact.clone(),
-        news: news.clone(),
+        update: update.clone(),
         has_listed: false,
         retry: FIRST_RETRY,
     };
     async move { watcher.run().await }
 }
 
-struct Watcher<T: Summary, News> {
+struct Watcher<T: Summary, Update> {
     api: Api<T::Object>,
     scope: Option<String>,
     what: String,
     contact: Arc<Contact>,
-    news: mpsc::Sender<News>,
+    update: mpsc::Sender<Update>,
     has_listed: bool,
     retry: Duration,
 }
 
-impl<T: Summary, News: From<Change<T>> + Send> Watcher<T, News> {
+impl<T: Summary, Update: From<Change<T>> + Send> Watcher<T, Update> {
     async fn run(&mut self) {
-        while !self.news.is_closed() {
+        while !self.update.is_closed() {
             let Err(error) = self.list_and_watch().await;
             // That only means that the server has forgotten how far we were.
             if error.status != RequestError::GONE
@@ -120,7 +120,7 @@ impl<T: Summary, News: From<Change<T>> + Send> Watcher<T, News> {
             }
             // Every node has lost the server at once, and they should not all come back at once.
             tokio::time::sleep(self.retry.mul_f32(0.5 + fastrand::f32())).await;
-            self.retry = LONGEST_RETRY.min(2 * self.retry);
+            self.retry = MAX_RETRY_DELAY.min(2 * self.retry);
         }
     }
 
@@ -160,7 +160,7 @@ impl<T: Summary, News: From<Change<T>> + Send> Watcher<T, News> {
             objects,
             is_first: !std::mem::replace(&mut self.has_listed, true),
         };
-        self.news.send(listed.into()).await.ok();
+        self.update.send(listed.into()).await.ok();
         Ok(version)
     }
 
@@ -171,8 +171,8 @@ impl<T: Summary, News: From<Change<T>> + Send> Watcher<T, News> {
             timeout: Some(WATCH_SECONDS),
             ..WatchParams::default()
         };
-        let patience = Duration::from_secs(WATCH_SECONDS.into()) + REQUEST_TIMEOUT;
-        let deadline = Instant::now() + patience;
+        let timeout = Duration::from_secs(WATCH_SECONDS.into()) + REQUEST_TIMEOUT;
+        let deadline = Instant::now() + timeout;
         let events = answer_to(self.api.watch(&parameters, version), REQUEST_TIMEOUT).await?;
         let mut events = pin!(events);
 
@@ -180,7 +180,7 @@ impl<T: Summary, News: From<Change<T>> + Send> Watcher<T, News> {
         let mut next = answer_to(events.try_next(), FIRST_RETRY).await;
         if next.as_ref().is_err_and(|error| error.is_timeout) {
             self.note_answer();
-            next = answer_to(events.try_next(), patience).await;
+            next = answer_to(events.try_next(), timeout).await;
         }
         while let Some(event) = next? {
             self.pass_on(event, version).await?;
@@ -211,7 +211,7 @@ impl<T: Summary, News: From<Change<T>> + Send> Watcher<T, News> {
             Some(summary) if !is_deleted => Change::Put(name, summary),
             _ => Change::Gone(name),
         };
-        self.news.send(change.into()).await.ok();
+        self.update.send(change.into()).await.ok();
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use aya::Ebpf;
-use felis::dataplane::xdp::{Interest, Purpose};
+use felis::dataplane::xdp::{Purpose, Subscription};
 use felis_lab::{
     Lab,
     frame::{self, TCP, UDP, frame},
@@ -17,7 +17,7 @@ use ipnet::IpNet;
 use super::{
     filters::Setup,
     peers::{self, XDP_FILTER_LIMIT, rival, xdp_filter, xdp_filter_by_port},
-    timer::{Fate, Peer, Timer},
+    timer::{Expected, Peer, Timer},
 };
 use crate::bench::Report;
 
@@ -55,7 +55,7 @@ pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
     }
     plain_vips(&lab, timer, "scattered IPv4", scattered)?;
     mixed_lengths(rivals, timer)?;
-    shields(&lab, timer)?;
+    vip_filters(&lab, timer)?;
     held_connections(&lab, rivals, timer)?;
     capture(timer)
 }
@@ -70,11 +70,17 @@ fn plain_vips(lab: &Lab, timer: &mut Timer, family: &str, address: Addresses) ->
     let theirs = xdp_filter(lab, address, 1000)?;
 
     let peers = [Peer::new("xdp-filter", &theirs)];
-    timer.compare(&measure("drop"), to_vip, Fate::Dropped, &ours, &peers)?;
-    timer.compare(&measure("to no VIP"), to_other, Fate::NoVips, &ours, &peers)?;
+    timer.compare(&measure("drop"), to_vip, Expected::Dropped, &ours, &peers)?;
+    timer.compare(
+        &measure("to no VIP"),
+        to_other,
+        Expected::NoVips,
+        &ours,
+        &peers,
+    )?;
 
     let ours = Setup::default().load(vips())?;
-    timer.compare(&measure("pass"), to_vip, Fate::Passed, &ours, &[])
+    timer.compare(&measure("pass"), to_vip, Expected::Passed, &ours, &[])
 }
 
 fn fewest_and_most(lab: &Lab, timer: &mut Timer, family: &str, address: Addresses) -> Result<()> {
@@ -82,7 +88,7 @@ fn fewest_and_most(lab: &Lab, timer: &mut Timer, family: &str, address: Addresse
         timer.compare(
             &format!("{family} drop, {vips}"),
             |number| datagram(address(number % count.min(XDP_FILTER_LIMIT))),
-            Fate::Dropped,
+            Expected::Dropped,
             &Setup::withdrawn().load((0..count).map(address))?,
             &[Peer::new("xdp-filter", &xdp_filter(lab, address, count)?)],
         )?;
@@ -118,7 +124,7 @@ fn mixed_lengths(rivals: &Path, timer: &mut Timer) -> Result<()> {
         timer.compare(
             &format!("drop, {lengths}"),
             to,
-            Fate::Dropped,
+            Expected::Dropped,
             &Setup::withdrawn().load(prefixes.clone())?,
             &[Peer::new("LPM trie", &peers::trie(rivals, &prefixes)?)],
         )?;
@@ -128,40 +134,44 @@ fn mixed_lengths(rivals: &Path, timer: &mut Timer) -> Result<()> {
     let ours = Setup::withdrawn().load(nested.clone())?;
     let trie = peers::trie(rivals, &nested)?;
     let peers = [Peer::new("LPM trie", &trie)];
-    for (measure, to, fate) in [
+    for (measure, to, expected) in [
         (
             "drop, the widest of 97",
             nested[0].broadcast(),
-            Fate::Dropped,
+            Expected::Dropped,
         ),
-        ("to none of 97", "3fff::1".parse()?, Fate::NoVips),
+        ("to none of 97", "3fff::1".parse()?, Expected::NoVips),
     ] {
-        timer.compare(measure, |_| datagram(to), fate, &ours, &peers)?;
+        timer.compare(measure, |_| datagram(to), expected, &ours, &peers)?;
     }
     Ok(())
 }
 
-fn shields(lab: &Lab, timer: &mut Timer) -> Result<()> {
+fn vip_filters(lab: &Lab, timer: &mut Timer) -> Result<()> {
     let dropping = xdp_filter_by_port(lab, PORT)?;
     let passing = xdp_filter_by_port(lab, 53)?;
     let ports: Vec<_> = (1..=64).map(|port| format!("udp/{port}")).collect();
     let longest = format!("allow = {ports:?}");
     let open = format!("allow = ['udp/{PORT}', 'tcp/53']");
-    for (measure, keys, fate) in [
+    for (measure, keys, expected) in [
         (
             "drop by filter.allow",
             "allow = ['udp/53', 'tcp/53']",
-            Fate::Dropped,
+            Expected::Dropped,
         ),
-        ("drop by the longest filter.allow", &longest, Fate::Dropped),
-        ("pass by filter.allow", &open, Fate::Passed),
+        (
+            "drop by the longest filter.allow",
+            &longest,
+            Expected::Dropped,
+        ),
+        ("pass by filter.allow", &open, Expected::Passed),
         (
             "drop by filter.per_source_pps",
             "per_source_pps = 1",
-            Fate::Dropped,
+            Expected::Dropped,
         ),
     ] {
-        let theirs = if fate == Fate::Dropped {
+        let theirs = if expected == Expected::Dropped {
             &dropping
         } else {
             &passing
@@ -169,8 +179,8 @@ fn shields(lab: &Lab, timer: &mut Timer) -> Result<()> {
         timer.compare(
             measure,
             |number| datagram(ipv4(number % 1000)),
-            fate,
-            &Setup::shielded(keys).load((0..1000).map(ipv4))?,
+            expected,
+            &Setup::filtered(keys).load((0..1000).map(ipv4))?,
             &[Peer::new("xdp-filter", theirs)],
         )?;
     }
@@ -192,7 +202,7 @@ fn held_connections(lab: &Lab, rivals: &Path, timer: &mut Timer) -> Result<()> {
         timer.compare(
             "a segment of a connection held here",
             |_| frame(&[], vip.ip(), TCP, &tcp, 64),
-            Fate::Passed,
+            Expected::Passed,
             &ours,
             &[Peer::new("the socket lookup alone", &lookup)],
         )
@@ -201,7 +211,7 @@ fn held_connections(lab: &Lab, rivals: &Path, timer: &mut Timer) -> Result<()> {
 
 fn capture(timer: &mut Timer) -> Result<()> {
     let watched = Setup::withdrawn().load((0..1000).map(ipv4))?;
-    let _sightings = watched.tap.watch(Interest {
+    let _sightings = watched.tap.watch(Subscription {
         purpose: Purpose::Capture,
         vips: None,
         only_dropped: false,
@@ -210,7 +220,7 @@ fn capture(timer: &mut Timer) -> Result<()> {
     timer.compare(
         "drop during a capture",
         |number| datagram(ipv4(number % 1000)),
-        Fate::Dropped,
+        Expected::Dropped,
         &watched,
         &[Peer::new("unwatched", &*unwatched.objects.program)],
     )

@@ -15,7 +15,7 @@ use ipnet::IpNet;
 pub struct Setup<'a> {
     pub is_withdrawn: bool,
     /// The keys of the VIP's `filter`.
-    pub shield: Option<&'a str>,
+    pub filter: Option<&'a str>,
     /// Whether the VIPs keep connections, in a site of two nodes of which this is the first.
     pub keeps_connections: bool,
 }
@@ -28,9 +28,9 @@ impl<'a> Setup<'a> {
         }
     }
 
-    pub fn shielded(keys: &'a str) -> Self {
+    pub fn filtered(keys: &'a str) -> Self {
         Self {
-            shield: Some(keys),
+            filter: Some(keys),
             ..Self::default()
         }
     }
@@ -43,19 +43,19 @@ impl<'a> Setup<'a> {
     }
 
     pub fn load(self, prefixes: impl IntoIterator<Item = impl Into<IpNet>>) -> Result<Filter> {
-        let shield = match self.shield {
+        let filter = match self.filter {
             Some(keys) => {
                 let vip = Site::constant_vip("vip", "198.51.100.1");
                 let file = format!("schema = 'v1'\n{}{vip}filter = {{ {keys} }}", Site::HEAD);
                 let loaded = config::parse("felis.toml", file)?;
-                loaded.config.vips["vip"].shield.clone()
+                loaded.config.vips["vip"].filter.clone()
             }
             None => None,
         };
         let wanted = prefixes.into_iter().map(|prefix| FilterPrefix {
             starts_closed: self.is_withdrawn,
             keeps_connections: self.keeps_connections,
-            shield: shield.clone(),
+            filter: filter.clone(),
             ..FilterPrefix::plain(prefix)
         });
         let wanted: Vec<_> = wanted.collect();

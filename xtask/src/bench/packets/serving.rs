@@ -16,7 +16,7 @@ use super::{
 use crate::bench::Report;
 
 const ROUNDS: u32 = 31;
-const SHIELD: &str = "allow = ['tcp/81', 'tcp/443'], per_source_pps = 10000000";
+const VIP_FILTER: &str = "allow = ['tcp/81', 'tcp/443'], per_source_pps = 10000000";
 
 pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
     eprintln!("Requests through the filter");
@@ -31,7 +31,9 @@ pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
 
     let empty = rival(&mut Ebpf::load_file(rivals)?, "pass")?;
     let plain = Setup::default().load(vips())?;
-    let full = Setup::shielded(SHIELD).keeping_connections().load(vips())?;
+    let full = Setup::filtered(VIP_FILTER)
+        .keeping_connections()
+        .load(vips())?;
     let through = |program| {
         attach(&site.edge, "eth0", Some(program));
         requests_a_second(&site.router, &format!("http://{vip}:81/"))

@@ -23,7 +23,7 @@ const XDP_PASS: u32 = 2;
 
 /// What should become of a frame.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Fate {
+pub enum Expected {
     Dropped,
     Passed,
     /// Passed, and not counted.
@@ -53,14 +53,14 @@ impl Timer<'_> {
         &mut self,
         measure: &str,
         frame: impl Fn(u32) -> Vec<u8>,
-        fate: Fate,
+        expected: Expected,
         ours: &Filter,
         peers: &[Peer],
     ) -> Result<()> {
         eprintln!("{measure}");
-        let verdict = match fate {
-            Fate::Dropped => XDP_DROP,
-            Fate::Passed | Fate::NoVips => XDP_PASS,
+        let verdict = match expected {
+            Expected::Dropped => XDP_DROP,
+            Expected::Passed | Expected::NoVips => XDP_PASS,
         };
         let felis = Peer::new("felis", &*ours.objects.program);
         let counted_before = counted(ours)?;
@@ -77,7 +77,7 @@ impl Timer<'_> {
             }
         }
 
-        let runs = if fate == Fate::NoVips {
+        let runs = if expected == Expected::NoVips {
             0
         } else {
             ROUNDS * REPEAT

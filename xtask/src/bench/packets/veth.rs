@@ -109,7 +109,7 @@ fn among_a_million_sources(wire: &Wire, report: &mut Report) -> Result<()> {
     const LIMIT: &str = "update @sources { ip6 saddr & ffff:ffff:ffff:ffff:: limit rate over \
         1000/second } drop; drop";
 
-    let ours = Setup::shielded("per_source_pps = 1000").load([IpAddr::V6(IPV6_VIP)])?;
+    let ours = Setup::filtered("per_source_pps = 1000").load([IpAddr::V6(IPV6_VIP)])?;
     let subjects = [
         ("felis", Some(ours.objects.program.as_fd()), "drop"),
         ("an nftables meter", None, LIMIT),

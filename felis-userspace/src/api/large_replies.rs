@@ -19,7 +19,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{host, sync::lock};
 
-pub struct BulkyReplies {
+pub struct LargeReplies {
     content_type: &'static str,
     /// Making a reply takes several times its size, so they are made one at a time.
     making: Arc<Semaphore>,
@@ -36,7 +36,7 @@ struct HeldReply {
     _place: OwnedSemaphorePermit,
 }
 
-impl BulkyReplies {
+impl LargeReplies {
     const PLACES: usize = 8;
     const CHUNK_BYTES: usize = 64 << 10;
     /// A client that has taken nothing for this long has stalled.

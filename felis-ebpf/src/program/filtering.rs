@@ -7,40 +7,40 @@ use felis_ebpf::{
     packet::link_length,
     rate::Rate,
     segment::Flow,
-    shield::Shield,
     tap::Verdict,
     transport::{Start, Transport},
+    vip_filter::VipFilter,
 };
 
 use crate::{
     buffer::Buffer,
     kernel::{Sockets, is_connected, now},
-    maps::{felis_shields, felis_sources},
+    maps::{felis_filters, felis_sources},
 };
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn felis_judge(context: *mut xdp_md, tags: usize, target: u32) -> Verdict {
-    judge(&XdpContext::new(context), tags, Target(target))
+pub extern "C" fn felis_apply_filter(context: *mut xdp_md, tags: usize, target: u32) -> Verdict {
+    apply_filter(&XdpContext::new(context), tags, Target(target))
 }
 
 #[inline(always)]
-pub fn judge(context: &XdpContext, tags: usize, target: Target) -> Verdict {
+pub fn apply_filter(context: &XdpContext, tags: usize, target: Target) -> Verdict {
     reason_to_drop(context, tags, target).unwrap_or(Verdict::Passed)
 }
 
 #[inline(always)]
 fn reason_to_drop(context: &XdpContext, tags: usize, target: Target) -> Option<Verdict> {
-    let [shield] = felis_shields.get_value(0, &target.shield()?)?;
+    let [filter] = felis_filters.get_value(0, &target.filter()?)?;
 
     let packet = Transport::at(&Buffer::of(context), link_length(tags))?;
     if packet.is_neighbor_discovery() {
         return None;
     }
-    if !packet.is_error_or_echo_reply() && !shield.allows(&packet) {
-        return (!answers_this_host(context, shield, &packet)).then_some(Verdict::Port);
+    if !packet.is_error_or_echo_reply() && !filter.allows(&packet) {
+        return (!answers_this_host(context, filter, &packet)).then_some(Verdict::Port);
     }
-    let is_over = shield.rate.is_limited() && !admits(&shield.rate, &packet, target.slot())?;
+    let is_over = filter.rate.is_limited() && !admits(&filter.rate, &packet, target.slot())?;
     is_over.then_some(Verdict::Rate)
 }
 
@@ -54,7 +54,7 @@ fn admits(rate: &Rate, packet: &Transport, slot: u32) -> Option<bool> {
 /// Whether the packet answers one of this host's own connections. A probe may have no other address
 /// to send from than a VIP's.
 #[inline(always)]
-fn answers_this_host(context: &XdpContext, shield: &Shield, packet: &Transport) -> bool {
+fn answers_this_host(context: &XdpContext, filter: &VipFilter, packet: &Transport) -> bool {
     let Start::Bytes(ports @ [_, _, high, low]) = packet.start else {
         return false;
     };
@@ -63,7 +63,7 @@ fn answers_this_host(context: &XdpContext, shield: &Shield, packet: &Transport) 
         UDP => Sockets::Udp,
         _ => return false,
     };
-    if !shield.is_local_port(u16::from_be_bytes([high, low])) {
+    if !filter.is_local_port(u16::from_be_bytes([high, low])) {
         return false;
     }
     let flow = Flow {

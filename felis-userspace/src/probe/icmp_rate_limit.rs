@@ -20,20 +20,20 @@ const BURST: u32 = 6;
 /// allowance.
 const TURN: Duration = Duration::from_millis(2500);
 
-pub struct Rations {
+pub struct IcmpAllowances {
     /// Until this time, a process before this one may have spent any host's allowance.
     known_from: Instant,
-    by_host: Mutex<HashMap<IpAddr, Ration>>,
+    by_host: Mutex<HashMap<IpAddr, IcmpAllowance>>,
 }
 
-struct Ration {
+struct IcmpAllowance {
     /// When the last datagram that was refused was sent.
     drawn_at: Instant,
     spent_until: Instant,
     last_turn: Instant,
 }
 
-impl Rations {
+impl IcmpAllowances {
     pub fn new(now: Instant) -> Self {
         Self {
             known_from: now + PERIOD,
@@ -43,7 +43,9 @@ impl Rations {
 
     /// Whether the host may have had no refusal left for a datagram that was sent then.
     pub fn was_spent(&self, host: IpAddr, sent_at: Instant) -> bool {
-        let covers = |ration: &Ration| (ration.drawn_at..ration.spent_until).contains(&sent_at);
+        let covers = |allowance: &IcmpAllowance| {
+            (allowance.drawn_at..allowance.spent_until).contains(&sent_at)
+        };
         sent_at < self.known_from || lock(&self.by_host).get(&host).is_some_and(covers)
     }
 
@@ -51,34 +53,34 @@ impl Rations {
     pub fn draw(&self, host: IpAddr, sent_at: Instant) -> Instant {
         let mut by_host = lock(&self.by_host);
         // For all that we know, the first refusal is the last of a burst.
-        let ration = by_host.entry(host).or_insert(Ration {
+        let allowance = by_host.entry(host).or_insert(IcmpAllowance {
             drawn_at: sent_at,
             spent_until: sent_at,
             last_turn: sent_at,
         });
 
         let when_full = sent_at.checked_sub(PERIOD * (BURST - 1)).unwrap_or(sent_at);
-        ration.spent_until = ration.spent_until.clamp(when_full, sent_at) + PERIOD;
-        ration.drawn_at = sent_at;
-        ration.last_turn = ration.last_turn.max(sent_at) + TURN;
-        ration.last_turn
+        allowance.spent_until = allowance.spent_until.clamp(when_full, sent_at) + PERIOD;
+        allowance.drawn_at = sent_at;
+        allowance.last_turn = allowance.last_turn.max(sent_at) + TURN;
+        allowance.last_turn
     }
 }
 
 #[test]
-fn a_ration_builds_up_again_while_refused_checks_take_turns() {
+fn a_allowance_builds_up_again_while_refused_checks_take_turns() {
     let start = Instant::now();
     let at = |milliseconds| start + Duration::from_millis(milliseconds);
     let host = IpAddr::from([192, 0, 2, 1]);
-    let rations = Rations::new(start);
-    assert!(rations.was_spent(host, at(1000)));
-    assert!(!rations.was_spent(host, at(1200)));
+    let allowances = IcmpAllowances::new(start);
+    assert!(allowances.was_spent(host, at(1000)));
+    assert!(!allowances.was_spent(host, at(1200)));
 
-    assert_eq!(rations.draw(host, at(2000)), at(4500));
-    assert_eq!(rations.draw(host, at(2001)), at(7000));
-    assert!(rations.was_spent(host, at(3000)));
-    assert!(!rations.was_spent([192, 0, 2, 9].into(), at(3000)));
+    assert_eq!(allowances.draw(host, at(2000)), at(4500));
+    assert_eq!(allowances.draw(host, at(2001)), at(7000));
+    assert!(allowances.was_spent(host, at(3000)));
+    assert!(!allowances.was_spent([192, 0, 2, 9].into(), at(3000)));
 
-    rations.draw(host, at(7000));
-    assert!(!rations.was_spent(host, at(7001)));
+    allowances.draw(host, at(7000));
+    assert!(!allowances.was_spent(host, at(7001)));
 }

@@ -2,13 +2,13 @@
 
 use std::{collections::VecDeque, net::IpAddr};
 
-use felis_ebpf::envelope;
+use felis_ebpf::encap;
 
 use crate::dataplane::xdp::EchoRecord;
 
 /// How many rounds may go unanswered. Rounds are counted rather than time, so that a pause of our
 /// own is not taken for the other's death.
-pub const PATIENCE: u32 = 4;
+pub const MAX_MISSED_ROUNDS: u32 = 4;
 
 /// The MTU is tried every so many rounds, and the last few results are kept.
 const ROUNDS_BETWEEN_TRIALS: u32 = 6;
@@ -30,11 +30,11 @@ impl Age {
     }
 
     fn is_recent(self) -> bool {
-        self.0 <= PATIENCE
+        self.0 <= MAX_MISSED_ROUNDS
     }
 }
 
-pub struct Sibling {
+pub struct RemoteNode {
     pub address: IpAddr,
     pub answer: Age,
     question: Age,
@@ -54,7 +54,7 @@ pub struct Sibling {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct SiblingStatus {
+pub struct RemoteNodeStatus {
     pub address: IpAddr,
     pub answers: bool,
     /// The path MTU to the node. `None` while the filter skips it.
@@ -64,7 +64,7 @@ pub struct SiblingStatus {
     pub relay_problem: Option<&'static str>,
 }
 
-impl Sibling {
+impl RemoteNode {
     pub fn new(address: IpAddr) -> Self {
         Self {
             address,
@@ -127,7 +127,7 @@ impl Sibling {
         if evidence.confirmed_at != before.confirmed_at {
             self.echo.renew();
         }
-        if evidence.refusals != before.refusals {
+        if evidence.auth_failures != before.auth_failures {
             self.wrong_key.renew();
         }
         if self.is_trying_mtu && evidence.largest_echo > 0 {
@@ -137,7 +137,7 @@ impl Sibling {
     }
 
     fn overhead(&self) -> u16 {
-        u16::try_from(envelope::overhead(self.address.is_ipv6())).unwrap_or_default()
+        u16::try_from(encap::overhead(self.address.is_ipv6())).unwrap_or_default()
     }
 
     /// The lengths of this round's echoes. The small one is first, or it might queue behind others
@@ -154,7 +154,7 @@ impl Sibling {
     /// The path MTU. Each trial takes another path, so the smaller results count; but one may just
     /// have been a loss.
     fn mtu(&self) -> u64 {
-        const SMALLEST_PACKET: u64 = 1280;
+        const MIN_MTU: u64 = 1280;
         let mut trials = Vec::from(self.trials.clone());
         trials.sort_unstable();
         let measured = trials
@@ -162,14 +162,14 @@ impl Sibling {
             .copied();
         measured
             .unwrap_or(0)
-            .max(SMALLEST_PACKET + u64::from(self.overhead()))
+            .max(MIN_MTU + u64::from(self.overhead()))
     }
 
-    pub fn status(&self, port: u16) -> SiblingStatus {
-        let has_had_time = self.rounds > PATIENCE;
+    pub fn status(&self, port: u16) -> RemoteNodeStatus {
+        let has_had_time = self.rounds > MAX_MISSED_ROUNDS;
         let answers = self.answer.is_recent();
         let relays = self.echo.is_recent();
-        SiblingStatus {
+        RemoteNodeStatus {
             address: self.address,
             answers,
             mtu: relays.then(|| self.mtu()),
@@ -213,25 +213,25 @@ impl Sibling {
 }
 
 #[test]
-fn a_node_is_skipped_after_four_silent_rounds_and_one_lost_trial_does_not_lower_its_mtu() {
-    let mut sibling = Sibling::new([192, 0, 2, 1].into());
+fn node_skipped_after_four_rounds() {
+    let mut node = RemoteNode::new([192, 0, 2, 1].into());
     for confirmed_at in 1..=26 {
         let largest_echo = if confirmed_at == 25 { 1400 } else { 1540 };
-        sibling.begin_round(Some(EchoRecord {
+        node.begin_round(Some(EchoRecord {
             confirmed_at,
-            refusals: 0,
+            auth_failures: 0,
             largest_echo,
         }));
     }
-    assert!(sibling.trials.contains(&1400));
+    assert!(node.trials.contains(&1400));
 
     let silence = EchoRecord {
         largest_echo: 0,
-        ..sibling.evidence
+        ..node.evidence
     };
-    for _ in 0..PATIENCE {
-        assert_eq!(sibling.status(1).mtu, Some(1540));
-        sibling.begin_round(Some(silence));
+    for _ in 0..MAX_MISSED_ROUNDS {
+        assert_eq!(node.status(1).mtu, Some(1540));
+        node.begin_round(Some(silence));
     }
-    assert_eq!(sibling.status(1).mtu, None);
+    assert_eq!(node.status(1).mtu, None);
 }

@@ -29,7 +29,7 @@ pub fn print(vips: &[Vip], out: &mut impl Write) -> io::Result<()> {
 }
 
 fn row(vip: &Vip) -> Option<[String; 5]> {
-    let shield = vip.filter.as_ref()?;
+    let filter = vip.filter.as_ref()?;
     let count = |counter| {
         vip.counters
             .has(Group::Filtered)
@@ -40,9 +40,9 @@ fn row(vip: &Vip) -> Option<[String; 5]> {
         vip.name.to_string(),
         packets(count(Counter::FilteredByPort)),
         packets(count(Counter::FilteredByRate)),
-        shield
+        filter
             .per_source_pps
             .map_or("-".into(), |limit| format!("{limit}/s")),
-        shield.allow.as_ref().map_or("everything".into(), some_of),
+        filter.allow.as_ref().map_or("everything".into(), some_of),
     ])
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 
 use super::shared::Daemon;
-use crate::{api::Order, host::threads, reconcile::EngineRequest};
+use crate::{api::ApiCommand, host::threads, reconcile::EngineRequest};
 
-pub async fn dispatch(mut orders: mpsc::Receiver<Order>, daemon: Arc<Daemon>) {
-    while let Some(order) = orders.recv().await {
-        match order {
-            Order::Reload { dry_run, reply } => daemon.reloads.request(dry_run, reply),
-            Order::Drain {
+pub async fn dispatch(mut commands: mpsc::Receiver<ApiCommand>, daemon: Arc<Daemon>) {
+    while let Some(command) = commands.recv().await {
+        match command {
+            ApiCommand::Reload { dry_run, reply } => daemon.reloads.request(dry_run, reply),
+            ApiCommand::Drain {
                 vip,
                 drain,
                 force,
@@ -26,10 +26,12 @@ pub async fn dispatch(mut orders: mpsc::Receiver<Order>, daemon: Arc<Daemon>) {
                     }
                 });
             }
-            Order::Probe { check, reply } => daemon.node.engine.send(EngineRequest::ProbeNow {
-                check,
-                asker: reply,
-            }),
+            ApiCommand::Probe { check, reply } => {
+                daemon.node.engine.send(EngineRequest::ProbeNow {
+                    check,
+                    asker: reply,
+                });
+            }
         }
     }
 }

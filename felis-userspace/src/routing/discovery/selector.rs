@@ -7,16 +7,16 @@ use std::{collections::BTreeMap, net::Ipv6Addr};
 
 use super::message::Message;
 
-const MOST_MISSES: u8 = 3;
+const MAX_MISSES: u8 = 3;
 /// The most nodes that are tracked, which is far more than a point-to-point link has.
-const MOST_NODES: usize = 64;
+const MAX_NODES: usize = 64;
 
 /// The state machine that chooses a link's router.
 ///
 /// In each round its driver calls `begin_round` and solicits the nodes that it returns, gives every
 /// answer to `hear`, and then calls `decide`.
 #[derive(Default)]
-pub struct Census {
+pub struct RouterSelector {
     nodes: BTreeMap<Ipv6Addr, Node>,
     router: Option<Ipv6Addr>,
 }
@@ -38,7 +38,7 @@ enum Role {
     Router,
 }
 
-impl Census {
+impl RouterSelector {
     /// Starts with the router that a predecessor had found.
     pub fn presume(&mut self, router: Ipv6Addr) {
         self.hear(router, Message::RouterAdvertisement { is_gateway: true });
@@ -67,14 +67,14 @@ impl Census {
         let Some(node) = self.node(address) else {
             return false;
         };
-        let is_new = node.role.is_none() || node.misses > MOST_MISSES;
+        let is_new = node.role.is_none() || node.misses > MAX_MISSES;
         node.role = node.role.max(Some(role));
         node.misses = 0;
         is_new
     }
 
     fn node(&mut self, address: Ipv6Addr) -> Option<&mut Node> {
-        let has_room = self.nodes.len() < MOST_NODES || self.nodes.contains_key(&address);
+        let has_room = self.nodes.len() < MAX_NODES || self.nodes.contains_key(&address);
         (has_room && address.is_unicast_link_local())
             .then(|| self.nodes.entry(address).or_default())
     }
@@ -83,15 +83,15 @@ impl Census {
     pub fn begin_round(&mut self) -> Vec<Ipv6Addr> {
         self.nodes.retain(|address, node| {
             node.misses = node.misses.saturating_add(1);
-            node.misses <= MOST_MISSES || self.router == Some(*address)
+            node.misses <= MAX_MISSES || self.router == Some(*address)
         });
         self.nodes.keys().copied().collect()
     }
 
     /// The nodes that are there and look most like the router.
-    pub fn contenders(&self) -> Vec<Ipv6Addr> {
+    pub fn candidates(&self) -> Vec<Ipv6Addr> {
         let role = |node: &Node| {
-            if node.misses <= MOST_MISSES {
+            if node.misses <= MAX_MISSES {
                 node.role
             } else {
                 None
@@ -108,7 +108,7 @@ impl Census {
     /// The router's address. It stays until one other has clearly taken its place: neither silence
     /// nor a second router ends a session that works.
     pub fn decide(&mut self) -> Option<Ipv6Addr> {
-        match self.contenders()[..] {
+        match self.candidates()[..] {
             [only] => self.router = Some(only),
             [] => {}
             ref several => self.router = self.router.filter(|router| several.contains(router)),
@@ -119,31 +119,31 @@ impl Census {
     /// Whether there is one router, which has answered in this round.
     pub fn is_settled(&self) -> bool {
         let router = self.router.and_then(|router| self.nodes.get(&router));
-        router.is_some_and(|router| router.misses == 0) && self.contenders().len() == 1
+        router.is_some_and(|router| router.misses == 0) && self.candidates().len() == 1
     }
 }
 
 #[test]
-fn a_second_router_takes_over_only_once_the_first_is_gone() {
+fn second_router_waits_for_first() {
     let [old, new, host] = ["fe80::1", "fe80::2", "fe80::3"].map(|text| text.parse().unwrap());
     let router = Message::RouterAdvertisement { is_gateway: true };
-    let mut census = Census::default();
-    census.hear(
+    let mut selector = RouterSelector::default();
+    selector.hear(
         host,
         Message::NeighborAdvertisement {
             target: host,
             is_router: false,
         },
     );
-    census.hear(old, router);
-    assert_eq!(census.decide(), Some(old));
+    selector.hear(old, router);
+    assert_eq!(selector.decide(), Some(old));
 
-    for _ in 0..MOST_MISSES {
-        census.begin_round();
-        census.hear(new, router);
-        assert_eq!(census.decide(), Some(old));
-        assert_eq!(census.contenders(), [old, new]);
+    for _ in 0..MAX_MISSES {
+        selector.begin_round();
+        selector.hear(new, router);
+        assert_eq!(selector.decide(), Some(old));
+        assert_eq!(selector.candidates(), [old, new]);
     }
-    census.begin_round();
-    assert_eq!(census.decide(), Some(new));
+    selector.begin_round();
+    assert_eq!(selector.decide(), Some(new));
 }

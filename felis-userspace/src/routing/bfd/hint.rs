@@ -6,7 +6,7 @@ use super::{packet::State, session::Status};
 use crate::config::Bfd;
 
 /// How long BGP may be up without BFD.
-pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const HINT_DELAY: Duration = Duration::from_secs(5);
 
 /// What is known beside the session's own state.
 pub struct Evidence {

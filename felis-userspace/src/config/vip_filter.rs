@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, fmt, sync::Arc};
 
-use felis_ebpf::{rate::LONGEST_BURST_SECONDS, shield::SHIELDS};
+use felis_ebpf::{rate::MAX_BURST_SECONDS, vip_filter::MAX_VIP_FILTERS};
 
 use super::{
     address::Prefixes,
@@ -12,9 +12,9 @@ use super::{
 };
 use crate::text::quantity;
 
-const MOST_SERVICES: usize = 64;
+const MAX_SERVICES: usize = 64;
 
-table!(ShieldTable {
+table!(VipFilterTable {
     /// What may reach the VIP, such as `udp/53`, `tcp/8000-8100` or `icmp`. Up to 64. Default:
     /// everything.
     allow: Vec<At<Service>>,
@@ -25,7 +25,7 @@ table!(ShieldTable {
 });
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Shield {
+pub struct VipFilter {
     /// The allowed services, sorted. `None` allows everything.
     pub allow: Option<Vec<Service>>,
     pub limit: Option<Limit>,
@@ -148,17 +148,17 @@ impl fmt::Display for Service {
 
 /// The distinct filters. VIPs with the same `filter` share one, here and in the kernel.
 #[derive(Default)]
-pub(super) struct SharedShields(HashSet<Arc<Shield>>);
+pub(super) struct SharedVipFilters(HashSet<Arc<VipFilter>>);
 
-impl ShieldTable {
+impl VipFilterTable {
     /// Resolves the table. `None` if it asks for nothing.
     pub fn resolve(
         self,
         vip: &Name,
         prefixes: &Prefixes,
-        shared: &mut SharedShields,
+        shared: &mut SharedVipFilters,
         reader: &mut Reader,
-    ) -> Option<Arc<Shield>> {
+    ) -> Option<Arc<VipFilter>> {
         let limit = self.limit(vip, prefixes, reader);
         let allow = allowed(self.allow, reader);
         let takes_tcp = allow
@@ -171,19 +171,19 @@ impl ShieldTable {
             return None;
         }
 
-        let shield = Shield { allow, limit };
-        if let Some(same) = shared.0.get(&shield) {
+        let filter = VipFilter { allow, limit };
+        if let Some(same) = shared.0.get(&filter) {
             return Some(same.clone());
         }
-        if shared.0.len() == SHIELDS as usize {
+        if shared.0.len() == MAX_VIP_FILTERS as usize {
             reader.error(
                 self.span,
                 "past the limit of 4,000 different `filter` tables",
             );
         }
-        let shield = Arc::new(shield);
-        shared.0.insert(shield.clone());
-        Some(shield)
+        let filter = Arc::new(filter);
+        shared.0.insert(filter.clone());
+        Some(filter)
     }
 
     fn limit(&self, vip: &Name, prefixes: &Prefixes, reader: &mut Reader) -> Option<Limit> {
@@ -192,7 +192,7 @@ impl ShieldTable {
         }
         let Number(per_second) = self.per_source_pps.value?;
         let burst = self.burst.value.map_or(per_second, |burst| burst.0);
-        if burst > per_second * LONGEST_BURST_SECONDS {
+        if burst > per_second * MAX_BURST_SECONDS {
             return reader.refuse(self.burst.span, "past the limit of a minute's worth");
         }
 
@@ -238,7 +238,7 @@ fn allowed(key: Key<Vec<At<Service>>>, reader: &mut Reader) -> Option<Vec<Servic
             "`allow` is empty; leave it out to allow everything",
         );
     }
-    if let Some(excess) = given.get(MOST_SERVICES) {
+    if let Some(excess) = given.get(MAX_SERVICES) {
         reader.error(excess.span, "past the limit of 64 entries in `allow`");
     }
     let mut services: Vec<_> = given.iter().map(|service| service.value).collect();

@@ -12,7 +12,7 @@ use felis_ebpf::{
 use crate::config::{Name, Service};
 
 #[derive(Clone)]
-pub struct Sighting {
+pub struct SampledPacket {
     /// When it was sampled, in nanoseconds on the monotonic clock.
     pub at: u64,
     /// This packet, and those that were skipped before it.
@@ -36,12 +36,12 @@ pub struct Headers {
     pub transport: Transport,
 }
 
-impl Sighting {
+impl SampledPacket {
     pub(super) fn of(sample: &Sample, vip: Name) -> Option<Self> {
         let mut frame = sample.bytes.get(..sample.captured as usize)?.to_vec();
-        if sample.wrapping > 0 {
+        if sample.encap_length > 0 {
             let link = packet::link_length(packet::vlan_tags(&frame[..]));
-            let inner = link + sample.wrapping as usize;
+            let inner = link + sample.encap_length as usize;
             let ether_type = if frame.get(inner)? >> 4 == 6 {
                 ETHER_IPV6
             } else {

@@ -15,9 +15,9 @@ use crate::{
     text,
 };
 
-const MOST_EVENTS: usize = 20;
+const MAX_EVENTS: usize = 20;
 
-pub fn tell(store: &StatusStore, status: &VipStatus, neighbors: &[Advertised]) -> view::Story {
+pub fn tell(store: &StatusStore, status: &VipStatus, neighbors: &[Advertised]) -> view::VipDetails {
     let mut events = store.events.after(0);
     // A neighbor or an interface may have the same name.
     events.retain(|event| {
@@ -27,10 +27,10 @@ pub fn tell(store: &StatusStore, status: &VipStatus, neighbors: &[Advertised]) -
                 EventKind::Neighbor | EventKind::Interface | EventKind::TakeOver
             )
     });
-    events.drain(..events.len().saturating_sub(MOST_EVENTS));
+    events.drain(..events.len().saturating_sub(MAX_EVENTS));
 
     let (list, routes_omitted) = routes::of_vip(store, status, neighbors);
-    view::Story {
+    view::VipDetails {
         vip: snapshot::vip(
             status,
             store.traffic().as_ref(),

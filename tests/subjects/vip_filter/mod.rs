@@ -34,7 +34,7 @@ fn install(filter: &mut Filter, vips: &str) {
     for vip in loaded.unwrap().config.vips.values() {
         prefixes.extend(vip.prefixes.iter().map(|prefix| FilterPrefix {
             starts_closed: false,
-            shield: vip.shield.clone(),
+            filter: vip.filter.clone(),
             ..FilterPrefix::plain(*prefix)
         }));
     }

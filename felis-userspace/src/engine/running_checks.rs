@@ -17,7 +17,7 @@ use super::{
 use crate::config::{Check, Name};
 
 #[derive(Default)]
-pub(super) struct Roster {
+pub(super) struct RunningChecks {
     pub last_id: CheckId,
     /// The VIP of each check that is not shared.
     owners: HashMap<CheckId, Name>,
@@ -33,7 +33,7 @@ struct SharedRun {
     users: BTreeSet<Name>,
 }
 
-impl Roster {
+impl RunningChecks {
     pub fn next_id(&mut self) -> CheckId {
         self.last_id.0 += 1;
         self.last_id

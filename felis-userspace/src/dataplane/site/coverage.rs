@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{message::Message, sibling::PATIENCE};
+use super::{message::Message, remote_node::MAX_MISSED_ROUNDS};
 
 #[derive(Default)]
 pub struct Coverage {
@@ -15,20 +15,20 @@ pub struct Coverage {
     pub silent_nodes: BTreeSet<IpAddr>,
 }
 
-pub struct Inquirer(pub(super) mpsc::UnboundedSender<Inquiry>);
+pub struct CoverageClient(pub(super) mpsc::UnboundedSender<CoverageQuery>);
 
-impl Inquirer {
+impl CoverageClient {
     /// Asks the other nodes. It blocks for one round trip for each batch, and for under a second
     /// more if a node is silent.
     pub fn ask(&self, prefixes: Vec<IpNet>) -> Result<Coverage> {
         let (reply, coverage) = oneshot::channel();
-        self.0.send(Inquiry::new(prefixes, reply)).ok();
+        self.0.send(CoverageQuery::new(prefixes, reply)).ok();
         coverage.blocking_recv().context("felis is stopping")
     }
 }
 
 /// One question under way. It goes through the prefixes a batch at a time, and does no I/O.
-pub(super) struct Inquiry {
+pub(super) struct CoverageQuery {
     waiting: Vec<IpNet>,
     batch: Vec<IpNet>,
     nonce: u64,
@@ -40,7 +40,7 @@ pub(super) struct Inquiry {
     reply: oneshot::Sender<Coverage>,
 }
 
-impl Inquiry {
+impl CoverageQuery {
     fn new(prefixes: Vec<IpNet>, reply: oneshot::Sender<Coverage>) -> Self {
         Self {
             waiting: prefixes,
@@ -69,7 +69,7 @@ impl Inquiry {
 
     pub fn begin_round(&mut self) {
         self.rounds += 1;
-        if self.rounds > PATIENCE {
+        if self.rounds > MAX_MISSED_ROUNDS {
             self.coverage.silent_nodes.append(&mut self.awaited);
         }
     }
@@ -94,7 +94,7 @@ impl Inquiry {
             return None;
         }
 
-        let rest = self.waiting.len().saturating_sub(Message::MOST_PREFIXES);
+        let rest = self.waiting.len().saturating_sub(Message::MAX_PREFIXES);
         self.batch = self.waiting.split_off(rest);
         self.nonce = fastrand::u64(..);
         self.served = 0;

@@ -14,7 +14,7 @@ fn filtered(felis: &Felis, reason: &str) -> f64 {
 }
 
 #[test]
-fn unbound_keeps_answering_through_a_junk_flood_and_a_flood_from_one_source() {
+fn unbound_answers_through_floods() {
     let site = Site::new();
     let attacker = site.lab.host("attacker");
     site.lab.cable(
@@ -67,7 +67,7 @@ fn unbound_keeps_answering_through_a_junk_flood_and_a_flood_from_one_source() {
 }
 
 #[test]
-fn a_probe_that_can_only_be_sent_from_the_vip_gets_its_replies() {
+fn probe_from_vip_gets_replies() {
     let site = Site::new();
     let _service = felis_lab::Service::http(&site.router, 80);
     let _echo = site.router.start("echo", "socat UDP-RECVFROM:7,fork PIPE");
@@ -108,7 +108,7 @@ fn a_probe_that_can_only_be_sent_from_the_vip_gets_its_replies() {
 }
 
 #[test]
-fn in_a_site_kept_connections_pass_the_filter_and_a_capture_shows_them_as_they_were_sent() {
+fn kept_connections_pass() {
     let fleet = Fleet::start(binary(), FleetPlan::of(2));
     for (number, felis) in (1..).zip(&fleet.nodes) {
         let file = fleet.plan.file(number) + "filter.allow = 'tcp/80'";

@@ -3,15 +3,15 @@
 use std::{borrow::Cow, cmp::Reverse, fmt};
 
 #[derive(Clone, Default)]
-pub struct Concealed(Box<[String]>);
+pub struct Redactions(Box<[String]>);
 
-impl Concealed {
+impl Redactions {
     /// The shortest secret that is hidden. A shorter value occurs by chance, and blanking it would
     /// only garble a detail.
-    const SHORTEST: usize = 4;
+    const MIN_SECRET_BYTES: usize = 4;
 
     pub(in crate::config) fn new(mut secrets: Vec<String>) -> Self {
-        secrets.retain(|secret| secret.len() >= Self::SHORTEST);
+        secrets.retain(|secret| secret.len() >= Self::MIN_SECRET_BYTES);
         // One secret may be part of another.
         secrets.sort_by_key(|secret| Reverse(secret.len()));
         secrets.dedup();
@@ -29,13 +29,13 @@ impl Concealed {
 }
 
 /// How a value came into the file is no part of a check's meaning.
-impl PartialEq for Concealed {
+impl PartialEq for Redactions {
     fn eq(&self, _: &Self) -> bool {
         true
     }
 }
 
-impl fmt::Debug for Concealed {
+impl fmt::Debug for Redactions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("***")
     }

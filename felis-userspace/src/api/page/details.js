@@ -11,22 +11,22 @@ let lastTurn = Promise.resolve();
 /** @param {string} heading @param {Element[]} rows */
 const part = (heading, rows) => element("div", "part", element("h3", "quiet", heading), ...rows);
 
-/** @param {Json} story */
-export function storyParts(story) {
-  const { now, routes, not_sent, routes_omitted, events } = story;
+/** @param {Json} details */
+export function detailParts(details) {
+  const { now, routes, not_sent, routes_omitted, events } = details;
   const more = routes_omitted ? [element("div", "row quiet", `and ${routes_omitted} more`)] : [];
   const past = events.toReversed().map((/** @type {Json} */ event) => eventRow(event, false));
   return [
     part(
       "Checks",
-      story.checks.length
-        ? story.checks.map((/** @type {Json} */ check) => checkRow(check, now))
-        : [element("div", "row quiet", story.reason)],
+      details.checks.length
+        ? details.checks.map((/** @type {Json} */ check) => checkRow(check, now))
+        : [element("div", "row quiet", details.reason)],
     ),
     part("Routes", [...routes.map(routeRow), ...not_sent.map(unsentRow), ...more]),
     part("Settings", [
-      settingRow({ key: "prefixes", value: story.prefixes.join(" ") }),
-      ...story.settings.map(settingRow),
+      settingRow({ key: "prefixes", value: details.prefixes.join(" ") }),
+      ...details.settings.map(settingRow),
     ]),
     part("Recent events", past.length ? past : [element("div", "row quiet", "None is kept.")]),
   ];

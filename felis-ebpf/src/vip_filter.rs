@@ -6,14 +6,14 @@ use crate::{
 };
 
 /// How many distinct filters each bank can hold.
-pub const SHIELDS: u32 = 4000;
+pub const MAX_VIP_FILTERS: u32 = 4000;
 
 /// 64 entries of `filter.allow`, of which `icmp` is two protocols.
 pub const RULES: usize = 65;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Shield {
+pub struct VipFilter {
     pub rate: Rate,
     /// The first and the last port that this host's own connections may have.
     pub local_ports: [u32; 2],
@@ -49,7 +49,7 @@ impl Rule {
     }
 }
 
-impl Shield {
+impl VipFilter {
     #[inline(always)]
     pub fn allows(&self, packet: &Transport) -> bool {
         let wanted = match packet.ports() {

@@ -8,12 +8,13 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use super::{
     arguments::Format,
     client::Client,
-    events, routes, shields,
+    events, routes,
     table::{self, printable},
+    vip_filters,
 };
 use crate::{
     dataplane::xdp::{Counter, Group},
-    status::view::{Check, Story},
+    status::view::{Check, VipDetails},
     text::{self, quantity},
 };
 
@@ -35,14 +36,14 @@ pub fn run(client: &Client, vips: &[String], format: Format, out: &mut impl Writ
     Ok(())
 }
 
-fn print(story: &Story, out: &mut impl Write) -> Result<()> {
-    for line in summary(story) {
+fn print(details: &VipDetails, out: &mut impl Write) -> Result<()> {
+    for line in summary(details) {
         writeln!(out, "{}", printable(&line))?;
     }
-    let vip = &story.vip;
+    let vip = &details.vip;
     if !vip.checks.is_empty() {
         writeln!(out)?;
-        let rows = vip.checks.iter().map(|check| check_row(check, story));
+        let rows = vip.checks.iter().map(|check| check_row(check, details));
         table::print(
             out,
             ["CHECK", "HEALTH", "LAST", "AGO", "TOOK", "DETAIL"],
@@ -51,36 +52,36 @@ fn print(story: &Story, out: &mut impl Write) -> Result<()> {
     }
 
     writeln!(out)?;
-    let rows = story
+    let rows = details
         .settings
         .iter()
         .map(|setting| [setting.key.clone(), setting.value.clone()]);
     table::print(out, ["SETTING", "VALUE"], rows)?;
     writeln!(out)?;
-    routes::print(&story.routes, &story.not_sent, out)?;
-    if story.routes_omitted > 0 {
-        writeln!(out, "`felis routes` has {} more.", story.routes_omitted)?;
+    routes::print(&details.routes, &details.not_sent, out)?;
+    if details.routes_omitted > 0 {
+        writeln!(out, "`felis routes` has {} more.", details.routes_omitted)?;
     }
-    shields::print(std::slice::from_ref(vip), out)?;
+    vip_filters::print(std::slice::from_ref(vip), out)?;
 
-    if !story.events.is_empty() {
+    if !details.events.is_empty() {
         writeln!(out)?;
     }
-    story
+    details
         .events
         .iter()
         .try_for_each(|event| events::print(event, Format::Text, out))
 }
 
-fn summary(story: &Story) -> Vec<String> {
-    let vip = &story.vip;
+fn summary(details: &VipDetails) -> Vec<String> {
+    let vip = &details.vip;
     let prefixes: Vec<_> = vip.prefixes.iter().map(ToString::to_string).collect();
     let mut lines = vec![
         format!(
             "{}: {} for {}, {}: {}",
             vip.name,
             vip.state_name.as_str(),
-            text::age_at(story.now, vip.last_transition_at),
+            text::age_at(details.now, vip.last_transition_at),
             vip.health_name.as_str(),
             vip.reason
         ),
@@ -110,14 +111,14 @@ fn summary(story: &Story) -> Vec<String> {
     lines
 }
 
-fn check_row(check: &Check, story: &Story) -> [String; 6] {
+fn check_row(check: &Check, details: &VipDetails) -> [String; 6] {
     let or_dash = |text: Option<String>| text.unwrap_or("-".into());
     let place = if check.shadow { " (in shadow)" } else { "" };
     [
         format!("{}{place}", check.name),
         check.health_name.as_str().into(),
         or_dash(check.last_result.clone()),
-        or_dash(check.last_check_at.map(|at| text::age_at(story.now, at))),
+        or_dash(check.last_check_at.map(|at| text::age_at(details.now, at))),
         or_dash(
             check
                 .last_duration_seconds

@@ -16,7 +16,7 @@ use super::{
 use crate::config::{Family, Route, Vip};
 
 #[derive(Clone, Debug)]
-pub struct Cohort {
+pub struct PrefixGroup {
     pub prefixes: Arc<[IpNet]>,
     pub route: Option<Arc<Route>>,
     pub dropping: bool,
@@ -28,7 +28,7 @@ pub struct Cohort {
     pub(super) withdrawn_at: Option<Instant>,
 }
 
-impl Cohort {
+impl PrefixGroup {
     pub(super) fn new(prefixes: Arc<[IpNet]>, dropping: bool, effects: &mut Vec<Effect>) -> Self {
         let effect = if dropping {
             Effect::Close
@@ -149,8 +149,8 @@ impl Cohort {
 }
 
 /// Folds the groups that are routed into one: from then on nothing tells them apart.
-pub(super) fn merge(cohorts: &mut Vec<Cohort>) {
-    cohorts.dedup_by(|later, earlier| {
+pub(super) fn merge(groups: &mut Vec<PrefixGroup>) {
+    groups.dedup_by(|later, earlier| {
         let alike = later.route.is_some() && earlier.route.is_some();
         if alike {
             earlier.prefixes = [&*earlier.prefixes, &*later.prefixes].concat().into();

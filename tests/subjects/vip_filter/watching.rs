@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use felis::{
-    dataplane::xdp::{Interest, Purpose},
+    dataplane::xdp::{Purpose, Subscription},
     status::sources::Tally,
 };
 use felis_lab::{
@@ -20,10 +20,10 @@ fn three_vips(site: &Site, keys: &str) -> Felis {
     let vips = [
         Site::constant_vip("open", "198.51.100.1 2001:db8:f::1"),
         Site::vip("shut", "198.51.100.2"),
-        Site::constant_vip("shielded", "198.51.100.3") + "filter.allow = 'tcp'\n",
+        Site::constant_vip("filtered", "198.51.100.3") + "filter.allow = 'tcp'\n",
     ];
     let felis = start(site, &format!("{keys}\n{HEAD}{}", vips.concat()));
-    for vip in ["open", "shielded"] {
+    for vip in ["open", "filtered"] {
         felis.wait_for_state(vip, "announced");
     }
     felis
@@ -39,7 +39,7 @@ fn capture(felis: &Felis, name: &str, words: &str) -> Process {
 }
 
 #[test]
-fn a_capture_shows_each_verdict_as_lines_and_as_pcapng_and_ends_with_its_client() {
+fn capture_shows_verdicts() {
     let site = Site::new();
     let felis = three_vips(&site, "");
     let program = || site.edge.link("eth0")["xdp"]["prog"]["id"].take();
@@ -50,14 +50,14 @@ fn a_capture_shows_each_verdict_as_lines_and_as_pcapng_and_ends_with_its_client(
         "dropped",
         "--dropped --count 2 --write dropped.pcapng",
     );
-    let mut one = capture(&felis, "one", "shielded --count 1");
+    let mut one = capture(&felis, "one", "filtered --count 1");
     let mut nothing = capture(&felis, "nothing", "open --dropped --write nothing.pcapng");
     felis.cli("status").expect(0, "4 captures under way");
 
     for to in ["2001:db8:f::1", "198.51.100.2", "198.51.100.3"] {
         Flow::burst(&site.router, to, 1, 1000);
     }
-    all.wait_for_log("eth0  shielded  drop port  udp 192.0.2.1:");
+    all.wait_for_log("eth0  filtered  drop port  udp 192.0.2.1:");
     assert_has(all.log(), "eth0  open  pass open  udp [2001:db8::1]:");
     assert_has(all.log(), " > [2001:db8:f::1]:9  1062 bytes");
     assert_has(all.log(), "eth0  shut  drop withdrawn");
@@ -86,7 +86,7 @@ fn a_capture_shows_each_verdict_as_lines_and_as_pcapng_and_ends_with_its_client(
 }
 
 #[test]
-fn a_capture_takes_the_socket_or_the_token_and_ends_when_its_host_vanishes() {
+fn capture_needs_rights() {
     let site = Site::new();
     let keys = "api.listen = ':59179'\napi.write_timeout = '3s'";
     let mut felis = three_vips(&site, keys);
@@ -127,19 +127,19 @@ fn a_capture_takes_the_socket_or_the_token_and_ends_when_its_host_vanishes() {
 }
 
 #[test]
-fn in_a_flood_samples_account_for_every_packet_and_a_quiet_vip_is_not_sampled() {
+fn samples_account_for_a_flood() {
     let mut filter = load();
     install(
         &mut filter,
         &(Site::constant_vip("loud", "198.51.100.1")
             + &Site::constant_vip("quiet", "198.51.100.2")),
     );
-    let interest = Interest {
+    let interest = Subscription {
         purpose: Purpose::Sources,
         vips: None,
         only_dropped: false,
     };
-    let mut sightings = filter.tap.watch(interest).unwrap();
+    let mut receiver = filter.tap.watch(interest).unwrap();
     let send = |vip: u8, source: u32, repeat| {
         let mut frame = frame(&[], [198, 51, 100, vip].into(), UDP, &[0, 1, 0, 53], 64);
         frame[26..30].copy_from_slice(&(0xc612_0000 + source).to_be_bytes());
@@ -150,11 +150,11 @@ fn in_a_flood_samples_account_for_every_packet_and_a_quiet_vip_is_not_sampled() 
     let mut tally = Tally::default();
     let [mut samples, mut quiet, mut accounted] = [0, 0, 0];
     let mut read = || {
-        while let Ok(sighting) = sightings.try_recv() {
-            tally.add(&sighting);
+        while let Ok(sampled) = receiver.try_recv() {
+            tally.add(&sampled);
             samples += 1;
-            accounted += sighting.stands_for;
-            quiet += u64::from(sighting.frame[33] == 2);
+            accounted += sampled.stands_for;
+            quiet += u64::from(sampled.frame[33] == 2);
         }
         accounted
     };
@@ -188,7 +188,7 @@ fn in_a_flood_samples_account_for_every_packet_and_a_quiet_vip_is_not_sampled() 
 }
 
 #[test]
-fn top_and_a_drain_that_times_out_name_who_still_sends() {
+fn busiest_senders_are_named() {
     let site = Site::new();
     let felis = three_vips(&site, "");
     let _flows = ["2001:db8:f::1", "198.51.100.3"]
@@ -199,7 +199,7 @@ fn top_and_a_drain_that_times_out_name_who_still_sends() {
 
     // Even what its filter drops is traffic that has not gone.
     felis
-        .cli("drain shielded --wait --timeout 1s")
+        .cli("drain filtered --wait --timeout 1s")
         .expect(1, "still sending: 192.0.2.1 (");
     felis
         .cli("drain --wait --timeout 1s")

@@ -155,7 +155,7 @@ impl Packet {
 }
 
 #[test]
-fn the_program_agrees_with_a_plain_model_for_random_rules_and_frames() {
+fn random_rules_match_model() {
     let mut filter = load();
     let addresses = [
         ["198.51.100.1", "2001:db8:f::1"],
@@ -205,10 +205,10 @@ fn the_program_agrees_with_a_plain_model_for_random_rules_and_frames() {
 }
 
 #[test]
-fn what_is_exempt_passes_what_is_withdrawn_is_dropped_and_no_depth_of_tags_hides() {
+fn exemptions_apply_at_any_tag_depth() {
     let mut filter = load();
     let vip = Site::constant_vip("v", "198.51.100.1 198.51.100.99");
-    let [shielded, exempt]: [IpAddr; 2] =
+    let [filtered, exempt]: [IpAddr; 2] =
         ["198.51.100.1", "198.51.100.99"].map(|host| host.parse().unwrap());
     let junk = |to, tags| frame(&vec![0x8100; tags], to, 17, &[0, 1, 0, 9], 100);
     for (keys, expected) in [
@@ -216,7 +216,7 @@ fn what_is_exempt_passes_what_is_withdrawn_is_dropped_and_no_depth_of_tags_hides
         ("", [PASS; 3]),
     ] {
         install(&mut filter, &(vip.clone() + keys));
-        let frames = [junk(shielded, 0), junk(exempt, 0), junk(shielded, 9)];
+        let frames = [junk(filtered, 0), junk(exempt, 0), junk(filtered, 9)];
         assert_eq!(
             frames.map(|frame| test_run(&*filter.objects.program, &frame, 1).0),
             expected
@@ -224,9 +224,9 @@ fn what_is_exempt_passes_what_is_withdrawn_is_dropped_and_no_depth_of_tags_hides
     }
 
     install(&mut filter, &(vip + "filter.allow = 'udp'"));
-    filter.gate.set(shielded.into(), true);
+    filter.gate.set(filtered.into(), true);
     assert_eq!(
-        test_run(&*filter.objects.program, &junk(shielded, 0), 1).0,
+        test_run(&*filter.objects.program, &junk(filtered, 0), 1).0,
         DROP
     );
     assert_eq!(
@@ -236,7 +236,7 @@ fn what_is_exempt_passes_what_is_withdrawn_is_dropped_and_no_depth_of_tags_hides
 }
 
 #[test]
-fn a_filter_that_cannot_be_meant_is_refused_and_one_that_hurts_tcp_is_warned_of() {
+fn bad_filters_are_refused() {
     let site = Site::new();
     let vip = Site::constant_vip("v", "198.51.100.1");
     let crowd: Vec<_> = (0..65).map(|port| format!("tcp/{port}")).collect();

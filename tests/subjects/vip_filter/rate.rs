@@ -18,7 +18,7 @@ use super::{DROP, PASS, install, load};
 
 /// The program's own code on a clock of ours, since no test can send this fast.
 #[test]
-fn among_a_million_spoofed_sources_a_good_one_loses_nothing_and_a_heavy_one_is_held() {
+fn spoofed_sources_harm_no_good_one() {
     const SECOND: u64 = 1_000_000_000;
     const FLOOD: u32 = 2_000_000;
     let template = Transport::at(
@@ -81,7 +81,7 @@ fn all_cpus_together_hold_a_source_to_its_rate() {
 }
 
 #[test]
-fn a_source_is_an_address_or_a_slash_64_and_has_one_allowance_for_each_vip() {
+fn allowance_per_source() {
     let mut filter = load();
     let keys = "filter = { per_source_pps = 1, burst = 30 }\n";
     let vips = [

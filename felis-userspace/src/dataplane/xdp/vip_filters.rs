@@ -10,7 +10,7 @@ use aya::maps::{ArrayOfMaps, MapData};
 use felis_ebpf::{
     ip::ICMPV6,
     rate::{BUCKETS, Bucket, Rate},
-    shield::{RULES, Rule, SHIELDS, Shield},
+    vip_filter::{MAX_VIP_FILTERS, RULES, Rule, VipFilter},
 };
 
 use super::{
@@ -23,7 +23,7 @@ use crate::{
     host::socket,
 };
 
-pub(super) struct Shields {
+pub(super) struct VipFilters {
     banks: OnDemand,
     sources: OnDemand,
     salt: RandomState,
@@ -58,7 +58,7 @@ impl OnDemand {
     }
 }
 
-impl Shields {
+impl VipFilters {
     pub fn new(banks: OnDemand, sources: OnDemand) -> Self {
         Self {
             banks,
@@ -72,21 +72,21 @@ impl Shields {
         &mut self,
         layout: &'a Layout,
         bank: BankId,
-    ) -> Result<HashMap<&'a config::Shield, u32>> {
-        let first = bank as u32 * SHIELDS;
+    ) -> Result<HashMap<&'a config::VipFilter, u32>> {
+        let first = bank as u32 * MAX_VIP_FILTERS;
         let mut positions = HashMap::new();
         let mut in_order = Vec::new();
-        for shield in layout.slots.values().filter_map(Slot::shield_in_force) {
-            if !positions.contains_key(shield) {
-                positions.insert(shield, first + u32::try_from(in_order.len())?);
-                in_order.push(shield);
+        for filter in layout.slots.values().filter_map(Slot::filter_in_force) {
+            if !positions.contains_key(filter) {
+                positions.insert(filter, first + u32::try_from(in_order.len())?);
+                in_order.push(filter);
             }
         }
         if in_order.is_empty() {
             return Ok(positions);
         }
 
-        if in_order.iter().any(|shield| shield.limit.is_some()) {
+        if in_order.iter().any(|filter| filter.limit.is_some()) {
             self.sources
                 .get_or_create(MapKind::AlignedArray, size_of::<Bucket>(), BUCKETS)?;
         }
@@ -94,17 +94,19 @@ impl Shields {
             socket::local_ports().context("cannot read net.ipv4.ip_local_port_range")?;
         let compiled: Vec<_> = in_order
             .iter()
-            .map(|shield| self.compile(shield, local_ports))
+            .map(|filter| self.compile(filter, local_ports))
             .collect();
-        let map = self
-            .banks
-            .get_or_create(MapKind::Array, size_of::<Shield>(), 2 * SHIELDS)?;
+        let map = self.banks.get_or_create(
+            MapKind::Array,
+            size_of::<VipFilter>(),
+            2 * MAX_VIP_FILTERS,
+        )?;
         sys::write_array(map, first, &compiled)?;
         Ok(positions)
     }
 
-    fn compile(&self, shield: &config::Shield, local_ports: [u32; 2]) -> Shield {
-        let mut wanted = shield
+    fn compile(&self, filter: &config::VipFilter, local_ports: [u32; 2]) -> VipFilter {
+        let mut wanted = filter
             .allow
             .as_deref()
             .map_or(vec![Rule::EVERYTHING], rules_for);
@@ -115,7 +117,7 @@ impl Shields {
         }
 
         // A limit that a reload leaves alone keeps its salt, and so its sources' debts.
-        let rate = shield.limit.as_ref().map(|limit| {
+        let rate = filter.limit.as_ref().map(|limit| {
             Rate::new(
                 limit.per_second,
                 limit.burst,
@@ -123,7 +125,7 @@ impl Shields {
                 limit.shared_by.is_none(),
             )
         });
-        Shield {
+        VipFilter {
             rate: rate.unwrap_or_default(),
             local_ports,
             rules,

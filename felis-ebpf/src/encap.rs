@@ -16,7 +16,7 @@ pub const UDP_LENGTH: usize = 8;
 /// What encapsulation adds to a packet, between nodes of this family.
 #[inline(always)]
 pub const fn overhead(is_ipv6: bool) -> usize {
-    ip::fixed_length(is_ipv6) + UDP_LENGTH + Envelope::LENGTH
+    ip::fixed_length(is_ipv6) + UDP_LENGTH + EncapHeader::LENGTH
 }
 
 /// The type of a packet between filters.
@@ -40,7 +40,7 @@ pub enum Kind {
 
 /// The header that follows UDP's. A segment or an `Echo` follows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Envelope {
+pub struct EncapHeader {
     /// The version, the kind, the hops and a zero, as a little-endian number.
     pub head: u32,
     pub tag: u64,
@@ -48,14 +48,14 @@ pub struct Envelope {
 
 /// What a tag authenticates, beside the `EncapHeader` itself.
 #[derive(Clone, Copy)]
-pub struct Subject {
+pub struct TagInput {
     pub sender: RawAddress,
     pub receiver: RawAddress,
     /// A `Flow`'s words, or an `Echo`'s.
     pub words: [u64; 5],
 }
 
-impl Envelope {
+impl EncapHeader {
     pub const LENGTH: usize = 12;
 
     #[inline(always)]
@@ -75,16 +75,16 @@ impl Envelope {
     }
 
     #[inline(always)]
-    pub fn signed_with(self, [front, back]: [u64; 2], subject: &Subject) -> Self {
+    pub fn signed_with(self, [front, back]: [u64; 2], tag_input: &TagInput) -> Self {
         Self {
-            tag: tag(front, back, self.head, subject),
+            tag: tag(front, back, self.head, tag_input),
             ..self
         }
     }
 
     #[inline(always)]
-    pub fn is_signed_with(self, key: [u64; 2], subject: &Subject) -> bool {
-        self.signed_with(key, subject).tag == self.tag
+    pub fn is_signed_with(self, key: [u64; 2], tag_input: &TagInput) -> bool {
+        self.signed_with(key, tag_input).tag == self.tag
     }
 
     /// `None` for a version or a kind that is not for the filter.
@@ -110,12 +110,12 @@ impl Envelope {
 
 /// Computes the `SipHash` tag. It is long, so it is not inlined.
 #[inline(never)]
-fn tag(key_front: u64, key_back: u64, head: u32, subject: &Subject) -> u64 {
-    let Subject {
+fn tag(key_front: u64, key_back: u64, head: u32, tag_input: &TagInput) -> u64 {
+    let TagInput {
         sender,
         receiver,
         words,
-    } = subject;
+    } = tag_input;
     let mut hasher = SipHasher24::new_with_keys(key_front, key_back);
     hasher.write_u64(head.into());
     hasher.write_u64(sender.front);

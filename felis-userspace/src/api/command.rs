@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// A change that a client asks for. The daemon carries it through even if the client goes away.
-pub enum Order {
+pub enum ApiCommand {
     Reload {
         dry_run: bool,
         reply: oneshot::Sender<view::Reload>,

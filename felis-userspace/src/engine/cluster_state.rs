@@ -12,13 +12,15 @@ pub struct ClusterState {
     /// The node's cordon, which acts as a drain of the node does.
     pub cordon: Option<Arc<Drain>>,
     /// Why no Service may have a route from this node.
-    pub embargo: Option<Arc<str>>,
-    pub backings: BTreeMap<Name, Backing>,
+    #[serde(rename = "embargo")]
+    pub exclusion: Option<Arc<str>>,
+    #[serde(rename = "backings")]
+    pub endpoint_states: BTreeMap<Name, EndpointState>,
 }
 
 /// The state of one Service's endpoints.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Backing {
+pub struct EndpointState {
     /// Whether only this node's endpoints count.
     pub is_local: bool,
     pub endpoints: PerFamily<Endpoints>,
@@ -52,7 +54,7 @@ impl Endpoints {
     }
 }
 
-impl Backing {
+impl EndpointState {
     pub fn describe(&self, family: Family) -> String {
         let place = if self.is_local { " on this node" } else { "" };
         let endpoint = format!("{} endpoint", family.name());

@@ -15,7 +15,7 @@ pub struct LiveSession {
 }
 
 #[derive(Clone, Debug)]
-pub enum Fate {
+pub enum NeighborChange {
     Added(Neighbor),
     Removed(Neighbor),
     Continued {
@@ -26,13 +26,13 @@ pub enum Fate {
     },
 }
 
-impl Fate {
+impl NeighborChange {
     /// The change for each neighbor. One that goes and one that comes at the same address are one
     /// neighbor, renamed.
     pub fn of_each(old: &Config, new: &Config, live: &BTreeMap<Name, LiveSession>) -> Vec<Self> {
         let stays = |name: &Name| new.bgp.neighbors.iter().any(|after| after.name == *name);
         let mut left: Vec<_> = old.bgp.neighbors.iter().collect();
-        let mut fates = Vec::new();
+        let mut changes = Vec::new();
         for after in &new.bgp.neighbors {
             let by_name = left.iter().position(|before| before.name == after.name);
             let by_address = || {
@@ -40,20 +40,20 @@ impl Fate {
                     .position(|before| before.address == after.address && !stays(&before.name))
             };
             let Some(position) = by_name.or_else(by_address) else {
-                fates.push(Self::Added(after.clone()));
+                changes.push(Self::Added(after.clone()));
                 continue;
             };
             let before = left.remove(position);
             let session = live.get(&before.name);
-            fates.push(Self::Continued {
+            changes.push(Self::Continued {
                 reset_by: neighbors_reason(before, after, session)
                     .or(nodes_reason(old, new, session)),
                 before: before.clone().into(),
                 after: after.clone().into(),
             });
         }
-        fates.extend(left.into_iter().cloned().map(Self::Removed));
-        fates
+        changes.extend(left.into_iter().cloned().map(Self::Removed));
+        changes
     }
 
     /// The neighbor's name in the new file, if it has one there.
@@ -107,7 +107,7 @@ impl Fate {
     }
 }
 
-impl fmt::Display for Fate {
+impl fmt::Display for NeighborChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (before, after) = match self {
             Self::Added(_) => return f.write_str("added"),

@@ -3,7 +3,7 @@
 use aya_ebpf::{bindings::xdp_md, programs::XdpContext};
 use felis_ebpf::{
     counters::Counter,
-    envelope::{Echo, Envelope, Kind, Subject, UDP_LENGTH},
+    encap::{Echo, EncapHeader, Kind, TagInput, UDP_LENGTH},
     frame::Frame,
     ip::{self, IpHeader, UDP},
     maps::{HOLE, Root, Target},
@@ -18,40 +18,47 @@ use crate::{
     buffer::Buffer,
     counters::increment,
     kernel::{Sockets, is_connected, now},
-    maps::{Letter, Notes, Table, felis_ipv4, felis_ipv6, felis_nodes, flags_of, notes, root},
-    relay::{Outcome, Trip},
-    rewrite::MOST_TAGS,
+    maps::{
+        EncapRequest, Scratch, Table, felis_ipv4, felis_ipv6, felis_nodes, flags_of, root, scratch,
+    },
+    relay::{Outcome, RelayContext},
+    rewrite::MAX_TAGS,
 };
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn felis_from_node(context: *mut xdp_md, tags: usize) -> Outcome {
     let context = &XdpContext::new(context);
-    let Some(notes) = notes() else {
-        return Outcome::Untouched;
+    let Some(scratch) = scratch() else {
+        return Outcome::Continue;
     };
-    if tags > MOST_TAGS || !note_wrapping(context, tags, &root().site, notes) {
-        return Outcome::Untouched;
+    if tags > MAX_TAGS || !parse_outer_headers(context, tags, &root().site, scratch) {
+        return Outcome::Continue;
     }
     // A daemon's greeting. This node's address may be a VIP with a `filter`.
-    if notes.envelope.kind().is_none() {
-        return Outcome::Unwrapped;
+    if scratch.encap_header.kind().is_none() {
+        return Outcome::Pass;
     }
 
-    let mut trip = Trip::new(context, &root().site, notes);
-    let outcome = if trip.notes.envelope.kind() == Some(Kind::Echo) {
-        answer_echo(&mut trip)
+    let mut relay = RelayContext::new(context, &root().site, scratch);
+    let outcome = if relay.scratch.encap_header.kind() == Some(Kind::Echo) {
+        answer_echo(&mut relay)
     } else {
-        take_segment(&mut trip, root())
+        take_segment(&mut relay, root())
     };
-    outcome.unwrap_or(Outcome::Dropped)
+    outcome.unwrap_or(Outcome::Drop)
 }
 
 /// Parses the outer headers into `scratch`. Returns whether the packet is to this node's port, from
 /// a listed node's address.
 #[inline(never)]
-fn note_wrapping(context: &XdpContext, tags: usize, site: &Site, notes: &mut Notes) -> bool {
-    let mut note = || {
+fn parse_outer_headers(
+    context: &XdpContext,
+    tags: usize,
+    site: &Site,
+    scratch: &mut Scratch,
+) -> bool {
+    let mut parse = || {
         let frame = Buffer::of(context);
         packet::parse_behind(&frame, tags)?;
         let offset = packet::link_length(tags);
@@ -68,48 +75,48 @@ fn note_wrapping(context: &XdpContext, tags: usize, site: &Site, notes: &mut Not
         if u64::from(u16::from_be(frame.read(udp + 2)?)) != site.port.get() {
             return None;
         }
-        notes.tags = tags.try_into().ok()?;
-        notes.wrapped_length = header.packet_length;
-        notes.envelope = Envelope::parse(frame.bytes(udp + UDP_LENGTH)?);
+        scratch.tags = tags.try_into().ok()?;
+        scratch.outer_length = header.packet_length;
+        scratch.encap_header = EncapHeader::parse(frame.bytes(udp + UDP_LENGTH)?);
         // SAFETY: the daemon fills the map before the program runs.
-        notes.sender = *unsafe { felis_nodes.get(header.source) }?;
+        scratch.sender = *unsafe { felis_nodes.get(header.source) }?;
         Some(())
     };
-    note().is_some()
+    parse().is_some()
 }
 
 #[inline(never)]
-fn is_genuine(site: &Site, notes: &Notes, words: &[u64; 5]) -> bool {
-    let Some(sender) = site.node(notes.sender) else {
+fn is_authentic(site: &Site, scratch: &Scratch, words: &[u64; 5]) -> bool {
+    let Some(sender) = site.node(scratch.sender) else {
         return false;
     };
-    let subject = Subject {
+    let tag_input = TagInput {
         sender: sender.address.address(),
         receiver: site.own.address(),
         words: *words,
     };
     for key in &site.keys {
-        if notes.envelope.is_signed_with(key.get(), &subject) {
+        if scratch.encap_header.is_signed_with(key.get(), &tag_input) {
             return true;
         }
     }
-    sender.refusals.set(sender.refusals.get() + 1);
+    sender.auth_failures.set(sender.auth_failures.get() + 1);
     false
 }
 
 /// Answers another node's echo. `None` drops the packet.
 #[inline(always)]
-fn answer_echo(Trip { frame, notes }: &mut Trip) -> Option<Outcome> {
+fn answer_echo(RelayContext { frame, scratch }: &mut RelayContext) -> Option<Outcome> {
     let at = frame.offset + usize::from(frame.overhead());
-    let length = notes.wrapped_length;
+    let length = scratch.outer_length;
     let echo = Echo::parse(Buffer::of(frame.context).bytes(at)?);
-    if !is_genuine(frame.site, notes, &echo.words(length)) {
+    if !is_authentic(frame.site, scratch, &echo.words(length)) {
         return None;
     }
 
     let now = now();
-    let hops = notes.envelope.hops();
-    let node = frame.site.node(notes.sender)?;
+    let hops = scratch.encap_header.hops();
+    let node = frame.site.node(scratch.sender)?;
     if hops >= Echo::LAST_HOP - 1 && (node.confirmed_at.get()..now).contains(&echo.answers) {
         node.confirmed_at.set(echo.answers);
         node.path.set(frame.path()?);
@@ -125,49 +132,49 @@ fn answer_echo(Trip { frame, notes }: &mut Trip) -> Option<Outcome> {
         answers: echo.sent_at,
     };
     Buffer::of(frame.context).write(at, answer)?;
-    notes.letter = Letter {
-        node: notes.sender,
-        unsigned: Envelope::unsigned(Kind::Echo, hops + 1),
+    scratch.request = EncapRequest {
+        node: scratch.sender,
+        unsigned: EncapHeader::unsigned(Kind::Echo, hops + 1),
         words: answer.words(length),
         length,
     };
-    Some(Outcome::Addressed)
+    Some(Outcome::Encapsulate)
 }
 
 /// Handles a segment that another node has sent. `None` drops the packet.
 #[inline(always)]
-fn take_segment(trip: &mut Trip, root: &Root) -> Option<Outcome> {
-    let overhead = trip.frame.overhead();
-    let has_segment = trip.read_segment(trip.frame.offset + usize::from(overhead));
-    let notes = &mut *trip.notes;
-    if !has_segment || !is_genuine(&root.site, notes, &notes.segment.flow.words()) {
+fn take_segment(relay: &mut RelayContext, root: &Root) -> Option<Outcome> {
+    let overhead = relay.frame.overhead();
+    let has_segment = relay.read_segment(relay.frame.offset + usize::from(overhead));
+    let scratch = &mut *relay.scratch;
+    if !has_segment || !is_authentic(&root.site, scratch, &scratch.segment.flow.words()) {
         return None;
     }
 
     // The longest search takes half of the 255 hops, so this ends only a loop.
-    notes.hops = notes.envelope.hops().checked_add(1)?;
-    notes.is_trimmed = notes.segment.length > notes.wrapped_length.saturating_sub(overhead);
-    notes.slot = slot_of(root, &notes.segment.flow);
-    let flags = flags_of(notes.slot).filter(|flags| flags.keeps_connections());
+    scratch.hops = scratch.encap_header.hops().checked_add(1)?;
+    scratch.is_trimmed = scratch.segment.length > scratch.outer_length.saturating_sub(overhead);
+    scratch.slot = slot_of(root, &scratch.segment.flow);
+    let flags = flags_of(scratch.slot).filter(|flags| flags.keeps_connections());
 
-    let kind = notes.envelope.kind()?;
-    let sender = notes.sender;
+    let kind = scratch.encap_header.kind()?;
+    let sender = scratch.sender;
     if !matches!(kind, Kind::Offer | Kind::Deliver) {
-        return Some(trip.follow(kind, sender, flags?.is_closed()));
+        return Some(relay.follow(kind, sender, flags?.is_closed()));
     }
 
-    let is_here =
-        flags.is_some() && is_connected(trip.frame.context, Sockets::AnyTcp, &notes.segment.flow);
+    let is_here = flags.is_some()
+        && is_connected(relay.frame.context, Sockets::AnyTcp, &scratch.segment.flow);
     let answer = match (kind, is_here) {
         (Kind::Offer, true) => Kind::Claim,
         (Kind::Offer, false) => Kind::Decline,
         (_, false) => Kind::Return,
         (_, true) => {
-            increment(notes.slot, Counter::RelayedIn);
-            return Some(trip.end_here(Verdict::RelayedIn));
+            increment(scratch.slot, Counter::RelayedIn);
+            return Some(relay.deliver_locally(Verdict::RelayedIn));
         }
     };
-    Some(trip.send(sender, answer))
+    Some(relay.send(sender, answer))
 }
 
 #[inline(never)]
