@@ -112,14 +112,14 @@ fn undrain_waits_for_routes() {
         .expect(1, "web is still drained");
     felis
         .cli("undrain --wait --timeout 1s")
-        .expect(1, "not out after 1s: web is withdrawn");
+        .expect(1, "not announced after 1s: web is withdrawn");
 
     site.service.mend("/web");
     let mut command = waiting(&felis, "undrain --wait");
     command.wait_for_log("no neighbor is sent web, neighbor tor is not established");
     let bird = site.bird();
     assert!(command.wait().success());
-    assert_has(command.log(), "the routes are out");
+    assert_has(command.log(), "announced to 1 of 1 neighbor");
     assert_eq!(felis.status()["peers"][0]["routes_advertised"], 1);
     wait_eq(|| bird.count("edge"), 1);
 }

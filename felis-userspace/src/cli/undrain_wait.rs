@@ -12,7 +12,7 @@ use crate::{
     engine::{Health, VipState},
     routing::bgp::SessionState,
     status::view::{Status, Vip},
-    text::some_of,
+    text::{self, some_of},
 };
 
 pub fn run(client: &Client, options: &arguments::Undrain, out: &mut impl Write) -> Result<()> {
@@ -20,19 +20,31 @@ pub fn run(client: &Client, options: &arguments::Undrain, out: &mut impl Write) 
     let mut told = String::new();
     loop {
         let status: Status = client.get("/status")?;
-        let missing = printable(&some_of(missing(&status, &select(&status, &options.vips)?)));
+        let vips = select(&status, &options.vips)?;
+        let missing = printable(&some_of(missing(&status, &vips)));
         if missing.is_empty() {
-            return Ok(writeln!(out, "the routes are out")?);
+            return Ok(writeln!(out, "{}", announcement(&status, &vips))?);
         } else if Instant::now() >= deadline {
-            bail!(
-                "the routes are not out after {:?}: {missing}",
-                options.timeout
-            );
+            bail!("not announced after {:?}: {missing}", options.timeout);
         } else if missing != told {
             writeln!(out, "  waiting: {missing}")?;
             told = missing;
         }
         std::thread::sleep(Duration::from_millis(250));
+    }
+}
+
+/// A line such as `announced to 2 of 2 neighbors`.
+fn announcement(status: &Status, vips: &[&Vip]) -> String {
+    let neighbors = text::count(status.peers.len(), "neighbor");
+    let counts = || vips.iter().filter_map(|vip| vip.neighbors);
+    match (counts().min(), counts().max()) {
+        (Some(min), Some(max)) if min < max => {
+            format!("announced to at least {min} of {neighbors}")
+        }
+        (Some(min), _) => format!("announced to {min} of {neighbors}"),
+        _ if vips.is_empty() => "there is no VIP to announce".into(),
+        _ => "announced".into(),
     }
 }
 

@@ -125,7 +125,7 @@ fn no_predecessor() {
     assert_refused(
         felis.start_successor(""),
         1,
-        "cannot hand over: it is of the first release",
+        "cannot hand over: it is version 0.1.0",
     );
     drop(lock);
 

@@ -37,9 +37,8 @@ pub struct Predecessor {
 
 impl Predecessor {
     /// What to say of a daemon that runs and has no hand-over socket.
-    pub const CANNOT_HAND_OVER: &str = "the felis that runs cannot hand over: it is of the first \
-        release, or in another network namespace. It is left running; drain it, and stop and \
-        start it";
+    pub const CANNOT_HAND_OVER: &str = "the felis that runs cannot hand over: it is version 0.1.0, \
+        or in another network namespace. It is left running; drain it, and stop and start it";
 
     /// Connects to the daemon that runs, and receives its offer. `None` if nobody listens on any of
     /// the sockets.
