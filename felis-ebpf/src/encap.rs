@@ -87,7 +87,7 @@ impl EncapHeader {
         self.signed_with(key, tag_input).tag == self.tag
     }
 
-    /// `None` for a version or a kind that is not for the filter.
+    /// The packet's kind. `None` for a version or a kind that is not for the filter.
     #[inline(always)]
     pub fn kind(&self) -> Option<Kind> {
         match self.head.to_le_bytes() {

@@ -6,7 +6,7 @@ use crate::{HEAD, assert_has, start};
 
 const PASSIVE: &str = "local as 65000; neighbor 192.0.2.2 as 65001; passive;";
 
-/// With the longest hold time, no timer of BGP's can do the work.
+/// A file with the longest hold time, so that no timer of BGP's can do the work.
 fn config(keys: &str) -> String {
     format!(
         "bgp.hold_time = '65535s'\n{HEAD}{keys}\n{}",

@@ -29,7 +29,7 @@ fn wanted(prefixes: impl IntoIterator<Item = IpNet>) -> Vec<FilterPrefix> {
     prefixes.into_iter().map(FilterPrefix::plain).collect()
 }
 
-/// From a small space, so that prefixes nest and packets hit them.
+/// An address from a small space, so that prefixes nest and packets hit them.
 fn address(random: &mut fastrand::Rng) -> IpAddr {
     let bits = (0..6).fold(0, |bits, _| {
         bits | u128::from(random.bool()) << (random.u32(..8) * 15)

@@ -19,7 +19,7 @@ pub fn message(kind: u8, body: &[u8]) -> Vec<u8> {
     .concat()
 }
 
-/// From AS 65000. `parameters` starts with its length.
+/// An OPEN from AS 65000. `parameters` starts with its length.
 pub fn open(hold: u8, parameters: &[u8]) -> Vec<u8> {
     message(
         1,

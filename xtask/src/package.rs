@@ -14,7 +14,7 @@ use crate::{
     shell::{self, Run, cargo, root},
 };
 
-/// From `felis-userspace/dist`, to where it is installed.
+/// Files of `felis-userspace/dist`, each with where it is installed.
 const FILES: [(&str, &str); 7] = [
     ("felis.service", "usr/lib/systemd/system/felis.service"),
     ("felis.sysusers", "usr/lib/sysusers.d/felis.conf"),

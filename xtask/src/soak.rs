@@ -18,7 +18,7 @@ const REPLACED_EACH_ROUND: u32 = 10;
 /// What waits for the dead collector takes about 100 rounds to reach its limit, and the heap takes
 /// as long again to settle around it.
 const WARM_UP_ROUNDS: u32 = 200;
-/// Each round fails one of these, and so the VIPs that check it.
+/// How many paths the checks use. Each round fails one, and so the VIPs that check it.
 const PATHS: u32 = 50;
 const SERVICE_PORT: u16 = 81;
 

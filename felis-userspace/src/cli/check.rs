@@ -171,7 +171,7 @@ fn select<'a>(config: &'a Config, options: &arguments::Check) -> Result<Vec<Sele
 /// Tells one probe from all others.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct CheckKey {
-    /// `None` for a top-level check.
+    /// The check's VIP. `None` for a top-level check.
     vip: Option<Name>,
     check: Name,
 }

@@ -113,7 +113,7 @@ impl Scalar for CollectorUrl {
 }
 
 impl OtelTable {
-    /// `None` if nothing is to be exported.
+    /// Resolves the section. `None` if nothing is to be exported.
     pub fn resolve(self, reader: &mut Reader) -> Option<Otel> {
         let common_headers = resolve_headers(self.headers, reader);
         let mut collectors = BTreeMap::new();

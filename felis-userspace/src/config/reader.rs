@@ -22,7 +22,7 @@ use super::{
 
 /// A type that a file can spell.
 pub(super) trait Value: Sized {
-    /// `None` once an error has been reported.
+    /// Reads a value. `None` once an error has been reported.
     fn read(node: &Node, reader: &mut Reader) -> Option<Self>;
 
     /// The JSON Schema of what `read` takes.

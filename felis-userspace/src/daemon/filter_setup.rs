@@ -3,7 +3,6 @@
 use std::{io, sync::Arc};
 
 use anyhow::Result;
-use tokio::sync::watch;
 
 use super::{options::Options, resources::Resources, take_over::Offer};
 use crate::{
@@ -11,32 +10,27 @@ use crate::{
     dataplane::{
         AttachedFilter, Interfaces, Sessions, UplinkFinder,
         site::Keys,
-        xdp::{self, Filter, Gate, HostAddresses, Stager},
+        xdp::{self, Filter, Gate, Stager},
     },
-    host::{SharedNetwork, logging},
+    host::{Netlink, SharedNetwork, logging},
     status::{Events, view::EventKind},
 };
 
-pub struct LoadedFilter {
-    pub attached: AttachedFilter,
-    /// The engine's handle on the filter.
-    pub gate: Gate,
-    /// The `TableKeeper`'s handle on the filter.
-    pub stager: Stager,
-    pub host_addresses: watch::Receiver<HostAddresses>,
-}
+/// The filter, with the handles that only the engine and the `TableKeeper` have.
+type LoadedFilter = (AttachedFilter, Gate, Stager);
 
 /// Loads and attaches the filter, if one is wanted. Call it after all else that can be refused,
 /// since attaching may reset a link.
 pub async fn set_up(
     options: &Options,
     config: &Config,
-    finder: UplinkFinder,
+    netlink: &Netlink,
     network: &SharedNetwork,
     events: &Arc<Events>,
     resources: &mut Resources,
     offer: Option<&Offer>,
 ) -> Result<Option<LoadedFilter>> {
+    let finder = UplinkFinder::new(&config.bgp, netlink.clone(), network.clone());
     if !is_wanted(config, &finder) {
         return Ok(None);
     }
@@ -100,12 +94,8 @@ pub async fn set_up(
     if let Some(log) = log {
         tokio::spawn(logging::relay(log));
     }
-    Ok(Some(LoadedFilter {
-        host_addresses: interfaces.host_addresses(),
-        attached: AttachedFilter::new(interfaces, meter, tap, relay, importer),
-        gate,
-        stager,
-    }))
+    let attached = AttachedFilter::new(interfaces, meter, tap, relay, importer);
+    Ok(Some((attached, gate, stager)))
 }
 
 fn is_wanted(config: &Config, finder: &UplinkFinder) -> bool {

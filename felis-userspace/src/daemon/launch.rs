@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tokio::{
-    sync::{mpsc, oneshot, watch},
+    sync::{mpsc, oneshot},
     task::JoinHandle,
 };
 
@@ -30,7 +30,6 @@ use super::{
 use crate::{
     api::{self, Listener},
     config::Config,
-    dataplane::xdp::HostAddresses,
     host::{
         systemd,
         threads::{self, Reserved, Worker},
@@ -48,8 +47,7 @@ pub struct PreparedDaemon {
     pub daemon: Arc<Daemon>,
     /// The change from what runs now, which may be nothing, to `config`.
     pub first_change: Prepared,
-    /// The host's own addresses, for the filter's table. `None` without the filter.
-    pub host_addresses: Option<watch::Receiver<HostAddresses>>,
+
     pub engine: EngineThread,
     pub probes: Reserved,
     pub routing: RoutingThread,
@@ -105,7 +103,8 @@ impl PreparedDaemon {
             take_over = Some(remainder);
         }
         self.engine.start();
-        if let Some(addresses) = self.host_addresses {
+        if let Some(filter) = &daemon.filter {
+            let addresses = filter.host_addresses.clone();
             daemon.spawn(|daemon| retries::follow_host_addresses(daemon, addresses));
         }
 

@@ -30,7 +30,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    dataplane::{ManagedAddresses, UplinkFinder, site::Greeter},
+    dataplane::{ManagedAddresses, site::Greeter},
     host::{
         AddressManager, FoundRouter, InUse, Netlink, NetworkMonitor, SharedNetwork,
         logging::LevelControl,
@@ -84,11 +84,10 @@ pub async fn prepare(
     let mut resources = lock_out_others(options, &config, offer)?;
     let drains = DrainLock::read(state_dir)?;
     resources.listen(options, &config, &network)?;
-    let finder = UplinkFinder::new(&config.bgp, netlink.clone(), network.clone());
     let loaded = filter_setup::set_up(
         options,
         &config,
-        finder,
+        &netlink,
         &network,
         &events,
         &mut resources,
@@ -113,28 +112,26 @@ pub async fn prepare(
 
     let lifecycle = Arc::new(Lifecycle::default());
     let (engine, requests) = EngineHandle::channel();
-    let (mut filter, mut gate, mut table, mut host_addresses) = (None, None, None, None);
-    if let Some(mut loaded) = loaded {
-        let host = loaded.host_addresses.borrow_and_update().clone();
+    let (mut filter, mut gate, mut table) = (None, None, None);
+    if let Some((attached, its_gate, stager)) = loaded {
+        let host = attached.host_addresses.borrow().clone();
         table = Some(TableKeeper::new(
-            loaded.stager,
+            stager,
             host,
             engine.clone(),
             lifecycle.clone(),
         ));
-        host_addresses = Some(loaded.host_addresses);
-        gate = Some(loaded.gate);
-        filter = Some(Arc::new(loaded.attached));
+        (filter, gate) = (Some(Arc::new(attached)), Some(its_gate));
     }
-    let (mut site, mut site_status, mut guard) = (None, None, None);
+    let (mut site, mut guard) = (None, None);
     if let Some(section) = &config.site {
         let relay = filter.as_ref().and_then(|filter| filter.relay.clone());
-        let (greeter, coverage_client) = Greeter::new(section, relay, network.clone());
-        site_status = Some(greeter.statuses());
+        let (greeter, client) = Greeter::new(section, relay, network.clone());
+        let (vips, statuses) = (engine.vips.clone(), greeter.statuses());
         guard = Some(DrainGuard::new(
-            coverage_client,
-            greeter.statuses(),
-            engine.vips.clone(),
+            client,
+            statuses,
+            vips,
             neighbors.clone(),
             lifecycle.clone(),
         ));
@@ -178,7 +175,7 @@ pub async fn prepare(
         routes: routes.clone(),
         defaults,
         filter: filter.clone(),
-        site: site_status,
+        site: site.as_ref().map(|site| site.greeter.statuses()),
         cluster: node_name.map(|name| ClusterFeed::new(name, node.refused_services.subscribe())),
         lanes: node.lanes.clone(),
         pace: pace.clone(),
@@ -232,7 +229,6 @@ pub async fn prepare(
         config,
         daemon,
         first_change,
-        host_addresses,
         probes,
         routing,
         paths,

@@ -12,7 +12,7 @@ use crate::{
 
 pub struct SiteThread {
     thread: Reserved,
-    greeter: Greeter,
+    pub greeter: Greeter,
 }
 
 impl SiteThread {

@@ -16,7 +16,7 @@ use super::{
     hand_over::SavedInterfaces,
     interfaces::{InterfaceStatus, Interfaces},
     uplinks::Sessions,
-    xdp::{CounterImporter, Meter, PageId, Relay, SavedRelay, Tap, TrafficReading},
+    xdp::{CounterImporter, HostAddresses, Meter, PageId, Relay, SavedRelay, Tap, TrafficReading},
 };
 use crate::{clock::Heartbeat, config::XdpMode, host::SharedNetwork, sync::lock};
 
@@ -24,6 +24,8 @@ pub struct AttachedFilter {
     /// The interfaces. `None` once they are a successor's.
     interfaces: tokio::sync::Mutex<Option<Interfaces>>,
     statuses: watch::Receiver<Vec<InterfaceStatus>>,
+    /// The host's own addresses, for the table.
+    pub host_addresses: watch::Receiver<HostAddresses>,
     /// `xdp.mode`.
     pub mode: XdpMode,
     meter: Arc<Meter>,
@@ -61,6 +63,7 @@ impl AttachedFilter {
     ) -> Self {
         Self {
             statuses: interfaces.statuses(),
+            host_addresses: interfaces.host_addresses(),
             mode: interfaces.mode,
             interfaces: Some(interfaces).into(),
             meter,

@@ -91,7 +91,7 @@ impl Streak {
 /// How long probes took.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Latency {
-    /// Each counts every probe that took no longer than its bound.
+    /// For each bound, how many probes took no longer.
     pub buckets: [u64; Latency::BOUNDS.len()],
     pub count: u64,
     pub seconds: f64,

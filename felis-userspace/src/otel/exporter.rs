@@ -185,10 +185,7 @@ impl Rounds<'_> {
         };
         let sessions = self
             .store
-            .feeds
-            .neighbors
-            .all()
-            .iter()
+            .neighbors()
             .map(|feed| follow_session(feed, &written_versions));
         tokio::select! {
             () = rounds => {}

@@ -59,7 +59,7 @@ struct TaskContext {
     environment: Arc<Environment>,
     results: Arc<ResultQueue>,
     pace: Arc<Pace>,
-    /// Set by SIGCONT.
+    /// Whether a SIGCONT has come since the last look.
     continued: Arc<AtomicBool>,
     pauses: AtomicU64,
 }

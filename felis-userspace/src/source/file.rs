@@ -101,7 +101,7 @@ impl FileSource {
         }
     }
 
-    /// Only the `api` section, which is enough to find the daemon.
+    /// Reads only the `api` section, which is enough to find the daemon.
     pub fn load_api(&mut self) -> Result<Api, InvalidConfig> {
         config::load_api(&self.path, self.format, &mut self.disk)
     }

@@ -26,13 +26,7 @@ impl StatusStore {
                 ));
             }
         }
-        for feed in self
-            .feeds
-            .neighbors
-            .all()
-            .iter()
-            .filter(|feed| feed.neighbor.required)
-        {
+        for feed in self.neighbors().filter(|feed| feed.neighbor.required) {
             if let Some(reason) = feed
                 .bgp
                 .borrow()
@@ -66,10 +60,7 @@ impl StatusStore {
         }
 
         for feed in self
-            .feeds
-            .neighbors
-            .all()
-            .iter()
+            .neighbors()
             .filter(|feed| feed.neighbor.required && !feed.is_established())
         {
             let name = &feed.neighbor.name;
@@ -94,7 +85,7 @@ impl StatusStore {
                  it is short of CPU"
             ));
         }
-        for feed in self.feeds.neighbors.all() {
+        for feed in self.neighbors() {
             if let Some(cause) = feed.bfd.as_ref().and_then(|bfd| bfd.borrow().hint) {
                 let name = &feed.neighbor.name;
                 warnings.push(format!(
@@ -111,7 +102,7 @@ impl StatusStore {
         wanted.map(|(fault, error)| format!("{fault}: {error}"))
     }
 
-    /// Those of the warnings that nothing else logs.
+    /// The warnings that nothing else logs.
     pub fn host_warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         for (key, address) in &self.feeds.own_addresses {
@@ -127,13 +118,7 @@ impl StatusStore {
         }
 
         // Without a session, this is the neighbor's own error.
-        for feed in self
-            .feeds
-            .neighbors
-            .all()
-            .iter()
-            .filter(|feed| feed.is_established())
-        {
+        for feed in self.neighbors().filter(|feed| feed.is_established()) {
             let name = &feed.neighbor.name;
             if let Some(problem) = self.feeds.network.read(|network| {
                 network

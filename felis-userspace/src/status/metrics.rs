@@ -301,7 +301,7 @@ fn write_check_details(page: &mut Exposition, vips: Vips) {
 
 fn write_neighbors(page: &mut Exposition, store: &StatusStore) {
     let per_neighbor = |mut family: MetricFamily, value: fn(&NeighborFeed) -> Option<f64>| {
-        for feed in store.feeds.neighbors.all() {
+        for feed in store.neighbors() {
             if let Some(value) = value(feed) {
                 family.add(&[("neighbor", &feed.neighbor.name)], value);
             }

@@ -71,10 +71,7 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
             .map(|status| vip(status, reading.as_ref(), &mut reach))
             .collect(),
         peers: store
-            .feeds
-            .neighbors
-            .all()
-            .iter()
+            .neighbors()
             .map(|feed| peer(feed, routes_version, store))
             .collect(),
         interfaces: store.interfaces(),

@@ -23,7 +23,7 @@ use crate::{
     host::SharedNetwork,
     lifecycle::Lifecycle,
     probe::{Lanes, Pace},
-    routing::{Neighbors, bgp::Routes, default_route::DefaultStatus},
+    routing::{NeighborFeed, Neighbors, bgp::Routes, default_route::DefaultStatus},
     sync::lock,
 };
 
@@ -103,6 +103,11 @@ impl StatusStore {
         }
         config.file_changed = notice.is_some();
         config.file_notice = notice;
+    }
+
+    /// Every neighbor, in order of name.
+    pub fn neighbors(&self) -> impl ExactSizeIterator<Item = &NeighborFeed> {
+        self.feeds.neighbors.all().iter()
     }
 
     pub(super) fn interfaces(&self) -> Vec<InterfaceStatus> {

@@ -20,10 +20,7 @@ impl StatusStore {
         ]
         .map(|state| format!("{} {}", in_state[state as usize], state.as_str()));
         let established = self
-            .feeds
-            .neighbors
-            .all()
-            .iter()
+            .neighbors()
             .filter(|feed| feed.is_established())
             .count();
 
@@ -31,7 +28,7 @@ impl StatusStore {
             format!("VIPs: {}", counts.join(", ")),
             format!(
                 "neighbors: {established} of {} established",
-                self.feeds.neighbors.all().len()
+                self.neighbors().len()
             ),
         ];
         if self.feeds.drains.borrow().node.is_some() {

@@ -17,7 +17,11 @@ use crate::{
 
 const MAX_EVENTS: usize = 20;
 
-pub fn tell(store: &StatusStore, status: &VipStatus, neighbors: &[Advertised]) -> view::VipDetails {
+pub fn of_vip(
+    store: &StatusStore,
+    status: &VipStatus,
+    neighbors: &[Advertised],
+) -> view::VipDetails {
     let mut events = store.events.after(0);
     // A neighbor or an interface may have the same name.
     events.retain(|event| {

@@ -186,7 +186,7 @@ impl Pod {
         fs::write(&path, fs::read_to_string(&path).unwrap().replace(old, new)).unwrap();
     }
 
-    /// As `kubectl exec` would.
+    /// Runs a command as `kubectl exec` would.
     pub fn cli(&self, words: &str) -> Finished {
         let config = ["--config", "/etc/felis/felis.yaml"];
         Finished::of(&mut self.command(words.split_whitespace().chain(config)))

@@ -127,14 +127,13 @@ pub async fn vip(State(app): AppState, Path(name): Path<String>) -> Result<Respo
         .get(&name)
         .ok_or_else(|| ApiError::no_such_vip(&name))?;
     large_json(&app, Urgency::Normal, move |store| {
-        vip_details::tell(store, &status, &neighbors)
+        vip_details::of_vip(store, &status, &neighbors)
     })
     .await
 }
 
 fn neighbor_names(app: &App) -> impl Iterator<Item = &Name> {
-    let feeds = app.store.feeds.neighbors.all();
-    feeds.iter().map(|feed| &feed.neighbor.name)
+    app.store.neighbors().map(|feed| &feed.neighbor.name)
 }
 
 async fn ask_sessions(app: &App, names: Vec<&Name>) -> Result<Vec<Advertised>, ApiError> {

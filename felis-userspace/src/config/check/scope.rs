@@ -29,7 +29,7 @@ pub(in crate::config) struct CheckedVip<'a> {
 }
 
 pub(in crate::config) struct Scope<'a> {
-    /// `None` for a top-level check.
+    /// The check's VIP. `None` for a top-level check.
     pub vip: Option<&'a CheckedVip<'a>>,
     pub timeout: Duration,
     /// With `each_address`, the address that the table is being resolved for.

@@ -52,7 +52,7 @@ pub struct Greeter {
     /// The nonce of this round's greeting. Each round adds one.
     nonce: u64,
     /// For how many rounds the filter has had somebody to ask.
-    rounds_in_company: u32,
+    rounds_with_live_node: u32,
     query: Option<CoverageQuery>,
     queries: mpsc::UnboundedReceiver<CoverageQuery>,
     status: watch::Sender<SiteStatus>,
@@ -73,7 +73,7 @@ impl Greeter {
             sockets: Err(String::new()),
             nodes: BTreeMap::new(),
             nonce: fastrand::u64(..),
-            rounds_in_company: 0,
+            rounds_with_live_node: 0,
             query: None,
             queries,
             status: watch::Sender::new(SiteStatus {
@@ -122,7 +122,7 @@ impl Greeter {
         for node in self.nodes.values_mut() {
             if live_nodes.live.contains(&node.address) {
                 node.inherit(live_nodes.mtu);
-                self.rounds_in_company = MAX_MISSED_ROUNDS;
+                self.rounds_with_live_node = MAX_MISSED_ROUNDS;
             }
         }
     }
@@ -189,17 +189,17 @@ impl Greeter {
         let nodes: Vec<_> = self.nodes.values().map(|node| node.status(port)).collect();
         let live = nodes.iter().filter(|node| node.mtu.is_some());
         let live: Vec<_> = live.map(|node| node.address).collect();
-        self.rounds_in_company = if live.is_empty() {
+        self.rounds_with_live_node = if live.is_empty() {
             0
         } else {
-            self.rounds_in_company.saturating_add(1)
+            self.rounds_with_live_node.saturating_add(1)
         };
 
         if let Some(relay) = &self.relay {
             relay.set_live_nodes(&LiveNodes {
                 own: self.own(),
                 mtu: nodes.iter().filter_map(|node| node.mtu).min().unwrap_or(0),
-                is_settled: self.rounds_in_company > MAX_MISSED_ROUNDS
+                is_settled: self.rounds_with_live_node > MAX_MISSED_ROUNDS
                     || live.len() + 1 == self.site.nodes.len(),
                 live,
             });

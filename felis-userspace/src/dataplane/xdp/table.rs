@@ -28,7 +28,7 @@ pub fn max_positions(prefixes: usize) -> usize {
 
 /// An address family, from the daemon's side.
 pub trait TableAddress: Address {
-    /// `None` for an address of the other family.
+    /// Converts an address. `None` for one of the other family.
     fn of(address: IpAddr) -> Option<Self>;
 }
 
