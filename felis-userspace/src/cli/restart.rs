@@ -153,12 +153,8 @@ fn forecast(predecessor: &Predecessor, out: &mut impl Write) -> Result<()> {
         writeln!(io::stderr(), "warning: {}", warning.illustrated())?;
     }
     let old = recording.replay(Some(&new))?;
-    let interfaces = if new.xdp.enabled {
-        predecessor.offer.interfaces.as_ref()
-    } else {
-        None
-    };
-    if let Some(interfaces) = interfaces {
+    let interfaces = predecessor.offer.interfaces.clone().unwrap_or_default();
+    if new.xdp.enabled {
         interfaces.ensure_mode_is_possible(&new.xdp)?;
     }
 
@@ -174,7 +170,7 @@ fn forecast(predecessor: &Predecessor, out: &mut impl Write) -> Result<()> {
     for change in NeighborChange::of_each(&old, &new, &predecessor.offer.sessions) {
         lines.push(format!("neighbor {}: {change}", change.name()));
     }
-    if interfaces.is_some_and(|interfaces| interfaces.must_change_mode(new.xdp.mode)) {
+    if new.xdp.enabled && interfaces.must_change_mode(new.xdp.mode) {
         lines.push("the filter is ATTACHED AFRESH in another mode, which may reset a link".into());
     }
     lines.extend(differences(&old, &new));

@@ -47,10 +47,8 @@ pub struct Job {
 /// user waits for a restart.
 pub fn requested(client: &Client) -> Option<Job> {
     let main_process = std::env::var("MAINPID").ok()?.parse().ok()?;
-    let asker = Channel::connect(&meeting_point(&HandoverSocket::of_socket(
-        client.socket()?,
-    )?))
-    .ok()??;
+    let socket = HandoverSocket::of_socket(client.socket()?)?;
+    let asker = Channel::connect(&meeting_point(&socket)).ok()??;
     let user = asker.peer().ok()?.uid();
     (user == 0 || user == geteuid().as_raw()).then_some(Job {
         asker,

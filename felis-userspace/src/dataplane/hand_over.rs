@@ -18,7 +18,7 @@ use crate::{
     sync::lock,
 };
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SavedInterfaces {
     /// The attachments, by interface index.
     attachments: BTreeMap<u32, SavedAttachment>,

@@ -27,7 +27,7 @@ pub struct UplinkFinder {
 }
 
 /// What the finder has learned over time, and a successor could not see afresh.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct SavedUplinks {
     /// The links to each neighbor, by its address as the file gives it.
     links: BTreeMap<String, NeighborLinks>,

@@ -33,15 +33,16 @@ fn find_program(name: &str, search_path: &OsStr) -> Result<(), String> {
     } else {
         std::env::split_paths(search_path).any(|directory| is_program(&directory.join(name)))
     };
-    is_found
-        .then_some(())
-        .ok_or_else(|| match name.split_once(' ') {
-            // What follows the space may be a password.
-            Some((first, _)) => {
-                format!("no shell splits `{first} …` into words; give them as a list")
-            }
-            None => format!("there is no program `{name}` that felis may run"),
-        })
+    if is_found {
+        return Ok(());
+    }
+    Err(match name.split_once(' ') {
+        // What follows the space may be a password.
+        Some((first, _)) => {
+            format!("no shell splits `{first} …` into words; give them as a list")
+        }
+        None => format!("there is no program `{name}` that felis may run"),
+    })
 }
 
 fn search_path(spec: &config::Exec) -> OsString {

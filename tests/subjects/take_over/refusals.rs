@@ -90,21 +90,17 @@ fn native_mode_that_an_uplink_lacks() {
     let site = Site::new();
     let bird = site.bird();
     site.edge.run("ip link add br0 up type bridge");
-    let in_mode = |mode: &str| {
-        format!(
-            "xdp.interfaces = ['eth0', 'br0']\nxdp.mode = '{mode}'\n{}",
-            file()
-        )
-    };
-    for mode in ["auto", "generic"] {
-        let felis = start(&site, &in_mode(mode));
+    let with = |key: &str| format!("xdp.interfaces = ['eth0', 'br0']\nxdp.{key}\n{}", file());
+    for key in ["mode = 'auto'", "mode = 'generic'", "enabled = false"] {
+        let felis = start(&site, &with(key));
         wait_eq(|| bird.count("edge"), 1);
+        let was_filtered = site.edge.has_xdp("br0");
 
-        Felis::configure(&site.edge, &in_mode("native"));
+        Felis::configure(&site.edge, &with("mode = 'native'"));
         let refusal = "cannot attach to br0 in native mode";
         felis.cli("restart --dry-run").expect(1, refusal);
         assert_refused(felis.start_successor(""), 1, refusal);
-        assert!(site.edge.has_xdp("br0"));
+        assert_eq!(site.edge.has_xdp("br0"), was_filtered);
         assert_eq!(bird.count("edge"), 1);
         drop(felis);
         wait_eq(|| bird.count("edge"), 0);
