@@ -4,7 +4,8 @@
 use std::sync::{Arc, LazyLock};
 
 use felis::config::{
-    Annotation, CheckType, ClusterIps, Kubernetes, ProbeTarget, SecretValues, ServiceSpec, ServiceVips, parse,
+    Annotation, CheckType, ClusterIps, Kubernetes, ProbeTarget, SecretValues, ServiceSpec,
+    ServiceVips, parse,
 };
 
 const FILE: &str = "schema: v1
@@ -35,10 +36,18 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         assert!(vip.policy.on_change.is_none() && vip.policy.lower_priority_file.is_none());
         for check in &vip.checks {
             assert!(check.spec.kind() != CheckType::Exec);
-            let target = ProbeTarget { address: pod, allowed_ports: None };
-let aimed = check.at(&[target]).expect("any port is allowed");
-assert!(check.follows_endpoints || check.each_address.is_empty());
-assert!(aimed.each_address.iter().all(|target| target.address == pod));
+            let target = ProbeTarget {
+                address: pod,
+                allowed_ports: None,
+            };
+            let aimed = check.at(&[target]).expect("any port is allowed");
+            assert!(check.follows_endpoints || check.each_address.is_empty());
+            assert!(
+                aimed
+                    .each_address
+                    .iter()
+                    .all(|target| target.address == pod)
+            );
         }
     }
 });
