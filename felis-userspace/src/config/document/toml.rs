@@ -32,7 +32,11 @@ pub fn parse<T>(
     let root = DeTable::parse(&text)
         .map_err(|error| Malformed::new(error.span().unwrap_or_default(), error.message()))?;
     let root = Spanned::new(0..0, DeValue::Table(root.into_inner()));
-    Ok(read(convert(root, source, 0)?, Size { values, ..before }))
+    // Copied and then freed in one go. Freed bit by bit, it would leave holes all over the heap, and
+    // a large configuration that is built in them takes more memory and is slower to go through.
+    let tree = convert(&root, source, 0)?;
+    drop(root);
+    Ok(read(tree, Size { values, ..before }))
 }
 
 struct Survey {
@@ -116,7 +120,7 @@ fn survey(source: &str, mut values: usize) -> Result<Survey, Malformed> {
 }
 
 fn convert<'a>(
-    value: Spanned<DeValue<'a>>,
+    value: &Spanned<DeValue<'a>>,
     source: &'a str,
     depth: usize,
 ) -> Result<Node<'a>, Malformed> {
@@ -125,15 +129,15 @@ fn convert<'a>(
         return Err(Malformed::new(span, limits::TOO_DEEP));
     }
     let written = source.get(span.clone()).unwrap_or_default();
-    let kind = match value.into_inner() {
-        DeValue::String(text) if !written.starts_with('%') => Kind::Text(text),
+    let kind = match value.get_ref() {
+        DeValue::String(text) if !written.starts_with('%') => Kind::Text(text.clone()),
         DeValue::Integer(number) => match i128::from_str_radix(number.as_str(), number.radix()) {
             Ok(number) => Kind::Text(number.to_string().into()),
             Err(_) => Kind::Text(written.into()),
         },
         DeValue::Array(items) => Kind::List(
             items
-                .into_iter()
+                .iter()
                 .map(|item| convert(item, source, depth + 1))
                 .collect::<Result<_, _>>()?,
         ),
@@ -141,10 +145,10 @@ fn convert<'a>(
             return Err(Malformed::new(span, limits::TOO_MANY_KEYS));
         }
         DeValue::Table(table) => {
-            let entries = table.into_iter().map(|(key, value)| {
+            let entries = table.iter().map(|(key, value)| {
                 let key = Node {
                     span: key.span().into(),
-                    kind: Kind::Text(key.into_inner()),
+                    kind: Kind::Text(key.get_ref().clone()),
                 };
                 Ok(Entry {
                     key,
