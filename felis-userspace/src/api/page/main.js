@@ -91,7 +91,10 @@ async function refresh() {
   const request = ++requestsMade;
   const asked = query();
   try {
-    const [status, detailsByVip] = await Promise.all([fetchJson(`status?${asked}`), fetchStories()]);
+    const [status, detailsByVip] = await Promise.all([
+      fetchJson(`status?${asked}`),
+      fetchStories(),
+    ]);
     const earlier = status.started_at === shown?.status.started_at ? events : [];
     const news = await fetchJson(`api/v1/events?after=${earlier.at(-1)?.id ?? 0}`);
     if (request < requestShown || asked !== query()) return;
@@ -109,7 +112,9 @@ function show(status, detailsByVip, asked) {
   // A row that is in use stays when a change of state takes it off the list.
   const isListed = (/** @type {Json} */ details) =>
     status.vips.some((/** @type {Json} */ vip) => vip.name === details.name);
-  const kept = [...detailsByVip.values()].filter((details) => asked === shown?.query && !isListed(details));
+  const kept = [...detailsByVip.values()].filter(
+    (details) => asked === shown?.query && !isListed(details),
+  );
   shown = { status, query: asked, at: performance.now() };
 
   document.title = `${status.not_ready.length ? "Not ready: " : ""}felis on ${status.hostname}`;

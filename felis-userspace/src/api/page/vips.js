@@ -2,8 +2,8 @@
 // The list of VIPs. A row is updated in place, so that it stays open and keeps the focus.
 
 import { age, badge, byId, element, fill, quantity } from "./common.js";
+import { detailParts, followSources } from "./details.js";
 import { draw, extend, latestInWords } from "./graphs.js";
-import { followSources, detailParts } from "./details.js";
 
 /** @typedef {import("./common.js").Json} Json */
 /** @typedef {{details: HTMLDetailsElement, series?: import("./graphs.js").Series}} Row */
@@ -29,7 +29,8 @@ export function showVips(vips, detailsByVip, status, onOpen) {
     const row = /** @type {Row} */ (rows.get(vip.name));
     showSummary(vip, row, status);
     const details = detailsByVip.get(vip.name);
-    if (details || !row.details.open) fill(row.details.children[1], details ? detailParts(details) : []);
+    if (details || !row.details.open)
+      fill(row.details.children[1], details ? detailParts(details) : []);
   }
 }
 
