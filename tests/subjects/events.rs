@@ -102,7 +102,7 @@ fn follow_across_restart() {
 }
 
 #[test]
-fn the_status_of_one_vip_tells_its_whole_story() {
+fn the_status_of_one_vip_has_all_its_details() {
     let site = Site::new();
     let bird = site.bird();
     let vip = patient_vip("shop/web", "198.51.100.10 2001:db8:f::10") + "filter.allow = 'tcp/80'";

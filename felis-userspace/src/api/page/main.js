@@ -9,7 +9,7 @@ import { namesInUse, showVips } from "./vips.js";
 
 /** The daemon selects the rows, so the page's work does not grow with the number of VIPs. */
 const ROWS = 100;
-const MOST_STORIES = 8;
+const MAX_DETAILS = 8;
 
 const filter = /** @type {HTMLInputElement} */ (byId("filter"));
 const choice = { q: "", state: "", offset: 0 };
@@ -75,11 +75,11 @@ function showChoice({ totals, vips }) {
 }
 
 /** A VIP that is gone has none. */
-async function fetchStories() {
+async function fetchDetails() {
   /** @type {Map<string, Json>} */
   const detailsByVip = new Map();
   const fetches = namesInUse()
-    .slice(0, MOST_STORIES)
+    .slice(0, MAX_DETAILS)
     .map(async (name) => {
       detailsByVip.set(name, await fetchJson(`api/v1/vips/${encodeURIComponent(name)}`));
     });
@@ -93,7 +93,7 @@ async function refresh() {
   try {
     const [status, detailsByVip] = await Promise.all([
       fetchJson(`status?${asked}`),
-      fetchStories(),
+      fetchDetails(),
     ]);
     const earlier = status.started_at === shown?.status.started_at ? events : [];
     const news = await fetchJson(`api/v1/events?after=${earlier.at(-1)?.id ?? 0}`);
