@@ -30,6 +30,10 @@ impl<S: Read + Write> Connection<S> {
             .expect("a connection");
         stream.set_read_timeout(Some(TIMEOUT)).expect("a timeout");
         stream.set_nodelay(true).expect("a socket option");
+        // A test that wants the probes shortens their two hours in the client's namespace.
+        socket2::SockRef::from(&stream)
+            .set_keepalive(true)
+            .expect("a socket option");
         let mut connection = Self {
             stream: BufReader::new(wrap(stream)),
             holder: String::new(),

@@ -89,7 +89,7 @@ fn other_node_earns_no_route() {
 }
 
 #[test]
-fn nor_does_a_node_on_the_routers_own_link() {
+fn node_on_the_routers_link_earns_no_route() {
     let site = Site::new();
     add_default_routes(&site.edge, "192.0.2.1", "2001:db8::1");
     let _service = serve_vips(&site.router);

@@ -16,6 +16,12 @@ fn unrelayed(reason: &str) -> String {
 
 fn roll_and_then_kill(plan: FleetPlan) {
     let mut fleet = Fleet::start(binary(), plan);
+    // A client that only waits for a reply when its node dies sends nothing else that could be reset.
+    for (key, value) in [("time", "2"), ("intvl", "1"), ("probes", "100")] {
+        fleet
+            .client
+            .sysctl(&format!("ipv4/tcp_keepalive_{key}"), value);
+    }
     let open = tls::connections(&fleet.client, 1000);
     let on_first = open
         .iter()
@@ -55,7 +61,7 @@ fn connections_survive_rolling_drain() {
 }
 
 #[test]
-fn and_of_five_nodes_over_ipv6_in_generic_mode() {
+fn connections_survive_rolling_drain_over_ipv6_in_generic_mode() {
     roll_and_then_kill(FleetPlan {
         over_ipv6: true,
         keys: "xdp.mode = 'generic'",
