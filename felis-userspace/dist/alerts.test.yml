@@ -274,3 +274,14 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations: { summary: "a cannot export to its OpenTelemetry collector." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'felis_config_last_good{instance="a"}', values: 0 1 }
+      - { series: 'felis_config_last_good{instance="b"}', values: 1 0 }
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: FelisRunsLastGoodFile
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a }
+            exp_annotations: { summary: "The file on a is unusable, and felis runs the last good one." }

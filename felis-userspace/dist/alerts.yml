@@ -37,6 +37,11 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The last reload on {{ $labels.instance }} was rejected, or failed."
+      - alert: FelisRunsLastGoodFile
+        expr: felis_config_last_good == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "The file on {{ $labels.instance }} is unusable, and felis runs the last good one."
       - alert: FelisFileNotReloaded
         expr: felis_config_file_changed == 1
         for: 10m

@@ -24,7 +24,6 @@ vips:
     checks:
       - name: site
         type: http
-        each_address: true
         interval: 2s
         timeout: 1s
         http:

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use felis::{
-    config::{self, Config},
+    config::{self, Config, Priority},
     routing::bgp::{LocalAddresses, Rib, Session, Side},
 };
 
@@ -21,7 +21,10 @@ libfuzzer_sys::fuzz_target!(|inputs: Vec<(bool, bool, u8, u8, &[u8])>| {
     let mut now = Instant::now();
     let mut rib = Rib::default();
     for vip in CONFIG.vips.values() {
-        rib.apply([(vip.prefixes[0], Some(vip.policy.normal.clone()))]);
+        rib.apply([(
+            vip.prefixes[0],
+            Some(vip.policy.routes[Priority::Normal].clone()),
+        )]);
     }
     let mut session = Session::new(
         &CONFIG.router,

@@ -84,6 +84,16 @@ impl RunningCheck {
         self.judge(since_lapse)
     }
 
+    /// Whether the last `rise` results have all been passes.
+    pub fn has_just_risen(&self) -> bool {
+        let passes = self
+            .record
+            .iter()
+            .rev()
+            .take_while(|(_, evidence)| *evidence == Evidence::Passed);
+        passes.count() >= self.check.rise as usize
+    }
+
     /// The health by the results from that moment on, and nothing else.
     pub fn health_since(&self, moment: usize) -> Option<bool> {
         let recent = self

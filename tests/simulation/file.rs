@@ -3,8 +3,8 @@
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use felis::config::{
-    Always, Attributes, Check, CheckSpec, CommandLine, Community, Expression, FailAction, HoldDown,
-    Hook, Interface, Name, Policy, Prefixes, Quorum, Route, Vip, Vips,
+    Always, Attributes, Check, CheckSpec, CommandLine, DropAfter, Expression, FailAction, HoldDown,
+    Hook, Interface, Name, Origin, Policy, Prefixes, PriorityRoutes, Quorum, Vip, Vips,
 };
 use ipnet::IpNet;
 
@@ -35,7 +35,7 @@ pub struct Sketch {
     pub withdraws_without_first_check: bool,
     pub holds_down: bool,
     pub has_hook: bool,
-    pub drop_after_seconds: Option<u64>,
+    pub drop_after: DropAfter,
     pub prepend: u8,
     pub only_first_router: bool,
     pub manages_addresses: bool,
@@ -97,6 +97,7 @@ impl Sketch {
     fn vip(&self, name: &str, prefix_bits: u8, checks: Vec<Arc<Check>>) -> Vip {
         let prefixes = (0..6).filter(|bit| prefix_bits >> bit & 1 == 1).map(prefix);
         let terms = (0..checks.len()).map(Expression::Check).collect();
+        let neighbors = self.only_first_router.then(|| ["r0".into()].into());
         Vip {
             name: name.into(),
             prefixes: Prefixes(prefixes.collect()),
@@ -122,34 +123,34 @@ impl Sketch {
                 hold_down: self.holds_down.then(|| HOLD_DOWN.into()),
                 on_change: self.has_hook.then(hook),
                 lower_priority_file: self.has_priority_file.then(|| PRIORITY_FILE.into()),
-                drop_after: self.drop_after_seconds.map(Duration::from_secs),
+                drop_after: self.drop_after,
                 node_drain: true,
-                normal: self.route(0, &[]),
-                lower: self.route(6, &[]),
-                drained: self.route(6, &[Community::GRACEFUL_SHUTDOWN]),
+                routes: Arc::new(PriorityRoutes::new(
+                    self.attributes(0),
+                    self.attributes(6),
+                    neighbors.as_ref(),
+                )),
             },
         }
     }
 
-    fn route(&self, more_prepends: u8, communities: &[Community]) -> Arc<Route> {
-        let attributes = Attributes {
+    fn attributes(&self, more_prepends: u8) -> Attributes {
+        Attributes {
+            origin: Origin::Igp,
             prepend: self.prepend + more_prepends,
-            communities: communities.iter().copied().collect(),
+            communities: [].into(),
             med: None,
             local_pref: 100,
-        };
-        Arc::new(Route {
-            attributes: attributes.into(),
-            neighbors: self.only_first_router.then(|| ["r0".into()].into()),
-        })
+        }
     }
 }
 
 fn prefix(bit: u8) -> IpNet {
-    if bit < 4 {
-        IpAddr::from([198, 51, 100, bit]).into()
-    } else {
-        IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, bit.into()]).into()
+    match bit {
+        ..3 => IpAddr::from([198, 51, 100, bit]).into(),
+        // It covers the three before it.
+        3 => "198.51.100.0/24".parse().unwrap(),
+        _ => IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, bit.into()]).into(),
     }
 }
 

@@ -1,6 +1,8 @@
 //! What can happen.
 
-use felis::engine::Outcome;
+use std::time::Duration;
+
+use felis::{config::DropAfter, engine::Outcome};
 use proptest::{bool::weighted, collection::vec, option, prelude::*};
 
 use crate::file::{CheckSketch, File, NAMES, Sketch, Thresholds};
@@ -28,6 +30,8 @@ pub enum Event {
     PriorityFile {
         exists: bool,
     },
+    /// Whether the host lacks the default route of IPv4, and of IPv6.
+    MissingDefaultRoutes([bool; 2]),
     /// The daemon looks for the lower-priority file.
     LookForPriorityFile,
     /// The nth of the `on_change` commands that run comes to its end.
@@ -113,7 +117,8 @@ pub fn histories() -> impl Strategy<Value = Vec<Event>> {
         16 => vec(probe_end(), 1..4).prop_map(Event::Results),
         7 => reload,
         6 => Just(Event::NextStep),
-        2 => drain,
+        4 => drain,
+        1 => [weighted(0.3), weighted(0.3)].prop_map(Event::MissingDefaultRoutes),
         3 => (0..3_usize).prop_map(Event::HookEnds),
         3 => (0..8_usize, prop_oneof![8 => 1..3_usize, 1 => Just(9)]).prop_map(|(nth, times)| Event::Flaps { nth, times }),
         1 => any::<bool>().prop_map(|exists| Event::PriorityFile { exists }),
@@ -150,6 +155,11 @@ fn file_edit() -> impl Strategy<Value = FileEdit> {
     prop_oneof![4 => replace, 2 => replace_checks, 2 => swap_names, 1 => thresholds().prop_map(FileEdit::ReplaceShared)]
 }
 
+fn drop_after() -> impl Strategy<Value = DropAfter> {
+    let delay = (0..3_u64).prop_map(|seconds| DropAfter::Delay(Duration::from_secs(seconds)));
+    prop_oneof![2 => Just(DropAfter::Auto), 2 => delay, 1 => Just(DropAfter::Never)]
+}
+
 fn thresholds() -> impl Strategy<Value = Thresholds> {
     (1..3_u32, 1..3_u32).prop_map(|(rise, fall)| Thresholds { rise, fall })
 }
@@ -172,7 +182,7 @@ prop_compose! {
         withdraws_without_first_check in weighted(0.3),
         holds_down in weighted(0.4),
         has_hook in any::<bool>(),
-        drop_after_seconds in option::weighted(0.8, 0..3_u64),
+        drop_after in drop_after(),
         prepend in 0..2_u8,
         only_first_router in any::<bool>(),
         manages_addresses in any::<bool>(),
@@ -180,7 +190,7 @@ prop_compose! {
     ) -> Sketch {
         Sketch {
             prefixes, checks, any_check_will_do, withdraws, withdraws_without_first_check, holds_down,
-            has_hook, drop_after_seconds, prepend,
+            has_hook, drop_after, prepend,
             only_first_router, manages_addresses, has_priority_file,
         }
     }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use felis::{
-    config::{Check, Name, ProbeTargets, Route, Vips},
+    config::{Check, DropAfter, Name, ProbeTargets, Route, Vips},
     engine::{Actuators, CheckId, CheckRun, Claim, Job, Notice, VipStatus},
 };
 use ipnet::IpNet;
@@ -23,6 +23,8 @@ pub struct StartedCheck {
 pub struct Node {
     /// Whether each prefix in the filter's table is dropped.
     pub filter: BTreeMap<IpNet, bool>,
+    /// The prefixes that are to start open when they enter the table.
+    pub opened_ahead: BTreeSet<IpNet>,
     pub routes: BTreeMap<IpNet, Arc<Route>>,
     pub addresses: BTreeSet<IpAddr>,
     pub claims: BTreeSet<Claim>,
@@ -42,9 +44,14 @@ pub struct Node {
 impl Node {
     /// Switches to a table of these VIPs. A prefix that stays keeps its flag.
     pub fn switch_table(&mut self, vips: &Vips) {
-        let old = std::mem::take(&mut self.filter);
+        let mut old = std::mem::take(&mut self.filter);
+        old.extend(
+            std::mem::take(&mut self.opened_ahead)
+                .into_iter()
+                .map(|prefix| (prefix, false)),
+        );
         for vip in vips.values() {
-            let starts_closed = vip.policy.drop_after.is_some();
+            let starts_closed = vip.policy.drop_after != DropAfter::Never;
             for prefix in vip.prefixes.iter() {
                 self.filter
                     .insert(*prefix, *old.get(prefix).unwrap_or(&starts_closed));
@@ -78,6 +85,7 @@ impl Actuators for Node {
     fn set_dropping(&mut self, prefix: IpNet, dropping: bool) {
         match self.filter.get_mut(&prefix) {
             Some(flag) => *flag = dropping,
+            None if !dropping => drop(self.opened_ahead.insert(prefix)),
             None => self.complain(format!("{prefix} is in use before the filter knows it")),
         }
         self.see_that_routes_are_passed();

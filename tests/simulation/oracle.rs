@@ -8,7 +8,10 @@ use std::{
 };
 
 use felis::{
-    config::{Check, Expression, FailAction, Name, Route, Vip, Vips},
+    config::{
+        Check, DropAfter, Expression, FailAction, Family, Name, PerFamily, Priority, Route, Vip,
+        Vips,
+    },
     engine::{CheckId, Claim, Edit, Outcome, VipState},
 };
 use ipnet::IpNet;
@@ -42,6 +45,9 @@ pub struct Oracle {
     /// what follows from that.
     pub has_met_circle: bool,
     priority_file_was_seen: bool,
+    pub lacks_default_route: PerFamily<bool>,
+    /// The prefixes of the new file whose packets were being answered as the reload began.
+    served: BTreeSet<IpNet>,
     /// The prefixes that the reload under way must leave where they are.
     staying: BTreeSet<IpNet>,
     /// Counts conclusions, to tell what came before what.
@@ -57,6 +63,8 @@ struct ModelVip {
     /// The VIP's health as a `vips` check sees it.
     verdict: Option<bool>,
     state: VipState,
+    /// The drain that its route goes by, which may have been lifted: whether it withdraws.
+    drain: Option<bool>,
 }
 
 struct ModelPrefix {
@@ -64,6 +72,8 @@ struct ModelPrefix {
     has_earned: bool,
     /// Whether the prefix came with a definition that is still in shadow.
     awaits_switch: bool,
+    /// Whether it was being served before it joined, and has had no verdict since.
+    awaits_verdict: bool,
     withdrawn_at: Option<Instant>,
     route: Option<Arc<Route>>,
 }
@@ -134,6 +144,7 @@ impl Oracle {
     /// same prefixes.
     pub fn expect_reload(&mut self, old: &Vips, new: &Vips) {
         self.staying.clear();
+        self.served.clear();
         for before in old.values() {
             for after in new.values() {
                 let is_rename = !new.contains_key(&before.name)
@@ -155,6 +166,7 @@ impl Oracle {
     /// Follows one edit, and fails if a reload should not make it.
     pub fn follow(&mut self, edit: &Edit) -> Result<(), String> {
         match edit {
+            Edit::Inherit { prefix, .. } => self.inherit(prefix),
             Edit::Remove(name) => {
                 self.trim(name, &[])?;
                 let mut model = self.vips.remove(name).unwrap();
@@ -168,6 +180,16 @@ impl Oracle {
             } => self.put(vip, *priority_file_exists)?,
         }
         Ok(())
+    }
+
+    /// The longest prefix that contains a new one has had its packets until now.
+    fn inherit(&mut self, prefix: &IpNet) {
+        let all = self.vips.values().flat_map(|vip| &vip.prefixes);
+        let covers = all.filter(|(cover, _)| cover.contains(prefix));
+        let cover = covers.max_by_key(|(cover, _)| cover.prefix_len());
+        if cover.is_some_and(|(_, state)| state.route.is_some() || state.awaits_verdict) {
+            self.served.insert(*prefix);
+        }
     }
 
     fn trim(&mut self, name: &Name, kept: &[IpNet]) -> Result<(), String> {
@@ -230,6 +252,7 @@ impl Oracle {
                 levels: Levels::default(),
                 verdict: None,
                 state: VipState::Withdrawn,
+                drain: None,
             });
         model.latest = vip.clone();
         model.levels = Levels::default();
@@ -238,6 +261,7 @@ impl Oracle {
                 joined: self.moment,
                 has_earned: false,
                 awaits_switch: true,
+                awaits_verdict: self.served.remove(prefix),
                 withdrawn_at: None,
                 route: None,
             };
@@ -312,39 +336,47 @@ impl Oracle {
             .drains
             .get(&None)
             .max(self.drains.get(&Some(name.clone())));
-        let route = route(&vip, level, drain.copied(), self.priority_file_was_seen);
+        let is_healthy = verdict(&vip, &healths) == Some(true);
+        if drain.is_some() || !is_healthy || model.has_settled(&healths, &runs) {
+            model.drain = drain.copied();
+        }
+        let is_lowered = self.priority_file_was_seen && vip.policy.lower_priority_file.is_some();
+        let withdraws = model.drain == Some(true);
+        let mut priorities = Vec::new();
         for prefix in model.prefixes.keys().copied().collect::<Vec<_>>() {
             let own_healths = model.healths(&vip, &runs, Some(model.prefixes[&prefix].joined));
             let state = model.prefixes.get_mut(&prefix).unwrap();
-            state.has_earned |= !state.awaits_switch
-                && [&healths, &own_healths]
-                    .iter()
-                    .all(|healths| verdict(&vip, healths) == Some(true));
-            state.set_route(
-                if state.has_earned {
-                    route.cloned()
-                } else {
-                    None
-                },
-                now,
-            );
-
-            if let Some(route) = &state.route {
-                expected.routes.insert(prefix, route.clone());
+            state.has_earned |= !state.awaits_switch && earns_route(&vip, &healths, &own_healths);
+            let has_failed = !state.awaits_switch && verdict(&vip, &healths) == Some(false);
+            if state.awaits_verdict && (state.has_earned || has_failed || withdraws) {
+                state.awaits_verdict = false;
+                state.withdrawn_at = Some(now);
             }
+
+            let can_reply = !self.lacks_default_route[Family::of(&prefix)];
+            let priority = priority(level, can_reply, model.drain, is_lowered);
+            priorities.push(priority);
+            let route = match priority {
+                Some(priority) if state.has_earned => Some(vip.policy.routes[priority].clone()),
+                _ => None,
+            };
             expected
-                .dropping
-                .insert(prefix, state.is_dropped(vip.policy.drop_after, now));
+                .routes
+                .extend(route.clone().map(|route| (prefix, route)));
+            state.set_route(route, now);
+            let is_dropped = state.is_dropped(vip.policy.drop_after, withdraws && is_healthy, now);
+            expected.dropping.insert(prefix, is_dropped);
         }
 
-        let state = match model
-            .prefixes
-            .values()
-            .find_map(|prefix| prefix.route.as_ref())
+        let state = if model.prefixes.values().all(|prefix| prefix.route.is_none()) {
+            VipState::Withdrawn
+        } else if priorities
+            .iter()
+            .all(|priority| *priority == Some(Priority::Normal))
         {
-            None => VipState::Withdrawn,
-            Some(route) if *route == vip.policy.normal => VipState::Announced,
-            Some(_) => VipState::Pessimized,
+            VipState::Announced
+        } else {
+            VipState::Pessimized
         };
         model.enter(state, name, &mut self.changes);
         expected.claims.extend(Claim::of(&vip));
@@ -376,20 +408,36 @@ fn withdraw_unless(vip: &Vip, healths: &[Option<bool>]) -> Option<bool> {
         .map_or(Some(true), |_| healths[0])
 }
 
-/// A VIP's route. `drain` is whether the lock withdraws, if there is one.
-fn route(
-    vip: &Vip,
+/// Whether a prefix earns its first route. `own_healths` go by the results since it joined.
+fn earns_route(vip: &Vip, healths: &[Option<bool>], own_healths: &[Option<bool>]) -> bool {
+    match verdict(vip, healths) {
+        None => false,
+        Some(true) => verdict(vip, own_healths) == Some(true),
+        Some(false) => {
+            vip.policy.fail_action == FailAction::LowerPriority
+                && vip.policy.withdraw_unless.is_some()
+                && withdraw_unless(vip, own_healths) == Some(true)
+                && !own_healths.contains(&None)
+        }
+    }
+}
+
+/// A route's priority. `drain` is whether the lock withdraws, if there is one.
+fn priority(
     level: Level,
+    can_reply: bool,
     drain: Option<bool>,
-    priority_file_exists: bool,
-) -> Option<&Arc<Route>> {
-    let policy = &vip.policy;
-    match (drain, level) {
-        (Some(true), _) | (_, Level::None) => None,
-        (Some(false), _) => Some(&policy.drained),
-        (None, Level::Lower) => Some(&policy.lower),
-        _ if priority_file_exists && policy.lower_priority_file.is_some() => Some(&policy.lower),
-        _ => Some(&policy.normal),
+    is_lowered: bool,
+) -> Option<Priority> {
+    let serves = level == Level::Normal && can_reply;
+    match drain {
+        _ if level == Level::None => None,
+        Some(true) => None,
+        Some(false) if serves => Some(Priority::Drained),
+        Some(false) => Some(Priority::FailedAndDrained),
+        None if !serves => Some(Priority::Failed),
+        None if is_lowered => Some(Priority::Lower),
+        None => Some(Priority::Normal),
     }
 }
 
@@ -401,9 +449,15 @@ impl ModelPrefix {
         self.route = route;
     }
 
-    fn is_dropped(&self, drop_after: Option<Duration>, now: Instant) -> bool {
-        let is_due = |delay| self.withdrawn_at.is_none_or(|at| now >= at + delay);
-        self.route.is_none() && drop_after.is_some_and(is_due)
+    fn is_dropped(&self, drop_after: DropAfter, is_planned: bool, now: Instant) -> bool {
+        let delay = match drop_after {
+            DropAfter::Never => return false,
+            DropAfter::Delay(delay) => delay,
+            DropAfter::Auto => Duration::from_secs(if is_planned { 3 } else { 0 }),
+        };
+        self.route.is_none()
+            && !self.awaits_verdict
+            && self.withdrawn_at.is_none_or(|at| now >= at + delay)
     }
 }
 
@@ -459,6 +513,20 @@ impl ModelVip {
             }
         };
         vip.checks.iter().map(health).collect()
+    }
+
+    /// Whether the VIP would be healthy even if each check with a recent failure had fallen.
+    fn has_settled(&self, healths: &[Option<bool>], runs: &[&mut RunningCheck]) -> bool {
+        let at_worst = self
+            .governing
+            .checks
+            .iter()
+            .zip(healths)
+            .map(|(check, health)| {
+                let run = runs.iter().find(|run| run.check == *check);
+                health.map(|is_healthy| is_healthy && run.is_none_or(|run| run.has_just_risen()))
+            });
+        verdict(&self.governing, &at_worst.collect::<Vec<_>>()) == Some(true)
     }
 
     fn level(&mut self, healths: &[Option<bool>], now: Instant) -> Level {

@@ -6,7 +6,9 @@ use ipnet::IpNet;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct HeldRoute {
+    pub origin: u8,
     pub path_length: u8,
+    pub med: Option<u32>,
     pub has_community: bool,
 }
 
@@ -52,13 +54,15 @@ fn counted<'a>(bytes: &mut &'a [u8], width: usize) -> &'a [u8] {
     bytes.split_off(..length).unwrap()
 }
 
-fn hosts<const N: usize>(
-    bytes: &[u8],
-    to_address: fn([u8; N]) -> IpAddr,
-) -> impl Iterator<Item = IpNet> {
-    bytes
-        .chunks(N + 1)
-        .map(move |host| to_address(host[1..].try_into().unwrap()).into())
+fn prefixes<const N: usize>(mut bytes: &[u8], to_address: fn([u8; N]) -> IpAddr) -> Vec<IpNet> {
+    let mut prefixes = Vec::new();
+    while let Some(&length) = bytes.split_off_first() {
+        let given = bytes.split_off(..usize::from(length.div_ceil(8))).unwrap();
+        let mut octets = [0; N];
+        octets[..given.len()].copy_from_slice(given);
+        prefixes.push(IpNet::new(to_address(octets), length).unwrap());
+    }
+    prefixes
 }
 
 impl Router {
@@ -79,17 +83,19 @@ impl Router {
     }
 
     fn update(&mut self, mut body: &[u8]) -> Result<(), String> {
-        let mut withdrawn: Vec<_> = hosts::<4>(counted(&mut body, 2), IpAddr::from).collect();
+        let mut withdrawn = prefixes::<4>(counted(&mut body, 2), IpAddr::from);
         let mut attributes = counted(&mut body, 2);
-        let mut announced: Vec<_> = hosts::<4>(body, IpAddr::from).collect();
+        let mut announced = prefixes::<4>(body, IpAddr::from);
         let mut held = HeldRoute::default();
         while let Some(&[flags, kind]) = attributes.split_off(..2) {
             let value = counted(&mut attributes, if flags & 0x10 == 0 { 1 } else { 2 });
             match kind {
+                1 => held.origin = value[0],
                 2 => held.path_length = value[1],
+                4 => held.med = Some(u32::from_be_bytes(value.try_into().unwrap())),
                 8 => held.has_community = true,
-                14 => announced.extend(hosts::<16>(&value[21..], IpAddr::from)),
-                15 => withdrawn.extend(hosts::<16>(&value[3..], IpAddr::from)),
+                14 => announced.extend(prefixes::<16>(&value[21..], IpAddr::from)),
+                15 => withdrawn.extend(prefixes::<16>(&value[3..], IpAddr::from)),
                 _ => {}
             }
         }

@@ -134,7 +134,9 @@ impl Routing {
             let wanted = wanted.iter().filter(|(_, route)| route.is_for(name));
             let wanted = wanted.map(|(prefix, route)| {
                 let held = HeldRoute {
+                    origin: route.attributes.origin as u8,
                     path_length: route.attributes.prepend + 1,
+                    med: route.attributes.med,
                     has_community: !route.attributes.communities.is_empty(),
                 };
                 (*prefix, held)

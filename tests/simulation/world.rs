@@ -8,7 +8,7 @@ use std::{
 };
 
 use felis::{
-    config::{Name, Vips},
+    config::{Name, PerFamily, Vips},
     engine::{
         CheckId, Claim, Command, Definitions, Drain, Engine, Measurements, Outcome, Report,
         SavedEngine,
@@ -109,6 +109,12 @@ impl World {
                 self.drain(vip.map(|vip| NAMES[vip].into()), withdraw);
             }
             Event::PriorityFile { exists } => self.priority_file_exists = exists,
+            Event::MissingDefaultRoutes(missing) => {
+                let missing = PerFamily::from_fn(|family| missing[family as usize]);
+                self.oracle.lacks_default_route = missing;
+                self.engine
+                    .handle(Command::MissingDefaultRoutes(missing), self.now);
+            }
             Event::LookForPriorityFile => self.look_for_priority_file(),
             Event::HookEnds(nth) => self.end_hook(nth),
             Event::Flaps { nth, times } => return self.flap(nth, times),

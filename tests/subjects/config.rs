@@ -66,6 +66,7 @@ fn manual_samples_are_valid() {
                 .args(["validate", "--config"])
                 .arg(file)
                 .env("NODE", "192.0.2.11")
+                .env("NODE6", "2001:db8:a::11")
                 .env("BGP_KEY", "x")
                 .env("RCON_PASSWORD", "x"),
         );

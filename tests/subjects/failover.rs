@@ -74,7 +74,7 @@ fn pessimized_only_after_health() {
     );
     assert_eq!(
         bird.routes("edge")["198.51.100.10/32"].communities,
-        "(65001,100) (65001,666)"
+        "(65001,100) (65001,666) (65535,0)"
     );
     Flow::burst(&site.router, "198.51.100.10", 4, 22);
     wait_eq(|| felis.packets("web"), (4, 0));

@@ -39,8 +39,11 @@ fn someone_elses_program_is_never_replaced() {
     for kind in ["xdpdrv", "xdpgeneric"] {
         site.edge
             .run(&format!("bpftool net attach {kind} id {id} dev eth0"));
-        refusal(&site.edge, &format!("vips = []\n{HEAD}"))
-            .expect(1, "eth0 already has an XDP program");
+        refusal(
+            &site.edge,
+            &format!("vips = []\nxdp.interfaces = ['eth0']\n{HEAD}"),
+        )
+        .expect(1, "eth0 already has an XDP program");
         assert_has(site.edge.run("ip -details link show eth0"), "felis_linear");
         site.edge
             .run(&format!("bpftool net detach {kind} dev eth0"));
@@ -119,4 +122,32 @@ fn late_interface_gets_filter() {
             "the filter is not attached to eth0: there is no such interface\n",
         );
     }
+}
+
+#[test]
+fn occupied_uplink_is_filtered_once_free() {
+    let site = Site::new();
+    let bird = site.bird();
+    let other = other_program();
+    let id = felis_lab::frame::program_id(&*other.objects.program);
+    site.edge
+        .run(&format!("bpftool net attach xdpdrv id {id} dev eth0"));
+
+    let felis = start(
+        &site,
+        &format!("{HEAD}{}", Site::constant_vip("web", "198.51.100.10")),
+    );
+    bird.wait_for_route("edge", "198.51.100.10/32");
+    felis.wait_until_ready();
+    felis.cli("status").expect(
+        0,
+        "eth0 has another XDP program: traffic through it is unfiltered",
+    );
+    assert_eq!(site.edge.link("eth0")["xdp"]["prog"]["id"].to_string(), id);
+
+    site.edge.run("bpftool net detach xdpdrv dev eth0");
+    wait_eq(|| felis.status()["interfaces"][0]["attached"].clone(), true);
+    Flow::burst(&site.router, "198.51.100.10", 3, 22);
+    wait_eq(|| felis.packets("web"), (3, 0));
+    assert_eq!(felis.status()["warnings"].to_string(), "[]");
 }

@@ -135,6 +135,7 @@ fn metrics_pass_promtool() {
          keep_connections = true\nfilter.allow = 'tcp'\n\
          policy = {{ hold_down = {{}}, on_change = 'true' }}"
     );
+    site.edge.run("ip route add default via 192.0.2.1");
     let nodes = "site = { nodes = ['192.0.2.2', '192.0.2.3'], key = 'sixteen bytes or more' }";
     let felis = start(
         &site,

@@ -48,12 +48,12 @@ fn per_neighbor_keys_at_gobgp() {
     let sent = json!({
         "neighbor": "tor", "prefix": "198.51.100.10/32", "vip": "web",
         "next_hop": "192.0.2.77", "next_hop_link_local": null, "as_path": [65009, 65009, 65009],
-        "communities": ["65001:1", "65001:2", "1:2:3"], "med": 7, "local_pref": null,
+        "communities": ["65001:1", "65001:2", "1:2:3"], "med": 7, "origin": "igp", "local_pref": null,
     });
     assert_eq!(felis.http("GET /api/v1/routes").json()["routes"][0], sent);
     felis.cli("routes --neighbor tor").expect(
         0,
-        "65009 65009 65009  7    -           65001:1 65001:2 1:2:3",
+        "65009 65009 65009  igp     7    -           65001:1 65001:2 1:2:3",
     );
     felis
         .cli("routes --neighbor nor")

@@ -338,3 +338,35 @@ fn large_updates_fit() {
     );
     wait_eq(|| bird.count("edge"), 6001);
 }
+
+#[test]
+fn extended_next_hop_outlasts_a_misconfigured_router() {
+    let site = Site::new();
+    let config = |channel: &str| {
+        format!(
+            "router id 192.0.2.1; protocol device {{}} flow4 table flows; protocol bgp edge {{ local as 65000; \
+             neighbor 2001:db8::2 as 65001; passive; error wait time 0, 0; {channel} }}"
+        )
+    };
+    let bird = Bird::start(&site.router, &config("flow4 { import all; export none; };"));
+    let head = HEAD.replace("192.0.2.1'", "2001:db8::1'");
+    let felis = start(
+        &site,
+        &format!("{head}{}", Site::constant_vip("web", "198.51.100.10")),
+    );
+    wait_until("felis to leave it out", || {
+        felis.status()["peers"][0]["refused_capabilities"]
+            .to_string()
+            .contains("extended-next-hop")
+    });
+
+    site.router.write(
+        "bird.conf",
+        config("ipv4 { import all; export none; extended next hop; };"),
+    );
+    bird.ask("configure");
+    assert_has(
+        bird.wait_for_route("edge", "198.51.100.10/32").next_hop,
+        "2001:db8::2",
+    );
+}

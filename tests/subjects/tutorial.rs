@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use felis_lab::{
-    Connections, Felis, Finished, Fleet, Flow, Frr, Host, Lab, Process, Queries, nginx, samples,
-    wait_eq, wait_until,
+    Connections, Felis, Finished, Fleet, Flow, Frr, Host, Lab, Process, Queries, Service, http,
+    nginx, samples, wait_eq, wait_until,
 };
+use serde_json::json;
 
 use crate::{binary, repository, tls};
 
@@ -19,7 +20,10 @@ fn sample(info: &str) -> String {
 
 /// A sample as this node needs it. The page shows the first node's.
 fn sample_for(node: &Host, info: &str) -> String {
-    sample(info).replace("192.0.2.11", &node.name.replace("node", "192.0.2.1"))
+    let own = |start| node.name.replace("node", start);
+    sample(info)
+        .replace("192.0.2.11", &own("192.0.2.1"))
+        .replace("2001:db8:a::11", &own("2001:db8:a::1"))
 }
 
 struct Node {
@@ -51,7 +55,7 @@ impl Node {
         );
         let environment = format!(
             "env SSL_CERT_FILE={certificates}cert.pem {}",
-            sample_for(host, "env")
+            sample_for(host, "env").replace('\n', " ")
         );
         let run = format!(
             "{environment} {} run --config felis.toml",
@@ -193,6 +197,8 @@ fn tutorial_works() {
         Finished::of(command.env("CURL_CA_BUNDLE", "cert.pem")).expect(0, answer);
     }
 
+    connect_outwards(&site);
+
     site.nodes[1].unbound = None;
     site.wait_for_routes(DNS, &["swp1", "swp3"]);
     site.wait_for_routes(WEB, &["swp1", "swp2", "swp3"]);
@@ -205,6 +211,18 @@ fn tutorial_works() {
     upgrade(&mut site);
     stop_a_flood(&site);
     assert_eq!(queries.wait_until_all_are_answered(), []);
+}
+
+/// Each node's own connections come from its own addresses, so the replies find it.
+fn connect_outwards(site: &Tutorial) {
+    let _server = Service::http(&site.client, 80);
+    for Node { felis, .. } in &site.nodes {
+        assert_eq!(felis.status()["warnings"], json!([]));
+        for server in ["198.18.1.2:80", "[2001:db8:1::2]:80"].repeat(6) {
+            let reply = http::request(&felis.host, server, "GET /", &[], "");
+            assert_eq!(reply.unwrap().status, 200);
+        }
+    }
 }
 
 fn drain(site: &Tutorial) {

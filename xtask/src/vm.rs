@@ -138,7 +138,6 @@ fn examine(guest: &mut Guest, bird: &Bird) -> Result<()> {
         "sleep 1; systemctl show -P StatusText felis",
         "2 announced, 0 pessimized, 0 withdrawn; neighbors: 1 of 1 established; the file is edited",
     )?;
-    guest.run("sed -i /typo/d /etc/felis/felis.toml")?;
 
     guest.expect(
         "felis drain --wait --reason kernel",
@@ -148,6 +147,12 @@ fn examine(guest: &mut Guest, bird: &Bird) -> Result<()> {
     guest.run("systemctl reboot")?;
     guest.answer()?;
     guest.expect("felis status", "drained: kernel")?;
+    // The file still has its typo.
+    guest.expect("felis status", "running the last good configuration")?;
+    guest.expect(
+        "sed -i /typo/d /etc/felis/felis.toml; felis reload",
+        "unchanged",
+    )?;
     wait_eq(|| bird.count("edge1"), 2);
     assert_eq!(&*bird.routes("edge1")[VIP].communities, "(65535,0)");
     assert_eq!(bird.changes("edge1"), (2, 0));
@@ -169,12 +174,17 @@ fn examine_restart(guest: &mut Guest, bird: &Bird) -> Result<()> {
          echo status $?; sed -i /typo/d /etc/felis/felis.toml",
         "status 2",
     )?;
+    guest.expect(
+ "cp /etc/felis/felis.toml /root/good.toml; sed -i 's/\"900ms\" }/\"900ms\", http.port = 81 }/' /etc/felis/felis.toml; \
+         felis restart --safe; cp /root/good.toml /etc/felis/felis.toml",
+ "would stop being healthy: web",
+ )?;
     guest.expect(&format!("[ $old = {MAIN} ] && echo same"), "same")?;
 
     // The second is started by a main process that systemd did not start.
-    for _ in 0..2 {
+    for flag in ["", "--safe"] {
         guest.expect(
-            &format!("old={MAIN}; felis restart; echo status $?"),
+            &format!("old={MAIN}; felis restart {flag}; echo status $?"),
             "status 0",
         )?;
         guest.expect(

@@ -1,5 +1,6 @@
 //! What the API asks of the daemon.
 
+use serde::Deserialize;
 use tokio::sync::oneshot;
 
 use crate::{
@@ -11,7 +12,7 @@ use crate::{
 /// A change that a client asks for. The daemon carries it through even if the client goes away.
 pub enum ApiCommand {
     Reload {
-        dry_run: bool,
+        mode: ReloadMode,
         reply: oneshot::Sender<view::Reload>,
     },
     /// Sets or lifts a VIP's lock or, without one, the node's.
@@ -27,4 +28,13 @@ pub enum ApiCommand {
         check: CheckId,
         reply: oneshot::Sender<Report>,
     },
+}
+
+/// How to reload. This is also the query of the request.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ReloadMode {
+    pub dry_run: bool,
+    /// Whether to try the changed checks first.
+    pub safe: bool,
 }

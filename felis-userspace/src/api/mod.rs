@@ -11,4 +11,9 @@ mod listener;
 mod routes;
 mod server;
 
-pub use self::{command::ApiCommand, listener::Listener, routes::Scope, server::serve};
+pub use self::{
+    command::{ApiCommand, ReloadMode},
+    listener::Listener,
+    routes::Scope,
+    server::serve,
+};

@@ -38,6 +38,9 @@ pub(super) enum Command {
         /// In Kubernetes: a folder of this pod's own. It then never takes over from a newer pod
         #[arg(long, value_name = "FOLDER", requires = "take_over")]
         pod_dir: Option<PathBuf>,
+        /// If the file is unusable at start-up, run the last one that ran
+        #[arg(long, conflicts_with = "pod_dir")]
+        last_good: bool,
         /// Close standard error once that is done
         #[arg(long, hide = true, requires = "take_over")]
         awaited: bool,
@@ -54,22 +57,13 @@ pub(super) enum Command {
     #[cfg(feature = "kubernetes")]
     Operator(Operator),
     /// Report every error in a config file
-    Validate {
-        #[command(flatten)]
-        file: File,
-    },
+    Validate(Validate),
     /// Run the checks once, with no daemon and no privileges
     Check(Check),
     /// Have the daemon apply its file, all of it or nothing
     Reload(Reload),
     /// Have the service go over to the installed binary and the file as it is now, with no flap
-    Restart {
-        #[command(flatten)]
-        daemon: Daemon,
-        /// Show which sessions would be reset, and change nothing
-        #[arg(long)]
-        dry_run: bool,
-    },
+    Restart(Restart),
     /// Show the VIPs, neighbors and interfaces, and why they are as they are
     Status {
         #[command(flatten)]
@@ -189,6 +183,30 @@ pub(super) struct Operator {
 }
 
 #[derive(Args)]
+pub(super) struct Validate {
+    #[command(flatten)]
+    pub file: File,
+    /// The file is one that another includes; what it uses of other files is taken on trust
+    #[arg(long)]
+    pub fragment: bool,
+    /// Do not open the secrets, certificates and commands that it names
+    #[arg(long)]
+    pub skip_files: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Restart {
+    #[command(flatten)]
+    pub daemon: Daemon,
+    /// Show which sessions would be reset, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// First try the checks, and change nothing if a healthy VIP would stop being healthy
+    #[arg(long)]
+    pub safe: bool,
+}
+
+#[derive(Args)]
 pub(super) struct Check {
     #[command(flatten)]
     pub file: File,
@@ -247,6 +265,9 @@ pub(super) struct Capture {
 pub(super) struct Reload {
     #[command(flatten)]
     pub daemon: Daemon,
+    /// First try the changed checks, and change nothing if a healthy VIP would stop being healthy
+    #[arg(long)]
+    pub safe: bool,
     /// Show what would change, and change nothing
     #[arg(long)]
     pub dry_run: bool,

@@ -1,14 +1,9 @@
 //! `felis check`: every check once, through the probes that the daemon uses.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io::Write,
-    sync::Arc,
-    time::Instant,
-};
+use std::{io::Write, sync::Arc};
 
 use anyhow::{Context, Result, bail};
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
 use serde::Serialize;
 
 use super::{
@@ -17,16 +12,16 @@ use super::{
     config_file, table,
 };
 use crate::{
-    config::{Check, CheckSpec, Config, Name, Vip},
-    engine::{Health, Outcome, Report, count_vips},
-    host,
-    host::{Netlink, privileges, threads},
-    probe::{ALLOWANCE_PERIOD, Environment, Probe, ProbeBuilder},
+    config::{Check, Config, Name, Vip},
+    engine::{Health, Outcome, Report},
+    host::{privileges, threads},
+    probe::{
+        ProbeBuilder,
+        one_shot::{self, Reports},
+    },
     status::view,
     text::one_line,
 };
-
-const AT_ONCE: usize = 64;
 
 #[derive(Serialize)]
 struct VipResult {
@@ -49,18 +44,26 @@ pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
     };
     let selected = select(&config, options)?;
     let mut probes = Vec::new();
-    for (key, check) in needed_checks(&config, &selected) {
+    let asked_for = selected
+        .iter()
+        .flat_map(|Selected { vip, checks }| checks.iter().map(|check| (*vip, *check)));
+    for (key, (_, check)) in one_shot::with_counted(&config, asked_for.collect()) {
         let mut check = check.clone();
         check.timeout = options.timeout.unwrap_or(check.timeout);
         if options.skip_local_address {
             check.guard = None;
         }
         if let Some(probe) = builder.build(&Arc::new(check))? {
-            probes.push((key, probe));
+            probes.push((key, probe, 1));
         }
     }
     act_as_the_daemon(&config).context("cannot take on the daemon's privileges")?;
-    let mut results = Results(threads::runtime()?.block_on(probe(&config, probes))?);
+    let mut results = threads::runtime()?.block_on(async {
+        let network = one_shot::survey(&config).await?;
+        anyhow::Ok(Reports(
+            one_shot::run(&config, network, probes).collect().await,
+        ))
+    })?;
 
     let mut verdicts = Vec::new();
     for Selected { vip, checks } in &selected {
@@ -87,7 +90,7 @@ pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
 
 /// Becomes the daemon's user, so that a command that passes here passes there. That user owns the
 /// state directory.
-fn act_as_the_daemon(config: &Config) -> std::io::Result<()> {
+pub(super) fn act_as_the_daemon(config: &Config) -> std::io::Result<()> {
     privileges::become_owner_of(&config.paths.state_dir)?;
     privileges::reduce(&privileges::Needs {
         filter: config.xdp.enabled,
@@ -166,100 +169,6 @@ fn select<'a>(config: &'a Config, options: &arguments::Check) -> Result<Vec<Sele
         }
     }
     Ok(selected)
-}
-
-/// Tells one probe from all others.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct CheckKey {
-    /// The check's VIP. `None` for a top-level check.
-    vip: Option<Name>,
-    check: Name,
-}
-
-impl CheckKey {
-    fn new(vip: &Vip, check: &Check) -> Self {
-        Self {
-            vip: (!check.is_shared).then(|| vip.name.clone()),
-            check: check.name.clone(),
-        }
-    }
-}
-
-/// The checks that were asked for, and those of every VIP that they count.
-fn needed_checks<'a>(
-    config: &'a Config,
-    selected: &[Selected<'a>],
-) -> BTreeMap<CheckKey, &'a Check> {
-    let mut unvisited: Vec<_> = selected
-        .iter()
-        .flat_map(|selected| selected.checks.iter().map(|check| (selected.vip, *check)))
-        .collect();
-    let mut counted = BTreeSet::new();
-    let mut needed = BTreeMap::new();
-    while let Some((vip, check)) = unvisited.pop() {
-        needed.insert(CheckKey::new(vip, check), check);
-        for name in check
-            .counted_vips()
-            .iter()
-            .filter(|name| counted.insert(*name))
-        {
-            let other = &*config.vips[name];
-            unvisited.extend(other.checks.iter().map(|check| (other, &**check)));
-        }
-    }
-    needed
-}
-
-struct Results(BTreeMap<CheckKey, Report>);
-
-impl Results {
-    /// A check's report. That of a `vips` check is worked out from the reports of its VIPs.
-    fn of(&mut self, vip: &Vip, check: &Check, config: &Config) -> Report {
-        let key = CheckKey::new(vip, check);
-        let CheckSpec::Quorum(quorum) = &check.spec else {
-            return self.0[&key].clone();
-        };
-        if let Some(known) = self.0.get(&key) {
-            return known.clone();
-        }
-        let verdicts: Vec<_> = quorum
-            .names
-            .iter()
-            .map(|name| self.verdict(&config.vips[name], config))
-            .collect();
-        let report = count_vips(quorum, &verdicts, Instant::now());
-        self.0.insert(key, report.clone());
-        report
-    }
-
-    fn verdict(&mut self, vip: &Vip, config: &Config) -> Option<bool> {
-        let outcomes: Vec<_> = vip
-            .checks
-            .iter()
-            .map(|check| self.of(vip, check, config).outcome)
-            .collect();
-        vip.verdict(&|at, negated| outcomes[at].verdict(negated))
-    }
-}
-
-async fn probe(
-    config: &Config,
-    probes: Vec<(CheckKey, Probe)>,
-) -> Result<BTreeMap<CheckKey, Report>> {
-    let network = host::SharedNetwork::default();
-    Netlink::open()?.survey(&network).await?;
-    network.set_vips(config.prefixes());
-    let environment = &Environment::new(network, config, privileges::raise_limits());
-    let reports = stream::iter(probes).map(|(key, mut probe)| async move {
-        let report = probe.run(environment, None).await;
-        if report.outcome != Outcome::Unmade {
-            return (key, report);
-        }
-        // The daemon would try again too, and a `udp` check may need this long.
-        tokio::time::sleep(2 * ALLOWANCE_PERIOD).await;
-        (key, probe.run(environment, None).await)
-    });
-    Ok(reports.buffered(AT_ONCE).collect().await)
 }
 
 /// A VIP's verdict: by its policy if every check was run, and otherwise by whether all that were

@@ -21,8 +21,13 @@ use tokio::{
     runtime::Runtime,
 };
 
-use super::{answer::UsageError, arguments};
-use crate::{config, host::threads, source::FileSource, status::view, text::one_line};
+use super::{answer::UsageError, arguments, table::printable};
+use crate::{config, host::threads, source::FileSource, status::view};
+
+/// Nothing listens where the daemon should be.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NotRunning(String);
 
 enum Address {
     Socket(PathBuf),
@@ -252,7 +257,10 @@ impl Client {
             Address::Tcp(address) => {
                 let stream = TcpStream::connect(address).await;
                 let stream = stream.map_err(|error| {
-                    anyhow!("cannot reach felis at {address}: {error}; see its api.listen")
+                    unreachable(
+                        &error,
+                        format!("cannot reach felis at {address}: {error}; see its api.listen"),
+                    )
                 })?;
                 let mut request = request.header(header::HOST, stream.peer_addr()?.to_string());
                 if let Some(token) = std::env::var("FELIS_TOKEN")
@@ -290,7 +298,17 @@ fn unreachable_socket(path: &Path, error: &std::io::Error) -> anyhow::Error {
         }
         _ => &error.to_string(),
     };
-    anyhow!("cannot reach felis at {}: {advice}", path.display())
+    unreachable(
+        error,
+        format!("cannot reach felis at {}: {advice}", path.display()),
+    )
+}
+
+fn unreachable(error: &std::io::Error, message: String) -> anyhow::Error {
+    match error.kind() {
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => NotRunning(message).into(),
+        _ => anyhow!(message),
+    }
 }
 
 /// The part of a query that chooses these VIPs, with a separator before each.
@@ -303,7 +321,7 @@ pub fn choosing(vips: &[String]) -> String {
 
 pub fn refusal(status: StatusCode, body: &[u8]) -> anyhow::Error {
     let reason = match serde_json::from_slice::<view::Error>(body) {
-        Ok(refusal) => one_line(&refusal.error),
+        Ok(refusal) => printable(&refusal.error),
         Err(_) => status.to_string(),
     };
     if status == StatusCode::UNAUTHORIZED {

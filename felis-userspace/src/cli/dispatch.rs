@@ -9,18 +9,14 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
 use super::{
-    answer::{Answer, UsageError},
+    answer::{self, Answer},
     arguments::{Arguments, Command},
     capture, check,
     client::Client,
     config_file, drain, events, healthcheck, import, jq_test, reload, restart, restart_job, routes,
     sources, status, top, vip_details,
 };
-use crate::{
-    config::{self, InvalidConfig},
-    daemon,
-    probe::helper,
-};
+use crate::{config, daemon, probe::helper};
 
 pub fn main() -> ExitCode {
     let words: Vec<_> = std::env::args_os().collect();
@@ -45,17 +41,9 @@ fn report(error: &anyhow::Error) -> ExitCode {
     {
         return ExitCode::FAILURE;
     }
-    let message = match error.downcast_ref::<InvalidConfig>() {
-        Some(invalid) => invalid.illustrated(),
-        None => format!("error: {error:#}"),
-    };
+    let (message, exit_status) = answer::explain(error);
     writeln!(io::stderr(), "{message}").ok();
-
-    if error.is::<InvalidConfig>() || error.is::<UsageError>() {
-        ExitCode::from(2)
-    } else {
-        ExitCode::FAILURE
-    }
+    exit_status.into()
 }
 
 fn dispatch(command: Command) -> Result<Answer> {
@@ -66,6 +54,7 @@ fn dispatch(command: Command) -> Result<Answer> {
             debug,
             take_over,
             pod_dir,
+            last_good,
             awaited,
             metrics_bind_address,
             health_probe_bind_address,
@@ -74,6 +63,7 @@ fn dispatch(command: Command) -> Result<Answer> {
             format: file.config_format,
             debug,
             take_over,
+            last_good,
             is_awaited: awaited,
             pod_dir,
             metrics_address: metrics_bind_address,
@@ -81,17 +71,16 @@ fn dispatch(command: Command) -> Result<Answer> {
         })?,
         #[cfg(feature = "kubernetes")]
         Command::Operator(options) => super::cluster::operate(options)?,
-        Command::Validate { file } => config_file::validate(&file, out)?,
+        Command::Validate(options) => config_file::validate(&options, out)?,
         Command::Check(options) => return check::run(&options, out),
         Command::Reload(options) => {
-            return match restart_job::requested(&Client::urgent(&options.daemon)?) {
-                Some(job) => job.run(),
+            let client = Client::urgent(&options.daemon)?;
+            return match restart_job::requested(&client) {
+                Some(job) => job.run(&client),
                 None => reload::run(&options, out),
             };
         }
-        Command::Restart { daemon, dry_run } => {
-            return restart::run(&Client::urgent(&daemon)?, dry_run, out);
-        }
+        Command::Restart(options) => return restart::run(&options, out),
         Command::Status {
             daemon,
             vips,

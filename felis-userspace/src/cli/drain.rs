@@ -1,6 +1,6 @@
 //! `felis drain` and `felis undrain`.
 
-use std::io::Write;
+use std::{io::Write, time::Instant};
 
 use anyhow::{Result, bail};
 use http::Method;
@@ -91,6 +91,10 @@ pub fn drain(options: &arguments::Drain, out: &mut impl Write) -> Result<()> {
 
 pub fn undrain(options: &arguments::Undrain, out: &mut impl Write) -> Result<()> {
     let client = Client::urgent(&options.daemon)?;
+    let deadline = Instant::now() + options.timeout;
+    if options.wait {
+        undrain_wait::until_started(&client, deadline, out)?;
+    }
     let vips = &options.vips;
     let mut left = Drains::default();
     for path in paths(vips) {
@@ -113,7 +117,7 @@ pub fn undrain(options: &arguments::Undrain, out: &mut impl Write) -> Result<()>
     }
 
     if options.wait {
-        undrain_wait::run(&client, options, out)?;
+        undrain_wait::run(&client, options, deadline, out)?;
     }
     Ok(())
 }

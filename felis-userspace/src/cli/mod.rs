@@ -23,6 +23,7 @@ mod pcapng;
 mod reload;
 mod restart;
 mod restart_job;
+mod restart_trial;
 mod routes;
 mod since;
 mod site;

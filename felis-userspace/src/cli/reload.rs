@@ -29,7 +29,9 @@ pub fn run(options: &arguments::Reload, out: &mut impl Write) -> Result<Answer> 
         .then(|| client.get::<Status>("/status"))
         .transpose()?;
 
-    let path = format!("/api/v1/reload?dry_run={}", options.dry_run);
+    // An older daemon refuses the parameter, even if it is false.
+    let safe = if options.safe { "&safe=true" } else { "" };
+    let path = format!("/api/v1/reload?dry_run={}{safe}", options.dry_run);
     let (status, body) = client.fetch(Method::POST, &path, None)?;
     let report: Reload = serde_json::from_slice(&body).map_err(|_| refusal(status, &body))?;
     warn_of_other_file(options, &report)?;

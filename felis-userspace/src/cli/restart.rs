@@ -10,25 +10,27 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{
     answer::{Answer, UsageError},
+    arguments,
     client::Client,
+    config_file,
     restart_job::{self, Failure},
+    restart_trial,
     table::printable,
 };
 use crate::{
     config::{Config, Loaded},
     daemon::{HandoverSocket, Predecessor},
     host::Channel,
-    probe::ProbeBuilder,
     reconcile::Plan,
     routing::NeighborChange,
-    source::FileSource,
     status::view::{EventKind, EventList, Status},
     text::some_of,
 };
 
 const BRIEF_STATUS: &str = "/status?limit=0";
 
-pub fn run(client: &Client, dry_run: bool, out: &mut impl Write) -> Result<Answer> {
+pub fn run(options: &arguments::Restart, out: &mut impl Write) -> Result<Answer> {
+    let client = &Client::urgent(&options.daemon)?;
     let Some(socket) = client.socket() else {
         bail!(UsageError(
             "a restart is for this host's own daemon; use --socket or --config".into()
@@ -37,8 +39,12 @@ pub fn run(client: &Client, dry_run: bool, out: &mut impl Write) -> Result<Answe
     let before: Status = client.get(BRIEF_STATUS)?;
     let sockets = Vec::from_iter(HandoverSocket::of_socket(socket));
     let predecessor = Predecessor::find(&sockets)?.context(Predecessor::CANNOT_HAND_OVER)?;
-    if dry_run {
-        forecast(&predecessor, out)?;
+    if options.dry_run {
+        let wanted = forecast(&predecessor, out)?;
+        drop(predecessor);
+        if options.safe {
+            restart_trial::run(client, &wanted)?;
+        }
         return Ok(Answer::Yes);
     }
 
@@ -53,7 +59,7 @@ pub fn run(client: &Client, dry_run: bool, out: &mut impl Write) -> Result<Answe
         .last()
         .map_or(0, |event| event.id);
 
-    if let Some(failure) = have_successor_started(&unit, &sockets[0], user)? {
+    if let Some(failure) = have_successor_started(&unit, &sockets[0], user, options.safe)? {
         write!(io::stderr(), "{}", failure.message)?;
         writeln!(out, "not restarted")?;
         return Ok(if failure.exit_status == Some(2) {
@@ -69,9 +75,13 @@ fn have_successor_started(
     unit: &str,
     socket: &HandoverSocket,
     user: u32,
+    is_safe: bool,
 ) -> Result<Option<Failure>> {
-    let listener = Channel::listen(&restart_job::meeting_point(socket))
-        .context("another restart is under way")?;
+    let listen = |name: String| Channel::listen(&name).context("another restart is under way");
+    let listener = listen(restart_job::meeting_point(socket))?;
+    let _request_for_trial = is_safe
+        .then(|| listen(restart_job::trial_request(socket)))
+        .transpose()?;
 
     let systemctl = Command::new("systemctl")
         .args(["reload", "--", unit])
@@ -137,21 +147,14 @@ fn report(
         .into())
 }
 
-fn forecast(predecessor: &Predecessor, out: &mut impl Write) -> Result<()> {
+/// Prints what a restart would do, and returns the configuration that it would run.
+fn forecast(predecessor: &Predecessor, out: &mut impl Write) -> Result<Config> {
     let recording = predecessor.latest_recording()?;
-    let mut source = FileSource::new(recording.path.clone(), recording.format);
-    if let Err(error) = source.add_unit_environment() {
-        writeln!(io::stderr(), "warning: {error:#}")?;
-    }
-    source.fall_back_on(&recording.variables);
-    let mut builder = ProbeBuilder::default();
     let Loaded {
         config: new,
         warnings,
-    } = source.load(None, &mut |check| builder.verify(check))?;
-    for warning in &warnings {
-        writeln!(io::stderr(), "warning: {}", warning.illustrated())?;
-    }
+    } = restart_trial::load_again(&recording)?;
+    config_file::print_warnings(&warnings)?;
     let old = recording.replay(Some(&new))?;
     let interfaces = predecessor.offer.interfaces.clone().unwrap_or_default();
     if new.xdp.enabled {
@@ -177,7 +180,7 @@ fn forecast(predecessor: &Predecessor, out: &mut impl Write) -> Result<()> {
     for line in lines {
         writeln!(out, "  {}", printable(&line))?;
     }
-    Ok(())
+    Ok(new)
 }
 
 fn differences(old: &Config, new: &Config) -> impl Iterator<Item = String> {

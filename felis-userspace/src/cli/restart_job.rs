@@ -17,9 +17,13 @@ use anyhow::{Context, Result};
 use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
-use super::{answer::Answer, client::Client};
+use super::{
+    answer::{self, Answer},
+    client::Client,
+    restart_trial,
+};
 use crate::{
-    daemon::HandoverSocket,
+    daemon::{HandoverSocket, Predecessor},
     host::{Channel, descriptors},
 };
 
@@ -34,12 +38,28 @@ pub struct Failure {
     pub message: String,
 }
 
+impl Failure {
+    fn of(error: &anyhow::Error) -> Self {
+        let (message, exit_status) = answer::explain(error);
+        Self {
+            exit_status: Some(exit_status.into()),
+            message: message + "\n",
+        }
+    }
+}
+
 pub fn meeting_point(socket: &HandoverSocket) -> String {
     format!("{}/restart", socket.name)
 }
 
+/// The name that `felis restart --safe` listens under too.
+pub fn trial_request(socket: &HandoverSocket) -> String {
+    format!("{}/safe", meeting_point(socket))
+}
+
 pub struct Job {
     asker: Channel,
+    socket: HandoverSocket,
     main_process: u32,
 }
 
@@ -52,23 +72,34 @@ pub fn requested(client: &Client) -> Option<Job> {
     let user = asker.peer().ok()?.uid();
     (user == 0 || user == geteuid().as_raw()).then_some(Job {
         asker,
+        socket,
         main_process,
     })
 }
 
 impl Job {
-    pub fn run(self) -> Result<Answer> {
-        let failure = self.start_successor().unwrap_or_else(|error| {
-            Some(Failure {
-                exit_status: None,
-                message: format!("error: {error:#}\n"),
-            })
-        });
+    pub fn run(self, client: &Client) -> Result<Answer> {
+        let outcome = self
+            .try_checks(client)
+            .and_then(|()| self.start_successor());
+        let failure = outcome.unwrap_or_else(|error| Some(Failure::of(&error)));
         self.asker.send(&failure, &[]).ok();
         if let Some(failure) = &failure {
             io::stderr().write_all(failure.message.as_bytes())?;
         }
         Ok(failure.is_none().into())
+    }
+
+    /// With `--safe`, tries the checks here, in the sandbox that the successor will have.
+    fn try_checks(&self, client: &Client) -> Result<()> {
+        if Channel::connect(&trial_request(&self.socket))?.is_none() {
+            return Ok(());
+        }
+        let predecessor = Predecessor::find(std::slice::from_ref(&self.socket))?;
+        let recording = predecessor
+            .context(Predecessor::CANNOT_HAND_OVER)?
+            .latest_recording()?;
+        restart_trial::run(client, &restart_trial::load_again(&recording)?.config)
     }
 
     /// Runs this binary with the arguments of the daemon that runs, and waits for the outcome.

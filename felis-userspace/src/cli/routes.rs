@@ -42,6 +42,7 @@ pub fn print(
             "VIP",
             "NEXT HOP",
             "AS PATH",
+            "ORIGIN",
             "MED",
             "LOCAL PREF",
             "COMMUNITIES",
@@ -59,7 +60,7 @@ pub fn print(
     Ok(())
 }
 
-fn sent(route: &SentRoute) -> [String; 8] {
+fn sent(route: &SentRoute) -> [String; 9] {
     let optional = |value: Option<u32>| value.map_or("-".into(), |value| value.to_string());
     let link_local = route
         .next_hop_link_local
@@ -80,6 +81,7 @@ fn sent(route: &SentRoute) -> [String; 8] {
         } else {
             path.join(" ")
         },
+        route.origin.as_str().into(),
         optional(route.med),
         optional(route.local_pref),
         route.communities.join(" "),

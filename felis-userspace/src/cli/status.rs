@@ -13,7 +13,7 @@ use super::{
     vip_filters,
 };
 use crate::{
-    dataplane::InterfaceStatus,
+    dataplane::{InterfaceStatus, xdp::Group},
     engine::VipState,
     routing::bfd,
     status::view::{Peer, Status, Vip},
@@ -51,7 +51,7 @@ pub fn run(client: &Client, format: Format, out: &mut impl Write) -> Result<()> 
     table::print(
         out,
         [
-            "VIP", "PREFIX", "STATE", "HEALTH", "FOR", "PASSED", "DROPPED", "WHY",
+            "VIP", "PREFIX", "STATE", "HEALTH", "FOR", "PASSED", "DROPPED", "FILTERED", "WHY",
         ],
         status.vips.iter().map(|one| vip(one, now(&status))),
     )?;
@@ -130,7 +130,7 @@ fn notices(status: &Status) -> Vec<String> {
     notices
 }
 
-fn vip(vip: &Vip, now: Timestamp) -> [String; 8] {
+fn vip(vip: &Vip, now: Timestamp) -> [String; 9] {
     let prefixes = match &vip.prefixes[..] {
         [] => String::new(),
         [only] => only.to_string(),
@@ -146,6 +146,11 @@ fn vip(vip: &Vip, now: Timestamp) -> [String; 8] {
         age_at(now, vip.last_transition_at),
         packets(vip.traffic.map(|traffic| traffic.passed_packets)),
         packets(vip.traffic.map(|traffic| traffic.dropped_packets)),
+        packets(
+            vip.counters
+                .has(Group::Filtered)
+                .then(|| vip.counters.sum(Group::Filtered)),
+        ),
         concerns(vip).join("; "),
     ]
 }

@@ -6,17 +6,44 @@ use std::{
 };
 
 use anyhow::{Result, bail};
+use http::Method;
 
-use super::{arguments, client::Client, table::printable};
+use super::{
+    arguments,
+    client::{Client, NotRunning},
+    table::printable,
+};
 use crate::{
+    config::Priority,
     engine::{Health, VipState},
     routing::bgp::SessionState,
     status::view::{Status, Vip},
     text::{self, some_of},
 };
 
-pub fn run(client: &Client, options: &arguments::Undrain, out: &mut impl Write) -> Result<()> {
-    let deadline = Instant::now() + options.timeout;
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Waits for a daemon that is still starting, as after a reboot.
+pub fn until_started(client: &Client, deadline: Instant, out: &mut impl Write) -> Result<()> {
+    let mut has_told = false;
+    loop {
+        match client.fetch(Method::GET, "/healthz", None) {
+            Err(error) if error.is::<NotRunning>() && Instant::now() < deadline => {}
+            answer => return answer.map(drop),
+        }
+        if !std::mem::replace(&mut has_told, true) {
+            writeln!(out, "  waiting: felis is not running yet")?;
+        }
+        std::thread::sleep(POLL_INTERVAL);
+    }
+}
+
+pub fn run(
+    client: &Client,
+    options: &arguments::Undrain,
+    deadline: Instant,
+    out: &mut impl Write,
+) -> Result<()> {
     let mut told = String::new();
     loop {
         let status: Status = client.get("/status")?;
@@ -30,7 +57,7 @@ pub fn run(client: &Client, options: &arguments::Undrain, out: &mut impl Write) 
             writeln!(out, "  waiting: {missing}")?;
             told = missing;
         }
-        std::thread::sleep(Duration::from_millis(250));
+        std::thread::sleep(POLL_INTERVAL);
     }
 }
 
@@ -81,6 +108,7 @@ fn missing(status: &Status, vips: &[&Vip]) -> Vec<String> {
         if vip.health_name != Health::Healthy
             || vip.held_until.is_some()
             || vip.state_name == VipState::Withdrawn
+            || vip.priority > Some(Priority::Lower)
         {
             missing.push(format!(
                 "{} is {} ({})",

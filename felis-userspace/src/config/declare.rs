@@ -15,7 +15,7 @@ macro_rules! table {
         }
 
         impl $name {
-            const KEYS: &[&str] = &[$($crate::config::declare::key_name(stringify!($field))),*];
+            pub const KEYS: &[&str] = &[$($crate::config::declare::key_name(stringify!($field))),*];
         }
 
         /// A check has a key for every type and uses one, so those tables are boxed.

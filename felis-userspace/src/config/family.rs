@@ -60,6 +60,10 @@ impl<T> PerFamily<T> {
 }
 
 impl PerFamily<bool> {
+    pub fn any(self) -> bool {
+        self.0.contains(&true)
+    }
+
     /// The families whose value is true.
     pub fn selected(self) -> impl Iterator<Item = Family> {
         Family::BOTH.into_iter().filter(move |family| self[*family])

@@ -50,7 +50,12 @@ fn matching_files(globs: &[At<String>], reader: &mut Reader) -> BTreeSet<PathBuf
     files
 }
 
-fn add_file(document: &Document, main_keys: &[&str], vips: &mut VipSet, reader: &mut Reader) {
+pub(super) fn add_file(
+    document: &Document,
+    main_keys: &[&str],
+    vips: &mut VipSet,
+    reader: &mut Reader,
+) {
     // A file that is being rewritten in place must not read as a wish to withdraw its VIPs.
     if document.is_zero_length {
         let message = "the file is empty; remove it, or give it a comment or an empty `vips` list";

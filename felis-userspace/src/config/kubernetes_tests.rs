@@ -149,8 +149,8 @@ fn service_policy_overrides_defaults() {
         .policy;
 
     assert_eq!(policy.fail_action, FailAction::Withdraw);
-    assert_eq!(policy.drop_after.unwrap().as_secs(), 5);
-    let lower = &policy.lower.attributes;
+    assert_eq!(policy.drop_after.delay(true).unwrap().as_secs(), 5);
+    let lower = &policy.routes[Priority::Lower].attributes;
     assert_eq!(
         (lower.prepend, lower.med, lower.communities.len()),
         (3, Some(3), 2)

@@ -1,6 +1,6 @@
 //! Reading a whole configuration.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{
     check::Verify,
@@ -8,7 +8,7 @@ use super::{
     file::{Config, FileTable, HARMLESS_KEYS},
     inputs::{InMemory, Inputs},
     kubernetes::{ClusterAccess, KubernetesTable},
-    node::{Api, ApiTable, Logging, LoggingTable},
+    node::{Api, ApiTable, DEFAULT_STATE_DIR, Logging, LoggingTable, PathsTable},
     pool::Pool,
     problem::{InvalidConfig, Problem},
     reader::{Reader, Value},
@@ -47,13 +47,22 @@ pub fn load(path: &Path, context: Context) -> Result<Loaded, InvalidConfig> {
     }
 
     let config = reader.parse_file(path, format, |document, reader| {
-        if document.root.is_empty() {
-            return reader.refuse(Span::default(), "the file is empty");
-        }
-        FileTable::read(&document.root, reader)?.resolve(document, running, verify, reader)
+        read_main(document, running, verify, reader)
     });
     let (config, warnings) = finish(config, reader)?;
     Ok(Loaded { config, warnings })
+}
+
+pub(super) fn read_main(
+    document: &Document,
+    running: Option<&Config>,
+    verify: Verify,
+    reader: &mut Reader,
+) -> Option<Config> {
+    if document.root.is_empty() {
+        return reader.refuse(Span::default(), "the file is empty");
+    }
+    FileTable::read(&document.root, reader)?.resolve(document, running, verify, reader)
 }
 
 /// Reads only the `api` section, so that a command can find the daemon through a file that is
@@ -76,6 +85,37 @@ pub fn load_api(
     let api = reader.parse_file(path, format, read_api);
     let (api, _warnings) = finish(api, reader)?;
     Ok(api)
+}
+
+/// Where the state directory of a file that is unusable may be, the likeliest first.
+pub fn possible_state_dirs(
+    path: &Path,
+    format: Option<Format>,
+    inputs: &mut dyn Inputs,
+) -> Vec<PathBuf> {
+    let mut reader = Reader::new(inputs, path);
+    let given = reader.parse_file(path, format, |document, reader| {
+        PathsTable::read(document.root.get("paths")?, reader)?
+            .state_dir
+            .value
+    });
+    // With a syntax error there is no tree, and the key is looked for in the text.
+    let spelled = reader.into_files().first().and_then(|file| {
+        let (_, rest) = file
+            .text
+            .lines()
+            .filter(|line| !line.trim_start().starts_with('#'))
+            .find_map(|line| line.split_once("state_dir"))?;
+        let value = rest[rest.find('/')?..]
+            .split(['"', '\'', ',', '}', '#'])
+            .next()?;
+        Some(value.trim().into())
+    });
+    given
+        .into_iter()
+        .chain(spelled)
+        .chain([DEFAULT_STATE_DIR.into()])
+        .collect()
 }
 
 /// What `felis operator` takes from the file.

@@ -19,6 +19,7 @@ mod excerpt;
 mod expression;
 mod family;
 mod file;
+mod filtered_checks;
 mod hook;
 mod include;
 mod inputs;
@@ -34,6 +35,7 @@ mod otel;
 mod pattern;
 mod policy;
 mod pool;
+mod priority;
 mod problem;
 mod reader;
 mod route;
@@ -47,6 +49,7 @@ mod site;
 pub mod tests;
 mod top_level_checks;
 mod transcribe;
+mod validate;
 mod value;
 mod vip;
 mod vip_checks;
@@ -71,22 +74,26 @@ pub use self::{
     kubernetes::{ClusterAccess, Kubernetes, Namespace, Namespaces},
     load::{
         Context, DEFAULT_PATH, Loaded, OperatorConfig, load, load_api, load_for_operator, parse,
+        possible_state_dirs,
     },
     locator::Locator,
     neighbor::{Additions, Neighbor, PeerAsn},
     node::{Api, DEFAULT_SOCKET, LogFormat, LogLevel, Logging, Paths, Timeouts, Xdp, XdpMode},
     otel::{Collector, Otel, Signal},
     pattern::Pattern,
-    policy::{FailAction, HoldDown, Policy},
+    policy::{DropAfter, FailAction, HoldDown, Policy},
     pool::Pool,
+    priority::{Priority, PriorityRoutes},
     problem::{InvalidConfig, Problem},
-    route::{Attributes, Community, Route},
+    reader::Leniency,
+    route::{Attributes, Community, Origin, Route},
     router::{Asn, Router},
     secret_key::{SecretKey, SecretValues},
     service_spec::{Annotation, ClusterIps, ProbeTarget, ProbeTargets, ServiceSpec},
     service_vip::{ServiceVips, VIP_ANNOTATION},
     site::Site,
     transcribe::transcribe,
+    validate::{Validated, validate},
     value::{Name, Secret},
     vip::Vip,
     vip_filter::{Limit, Service, VipFilter},

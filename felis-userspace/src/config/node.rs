@@ -17,6 +17,7 @@ use super::{
 };
 
 pub const DEFAULT_SOCKET: &str = "/run/felis/felis.sock";
+pub(super) const DEFAULT_STATE_DIR: &str = "/var/lib/felis";
 
 table!(ApiTable {
     /// Where the status page, the metrics and the API listen; `:PORT` is every address. Default
@@ -159,7 +160,7 @@ pub struct Paths {
 impl PathsTable {
     pub fn resolve(self) -> Paths {
         Paths {
-            state_dir: self.state_dir.or("/var/lib/felis".into()),
+            state_dir: self.state_dir.or(DEFAULT_STATE_DIR.into()),
             procfs: self.procfs.or("/proc".into()),
         }
     }

@@ -14,8 +14,9 @@ use super::{
     expression::Expression,
     hook::Hook,
     parse_duration,
+    priority::{Priority, PriorityRoutes, SharedRoutes},
     reader::Reader,
-    route::{Attributes, Community, Route, SharedRoutes},
+    route::{Attributes, Community, Origin},
     value::{Number, Scalar, Unsigned, same_word},
     vip_checks::VipChecks,
 };
@@ -25,14 +26,37 @@ keywords!(FailAction {
     LowerPriority = "lower_priority",
 });
 
-pub(in crate::config) struct DropAfter(Option<Duration>);
+/// When a withdrawn prefix's packets are dropped.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum DropAfter {
+    /// The key is not given: at once, or after `PLANNED_DELAY` if the VIP is still healthy.
+    Auto,
+    Delay(Duration),
+    Never,
+}
+
+impl DropAfter {
+    /// How long a healthy VIP goes on answering while the routers act on its withdrawal.
+    pub const PLANNED_DELAY: Duration = Duration::from_secs(3);
+
+    /// The time from the withdrawal to the first drop. `None` is never.
+    pub const fn delay(self, is_planned: bool) -> Option<Duration> {
+        match self {
+            Self::Auto if is_planned => Some(Self::PLANNED_DELAY),
+            Self::Auto => Some(Duration::ZERO),
+            Self::Delay(delay) => Some(delay),
+            Self::Never => None,
+        }
+    }
+}
 
 impl Scalar for DropAfter {
     fn parse(text: &str) -> Result<Self, String> {
-        let delay = (!same_word(text, "never")).then(|| parse_duration(text));
-        delay
-            .transpose()
-            .map(Self)
+        if same_word(text, "never") {
+            return Ok(Self::Never);
+        }
+        parse_duration(text)
+            .map(Self::Delay)
             .map_err(|error| format!("{error}, or \"never\""))
     }
 
@@ -55,7 +79,8 @@ table!(PolicyTable {
     on_change_timeout: Duration,
     /// While this file exists, the route has the lower priority.
     lower_priority_file: PathBuf,
-    /// How long after a withdrawal packets are dropped, or "never". Default 0s.
+    /// How long after a withdrawal packets are dropped, or "never". Default 0s, and 3s for the
+    /// planned withdrawal of a healthy VIP.
     drop_after: DropAfter,
     /// Whether a drain of the whole node takes this VIP too. Default true.
     node_drain: bool,
@@ -131,29 +156,21 @@ pub struct Policy {
     pub hold_down: Option<Box<HoldDown>>,
     pub on_change: Option<Arc<Hook>>,
     pub lower_priority_file: Option<PathBuf>,
-    /// How long after a withdrawal packets are dropped. `None` is never.
-    pub drop_after: Option<Duration>,
+    pub drop_after: DropAfter,
     pub node_drain: bool,
-    pub normal: Arc<Route>,
-    pub lower: Arc<Route>,
-    pub drained: Arc<Route>,
+    pub routes: Arc<PriorityRoutes>,
 }
 
 impl Policy {
     /// The policy of a VIP in a file that gives no `policy`.
     pub(super) fn usual() -> &'static Self {
         static USUAL: LazyLock<Policy> = LazyLock::new(|| {
-            let route = |prepend, local_pref, communities: &[Community]| {
-                let attributes = Attributes {
-                    prepend,
-                    communities: communities.iter().copied().collect(),
-                    med: None,
-                    local_pref,
-                };
-                Arc::new(Route {
-                    attributes: Arc::new(attributes),
-                    neighbors: None,
-                })
+            let attributes = |prepend, local_pref| Attributes {
+                origin: Origin::Igp,
+                prepend,
+                communities: BTreeSet::new(),
+                med: None,
+                local_pref,
             };
             Policy {
                 fail_action: FailAction::LowerPriority,
@@ -161,11 +178,13 @@ impl Policy {
                 hold_down: None,
                 on_change: None,
                 lower_priority_file: None,
-                drop_after: Some(Duration::ZERO),
+                drop_after: DropAfter::Auto,
                 node_drain: true,
-                normal: route(0, 100, &[]),
-                lower: route(6, 50, &[]),
-                drained: route(6, 50, &[Community::GRACEFUL_SHUTDOWN]),
+                routes: Arc::new(PriorityRoutes::new(
+                    attributes(0, 100),
+                    attributes(6, 50),
+                    None,
+                )),
             }
         });
         &USUAL
@@ -177,6 +196,7 @@ impl AnnounceTable {
         let mut communities = usual.communities.clone();
         communities.extend(self.communities.value.into_iter().flatten());
         Attributes {
+            origin: Origin::Igp,
             prepend: self.as_path_prepend.or(Number(usual.prepend)).0,
             communities,
             med: self.med.value.map(|med| med.0).or(usual.med),
@@ -187,8 +207,8 @@ impl AnnounceTable {
 
 impl LowerPriorityTable {
     fn resolve(self, normal: &Attributes, defaults: &Policy) -> Attributes {
-        let usual = &defaults.lower.attributes;
-        let usual_normal = &defaults.normal.attributes;
+        let usual = &defaults.routes[Priority::Lower].attributes;
+        let usual_normal = &defaults.routes[Priority::Normal].attributes;
         let added = self
             .as_path_prepend
             .or(Number(usual.prepend - usual_normal.prepend));
@@ -200,6 +220,7 @@ impl LowerPriorityTable {
         let mut communities = &normal.communities | &usual.communities;
         communities.extend(self.communities.value.into_iter().flatten());
         Attributes {
+            origin: Origin::Igp,
             prepend: normal.prepend + added.0,
             communities,
             med: self.med.value.map(|med| med.0).or(usual_med).or(normal.med),
@@ -243,11 +264,11 @@ impl PolicyTable {
         } else {
             announce.communities.span
         };
-        let normal = announce.resolve(&defaults.normal.attributes);
+        let normal = announce.resolve(&defaults.routes[Priority::Normal].attributes);
         let lower = worse.resolve(&normal, defaults);
-        let mut drained = lower.clone();
-        drained.communities.insert(Community::GRACEFUL_SHUTDOWN);
-        let needed: usize = drained
+        let routes = context.routes.share(normal, lower, context.audience);
+        let needed: usize = routes[Priority::Drained]
+            .attributes
             .communities
             .iter()
             .map(|community| community.bytes())
@@ -260,12 +281,6 @@ impl PolicyTable {
             return reader.refuse(span, message);
         }
 
-        let mut share = |attributes| {
-            context.routes.share(Route {
-                attributes: Arc::new(attributes),
-                neighbors: context.audience.cloned(),
-            })
-        };
         Some(Policy {
             fail_action: self.fail_action.or(defaults.fail_action),
             withdraw_unless: withdraw_unless.map(Box::new),
@@ -275,11 +290,9 @@ impl PolicyTable {
                 .lower_priority_file
                 .value
                 .or(defaults.lower_priority_file.clone()),
-            drop_after: self.drop_after.or(DropAfter(defaults.drop_after)).0,
+            drop_after: self.drop_after.or(defaults.drop_after),
             node_drain: self.node_drain.or(defaults.node_drain),
-            normal: share(normal),
-            lower: share(lower),
-            drained: share(drained),
+            routes,
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     borrow::Cow,
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     io,
     path::{Path, PathBuf},
     sync::Arc,
@@ -35,10 +35,20 @@ pub(super) trait Value: Sized {
 }
 
 /// A span in one of the files.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Location {
     file: usize,
     pub span: Span,
+}
+
+/// What a validation takes on trust.
+#[derive(Clone, Copy, Default)]
+pub struct Leniency {
+    /// The file is an included one. Neighbors, the site, and the VIPs and checks that it does not
+    /// define are taken to exist.
+    pub is_fragment: bool,
+    /// The files that it names are not opened.
+    pub skips_files: bool,
 }
 
 pub(super) struct Reader<'a> {
@@ -56,6 +66,11 @@ pub(super) struct Reader<'a> {
     named_files: HashMap<PathBuf, Result<Arc<[u8]>, String>>,
     /// The values that placeholders have put into the free text of the check that is being read.
     secrets: Option<Vec<String>>,
+    pub leniency: Leniency,
+    /// The values that stand in for a file which was not opened. Nothing can be said against them.
+    stand_ins: HashSet<Location>,
+    /// Whether a stand-in has been refused, so that its table is missing from the result.
+    pub has_skipped_a_value: bool,
     pub patterns: PatternCompiler<'a>,
     /// The Secrets of a Service's annotation, which can name nothing else outside itself.
     pub service_secrets: Option<&'a SecretValues>,
@@ -78,6 +93,9 @@ impl<'a> Reader<'a> {
             expanded_bytes: 0,
             named_files: HashMap::new(),
             secrets: None,
+            leniency: Leniency::default(),
+            stand_ins: HashSet::new(),
+            has_skipped_a_value: false,
             patterns: PatternCompiler::default(),
             service_secrets: None,
         }
@@ -163,10 +181,12 @@ impl<'a> Reader<'a> {
         Ok(paths)
     }
 
-    /// The content of a file that a key or a placeholder names.
-    pub fn named_file(&mut self, path: PathBuf) -> Result<Arc<[u8]>, String> {
+    /// The content of a file that the key or the placeholder at `span` names.
+    pub fn named_file(&mut self, path: PathBuf, span: Span) -> Result<Arc<[u8]>, String> {
         if self.service_secrets.is_some() {
             return Err("a Service cannot name a file".into());
+        } else if self.leniency.skips_files {
+            return Ok(self.stand_in(span).as_bytes().into());
         }
         let read = |path: &PathBuf| match self.inputs.read(path, limits::NAMED_FILE_BYTES) {
             Ok(bytes) => Ok(bytes.into()),
@@ -179,6 +199,12 @@ impl<'a> Reader<'a> {
             .entry(path)
             .or_insert_with_key(read)
             .clone()
+    }
+
+    /// Text that does for most secrets, in place of a file's content.
+    fn stand_in(&mut self, span: Span) -> &'static str {
+        self.stand_ins.insert(self.locate(span));
+        "0123456789abcdef0123456789abcdef"
     }
 
     fn folder(&self) -> &'a Path {
@@ -223,6 +249,10 @@ impl<'a> Reader<'a> {
     }
 
     pub fn error(&mut self, span: Span, message: impl Into<String>) {
+        if self.stand_ins.contains(&self.locate(span)) {
+            self.has_skipped_a_value = true;
+            return;
+        }
         let remark = PendingProblem {
             span,
             message: message.into(),
@@ -259,6 +289,9 @@ impl<'a> Reader<'a> {
     }
 
     pub fn warn(&mut self, span: Span, message: impl Into<String>) {
+        if self.stand_ins.contains(&self.locate(span)) {
+            return;
+        }
         let remark = PendingProblem {
             span,
             message: message.into(),
@@ -379,8 +412,12 @@ impl<'a> Reader<'a> {
         if path.trim().is_empty() {
             return self.refuse(span, "`%{file:PATH}` needs a path, and a closing brace");
         }
+        // A relative path starts from the main file's folder, which a fragment does not know.
+        if self.leniency.is_fragment && Path::new(path.trim()).is_relative() {
+            return Some(self.stand_in(span).into());
+        }
         let path = self.folder().join(path.trim());
-        let text = self.named_file(path.clone()).and_then(|bytes| {
+        let text = self.named_file(path.clone(), span).and_then(|bytes| {
             let text = document::decode(&bytes)?;
             let line = text.strip_suffix("\r\n").or(text.strip_suffix('\n'));
             Ok(line.unwrap_or(&text).to_owned())

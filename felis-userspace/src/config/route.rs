@@ -1,10 +1,8 @@
 //! What a route carries, and to whom.
 
-use std::{
-    collections::{BTreeSet, HashSet},
-    fmt,
-    sync::Arc,
-};
+use std::{collections::BTreeSet, fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
 
 use super::value::{Name, Scalar, same_word};
 
@@ -90,8 +88,31 @@ impl Route {
     }
 }
 
+/// The ORIGIN attribute, the most preferred first (RFC 4271, section 9.1.2.2).
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    #[default]
+    Igp,
+    Egp,
+    Incomplete,
+}
+
+impl Origin {
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Igp => "igp",
+            Self::Egp => "egp",
+            Self::Incomplete => "incomplete",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Attributes {
+    pub origin: Origin,
     /// Copies of our ASN beyond the one that eBGP always carries.
     pub prepend: u8,
     pub communities: BTreeSet<Community>,
@@ -104,19 +125,7 @@ impl Attributes {
     /// (23), ORIGIN (4), `AS_PATH` and `AS4_PATH` of 33 hops (210), MED (7), one IPv6 prefix with
     /// both next hops (58), and the headers of the two kinds of community (8).
     pub const COMMUNITY_BYTES: usize = 4096 - 310;
-}
 
-/// The distinct routes. Thousands of VIPs tend to have the same few, and share one copy of each.
-#[derive(Default)]
-pub(super) struct SharedRoutes(HashSet<Arc<Route>>);
-
-impl SharedRoutes {
-    pub fn share(&mut self, route: Route) -> Arc<Route> {
-        if let Some(known) = self.0.get(&route) {
-            return known.clone();
-        }
-        let route = Arc::new(route);
-        self.0.insert(route.clone());
-        route
-    }
+    /// The most prepends of a VIP's own, which `COMMUNITY_BYTES` allows for.
+    pub(super) const MAX_PREPEND: u8 = 32;
 }

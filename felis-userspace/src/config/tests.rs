@@ -112,7 +112,6 @@ fn the_defaults_are_the_documented_ones() {
                   http: { url: /, proto: http, host: 198.51.100.10, port: 80, method: get, response_codes: 200 } }
             policy:
               fail_action: lower-priority
-              drop_after: 0s
               announce: { as_path_prepend: 0, local_pref: 100 }
               lower_priority: { as_path_prepend: 6, local_pref: 50, communities: [] }";
 
@@ -159,7 +158,9 @@ fn yaml_shorthands() {
         Community::Standard(0xffff_ff01),
     ];
     assert_eq!(
-        config.vips["dns"].policy.lower.attributes.communities,
+        config.vips["dns"].policy.routes[Priority::Lower]
+            .attributes
+            .communities,
         communities.into()
     );
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    check::{Check, GivenCheck, Verify},
+    check::{Always, Check, CheckSpec, GivenCheck, Verify},
     limits,
     reader::{Key, Location, Reader, suggestion},
     value::{At, Name},
@@ -54,6 +54,13 @@ impl TopLevelChecks {
 
     pub fn get(&mut self, name: &At<Name>, reader: &mut Reader) -> Option<Arc<Check>> {
         let Some(entry) = self.0.get_mut(&name.value) else {
+            if reader.leniency.is_fragment {
+                let stand_in = Check::new(name.value.clone(), CheckSpec::Always(Arc::new(Always)));
+                return Some(Arc::new(Check {
+                    is_shared: true,
+                    ..stand_in
+                }));
+            }
             // Past that many, no error is shown, and the search would only take time.
             let suggestion = if reader.omitted_errors() == 0 {
                 suggestion(&name.value, self.0.keys().map(|known| &**known))

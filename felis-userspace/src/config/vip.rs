@@ -12,8 +12,8 @@ use super::{
     expression::Expression,
     neighbor::NeighborSummary,
     policy::{Policy, PolicyContext, PolicyTable},
+    priority::SharedRoutes,
     reader::{Key, Reader, suggestion},
-    route::SharedRoutes,
     top_level_checks::TopLevelChecks,
     value::{At, Name},
     vip_checks::{CheckItem, VipChecks},
@@ -252,7 +252,7 @@ impl VipTable {
         let expression = self.checks_policy.value.as_deref().unwrap_or("all");
         let checks_policy = checks.compile(expression, self.checks_policy.span, reader)?;
 
-        Some(Vip {
+        let vip = Vip {
             name,
             prefixes,
             checks: checks.checks,
@@ -262,7 +262,11 @@ impl VipTable {
             is_service: false,
             filter,
             policy: policy?,
-        })
+        };
+        for warning in vip.filtered_checks() {
+            reader.warn(self.filter.span, warning);
+        }
+        Some(vip)
     }
 }
 
@@ -303,6 +307,9 @@ fn audience(
             key.span,
             "`neighbors` is empty; leave it out to announce to all",
         );
+    }
+    if reader.leniency.is_fragment {
+        return None;
     }
     for name in names
         .iter()

@@ -51,12 +51,13 @@ impl Service {
     /// The protocol number that stands for ICMP of either family.
     pub const ICMP: u8 = 1;
     const ICMPV6: u8 = 58;
-    const TCP: u8 = 6;
+    pub(super) const TCP: u8 = 6;
+    pub(super) const UDP: u8 = 17;
     const NAMES: [(&str, u8); 8] = [
         ("icmp", Self::ICMP),
         ("icmpv6", Self::ICMPV6),
         ("tcp", Self::TCP),
-        ("udp", 17),
+        ("udp", Self::UDP),
         ("gre", 47),
         ("esp", 50),
         ("ah", 51),
@@ -64,7 +65,7 @@ impl Service {
     ];
 
     pub fn has_ports(protocol: u8) -> bool {
-        matches!(protocol, Self::TCP | 17 | 132)
+        matches!(protocol, Self::TCP | Self::UDP | 132)
     }
 
     pub fn whole(protocol: u8) -> Self {
@@ -85,6 +86,12 @@ impl Service {
             first_port: port,
             last_port: port,
         }
+    }
+
+    pub(super) fn contains(self, other: Self) -> bool {
+        self.protocol == other.protocol
+            && self.first_port <= other.first_port
+            && other.last_port <= self.last_port
     }
 
     fn named(word: &str) -> Option<Self> {

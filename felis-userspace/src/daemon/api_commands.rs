@@ -1,30 +1,34 @@
 //! Passes each of the API's commands to whoever carries it out. None waits for another.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use tokio::sync::mpsc;
+use anyhow::Result;
+use futures_util::future::join_all;
+use tokio::sync::{mpsc, oneshot};
 
 use super::shared::Daemon;
-use crate::{api::ApiCommand, host::threads, reconcile::EngineRequest};
+use crate::{
+    api::ApiCommand,
+    config::Name,
+    engine::{Drain, Health},
+    host::threads,
+    reconcile::{EngineRequest, Node},
+};
+
+/// How long an undrain waits for its probes.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn dispatch(mut commands: mpsc::Receiver<ApiCommand>, daemon: Arc<Daemon>) {
     while let Some(command) = commands.recv().await {
         match command {
-            ApiCommand::Reload { dry_run, reply } => daemon.reloads.request(dry_run, reply),
+            ApiCommand::Reload { mode, reply } => daemon.reloads.request(mode, reply),
             ApiCommand::Drain {
                 vip,
                 drain,
                 force,
                 reply,
             } => {
-                let node = daemon.node.clone();
-                threads::blocking(move || {
-                    let result = node.drains.set(vip, drain, force);
-                    // With no reply, the client is told to try again.
-                    if result.is_ok() || !node.lifecycle.is_replaced() {
-                        reply.send(result).ok();
-                    }
-                });
+                tokio::spawn(set_drain(daemon.node.clone(), vip, drain, force, reply));
             }
             ApiCommand::Probe { check, reply } => {
                 daemon.node.engine.send(EngineRequest::ProbeNow {
@@ -34,4 +38,51 @@ pub async fn dispatch(mut commands: mpsc::Receiver<ApiCommand>, daemon: Arc<Daem
             }
         }
     }
+}
+
+async fn set_drain(
+    node: Arc<Node>,
+    vip: Option<Name>,
+    drain: Option<Drain>,
+    force: bool,
+    reply: oneshot::Sender<Result<()>>,
+) {
+    if drain.is_none() {
+        tokio::time::timeout(PROBE_TIMEOUT, probe_drained(&node, vip.as_ref()))
+            .await
+            .ok();
+        // Whoever gave up may have drained again since.
+        if reply.is_closed() {
+            return;
+        }
+    }
+    threads::blocking(move || {
+        let result = node.drains.set(vip, drain, force);
+        // With no reply, the client is told to try again.
+        if result.is_ok() || !node.lifecycle.is_replaced() {
+            reply.send(result).ok();
+        }
+    });
+}
+
+/// Probes a drained VIP or, without one, all of them. A service may have been stopped since its last
+/// probe, and the engine must know that before it brings the route back.
+async fn probe_drained(node: &Node, name: Option<&Name>) {
+    let mut vips = node.engine.vips.all();
+    vips.retain(|vip| {
+        vip.drain.is_some()
+            && vip.health == Health::Healthy
+            && name.is_none_or(|name| *name == vip.name)
+    });
+    let checks: BTreeSet<_> = vips
+        .iter()
+        .flat_map(|vip| &vip.runs)
+        .map(|run| run.id)
+        .collect();
+    let answers = checks.into_iter().map(|check| {
+        let (asker, answer) = oneshot::channel();
+        node.engine.send(EngineRequest::ProbeNow { check, asker });
+        answer
+    });
+    join_all(answers).await;
 }

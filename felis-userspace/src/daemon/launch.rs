@@ -29,12 +29,13 @@ use super::{
 };
 use crate::{
     api::{self, Listener},
-    config::Config,
+    config::{Config, PerFamily},
+    engine::Command,
     host::{
         systemd,
         threads::{self, Reserved, Worker},
     },
-    reconcile::Prepared,
+    reconcile::{EngineRequest, Prepared},
     routing::bgp,
     sync::lock,
     text,
@@ -81,6 +82,7 @@ impl PreparedDaemon {
         // First, since a predecessor's sessions are unattended until then.
         let (routing, switches) = self.routing.start(daemon.clone());
         screen_bgp_listeners(&daemon, &config);
+        presume_default_routes(&daemon, &config, inherited.is_some());
         let workers = Workers {
             routing,
             paths: self.paths.map(|paths| paths.start(daemon.clone())),
@@ -141,6 +143,21 @@ impl PreparedDaemon {
     }
 }
 
+/// Tells the engine what to go by until the default routes have been read, if they ever are. A
+/// predecessor's findings stand meanwhile.
+fn presume_default_routes(daemon: &Daemon, config: &Config, has_predecessor: bool) {
+    let is_installing = config.bgp.install_metric.is_some();
+    if !(is_installing && has_predecessor) {
+        let missing = PerFamily::from_fn(|_| is_installing);
+        daemon
+            .node
+            .engine
+            .send(EngineRequest::Command(Command::MissingDefaultRoutes(
+                missing,
+            )));
+    }
+}
+
 /// Starts the thread of the cheap probes.
 fn start_probes(thread: Reserved, daemon: Arc<Daemon>) -> Worker {
     thread.run_async(async move |stop| {
@@ -166,6 +183,7 @@ fn screen_bgp_listeners(daemon: &Arc<Daemon>, config: &Config) {
 /// or the addresses that a crash has left would be removed first.
 fn spawn_host_tasks(daemon: &Arc<Daemon>) {
     daemon.spawn(async |daemon| daemon.node.addresses.maintain(&daemon.node.network).await);
+    daemon.spawn(async |daemon| daemon.discard_routes.maintain().await);
     if let Some(filter) = daemon.filter.clone() {
         daemon.spawn(async move |daemon| {
             let sessions = || daemon.neighbors.local_addresses();

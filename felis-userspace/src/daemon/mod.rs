@@ -16,6 +16,7 @@ mod fd_name;
 mod filter_setup;
 mod first_run;
 mod hooks;
+mod last_good;
 mod launch;
 mod notices;
 mod options;

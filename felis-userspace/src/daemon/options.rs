@@ -8,11 +8,13 @@ use crate::{
 };
 
 #[derive(Clone)]
+#[allow(clippy::struct_excessive_bools, reason = "each is a flag")]
 pub struct Options {
     pub path: PathBuf,
     pub format: Option<Format>,
     pub debug: bool,
     pub take_over: bool,
+    pub last_good: bool,
     /// Whether `felis restart` reads standard error until the take-over is done.
     pub is_awaited: bool,
     pub pod_dir: Option<PathBuf>,

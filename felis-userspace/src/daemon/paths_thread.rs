@@ -10,10 +10,12 @@ use tokio::sync::watch;
 use super::shared::Daemon;
 use crate::{
     config::{Bgp, Locator, Neighbor},
+    engine::Command,
     host::{
         DefaultRouteEvents, Netlink, SharedNetwork,
         threads::{self, Reserved, Worker},
     },
+    reconcile::EngineRequest,
     routing::{
         Neighbors, bgp,
         default_route::{DefaultStatus, Installer},
@@ -81,10 +83,19 @@ impl PathsThread {
             let installing = self
                 .installer
                 .map(async |(installer, netlink, route_events)| {
+                    let on_change = |status: &_| report_default(events, status);
+                    let on_missing = |families| {
+                        let command = Command::MissingDefaultRoutes(families);
+                        daemon.node.engine.send(EngineRequest::Command(command));
+                    };
                     installer
-                        .run(&netlink, route_events, &lifecycle.faults, |status| {
-                            report_default(events, status);
-                        })
+                        .run(
+                            &netlink,
+                            route_events,
+                            &lifecycle.faults,
+                            on_change,
+                            on_missing,
+                        )
                         .await;
                 });
             let (neighbors, netlink, route_events) = self.discovery;

@@ -15,6 +15,7 @@ use super::{
     engine_thread::EngineThread,
     filter_setup,
     hooks::Hooks,
+    last_good,
     launch::PreparedDaemon,
     options::Options,
     paths_thread::{self, PathsThread},
@@ -30,7 +31,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    dataplane::{ManagedAddresses, site::Greeter},
+    dataplane::{DiscardRoutes, ManagedAddresses, site::Greeter},
     host::{
         AddressManager, FoundRouter, InUse, Netlink, NetworkMonitor, SharedNetwork,
         logging::LevelControl,
@@ -45,7 +46,7 @@ use crate::{
     },
     routing::{bgp::Routes, discovery},
     source::FileSource,
-    status::{ClusterFeed, Events, Feeds, StatusStore},
+    status::{ClusterFeed, Events, Feeds, StatusStore, view},
 };
 
 /// The configuration to start with.
@@ -55,6 +56,8 @@ pub struct InitialConfig {
     /// A builder that has verified every check of `wanted`.
     pub builder: ProbeBuilder,
     pub log_levels: LevelControl,
+    /// Set if `wanted` is the stored copy, since the file is unusable.
+    pub last_good: Option<view::LastGood>,
 }
 
 #[expect(
@@ -72,6 +75,7 @@ pub async fn prepare(
         wanted,
         builder,
         log_levels,
+        last_good,
     } = initial;
     let config = wanted.config.clone();
     let state_dir = &config.paths.state_dir;
@@ -141,6 +145,18 @@ pub async fn prepare(
     let address_mark = offer.map_or(AddressManager::mark_for(state_dir), |offer| {
         offer.address_mark
     });
+    let discard_routes = DiscardRoutes::new(
+        netlink.clone(),
+        network.clone(),
+        config
+            .bgp
+            .neighbors
+            .iter()
+            .map(|neighbor| neighbor.address.clone())
+            .collect(),
+        address_mark,
+        lifecycle.clone(),
+    );
     let addresses = AddressManager::new(netlink, network.clone(), address_mark);
     let node = Arc::new(Node {
         lanes: Arc::new(Lanes::new(probes.runtime.clone())),
@@ -189,6 +205,9 @@ pub async fn prepare(
         feeds,
         events,
     ));
+    if let Some(last_good) = last_good {
+        status.record_fallback(last_good);
+    }
     #[cfg(feature = "otel")]
     let exporter = Arc::new(crate::otel::Exporter::new(status.clone()));
 
@@ -214,6 +233,7 @@ pub async fn prepare(
         neighbors,
         routes,
         filter,
+        discard_routes,
         priority_files: PriorityFiles::default(),
         pace,
         status,
@@ -223,7 +243,11 @@ pub async fn prepare(
     });
     Ok(PreparedDaemon {
         engine: EngineThread::new(daemon.clone(), requests, gate, environment)?,
-        reload: ReloadThread::new(source, reload_requests)?,
+        reload: ReloadThread::new(
+            source,
+            reload_requests,
+            last_good::is_kept(options, &config),
+        )?,
         #[cfg(feature = "kubernetes")]
         cluster: ClusterThread::new(&config).await?,
         config,

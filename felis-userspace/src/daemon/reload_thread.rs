@@ -8,8 +8,9 @@ use std::{
 
 use anyhow::Result;
 
-use super::{reloads::ReloadRequest, shared::Daemon};
+use super::{last_good, reloads::ReloadRequest, shared::Daemon};
 use crate::{
+    api::ReloadMode,
     config::{Config, InvalidConfig, Loaded},
     host::{
         self, systemd,
@@ -26,14 +27,21 @@ pub struct ReloadThread {
     thread: Reserved,
     source: FileSource,
     requests: mpsc::Receiver<ReloadRequest>,
+    /// Whether to store each configuration that runs.
+    keeps_last_good: bool,
 }
 
 impl ReloadThread {
-    pub fn new(source: FileSource, requests: mpsc::Receiver<ReloadRequest>) -> Result<Self> {
+    pub fn new(
+        source: FileSource,
+        requests: mpsc::Receiver<ReloadRequest>,
+        keeps_last_good: bool,
+    ) -> Result<Self> {
         Ok(Self {
             thread: Reserved::new("felis-reload")?,
             source,
             requests,
+            keeps_last_good,
         })
     }
 
@@ -47,13 +55,26 @@ impl ReloadThread {
             lock(&daemon.reconciler)
                 .history
                 .forget_unused(&daemon.node.engine.vips);
+            if self.keeps_last_good {
+                last_good::store(&daemon, &lock(&daemon.reconciler));
+            }
             host::memory::release_unused();
-            run(&daemon, &mut self.source, &self.requests);
+            run(
+                &daemon,
+                &mut self.source,
+                &self.requests,
+                self.keeps_last_good,
+            );
         });
     }
 }
 
-fn run(daemon: &Daemon, source: &mut FileSource, requests: &mpsc::Receiver<ReloadRequest>) {
+fn run(
+    daemon: &Daemon,
+    source: &mut FileSource,
+    requests: &mpsc::Receiver<ReloadRequest>,
+    keeps_last_good: bool,
+) {
     threads::lower_priority();
     let (lifecycle, vips) = (&daemon.node.lifecycle, &daemon.node.engine.vips);
     loop {
@@ -69,20 +90,21 @@ fn run(daemon: &Daemon, source: &mut FileSource, requests: &mpsc::Receiver<Reloa
             daemon,
             source,
             reconciler: &mut reconciler,
+            keeps_last_good,
         };
         let has_applied = reloader.apply_services();
         match request {
             // Whoever asked has stopped waiting, and others may not have.
             Ok(ReloadRequest::Api { reply, .. }) if reply.is_closed() => continue,
-            Ok(ReloadRequest::Api { dry_run, reply }) => {
-                reply.send(reloader.attempt(dry_run)).ok();
+            Ok(ReloadRequest::Api { mode, reply }) => {
+                reply.send(reloader.attempt(mode)).ok();
             }
             Ok(ReloadRequest::Signal) => {
                 daemon
                     .reloads
                     .signal_is_queued
                     .store(false, Ordering::SeqCst);
-                reloader.attempt(false);
+                reloader.attempt(ReloadMode::default());
             }
             _ if reloader.source.may_have_changed() => reloader.compare_files(),
             _ if has_forgotten || has_applied => {}
@@ -98,6 +120,7 @@ struct Reloader<'a> {
     daemon: &'a Daemon,
     source: &'a mut FileSource,
     reconciler: &'a mut Reconciler,
+    keeps_last_good: bool,
 }
 
 impl Reloader<'_> {
@@ -121,7 +144,7 @@ impl Reloader<'_> {
         true
     }
 
-    fn attempt(&mut self, dry_run: bool) -> view::Reload {
+    fn attempt(&mut self, ReloadMode { dry_run, safe }: ReloadMode) -> view::Reload {
         let status = &self.daemon.status;
         let generation = self.reconciler.generation;
         let started = Instant::now();
@@ -138,10 +161,13 @@ impl Reloader<'_> {
                 let remedy = self.remedy_for(&config);
                 let wanted = Generation::new(config, &recording);
                 drop(recording);
-                if let Err(error) = self.reconciler.reload(&wanted, builder, &mut report) {
+                if let Err(error) = self.reconciler.reload(&wanted, builder, safe, &mut report) {
                     report.end_with(ReloadOutcome::Rejected, &error);
                 }
                 let is_applied = report.generation != generation;
+                if is_applied && self.keeps_last_good {
+                    last_good::store(self.daemon, self.reconciler);
+                }
                 status.note_file_difference(if is_applied { None } else { remedy.as_deref() });
             }
             Err(invalid) => {

@@ -8,11 +8,11 @@ use std::sync::{
 
 use tokio::sync::oneshot;
 
-use crate::{config::ServiceSpec, status::view};
+use crate::{api::ReloadMode, config::ServiceSpec, status::view};
 
 pub enum ReloadRequest {
     Api {
-        dry_run: bool,
+        mode: ReloadMode,
         reply: oneshot::Sender<view::Reload>,
     },
     Signal,
@@ -42,10 +42,8 @@ impl Reloads {
     }
 
     /// Asks for a reload. Each caller gets an attempt of its own.
-    pub fn request(&self, dry_run: bool, reply: oneshot::Sender<view::Reload>) {
-        self.requests
-            .send(ReloadRequest::Api { dry_run, reply })
-            .ok();
+    pub fn request(&self, mode: ReloadMode, reply: oneshot::Sender<view::Reload>) {
+        self.requests.send(ReloadRequest::Api { mode, reply }).ok();
     }
 
     #[cfg(feature = "kubernetes")]

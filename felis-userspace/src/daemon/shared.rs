@@ -13,7 +13,7 @@ use super::{
     resources::Resources,
 };
 use crate::{
-    dataplane::AttachedFilter,
+    dataplane::{AttachedFilter, DiscardRoutes},
     lifecycle::Fault,
     probe::Pace,
     reconcile::{Node, Reconciler},
@@ -35,6 +35,7 @@ pub struct Daemon {
     pub neighbors: Neighbors,
     pub routes: Arc<Routes>,
     pub filter: Option<Arc<AttachedFilter>>,
+    pub discard_routes: DiscardRoutes,
     pub hooks: Arc<Hooks>,
     pub priority_files: PriorityFiles,
     pub pace: Arc<Pace>,

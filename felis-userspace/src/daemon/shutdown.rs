@@ -129,6 +129,9 @@ async fn finish(daemon: &Daemon, workers: Workers) {
     for error in daemon.node.addresses.remove_all().await {
         tracing::error!("manage_address: {error}");
     }
+    if let Err(error) = daemon.discard_routes.remove_all().await {
+        tracing::error!("the discard routes stay: {error:#}");
+    }
     workers.probes.stop().await;
     lock(&daemon.resources).release();
     tracing::info!("stopped");

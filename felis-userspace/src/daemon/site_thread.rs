@@ -34,8 +34,9 @@ impl SiteThread {
                 tokio::join!(
                     lifecycle.heartbeats.site.keep_beating(),
                     daemon.status.record_site_events(),
-                    self.greeter
-                        .run(|prefixes| guard.map_or(0, |guard| guard.served(prefixes))),
+                    self.greeter.run(|prefixes| guard
+                        .map(|guard| guard.served(prefixes))
+                        .unwrap_or_default()),
                 )
             };
             lifecycle.unless_replaced(work).await;

@@ -1,8 +1,11 @@
 //! The daemon's life from end to end: read the file, prepare, take over, start, serve.
 
+use std::io::{self, Write};
+
 use anyhow::Result;
 
 use super::{
+    last_good::Fallback,
     options::Options,
     pod::Pod,
     prepare::{self, InitialConfig},
@@ -66,8 +69,22 @@ async fn start_and_serve(options: &Options) -> Result<()> {
 fn read_file(options: &Options) -> Result<(InitialConfig, Option<Successor>)> {
     let mut source = FileSource::new(options.path.clone(), options.format);
     let mut builder = ProbeBuilder::default();
+    let mut last_good = None;
     let (Loaded { config, warnings }, recording) =
-        source.load_and_record(None, &mut |check| builder.verify(check))?;
+        match source.load_and_record(None, &mut |check| builder.verify(check)) {
+            Ok(loaded) => loaded,
+            Err(invalid) => {
+                let fallback = fall_back(options, &source, invalid, &mut builder)?;
+                last_good = Some(fallback.view);
+                (
+                    Loaded {
+                        config: fallback.config,
+                        warnings: Vec::new(),
+                    },
+                    fallback.recording,
+                )
+            }
+        };
     let wanted = Generation::new(config, &recording);
     let config = &wanted.config;
     if config
@@ -106,7 +123,43 @@ fn read_file(options: &Options) -> Result<(InitialConfig, Option<Successor>)> {
             wanted,
             builder,
             log_levels,
+            last_good,
         },
         successor,
     ))
+}
+
+/// The last good configuration, if the flag asks for it. Otherwise the error is `invalid`.
+fn fall_back(
+    options: &Options,
+    source: &FileSource,
+    invalid: InvalidConfig,
+    builder: &mut ProbeBuilder,
+) -> Result<Fallback> {
+    if !options.last_good {
+        return Err(invalid.into());
+    }
+    let fallback = match Fallback::load(source, &invalid, builder) {
+        Ok(Some(fallback)) => fallback,
+        Ok(None) => {
+            writeln!(
+                io::stderr(),
+                "warning: no last good configuration is stored"
+            )?;
+            return Err(invalid.into());
+        }
+        Err(error) => {
+            writeln!(
+                io::stderr(),
+                "warning: no last good configuration: {error:#}"
+            )?;
+            return Err(invalid.into());
+        }
+    };
+    // A daemon that runs carries on, and whoever restarts it must hear of the mistake.
+    if options.take_over && Predecessor::find(&HandoverSocket::all_of(&fallback.config))?.is_some()
+    {
+        return Err(invalid.into());
+    }
+    Ok(fallback)
 }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -14,7 +14,7 @@ use super::{
     mode_change::{SavedAttachment, ensure_mode_is_possible},
     placement::{self, Place, Refusals},
     uplinks::{Sessions, Stack, UplinkFinder},
-    xdp::{Attachment, HostAddresses, Program},
+    xdp::{Attachment, HostAddresses, Occupied, Program},
 };
 use crate::{
     clock::Heartbeat,
@@ -46,9 +46,20 @@ pub struct InterfaceStatus {
     /// not ask for one.
     #[serde(default)]
     pub unfilterable: bool,
+    /// Whether felis has chosen it, and another XDP program is on it. Readiness does not ask for the
+    /// filter there either.
+    #[serde(default)]
+    pub occupied: bool,
     /// Whether the interface was deleted, or has not been made yet.
     #[serde(default)]
     pub missing: bool,
+}
+
+impl InterfaceStatus {
+    /// Whether the filter is not attached, although the node needs it to be.
+    pub fn has_failed(&self) -> bool {
+        !self.attached && !self.unfilterable && !self.occupied
+    }
 }
 
 pub struct Interfaces {
@@ -117,9 +128,7 @@ impl Interfaces {
 
         self.wait_for_bridge_ports().await;
         let statuses = self.converge(sessions, &Heartbeat::default()).await;
-        let has_failed = |status: &&InterfaceStatus| {
-            !status.attached && !status.unfilterable && is_news(&status.name)
-        };
+        let has_failed = |status: &&InterfaceStatus| status.has_failed() && is_news(&status.name);
         if let Some(failed) = statuses.iter().find(has_failed) {
             bail!("{}", failed.detail.as_deref().unwrap_or_default());
         }
@@ -209,7 +218,7 @@ impl Interfaces {
                 if let (Err(reason), Some(link), true) =
                     (&attached, &place.link, place.has_fallback)
                 {
-                    self.refusals.insert(link.index, reason.clone());
+                    self.refusals.insert(link.index, reason.to_string());
                     continue 'choosing;
                 }
                 statuses.push(self.describe(name, place, attached.err()));
@@ -234,8 +243,8 @@ impl Interfaces {
         }
     }
 
-    async fn ensure_attached(&mut self, link: Option<&Link>) -> Result<(), String> {
-        let link = link.ok_or("there is no such interface")?.clone();
+    async fn ensure_attached(&mut self, link: Option<&Link>) -> Result<()> {
+        let link = link.context("there is no such interface")?.clone();
         let index = link.index;
         if lock(&self.attachments).contains_key(&index) {
             return Ok(());
@@ -243,8 +252,7 @@ impl Interfaces {
         if self.is_awaited(&link) {
             self.deferred.insert(index);
             let predecessors = self.awaited.get(&index);
-            return ensure_mode_is_possible(self.mode, &link.name, index, predecessors)
-                .map_err(|error| error.to_string());
+            return ensure_mode_is_possible(self.mode, &link.name, index, predecessors);
         }
 
         let program = self.program.clone();
@@ -252,15 +260,17 @@ impl Interfaces {
             XdpMode::Native if self.deferred.contains(&index) => XdpMode::Auto,
             mode => mode,
         };
-        let attached = threads::on_new_thread(move || program.attach(&link, mode)).await;
-        let attachment = attached
-            .map_err(|error| error.to_string())?
-            .map_err(|error| error.to_string())?;
+        let attachment = threads::on_new_thread(move || program.attach(&link, mode)).await??;
         lock(&self.attachments).insert(index, attachment);
         Ok(())
     }
 
-    fn describe(&self, name: String, place: Place, error: Option<String>) -> InterfaceStatus {
+    fn describe(
+        &self,
+        name: String,
+        place: Place,
+        error: Option<anyhow::Error>,
+    ) -> InterfaceStatus {
         let attachments = lock(&self.attachments);
         let link = place.link.as_ref();
         let attachment = link.and_then(|link| attachments.get(&link.index));
@@ -274,7 +284,10 @@ impl Interfaces {
                 || error.is_none() && link.is_some_and(|link| self.is_awaited(link)),
             up: link.is_some_and(|link| link.is_up),
             mode: attachment.map_or_else(last_mode, |attachment| attachment.mode.as_str().into()),
+            occupied: self.named.is_none()
+                && error.as_ref().is_some_and(anyhow::Error::is::<Occupied>),
             detail: error
+                .map(|error| error.to_string())
                 .or(place.remark)
                 .or_else(|| attachment?.fallback.clone()),
             unfilterable: self.named.is_none()

@@ -3,11 +3,12 @@
 //! [`xdp`] is the filter itself. [`Interfaces`] keeps it attached, where the file says or where the
 //! [`UplinkFinder`] finds the neighbors, and works out which addresses are the host's own.
 //! The [`AttachedFilter`] is what the daemon's threads share of both.
-//! [`ManagedAddresses`] keeps VIPs' addresses on the host, and [`site`] keeps in touch with the
-//! other nodes.
+//! [`ManagedAddresses`] keeps VIPs' addresses on the host, [`DiscardRoutes`] keeps the unused ones
+//! from looping, and [`site`] keeps in touch with the other nodes.
 
 mod addresses;
 mod attached;
+mod discard;
 mod hand_over;
 mod interfaces;
 mod mode_change;
@@ -21,6 +22,7 @@ pub mod xdp;
 pub use self::{
     addresses::ManagedAddresses,
     attached::{AttachedFilter, FilterFds, SavedFilter},
+    discard::DiscardRoutes,
     hand_over::SavedInterfaces,
     interfaces::{Attachments, InterfaceStatus, Interfaces},
     uplinks::{Sessions, UplinkFinder},

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{drain::Drain, state::VipState};
+use super::drain::Drain;
 use crate::config::{Family, Name, PerFamily, ProbeTargets};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -41,17 +41,6 @@ pub enum Endpoints {
     /// The endpoints are terminating, and still serve.
     Terminating,
     Ready,
-}
-
-impl Endpoints {
-    /// The state of an address with these endpoints, if its VIP's is `state`.
-    pub(super) fn limit(self, state: VipState) -> VipState {
-        match self {
-            Self::None | Self::Unreachable => VipState::Withdrawn,
-            Self::Terminating if state == VipState::Announced => VipState::Pessimized,
-            Self::Terminating | Self::Ready => state,
-        }
-    }
 }
 
 impl EndpointState {

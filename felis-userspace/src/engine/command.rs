@@ -2,10 +2,12 @@
 
 use std::{path::PathBuf, sync::Arc};
 
+use ipnet::IpNet;
+
 use super::{
     cluster_state::EndpointState, drain::Drain, health::CheckId, job::JobId, report::Report,
 };
-use crate::config::{Name, Vip};
+use crate::config::{Name, PerFamily, Vip};
 
 #[derive(Clone, Debug)]
 pub enum Command {
@@ -34,6 +36,8 @@ pub enum Command {
         path: PathBuf,
         exists: bool,
     },
+    /// The families that the host has no default route for.
+    MissingDefaultRoutes(PerFamily<bool>),
     /// An `on_change` command has ended, perhaps with an error.
     HookEnded {
         job: JobId,
@@ -48,6 +52,13 @@ pub enum Command {
 /// One VIP's part of a reload. Each is small, so that check results can be handled in between.
 #[derive(Clone, Debug)]
 pub enum Edit {
+    /// A prefix is about to join a VIP, and its packets have so far been those of `cover`, a prefix
+    /// of `owner`. If that is being served, they pass until the new prefix has a verdict.
+    Inherit {
+        prefix: IpNet,
+        cover: IpNet,
+        owner: Name,
+    },
     Remove(Name),
     /// The VIP carries on under another name, with its routes, its health and its drain.
     Rename {

@@ -283,6 +283,40 @@ impl CheckRun {
         }
     }
 
+    /// Whether a result has gone against its health, and too few have agreed with it since.
+    pub(super) fn is_wavering(&self) -> bool {
+        let Streak {
+            health,
+            passes,
+            failures,
+            is_presumed,
+        } = self.streak;
+        match health {
+            _ if !self.check.counted_vips().is_empty() => false,
+            Health::Unknown => false,
+            Health::Healthy => passes < self.check.rise,
+            Health::Unhealthy => failures < self.check.fall && !is_presumed,
+        }
+    }
+
+    /// A sentence such as `check http has just failed: connection refused`.
+    pub(super) fn describe_wavering(&self) -> String {
+        let name = &self.check.name;
+        match &self.last {
+            Some(last) if self.streak.failures > 0 => {
+                format!("check {name} has just failed: {}", last.detail)
+            }
+            _ => self.describe_passes(),
+        }
+    }
+
+    fn describe_passes(&self) -> String {
+        format!(
+            "check {} has passed {} of {} times in a row",
+            self.check.name, self.streak.passes, self.check.rise
+        )
+    }
+
     /// A sentence such as `check http is unhealthy: status 503, expected 200`.
     pub fn describe(&self) -> String {
         let name = &self.check.name;
@@ -290,10 +324,7 @@ impl CheckRun {
         match (&self.last, health) {
             (None, _) => format!("check {name} has no result yet"),
             (Some(last), Health::Unknown | Health::Unhealthy) if last.outcome == Outcome::Pass => {
-                format!(
-                    "check {name} has passed {} of {} times in a row",
-                    self.streak.passes, self.check.rise
-                )
+                self.describe_passes()
             }
             (Some(last), Health::Unknown) => {
                 format!("check {name} has no verdict: {}", last.detail)

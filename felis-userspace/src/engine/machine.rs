@@ -1,12 +1,14 @@
 //! The engine itself: all the VIPs, and what bears on more than one of them.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     mem,
     path::PathBuf,
     sync::Arc,
     time::Instant,
 };
+
+use ipnet::IpNet;
 
 use super::{
     actuators::{self, Actuators},
@@ -45,6 +47,8 @@ pub struct Engine {
     pub(super) hooks: HookQueue,
     /// The VIPs that the command in hand has yet to update.
     stale: BTreeSet<Name>,
+    /// The prefixes of the reload under way that are being served, until their VIPs are put.
+    served: HashSet<IpNet>,
     /// Each VIP's next deadline, if it has one.
     pub(super) timers: BTreeSet<(Instant, Name)>,
     /// When to look whether each check's verdict has been renewed. A result does not move its entry.
@@ -97,6 +101,11 @@ impl Engine {
         match command {
             Command::Report { .. } | Command::Edit(_) if self.conditions.stopping => {}
             Command::Report { check, report } => self.record(check, report, now),
+            Command::Edit(Edit::Inherit {
+                prefix,
+                cover,
+                owner,
+            }) => self.inherit(prefix, &cover, &owner),
             Command::Edit(Edit::Remove(name)) => self.remove(&name, now),
             Command::Edit(Edit::Rename { from, to }) => self.rename(&from, &to),
             Command::Edit(Edit::Trim(vip)) => self.trim(&vip, now),
@@ -119,6 +128,11 @@ impl Engine {
                     .extend(self.conditions.cluster.endpoint_states.keys().cloned());
             }
             Command::PriorityFile { path, exists } => self.set_priority_file(path, exists),
+            Command::MissingDefaultRoutes(families) => {
+                if mem::replace(&mut self.conditions.lacks_default_route, families) != families {
+                    self.stale.extend(self.vips.keys().cloned());
+                }
+            }
             Command::HookEnded { job, error } => self.end_hook(job, error),
             Command::Timeout => self.fire_timers(now),
             Command::Stop => self.stop(now),
@@ -199,6 +213,13 @@ impl Engine {
         }
     }
 
+    fn inherit(&mut self, prefix: IpNet, cover: &IpNet, owner: &Name) {
+        if self.vips.get(owner).is_some_and(|vip| vip.serves(cover)) {
+            self.served.insert(prefix);
+            self.effects.push(Effect::Open(prefix));
+        }
+    }
+
     pub(super) fn put(&mut self, vip: Arc<Vip>, priority_file_exists: bool, now: Instant) {
         let name = vip.name.clone();
         // Until the update has shown which definitions stay, the VIP holds the old claims and the
@@ -222,11 +243,16 @@ impl Engine {
         self.stale
             .extend(self.running_checks.counters_of(&name).cloned());
         let counts = Counts::of(vip.checks.iter(), &self.vips, now);
+        let served = vip
+            .prefixes
+            .iter()
+            .filter_map(|prefix| self.served.take(prefix))
+            .collect();
         self.vips
             .entry(name.clone())
             .or_insert_with(|| VipStatus::new(vip.clone(), now));
         self.update(&name, now, |status, running_checks, effects| {
-            status.redefine(vip, running_checks, now, effects);
+            status.redefine(vip, &served, running_checks, now, effects);
             counts.apply_to(status);
         });
         self.release_unneeded(&name, &held);

@@ -2,10 +2,10 @@
 //!
 //! The [`Engine`] takes a [`Command`] and the time. It then carries out what follows from them
 //! through [`Actuators`], in the order that keeps the promises. A command costs what it touches:
-//! only draining the whole node and stopping visit every VIP.
+//! only what bears on the whole node, such as its drain, visits every VIP.
 //!
 //! A [`VipStatus`] is all that is known of one VIP. It has a [`CheckRun`] for each check, a
-//! [`PrefixGroup`] for each set of prefixes that joined it together, and perhaps a [`Shadow`]: a
+//! [`PrefixGroup`] for the prefixes of a family that joined together, and perhaps a [`Shadow`]: a
 //! new definition that waits for its checks' verdicts. A change of its state may queue a [`Job`],
 //! which is one run of its `on_change` command. The VIP of a Kubernetes Service also has an
 //! [`EndpointState`].
@@ -26,6 +26,7 @@ mod machine;
 mod prefix_group;
 mod published;
 mod quorum;
+mod reason;
 mod redefine;
 mod report;
 mod running_checks;
@@ -50,6 +51,7 @@ pub use self::{
     prefix_group::PrefixGroup,
     published::PublishedVips,
     quorum::count_vips,
+    reason::describe_missing_defaults,
     report::{Measurements, Outcome, Report},
     saved::{Definitions, SavedEngine},
     state::VipState,

@@ -1,4 +1,4 @@
-//! The prefixes of a VIP that joined it together, and so earn their route together.
+//! The prefixes of one family that joined a VIP together, and so earn their route together.
 
 use std::{
     collections::BTreeMap,
@@ -10,10 +10,10 @@ use ipnet::IpNet;
 
 use super::{
     effect::Effect,
-    health::{CheckId, CheckRun, Streak},
+    health::{CheckId, CheckRun, Health, Streak},
     report::Outcome,
 };
-use crate::config::{Family, Route, Vip};
+use crate::config::{DropAfter, FailAction, Family, Route, Vip};
 
 #[derive(Clone, Debug)]
 pub struct PrefixGroup {
@@ -25,11 +25,20 @@ pub struct PrefixGroup {
     /// Whether the prefixes came with checks that are still in shadow. Only those checks can earn
     /// them a route.
     pub(super) awaits_switch: bool,
+    /// Whether the prefixes were being served before they joined, and have had no verdict since.
+    /// Their packets pass meanwhile.
+    pub(super) awaits_verdict: bool,
     pub(super) withdrawn_at: Option<Instant>,
 }
 
 impl PrefixGroup {
-    pub(super) fn new(prefixes: Arc<[IpNet]>, dropping: bool, effects: &mut Vec<Effect>) -> Self {
+    pub(super) fn new(
+        prefixes: Arc<[IpNet]>,
+        is_served: bool,
+        drop_after: DropAfter,
+        effects: &mut Vec<Effect>,
+    ) -> Self {
+        let dropping = !is_served && drop_after != DropAfter::Never;
         let effect = if dropping {
             Effect::Close
         } else {
@@ -42,17 +51,28 @@ impl PrefixGroup {
             dropping,
             probation: Some(BTreeMap::new()),
             awaits_switch: true,
+            awaits_verdict: is_served,
             withdrawn_at: None,
         }
     }
 
-    /// The family of the first prefix. A Service's group has no other.
     pub fn family(&self) -> Family {
         self.prefixes.first().map_or(Family::Ipv4, Family::of)
     }
 
     pub fn has_earned(&self) -> bool {
         self.probation.is_none()
+    }
+
+    pub(super) fn is_served(&self) -> bool {
+        self.route.is_some() || self.awaits_verdict
+    }
+
+    /// From now on, the filter treats the prefixes as withdrawn unless they have a route.
+    pub(super) fn stop_awaiting_verdict(&mut self, now: Instant) {
+        if std::mem::take(&mut self.awaits_verdict) {
+            self.withdrawn_at = Some(now);
+        }
     }
 
     pub(super) fn count(&mut self, run: &CheckRun, outcome: Outcome) {
@@ -70,9 +90,10 @@ impl PrefixGroup {
         }
     }
 
-    /// Ends the probation if the results since it began satisfy the policy by themselves. A check
-    /// that is not the VIP's own says nothing of its prefixes, so its earlier results count too.
-    pub(super) fn try_to_earn(&mut self, definition: &Vip, runs: &[CheckRun]) {
+    /// Ends the probation if the results since it began satisfy the policy by themselves, or if they
+    /// are all in and satisfy `withdraw_unless`. A check that is not the VIP's own says nothing of
+    /// its prefixes, so its earlier results count too.
+    pub(super) fn try_to_earn(&mut self, definition: &Vip, runs: &[CheckRun], health: Health) {
         if self.awaits_switch {
             return;
         }
@@ -88,7 +109,18 @@ impl PrefixGroup {
             };
             streak.verdict(negated)
         };
-        if definition.verdict(&verdict) == Some(true) {
+        let policy = &definition.policy;
+        let has_earned = match health {
+            Health::Unknown => false,
+            Health::Healthy => definition.verdict(&verdict) == Some(true),
+            Health::Unhealthy => {
+                policy.fail_action == FailAction::LowerPriority
+                    && policy.withdraw_unless.is_some()
+                    && definition.may_have_route(&verdict) == Some(true)
+                    && (0..runs.len()).all(|at| verdict(at, false).is_some())
+            }
+        };
+        if has_earned {
             self.probation = None;
         }
     }
@@ -97,16 +129,19 @@ impl PrefixGroup {
     pub(super) fn converge(
         &mut self,
         route: Option<&Arc<Route>>,
-        drop_after: Option<Duration>,
+        drop_delay: Option<Duration>,
         now: Instant,
         effects: &mut Vec<Effect>,
     ) {
         let route = if self.has_earned() { route } else { None };
+        if self.has_earned() {
+            self.stop_awaiting_verdict(now);
+        }
         if route.is_none() && self.route.is_some() {
             self.withdrawn_at = Some(now);
         }
         let is_due = |delay| self.withdrawn_at.is_none_or(|at| now >= at + delay);
-        let dropping = route.is_none() && drop_after.is_some_and(is_due);
+        let dropping = route.is_none() && !self.awaits_verdict && drop_delay.is_some_and(is_due);
         let prefixes = self.prefixes.iter().copied();
         if self.dropping && !dropping {
             effects.extend(prefixes.clone().map(Effect::Open));
@@ -128,11 +163,11 @@ impl PrefixGroup {
     }
 
     /// When the filter is next to close.
-    pub(super) fn deadline(&self, drop_after: Option<Duration>) -> Option<Instant> {
-        if self.route.is_some() || self.dropping {
+    pub(super) fn deadline(&self, drop_delay: Option<Duration>) -> Option<Instant> {
+        if self.is_served() || self.dropping {
             return None;
         }
-        Some(self.withdrawn_at? + drop_after?)
+        Some(self.withdrawn_at? + drop_delay?)
     }
 
     /// Withdraws and forgets the prefixes that `stays` refuses.
@@ -148,10 +183,12 @@ impl PrefixGroup {
     }
 }
 
-/// Folds the groups that are routed into one: from then on nothing tells them apart.
+/// Folds a family's routed groups into one: from then on nothing tells them apart.
 pub(super) fn merge(groups: &mut Vec<PrefixGroup>) {
+    groups.sort_by_key(PrefixGroup::family);
     groups.dedup_by(|later, earlier| {
-        let alike = later.route.is_some() && earlier.route.is_some();
+        let alike =
+            later.route.is_some() && earlier.route.is_some() && later.family() == earlier.family();
         if alike {
             earlier.prefixes = [&*earlier.prefixes, &*later.prefixes].concat().into();
         }

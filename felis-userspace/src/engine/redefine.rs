@@ -11,7 +11,7 @@ use super::{
     running_checks::RunningChecks,
     vip::{Shadow, VipStatus},
 };
-use crate::config::{Check, Vip};
+use crate::config::{Check, Family, Vip};
 
 impl VipStatus {
     /// Withdraws and forgets every prefix but `kept`.
@@ -24,10 +24,11 @@ impl VipStatus {
     }
 
     /// Takes a definition from the file. It is compared with the one that governs, and supersedes
-    /// any in shadow.
+    /// any in shadow. `served` are the new prefixes that have had traffic answered until now.
     pub(super) fn redefine(
         &mut self,
         new: Arc<Vip>,
+        served: &HashSet<IpNet>,
         running_checks: &mut RunningChecks,
         now: Instant,
         effects: &mut Vec<Effect>,
@@ -35,7 +36,7 @@ impl VipStatus {
         let is_first = Arc::ptr_eq(&self.definition, &new) && self.runs.is_empty();
         self.hold = None;
         self.trim(&new.prefixes, effects);
-        self.add_prefixes(&new, effects);
+        self.add_prefixes(&new, served, effects);
 
         let mut superseded = self
             .shadow
@@ -63,27 +64,28 @@ impl VipStatus {
         }
     }
 
-    /// The prefixes that are new to the VIP become a group, which has yet to earn its route.
-    fn add_prefixes(&mut self, new: &Vip, effects: &mut Vec<Effect>) {
+    /// The prefixes that are new to the VIP become groups, which have yet to earn their routes.
+    fn add_prefixes(&mut self, new: &Vip, served: &HashSet<IpNet>, effects: &mut Vec<Effect>) {
         let known: HashSet<_> = self
             .groups
             .iter()
             .flat_map(|group| group.prefixes.iter())
             .collect();
-        let joining: Vec<IpNet> = new
+        let mut joining: Vec<IpNet> = new
             .prefixes
             .iter()
             .filter(|prefix| !known.contains(prefix))
             .copied()
             .collect();
-        // Each address of a Service follows the endpoints of its own family.
-        let together = if new.is_service { 1 } else { usize::MAX };
-        let starts_closed = new.policy.drop_after.is_some();
-        for prefixes in joining.chunks(together) {
+        let kind = |prefix: &IpNet| (Family::of(prefix), served.contains(prefix));
+        joining.sort_by_key(kind);
+        for prefixes in joining.chunk_by(|a, b| kind(a) == kind(b)) {
+            let (_, is_served) = kind(&prefixes[0]);
+            let group =
+                PrefixGroup::new(prefixes.into(), is_served, new.policy.drop_after, effects);
             // Nearly every VIP only ever has one group.
             self.groups.reserve_exact(1);
-            self.groups
-                .push(PrefixGroup::new(prefixes.into(), starts_closed, effects));
+            self.groups.push(group);
         }
     }
 

@@ -158,7 +158,10 @@ impl RunningChecks {
         let Some(SharedRun { run, users }) = self.shared.get_mut(&id) else {
             return Vec::new();
         };
-        let verdicts = |run: &CheckRun| [false, true].map(|negated| run.streak.verdict(negated));
+        let verdicts = |run: &CheckRun| {
+            let values = [false, true].map(|negated| run.streak.verdict(negated));
+            (values, run.is_wavering())
+        };
         let before = verdicts(run);
         run.record(report, now);
         effects.push(Effect::Probed(id));

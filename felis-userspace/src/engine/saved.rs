@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     cluster_state::ClusterState,
-    drain::Drains,
+    drain::{Drain, Drains},
     effect::Effect,
     health::{CheckId, CheckRun, Failure, Latency, Streak},
     job::HookRecord,
@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     clock::Moment,
-    config::{Check, Name, ProbeTargets, Vips},
+    config::{Check, Family, Name, PerFamily, ProbeTargets, Vips},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -42,6 +42,8 @@ pub struct SavedEngine {
     hooks: SavedHooks,
     #[serde(default)]
     cluster: ClusterState,
+    #[serde(default)]
+    lacks_default_route: PerFamily<bool>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,6 +58,7 @@ struct SavedVip {
     #[serde(rename = "cohorts")]
     groups: Vec<SavedPrefixGroup>,
     hold: Option<SavedHold>,
+    lifted_drain: Option<Arc<Drain>>,
     hook_record: Option<Box<HookRecord>>,
 }
 
@@ -89,12 +92,18 @@ struct SavedReport {
 }
 
 #[derive(Serialize, Deserialize)]
+#[allow(
+    clippy::struct_excessive_bools,
+    reason = "each is a field of the format"
+)]
 struct SavedPrefixGroup {
     prefixes: Arc<[IpNet]>,
     has_route: bool,
     dropping: bool,
     probation: Option<BTreeMap<CheckId, Streak>>,
     awaits_switch: bool,
+    #[serde(default)]
+    awaits_verdict: bool,
     withdrawn_at: Option<Moment>,
 }
 
@@ -120,6 +129,7 @@ impl SavedEngine {
                 .collect(),
             hooks: SavedHooks::of(&engine.hooks),
             cluster: engine.conditions.cluster.clone(),
+            lacks_default_route: engine.conditions.lacks_default_route,
         }
     }
 
@@ -129,6 +139,7 @@ impl SavedEngine {
         let mut engine = Engine::new(self.drains);
         engine.conditions.priority_files.extend(self.priority_files);
         engine.conditions.cluster = self.cluster;
+        engine.conditions.lacks_default_route = self.lacks_default_route;
         for (name, endpoint_state) in &mut engine.conditions.cluster.endpoint_states {
             endpoint_state.targets = definitions.targets.get(name).cloned();
         }
@@ -207,6 +218,7 @@ impl SavedVip {
             shadow_checks: status.shadow.as_ref().map(|shadow| save_all(&shadow.runs)),
             groups: status.groups.iter().map(SavedPrefixGroup::of).collect(),
             hold: status.hold.as_deref().map(SavedHold::of),
+            lifted_drain: status.lifted_drain.clone(),
             hook_record: status.hook_record.clone(),
         }
     }
@@ -230,6 +242,7 @@ impl SavedVip {
         status.transition_reason = self.reason;
         status.transitions = self.transitions;
         status.hold = self.hold.map(|hold| Box::new(hold.restore()));
+        status.lifted_drain = self.lifted_drain;
         status.hook_record = self.hook_record;
         let targets = definitions.targets.get(&status.name);
         let mut restore_runs =
@@ -263,12 +276,13 @@ impl SavedVip {
         }
         status.runs = runs;
 
-        let routed: Vec<bool> = self.groups.iter().map(|group| group.has_route).collect();
-        status.groups = self
+        let groups = self
             .groups
-            .into_iter()
-            .map(SavedPrefixGroup::restore)
-            .collect();
+            .iter()
+            .flat_map(|saved| saved.restore().map(|group| (group, saved.has_route)));
+        let routed: Vec<bool>;
+        (status.groups, routed) = groups.unzip();
+        status.groups.shrink_to_fit();
         let wanted = status.recall(&engine.conditions);
         for (group, has_route) in status.groups.iter_mut().zip(routed) {
             if has_route {
@@ -339,19 +353,28 @@ impl SavedPrefixGroup {
             dropping: group.dropping,
             probation: group.probation.clone(),
             awaits_switch: group.awaits_switch,
+            awaits_verdict: group.awaits_verdict,
             withdrawn_at: group.withdrawn_at.map(Moment::from),
         }
     }
 
-    /// The group without its route, which follows from the VIP's state.
-    fn restore(self) -> PrefixGroup {
-        PrefixGroup {
-            prefixes: self.prefixes,
+    /// A group for each family, since the format lets one have both. They are without their routes,
+    /// which follow from the VIP's state.
+    fn restore(&self) -> impl Iterator<Item = PrefixGroup> {
+        let groups = Family::BOTH.into_iter().map(|family| PrefixGroup {
+            prefixes: self
+                .prefixes
+                .iter()
+                .copied()
+                .filter(|prefix| Family::of(prefix) == family)
+                .collect(),
             route: None,
             dropping: self.dropping,
-            probation: self.probation,
+            probation: self.probation.clone(),
             awaits_switch: self.awaits_switch,
+            awaits_verdict: self.awaits_verdict,
             withdrawn_at: self.withdrawn_at.map(Instant::from),
-        }
+        });
+        groups.filter(|group| !group.prefixes.is_empty())
     }
 }

@@ -4,8 +4,10 @@ use std::{
     collections::{BTreeSet, HashSet},
     path::PathBuf,
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
+
+use ipnet::IpNet;
 
 use super::{
     claim::Claim,
@@ -19,10 +21,7 @@ use super::{
     report::Report,
     state::VipState,
 };
-use crate::{
-    config::{FailAction, Family, Name, PerFamily, Route, Vip},
-    text::one_line,
-};
+use crate::config::{FailAction, Family, Name, PerFamily, Priority, Route, Vip};
 
 /// What bears on every VIP.
 #[derive(Default)]
@@ -31,12 +30,14 @@ pub(super) struct NodeConditions {
     /// The lower-priority files that exist.
     pub priority_files: HashSet<PathBuf>,
     pub cluster: ClusterState,
+    /// The families that the host cannot reply in. None, unless `bgp.install_default` is set.
+    pub lacks_default_route: PerFamily<bool>,
     pub stopping: bool,
 }
 
 /// What decides a VIP's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Cause {
+pub(super) enum Cause {
     Stopping,
     Drain,
     Exclusion,
@@ -44,6 +45,7 @@ enum Cause {
     Checks,
     Hold,
     NewPrefixes,
+    DefaultRoute,
     LowerPriorityFile,
 }
 
@@ -69,6 +71,13 @@ pub struct VipStatus {
     pub state: VipState,
     pub health: Health,
     pub drain: Option<Arc<Drain>>,
+    /// A drain that was lifted while the checks wavered. It keeps the route as it was until they
+    /// have settled.
+    pub(super) lifted_drain: Option<Arc<Drain>>,
+    /// The families of its prefixes that the host cannot reply in.
+    pub lacks_default_route: PerFamily<bool>,
+    /// The priority of each family's prefixes, once they have earned a route.
+    priorities: PerFamily<Option<Priority>>,
     /// The state of its endpoints, if it is a Service's.
     pub endpoint_state: Option<EndpointState>,
     pub(super) exclusion: Option<Arc<str>>,
@@ -80,7 +89,7 @@ pub struct VipStatus {
     pub(super) hook_record: Option<Box<HookRecord>>,
     /// The hold-down's state. `None` without `hold_down`.
     pub(super) hold: Option<Box<Hold>>,
-    cause: Cause,
+    pub(super) cause: Cause,
 }
 
 impl VipStatus {
@@ -95,6 +104,9 @@ impl VipStatus {
             state: VipState::Withdrawn,
             health: Health::Unknown,
             drain: None,
+            lifted_drain: None,
+            lacks_default_route: PerFamily::default(),
+            priorities: PerFamily::default(),
             endpoint_state: None,
             exclusion: None,
             since: now,
@@ -134,6 +146,25 @@ impl VipStatus {
         let prefixes = routed.flat_map(|group| group.prefixes.iter());
         let has = |family| prefixes.clone().any(|prefix| Family::of(prefix) == family);
         Some((route, PerFamily::from_fn(has)))
+    }
+
+    /// The priority of a group's route. `None` if it has no route.
+    pub fn priority_of(&self, group: &PrefixGroup) -> Option<Priority> {
+        group.route.as_ref().and(self.priorities[group.family()])
+    }
+
+    /// The priority of its worst route. `None` while it is withdrawn.
+    pub fn priority(&self) -> Option<Priority> {
+        self.groups
+            .iter()
+            .filter_map(|group| self.priority_of(group))
+            .max()
+    }
+
+    /// Whether the VIP is being served at this prefix of its own.
+    pub(super) fn serves(&self, prefix: &IpNet) -> bool {
+        let mut served = self.groups.iter().filter(|group| group.is_served());
+        served.any(|group| group.prefixes.contains(prefix))
     }
 
     /// How its `on_change` commands have ended. `None` if it has no such command.
@@ -213,7 +244,7 @@ impl VipStatus {
     }
 
     /// The best route that the checks alone allow.
-    fn level(&self) -> RouteLevel {
+    pub(super) fn level(&self) -> RouteLevel {
         let keeps_route = self.definition.policy.fail_action == FailAction::LowerPriority
             && self.definition.may_have_route(&self.verdicts()) == Some(true);
         if self.health == Health::Healthy {
@@ -223,6 +254,31 @@ impl VipStatus {
         } else {
             RouteLevel::NoRoute
         }
+    }
+
+    /// The best route that the checks and the hold-down allow.
+    fn held_level(&self) -> RouteLevel {
+        self.hold
+            .as_ref()
+            .map_or_else(|| self.level(), |hold| hold.level)
+    }
+
+    /// Whether the VIP is healthy only because a check has yet to reach `fall` or `rise`.
+    fn is_wavering(&self) -> bool {
+        let at_worst = |at: usize, negated| {
+            let run = &self.runs[at];
+            if run.is_wavering() {
+                Some(negated)
+            } else {
+                run.streak.verdict(negated)
+            }
+        };
+        self.health == Health::Healthy && self.definition.verdict(&at_worst) != Some(true)
+    }
+
+    /// The drain that bears on the route, lifted or not.
+    fn effective_drain(&self) -> Option<&Arc<Drain>> {
+        self.drain.as_ref().or(self.lifted_drain.as_ref())
     }
 
     fn apply_hold_down(&mut self, now: Instant, effects: &mut Vec<Effect>) {
@@ -266,11 +322,20 @@ impl VipStatus {
         } else {
             None
         };
+        let previous = self.drain.take().or(self.lifted_drain.take());
         self.drain = conditions
             .drains
             .on(&self.name, follows_node)
             .or(cordon)
             .cloned();
+        if previous.is_some() && self.drain.is_none() && self.is_wavering() {
+            self.lifted_drain = previous;
+        }
+
+        self.lacks_default_route = PerFamily::from_fn(|family| {
+            conditions.lacks_default_route[family]
+                && self.groups.iter().any(|group| group.family() == family)
+        });
     }
 
     /// The state of one family's endpoints. A VIP from a file needs none, and counts as ready.
@@ -282,7 +347,7 @@ impl VipStatus {
         }
     }
 
-    fn best_endpoints(&self) -> Endpoints {
+    pub(super) fn best_endpoints(&self) -> Endpoints {
         let of_each = self
             .groups
             .iter()
@@ -293,9 +358,8 @@ impl VipStatus {
     /// Works out again what a saved state leaves out. Returns the routes of the state that it is in.
     pub(super) fn recall(&mut self, conditions: &NodeConditions) -> PerFamily<Option<Arc<Route>>> {
         self.assess(conditions);
-        let (_, cause) = self.decide(conditions);
-        self.cause = cause;
-        self.routes_for(self.state)
+        (_, self.cause) = self.decide(conditions);
+        self.choose_routes(self.state, conditions)
     }
 
     /// Brings the routes and the filter into line with all that is known.
@@ -307,50 +371,56 @@ impl VipStatus {
     ) {
         self.assess(conditions);
         self.apply_hold_down(now, effects);
-        if self.health == Health::Healthy {
-            for group in &mut self.groups {
-                group.try_to_earn(&self.definition, &self.runs);
-            }
+        for group in &mut self.groups {
+            group.try_to_earn(&self.definition, &self.runs, self.health);
         }
 
-        let (state, cause) = self.decide(conditions);
-        let routes = self.routes_for(state);
+        let state;
+        (state, self.cause) = self.decide(conditions);
+        let routes = self.choose_routes(state, conditions);
+        let drop_delay = self.drop_delay();
+        let is_ordered_out = state == VipState::Withdrawn && self.is_planned();
         for group in &mut self.groups {
+            if is_ordered_out || (self.health == Health::Unhealthy && !group.awaits_switch) {
+                group.stop_awaiting_verdict(now);
+            }
             // A daemon that stops keeps passing traffic until the routers have moved it.
             let may_drop = !conditions.stopping || group.dropping;
-            let drop_after = if may_drop {
-                self.definition.policy.drop_after
-            } else {
-                None
-            };
-            group.converge(routes[group.family()].as_ref(), drop_after, now, effects);
+            let drop_delay = if may_drop { drop_delay } else { None };
+            group.converge(routes[group.family()].as_ref(), drop_delay, now, effects);
         }
-        if !self.latest().is_service {
-            prefix_group::merge(&mut self.groups);
-        }
+        prefix_group::merge(&mut self.groups);
 
-        self.cause = cause;
         if state != self.state {
             self.enter(state, self.reason().into(), now, effects);
         }
     }
 
+    /// Whether an operator has chosen the VIP's state, and no failure.
+    fn is_planned(&self) -> bool {
+        matches!(self.cause, Cause::Drain | Cause::Exclusion)
+    }
+
+    /// How long after a withdrawal packets are dropped. `None` is never.
+    fn drop_delay(&self) -> Option<Duration> {
+        let still_serves = self.is_planned() && self.health == Health::Healthy;
+        self.definition.policy.drop_after.delay(still_serves)
+    }
+
+    fn has_priority_file(&self, conditions: &NodeConditions) -> bool {
+        let file = self.definition.policy.lower_priority_file.as_ref();
+        file.is_some_and(|path| conditions.priority_files.contains(path))
+    }
+
     fn decide(&self, conditions: &NodeConditions) -> (VipState, Cause) {
-        let policy = &self.definition.policy;
         let is_healthy = self.health == Health::Healthy;
         let endpoints = self.best_endpoints();
-        let by_checks = self.level();
-        let level = self.hold.as_ref().map_or(by_checks, |hold| hold.level);
-        let has_priority_file = || {
-            policy
-                .lower_priority_file
-                .as_ref()
-                .is_some_and(|path| conditions.priority_files.contains(path))
-        };
+        let drain = self.effective_drain();
+        let level = self.held_level();
 
         if conditions.stopping {
             (VipState::Withdrawn, Cause::Stopping)
-        } else if self.drain.as_ref().is_some_and(|drain| drain.withdraw) {
+        } else if drain.is_some_and(|drain| drain.withdraw) {
             (VipState::Withdrawn, Cause::Drain)
         } else if self.exclusion.is_some() {
             (VipState::Withdrawn, Cause::Exclusion)
@@ -364,7 +434,7 @@ impl VipStatus {
             };
             (VipState::Withdrawn, cause)
         } else if level < RouteLevel::Full {
-            let cause = if level < by_checks {
+            let cause = if level < self.level() {
                 Cause::Hold
             } else {
                 Cause::Checks
@@ -373,28 +443,43 @@ impl VipStatus {
                 RouteLevel::NoRoute => (VipState::Withdrawn, cause),
                 _ => (VipState::Pessimized, cause),
             }
-        } else if self.drain.is_some() {
+        } else if drain.is_some() {
             (VipState::Pessimized, Cause::Drain)
+        } else if self.lacks_default_route.any() {
+            (VipState::Pessimized, Cause::DefaultRoute)
         } else if endpoints == Endpoints::Terminating {
             (VipState::Pessimized, Cause::Endpoints)
-        } else if has_priority_file() {
+        } else if self.has_priority_file(conditions) {
             (VipState::Pessimized, Cause::LowerPriorityFile)
         } else {
             (VipState::Announced, Cause::Checks)
         }
     }
 
-    fn routes_for(&self, state: VipState) -> PerFamily<Option<Arc<Route>>> {
-        PerFamily::from_fn(|family| self.route_for(self.endpoints(family).limit(state)).cloned())
+    fn choose_routes(
+        &mut self,
+        state: VipState,
+        conditions: &NodeConditions,
+    ) -> PerFamily<Option<Arc<Route>>> {
+        self.priorities = PerFamily::from_fn(|family| {
+            let has_route =
+                state != VipState::Withdrawn && self.endpoints(family) >= Endpoints::Terminating;
+            has_route.then(|| self.choose_priority(family, conditions))
+        });
+        let routes = &self.definition.policy.routes;
+        PerFamily::from_fn(|family| Some(routes[self.priorities[family]?].clone()))
     }
 
-    fn route_for(&self, state: VipState) -> Option<&Arc<Route>> {
-        let policy = &self.definition.policy;
-        match state {
-            VipState::Withdrawn => None,
-            VipState::Announced => Some(&policy.normal),
-            VipState::Pessimized if self.drain.is_some() => Some(&policy.drained),
-            VipState::Pessimized => Some(&policy.lower),
+    fn choose_priority(&self, family: Family, conditions: &NodeConditions) -> Priority {
+        let has_failed = self.held_level() < RouteLevel::Full || self.lacks_default_route[family];
+        let is_lowered =
+            self.endpoints(family) == Endpoints::Terminating || self.has_priority_file(conditions);
+        match self.effective_drain() {
+            Some(_) if has_failed => Priority::FailedAndDrained,
+            None if has_failed => Priority::Failed,
+            Some(_) => Priority::Drained,
+            None if is_lowered => Priority::Lower,
+            None => Priority::Normal,
         }
     }
 
@@ -417,88 +502,13 @@ impl VipStatus {
         }));
     }
 
-    /// Why the VIP is in its state, as of now.
-    pub fn reason(&self) -> String {
-        let priority_file = &self.definition.policy.lower_priority_file;
-        match (self.cause, &self.drain, priority_file) {
-            (Cause::Stopping, ..) => "felis is stopping".into(),
-            (Cause::Drain, Some(drain), _) => drain.to_string(),
-            (Cause::Exclusion, ..) => self.exclusion.as_deref().unwrap_or_default().into(),
-            (Cause::Endpoints, ..) => self.describe_endpoints(),
-            (Cause::Hold, ..) => "held down, because it failed again soon after recovering".into(),
-            (Cause::NewPrefixes, ..) => {
-                "its prefixes are new, and have yet to earn their route".into()
-            }
-            (Cause::LowerPriorityFile, _, Some(path)) => {
-                format!("{} exists", one_line(&path.to_string_lossy()))
-            }
-            _ if self.runs.is_empty() => self.describe_endpoints(),
-            _ => self.blame_checks(),
-        }
-    }
-
-    /// A drain or a failure that `reason` does not tell of, because the other comes first.
-    pub fn other_trouble(&self) -> Option<String> {
-        let drain = self.drain.as_ref()?;
-        if self.cause != Cause::Drain {
-            Some(format!("also {drain}"))
-        } else if self.health == Health::Healthy {
-            None
-        } else if self.best_endpoints() == Endpoints::None {
-            Some(format!("also {}", self.describe_endpoints()))
-        } else {
-            Some(format!("also {}", self.blame_checks()))
-        }
-    }
-
-    fn describe_endpoints(&self) -> String {
-        let Some(endpoint_state) = &self.endpoint_state else {
-            return "its Service is gone, or has no address".into();
-        };
-        let of_each = self
-            .groups
-            .iter()
-            .map(|group| endpoint_state.describe(group.family()));
-        of_each.collect::<Vec<_>>().join("; ")
-    }
-
-    /// Describes the checks whose health is the VIP's. If a negated check bears on that, it
-    /// describes them all.
-    fn blame_checks(&self) -> String {
-        let unless_negated = |at: usize, negated: bool| {
-            if negated {
-                None
-            } else {
-                self.runs[at].streak.verdict(false)
-            }
-        };
-        let negation_matters = Health::of(self.definition.verdict(&unless_negated)) != self.health;
-
-        let mut blamed: Vec<_> = self
-            .runs
-            .iter()
-            .filter(|run| run.streak.health == self.health)
-            .collect();
-        if negation_matters || blamed.is_empty() {
-            blamed = self.runs.iter().collect();
-        }
-        let descriptions: Vec<_> = blamed.into_iter().map(CheckRun::describe).collect();
-        let mut reason = descriptions.join("; ");
-        if self.definition.policy.fail_action == FailAction::LowerPriority
-            && self.level() == RouteLevel::NoRoute
-        {
-            reason.push_str("; `withdraw_unless` is not true");
-        }
-        reason
-    }
-
     /// When the passing of time alone next changes something.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        let drop_after = self.definition.policy.drop_after;
+        let drop_delay = self.drop_delay();
         let closings = self
             .groups
             .iter()
-            .filter_map(|group| group.deadline(drop_after));
+            .filter_map(|group| group.deadline(drop_delay));
         let shared = self.runs.iter().filter(|run| run.check.is_shared);
         let verdicts = self
             .shadow_runs()

@@ -6,15 +6,18 @@ use anyhow::{Context, Result};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream::BoxStream};
 use rtnetlink::{
     MulticastGroup,
-    packet_core::NetlinkPayload,
+    packet_core::{
+        NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+    },
     packet_route::{
         AddressFamily, RouteNetlinkMessage,
         route::{
-            RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteNextHop, RouteProtocol,
-            RouteScope, RouteType, RouteVia,
+            RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteNextHop,
+            RouteNextHopFlags, RouteProtocol, RouteScope, RouteType, RouteVia,
         },
     },
 };
+use rustix::io::Errno;
 
 use super::{
     netlink::Netlink,
@@ -23,15 +26,28 @@ use super::{
 use crate::config::Family;
 
 /// The protocol number that marks felis's routes. No routing daemon has registered it.
-const PROTOCOL: u8 = 179;
+pub(super) const PROTOCOL: u8 = 179;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct DefaultRoute {
     pub family: Family,
     pub metric: u32,
+    /// Whether it has our protocol number. IPv6 lists routes of one metric as one, with the first
+    /// one's number.
     pub is_ours: bool,
+    pub forwarding: Forwarding,
     /// The next hops, sorted. One without a gateway has the unspecified address.
     pub next_hops: Vec<NextHop>,
+}
+
+/// What becomes of a packet that has no better route.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Forwarding {
+    Sent,
+    /// The route rejects it, or its links have no carrier.
+    Lost,
+    /// The kernel goes on to the next route.
+    Skipped,
 }
 
 impl Netlink {
@@ -53,14 +69,60 @@ impl Netlink {
         Ok(routes)
     }
 
-    /// Installs a route atomically. Unless it `replaces` one of ours, it fails if any route has
-    /// that metric.
-    pub async fn install_default(&self, route: &DefaultRoute, replaces: bool) -> io::Result<()> {
-        let mut message = route.key();
-        let paths = route.next_hops.iter().map(|hop| {
+    /// Adds a route behind any that has its metric. Nothing is ever replaced, since the kernel would
+    /// take the first route of that metric, whoever owns it.
+    pub async fn append_default(&self, route: &DefaultRoute) -> io::Result<()> {
+        let mut request = NetlinkMessage::from(RouteNetlinkMessage::NewRoute(route.message()));
+        request.header.flags = NLM_F_REQUEST | NLM_F_ACK | NLM_F_CREATE | NLM_F_APPEND;
+        let mut replies = self.handle.clone().request(request).map_err(to_io)?;
+        while let Some(reply) = replies.next().await {
+            if let NetlinkPayload::Error(error) = reply.payload {
+                return Err(error.to_io());
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes a route if it has our protocol number, and returns whether it did.
+    pub async fn remove_default(&self, route: &DefaultRoute) -> io::Result<bool> {
+        let request = self.handle.route().del(route.message());
+        match request.execute().await.map_err(to_io) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::SRCH) => Ok(false),
+            result => result.map(|()| true),
+        }
+    }
+}
+
+impl DefaultRoute {
+    /// The routes as the kernel keeps them: one for IPv4, and one for each next hop for IPv6.
+    pub fn entries(&self) -> Vec<Self> {
+        let together = match self.family {
+            Family::Ipv4 => usize::MAX,
+            Family::Ipv6 => 1,
+        };
+        let entries = self.next_hops.chunks(together).map(|next_hops| Self {
+            next_hops: next_hops.to_vec(),
+            ..*self
+        });
+        entries.collect()
+    }
+
+    /// Whether the kernel would take one for the other.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.metric == other.metric && self.next_hops == other.next_hops
+    }
+
+    fn message(&self) -> RouteMessage {
+        let mut message = RouteMessage::default();
+        message.header.address_family = address_family(self.family);
+        message.header.table = RouteHeader::RT_TABLE_MAIN;
+        message.header.protocol = RouteProtocol::from(PROTOCOL);
+        message.header.scope = RouteScope::Universe;
+        message.header.kind = RouteType::Unicast;
+        let paths = self.next_hops.iter().map(|hop| {
             let mut path = RouteNextHop::default();
             path.interface_index = hop.link;
-            path.attributes.push(match (hop.address, route.family) {
+            path.attributes.push(match (hop.address, self.family) {
                 (IpAddr::V4(address), _) => RouteAttribute::Gateway(RouteAddress::Inet(address)),
                 (IpAddr::V6(address), Family::Ipv6) => {
                     RouteAttribute::Gateway(RouteAddress::Inet6(address))
@@ -71,27 +133,13 @@ impl Netlink {
             });
             path
         });
+        message.attributes = vec![
+            RouteAttribute::Priority(self.metric),
+            RouteAttribute::MultiPath(paths.collect()),
+        ];
         message
-            .attributes
-            .push(RouteAttribute::MultiPath(paths.collect()));
-
-        let request = self.handle.route().add(message);
-        let request = if replaces { request.replace() } else { request };
-        request.execute().await.map_err(to_io)
     }
 
-    /// Removes a route. The kernel does so only if it has our protocol number.
-    pub async fn remove_default(&self, route: &DefaultRoute) -> io::Result<()> {
-        self.handle
-            .route()
-            .del(route.key())
-            .execute()
-            .await
-            .map_err(to_io)
-    }
-}
-
-impl DefaultRoute {
     fn of(route: &RouteMessage, family: Family) -> Self {
         let metric = route
             .attributes
@@ -106,21 +154,34 @@ impl DefaultRoute {
             family,
             metric: metric.unwrap_or(0),
             is_ours: u8::from(route.header.protocol) == PROTOCOL,
+            forwarding: Forwarding::of(route),
             next_hops,
         }
     }
+}
 
-    fn key(&self) -> RouteMessage {
-        let mut message = RouteMessage::default();
-        message.header.address_family = address_family(self.family);
-        message.header.table = RouteHeader::RT_TABLE_MAIN;
-        message.header.protocol = RouteProtocol::from(PROTOCOL);
-        message.header.scope = RouteScope::Universe;
-        message.header.kind = RouteType::Unicast;
-        message
+impl Forwarding {
+    fn of(route: &RouteMessage) -> Self {
+        let paths = route
             .attributes
-            .push(RouteAttribute::Priority(self.metric));
-        message
+            .iter()
+            .find_map(|attribute| match attribute {
+                RouteAttribute::MultiPath(paths) => Some(paths),
+                _ => None,
+            });
+        let has_everywhere = |of_route, of_path| match paths {
+            Some(paths) => paths.iter().all(|path| path.flags.contains(of_path)),
+            None => route.header.flags.contains(of_route),
+        };
+        if has_everywhere(RouteFlags::Dead, RouteNextHopFlags::Dead) {
+            Self::Skipped
+        } else if route.header.kind != RouteType::Unicast
+            || has_everywhere(RouteFlags::Linkdown, RouteNextHopFlags::Linkdown)
+        {
+            Self::Lost
+        } else {
+            Self::Sent
+        }
     }
 }
 
@@ -131,7 +192,7 @@ fn is_default(route: &RouteMessage) -> bool {
         && header.source_prefix_length == 0
 }
 
-fn address_family(family: Family) -> AddressFamily {
+pub(super) fn address_family(family: Family) -> AddressFamily {
     match family {
         Family::Ipv4 => AddressFamily::Inet,
         Family::Ipv6 => AddressFamily::Inet6,

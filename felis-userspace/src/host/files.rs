@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File, TryLockError},
     io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
@@ -48,10 +49,23 @@ pub struct StagedFile {
 
 impl StagedFile {
     pub fn write(path: &Path, content: &[u8]) -> io::Result<Self> {
+        Self::write_with_mode(path, content, 0o666)
+    }
+
+    /// Like `write`, for a file that only its owner may ever read.
+    pub fn write_private(path: &Path, content: &[u8]) -> io::Result<Self> {
+        Self::write_with_mode(path, content, 0o600)
+    }
+
+    fn write_with_mode(path: &Path, content: &[u8], mode: u32) -> io::Result<Self> {
         let staged = path.with_extension("new");
         // A process that hangs may still have the last one open.
         fs::remove_file(&staged).ok();
-        let mut file = File::create_new(&staged)?;
+        let mut file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(mode)
+            .open(&staged)?;
         let this = Self {
             staged,
             path: path.into(),

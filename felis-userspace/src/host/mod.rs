@@ -8,6 +8,7 @@ mod addresses;
 mod channel;
 mod default_route;
 pub mod descriptors;
+mod discard;
 mod files;
 mod link;
 pub mod log_copies;
@@ -28,12 +29,13 @@ pub mod threads;
 pub use self::{
     addresses::{AddressManager, ManagedAddress},
     channel::{Channel, Received},
-    default_route::{DefaultRoute, DefaultRouteEvents},
+    default_route::{DefaultRoute, DefaultRouteEvents, Forwarding},
+    discard::{DiscardTable, Discards, is_forwarding},
     files::{InUse, StagedFile, lock_directory, lock_file},
     link::{Link, LinkKind},
     memory_file::MemoryFile,
     netlink::{Netlink, NetworkMonitor},
     network::{Endpoints, FoundRouter, Network, SharedNetwork},
-    next_hop::NextHop,
+    next_hop::{NextHop, default_source, distant_address},
     socket_filter::SocketFilter,
 };

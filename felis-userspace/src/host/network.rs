@@ -77,6 +77,8 @@ pub struct Network {
     routers: BTreeMap<Locator, FoundRouter>,
     vips: HashSet<IpNet>,
     vip_lengths: BTreeSet<u8>,
+    /// The VIP prefixes that are more than one address.
+    covering_vips: Vec<IpNet>,
 }
 
 impl Network {
@@ -165,6 +167,10 @@ impl Network {
     /// Whether the filter may drop packets to this address.
     pub fn is_vip(&self, address: IpAddr) -> bool {
         self.vip_of(address).is_some()
+    }
+
+    pub fn covering_vips(&self) -> &[IpNet] {
+        &self.covering_vips
     }
 
     pub fn is_host_vip(&self, address: IpAddr) -> bool {
@@ -389,10 +395,16 @@ impl SharedNetwork {
     pub fn set_vips(&self, prefixes: impl Iterator<Item = IpNet>) {
         let mut vips: HashSet<_> = prefixes.collect();
         let lengths = vips.iter().map(IpNet::prefix_len).collect();
+        let covering = vips
+            .iter()
+            .copied()
+            .filter(|prefix| host_address(prefix).is_none())
+            .collect();
         self.change(|network| {
             // Swapped, so that the old set is freed outside the lock.
             std::mem::swap(&mut network.vips, &mut vips);
             network.vip_lengths = lengths;
+            network.covering_vips = covering;
         });
     }
 }

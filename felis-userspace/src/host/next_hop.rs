@@ -1,6 +1,6 @@
 //! How packets to an address leave: the kernel's routes, its neighbors, and its bridges' tables.
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use futures_util::TryStreamExt;
 use rtnetlink::{
@@ -16,6 +16,7 @@ use rtnetlink::{
 use serde::{Deserialize, Serialize};
 
 use super::netlink::Netlink;
+use crate::config::Family;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NextHop {
@@ -143,6 +144,22 @@ impl Netlink {
     }
 }
 
+/// A global address that nobody has, and so no route but the default.
+pub const fn distant_address(family: Family) -> IpAddr {
+    match family {
+        Family::Ipv4 => IpAddr::V4(Ipv4Addr::new(192, 88, 99, 1)),
+        Family::Ipv6 => IpAddr::V6(Ipv6Addr::new(0x2000, 0, 0, 0, 0, 0, 0, 1)),
+    }
+}
+
+/// The address that the kernel gives a connection to a distant host. `None` if there is no route.
+pub fn default_source(family: Family) -> Option<IpAddr> {
+    // Connecting a UDP socket sends nothing.
+    let socket = UdpSocket::bind((family.unspecified(), 0)).ok()?;
+    socket.connect((distant_address(family), 9)).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
 pub(super) fn next_hops(route: &RouteMessage, target: IpAddr) -> Vec<NextHop> {
     let mut hops = Vec::new();
     for attribute in &route.attributes {
@@ -169,7 +186,7 @@ fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
     })
 }
 
-fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
+pub(super) fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
     match address {
         RouteAddress::Inet(address) => Some((*address).into()),
         RouteAddress::Inet6(address) => Some((*address).into()),

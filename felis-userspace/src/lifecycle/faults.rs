@@ -11,7 +11,9 @@ pub enum Fault {
     FilterTable,
     PinnedMaps,
     ManagedAddresses,
+    DiscardRoutes,
     DrainFile,
+    LastGoodFile,
     DefaultRoutes,
     /// A listening socket, by its address.
     Listener(String),
@@ -23,6 +25,8 @@ impl fmt::Display for Fault {
             Self::FilterTable => f.write_str("the filter's table is out of date"),
             Self::PinnedMaps => f.write_str("the pinned maps are out of date"),
             Self::ManagedAddresses => f.write_str("the managed addresses are out of date"),
+            Self::DiscardRoutes => f.write_str("packets to a prefix's unused addresses may loop"),
+            Self::LastGoodFile => f.write_str("the last good configuration is out of date"),
             Self::DrainFile => f.write_str("the drains would not survive a reboot"),
             Self::DefaultRoutes => f.write_str("the host's default routes are not known"),
             Self::Listener(address) => write!(f, "nothing listens on {address}"),

@@ -197,7 +197,7 @@ impl SpanMaker {
 
         for session in &reach.sessions {
             let carries = |prefix| session.carries(Family::of(prefix));
-            if !vip.policy.normal.is_for(&session.neighbor) || !vip.prefixes.iter().any(carries) {
+            if !vip.policy.routes.are_for(&session.neighbor) || !vip.prefixes.iter().any(carries) {
                 continue;
             }
             if self.updates.len() >= Telemetry::MAX_SPANS {

@@ -42,6 +42,7 @@ mod lanes;
 mod left_out;
 mod listen;
 mod net;
+pub mod one_shot;
 mod pace;
 mod path;
 mod ping;

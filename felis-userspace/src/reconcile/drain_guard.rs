@@ -1,21 +1,21 @@
-//! Keeps a drain from taking the site's last healthy route to a prefix.
+//! Keeps a drain from taking the site's last healthy route to a prefix, or its last route of all.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use ipnet::IpNet;
 use tokio::sync::watch;
 
 use crate::{
-    config::Name,
-    dataplane::site::{Coverage, CoverageClient, SiteStatus},
-    engine::{Drain, LastRoute, PublishedVips, VipStatus},
+    config::{Family, Name, Priority},
+    dataplane::site::{Coverage, CoverageClient, Need, Served, SiteStatus},
+    engine::{Drain, LastRoute, PrefixGroup, PublishedVips, VipStatus},
     lifecycle::Lifecycle,
-    routing::{Neighbors, Reach},
+    routing::{EstablishedSession, Neighbors},
     sync::lock,
     text::some_of,
 };
@@ -28,14 +28,17 @@ pub struct DrainGuard {
     lifecycle: Arc<Lifecycle>,
     /// What is about to be drained. The other nodes are told that it is not served from before they
     /// are asked, so two that drain at once cannot each count on the other.
-    leaving: Mutex<Option<Scope>>,
+    planned: Mutex<Option<PlannedDrain>>,
     /// A cache of each prefix's VIP, since a node with thousands of prefixes asks many questions.
     owners: Mutex<Option<Owners>>,
 }
 
-/// One VIP or, without one, the node.
 #[derive(Clone)]
-struct Scope(Option<Name>);
+struct PlannedDrain {
+    /// `None` is the whole node.
+    vip: Option<Name>,
+    withdraws: bool,
+}
 
 struct Owners {
     made: Instant,
@@ -47,15 +50,24 @@ pub struct DrainPermit<'a>(&'a DrainGuard);
 
 impl Drop for DrainPermit<'_> {
     fn drop(&mut self) {
-        lock(&self.0.leaving).take();
+        lock(&self.0.planned).take();
     }
 }
 
-impl Scope {
+impl PlannedDrain {
     fn covers(&self, vip: &VipStatus) -> bool {
-        self.0
+        self.vip
             .as_ref()
             .map_or(vip.definition.policy.node_drain, |name| *name == vip.name)
+    }
+
+    /// Whether it makes the VIP's routes worse than they are.
+    fn lowers(&self, vip: &VipStatus) -> bool {
+        self.covers(vip)
+            && vip
+                .drain
+                .as_ref()
+                .is_none_or(|old| self.withdraws && !old.withdraw)
     }
 }
 
@@ -73,7 +85,7 @@ impl DrainGuard {
             vips,
             neighbors,
             lifecycle,
-            leaving: Mutex::default(),
+            planned: Mutex::default(),
             owners: Mutex::default(),
         }
     }
@@ -85,31 +97,47 @@ impl DrainGuard {
         drain: &Drain,
         force: bool,
     ) -> Result<DrainPermit<'_>> {
-        let scope = Scope(vip.cloned());
-        *lock(&self.leaving) = Some(scope.clone());
+        let planned = PlannedDrain {
+            vip: vip.cloned(),
+            withdraws: drain.withdraw,
+        };
+        *lock(&self.planned) = Some(planned.clone());
         let permit = DrainPermit(self);
         if force {
             return Ok(permit);
         }
 
-        let is_lowered = |vip: &VipStatus| {
-            vip.drain
-                .as_ref()
-                .is_none_or(|old| drain.withdraw && !old.withdraw)
-        };
-        let mut reach = self.neighbors.reach();
-        let mut vips = self.vips.all();
-        vips.retain(|vip| {
-            scope.covers(vip) && is_lowered(vip) && has_healthy_route(vip, &mut reach)
-        });
-        let owners = Owners::of(&vips).of_prefix;
+        let sessions = self.neighbors.reach().sessions;
+        let (mut healthy, mut failed) = (BTreeMap::new(), BTreeMap::new());
+        for vip in self.vips.all().iter().filter(|vip| planned.lowers(vip)) {
+            for group in &vip.groups {
+                let routes = match sent_priority(vip, group, &sessions) {
+                    Some(priority) if priority.is_healthy() => &mut healthy,
+                    Some(_) if drain.withdraw => &mut failed,
+                    _ => continue,
+                };
+                routes.extend(
+                    group
+                        .prefixes
+                        .iter()
+                        .map(|prefix| (*prefix, vip.name.clone())),
+                );
+            }
+        }
+        self.ensure_others_have(Need::HealthyRoute, &healthy)?;
+        self.ensure_others_have(Need::AnyRoute, &failed)?;
+        Ok(permit)
+    }
 
+    fn ensure_others_have(&self, need: Need, owners: &BTreeMap<IpNet, Name>) -> Result<()> {
         let Coverage {
             mut unserved,
             silent_nodes,
-        } = self.coverage_client.ask(owners.keys().copied().collect())?;
+        } = self
+            .coverage_client
+            .ask(need, owners.keys().copied().collect())?;
         if unserved.is_empty() {
-            return Ok(permit);
+            return Ok(());
         }
 
         unserved.sort();
@@ -126,26 +154,29 @@ impl DrainGuard {
             }
             None => format!("no node that answers has one, and there is no answer from {silent}"),
         };
-        Err(LastRoute(format!(
-            "this is the site's last healthy route to {routes}: {cause}. Nothing has changed; \
+        let route = match need {
+            Need::HealthyRoute => "healthy route",
+            Need::AnyRoute => "route",
+        };
+        bail!(LastRoute(format!(
+            "this is the site's last {route} to {routes}: {cause}. Nothing has changed; \
              --force drains all the same"
-        ))
-        .into())
+        )))
     }
 
-    /// A bit for each prefix that another node may count on this one for.
-    pub fn served(&self, prefixes: &[IpNet]) -> u64 {
+    /// What another node may count on this one for.
+    pub fn served(&self, prefixes: &[IpNet]) -> Served {
+        let mut served = Served::default();
         let mut owners = lock(&self.owners);
         // A greeting comes here too, so a stale cache is soon freed.
         owners.take_if(|owners| owners.made.elapsed() > Duration::from_millis(100));
         if prefixes.is_empty() || self.lifecycle.is_stopping() {
-            return 0;
+            return served;
         }
 
         let owners = owners.get_or_insert_with(|| Owners::of(&self.vips.all()));
-        let leaving = lock(&self.leaving).clone();
-        let mut reach = self.neighbors.reach();
-        let mut served = 0;
+        let planned = lock(&self.planned).clone();
+        let sessions = self.neighbors.reach().sessions;
         for (bit, prefix) in prefixes.iter().enumerate() {
             let Some(vip) = owners
                 .of_prefix
@@ -154,9 +185,20 @@ impl DrainGuard {
             else {
                 continue;
             };
-            let is_leaving =
-                vip.drain.is_some() || leaving.as_ref().is_some_and(|scope| scope.covers(&vip));
-            served |= u64::from(!is_leaving && has_healthy_route(&vip, &mut reach)) << bit;
+            // The routed prefixes of a family are all in one group.
+            let groups = vip
+                .groups
+                .iter()
+                .filter(|group| group.family() == Family::of(prefix));
+            let Some(priority) = groups
+                .filter_map(|group| sent_priority(&vip, group, &sessions))
+                .max()
+            else {
+                continue;
+            };
+            let planned = planned.as_ref().filter(|planned| planned.covers(&vip));
+            served.healthy |= u64::from(priority < Priority::Drained && planned.is_none()) << bit;
+            served.routed |= u64::from(planned.is_none_or(|planned| !planned.withdraws)) << bit;
         }
         served
     }
@@ -183,6 +225,19 @@ impl Owners {
     }
 }
 
-fn has_healthy_route(vip: &VipStatus, reach: &mut Reach) -> bool {
-    vip.counts_as_healthy() == Some(true) && reach.of(vip.routed()) > 0
+/// The priority of a group's route. `None` unless some neighbor is sent it.
+fn sent_priority(
+    vip: &VipStatus,
+    group: &PrefixGroup,
+    sessions: &[EstablishedSession],
+) -> Option<Priority> {
+    let route = group.route.as_ref()?;
+    let is_sent = sessions
+        .iter()
+        .any(|session| route.is_for(&session.neighbor) && session.carries(group.family()));
+    if is_sent {
+        vip.priority_of(group)
+    } else {
+        None
+    }
 }

@@ -20,6 +20,7 @@ mod reconciler;
 mod saved;
 mod steps;
 mod table;
+mod trial;
 
 pub use self::{
     drain_guard::DrainGuard,
@@ -33,4 +34,5 @@ pub use self::{
     saved::{InheritedHistory, SavedServices},
     steps::Step,
     table::TableKeeper,
+    trial::Trial,
 };

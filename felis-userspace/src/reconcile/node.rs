@@ -6,7 +6,12 @@ use tokio::sync::watch;
 
 use super::{drain_lock::DrainLock, handle::EngineHandle, table::TableKeeper};
 use crate::{
-    dataplane::ManagedAddresses, host::SharedNetwork, lifecycle::Lifecycle, probe::Lanes,
+    config::Vip,
+    dataplane::ManagedAddresses,
+    engine::Claim,
+    host::{ManagedAddress, SharedNetwork},
+    lifecycle::Lifecycle,
+    probe::Lanes,
     status::view::Refusal,
 };
 
@@ -21,4 +26,12 @@ pub struct Node {
     pub addresses: ManagedAddresses,
     pub drains: DrainLock,
     pub refused_services: watch::Sender<Vec<Refusal>>,
+}
+
+/// The addresses that a VIP wants on the host.
+pub(super) fn managed_addresses(vip: &Vip) -> impl Iterator<Item = ManagedAddress> + use<> {
+    Claim::of(vip).into_iter().filter_map(|claim| match claim {
+        Claim::Address(interface, address) => Some(ManagedAddress { interface, address }),
+        Claim::File(_) => None,
+    })
 }

@@ -7,13 +7,24 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::config::{Check, Vip, Vips};
+use crate::config::{Check, Name, Vip, Vips};
 
 #[derive(Debug, Default)]
 pub struct Plan {
     pub added: Vec<Arc<Vip>>,
     pub removed: Vec<Arc<Vip>>,
     pub changed: Vec<Redefinition>,
+    /// The prefixes that join a VIP, and whose packets have so far been another prefix's or
+    /// another VIP's.
+    pub(super) covered: Vec<CoveredPrefix>,
+}
+
+#[derive(Debug)]
+pub(super) struct CoveredPrefix {
+    pub prefix: IpNet,
+    /// The longest old prefix that contains it, which may be the prefix itself.
+    pub cover: IpNet,
+    pub owner: Name,
 }
 
 /// One VIP, before and after.
@@ -58,7 +69,43 @@ impl Plan {
         }
         plan.removed = going.into_values().chain(services).cloned().collect();
         plan.removed.sort_by(|a, b| a.name.cmp(&b.name));
+        plan.covered = plan.find_covered(old);
         plan
+    }
+
+    fn find_covered(&self, old: &Vips) -> Vec<CoveredPrefix> {
+        let mut joining: Vec<IpNet> = self
+            .added
+            .iter()
+            .flat_map(|vip| vip.prefixes.to_vec())
+            .collect();
+        for Redefinition { old, new } in &self.changed {
+            joining.extend(&new.prefixes.to_set() - &old.prefixes.to_set());
+        }
+        if joining.is_empty() {
+            return Vec::new();
+        }
+
+        let mut owners = HashMap::new();
+        for vip in old.values() {
+            owners.extend(vip.prefixes.iter().map(|prefix| (*prefix, &vip.name)));
+        }
+        let lengths: BTreeSet<u8> = owners.keys().map(IpNet::prefix_len).collect();
+        let find_cover = |prefix: IpNet| {
+            lengths
+                .range(..=prefix.prefix_len())
+                .rev()
+                .find_map(|length| {
+                    let cover = IpNet::new(prefix.addr(), *length).ok()?.trunc();
+                    let owner = Name::clone(owners.get(&cover)?);
+                    Some(CoveredPrefix {
+                        prefix,
+                        cover,
+                        owner,
+                    })
+                })
+        };
+        joining.into_iter().filter_map(find_cover).collect()
     }
 
     pub fn is_empty(&self) -> bool {

@@ -8,16 +8,16 @@ use super::{
     handle::{EngineHandle, EngineRequest},
     history::{Generation, History},
     merge::{Merged, WantedServices},
-    node::Node,
+    node::{Node, managed_addresses},
     plan::Plan,
     steps::Step,
     table::{PreparedTable, TableKeeper},
+    trial::Trial,
 };
 use crate::{
     clock,
     config::{Config, Name, ServiceSpec, Vip, Vips, limits},
-    engine::{Claim, Command, Drains, Engine},
-    host::ManagedAddress,
+    engine::{Command, Drains, Engine},
     probe::ProbeBuilder,
     status::view::{self, ReloadOutcome},
     text,
@@ -89,11 +89,13 @@ impl Reconciler {
     }
 
     /// Makes `wanted` the configuration that runs, and fills in `report`. A dry run stops after
-    /// preparing. After an `Err`, nothing has changed.
+    /// preparing. If it `is_safe`, the changed checks are tried first. After an `Err`, nothing has
+    /// changed.
     pub fn reload(
         &mut self,
         wanted: &Generation,
         mut builder: ProbeBuilder,
+        is_safe: bool,
         report: &mut view::Reload,
     ) -> Result<()> {
         let node = self.node.clone();
@@ -105,6 +107,11 @@ impl Reconciler {
         let merged = self.merge(wanted, &mut builder);
         self.ensure_no_restart_is_needed(&merged.generation.config)
             .map_err(|reason| anyhow!("{reason}; apply it with `felis restart`"))?;
+        if is_safe {
+            let heartbeat = &node.lifecycle.heartbeats.reload;
+            Trial::against(node.engine.vips.all()).run(&wanted.file, &mut builder, heartbeat)?;
+            ensure!(!node.lifecycle.is_stopping(), "felis is stopping");
+        }
         let prepared = self.prepare_merged(merged, builder)?;
 
         let drains = node.drains.current();
@@ -295,9 +302,10 @@ impl Reconciler {
                     }
                     result
                 }
-                Step::AddAddresses => self
-                    .runtime
-                    .block_on(node.addresses.converge(managed_addresses(&plan))),
+                Step::AddAddresses => self.runtime.block_on(
+                    node.addresses
+                        .converge(plan.definitions().flat_map(|vip| managed_addresses(vip))),
+                ),
             };
             errors.extend(result.err().map(|error| format!("{error:#}")));
         }
@@ -308,12 +316,4 @@ impl Reconciler {
             report.error = Some(format!("{}; felis keeps trying", text::some_of(errors)));
         }
     }
-}
-
-fn managed_addresses(plan: &Plan) -> impl Iterator<Item = ManagedAddress> {
-    let claims = plan.definitions().flat_map(|vip| Claim::of(vip));
-    claims.filter_map(|claim| match claim {
-        Claim::Address(interface, address) => Some(ManagedAddress { interface, address }),
-        Claim::File(_) => None,
-    })
 }

@@ -27,14 +27,25 @@ impl Plan {
                 .collect()
         };
 
+        // What is being served must be noted before any of it is withdrawn.
+        let mut steps = in_batches(self.inheritances());
         // A prefix is withdrawn while the filter still knows it, and before another VIP takes it.
-        let mut steps = in_batches(self.releases());
+        steps.extend(in_batches(self.releases()));
         // A prefix can earn a route only once the filter knows it.
         steps.push(Step::SwitchTable);
         // A check that needs its address must find it on its first try.
         steps.push(Step::AddAddresses);
         steps.extend(in_batches(self.puts(priority_files)));
         steps
+    }
+
+    fn inheritances(&self) -> Vec<Edit> {
+        let edits = self.covered.iter().map(|covered| Edit::Inherit {
+            prefix: covered.prefix,
+            cover: covered.cover,
+            owner: covered.owner.clone(),
+        });
+        edits.collect()
     }
 
     fn releases(&self) -> Vec<Edit> {

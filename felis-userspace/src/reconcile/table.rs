@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::handle::{EngineHandle, EngineRequest};
 use crate::{
-    config::Config,
+    config::{Config, DropAfter},
     dataplane::xdp::{FilterPrefix, HostAddresses, Staged, Stager},
     lifecycle::{Fault, Lifecycle},
     sync::lock,
@@ -123,7 +123,7 @@ impl State {
     fn stage(&mut self, config: &Config) -> Result<Option<Staged>> {
         let mut prefixes = Vec::new();
         for vip in config.vips.values() {
-            let starts_closed = vip.policy.drop_after.is_some();
+            let starts_closed = vip.policy.drop_after != DropAfter::Never;
             prefixes.extend(vip.prefixes.iter().map(|&prefix| FilterPrefix {
                 prefix,
                 vip: vip.name.clone(),

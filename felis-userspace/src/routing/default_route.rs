@@ -13,7 +13,9 @@ use tokio::sync::{Notify, watch};
 use super::bgp::{NeighborStatus, OfferedDefault, SessionState};
 use crate::{
     config::{Family, Name, Neighbor, PerFamily, ScopedAddress, is_link_local},
-    host::{DefaultRoute, DefaultRouteEvents, Netlink, Network, NextHop, SharedNetwork},
+    host::{
+        DefaultRoute, DefaultRouteEvents, Forwarding, Netlink, Network, NextHop, SharedNetwork,
+    },
     lifecycle::{Fault, Faults},
 };
 
@@ -56,18 +58,21 @@ struct Offers {
 }
 
 impl Installer {
-    /// Runs until it is dropped, which leaves the routes as they are.
+    /// Runs until it is dropped, which leaves the routes as they are. `on_missing` is told which
+    /// families the host has no default route for, ours or any other.
     pub async fn run(
         &self,
         netlink: &Netlink,
         mut events: DefaultRouteEvents,
         faults: &Faults,
         on_change: impl Fn(&DefaultStatus),
+        on_missing: impl Fn(PerFamily<bool>),
     ) {
         let mut routes = faults
             .retry(Fault::DefaultRoutes, || netlink.default_routes())
             .await;
         let mut is_adopting = PerFamily::from_fn(|_| true);
+        let mut was_missing = None;
         loop {
             let mut offers = PerFamily::from_fn(|family| {
                 self.network.read(|network| self.offers(family, network))
@@ -92,6 +97,10 @@ impl Installer {
                 continue;
             }
 
+            let missing = PerFamily::from_fn(|family| !can_reply(&routes, family));
+            if was_missing.replace(missing) != Some(missing) {
+                on_missing(missing);
+            }
             let statuses = Family::BOTH
                 .map(|family| self.describe(family, &offers[family], &routes, is_adopting[family]));
             let before = self.statuses.send_replace(statuses.to_vec());
@@ -162,31 +171,44 @@ impl Installer {
             family,
             metric,
             is_ours: true,
+            forwarding: Forwarding::Sent,
             next_hops: hops.into_iter().collect(),
         };
-        let (ours, others): (Vec<_>, Vec<_>) = routes
-            .iter()
-            .filter(|route| route.family == family)
-            .partition(|route| route.is_ours);
+        let routes = routes.iter().filter(|route| route.family == family);
+        let others: Vec<_> = routes.clone().filter(|route| !route.is_ours).collect();
+        let mut is_taken = others.iter().any(|other| other.metric == metric);
+        let entries = if is_taken {
+            Vec::new()
+        } else {
+            wanted.entries()
+        };
 
-        // Replacing would take whichever route of that metric comes first.
-        let is_taken = others.iter().any(|other| other.metric == metric);
-        let is_wanted = !wanted.next_hops.is_empty() && !is_taken;
-        if is_wanted && !ours.contains(&&wanted) {
-            let replaces = ours.iter().any(|route| route.metric == metric);
-            netlink
-                .install_default(&wanted, replaces)
-                .await
-                .map_err(|error| format!("cannot install it: {error}"))?;
+        // IPv6 may list our next hops under another owner's number, or theirs under ours.
+        let may_be_ours = |route: &&DefaultRoute| {
+            route.is_ours || (family == Family::Ipv6 && route.next_hops.len() > 1)
+        };
+        let present: Vec<_> = routes
+            .filter(may_be_ours)
+            .flat_map(DefaultRoute::entries)
+            .collect();
+
+        // Adding comes first, so that the host is never without a route.
+        for entry in &entries {
+            if !present.iter().any(|old| old.is_same_as(entry)) {
+                netlink
+                    .append_default(entry)
+                    .await
+                    .map_err(|error| format!("cannot install it: {error}"))?;
+            }
         }
-        for route in ours
-            .into_iter()
-            .filter(|route| !is_wanted || route.metric != metric)
-        {
-            netlink
-                .remove_default(route)
-                .await
-                .map_err(|error| format!("cannot remove it: {error}"))?;
+        for old in &present {
+            if !entries.iter().any(|entry| entry.is_same_as(old)) {
+                let was_ours = netlink
+                    .remove_default(old)
+                    .await
+                    .map_err(|error| format!("cannot remove it: {error}"))?;
+                is_taken |= !was_ours && old.metric == metric;
+            }
         }
 
         if wanted.next_hops.is_empty() {
@@ -248,6 +270,16 @@ impl Installer {
             problems,
         }
     }
+}
+
+/// Whether the default route that the kernel uses leads anywhere. `routes` has the best first.
+fn can_reply(routes: &[DefaultRoute], family: Family) -> bool {
+    let is_used =
+        |route: &&DefaultRoute| route.family == family && route.forwarding != Forwarding::Skipped;
+    routes
+        .iter()
+        .find(is_used)
+        .is_some_and(|route| route.forwarding == Forwarding::Sent)
 }
 
 fn has_settled(status: &NeighborStatus) -> bool {

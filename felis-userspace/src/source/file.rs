@@ -14,7 +14,8 @@ use super::{
     recording::{Recorder, Recording},
 };
 use crate::config::{
-    self, Api, Config, Context, Format, Inputs, InvalidConfig, Loaded, OperatorConfig, Verify,
+    self, Api, Config, Context, Format, Inputs, InvalidConfig, Leniency, Loaded, OperatorConfig,
+    Validated, Verify,
 };
 
 /// Where the packaged unit finds its variables.
@@ -40,13 +41,17 @@ impl FileSource {
         &self.path
     }
 
-    /// For a file in the packaged config's folder, takes variables from where the unit takes them.
+    /// For a file in the packaged config's folder or below it, takes variables from where the unit takes them.
     pub fn add_unit_environment(&mut self) -> anyhow::Result<()> {
         let environment = Path::new(UNIT_ENVIRONMENT);
         let folder = std::path::absolute(&self.path)?
             .parent()
             .and_then(|folder| folder.canonicalize().ok());
-        if folder.is_none() || folder != environment.with_file_name("").canonicalize().ok() {
+        let packaged = environment.with_file_name("").canonicalize().ok();
+        if !folder
+            .zip(packaged)
+            .is_some_and(|(folder, packaged)| folder.starts_with(packaged))
+        {
             return Ok(());
         }
         self.disk.variables = match std::fs::read(environment) {
@@ -104,6 +109,20 @@ impl FileSource {
     /// Reads only the `api` section, which is enough to find the daemon.
     pub fn load_api(&mut self) -> Result<Api, InvalidConfig> {
         config::load_api(&self.path, self.format, &mut self.disk)
+    }
+
+    /// Where the state directory of a file that is unusable may be, the likeliest first.
+    pub fn possible_state_dirs(&self) -> Vec<PathBuf> {
+        config::possible_state_dirs(&self.path, self.format, &mut Disk::default())
+    }
+
+    /// Reads the files as far as `leniency` says.
+    pub fn validate(
+        &mut self,
+        leniency: Leniency,
+        verify: Verify,
+    ) -> Result<Validated, InvalidConfig> {
+        config::validate(&self.path, leniency, &mut self.disk, self.format, verify)
     }
 
     pub fn load_for_operator(&mut self) -> Result<OperatorConfig, InvalidConfig> {

@@ -3,7 +3,7 @@
 //!
 //! [`FileSource`] reads the main file, the files that it includes and those that it names. It
 //! remembers what each looked like, and so can tell when reading again may give something else. A
-//! [`Recording`] lets another process read them as they were.
+//! [`Recording`] lets another process read them as they were, and [`LastGood`] a later run.
 //!
 //! The other source is `kubernetes`, whose [`Contact`] says how current it is.
 
@@ -13,6 +13,9 @@ mod env_file;
 mod file;
 #[cfg(feature = "kubernetes")]
 pub mod kubernetes;
+mod last_good;
 mod recording;
 
-pub use self::{contact::Contact, disk::Disk, file::FileSource, recording::Recording};
+pub use self::{
+    contact::Contact, disk::Disk, file::FileSource, last_good::LastGood, recording::Recording,
+};

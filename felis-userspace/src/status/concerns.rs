@@ -1,7 +1,14 @@
 //! What is wrong with the node as a whole, in sentences.
 
 use super::{cluster::ClusterFeed, store::StatusStore};
-use crate::{config::XdpMode, dataplane::InterfaceStatus, lifecycle::Fault, text};
+use crate::{
+    config::{Family, PerFamily, XdpMode},
+    dataplane::InterfaceStatus,
+    engine::describe_missing_defaults,
+    host,
+    lifecycle::Fault,
+    text,
+};
 
 impl StatusStore {
     /// Why the node is not ready.
@@ -11,20 +18,13 @@ impl StatusStore {
             reasons.push("felis is stopping".into());
         }
 
-        for InterfaceStatus {
-            name,
-            attached,
-            detail,
-            unfilterable,
-            ..
-        } in self.interfaces()
+        for interface in self
+            .interfaces()
+            .into_iter()
+            .filter(InterfaceStatus::has_failed)
         {
-            if !attached && !unfilterable {
-                reasons.push(format!(
-                    "the filter is not attached to {name}: {}",
-                    detail.unwrap_or_default()
-                ));
-            }
+            let (name, detail) = (interface.name, interface.detail.unwrap_or_default());
+            reasons.push(format!("the filter is not attached to {name}: {detail}"));
         }
         for feed in self.neighbors().filter(|feed| feed.neighbor.required) {
             if let Some(reason) = feed
@@ -69,12 +69,20 @@ impl StatusStore {
                 None => format!("neighbor {name} is not established"),
             });
         }
+
+        let missing = self.feeds.vips.read(|vips| {
+            PerFamily::from_fn(|family| vips.values().any(|vip| vip.lacks_default_route[family]))
+        });
+        if missing.any() {
+            reasons.push(describe_missing_defaults(missing));
+        }
         reasons
     }
 
     /// What an operator should mend, although the node serves.
     pub fn warnings(&self) -> Vec<String> {
-        let mut warnings = self.host_warnings();
+        let mut warnings = Vec::from_iter(self.fallback_warning());
+        warnings.extend(self.host_warnings());
         warnings.extend(self.faults(|fault| *fault != Fault::FilterTable));
         warnings.extend(self.feeds.cluster.iter().flat_map(ClusterFeed::warnings));
         warnings.extend(self.telemetry.warnings());
@@ -145,8 +153,41 @@ impl StatusStore {
             );
         }
 
+        warnings.extend(
+            Family::BOTH
+                .into_iter()
+                .filter_map(|family| self.anycast_source(family)),
+        );
         warnings.extend(self.site_warnings());
+        warnings.extend(self.interface_warnings());
+        warnings
+    }
 
+    /// A warning if the host's own connections come from an address that other nodes have too.
+    fn anycast_source(&self, family: Family) -> Option<String> {
+        let source = host::default_source(family)?;
+        let prefix = self.feeds.network.read(|network| {
+            let prefix = network.vip_of(source)?;
+            network
+                .own_addresses()
+                .all(|own| own != source)
+                .then_some(prefix)
+        })?;
+        let owner = self.feeds.vips.read(|vips| {
+            let mut definitions = vips.values().map(|vip| vip.latest());
+            definitions
+                .find(|vip| vip.prefixes.contains(&prefix))
+                .cloned()
+        })?;
+        // A VIP that a drain leaves alone is the node's own address.
+        owner.policy.node_drain.then(|| format!(
+            "this host's own {0} connections come from {source}, which is VIP {1}, so their replies \
+             may go to another node; give the host an {0} address of its own",
+            family.name(), owner.name))
+    }
+
+    fn interface_warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
         let interfaces = self.interfaces();
         if self.feeds.filter.is_some() && interfaces.is_empty() {
             warnings.push(
@@ -168,6 +209,12 @@ impl StatusStore {
                 let reason = detail.as_deref().unwrap_or_default();
                 format!("xdp.mode is native, but the filter on {name} is generic: {reason}")
             }));
+        }
+        for InterfaceStatus { name, .. } in interfaces.iter().filter(|link| link.occupied) {
+            warnings.push(format!(
+                "{name} has another XDP program: traffic through it is unfiltered and uncounted \
+                 until that is removed"
+            ));
         }
         for InterfaceStatus { name, .. } in interfaces.iter().filter(|link| link.unfilterable) {
             warnings.push(format!(

@@ -392,6 +392,11 @@ fn write_config(page: &mut Exposition, vips: Vips, store: &StatusStore) {
     page.gauge("config_file_changed", help)
         .add(&[], config.file_changed);
 
+    let help =
+        "Whether the last good configuration runs, because the file was unusable at start-up.";
+    page.gauge("config_last_good", help)
+        .add(&[], config.last_good.is_some());
+
     let pending = vips.iter().filter(|vip| vip.shadow.is_some()).count();
     let help = "VIPs whose new checks still run in shadow.";
     page.gauge("config_pending_vips", help)

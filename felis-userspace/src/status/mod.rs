@@ -12,6 +12,7 @@ mod counters;
 mod events;
 mod exposition;
 
+mod filter_losses;
 pub mod metrics;
 mod reloads;
 pub mod routes;

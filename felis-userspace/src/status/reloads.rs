@@ -10,6 +10,12 @@ impl StatusStore {
         self.note_generation(report);
         lock(&self.config).last_reload = Some(report.clone());
 
+        if report.outcome != view::ReloadOutcome::Rejected
+            && lock(&self.config).last_good.take().is_some()
+        {
+            tracing::info!("the file runs again, in place of the last good configuration");
+        }
+
         for warning in &report.warnings {
             tracing::warn!("{warning}");
         }
@@ -21,6 +27,27 @@ impl StatusStore {
             tracing::error!(outcome, generation = report.generation, "{summary}");
         }
         self.events.record(view::EventKind::Reload, None, summary);
+    }
+
+    /// Reports that the stored configuration runs in place of the file.
+    pub fn record_fallback(&self, last_good: view::LastGood) {
+        let mut config = lock(&self.config);
+        config.last_good = Some(last_good);
+        config.file_changed = true;
+        drop(config);
+        if let Some(warning) = self.fallback_warning() {
+            tracing::error!("{warning}");
+            self.events.record(view::EventKind::Reload, None, warning);
+        }
+    }
+
+    pub(super) fn fallback_warning(&self) -> Option<String> {
+        let config = lock(&self.config);
+        let view::LastGood { stored_at, error } = config.last_good.as_ref()?;
+        Some(format!(
+            "running the last good configuration, from {stored_at:.0}, because the file was \
+             unusable at start-up: {error}. Mend it, and run `felis reload`"
+        ))
     }
 
     /// Reports a take-over. `sessions` has a sentence for each neighbor that was not simply kept.
@@ -55,6 +82,8 @@ impl StatusStore {
         if config.generation != report.generation {
             config.generation = report.generation;
             config.loaded_at = report.at;
+            drop(config);
+            lock(&self.filter_baselines).reset(&self.feeds.vips, || self.traffic());
         }
     }
 }

@@ -108,7 +108,7 @@ fn why_not(
     neighbor: &str,
     session: Option<&EstablishedSession>,
 ) -> String {
-    if !vip.definition.policy.normal.is_for(neighbor) {
+    if !vip.definition.policy.routes.are_for(neighbor) {
         "the neighbor is not among the VIP's `neighbors`".into()
     } else if vip.state == VipState::Withdrawn {
         format!("withdrawn: {}", vip.reason())
@@ -140,6 +140,7 @@ fn sent_route(neighbor: Name, vip: Option<Name>, route: SentRoute) -> view::Sent
         vip,
         next_hop,
         next_hop_link_local,
+        origin: route.origin,
         as_path: route.as_path,
         communities: route.communities.iter().map(ToString::to_string).collect(),
         med: route.med,

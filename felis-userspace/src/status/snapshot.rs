@@ -68,7 +68,7 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
         totals,
         vips: selected
             .iter()
-            .map(|status| vip(status, reading.as_ref(), &mut reach))
+            .map(|status| vip(store, status, reading.as_ref(), &mut reach))
             .collect(),
         peers: store
             .neighbors()
@@ -102,6 +102,7 @@ pub fn hostname() -> String {
 }
 
 pub(super) fn vip(
+    store: &StatusStore,
     status: &VipStatus,
     reading: Option<&TrafficReading>,
     reach: &mut Reach,
@@ -117,7 +118,12 @@ pub(super) fn vip(
         notes.push("no router holds its route".into());
     }
     let filter = status.latest().filter.as_deref();
-    notes.extend(filter.and_then(|_| why_unfiltered(prefixes, reading)));
+    if filter.is_some() {
+        notes.extend(status.latest().filtered_checks());
+        let baselines = lock(&store.filter_baselines);
+        notes.extend(reading.and_then(|reading| baselines.describe_loss(status.latest(), reading)));
+        notes.extend(why_unfiltered(prefixes, reading));
+    }
     view::Vip {
         filter: filter.map(Into::into),
         name: status.name.clone(),
@@ -125,6 +131,7 @@ pub(super) fn vip(
         prefixes: prefixes.to_vec(),
         state_name: status.state,
         health_name: status.health,
+        priority: status.priority(),
         reason: status.reason(),
         last_transition_at: wall(status.since),
         last_transition_reason: status.transition_reason.clone(),
@@ -171,7 +178,7 @@ fn notes(status: &VipStatus, sessions: &[EstablishedSession]) -> Vec<String> {
                     .prefixes
                     .iter()
                     .any(|prefix| Family::of(prefix) == family)
-                && status.definition.policy.normal.is_for(neighbor)
+                && status.definition.policy.routes.are_for(neighbor)
             {
                 notes.push(format!("cannot be sent to {neighbor}: {reason}"));
             }

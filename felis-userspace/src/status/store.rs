@@ -10,7 +10,10 @@ use std::{
 
 use tokio::sync::watch;
 
-use super::{cluster::ClusterFeed, events::Events, telemetry::Telemetry, view};
+use super::{
+    cluster::ClusterFeed, events::Events, filter_losses::FilterBaselines, telemetry::Telemetry,
+    view,
+};
 use crate::{
     clock,
     config::Router,
@@ -59,6 +62,7 @@ pub struct StatusStore {
     pub(super) config: Mutex<view::Config>,
     /// How many reloads have had each outcome, in the order of `view::ReloadOutcome::ALL`.
     pub(super) reloads: Mutex<[u64; 4]>,
+    pub(super) filter_baselines: Mutex<FilterBaselines>,
 }
 
 impl StatusStore {
@@ -77,6 +81,7 @@ impl StatusStore {
             file_notice: None,
             pending_vips: Vec::new(),
             last_reload: None,
+            last_good: None,
         };
         Self {
             feeds,
@@ -88,6 +93,7 @@ impl StatusStore {
             take_overs: AtomicU64::new(0),
             config: Mutex::new(config),
             reloads: Mutex::default(),
+            filter_baselines: Mutex::default(),
         }
     }
 
@@ -134,6 +140,11 @@ impl StatusStore {
     /// The counters. `None` without the filter.
     pub(super) fn traffic(&self) -> Option<TrafficReading> {
         self.feeds.filter.as_ref()?.traffic()
+    }
+
+    /// Notes the counts that later packets are judged from. Call it every second or so.
+    pub fn advance_filter_baselines(&self) {
+        lock(&self.filter_baselines).advance(&self.feeds.vips, || self.traffic());
     }
 
     /// Why the counters may not see all that arrives.

@@ -37,7 +37,9 @@ impl StatusStore {
         if pending > 0 {
             parts.push(format!("{} pending", text::count(pending, "VIP")));
         }
-        if lock(&self.config).file_changed {
+        if lock(&self.config).last_good.is_some() {
+            parts.push("THE FILE IS UNUSABLE, and the last good one runs".into());
+        } else if lock(&self.config).file_changed {
             parts.push("the file is edited and not loaded".into());
         }
         if let count @ 1.. = self.warnings().len() {

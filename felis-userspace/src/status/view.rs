@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::counters::VipCounters;
 use crate::{
-    config::{self, Name},
+    config::{self, Name, Origin, Priority},
     dataplane::{InterfaceStatus, xdp::Counters},
     engine::{Drain, Drains, Health, HookRecord, Report, VipState},
     routing::{bfd, bgp::SessionState, default_route::DefaultStatus},
@@ -114,6 +114,8 @@ pub struct Vip {
     pub prefixes: Vec<IpNet>,
     pub state_name: VipState,
     pub health_name: Health,
+    /// The priority of its worst route. `None` while it is withdrawn.
+    pub priority: Option<Priority>,
     pub reason: String,
     pub last_transition_at: Timestamp,
     pub last_transition_reason: Arc<str>,
@@ -340,6 +342,8 @@ pub struct SentRoute {
     pub vip: Option<Name>,
     pub next_hop: IpAddr,
     pub next_hop_link_local: Option<IpAddr>,
+    #[serde(default)]
+    pub origin: Origin,
     pub as_path: Vec<u32>,
     pub communities: Vec<String>,
     pub med: Option<u32>,
@@ -384,6 +388,15 @@ pub struct Config {
     pub file_notice: Option<String>,
     pub pending_vips: Vec<Name>,
     pub last_reload: Option<Reload>,
+    /// Set while the stored configuration runs, because the file was unusable at start-up.
+    pub last_good: Option<LastGood>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LastGood {
+    pub stored_at: Timestamp,
+    /// What was wrong with the file.
+    pub error: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

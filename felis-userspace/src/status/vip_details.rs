@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     clock,
-    config::{Expression, Vip},
+    config::{DropAfter, Expression, Priority, Vip},
     engine::VipStatus,
     text,
 };
@@ -36,6 +36,7 @@ pub fn of_vip(
     let (list, routes_omitted) = routes::of_vip(store, status, neighbors);
     view::VipDetails {
         vip: snapshot::vip(
+            store,
             status,
             store.traffic().as_ref(),
             &mut store.feeds.neighbors.reach(),
@@ -81,9 +82,10 @@ fn settings(vip: &Vip) -> Vec<view::Setting> {
     }
     add("fail_action", policy.fail_action.as_str().into());
     let drop_after = match policy.drop_after {
-        None => "never".into(),
-        Some(Duration::ZERO) => "0s".into(),
-        Some(delay) => format!("{delay:?}"),
+        DropAfter::Auto => format!("0s, or {:?} if planned", DropAfter::PLANNED_DELAY),
+        DropAfter::Never => "never".into(),
+        DropAfter::Delay(Duration::ZERO) => "0s".into(),
+        DropAfter::Delay(delay) => format!("{delay:?}"),
     };
     add("drop_after", drop_after);
     if let Some(rule) = &policy.hold_down {
@@ -101,7 +103,7 @@ fn settings(vip: &Vip) -> Vec<view::Setting> {
     if !policy.node_drain {
         add("node_drain", "false".into());
     }
-    if let Some(neighbors) = &policy.normal.neighbors {
+    if let Some(neighbors) = &policy.routes[Priority::Normal].neighbors {
         add("neighbors", text::some_of(neighbors));
     }
     if let Some(interface) = &vip.managed_on {

@@ -11,7 +11,7 @@ use crate::{HEAD, assert_has, cli, start};
 const QUICK: &str = "interval = '200ms', timeout = '190ms'";
 
 #[test]
-fn each_address_notices_lost_family() {
+fn lost_family_is_noticed() {
     let site = Site::new();
     let listen = |address: &str| {
         site.edge
@@ -28,9 +28,9 @@ fn each_address_notices_lost_family() {
     site.edge.run("ip address add 2001:db8:f::1 dev lo nodad");
     for (keys, status, words) in [
         (
-            "type = 'tcp', tcp.port = 81",
+            "type = 'ping', ping.src_ip = '198.51.100.1'",
             0,
-            "probes only 198.51.100.1, so a failure at 2001:db8:f::1/128 would go unnoticed",
+            "can probe only 198.51.100.1, so a failure at 2001:db8:f::1/128 would go unnoticed",
         ),
         (
             "type = 'tcp', each_address = true, tcp = { port = 81, host = '::1' }",
@@ -61,10 +61,7 @@ fn each_address_notices_lost_family() {
 
     let _ipv4 = listen("198.51.100.1:81");
     let ipv6 = listen("[2001:db8:f::1]:81");
-    let felis = start(
-        &site,
-        &vip("type = 'tcp', tcp.port = 81, each_address = true"),
-    );
+    let felis = start(&site, &vip("type = 'tcp', tcp.port = 81"));
     felis.wait_for_state("v", "announced");
     drop(ipv6);
     felis.wait_for_state("v", "withdrawn");

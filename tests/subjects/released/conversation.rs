@@ -1,6 +1,7 @@
 //! Plays a recorded predecessor to a real successor.
 
 use std::{
+    collections::BTreeSet,
     fs,
     os::fd::{AsFd, OwnedFd},
     path::Path,
@@ -65,10 +66,11 @@ pub fn replay(felis: &mut Felis, path: &Path) -> Value {
         ("offer", "interfaces"),
         ("routing", "holdings"),
     ] {
-        assert_eq!(
-            shape(&said[message]["Ok"][key]),
-            shape(&live[message]["Ok"][key]),
-            "{key}"
+        let [recorded, offered] = [&said, &live].map(|side| shape(&side[message]["Ok"][key]));
+        assert!(
+            recorded.is_subset(&offered),
+            "{key}: {:?}",
+            &recorded - &offered
         );
         said[message]["Ok"][key] = live[message]["Ok"][key].clone();
     }
@@ -152,9 +154,20 @@ fn give(socket: &OwnedFd, said: &Value, descriptors: Vec<OwnedFd>, process: &Own
     drop(descriptors);
 }
 
-/// The text without its digits.
-fn shape(value: &Value) -> String {
-    value
-        .to_string()
-        .replace(|character: char| character.is_ascii_digit(), "")
+/// Each value with the way to it, without digits.
+fn shape(value: &Value) -> BTreeSet<String> {
+    let mut lines = Vec::new();
+    match value {
+        Value::Object(fields) => {
+            for (key, inner) in fields {
+                lines.extend(shape(inner).iter().map(|rest| format!("{key}.{rest}")));
+            }
+        }
+        Value::Array(items) => lines.extend(items.iter().flat_map(shape)),
+        scalar => lines.push(scalar.to_string()),
+    }
+    lines
+        .iter()
+        .map(|line| line.replace(|character: char| character.is_ascii_digit(), ""))
+        .collect()
 }

@@ -4,7 +4,7 @@ use std::{fmt::Debug, fs, path::Path};
 
 use felis::config::{
     self, Check, CheckSpec, Config, Context, Family, GrpcCall, Headers, HttpVersion, InMemory,
-    Pattern, Policy, Route, Secret, Tls, Trust, Vip,
+    Pattern, Policy, Priority, Route, Secret, Tls, Trust, Vip,
 };
 use felis_lab::Site;
 use serde_json::Value;
@@ -267,7 +267,7 @@ impl Description<'_> {
         let hold_down = policy.hold_down.as_ref();
         self.note(
             "on failure",
-            (policy.fail_action.as_str(), policy.drop_after),
+            (policy.fail_action.as_str(), policy.drop_after.delay(false)),
         )
         .note("lower priority file", &policy.lower_priority_file)
         .note("follows the node's drain", policy.node_drain)
@@ -279,9 +279,9 @@ impl Description<'_> {
                 (&hook.command.program, arguments, hook.timeout),
             );
         }
-        self.route("normal route", &policy.normal);
-        self.route("lower route", &policy.lower);
-        self.route("drained route", &policy.drained);
+        self.route("normal route", &policy.routes[Priority::Normal]);
+        self.route("lower route", &policy.routes[Priority::Lower]);
+        self.route("drained route", &policy.routes[Priority::Drained]);
     }
 
     fn route(&mut self, name: &str, route: &Route) {

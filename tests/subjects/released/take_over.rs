@@ -121,8 +121,11 @@ fn take_over_sessions(recording: &Path) {
         ("up", 7)
     );
 
-    // The first UPDATE since is the one that is asked for.
+    // The drained route gets its ORIGIN, and the next UPDATE is the one that is asked for.
     peer.0.write_all(&message(4, &[])).unwrap();
+    let update = peer.next_of(2);
+    assert_eq!(update[4..8], [0x40, 1, 1, 1]);
+    assert!(update.ends_with(&[0xff, 0xff, 0, 0, 32, 198, 51, 100, 11]));
     felis.cli("drain drained --withdraw").expect(0, "drained");
     assert_eq!(peer.next_of(2), [0, 5, 32, 198, 51, 100, 11, 0, 0]);
 }

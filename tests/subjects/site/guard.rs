@@ -1,6 +1,8 @@
 //! `felis drain` in a site.
 
-use felis_lab::{Connection, Felis, Fleet, FleetPlan, Process, Signal, Site, http, wait_eq};
+use felis_lab::{
+    Connection, Felis, Fleet, FleetPlan, Process, Service, Signal, Site, http, wait_eq,
+};
 
 use crate::binary;
 
@@ -118,4 +120,57 @@ fn waiting_counts_idle_connections_down() {
         Some(true),
     );
     waiting.wait_for_log("0 TCP connections still open");
+}
+
+#[test]
+fn last_route_of_any_priority_is_guarded() {
+    let fleet = Fleet::start(binary(), FleetPlan::of(2));
+    let services: Vec<_> = fleet
+        .nodes
+        .iter()
+        .map(|felis| Service::http(&felis.host, 81))
+        .collect();
+    for (number, (felis, service)) in (1..).zip(fleet.nodes.iter().zip(&services)) {
+        let vip = Site::vip_with("db", "198.51.100.5", "", "")
+            .replace("url = '/db' }", "url = '/db', port = 81 }");
+        felis.reload(&(fleet.plan.file(number) + &vip));
+        felis.wait_for_state("db", "announced");
+        service.fail("/db");
+        felis.wait_for_state("db", "pessimized");
+    }
+    let [first, second] = &fleet.nodes[..] else {
+        unreachable!()
+    };
+    first.cli("drain db --withdraw").expect(0, "drained");
+    second.cli("drain db").expect(0, "drained");
+    second
+        .cli("drain db --withdraw")
+        .expect(1, "the site's last route to db (198.51.100.5/32)");
+}
+
+#[test]
+fn each_prefix_is_judged() {
+    let mut fleet = Fleet::start(binary(), FleetPlan::of(2));
+    let prefixes: Vec<_> = (0..12)
+        .map(|host| format!("2001:db8:f::1:{host}"))
+        .collect();
+    let vip = Site::constant_vip(
+        "a-vip-with-a-rather-long-name",
+        &format!("198.51.100.5 {}", prefixes.join(" ")),
+    );
+    fleet.nodes[0].reload(&(fleet.plan.file(1) + &vip));
+    let ipv4_only = fleet
+        .plan
+        .file(2)
+        .replace("peer_asn", "families = 'ipv4', peer_asn");
+    Felis::configure(&fleet.nodes[1].host, &(ipv4_only + &vip));
+    fleet.nodes[1].take_over();
+    wait_eq(
+        || fleet.nodes[1].metric("felis_bgp_routes_advertised"),
+        Some(2.0),
+    );
+
+    let refusal = fleet.nodes[0].cli("drain");
+    refusal.expect(1, "last healthy route to web (2001:db8:f::10/128)");
+    refusal.expect(1, "--force drains all the same");
 }

@@ -187,6 +187,7 @@ fn shared_link_skips_router() {
     // It still serves those, and takes no new one.
     router.run("ip route add 198.51.100.10 via 198.18.99.4 table 7");
     router.run("ip rule add iif lo table 7");
+    wait_eq(|| fleet.nodes[2].vip("web")["dropping"].clone(), true);
     assert!(router.try_run("curl -m 1 198.51.100.10").is_err());
     assert!(fleet.nodes[2].packets("web").1 > 0);
 }

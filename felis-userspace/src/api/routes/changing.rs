@@ -14,7 +14,10 @@ use tokio::sync::oneshot;
 
 use super::app::{ApiError, App, AppState};
 use crate::{
-    api::{access::Caller, command::ApiCommand},
+    api::{
+        access::Caller,
+        command::{ApiCommand, ReloadMode},
+    },
     clock,
     config::Name,
     engine::{Drain, LastRoute},
@@ -37,20 +40,13 @@ async fn send_command<T>(
     Ok(answer)
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ReloadQuery {
-    #[serde(default)]
-    dry_run: bool,
-}
-
 pub async fn reload(
     State(app): AppState,
     Extension(caller): Extension<Caller>,
-    Query(ReloadQuery { dry_run }): Query<ReloadQuery>,
+    Query(mode): Query<ReloadMode>,
 ) -> Result<Response, ApiError> {
-    tracing::debug!(%caller, dry_run, "asked to reload");
-    let answer = send_command(&app, |reply| ApiCommand::Reload { dry_run, reply }).await?;
+    tracing::debug!(%caller, mode.dry_run, mode.safe, "asked to reload");
+    let answer = send_command(&app, |reply| ApiCommand::Reload { mode, reply }).await?;
     let report = answer.await.map_err(|_| ApiError::stopping())?;
     let status = match report.outcome {
         ReloadOutcome::Applied | ReloadOutcome::Unchanged => StatusCode::OK,

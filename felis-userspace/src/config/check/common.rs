@@ -20,7 +20,7 @@ pub struct Check {
     pub follows_endpoints: bool,
     pub guard: Option<Arc<AddressGuard>>,
     pub spec: CheckSpec,
-    /// The check for each address, or nothing without `each_address`. `spec` is that of the first.
+    /// The check for each address, if it goes to several. `spec` is that of the first.
     pub each_address: Box<[Target]>,
     pub redactions: Redactions,
 }

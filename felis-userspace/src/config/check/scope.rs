@@ -32,7 +32,7 @@ pub(in crate::config) struct Scope<'a> {
     /// The check's VIP. `None` for a top-level check.
     pub vip: Option<&'a CheckedVip<'a>>,
     pub timeout: Duration,
-    /// With `each_address`, the address that the table is being resolved for.
+    /// The address that the table is being resolved for, if the check goes to several.
     pub address: Option<IpAddr>,
     /// Whether the table has taken the VIP's address for its target.
     pub targets_vip: bool,

@@ -40,7 +40,8 @@ macro_rules! declare_check_table {
             rise: Number<u32, 1, 10_000>,
             /// Failures in a row that make it unhealthy. Default 3.
             fall: Number<u32, 1, 10_000>,
-            /// Probe every host prefix of the VIP, and pass only if all do.
+            /// Probe every host prefix of the VIP, or with false only the first. Default: the first of each
+            /// family.
             each_address: bool,
             /// Export this check's own latency, and what its type knows.
             detailed_metrics: bool,
@@ -114,13 +115,12 @@ impl GivenCheck {
                 Vec::new(),
             )
         } else {
-            let each_address = table.targets(kind, &mut scope, reader)?;
-            match each_address.first() {
-                Some(first) => (first.spec.clone(), each_address),
-                None => (table.spec(kind, &mut scope, reader)?, each_address),
+            let targets = table.targets(kind, &mut scope, reader)?;
+            match targets.first() {
+                Some(first) => (first.spec.clone(), targets),
+                None => table.spec_for_each_family(kind, &mut scope, reader)?,
             }
         };
-        table.warn_of_an_unchecked_family(&scope, reader);
 
         let name = table.name.value.unwrap_or_else(|| kind.as_str().into());
         let mut check = Check::new(name, spec);
@@ -233,26 +233,47 @@ impl CheckTable {
         Some(spec)
     }
 
-    fn warn_of_an_unchecked_family(&self, scope: &Scope, reader: &mut Reader) {
-        let Some(vip) = scope.vip else { return };
-        if !scope.targets_vip || self.each_address.given {
-            return;
-        }
-        let Some(first) = vip.prefixes.first() else {
-            return;
+    /// The check and, if it goes to the VIP and that has both families, its target in each.
+    fn spec_for_each_family(
+        &self,
+        kind: CheckType,
+        scope: &mut Scope,
+        reader: &mut Reader,
+    ) -> Option<(CheckSpec, Vec<Target>)> {
+        let spec = self.spec(kind, scope, reader)?;
+        let has_fixed_family = matches!(&spec, CheckSpec::Ping(ping) if ping.source.is_some());
+        let prefixes = match scope.vip {
+            Some(vip) if scope.targets_vip && !self.each_address.given => &vip.prefixes[..],
+            _ => return Some((spec, Vec::new())),
         };
-        if let Some(other) = vip
-            .prefixes
+        let first = prefixes.first()?;
+        let mut others = prefixes
             .iter()
-            .find(|other| Family::of(other) != Family::of(first))
-        {
+            .filter(|other| Family::of(other) != Family::of(first));
+
+        if !has_fixed_family && let Some(address) = others.clone().find_map(host_address) {
+            scope.address = Some(address);
+            let targets = vec![
+                Target {
+                    address: first.addr(),
+                    spec: spec.clone(),
+                },
+                Target {
+                    address,
+                    spec: self.spec(kind, scope, reader)?,
+                },
+            ];
+            return Some((spec, targets));
+        }
+        if let Some(other) = others.next() {
             let message = format!(
-                "this check probes only {}, so a failure at {other} would go unnoticed; \
-                 set `each_address` to true, or to false if that is meant",
+                "this check can probe only {}, so a failure at {other} would go unnoticed; \
+                 give that a check of its own, and set `each_address` to false here",
                 first.addr()
             );
             reader.warn(self.span, message);
         }
+        Some((spec, Vec::new()))
     }
 
     fn timing(&self, reader: &mut Reader) -> (Duration, Duration) {

@@ -160,7 +160,7 @@ impl TlsKeys {
 }
 
 fn content(key: &Key<PathBuf>, what: &str, reader: &mut Reader) -> Option<Arc<[u8]>> {
-    let content = reader.named_file(key.value.clone()?);
+    let content = reader.named_file(key.value.clone()?, key.span);
     reader.accept(
         key.span,
         content.map_err(|error| format!("cannot read {what}: {error}")),

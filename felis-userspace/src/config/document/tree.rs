@@ -3,7 +3,7 @@
 use std::{borrow::Cow, ops::Range, rc::Rc};
 
 /// Byte offsets into the file.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Span {
     pub start: u32,
     pub end: u32,

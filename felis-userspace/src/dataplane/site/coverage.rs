@@ -6,7 +6,17 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{message::Message, remote_node::MAX_MISSED_ROUNDS};
+use super::{
+    message::{Message, Served},
+    remote_node::MAX_MISSED_ROUNDS,
+};
+
+/// What another node must have for a prefix.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    HealthyRoute,
+    AnyRoute,
+}
 
 #[derive(Default)]
 pub struct Coverage {
@@ -20,15 +30,16 @@ pub struct CoverageClient(pub(super) mpsc::UnboundedSender<CoverageQuery>);
 impl CoverageClient {
     /// Asks the other nodes. It blocks for one round trip for each batch, and for under a second
     /// more if a node is silent.
-    pub fn ask(&self, prefixes: Vec<IpNet>) -> Result<Coverage> {
+    pub fn ask(&self, need: Need, prefixes: Vec<IpNet>) -> Result<Coverage> {
         let (reply, coverage) = oneshot::channel();
-        self.0.send(CoverageQuery::new(prefixes, reply)).ok();
+        self.0.send(CoverageQuery::new(need, prefixes, reply)).ok();
         coverage.blocking_recv().context("felis is stopping")
     }
 }
 
 /// One question under way. It goes through the prefixes a batch at a time, and does no I/O.
 pub(super) struct CoverageQuery {
+    need: Need,
     waiting: Vec<IpNet>,
     batch: Vec<IpNet>,
     nonce: u64,
@@ -41,8 +52,9 @@ pub(super) struct CoverageQuery {
 }
 
 impl CoverageQuery {
-    fn new(prefixes: Vec<IpNet>, reply: oneshot::Sender<Coverage>) -> Self {
+    fn new(need: Need, prefixes: Vec<IpNet>, reply: oneshot::Sender<Coverage>) -> Self {
         Self {
+            need,
             waiting: prefixes,
             batch: Vec::new(),
             nonce: 0,
@@ -61,9 +73,12 @@ impl CoverageQuery {
         }
     }
 
-    pub fn hear(&mut self, node: IpAddr, nonce: u64, served: u64) {
+    pub fn hear(&mut self, node: IpAddr, nonce: u64, served: Served) {
         if nonce == self.nonce && self.awaited.remove(&node) {
-            self.served |= served;
+            self.served |= match self.need {
+                Need::HealthyRoute => served.healthy,
+                Need::AnyRoute => served.routed,
+            };
         }
     }
 

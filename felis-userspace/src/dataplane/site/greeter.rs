@@ -18,7 +18,7 @@ use tokio::{
 use super::{
     coverage::{CoverageClient, CoverageQuery},
     keys::{Ends, Keys},
-    message::Message,
+    message::{Message, Served},
     remote_node::{MAX_MISSED_ROUNDS, RemoteNode, RemoteNodeStatus},
     sockets::Sockets,
 };
@@ -88,8 +88,8 @@ impl Greeter {
         self.status.subscribe()
     }
 
-    /// Runs for ever. `served` gives a bit for each prefix that this node serves.
-    pub async fn run(mut self, mut served: impl FnMut(&[IpNet]) -> u64) {
+    /// Runs for ever. `served` answers the other nodes' questions.
+    pub async fn run(mut self, mut served: impl FnMut(&[IpNet]) -> Served) {
         self.follow_own_address();
         self.inherit();
 
@@ -252,7 +252,7 @@ impl Greeter {
         }
     }
 
-    fn hear(&mut self, packet: &[u8], sender: IpAddr, served: &mut impl FnMut(&[IpNet]) -> u64) {
+    fn hear(&mut self, packet: &[u8], sender: IpAddr, served: &mut impl FnMut(&[IpNet]) -> Served) {
         let Some((receiver, node)) = self.own().zip(self.nodes.get_mut(&sender)) else {
             return;
         };

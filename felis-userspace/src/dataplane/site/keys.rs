@@ -138,7 +138,10 @@ fn answer_wire_format() {
     };
     let answer = Message::Answer {
         nonce: 7,
-        served: 5,
+        served: super::Served {
+            healthy: 5,
+            routed: 7,
+        },
     };
     let packets = [
         keys.seal(&question, ends),
@@ -149,8 +152,27 @@ fn answer_wire_format() {
         packets.map(|packet| String::from(crate::text::Base64(packet))),
         [
             "ARAHAAAAAAAAAAYwIAENuAAPAAAAAAAAAAAAAJ97yYIyvT0fTNgDbjfUlF5xb56ey0pGmv8ulgFkwoKe",
-            "AREHAAAAAAAAAAUAAAAAAAAAx9Ra9nWLNYhsocTYMAwxe/o0eciRu4plpHgdbF2uwQo=",
+            "AREHAAAAAAAAAAUAAAAAAAAABwAAAAAAAABoIjHQAVcw+f6JyIcAZyGywzG6ERIOMfExLYUy46dacA==",
             "AQEAADPTRPph5XpzCQAAAAAAAAAAAAAAAAAAAAAAAAA="
         ]
+    );
+}
+
+#[test]
+fn answer_without_routed_bits() {
+    let keys = Keys(vec![Key::derive("a key for the lab alone")]);
+    let ends = Ends {
+        sender: "2001:db8::1".parse().unwrap(),
+        receiver: "2001:db8::2".parse().unwrap(),
+    };
+    let packet = "AREHAAAAAAAAAAUAAAAAAAAAx9Ra9nWLNYhsocTYMAwxe/o0eciRu4plpHgdbF2uwQo=";
+    let packet = crate::text::Base64::try_from(packet.to_owned()).unwrap();
+    let served = super::Served {
+        healthy: 5,
+        routed: 5,
+    };
+    assert_eq!(
+        keys.open(&packet.0, ends).and_then(Message::decode),
+        Some(Message::Answer { nonce: 7, served })
     );
 }

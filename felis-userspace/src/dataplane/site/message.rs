@@ -11,9 +11,23 @@ const ANSWER: u8 = 17;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
     /// Asks which of these prefixes the receiver serves. With none, it is a greeting.
-    Question { nonce: u64, prefixes: Vec<IpNet> },
-    /// A bit for each prefix of the question, from the lowest.
-    Answer { nonce: u64, served: u64 },
+    Question {
+        nonce: u64,
+        prefixes: Vec<IpNet>,
+    },
+    Answer {
+        nonce: u64,
+        served: Served,
+    },
+}
+
+/// What a node has for the prefixes of a question: a bit for each, from the lowest.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Served {
+    /// A healthy route that is not drained.
+    pub healthy: u64,
+    /// A route of any priority.
+    pub routed: u64,
 }
 
 impl Message {
@@ -38,7 +52,8 @@ impl Message {
             Self::Answer { nonce, served } => [
                 &[VERSION, ANSWER][..],
                 &nonce.to_le_bytes(),
-                &served.to_le_bytes(),
+                &served.healthy.to_le_bytes(),
+                &served.routed.to_le_bytes(),
             ]
             .concat(),
         }
@@ -57,10 +72,15 @@ impl Message {
                     .is_empty()
                     .then_some(Self::Question { nonce, prefixes })
             }
-            [VERSION, ANSWER] => Some(Self::Answer {
-                nonce,
-                served: u64::from_le_bytes(take(&mut bytes)?),
-            }),
+            [VERSION, ANSWER] => {
+                let healthy = u64::from_le_bytes(take(&mut bytes)?);
+                // The second field is optional.
+                let routed = take(&mut bytes).map_or(healthy, u64::from_le_bytes);
+                Some(Self::Answer {
+                    nonce,
+                    served: Served { healthy, routed },
+                })
+            }
             _ => None,
         }
     }

@@ -13,9 +13,10 @@ mod remote_node;
 mod sockets;
 
 pub use self::{
-    coverage::{Coverage, CoverageClient},
+    coverage::{Coverage, CoverageClient, Need},
     greeter::{Greeter, SiteStatus},
     keys::Keys,
     message::Message,
+    message::Served,
     remote_node::RemoteNodeStatus,
 };

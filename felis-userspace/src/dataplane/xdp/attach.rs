@@ -14,6 +14,14 @@ use crate::{config::XdpMode, host::Link};
 const GENERIC: u32 = 1 << 1;
 const NATIVE: u32 = 1 << 2;
 
+/// Another program is on the interface of this name.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{0} already has an XDP program, and felis never replaces one; `bpftool net show dev {0}` \
+     names it. Remove it, choose other xdp.interfaces, or set xdp.enabled = false"
+)]
+pub struct Occupied(String);
+
 /// The loaded program.
 pub struct Program(pub(super) OwnedFd);
 
@@ -58,11 +66,7 @@ impl Program {
 
         self.attach_in(mode, link).map_err(|error| {
             if is_occupied(&error) {
-                anyhow!(
-                    "{name} already has an XDP program, and felis never replaces one; \
-                     `bpftool net show dev {name}` names it. Remove it, choose other \
-                     xdp.interfaces, or set xdp.enabled = false"
-                )
+                Occupied(name.clone()).into()
             } else if mode == XdpMode::Native {
                 let reason = refusal(&error);
                 anyhow!(

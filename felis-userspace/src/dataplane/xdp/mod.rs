@@ -33,7 +33,7 @@ pub use felis_ebpf::{
 };
 
 pub use self::{
-    attach::{Attachment, Program},
+    attach::{Attachment, Occupied, Program},
     counters::{Counts, PageId},
     gate::Gate,
     inherit::CounterImporter,

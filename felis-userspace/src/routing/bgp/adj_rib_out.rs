@@ -14,7 +14,7 @@ use super::{
     rib::{Change, Page, page_number},
     update::{self, Encoding, NextHop},
 };
-use crate::config::{Attributes, Community, Name, Route};
+use crate::config::{Attributes, Community, Name, Origin, Route};
 
 /// How far a neighbor has been brought, in versions of the [`Rib`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -61,6 +61,7 @@ impl Names {
 pub struct SentRoute {
     pub prefix: IpNet,
     pub next_hop: NextHop,
+    pub origin: Origin,
     pub as_path: Vec<u32>,
     pub communities: BTreeSet<Community>,
     pub med: Option<u32>,
@@ -139,6 +140,7 @@ impl AdjRibOut {
             prefix,
             next_hop: self.next_hops[family]?,
             as_path: vec![self.encoding.asn.0; self.encoding.path_length(&attributes)],
+            origin: attributes.origin,
             med: attributes.med,
             local_pref: self.encoding.is_internal.then_some(attributes.local_pref),
             communities: attributes.communities,

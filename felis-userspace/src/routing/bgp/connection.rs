@@ -10,8 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::{
     Code, Failure, Family, Negotiated, Notification, PerFamily, Rib, SessionState,
     adj_rib_out::{AdjRibOut, Progress},
+    packet::Capabilities,
     packet::{self, Message, Open},
     received::{self, OfferedDefaults},
+    retry,
     update::{Encoding, NextHop},
 };
 use crate::config::Neighbor;
@@ -228,6 +230,16 @@ impl Connection {
                 .map_or(family == Family::Ipv4, |all| all[family])
         };
         PerFamily::from_fn(|family| offers(&self.ours, family) && offers(theirs, family))
+    }
+
+    /// Whether the router has one of the `wanted` capabilities that this connection has not offered.
+    pub(super) fn could_have_more(&self, wanted: Capabilities) -> bool {
+        let ConnectionState::Established(theirs, _) = &self.state else {
+            return false;
+        };
+        let left_out = retry::refused(wanted, self.ours.capabilities);
+        let mut theirs = theirs.capabilities.list().into_iter();
+        theirs.any(|(name, is_offered)| is_offered && left_out.contains(&name))
     }
 
     /// Each family's next hop, or why its routes cannot be sent.

@@ -41,16 +41,32 @@ impl Backoff {
     }
 }
 
-/// What is left to offer after an attempt that offered these has failed (RFC 5492, section 3).
-pub(super) fn not_refused(offered: Capabilities, failure: &Failure) -> Capabilities {
+/// What has come of leaving out capabilities, since the last session.
+#[derive(Default)]
+pub(super) struct OfferHistory {
+    /// Whether a refusal has named no capability, so that felis had to guess.
+    pub has_guessed: bool,
+    /// Whether the router has refused even the fewest.
+    pub has_offered_least: bool,
+    /// Whether a connection has been given up for one with all of them.
+    pub has_reconnected_for_more: bool,
+}
+
+/// What to offer after an attempt that offered these has failed (RFC 5492, section 3). `None` if the
+/// failure has nothing to do with capabilities.
+pub(super) fn not_refused(offered: Capabilities, failure: &Failure) -> Option<Capabilities> {
     let Failure::Received(refusal) = failure else {
-        return offered;
+        return None;
     };
     match refusal.code {
-        Code::UNSUPPORTED_PARAMETER => Capabilities::default(),
-        Code::UNSUPPORTED_CAPABILITY => offered.without(&refusal.data),
-        _ => offered,
+        Code::UNSUPPORTED_PARAMETER => Some(Capabilities::default()),
+        Code::UNSUPPORTED_CAPABILITY => Some(offered.without(&refusal.data)),
+        _ => None,
     }
+}
+
+pub(super) fn names_capabilities(failure: &Failure) -> bool {
+    matches!(failure, Failure::Received(refusal) if refusal.code == Code::UNSUPPORTED_CAPABILITY && !refusal.data.is_empty())
 }
 
 /// The names of the capabilities that are wanted and no longer offered.

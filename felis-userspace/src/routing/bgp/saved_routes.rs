@@ -15,7 +15,7 @@ use super::{
     adj_rib_out::{AdjRibOut, SentPage},
     rib::Page,
 };
-use crate::config::{Attributes, Community, Name, Route};
+use crate::config::{Attributes, Community, Name, Origin, Route};
 
 /// Pages that refer to their routes by position, since thousands of prefixes share a few.
 #[derive(Default, Serialize, Deserialize)]
@@ -32,6 +32,8 @@ struct SavedRoute {
 
 #[derive(Serialize, Deserialize)]
 struct SavedAttributes {
+    #[serde(default)]
+    origin: Origin,
     prepend: u8,
     communities: Vec<SavedCommunity>,
     med: Option<u32>,
@@ -52,6 +54,7 @@ impl SavedRoute {
         }: &Route,
     ) -> Self {
         let Attributes {
+            origin,
             prepend,
             ref communities,
             med,
@@ -63,6 +66,7 @@ impl SavedRoute {
         });
         Self {
             attributes: SavedAttributes {
+                origin,
                 prepend,
                 communities: communities.collect(),
                 med,
@@ -74,6 +78,7 @@ impl SavedRoute {
 
     fn restore(&self) -> Arc<Route> {
         let SavedAttributes {
+            origin,
             prepend,
             ref communities,
             med,
@@ -85,6 +90,7 @@ impl SavedRoute {
         });
         Arc::new(Route {
             attributes: Arc::new(Attributes {
+                origin,
                 prepend,
                 communities: communities.collect(),
                 med,

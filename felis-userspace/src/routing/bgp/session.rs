@@ -14,7 +14,7 @@ use super::{
     connection::{Connection, ConnectionEvent, SessionParameters},
     failure::hint,
     packet::{Capabilities, Open},
-    retry::{self, Backoff},
+    retry::{self, Backoff, OfferHistory},
 };
 use crate::config::{Bgp, Neighbor, Router};
 
@@ -87,6 +87,7 @@ pub struct Session {
     /// The terms of the next connection, less the capabilities that the router has refused.
     pub(super) parameters: SessionParameters,
     all_capabilities: Capabilities,
+    offer_history: OfferHistory,
     pub(super) malformed_updates: u64,
     has_reported_malformed: bool,
     pub(super) connections: [Option<Connection>; 2],
@@ -141,6 +142,7 @@ impl Session {
             neighbor,
             parameters,
             all_capabilities: capabilities,
+            offer_history: OfferHistory::default(),
             malformed_updates: 0,
             has_reported_malformed: false,
             connections: [None, None],
@@ -195,6 +197,12 @@ impl Session {
         for event in events {
             match event {
                 ConnectionEvent::Opened(theirs) => self.resolve_collision(side, &theirs),
+                ConnectionEvent::Established if self.is_needlessly_limited(side) => {
+                    self.offer_history.has_reconnected_for_more = true;
+                    self.parameters.ours.capabilities = self.all_capabilities;
+                    self.refusals.reset();
+                    return self.fail(side, Failure::Sent(Code::CONFIGURATION_CHANGE.into()), now);
+                }
                 ConnectionEvent::Established if self.connections[side as usize].is_some() => {
                     self.discard(side.other(), Some(&Code::COLLISION.into()));
                     self.state = State::Established;
@@ -325,7 +333,7 @@ impl Session {
         self.state = State::Down;
         if was_up {
             // The router may have been upgraded or reconfigured.
-            self.parameters.ours.capabilities = self.all_capabilities;
+            self.forget_refusals();
             self.has_reported_malformed = false;
         } else {
             self.leave_out_refused(&failure);
@@ -333,19 +341,44 @@ impl Session {
         self.record_failure(failure, was_up, now);
     }
 
-    /// Has the next attempt come soon, and without the capabilities that the router has refused.
+    /// Has the next attempt do without the capabilities that the router has refused. If there is none
+    /// left to leave out, the router may rather miss one, so all are offered again.
     fn leave_out_refused(&mut self, failure: &Failure) {
         let offered = self.parameters.ours.capabilities;
-        let next_offer = retry::not_refused(offered, failure);
+        let Some(next_offer) = retry::not_refused(offered, failure) else {
+            return;
+        };
         let has_family = match next_offer.families {
             Some(families) => families != PerFamily::default(),
             // An OPEN that names no family offers IPv4.
             None => self.neighbor.families[Family::Ipv4],
         };
         if has_family && next_offer != offered {
+            self.offer_history.has_guessed |= !retry::names_capabilities(failure);
             self.parameters.ours.capabilities = next_offer;
-            self.refusals.reset();
+            if !self.offer_history.has_offered_least {
+                self.refusals.reset();
+            }
+        } else {
+            self.parameters.ours.capabilities = self.all_capabilities;
+            self.offer_history.has_offered_least = true;
         }
+    }
+
+    /// Whether a guess has cost a new connection a capability that the router itself offers. Its
+    /// refusals then had another cause. That is believed once, so a router that does refuse its own
+    /// capability still gets a session.
+    fn is_needlessly_limited(&self, side: Side) -> bool {
+        let connection = self.connections[side as usize].as_ref();
+        self.offer_history.has_guessed
+            && !self.offer_history.has_reconnected_for_more
+            && connection
+                .is_some_and(|connection| connection.could_have_more(self.all_capabilities))
+    }
+
+    fn forget_refusals(&mut self) {
+        self.parameters.ours.capabilities = self.all_capabilities;
+        self.offer_history = OfferHistory::default();
     }
 
     /// Forgets all that was learned, because another router has taken the neighbor's place.
@@ -353,7 +386,7 @@ impl Session {
         for side in Side::BOTH {
             self.fail(side, Failure::Replaced, now);
         }
-        self.parameters.ours.capabilities = self.all_capabilities;
+        self.forget_refusals();
         self.refusals.reset();
     }
 

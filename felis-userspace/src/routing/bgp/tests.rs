@@ -11,7 +11,7 @@ use super::{
     packet::{self, Capabilities, Message, Open},
     *,
 };
-use crate::config::{Asn, Route, tests::with_vips};
+use crate::config::{Asn, Priority, Route, tests::with_vips};
 
 const OURS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 const ADDRESSES: LocalAddresses = LocalAddresses {
@@ -210,7 +210,7 @@ fn send_hold_timer() {
     let started = bench.now;
     let mut most = 0;
     while bench.session.status().state == SessionState::Established {
-        for route in [Some(vip.policy.normal.clone()), None]
+        for route in [Some(vip.policy.routes[Priority::Normal].clone()), None]
             .into_iter()
             .cycle()
             .take(1000)
@@ -262,14 +262,14 @@ fn withdrawal_overtakes_bulk_work() {
     let prefix = |n: u32| ipnet::IpNet::from(std::net::IpAddr::V4((0xc612_0000 + n).into()));
     bench
         .rib
-        .apply((0..65_536).map(|n| (prefix(n), Some(policy.normal.clone()))));
+        .apply((0..65_536).map(|n| (prefix(n), Some(policy.routes[Priority::Normal].clone()))));
     bench.establish(90);
     while !bench.sent().is_empty() {}
     assert_eq!(bench.session.status().routes, 65_536);
 
     bench
         .rib
-        .apply((0..65_536).map(|n| (prefix(n), Some(policy.drained.clone()))));
+        .apply((0..65_536).map(|n| (prefix(n), Some(policy.routes[Priority::Drained].clone()))));
     assert!(bench.sent().len() <= 4, "a batch is bounded");
     bench.rib.apply([(prefix(77), None)]);
     let next = bench
@@ -298,12 +298,12 @@ fn the_count_of_routes_follows_every_change() {
     let policy = &vips["v"].policy;
     let for_another = Route {
         neighbors: Some(["another".into()].into()),
-        ..(*policy.normal).clone()
+        ..(*policy.routes[Priority::Normal]).clone()
     };
     let choices = [
         None,
-        Some(policy.normal.clone()),
-        Some(policy.drained.clone()),
+        Some(policy.routes[Priority::Normal].clone()),
+        Some(policy.routes[Priority::Drained].clone()),
         Some(for_another.into()),
     ];
     let prefix = |n: u32| ipnet::IpNet::from(std::net::IpAddr::V4((0xc612_0000 + n).into()));
@@ -331,4 +331,49 @@ fn the_count_of_routes_follows_every_change() {
         let expected = ipv4.map_or(0, |_| ours.len());
         assert_eq!(bench.session.status().routes, expected, "step {step}");
     }
+}
+
+impl Bench {
+    /// Has a new connection refused without a reason, and returns what it had offered.
+    fn refuse(&mut self) -> Capabilities {
+        self.session.connected(Side::Outgoing, ADDRESSES, self.now);
+        let [Message::Open(open)] = self.sent()[..] else {
+            panic!("no OPEN")
+        };
+        self.hear(Side::Outgoing, |bytes| {
+            packet::encode_notification(&Code::UNSUPPORTED_CAPABILITY.into(), bytes);
+        });
+        open.capabilities
+    }
+}
+
+#[test]
+fn futile_stripping_starts_over() {
+    let mut bench = Bench::new();
+    let all = bench.refuse();
+    let mut offers = std::iter::repeat_with(|| bench.refuse()).take(4);
+    assert_ne!(offers.next(), Some(all));
+    assert!(offers.any(|offer| offer == all));
+}
+
+#[test]
+fn router_that_refuses_its_own_capability_gets_a_session() {
+    let mut bench = Bench::new();
+    let mut states = Vec::new();
+    for _ in 0..2 {
+        let capabilities = bench.refuse();
+        bench
+            .session
+            .connected(Side::Outgoing, ADDRESSES, bench.now);
+        let open = Open {
+            asn: Asn(65000),
+            hold_seconds: 90,
+            id: [192, 0, 2, 1].into(),
+            capabilities,
+        };
+        bench.hear(Side::Outgoing, |bytes| open.encode(bytes));
+        bench.hear(Side::Outgoing, packet::encode_keepalive);
+        states.push(bench.session.status().state == SessionState::Established);
+    }
+    assert_eq!(states, [false, true]);
 }

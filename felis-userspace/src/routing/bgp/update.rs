@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use netgauze_bgp_pkt::{
     community,
     path_attribute::{
-        self as wire, As2PathSegment, As4Path, As4PathSegment, AsPath, AsPathSegmentType, Origin,
+        self as wire, As2PathSegment, As4Path, As4PathSegment, AsPath, AsPathSegmentType,
         PathAttribute, PathAttributeValue as Value,
     },
 };
@@ -14,7 +14,7 @@ use netgauze_parse_utils::WritablePdu;
 use serde::{Deserialize, Serialize};
 
 use super::{Family, packet};
-use crate::config::{Additions, Asn, Attributes, Community};
+use crate::config::{Additions, Asn, Attributes, Community, Origin};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -121,7 +121,12 @@ impl Encoding {
                 }
             }
         }
-        let mut values = vec![Value::Origin(Origin::IGP), Value::AsPath(path)];
+        let origin = match attributes.origin {
+            Origin::Igp => wire::Origin::IGP,
+            Origin::Egp => wire::Origin::EGP,
+            Origin::Incomplete => wire::Origin::Incomplete,
+        };
+        let mut values = vec![Value::Origin(origin), Value::AsPath(path)];
         if let Some(med) = attributes.med {
             values.push(Value::MultiExitDiscriminator(
                 wire::MultiExitDiscriminator::new(med),

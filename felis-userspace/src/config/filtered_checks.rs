@@ -1,0 +1,63 @@
+//! Checks that pass although the VIP's `filter` keeps its clients out, since a probe from the host
+//! never meets the filter.
+
+use std::net::IpAddr;
+
+use super::{
+    address::{Endpoint, Host},
+    check::{CheckSpec, DnsTransport, Transport},
+    vip::Vip,
+    vip_filter::Service,
+};
+
+impl Vip {
+    /// A sentence for each check that goes to a port of the VIP which `filter.allow` lacks.
+    pub fn filtered_checks(&self) -> Vec<String> {
+        let Some(allow) = self
+            .filter
+            .as_ref()
+            .and_then(|filter| filter.allow.as_ref())
+        else {
+            return Vec::new();
+        };
+        let mut sentences = Vec::new();
+        for check in &self.checks {
+            if let Some((address, service)) = destination(&check.spec)
+                && self.prefixes.iter().any(|prefix| prefix.contains(&address))
+                && !allow.iter().any(|allowed| allowed.contains(service))
+            {
+                sentences.push(format!(
+                    "`filter.allow` lacks {service}, so clients cannot reach what check {} probes",
+                    check.name
+                ));
+            }
+        }
+        sentences
+    }
+}
+
+/// The address and port that a check connects to, if it has both.
+fn destination(spec: &CheckSpec) -> Option<(IpAddr, Service)> {
+    let at = |protocol, server: &Endpoint| match server.host {
+        Host::Address(address) => Some((address, Service::port(protocol, server.port))),
+        Host::Name(_) => None,
+    };
+    let (socket, is_udp) = match spec {
+        CheckSpec::Http(http) if http.proxy.is_none() => return at(Service::TCP, &http.server),
+        CheckSpec::Tcp(tcp) => return at(Service::TCP, &tcp.server),
+        CheckSpec::Grpc(grpc) => return at(Service::TCP, &grpc.server),
+        CheckSpec::Sql(sql) => return at(Service::TCP, &sql.server),
+        CheckSpec::Kafka(kafka) => return at(Service::TCP, &kafka.server),
+        CheckSpec::Rcon(rcon) => return at(Service::TCP, &rcon.server),
+        CheckSpec::Udp(udp) => return at(Service::UDP, &udp.server),
+        CheckSpec::Dns(dns) => (dns.server, dns.transport == DnsTransport::Udp),
+        CheckSpec::Listen(listen) => (listen.address, listen.transport == Transport::Udp),
+        CheckSpec::Http(_)
+        | CheckSpec::Ping(_)
+        | CheckSpec::Exec(_)
+        | CheckSpec::Always(_)
+        | CheckSpec::Quorum(_) => return None,
+    };
+    let protocol = if is_udp { Service::UDP } else { Service::TCP };
+    Some((socket.ip(), Service::port(protocol, socket.port())))
+}

@@ -1,0 +1,111 @@
+//! Why a VIP is in its state, in words.
+
+use super::{
+    cluster_state::Endpoints,
+    health::{CheckRun, Health},
+    hold::RouteLevel,
+    vip::{Cause, VipStatus},
+};
+use crate::{
+    config::{FailAction, Family, PerFamily},
+    text::one_line,
+};
+
+impl VipStatus {
+    /// Why the VIP is in its state, as of now.
+    pub fn reason(&self) -> String {
+        let priority_file = &self.definition.policy.lower_priority_file;
+        match (self.cause, &self.drain, priority_file) {
+            (Cause::Stopping, ..) => "felis is stopping".into(),
+            (Cause::Drain, Some(drain), _) => drain.to_string(),
+            (Cause::Drain, None, _) => self.describe_wavering_checks(),
+            (Cause::DefaultRoute, ..) => describe_missing_defaults(self.lacks_default_route),
+            (Cause::Exclusion, ..) => self.exclusion.as_deref().unwrap_or_default().into(),
+            (Cause::Endpoints, ..) => self.describe_endpoints(),
+            (Cause::Hold, ..) => "held down, because it failed again soon after recovering".into(),
+            (Cause::NewPrefixes, ..) => {
+                "its prefixes are new, and have yet to earn their route".into()
+            }
+            (Cause::LowerPriorityFile, _, Some(path)) => {
+                format!("{} exists", one_line(&path.to_string_lossy()))
+            }
+            _ if self.runs.is_empty() => self.describe_endpoints(),
+            _ => self.blame_checks(),
+        }
+    }
+
+    /// A drain or a failure that `reason` does not tell of, because the other comes first.
+    pub fn other_trouble(&self) -> Option<String> {
+        let drain = self.drain.as_ref()?;
+        if self.cause != Cause::Drain {
+            Some(format!("also {drain}"))
+        } else if self.lacks_default_route.any() {
+            Some(format!(
+                "also {}",
+                describe_missing_defaults(self.lacks_default_route)
+            ))
+        } else if self.health == Health::Healthy {
+            None
+        } else if self.best_endpoints() == Endpoints::None {
+            Some(format!("also {}", self.describe_endpoints()))
+        } else {
+            Some(format!("also {}", self.blame_checks()))
+        }
+    }
+
+    fn describe_wavering_checks(&self) -> String {
+        let wavering = self.runs.iter().filter(|run| run.is_wavering());
+        let descriptions: Vec<_> = wavering.map(CheckRun::describe_wavering).collect();
+        format!("undrained, but {}", descriptions.join("; "))
+    }
+
+    fn describe_endpoints(&self) -> String {
+        let Some(endpoint_state) = &self.endpoint_state else {
+            return "its Service is gone, or has no address".into();
+        };
+        let of_each = self
+            .groups
+            .iter()
+            .map(|group| endpoint_state.describe(group.family()));
+        of_each.collect::<Vec<_>>().join("; ")
+    }
+
+    /// Describes the checks whose health is the VIP's. If a negated check bears on that, it
+    /// describes them all.
+    fn blame_checks(&self) -> String {
+        let unless_negated = |at: usize, negated: bool| {
+            if negated {
+                None
+            } else {
+                self.runs[at].streak.verdict(false)
+            }
+        };
+        let negation_matters = Health::of(self.definition.verdict(&unless_negated)) != self.health;
+
+        let mut blamed: Vec<_> = self
+            .runs
+            .iter()
+            .filter(|run| run.streak.health == self.health)
+            .collect();
+        if negation_matters || blamed.is_empty() {
+            blamed = self.runs.iter().collect();
+        }
+        let descriptions: Vec<_> = blamed.into_iter().map(CheckRun::describe).collect();
+        let mut reason = descriptions.join("; ");
+        if self.definition.policy.fail_action == FailAction::LowerPriority
+            && self.level() == RouteLevel::NoRoute
+        {
+            reason.push_str("; `withdraw_unless` is not true");
+        }
+        reason
+    }
+}
+
+/// A sentence such as `this host has no IPv6 default route to reply by`.
+pub fn describe_missing_defaults(families: PerFamily<bool>) -> String {
+    let names: Vec<_> = families.selected().map(Family::name).collect();
+    format!(
+        "this host has no {} default route to reply by",
+        names.join(" or ")
+    )
+}
