@@ -90,8 +90,13 @@ pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
 
 /// Becomes the daemon's user, so that a command that passes here passes there. That user owns the
 /// state directory.
-pub(super) fn act_as_the_daemon(config: &Config) -> std::io::Result<()> {
+fn act_as_the_daemon(config: &Config) -> std::io::Result<()> {
     privileges::become_owner_of(&config.paths.state_dir)?;
+    reduce_privileges(config)
+}
+
+/// Leaves this thread only the capabilities that the daemon keeps.
+pub(super) fn reduce_privileges(config: &Config) -> std::io::Result<()> {
     privileges::reduce(&privileges::Needs {
         filter: config.xdp.enabled,
         low_port: false,

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     config::{Config, Loaded},
     daemon::{HandoverSocket, Predecessor},
-    host::Channel,
+    host::{Channel, privileges},
     reconcile::Plan,
     routing::NeighborChange,
     status::view::{EventKind, EventList, Status},
@@ -43,6 +43,7 @@ pub fn run(options: &arguments::Restart, out: &mut impl Write) -> Result<Answer>
         let wanted = forecast(&predecessor, out)?;
         drop(predecessor);
         if options.safe {
+            privileges::become_owner_of(&wanted.paths.state_dir)?;
             restart_trial::run(client, &wanted)?;
         }
         return Ok(Answer::Yes);

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result, anyhow};
 
-use super::{check::act_as_the_daemon, client::Client};
+use super::{check::reduce_privileges, client::Client};
 use crate::{
     clock::Heartbeat,
     config::{Config, Loaded},
@@ -38,7 +38,7 @@ pub fn run(client: &Client, wanted: &Config) -> Result<()> {
     // Capabilities belong to a thread, and this one must keep its own for the successor.
     std::thread::scope(|scope| {
         let thread = scope.spawn(|| {
-            act_as_the_daemon(wanted).context("cannot take on the daemon's privileges")?;
+            reduce_privileges(wanted).context("cannot give up privileges")?;
             trial.run(wanted, &mut ProbeBuilder::default(), &Heartbeat::default())
         });
         thread

@@ -163,8 +163,16 @@ impl VipStatus {
 
     /// Whether the VIP is being served at this prefix of its own.
     pub(super) fn serves(&self, prefix: &IpNet) -> bool {
-        let mut served = self.groups.iter().filter(|group| group.is_served());
-        served.any(|group| group.prefixes.contains(prefix))
+        let family = Family::of(prefix);
+        let groups: Vec<_> = self
+            .groups
+            .iter()
+            .filter(|group| group.family() == family)
+            .collect();
+        // A lone group need not be searched, and may have thousands of prefixes.
+        groups.iter().any(|group| {
+            group.is_served() && (groups.len() == 1 || group.prefixes.contains(prefix))
+        })
     }
 
     /// How its `on_change` commands have ended. `None` if it has no such command.
