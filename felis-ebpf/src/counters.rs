@@ -58,6 +58,8 @@ counters! {
         Unclaimed,
         OverBudget,
         TooBig,
+        /// Had a wrong checksum after being relayed.
+        Corrupt,
     }
     /// Packets that a VIP's `filter` has dropped.
     Filtered {

@@ -17,7 +17,8 @@ pub const ICMPV6: u8 = 58;
 pub const DESTINATION_OPTIONS: u8 = 60;
 
 const MAX_OPTION_HEADERS: usize = 2;
-const TTL: u32 = 64;
+/// The TTL of the packets that the filter makes.
+pub const TTL: u8 = 64;
 
 /// An address's bytes as they are on the wire. An IPv4 address is followed by zeros.
 #[repr(C)]
@@ -143,7 +144,7 @@ impl IpHeader {
         let mut words = [
             (0x4500_0000 | u32::from(self.packet_length)).to_be(),
             0x4000_u32.to_be(),
-            (TTL << 24 | u32::from(self.protocol) << 16).to_be(),
+            (u32::from(TTL) << 24 | u32::from(self.protocol) << 16).to_be(),
             self.source.words()[0],
             self.destination.words()[0],
         ];
@@ -157,14 +158,14 @@ impl IpHeader {
         let payload = u32::from(self.packet_length.wrapping_sub(40));
         [
             0x6000_0000_u32.to_be(),
-            (payload << 16 | u32::from(self.protocol) << 8 | TTL).to_be(),
+            (payload << 16 | u32::from(self.protocol) << 8 | u32::from(TTL)).to_be(),
         ]
     }
 }
 
 /// The Internet checksum (RFC 1071), over words as they lie in memory.
 #[derive(Clone, Copy, Default)]
-pub struct Checksum(u64);
+pub struct Checksum(pub u64);
 
 impl Checksum {
     #[inline(always)]
@@ -176,17 +177,23 @@ impl Checksum {
         )
     }
 
-    /// The checksum as the third and fourth byte of a word, which is where IPv4 and ICMP have it.
+    /// The sum in 16 bits, before it is inverted.
     #[inline(always)]
     #[allow(
         clippy::cast_possible_truncation,
         reason = "it has been folded to 16 bits"
     )]
-    pub fn in_second_half(self) -> u32 {
+    pub fn folded(self) -> u16 {
         let mut sum = self.0;
         for _ in 0..4 {
             sum = (sum & 0xffff) + (sum >> 16);
         }
-        u32::from(!(sum as u16)) << 16
+        sum as u16
+    }
+
+    /// The checksum as the third and fourth byte of a word, which is where IPv4 and ICMP have it.
+    #[inline(always)]
+    pub fn in_second_half(self) -> u32 {
+        u32::from(!self.folded()) << 16
     }
 }

@@ -1,7 +1,7 @@
 //! The maps' values. Most are found by slot: the number that a prefix keeps for as long as it is
 //! configured.
 
-use crate::{site::Site, table::Bank, tap::Controls};
+use crate::{site::Site, table::Bank, tap::Controls, word::Word};
 
 /// The most slots there can be: during a reload, the old prefixes and the new all have one.
 pub const SLOTS: u32 = 2 * 65_536;
@@ -48,6 +48,15 @@ pub struct Root {
     /// The flags, by slot. They live apart from the table, so a table that is being built aside
     /// never holds a stale one.
     pub flags: [Flags; SLOTS as usize],
+    pub unreadable: Unreadable,
+}
+
+/// The frames that may be IP, and whose destination could not be found.
+#[repr(C)]
+pub struct Unreadable {
+    pub frames: Word,
+    /// When the last one came, in nanoseconds on the monotonic clock.
+    pub last_at: Word,
 }
 
 impl Root {

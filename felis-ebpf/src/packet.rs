@@ -58,8 +58,29 @@ pub fn vlan_tags(frame: &(impl Frame + ?Sized)) -> usize {
     tags
 }
 
+/// Whether the frame is seen to have no tag.
 #[inline(always)]
-pub fn is_tag(frame: &(impl Frame + ?Sized), nth: usize) -> bool {
+pub fn is_untagged(frame: &(impl Frame + ?Sized)) -> bool {
+    !matches!(
+        ether_type(frame, ETHERNET_LENGTH),
+        None | Some(ETHER_802_1Q | ETHER_802_1AD)
+    )
+}
+
+/// Whether what follows the tags is seen to be something else than IP, such as ARP.
+#[inline(always)]
+pub fn is_other_protocol(frame: &(impl Frame + ?Sized), tags: usize) -> bool {
+    let kind = frame
+        .bytes(link_length(tags) - 2)
+        .map(|bytes| u16::from_ne_bytes(*bytes));
+    !matches!(
+        kind,
+        None | Some(ETHER_IPV4 | ETHER_IPV6 | ETHER_802_1Q | ETHER_802_1AD)
+    )
+}
+
+#[inline(always)]
+fn is_tag(frame: &(impl Frame + ?Sized), nth: usize) -> bool {
     matches!(
         ether_type(frame, link_length(nth)),
         Some(ETHER_802_1Q | ETHER_802_1AD)

@@ -65,6 +65,34 @@ pub struct Site {
     /// When the searches so far will have been paid for. The filter writes it. CPUs race for it,
     /// and a lost update costs one search.
     paid_at: Word,
+    /// The router that last brought a segment, for each of some links. The filter writes it.
+    routers: [Word; 64],
+    /// An interface that has brought a frame with split headers. The filter sets it, and the daemon
+    /// clears it.
+    pub splitting_interface: Word,
+}
+
+/// A link and a neighbor on it, in one word that can be stored atomically: the neighbor's MAC
+/// address, and above it a hash of the link.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Path(pub u64);
+
+impl Path {
+    /// A link is known by this host's MAC address and the VLANs, and not by an interface's index. A
+    /// native program runs on a bond's members, which are one link and have one address.
+    #[inline(always)]
+    pub fn new(ours: [u16; 3], vlans: [u16; 2], neighbor: u64) -> Self {
+        const MAC_MASK: u64 = (1 << 48) - 1;
+        let address = u64::from(ours[0] ^ ours[1] ^ ours[2].to_be());
+        let link = address + 251 * u64::from(vlans[0]) + 7919 * u64::from(vlans[1]);
+        // The top bit tells it from the zero of a path that is not known yet.
+        Self(1 << 63 | link << 48 | neighbor & MAC_MASK)
+    }
+
+    #[inline(always)]
+    pub fn link(self) -> u64 {
+        self.0 >> 48
+    }
 }
 
 #[repr(C)]
@@ -74,7 +102,7 @@ pub struct Node {
     pub next_live: Word,
     /// When the filter sent the last echo that this node has answered. The filter writes it.
     pub confirmed_at: Word,
-    /// The link and the neighbor by which that answer came. The filter writes it.
+    /// The `Path` by which that answer came. The filter writes it.
     pub path: Word,
     /// The largest echo that has returned. The filter raises it, and the daemon clears it.
     pub largest_echo: Word,
@@ -86,6 +114,12 @@ impl Site {
     #[inline(always)]
     pub fn node(&self, number: u64) -> Option<&Node> {
         self.nodes.get(usize::try_from(number).ok()?)
+    }
+
+    /// Where the `Path` to a router on this path's link is kept. It may hold another link's.
+    #[inline(always)]
+    pub fn router_beside(&self, path: Path) -> &Word {
+        &self.routers[(path.link() % 64) as usize]
     }
 
     /// Pays for offering a segment to every live node, if the budget allows.

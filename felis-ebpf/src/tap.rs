@@ -23,10 +23,11 @@ pub enum Verdict {
     Port,
     Rate,
     TooBig,
+    Corrupt,
 }
 
 impl Verdict {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Passed,
         Self::Spared,
         Self::RelayedIn,
@@ -35,6 +36,7 @@ impl Verdict {
         Self::Port,
         Self::Rate,
         Self::TooBig,
+        Self::Corrupt,
     ];
 
     #[inline(always)]

@@ -18,13 +18,15 @@ pub struct Transport {
     pub hop_limit: u8,
     pub protocol: u8,
     pub start: Start,
+    /// With `Start::Visible`: the two ports, or ICMP's type, code and checksum, as on the wire. In
+    /// the enum it would be undefined otherwise, and the verifier refuses to copy such a register.
+    pub bytes: [u8; 4],
 }
 
 /// The beginning of the protocol's own header.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Start {
-    /// As on the wire: the two ports, or ICMP's type, code and checksum.
-    Bytes([u8; 4]),
+    Visible,
     LaterFragment,
     /// The packet ends first, or has too many extension headers.
     Hidden,
@@ -34,10 +36,21 @@ impl Transport {
     /// Parses the packet whose IP header is at `offset`.
     #[inline(always)]
     pub fn at(frame: &(impl Frame + ?Sized), offset: usize) -> Option<Self> {
+        Self::behind(MAX_EXTENSION_HEADERS, frame, offset)
+    }
+
+    /// Like `at`, and looks behind only so many extension headers.
+    #[inline(always)]
+    pub fn behind(extensions: usize, frame: &(impl Frame + ?Sized), offset: usize) -> Option<Self> {
         let header = frame.bytes::<IPV4_LENGTH>(offset)?;
         match header[0] {
             0x45..=0x4f => Some(Self::of_ipv4(frame, offset, header)),
-            0x60..=0x6f => Some(Self::of_ipv6(frame, offset, frame.bytes(offset)?)),
+            0x60..=0x6f => Some(Self::of_ipv6(
+                frame,
+                offset,
+                frame.bytes(offset)?,
+                extensions,
+            )),
             _ => None,
         }
     }
@@ -46,11 +59,11 @@ impl Transport {
     fn of_ipv4(frame: &(impl Frame + ?Sized), offset: usize, header: &[u8; IPV4_LENGTH]) -> Self {
         let end = offset + usize::from(u16::from_be_bytes(field::<2, _, _>(header)));
         let fragment_offset = u16::from_be_bytes(field::<6, _, _>(header)) & 0x1fff;
-        let start = if fragment_offset == 0 {
-            let payload = offset + usize::from(header[0] & 0x0f) * 4;
-            word_before(frame, payload, end).map_or(Start::Hidden, Start::Bytes)
-        } else {
-            Start::LaterFragment
+        let payload = offset + usize::from(header[0] & 0x0f) * 4;
+        let (start, bytes) = match word_before(frame, payload, end) {
+            _ if fragment_offset != 0 => (Start::LaterFragment, [0; 4]),
+            Some(word) => (Start::Visible, *word),
+            None => (Start::Hidden, [0; 4]),
         };
         Self {
             is_ipv6: false,
@@ -59,27 +72,33 @@ impl Transport {
             hop_limit: header[8],
             protocol: header[9],
             start,
+            bytes,
         }
     }
 
     #[inline(always)]
-    fn of_ipv6(frame: &(impl Frame + ?Sized), offset: usize, header: &[u8; IPV6_LENGTH]) -> Self {
+    fn of_ipv6(
+        frame: &(impl Frame + ?Sized),
+        offset: usize,
+        header: &[u8; IPV6_LENGTH],
+        extensions: usize,
+    ) -> Self {
         let mut next = offset + IPV6_LENGTH;
         let end = next + usize::from(u16::from_be_bytes(field::<4, _, _>(header)));
         let mut protocol = header[6];
-        let mut start = Start::Hidden;
-        for _ in 0..=MAX_EXTENSION_HEADERS {
+        let (mut start, mut bytes) = (Start::Hidden, [0; 4]);
+        for _ in 0..=extensions {
             let Some(word) = word_before(frame, next, end) else {
                 break;
             };
             let is_fragment = protocol == FRAGMENT;
             if !is_fragment && !matches!(protocol, HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS) {
-                start = Start::Bytes(word);
+                (start, bytes) = (Start::Visible, *word);
                 break;
             }
 
             protocol = word[0];
-            if is_fragment && u16::from_be_bytes(field::<2, _, _>(&word)) >> 3 != 0 {
+            if is_fragment && u16::from_be_bytes(field::<2, _, _>(word)) >> 3 != 0 {
                 start = Start::LaterFragment;
                 break;
             }
@@ -96,23 +115,26 @@ impl Transport {
             hop_limit: header[7],
             protocol,
             start,
+            bytes,
         }
+    }
+
+    /// The first four bytes of the protocol's own header.
+    #[inline(always)]
+    pub fn first_bytes(&self) -> Option<&[u8; 4]> {
+        (self.start == Start::Visible).then_some(&self.bytes)
     }
 
     /// The source and the destination port, if the protocol has ports.
     #[inline(always)]
     pub fn ports(&self) -> Option<[u16; 2]> {
-        let Start::Bytes([a, b, c, d]) = self.start else {
-            return None;
-        };
+        let [a, b, c, d] = *self.first_bytes()?;
         Some([u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d])])
     }
 
     #[inline(always)]
     pub fn icmp_type(&self) -> Option<u8> {
-        let Start::Bytes([kind, ..]) = self.start else {
-            return None;
-        };
+        let [kind, ..] = *self.first_bytes()?;
         (self.protocol == if self.is_ipv6 { ICMPV6 } else { ICMP }).then_some(kind)
     }
 
@@ -135,7 +157,7 @@ impl Transport {
 /// The four bytes at `offset`, if they lie before `end`. What follows `end` is the frame's padding,
 /// which must not pass for a header.
 #[inline(always)]
-fn word_before(frame: &(impl Frame + ?Sized), offset: usize, end: usize) -> Option<[u8; 4]> {
-    let word = *frame.bytes(offset)?;
+fn word_before(frame: &(impl Frame + ?Sized), offset: usize, end: usize) -> Option<&[u8; 4]> {
+    let word = frame.bytes(offset)?;
     (offset + 4 <= end).then_some(word)
 }

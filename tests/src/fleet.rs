@@ -11,6 +11,8 @@ pub struct FleetPlan {
     pub over_ipv6: bool,
     /// Whether the nodes are on one bridge, rather than a link each.
     pub share_a_link: bool,
+    /// How many of the last nodes the caller will plug in and start.
+    pub external: usize,
     /// Dotted keys for the start of each node's file.
     pub keys: &'static str,
 }
@@ -21,12 +23,13 @@ impl FleetPlan {
             nodes,
             over_ipv6: false,
             share_a_link: false,
+            external: 0,
             keys: "",
         }
     }
 
     /// Nodes count from 1. Each is host `number + 1` of its subnet, and the router is host 1.
-    fn subnet(self, number: usize) -> [String; 2] {
+    pub fn subnet(self, number: usize) -> [String; 2] {
         let subnet = if self.share_a_link { 99 } else { number };
         [
             format!("198.18.{subnet}."),
@@ -94,19 +97,21 @@ impl Fleet {
             protocol kernel { ipv4 { export all; }; merge paths; } \
             protocol kernel { ipv6 { export all; }; merge paths; }"
             .to_owned();
-        let mut hosts = Vec::new();
+
+        let started = plan.nodes - plan.external;
+        let hosts: Vec<_> = (1..=started)
+            .map(|number| Self::plug_in(&lab, &router, plan, number))
+            .collect();
         for number in 1..=plan.nodes {
-            let host = Self::plug_in(&lab, &router, plan, number);
             write!(
                 config,
-                "protocol bgp {} {{ local as 65000; neighbor {}{} as 65001; error wait time 1, 1; \
+                "protocol bgp node{number} {{ local as 65000; neighbor {}{} as 65001; \
+                 error wait time 1, 1; \
                  ipv4 {{ import all; export none; }}; ipv6 {{ import all; export none; }}; }}",
-                host.name,
                 plan.subnet(number)[0],
                 number + 1
             )
             .ok();
-            hosts.push(host);
         }
 
         let bird = Bird::start(&router, &config);
@@ -124,11 +129,11 @@ impl Fleet {
             bird,
             _servers: servers,
         };
-        fleet.wait_for_routes_without(&[]);
+        fleet.wait_for_routes_without(&(started..plan.nodes).collect::<Vec<_>>());
         for felis in &fleet.nodes {
             wait_eq(
                 || felis.metric("felis_site_node_up"),
-                Some((plan.nodes - 1) as f64),
+                Some((started - 1) as f64),
             );
         }
         fleet
@@ -183,14 +188,21 @@ impl Fleet {
     pub fn serve(host: &Host, with_certificate: &Host) -> Process {
         let server = format!(
             "server {{ listen [::]:80 ipv6only=off; listen [::]:443 ssl ipv6only=off; \
-             ssl_certificate {}; ssl_certificate_key {}; keepalive_requests 1000000; \
-             keepalive_timeout 1h; set $padding {}; return 200 '{}\\n$padding$padding\\n'; }}",
+             ssl_certificate {}; ssl_certificate_key {}; {} }}",
             with_certificate.path("cert.pem").display(),
             with_certificate.path("key.pem").display(),
-            "d".repeat(3000),
-            host.name
+            Self::replies(&host.name)
         );
         nginx(host, &server, "127.0.0.1:80")
+    }
+
+    /// nginx's directives for those replies, on the node of this name.
+    pub fn replies(name: &str) -> String {
+        format!(
+            "keepalive_requests 1000000; keepalive_timeout 1h; set $padding {}; \
+             return 200 '{name}\\n$padding$padding\\n';",
+            "d".repeat(3000)
+        )
     }
 
     /// Where the nth connection goes: the families take turns.

@@ -37,13 +37,8 @@ pub fn frame(tags: &[u16], to: IpAddr, protocol: u8, payload: &[u8], length: usi
             frame.extend([8, 0, 0x45, 0, high, low, 0, 0, 0, 0, 64, protocol, 0, 0]);
             frame.extend(IPV4_SOURCE.octets());
             frame.extend(to.octets());
-            let sum: u32 = frame[header - 20..]
-                .chunks(2)
-                .map(|word| u32::from(word[0]) << 8 | u32::from(word[1]))
-                .sum();
-            let sum = (sum & 0xffff) + (sum >> 16);
-            frame[header - 10..header - 8]
-                .copy_from_slice(&(!(sum + (sum >> 16))).to_be_bytes()[2..]);
+            let sum = checksum(&frame[header - 20..]);
+            frame[header - 10..header - 8].copy_from_slice(&sum);
         }
         IpAddr::V6(to) => {
             let [high, low] = carried.to_be_bytes();
@@ -54,6 +49,31 @@ pub fn frame(tags: &[u16], to: IpAddr, protocol: u8, payload: &[u8], length: usi
     }
     frame.extend(payload);
     frame.resize(header + usize::from(carried), 0);
+    frame
+}
+
+/// The Internet checksum (RFC 1071).
+pub fn checksum(bytes: &[u8]) -> [u8; 2] {
+    let words = bytes
+        .chunks(2)
+        .map(|word| u32::from(word[0]) << 8 | u32::from(*word.get(1).unwrap_or(&0)));
+    let sum: u32 = words.sum();
+    let sum = (sum & 0xffff) + (sum >> 16);
+    let [_, _, high, low] = (!(sum + (sum >> 16))).to_be_bytes();
+    [high, low]
+}
+
+/// Fills in the checksum of a TCP segment that `frame` has made, behind this many tags.
+pub fn with_tcp_checksum(mut frame: Vec<u8>, tags: usize) -> Vec<u8> {
+    let ip = 14 + 4 * tags;
+    let (addresses, tcp) = if frame[ip] >> 4 == 4 {
+        (ip + 12, ip + 20)
+    } else {
+        (ip + 8, ip + 40)
+    };
+    let length = u16::try_from(frame.len() - tcp).expect("a frame's length");
+    let sum = checksum(&[&[0, TCP], &length.to_be_bytes(), &frame[addresses..]].concat());
+    frame[tcp + 16..tcp + 18].copy_from_slice(&sum);
     frame
 }
 
@@ -98,17 +118,33 @@ pub fn program_id(program: impl AsFd) -> String {
 /// Runs an XDP program on a frame, `repeat` times. Returns its verdict, and the mean nanoseconds of
 /// a run.
 pub fn test_run(program: impl AsFd, frame: &[u8], repeat: u32) -> (u32, u32) {
-    run_into(program, frame, repeat, &mut Vec::new())
+    run_into(program, frame, None, repeat, &mut Vec::new())
+}
+
+/// Like `rewrite`, for a frame of which only the `first` bytes are in its first buffer. Linux can
+/// do that from 6.18 on, and for no fewer than 14 bytes.
+pub fn rewrite_split(program: impl AsFd, frame: &[u8], first: usize) -> (u32, Vec<u8>) {
+    let mut output = vec![0; frame.len() + 256];
+    (
+        run_into(program, frame, Some(first), 1, &mut output).0,
+        output,
+    )
 }
 
 /// Runs it once. Returns its verdict, and the frame as it has left it.
 pub fn rewrite(program: impl AsFd, frame: &[u8]) -> (u32, Vec<u8>) {
     let mut output = vec![0; frame.len() + 256];
-    (run_into(program, frame, 1, &mut output).0, output)
+    (run_into(program, frame, None, 1, &mut output).0, output)
 }
 
 #[allow(unsafe_code, reason = "aya runs only the programs that it still owns")]
-fn run_into(program: impl AsFd, frame: &[u8], repeat: u32, output: &mut Vec<u8>) -> (u32, u32) {
+fn run_into(
+    program: impl AsFd,
+    frame: &[u8],
+    first: Option<usize>,
+    repeat: u32,
+    output: &mut Vec<u8>,
+) -> (u32, u32) {
     /// The `test` member of `union bpf_attr`.
     #[repr(C)]
     #[derive(Default)]
@@ -119,6 +155,8 @@ fn run_into(program: impl AsFd, frame: &[u8], repeat: u32, output: &mut Vec<u8>)
         data: [u64; 2],
         repeat: u32,
         nanoseconds: u32,
+        context_sizes: [u32; 2],
+        context: [u64; 2],
     }
 
     const PROG_TEST_RUN: libc::c_int = 10;
@@ -137,7 +175,16 @@ fn run_into(program: impl AsFd, frame: &[u8], repeat: u32, output: &mut Vec<u8>)
         ..Test::default()
     };
 
-    // SAFETY: the kernel reads `frame` and writes only to `test` and `output`, within their sizes.
+    // `struct xdp_md`, whose second field is `data_end`.
+    let mut context = [0_u32; 6];
+    if let Some(first) = first {
+        context[1] = first.try_into().expect("a frame's length");
+        test.context_sizes[0] = 24;
+        test.context[0] = context.as_ptr() as u64;
+    }
+
+    // SAFETY: the kernel reads `frame` and `context`, and writes only to `test` and `output`,
+    // within their sizes.
     let result = unsafe {
         libc::syscall(
             libc::SYS_bpf,

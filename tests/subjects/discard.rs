@@ -89,10 +89,10 @@ fn other_nodes_are_still_reached() {
     let _felis = start_forwarding(&site);
     for address in UNUSED {
         site.router.run(&format!("ip address add {address} dev lo"));
-        for sender in [&site.edge, &guest] {
-            let sink = Sink::open(&site.router, address);
-            let _flow = Flow::start(sender, address, std::time::Duration::from_millis(5));
-            wait_until("a packet at the router", || sink.received() > 0);
+        let sink = Sink::open(&site.router, address);
+        for (sent, sender) in (1..).zip([&site.edge, &guest]) {
+            Flow::burst(sender, address, 1, 22);
+            wait_eq(|| sink.received(), sent);
         }
     }
 }

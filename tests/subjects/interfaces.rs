@@ -1,6 +1,11 @@
 //! Hosts as they are: odd interfaces, and ones that come and go.
 
-use felis_lab::{Felis, Flow, Site, wait_eq, wait_until};
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+};
+
+use felis_lab::{Felis, Flow, Signal, Site, wait_eq, wait_until};
 
 use crate::{HEAD, assert_has, binary, refusal, start};
 
@@ -14,7 +19,7 @@ fn bad_interface_stops_start_up() {
     on("xdp.interfaces = ['eth0', 'tun0']").expect(1, "tun0 has no Ethernet header");
     on("xdp.interfaces = ['br0']\nxdp.mode = 'native'").expect(
         1,
-        "cannot attach to br0 in native mode: the driver has no native XDP",
+        "cannot attach to br0 in native mode: the kernel says: Underlying driver does not",
     );
     assert!(!site.edge.has_xdp("eth0"));
 }
@@ -66,7 +71,58 @@ fn auto_mode_falls_back() {
         felis.metric(r#"felis_xdp_attached{interface="eth0",mode="native"}"#),
         Some(1.0)
     );
-    felis.process.wait_for_log("the driver has no native XDP");
+    felis
+        .process
+        .wait_for_log("does not support XDP in native mode");
+}
+
+#[test]
+fn drivers_own_reason_is_given() {
+    let site = Site::new();
+    site.edge
+        .run("ip link add eth1 numrxqueues 1 numtxqueues 4 type veth peer name eth2 numtxqueues 4");
+    let config = format!("vips = []\nxdp.interfaces = ['eth1']\nxdp.mode = 'native'\n{HEAD}");
+    refusal(&site.edge, &config).expect(1, "veth: XDP expects number of rx queues");
+}
+
+#[test]
+fn segments_are_not_merged_beneath_generic_mode() {
+    let site = Site::new();
+    for line in [
+        "ip address flush dev eth0",
+        "ip link add br0 up type bridge",
+        "ip link set eth0 master br0",
+        "ip address add 192.0.2.2/24 dev br0",
+        "ethtool -K eth0 gro on",
+    ] {
+        site.edge.run(line);
+    }
+    // The segments of one write then leave together, as they do from a card.
+    site.router.run("ethtool -K eth0 tso off gso on");
+    let vip = Site::constant_vip("web", "198.51.100.10");
+    let config = format!("xdp.interfaces = ['br0']\n{HEAD}{vip}manage_address = true\n");
+    let mut felis = start(&site, &config);
+    felis.wait_for_state("web", "announced");
+    felis.take_over();
+
+    let listener = felis_lab::listen(&site.edge, 9000);
+    let mut upload = site
+        .router
+        .enter(|| TcpStream::connect("198.51.100.10:9000"))
+        .unwrap();
+    let (mut download, _) = listener.accept().unwrap();
+    for _ in 0..20 {
+        upload.write_all(&[0; 14_480]).unwrap();
+        download.read_exact(&mut [0; 14_480]).unwrap();
+    }
+    assert!(felis.packets("web").0 >= 200, "{:?}", felis.packets("web"));
+
+    felis.process.signal(Signal::TERM);
+    felis.process.wait();
+    assert_has(
+        site.edge.run("ethtool -k eth0"),
+        "generic-receive-offload: on",
+    );
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod faults;
 mod files;
 mod filter;
 mod finding;
+mod firewall;
 mod import;
 mod interfaces;
 mod kubernetes;

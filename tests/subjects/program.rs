@@ -7,7 +7,7 @@ use std::{
 };
 
 use felis::dataplane::xdp::{Counters, Filter, FilterPrefix, HostAddresses, Options, RelayOptions};
-use felis_lab::frame::{UDP, frame, test_run};
+use felis_lab::frame::{UDP, frame, rewrite_split, test_run};
 use ipnet::IpNet;
 
 const DROP: u32 = 1;
@@ -209,8 +209,14 @@ fn compare_with_a_plain_model(seeds: Range<u64>, multi_buffer: bool) {
                         counters.passed_bytes += length;
                     }
                 }
+                let program = &*filter.objects.program;
+                let verdict = if multi_buffer && random.bool() {
+                    rewrite_split(program, &frame, random.usize(14..frame.len().min(120))).0
+                } else {
+                    test_run(program, &frame, 1).0
+                };
                 assert_eq!(
-                    test_run(&*filter.objects.program, &frame, 1).0,
+                    verdict,
                     expected,
                     "seed {seed}: to {to}: {:02x?}",
                     &frame[..42]
@@ -225,7 +231,7 @@ fn compare_with_a_plain_model(seeds: Range<u64>, multi_buffer: bool) {
 }
 
 #[test]
-fn truncated_frames_pass_uncounted() {
+fn truncated_frames_are_unreadable() {
     let mut filter = load(8, &BTreeSet::new(), true);
     filter
         .install(
@@ -233,6 +239,7 @@ fn truncated_frames_pass_uncounted() {
             &HostAddresses::default(),
         )
         .unwrap();
+    let mut unreadable = 0;
     for (to, header) in [("198.51.100.1", 20), ("2001:db8:f::1", 40)] {
         for tags in [&[][..], &[0x8100], &[0x88a8, 0x8100]] {
             let whole = frame(tags, to.parse().unwrap(), UDP, &[], 100);
@@ -244,6 +251,8 @@ fn truncated_frames_pass_uncounted() {
                     "{to} cut at {length}"
                 );
             }
+            // Those, and the wrong version below.
+            unreadable += (start + header - 14 + 1) as u64;
             // ARP, and an IP version that is not the frame's.
             for (at, byte) in [(start - 1, 0x06), (start, 0x55)] {
                 let mut foreign = whole.clone();
@@ -256,6 +265,7 @@ fn truncated_frames_pass_uncounted() {
     let total = filter.meter.read().unwrap().grand_total();
     assert_eq!(total.passed_packets, 0);
     assert_eq!(total.dropped_packets, 6);
+    assert_eq!(filter.meter.unreadable().count, unreadable);
 }
 
 #[test]

@@ -1,5 +1,5 @@
-//! The OCI image: one layer with the binary, the C library and the CA certificates. No container
-//! engine is needed to make it.
+//! The OCI image: for each architecture, one layer with the binary, the C library and the CA
+//! certificates. No container engine is needed to make it.
 
 use std::{
     fs,
@@ -11,6 +11,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use crate::{
+    architecture::Architecture,
+    debian::Release,
     install::{self, Package},
     shell::{Run, as_root, root},
 };
@@ -18,34 +20,157 @@ use crate::{
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const BINARY: &str = "/usr/bin/felis";
 const CERTIFICATES: &str = "/etc/ssl/certs/ca-certificates.crt";
-/// Files that are taken as they are on the build host, beside the libraries.
-const OTHER_FILES: [&str; 4] = [
-    CERTIFICATES,
-    "/usr/share/doc/ca-certificates/copyright",
-    "/usr/share/doc/libc6/copyright",
-    "/usr/share/doc/libgcc-s1/copyright",
+/// Files that are taken as they are on the build host.
+const HOST_FILES: [&str; 2] = [CERTIFICATES, "/usr/share/doc/ca-certificates/copyright"];
+const LIBRARIES: [&str; 3] = ["libc.so.6", "libm.so.6", "libgcc_s.so.1"];
+const LICENCES: [&str; 2] = [
+    "usr/share/doc/libc6/copyright",
+    "usr/share/doc/libgcc-s1/copyright",
 ];
 
-/// Makes the image in `out`, and tries it.
-pub fn make(binary: &Path, out: &Path) -> Result<()> {
-    install::packages(&[
-        Package::new("ca-certificates", CERTIFICATES),
-        Package::new("skopeo", "skopeo"),
-    ])?;
-    let work = out.join("image");
-    lay_out(binary, &work.join("root"))?;
-    let layout = work.join("layout");
-    write_layout(&work.join("root"), &layout)?;
-
-    let archive = out.join(format!(
-        "felis-{VERSION}-{}.oci.tar",
-        std::env::consts::ARCH
-    ));
-    pack(&layout, &archive)?;
-    try_out(&archive, &work)
+/// An image in the making, laid out as
+/// <https://github.com/opencontainers/image-spec/blob/main/image-layout.md> says.
+pub struct Image {
+    archive: PathBuf,
+    work: PathBuf,
+    manifests: Vec<Value>,
 }
 
-fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
+impl Image {
+    pub fn new(out: &Path) -> Self {
+        Self {
+            archive: out.join(format!("felis-{VERSION}.oci.tar")),
+            work: out.join("image"),
+            manifests: Vec::new(),
+        }
+    }
+
+    pub fn add(&mut self, architecture: Architecture, binary: &Path) -> Result<()> {
+        install::packages(&[Package::new("ca-certificates", CERTIFICATES)])?;
+        let work = self.work.join(architecture.debian());
+        let debian = work.join("debian");
+        Release {
+            suite: "bookworm",
+            architecture,
+        }
+        .unpack(&["libgcc-s1"], &debian)?;
+        lay_out(architecture, binary, &debian, &work.join("root"))?;
+
+        pack(&work.join("root"), &work.join("layer"))?;
+        let unpacked = format!("sha256:{}", digest(&work.join("layer"))?);
+        Command::new("gzip")
+            .arg("-n")
+            .arg(work.join("layer"))
+            .run()?;
+        let config = json!({
+            "os": "linux",
+            "architecture": architecture.debian(),
+            "config": { "Entrypoint": [BINARY], "Env": ["PATH=/usr/bin"] },
+            "rootfs": { "type": "layers", "diff_ids": [unpacked] },
+        });
+        let manifest = json!({
+            "schemaVersion": 2,
+            "mediaType": "application/vnd.oci.image.manifest.v1+json",
+            "config": self.store_json(&config, "config.v1+json")?,
+            "layers": [self.store(&work.join("layer.gz"), "layer.v1.tar+gzip")?],
+        });
+        let mut manifest = self.store_json(&manifest, "manifest.v1+json")?;
+        manifest["platform"] = json!({ "os": "linux", "architecture": architecture.debian() });
+        self.manifests.push(manifest);
+        Ok(())
+    }
+
+    /// Writes the archive, and tries each architecture of it.
+    pub fn finish(self) -> Result<()> {
+        let platforms = json!({
+            "schemaVersion": 2,
+            "mediaType": "application/vnd.oci.image.index.v1+json",
+            "manifests": self.manifests,
+        });
+        let mut image = self.store_json(&platforms, "index.v1+json")?;
+        image["annotations"] = json!({ "org.opencontainers.image.ref.name": VERSION });
+
+        let layout = self.work.join("layout");
+        let index = json!({ "schemaVersion": 2, "manifests": [image] });
+        fs::write(layout.join("index.json"), index.to_string())?;
+        fs::write(
+            layout.join("oci-layout"),
+            r#"{"imageLayoutVersion":"1.0.0"}"#,
+        )?;
+        pack(&layout, &self.archive)?;
+        Architecture::ALL
+            .into_iter()
+            .try_for_each(|architecture| self.try_out(architecture))
+    }
+
+    /// Moves a file among the blobs, and returns its descriptor.
+    fn store(&self, file: &Path, kind: &str) -> Result<Value> {
+        let blobs = self.work.join("layout/blobs/sha256");
+        fs::create_dir_all(&blobs)?;
+        let digest = digest(file)?;
+        let size = file.metadata()?.len();
+        fs::rename(file, blobs.join(&digest))?;
+        let kind = format!("application/vnd.oci.image.{kind}");
+        Ok(json!({ "mediaType": kind, "digest": format!("sha256:{digest}"), "size": size }))
+    }
+
+    fn store_json(&self, value: &Value, kind: &str) -> Result<Value> {
+        let file = self.work.join("blob");
+        fs::write(&file, value.to_string())?;
+        self.store(&file, kind)
+    }
+
+    /// skopeo checks every digest as it copies. The binary then runs from that copy in an emulator,
+    /// as the operator's user, with nothing of this machine's to fall back on.
+    fn try_out(&self, architecture: Architecture) -> Result<()> {
+        install::packages(&[Package::new("skopeo", "skopeo")])?;
+        let copy = self.work.join(architecture.debian()).join("copy");
+        Command::new("skopeo")
+            .args([
+                "--insecure-policy",
+                "--override-arch",
+                architecture.debian(),
+                "copy",
+                "--quiet",
+            ])
+            .arg(format!("oci-archive:{}", self.archive.display()))
+            .arg(format!("dir:{}", copy.display()))
+            .run()?;
+        let manifest: Value = serde_json::from_slice(&fs::read(copy.join("manifest.json"))?)?;
+        let layer = manifest["layers"][0]["digest"]
+            .as_str()
+            .context("the image has no layer")?;
+
+        let unpacked = copy.with_file_name("unpacked");
+        fs::create_dir(&unpacked)?;
+        Command::new("tar")
+            .arg("-xf")
+            .arg(copy.join(layer.trim_start_matches("sha256:")))
+            .arg("-C")
+            .arg(&unpacked)
+            .run()?;
+        // Debian 13's emulators are linked statically.
+        let emulators = Release {
+            suite: "trixie",
+            architecture: Architecture::HOST,
+        }
+        .cached(&["qemu-user"])?;
+        fs::copy(
+            emulators.join(format!("bin/qemu-{}", architecture.gnu())),
+            unpacked.join("qemu"),
+        )?;
+        let said = as_root("chroot")
+            .arg("--userspec=65532:65532")
+            .arg(&unpacked)
+            .args(["/qemu", BINARY, "--version"])
+            .read()?;
+        ensure!(said.contains(VERSION), "the image's felis says `{said}`");
+        Ok(())
+    }
+}
+
+/// `debian` has the C library's packages, unpacked.
+fn lay_out(architecture: Architecture, binary: &Path, debian: &Path, tree: &Path) -> Result<()> {
     let copy = |from: &Path, to: &str| -> Result<()> {
         let to = tree.join(to.trim_start_matches('/'));
         fs::create_dir_all(to.parent().unwrap_or(tree))?;
@@ -56,12 +181,13 @@ fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
     for name in ["LICENSE-MIT", "LICENSE-APACHE"] {
         copy(&root().join(name), &format!("/usr/share/doc/felis/{name}"))?;
     }
-    let needed = Command::new("ldd").arg(binary).read()?;
-    let libraries = needed
-        .split_whitespace()
-        .filter(|word| word.starts_with('/'));
-    for path in libraries.chain(OTHER_FILES) {
+    for path in HOST_FILES {
         copy(path.as_ref(), path)?;
+    }
+    let libraries = LIBRARIES.map(|name| format!("{}/{name}", architecture.libraries()));
+    let others = LICENCES.into_iter().chain([architecture.loader()]);
+    for path in others.chain(libraries.iter().map(String::as_str)) {
+        copy(&debian.join(path), path)?;
     }
     Ok(())
 }
@@ -87,82 +213,4 @@ fn pack(folder: &Path, archive: &Path) -> Result<()> {
 fn digest(file: &Path) -> Result<String> {
     let line = Command::new("sha256sum").arg(file).read()?;
     Ok(line.split(' ').next().unwrap_or_default().to_owned())
-}
-
-/// <https://github.com/opencontainers/image-spec/blob/main/image-layout.md>
-fn write_layout(tree: &Path, layout: &Path) -> Result<()> {
-    let blobs = layout.join("blobs/sha256");
-    fs::create_dir_all(&blobs)?;
-    let store = |file: PathBuf, kind: &str| -> Result<Value> {
-        let digest = digest(&file)?;
-        let size = file.metadata()?.len();
-        fs::rename(file, blobs.join(&digest))?;
-        let kind = format!("application/vnd.oci.image.{kind}");
-        Ok(json!({ "mediaType": kind, "digest": format!("sha256:{digest}"), "size": size }))
-    };
-    let store_json = |value: Value, kind: &str| {
-        fs::write(layout.join("blob"), value.to_string())?;
-        store(layout.join("blob"), kind)
-    };
-
-    pack(tree, &layout.join("layer"))?;
-    let unpacked = format!("sha256:{}", digest(&layout.join("layer"))?);
-    Command::new("gzip")
-        .arg("-n")
-        .arg(layout.join("layer"))
-        .run()?;
-    let layer = store(layout.join("layer.gz"), "layer.v1.tar+gzip")?;
-
-    let config = json!({
-        "os": "linux",
-        "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" },
-        "config": { "Entrypoint": [BINARY], "Env": ["PATH=/usr/bin"] },
-        "rootfs": { "type": "layers", "diff_ids": [unpacked] },
-    });
-    let manifest = json!({
-        "schemaVersion": 2,
-        "mediaType": "application/vnd.oci.image.manifest.v1+json",
-        "config": store_json(config, "config.v1+json")?,
-        "layers": [layer],
-    });
-    let mut manifest = store_json(manifest, "manifest.v1+json")?;
-    manifest["annotations"] = json!({ "org.opencontainers.image.ref.name": VERSION });
-
-    let index = json!({ "schemaVersion": 2, "manifests": [manifest] });
-    fs::write(layout.join("index.json"), index.to_string())?;
-    Ok(fs::write(
-        layout.join("oci-layout"),
-        r#"{"imageLayoutVersion":"1.0.0"}"#,
-    )?)
-}
-
-/// skopeo checks every digest as it copies. The binary then runs from that copy, as the operator's
-/// user, with nothing of this machine's to fall back on.
-fn try_out(archive: &Path, work: &Path) -> Result<()> {
-    let copy = work.join("copy");
-    Command::new("skopeo")
-        .args(["--insecure-policy", "copy", "--quiet"])
-        .arg(format!("oci-archive:{}", archive.display()))
-        .arg(format!("dir:{}", copy.display()))
-        .run()?;
-    let manifest: Value = serde_json::from_slice(&fs::read(copy.join("manifest.json"))?)?;
-    let layer = manifest["layers"][0]["digest"]
-        .as_str()
-        .context("the image has no layer")?;
-
-    let unpacked = work.join("unpacked");
-    fs::create_dir(&unpacked)?;
-    Command::new("tar")
-        .arg("-xf")
-        .arg(copy.join(layer.trim_start_matches("sha256:")))
-        .arg("-C")
-        .arg(&unpacked)
-        .run()?;
-    let said = as_root("chroot")
-        .arg("--userspec=65532:65532")
-        .arg(&unpacked)
-        .args([BINARY, "--version"])
-        .read()?;
-    ensure!(said.contains(VERSION), "the image's felis says `{said}`");
-    Ok(())
 }

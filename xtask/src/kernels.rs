@@ -13,8 +13,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::{
+    architecture::Architecture,
+    debian::Release,
     install::{self, Package},
-    shell::{Run, cargo, target, tools},
+    shell::{Run, cargo, target},
 };
 
 struct Kernel {
@@ -58,21 +60,6 @@ subjects --color never "$@"
 # This waits until the console has sent all.
 stty sane
 echo b > /proc/sysrq-trigger
-"#;
-
-/// Fetches a suite's kernel as `vmlinuz`, with lists of apt's that are apart from this machine's.
-const FETCH: &str = r#"
-set -e
-mkdir -p lists/partial
-echo "deb [arch=amd64] http://deb.debian.org/debian $1 main" > sources.list
-own="-qq -o Dir::Etc::SourceList=$PWD/sources.list -o Dir::Etc::SourceParts=/dev/null
-    -o Dir::State::Lists=$PWD/lists -o Dir::State::Status=/dev/null -o Dir::Cache=$PWD/lists
-    -o Acquire::Languages=none -o APT::Sandbox::User=$(id -un)"
-apt-get $own update
-apt-get $own download $(apt-cache $own depends linux-image-cloud-amd64 | sed -n 's/ *Depends: //p')
-dpkg-deb --fsys-tarfile linux-image-*.deb | tar -xO --wildcards './boot/vmlinuz-*' > partial
-mv partial vmlinuz
-rm -r lists sources.list linux-image-*.deb
 "#;
 
 pub fn run() -> Result<()> {
@@ -145,30 +132,20 @@ fn add_program(tree: &Path, program: &Path, name: &str) -> Result<()> {
 }
 
 impl Kernel {
-    fn fetch(&self) -> Result<PathBuf> {
-        let folder = tools().join("kernels").join(self.suite);
-        let image = folder.join("vmlinuz");
-        if !image.exists() {
-            eprintln!("Fetching Linux {} into {}", self.version, folder.display());
-            fs::remove_dir_all(&folder).ok();
-            fs::create_dir_all(&folder)?;
-            Command::new("sh")
-                .args(["-c", FETCH, "fetch", self.suite])
-                .current_dir(&folder)
-                .run()?;
-        }
-        Ok(image)
-    }
-
     /// Runs the tests in a guest with no network card. It is emulated, as in `cargo xtask vm`.
     fn test(&self, initramfs: &Path) -> Result<()> {
+        let release = Release {
+            suite: self.suite,
+            architecture: Architecture::Amd64,
+        };
+        let image = release.kernel("linux-image-cloud-amd64")?.image();
         let arguments = format!("console=ttyS0 quiet panic=-1 -- {}", TESTS.join(" "));
         let console = Command::new("timeout")
             .args(["10m", "qemu-system-x86_64", "-accel", "tcg", "-m", "1024"])
             .args(["-nodefaults", "-no-reboot", "-display", "none"])
             .args(["-serial", "file:/dev/stdout", "-append", &arguments])
             .arg("-kernel")
-            .arg(self.fetch()?)
+            .arg(image)
             .arg("-initrd")
             .arg(initramfs)
             .read()?;

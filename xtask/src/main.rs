@@ -1,18 +1,20 @@
 //! The project's chores. Each `Task` has a file of its own, and installs what it needs.
 
+mod architecture;
 mod bench;
+mod cards;
+mod debian;
 mod demo;
 mod ebpf;
 mod fuzz;
+mod guest;
 mod image;
 mod install;
 mod kernels;
 mod kube;
-
 mod lint;
 mod mutants;
 mod package;
-
 mod shell;
 mod soak;
 mod test;
@@ -34,6 +36,8 @@ enum Task {
     Kube,
     /// Run the XDP program's tests on Debian's kernels, in QEMU
     Kernels,
+    /// Run a node of a site on real drivers, on a bond and on arm64, in QEMU
+    Cards(cards::Options),
     /// Put one bug at a time into a copy of the engine, and list those that no test catches
     Mutants(mutants::Options),
     /// Lint the shell scripts, and lint and type-check the page's script
@@ -44,7 +48,7 @@ enum Task {
     Upgrade,
     /// Measure felis beside its peers
     Bench(bench::Options),
-    /// Make a .deb, an .rpm, a tarball, an OCI image and a Helm chart in target/package
+    /// Make the packages and an OCI image for amd64 and arm64, and a Helm chart, in target/package
     Package,
     /// Try the package on Debian 12's own kernel and systemd, in QEMU
     Vm,
@@ -62,12 +66,13 @@ fn main() -> Result<()> {
         Task::Test(options) => test::run(&options),
         Task::Kube => kube::run(),
         Task::Kernels => kernels::run(),
+        Task::Cards(options) => cards::run(&options),
         Task::Mutants(options) => mutants::run(&options),
         Task::Lint(options) => lint::run(&options),
         Task::Ebpf(options) => ebpf::run(&options),
         Task::Upgrade => upgrade::run(),
         Task::Bench(options) => bench::run(&options),
-        Task::Package => package::run().map(drop),
+        Task::Package => package::run(),
         Task::Vm => vm::run(),
         Task::Soak(options) => soak::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),

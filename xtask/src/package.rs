@@ -6,12 +6,13 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 
 use crate::{
-    image,
+    architecture::Architecture,
+    image::Image,
     install::{self, Package},
-    shell::{self, Run, cargo, root},
+    shell::{Run, cargo, root},
 };
 
 /// Files of `felis-userspace/dist`, each with where it is installed.
@@ -42,90 +43,122 @@ const GENERATED: [(&[&str], &str); 4] = [
     ),
 ];
 
-/// Returns the .deb.
-pub fn run() -> Result<PathBuf> {
-    install::packages(&[
-        Package::new("dpkg-dev", "dpkg-shlibdeps"),
-        Package::new("xz-utils", "xz"),
-    ])?;
-    install::cargo_tool("cargo-deb", "3.8.0")?;
-    install::cargo_tool("cargo-generate-rpm", "0.21.1")?;
-    let binary = shell::build(true)?;
-    let out = root().join("target/package");
-    fs::remove_dir_all(&out).ok();
-    lay_out(&binary, &out.join("root"))?;
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-    cargo()
+fn out() -> PathBuf {
+    root().join("target/package")
+}
+
+/// The tree of files, where the manifest has the packaging tools look for it.
+fn tree() -> PathBuf {
+    out().join("root")
+}
+
+pub fn run() -> Result<()> {
+    install::cargo_tool("cargo-generate-rpm", "0.21.1")?;
+    fs::remove_dir_all(out()).ok();
+    let mut image = Image::new(&out());
+    for architecture in Architecture::ALL {
+        deb(architecture)?;
+        rpm(architecture)?;
+        let tarball = format!("felis-{VERSION}-{}.tar.gz", architecture.gnu());
+        tar(&tarball)
+            .args(["etc", "usr"])
+            .current_dir(tree())
+            .run()?;
+        image.add(architecture, &tree().join("usr/bin/felis"))?;
+    }
+    image.finish()?;
+    tar(&format!("felis-chart-{VERSION}.tgz"))
+        .args(["--transform=s/^chart/felis/", "chart"])
+        .current_dir(root().join("felis-userspace/dist"))
+        .run()?;
+
+    for entry in fs::read_dir(out())?
+        .flatten()
+        .filter(|entry| entry.path().is_file())
+    {
+        println!("{}", entry.path().display());
+    }
+    Ok(())
+}
+
+/// Builds the daemon, lays out the tree, and returns its .deb.
+pub fn deb(architecture: Architecture) -> Result<PathBuf> {
+    install::packages(&[Package::new("xz-utils", "xz")])?;
+    install::cargo_tool("cargo-deb", "3.8.0")?;
+    fs::remove_dir_all(tree()).ok();
+    lay_out(architecture, &tree())?;
+    let path = cargo()
         .args([
             "deb",
             "--quiet",
             "--no-build",
             "--no-strip",
             "--compress-system",
+        ])
+        .args([
             "--package",
             "felis-userspace",
-            "--output",
+            "--target",
+            &architecture.rust_target(),
         ])
-        .arg(&out)
+        .arg("--output")
+        .arg(out())
         .read()?;
-    cargo()
-        .args([
-            "generate-rpm",
-            "--payload-compress",
-            "gzip",
-            "--package",
-            "felis-userspace",
-            "--output",
-        ])
-        .arg(&out)
-        .run()?;
-    let tarball = out.join(format!(
-        "felis-{}-{}.tar.gz",
-        env!("CARGO_PKG_VERSION"),
-        std::env::consts::ARCH
-    ));
-    Command::new("tar")
-        .args(["--owner=0", "--group=0", "-czf"])
-        .arg(tarball)
-        .args(["etc", "usr"])
-        .current_dir(out.join("root"))
-        .run()?;
-
-    image::make(&out.join("root/usr/bin/felis"), &out)?;
-    Command::new("tar")
-        .args([
-            "--owner=0",
-            "--group=0",
-            "--transform=s/^chart/felis/",
-            "-czf",
-        ])
-        .arg(out.join(concat!("felis-chart-", env!("CARGO_PKG_VERSION"), ".tgz")))
-        .arg("chart")
-        .current_dir(root().join("felis-userspace/dist"))
-        .run()?;
-
-    let packages: Vec<_> = fs::read_dir(&out)?
-        .flatten()
-        .map(|entry| entry.path())
-        .filter(|path| path.is_file())
-        .collect();
-    for path in &packages {
-        println!("{}", path.display());
-    }
-    packages
-        .into_iter()
-        .find(|path| path.extension() == Some("deb".as_ref()))
-        .context("cargo-deb made no package")
+    Ok(path.into())
 }
 
-fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
+fn rpm(architecture: Architecture) -> Result<()> {
+    cargo()
+        .args(["generate-rpm", "--payload-compress", "gzip"])
+        .args(["--package", "felis-userspace", "--arch", architecture.gnu()])
+        .arg("--output")
+        .arg(out())
+        .run()
+}
+
+fn tar(name: &str) -> Command {
+    let mut tar = Command::new("tar");
+    tar.args(["--owner=0", "--group=0", "-czf"])
+        .arg(out().join(name));
+    tar
+}
+
+/// The manifest has the packages depend on this version, and the binary must need no later one.
+fn ensure_runs_with_oldest_glibc(binary: &Path) -> Result<()> {
+    const OLDEST: [u32; 2] = [2, 34];
+    let versions = Command::new("readelf")
+        .arg("--version-info")
+        .arg(binary)
+        .read()?;
+    for version in versions
+        .split_whitespace()
+        .filter_map(|word| word.strip_prefix("GLIBC_"))
+    {
+        let numbers: Vec<u32> = version
+            .split('.')
+            .map(str::parse)
+            .collect::<Result<_, _>>()?;
+        ensure!(
+            numbers[..] <= OLDEST[..],
+            "the binary needs glibc {version}: build it on Debian 12"
+        );
+    }
+    Ok(())
+}
+
+fn lay_out(architecture: Architecture, tree: &Path) -> Result<()> {
+    let binary = &architecture.build()?;
+    ensure_runs_with_oldest_glibc(binary)?;
+    let runnable = &Architecture::HOST.build()?;
     let place = |path: &str| {
         let path = tree.join(path);
         path.parent()
             .map_or(Ok(()), fs::create_dir_all)
             .map(|()| path)
     };
-    Command::new("strip")
+    Command::new(architecture.tool("strip"))
         .arg(binary)
         .arg("-o")
         .arg(place("usr/bin/felis")?)
@@ -137,7 +170,7 @@ fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
     for (arguments, to) in GENERATED {
         fs::write(
             place(to)?,
-            Command::new(binary).args(arguments).read()? + "\n",
+            Command::new(runnable).args(arguments).read()? + "\n",
         )?;
     }
 
@@ -156,7 +189,7 @@ fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
 
     let manuals = tree.join("usr/share/man/man1");
     fs::create_dir_all(&manuals)?;
-    Command::new(binary).arg("manpages").arg(&manuals).run()?;
+    Command::new(runnable).arg("manpages").arg(&manuals).run()?;
     Command::new("gzip").arg("-9nr").arg(manuals).run()
 }
 

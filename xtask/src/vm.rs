@@ -1,19 +1,14 @@
 //! `cargo xtask vm`: the package on Debian 12's own kernel and systemd, provisioned as the Vagrant
 //! lab's edges are.
 
-use std::{
-    fs,
-    io::{BufRead, BufReader, Read, Write},
-    os::unix::net::UnixStream,
-    path::Path,
-    process::Command,
-    time::Duration,
-};
+use std::{fs, path::Path, process::Command};
 
-use anyhow::{Context, Result, ensure};
-use felis_lab::{Bird, Flow, Host, Lab, Process, wait_eq, wait_for};
+use anyhow::Result;
+use felis_lab::{Bird, Flow, Host, Lab, wait_eq};
 
 use crate::{
+    architecture::Architecture,
+    guest::Guest,
     install::{self, Package},
     package,
     shell::{self, Run, root},
@@ -46,7 +41,10 @@ pub fn run() -> Result<()> {
             Package::new("e2fsprogs", "mke2fs"),
         ];
         install::packages(&[install::LAB, &tools].concat())?;
-        Ok(vec![package::run()?, shell::target().join("vm")])
+        Ok(vec![
+            package::deb(Architecture::Amd64)?,
+            shell::target().join("vm"),
+        ])
     })?;
     let deb = &files[0];
     let directory = &files[1];
@@ -64,7 +62,7 @@ pub fn run() -> Result<()> {
         &router,
         &fs::read_to_string(root().join("vagrant/bird.conf"))?,
     );
-    let mut guest = Guest::boot(&router, directory)?;
+    let mut guest = boot(&router, directory)?;
     examine(&mut guest, &bird)?;
     examine_restart(&mut guest, &bird)?;
     examine_stacked_devices(&mut guest)?;
@@ -175,10 +173,11 @@ fn examine_restart(guest: &mut Guest, bird: &Bird) -> Result<()> {
         "status 2",
     )?;
     guest.expect(
- "cp /etc/felis/felis.toml /root/good.toml; sed -i 's/\"900ms\" }/\"900ms\", http.port = 81 }/' /etc/felis/felis.toml; \
+        "cp /etc/felis/felis.toml /root/good.toml; \
+         sed -i 's/\"900ms\" }/\"900ms\", http.port = 81 }/' /etc/felis/felis.toml; \
          felis restart --safe; cp /root/good.toml /etc/felis/felis.toml",
- "would stop being healthy: web",
- )?;
+        "would stop being healthy: web",
+    )?;
     guest.expect(&format!("[ $old = {MAIN} ] && echo same"), "same")?;
 
     // The second is started by a main process that systemd did not start.
@@ -336,69 +335,19 @@ fn build_disk(deb: &Path, directory: &Path) -> Result<()> {
         .map(drop)
 }
 
-struct Guest {
-    shell: BufReader<UnixStream>,
-    _qemu: Process,
-}
-
-impl Guest {
-    /// Boots the guest. Its one network card is a tap device in the router's namespace. It is
-    /// always emulated: inside another virtual machine, KVM may be there and yet never run the
-    /// guest.
-    fn boot(router: &Host, directory: &Path) -> Result<Self> {
-        eprintln!(
-            "Booting; the console is in {}",
-            directory.join("console.log").display()
-        );
-        let mut qemu = router.line(
-            "qemu-system-x86_64 -accel tcg -m 1024 -nodefaults -display none -kernel \
-             tree/vmlinuz -initrd tree/initrd.img -drive \
-             file=disk.img,format=raw,if=virtio,cache=unsafe -device virtio-rng-pci -netdev \
-             tap,id=lab,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=lab \
-             -serial file:console.log -serial unix:/run/lab/shell,server=on",
-        );
-        qemu.args(["-append", "root=/dev/vda rw console=ttyS0 quiet"])
-            .current_dir(directory);
-
-        let qemu = Process::start(qemu, router.path("qemu.log"));
-        let shell = wait_for("QEMU", || UnixStream::connect("/run/lab/shell").ok());
-        shell.set_read_timeout(Some(Duration::from_mins(10)))?;
-        let mut guest = Self {
-            shell: BufReader::new(shell),
-            _qemu: qemu,
-        };
-        guest.answer().map(|_| guest)
-    }
-
-    /// What the shell prints up to its next mark, which it also prints when it starts.
-    fn answer(&mut self) -> Result<String> {
-        let mut output = String::new();
-        for line in self.shell.by_ref().lines() {
-            let line = line.context("the guest does not answer")?;
-            if line.contains("@@") {
-                return Ok(output);
-            }
-            output.extend([
-                "\n",
-                line.trim_end().rsplit('\r').next().unwrap_or_default(),
-            ]);
-        }
-        anyhow::bail!("the guest is gone")
-    }
-
-    fn run(&mut self, command: &str) -> Result<String> {
-        print!("\nedge1# {command}");
-        writeln!(self.shell.get_mut(), "{command}")?;
-        self.answer()
-            .inspect(|output| println!("{}", output.trim_end()))
-    }
-
-    fn expect(&mut self, command: &str, words: &str) -> Result<()> {
-        let is_there = self.run(command)?.contains(words);
-        if !is_there {
-            self.run("journalctl --no-pager -n 30 -u felis")?;
-        }
-        ensure!(is_there, "expected `{}`", words.trim());
-        Ok(())
-    }
+/// Boots the guest. Its one network card is a tap device in the router's namespace.
+fn boot(router: &Host, directory: &Path) -> Result<Guest> {
+    eprintln!(
+        "Booting; the console is in {}",
+        directory.join("console.log").display()
+    );
+    let mut qemu = router.line(
+        "qemu-system-x86_64 -kernel tree/vmlinuz -initrd tree/initrd.img \
+         -drive file=disk.img,format=raw,if=virtio,cache=unsafe -device virtio-rng-pci \
+         -netdev tap,id=lab,ifname=tap0,script=no,downscript=no \
+         -device virtio-net-pci,netdev=lab -serial file:console.log",
+    );
+    qemu.args(["-append", "root=/dev/vda rw console=ttyS0 quiet"])
+        .current_dir(directory);
+    Guest::boot(router, qemu, "journalctl --no-pager -n 30 -u felis")
 }

@@ -3,6 +3,30 @@
 use aya_ebpf::programs::XdpContext;
 use felis_ebpf::{frame::Frame, packet::IpPacket};
 
+/// No header lies 16 KiB into a frame.
+pub const MAX_OFFSET: usize = 0x3fff;
+
+/// The address `offset` bytes after `start`. The verifier knows the bounds only of the very pointer
+/// that was checked, and must see a limit on the offset. The compiler would check one sum and use
+/// another that is equal, and drop a limit that it has proved.
+#[inline(always)]
+pub fn advanced(start: usize, offset: usize) -> usize {
+    let mut at = start;
+    // SAFETY: it is arithmetic, and nothing is at address zero.
+    unsafe {
+        core::arch::asm!(
+            "{offset} &= {mask}",
+            "{at} += {offset}",
+            at = inout(reg) at,
+            offset = inout(reg) offset => _,
+            mask = const MAX_OFFSET,
+            options(nomem, nostack),
+        );
+        core::hint::assert_unchecked(at != 0);
+    }
+    at
+}
+
 /// The bounds of a frame's first buffer. They are valid until the frame is resized.
 pub struct Buffer {
     start: usize,
@@ -34,27 +58,6 @@ impl Buffer {
         self.length() < packet.claimed_length() || self.length() > 1024
     }
 
-    /// The address of `offset`. The verifier knows the bounds only of the very pointer that was
-    /// checked, and must see a limit on the offset. The compiler would check one sum and use
-    /// another that is equal, and drop a limit that it has proved. No header lies 16 KiB into a
-    /// frame.
-    #[inline(always)]
-    fn position(&self, offset: usize) -> usize {
-        let mut at = self.start;
-        // SAFETY: it is arithmetic, and no frame is at address zero.
-        unsafe {
-            core::arch::asm!(
-                "{offset} &= 0x3fff",
-                "{at} += {offset}",
-                at = inout(reg) at,
-                offset = inout(reg) offset => _,
-                options(nomem, nostack),
-            );
-            core::hint::assert_unchecked(at != 0);
-        }
-        at
-    }
-
     #[inline(always)]
     fn bytes_from<const N: usize>(&self, at: usize) -> Option<&[u8; N]> {
         // SAFETY: the bytes lie inside the buffer, which outlives the program's run.
@@ -64,14 +67,14 @@ impl Buffer {
     /// Reads a `T`, which must be valid for any bytes.
     #[inline(always)]
     pub fn read<T: Copy>(&self, offset: usize) -> Option<T> {
-        let at = self.position(offset);
+        let at = advanced(self.start, offset);
         // SAFETY: the bytes lie inside the buffer.
         (at + size_of::<T>() <= self.end).then(|| unsafe { (at as *const T).read_unaligned() })
     }
 
     #[inline(always)]
     pub fn write<T: Copy>(&mut self, offset: usize, value: T) -> Option<()> {
-        let at = self.position(offset);
+        let at = advanced(self.start, offset);
         // SAFETY: the bytes lie inside the buffer, and nothing borrows them.
         (at + size_of::<T>() <= self.end).then(|| unsafe { (at as *mut T).write_unaligned(value) })
     }
@@ -80,7 +83,7 @@ impl Buffer {
 impl Frame for Buffer {
     #[inline(always)]
     fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
-        self.bytes_from(self.position(offset))
+        self.bytes_from(advanced(self.start, offset))
     }
 }
 

@@ -11,7 +11,6 @@ use aya_ebpf::{
         xdp_action::{XDP_DROP, XDP_PASS},
         xdp_md,
     },
-    helpers::generated::bpf_xdp_get_buff_len,
     programs::XdpContext,
 };
 use aya_log_ebpf::macro_support::{Level, level_enabled};
@@ -25,8 +24,10 @@ use crate::{
     buffer::{AtFixedOffsets, Buffer},
     counters::count,
     from_node,
+    kernel::now,
     maps::{Table, felis_ipv4, felis_ipv6, flags_of, root},
     verdict::{Path, VipPacket},
+    whole_frame::WholeFrame,
 };
 
 /// The result of `fast_path`. Unless it is `Done`, nothing has been counted.
@@ -45,7 +46,7 @@ enum Search {
 }
 
 #[inline(always)]
-pub fn run<const FRAGS: bool, const SITE: bool>(context: &XdpContext) -> u32 {
+pub fn run<const SITE: bool>(context: &XdpContext) -> u32 {
     let mut step = fast_path::<SITE>(context, Search::FirstEntry);
     if let Step::SearchFurther = step {
         step = fast_path::<SITE>(context, Search::WholeTable);
@@ -53,7 +54,7 @@ pub fn run<const FRAGS: bool, const SITE: bool>(context: &XdpContext) -> u32 {
     match step {
         Step::Done(action) => action,
         Step::Decide(target) => decide::<SITE>(context, target).unwrap_or(XDP_PASS),
-        Step::SearchFurther | Step::SlowPath => slow_path::<FRAGS, SITE>(context),
+        Step::SearchFurther | Step::SlowPath => slow_path::<SITE>(context),
     }
 }
 
@@ -133,13 +134,14 @@ fn decide<const SITE: bool>(context: &XdpContext, target: Target) -> Option<u32>
 /// Handles any frame. It is inlined, because the calls that it makes need all of the stack that is
 /// left.
 #[inline(always)]
-fn slow_path<const FRAGS: bool, const SITE: bool>(context: &XdpContext) -> u32 {
-    let tags = if packet::is_tag(&AtFixedOffsets(&Buffer::of(context)), 0) {
-        felis_count_tags(context.ctx)
-    } else {
+fn slow_path<const SITE: bool>(context: &XdpContext) -> u32 {
+    let tags = if packet::is_untagged(&AtFixedOffsets(&Buffer::of(context))) {
         0
+    } else {
+        felis_count_tags(context.ctx)
     };
     if tags > MAX_VLAN_TAGS {
+        count_unreadable();
         // Stacked tags must not be a way round a VIP's `filter`.
         let has_vip_filters = root().bank().has_vip_filters;
         return if has_vip_filters { XDP_DROP } else { XDP_PASS };
@@ -149,7 +151,7 @@ fn slow_path<const FRAGS: bool, const SITE: bool>(context: &XdpContext) -> u32 {
     }
 
     let mut info = FrameInfo::default();
-    if !classify::<FRAGS>(context.ctx, tags, &mut info) {
+    if !classify(context.ctx, tags, &mut info) {
         return XDP_PASS;
     }
     let packet = VipPacket {
@@ -166,7 +168,14 @@ fn slow_path<const FRAGS: bool, const SITE: bool>(context: &XdpContext) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn felis_count_tags(context: *mut xdp_md) -> usize {
-    packet::vlan_tags(&Buffer::of(&XdpContext::new(context)))
+    packet::vlan_tags(&WholeFrame::of(&XdpContext::new(context)))
+}
+
+#[inline(always)]
+fn count_unreadable() {
+    let unreadable = &root().unreadable;
+    unreadable.frames.add(1);
+    unreadable.last_at.set(now());
 }
 
 /// The result of `classify`, which is too large for a BPF function to return.
@@ -179,20 +188,25 @@ struct FrameInfo {
 
 /// Returns whether the frame is to a prefix of the table.
 #[inline(never)]
-fn classify<const FRAGS: bool>(context: *mut xdp_md, tags: usize, info: &mut FrameInfo) -> bool {
+fn classify(context: *mut xdp_md, tags: usize, info: &mut FrameInfo) -> bool {
     let context = &XdpContext::new(context);
     let bank = root().bank();
-    let frame = Buffer::of(context);
+    let frame = WholeFrame::of(context);
     let found = match packet::parse_behind(&frame, tags) {
         Some(Packet::Ipv4(packet)) => bank
             .ipv4
             .lookup(&Table(&felis_ipv4), packet.destination())
-            .map(|target| measure::<FRAGS>(context, &frame, &packet, target)),
+            .map(|target| measure(&frame, &packet, target)),
         Some(Packet::Ipv6(packet)) => bank
             .ipv6
             .lookup(&Table(&felis_ipv6), packet.destination())
-            .map(|target| measure::<FRAGS>(context, &frame, &packet, target)),
-        None => None,
+            .map(|target| measure(&frame, &packet, target)),
+        None => {
+            if !packet::is_other_protocol(&frame, tags) {
+                count_unreadable();
+            }
+            None
+        }
     };
     let Some(found) = found else {
         return false;
@@ -202,19 +216,13 @@ fn classify<const FRAGS: bool>(context: *mut xdp_md, tags: usize, info: &mut Fra
 }
 
 #[inline(always)]
-fn measure<const FRAGS: bool>(
-    context: &XdpContext,
-    frame: &Buffer,
-    packet: &impl IpPacket,
-    target: u32,
-) -> FrameInfo {
+fn measure(frame: &WholeFrame, packet: &impl IpPacket, target: u32) -> FrameInfo {
     let is_spared = packet.is_spared(frame);
-    let length = if FRAGS && frame.may_continue(packet) {
-        // SAFETY: the helper only reads the context that the kernel gave us.
-        unsafe { bpf_xdp_get_buff_len(context.ctx) }
+    let length = if frame.first.may_continue(packet) {
+        frame.length()
     } else {
-        frame.length() as u64
-    };
+        frame.first.length()
+    } as u64;
     FrameInfo {
         target,
         length,

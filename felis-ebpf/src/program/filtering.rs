@@ -4,11 +4,11 @@ use aya_ebpf::{bindings::xdp_md, programs::XdpContext};
 use felis_ebpf::{
     ip::{TCP, UDP},
     maps::Target,
-    packet::link_length,
+    packet::{ETHERNET_LENGTH, link_length},
     rate::Rate,
     segment::Flow,
     tap::Verdict,
-    transport::{Start, Transport},
+    transport::Transport,
     vip_filter::VipFilter,
 };
 
@@ -16,24 +16,32 @@ use crate::{
     buffer::Buffer,
     kernel::{Sockets, is_connected, now},
     maps::{felis_filters, felis_sources},
+    whole_frame::WholeFrame,
 };
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn felis_apply_filter(context: *mut xdp_md, tags: usize, target: u32) -> Verdict {
-    apply_filter(&XdpContext::new(context), tags, Target(target))
+    let context = &XdpContext::new(context);
+    let packet = Transport::at(&WholeFrame::of(context), link_length(tags));
+    reason_to_drop(context, Target(target), packet).unwrap_or(Verdict::Passed)
+}
+
+/// Like `felis_apply_filter`, for an untagged packet that is plain.
+#[inline(always)]
+pub fn apply_filter_to_plain(context: &XdpContext, target: Target) -> Verdict {
+    let packet = Transport::behind(0, &Buffer::of(context), ETHERNET_LENGTH);
+    reason_to_drop(context, target, packet).unwrap_or(Verdict::Passed)
 }
 
 #[inline(always)]
-pub fn apply_filter(context: &XdpContext, tags: usize, target: Target) -> Verdict {
-    reason_to_drop(context, tags, target).unwrap_or(Verdict::Passed)
-}
-
-#[inline(always)]
-fn reason_to_drop(context: &XdpContext, tags: usize, target: Target) -> Option<Verdict> {
+fn reason_to_drop(
+    context: &XdpContext,
+    target: Target,
+    packet: Option<Transport>,
+) -> Option<Verdict> {
+    let packet = packet?;
     let [filter] = felis_filters.get_value(0, &target.filter()?)?;
-
-    let packet = Transport::at(&Buffer::of(context), link_length(tags))?;
     if packet.is_neighbor_discovery() {
         return None;
     }
@@ -55,7 +63,7 @@ fn admits(rate: &Rate, packet: &Transport, slot: u32) -> Option<bool> {
 /// to send from than a VIP's.
 #[inline(always)]
 fn answers_this_host(context: &XdpContext, filter: &VipFilter, packet: &Transport) -> bool {
-    let Start::Bytes(ports @ [_, _, high, low]) = packet.start else {
+    let Some(ports @ [_, _, high, low]) = packet.first_bytes().copied() else {
         return false;
     };
     let sockets = match packet.protocol {

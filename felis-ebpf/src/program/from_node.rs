@@ -2,7 +2,6 @@
 
 use aya_ebpf::{bindings::xdp_md, programs::XdpContext};
 use felis_ebpf::{
-    counters::Counter,
     encap::{Echo, EncapHeader, Kind, TagInput, UDP_LENGTH},
     frame::Frame,
     ip::{self, IpHeader, UDP},
@@ -16,13 +15,13 @@ use felis_ebpf::{
 
 use crate::{
     buffer::Buffer,
-    counters::increment,
     kernel::{Sockets, is_connected, now},
     maps::{
         EncapRequest, Scratch, Table, felis_ipv4, felis_ipv6, felis_nodes, flags_of, root, scratch,
     },
     relay::{Outcome, RelayContext},
     rewrite::MAX_TAGS,
+    whole_frame::WholeFrame,
 };
 
 #[unsafe(no_mangle)]
@@ -41,6 +40,9 @@ pub extern "C" fn felis_from_node(context: *mut xdp_md, tags: usize) -> Outcome 
     }
 
     let mut relay = RelayContext::new(context, &root().site, scratch);
+    if !relay.can_rewrite() {
+        return Outcome::Pass;
+    }
     let outcome = if relay.scratch.encap_header.kind() == Some(Kind::Echo) {
         answer_echo(&mut relay)
     } else {
@@ -59,7 +61,7 @@ fn parse_outer_headers(
     scratch: &mut Scratch,
 ) -> bool {
     let mut parse = || {
-        let frame = Buffer::of(context);
+        let frame = WholeFrame::of(context);
         packet::parse_behind(&frame, tags)?;
         let offset = packet::link_length(tags);
         let header = IpHeader::at(&frame, offset)?;
@@ -72,11 +74,13 @@ fn parse_outer_headers(
         }
 
         let udp = offset + header_length;
-        if u64::from(u16::from_be(frame.read(udp + 2)?)) != site.port.get() {
+        if u64::from(u16::from_be_bytes(*frame.bytes(udp + 2)?)) != site.port.get() {
             return None;
         }
         scratch.tags = tags.try_into().ok()?;
         scratch.outer_length = header.packet_length;
+        let [ttl] = *frame.bytes(offset + if header.is_ipv6 { 7 } else { 8 })?;
+        scratch.is_sender_on_link = ttl == ip::TTL;
         scratch.encap_header = EncapHeader::parse(frame.bytes(udp + UDP_LENGTH)?);
         // SAFETY: the daemon fills the map before the program runs.
         scratch.sender = *unsafe { felis_nodes.get(header.source) }?;
@@ -110,7 +114,9 @@ fn answer_echo(RelayContext { frame, scratch }: &mut RelayContext) -> Option<Out
     let at = frame.offset + usize::from(frame.overhead());
     let length = scratch.outer_length;
     let echo = Echo::parse(Buffer::of(frame.context).bytes(at)?);
-    if !is_authentic(frame.site, scratch, &echo.words(length)) {
+    // A card or a driver may cut a frame short, and such an echo must prove no MTU.
+    let is_whole = WholeFrame::of(frame.context).length() >= frame.offset + usize::from(length);
+    if !is_whole || !is_authentic(frame.site, scratch, &echo.words(length)) {
         return None;
     }
 
@@ -119,7 +125,7 @@ fn answer_echo(RelayContext { frame, scratch }: &mut RelayContext) -> Option<Out
     let node = frame.site.node(scratch.sender)?;
     if hops >= Echo::LAST_HOP - 1 && (node.confirmed_at.get()..now).contains(&echo.answers) {
         node.confirmed_at.set(echo.answers);
-        node.path.set(frame.path()?);
+        node.path.set(frame.path()?.0);
     }
     if hops >= Echo::LAST_HOP {
         node.largest_echo
@@ -134,6 +140,7 @@ fn answer_echo(RelayContext { frame, scratch }: &mut RelayContext) -> Option<Out
     Buffer::of(frame.context).write(at, answer)?;
     scratch.request = EncapRequest {
         node: scratch.sender,
+        came_from_third_node: false,
         unsigned: EncapHeader::unsigned(Kind::Echo, hops + 1),
         words: answer.words(length),
         length,
@@ -169,10 +176,7 @@ fn take_segment(relay: &mut RelayContext, root: &Root) -> Option<Outcome> {
         (Kind::Offer, true) => Kind::Claim,
         (Kind::Offer, false) => Kind::Decline,
         (_, false) => Kind::Return,
-        (_, true) => {
-            increment(scratch.slot, Counter::RelayedIn);
-            return Some(relay.deliver_locally(Verdict::RelayedIn));
-        }
+        (_, true) => return Some(relay.deliver_locally(Verdict::RelayedIn)),
     };
     Some(relay.send(sender, answer))
 }

@@ -1,8 +1,8 @@
 //! The XDP program: counts each VIP's traffic, and drops it while the VIP is withdrawn.
 //!
 //! The daemon loads one of four builds of the `filter`. Only those for a node in a site have the
-//! `relay`, which finds the node that holds a connection. Those called linear are for kernels
-//! before 5.18, where a frame is always one buffer.
+//! `relay`, which finds the node that holds a connection. Those called linear are given each
+//! frame in one buffer: by kernels before 5.18, and for the relay in generic mode.
 //!
 //! The functions that are `extern "C"` are global to the verifier. It checks each once, whatever
 //! its arguments, and not again for every path that leads there.
@@ -24,6 +24,7 @@
 )]
 
 mod buffer;
+mod checksum;
 mod counters;
 mod filter;
 mod filtering;
@@ -34,6 +35,7 @@ mod relay;
 mod rewrite;
 mod sampling;
 mod verdict;
+mod whole_frame;
 
 use aya_ebpf::{bindings::xdp_action::XDP_DROP, macros::xdp, programs::XdpContext};
 use felis_ebpf::counters::Inherited;
@@ -42,26 +44,26 @@ use crate::buffer::Buffer;
 
 #[xdp(frags)]
 pub fn felis_filter(context: XdpContext) -> u32 {
-    filter::run::<true, false>(&context)
+    filter::run::<false>(&context)
 }
 
 #[xdp]
 pub fn felis_linear(context: XdpContext) -> u32 {
-    filter::run::<false, false>(&context)
+    filter::run::<false>(&context)
 }
 
 #[xdp(frags)]
 pub fn felis_site(context: XdpContext) -> u32 {
-    filter::run::<true, true>(&context)
+    filter::run::<true>(&context)
 }
 
 #[xdp]
 pub fn felis_site_linear(context: XdpContext) -> u32 {
-    filter::run::<false, true>(&context)
+    filter::run::<true>(&context)
 }
 
-/// Never attached: a successor runs it on a list of `Inherited`. It adds to counters that are in use,
-/// which the daemon could only overwrite.
+/// Never attached: a successor runs it on a list of `Inherited`. It adds to counters that are in
+/// use, which the daemon could only overwrite.
 #[xdp]
 pub fn felis_inherit(context: XdpContext) -> u32 {
     let list = Buffer::of(&context);

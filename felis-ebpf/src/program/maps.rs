@@ -17,9 +17,11 @@ use felis_ebpf::{
     rate::{BUCKETS, Bucket},
     segment::{Flow, Segment},
     table::{Entries, Entry, Ipv4, Ipv6},
-    tap::{LANES, Lane, RING_BYTES, Sample},
+    tap::{LANES, Lane, RING_BYTES, Sample, Verdict},
     vip_filter::{MAX_VIP_FILTERS, VipFilter},
 };
+
+use crate::buffer::MAX_OFFSET;
 
 pub const SIZED_AT_LOAD: usize = 1;
 
@@ -81,6 +83,12 @@ pub static felis_unclaimed: LruHashMap<Flow, u64, SIZED_AT_LOAD> = LruHashMap::n
 #[btf_map]
 static felis_scratch: PerCpuArray<Scratch, 1> = PerCpuArray::new();
 
+/// What has been read from the later buffers of the frame in hand.
+#[btf_map]
+pub static felis_copy: PerCpuArray<[u8; MAX_OFFSET + 1 + MAX_READ], 1> = PerCpuArray::new();
+/// The most bytes that can be read there at once.
+pub const MAX_READ: usize = 64;
+
 /// The root map's value. It takes one instruction, so calling this again is cheaper than keeping a
 /// register.
 #[inline(always)]
@@ -118,6 +126,10 @@ pub struct Scratch {
     pub is_trimmed: bool,
     /// The number of the node that sent the packet, if one did.
     pub sender: u64,
+    /// Whether that node is on this link, so that the frame's source address is no router's.
+    pub is_sender_on_link: bool,
+    /// What becomes of a segment that ends here.
+    pub verdict: Verdict,
     pub encap_header: EncapHeader,
     pub outer_length: u16,
     pub request: EncapRequest,
@@ -126,6 +138,8 @@ pub struct Scratch {
 /// A packet to encapsulate for another node. Its payload is in place, with headroom before it.
 pub struct EncapRequest {
     pub node: u64,
+    /// Whether the frame came straight from another node than this one.
+    pub came_from_third_node: bool,
     pub unsigned: EncapHeader,
     pub words: [u64; 5],
     /// The length of the outer IP packet.

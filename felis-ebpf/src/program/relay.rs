@@ -18,11 +18,13 @@ use felis_ebpf::{
 
 use crate::{
     buffer::{AtFixedOffsets, Buffer},
+    checksum::felis_is_intact,
     counters::{count, increment},
     kernel::{Sockets, is_connected, now},
     maps::{EncapRequest, Scratch, felis_holders, felis_unclaimed, root, scratch},
     rewrite::Rewriter,
     sampling,
+    whole_frame::WholeFrame,
 };
 
 /// How long a connection that nobody claimed may be silent before it is sought again.
@@ -33,8 +35,10 @@ const UNCLAIMED_NANOSECONDS: u64 = 10_000_000_000;
 pub enum Outcome {
     /// The packet is treated as it would be without a site.
     Continue,
-    /// The packet has been counted and decapsulated, and goes to the stack.
+    /// The packet is the daemon's, and goes to the stack uncounted.
     Pass,
+    /// The segment ends here, by the scratch space's verdict, and is left for `felis_decapsulate`.
+    Decapsulate,
     /// The scratch space has an `EncapRequest`. Encapsulating takes much of the BPF stack, and so
     /// is left for `felis_encapsulate`.
     Encapsulate,
@@ -51,6 +55,7 @@ impl Outcome {
             Self::Continue => None,
             Self::Pass => Some(XDP_PASS),
             Self::Encapsulate => Some(felis_encapsulate(context.ctx)),
+            Self::Decapsulate => Some(felis_decapsulate(context.ctx)),
             Self::TooBig => Some(felis_send_too_big(context.ctx)),
             Self::Drop => Some(XDP_DROP),
         }
@@ -73,7 +78,7 @@ pub extern "C" fn felis_holder(context: *mut xdp_md, tags: usize) -> Holder {
     let context = &XdpContext::new(context);
     holder(
         context,
-        Segment::at(&Buffer::of(context), link_length(tags)),
+        Segment::at(&WholeFrame::of(context), link_length(tags)),
     )
 }
 
@@ -119,11 +124,13 @@ pub extern "C" fn felis_find_holder(context: *mut xdp_md, tags: usize, slot: u32
     scratch.slot = slot;
     scratch.hops = 0;
     scratch.is_trimmed = false;
+    scratch.is_sender_on_link = false;
 
     let mut relay = RelayContext::new(context, site, scratch);
-    if !relay.read_segment(relay.frame.offset) {
+    if !relay.can_rewrite() || !relay.read_segment(relay.frame.offset) {
         return Outcome::Continue;
     }
+    relay.note_router();
 
     // SAFETY: the value is copied at once, and any number will do.
     let holder = unsafe { felis_holders.get(relay.scratch.segment.flow) }.copied();
@@ -147,6 +154,35 @@ extern "C" fn felis_encapsulate(context: *mut xdp_md) -> u32 {
     frame
         .encapsulate(&scratch.request)
         .map_or(XDP_DROP, |()| XDP_TX)
+}
+
+/// Counts a relayed segment that ends here, unwraps it for the stack, and returns the XDP action.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn felis_decapsulate(context: *mut xdp_md) -> u32 {
+    let context = &XdpContext::new(context);
+    let Some(scratch) = scratch() else {
+        return XDP_DROP;
+    };
+    let relay = RelayContext::new(context, &root().site, scratch);
+    let (slot, overhead) = (relay.scratch.slot, relay.frame.overhead());
+    if felis_is_intact(context.ctx, relay.frame.offset + usize::from(overhead)) == 0 {
+        increment(slot, Counter::Corrupt);
+        relay.sample(Verdict::Corrupt, overhead);
+        return XDP_DROP;
+    }
+
+    let verdict = relay.scratch.verdict;
+    if verdict == Verdict::RelayedIn {
+        increment(slot, Counter::RelayedIn);
+    }
+    count(slot, verdict.is_drop(), relay.client_length());
+    relay.sample(verdict, overhead);
+    if !verdict.is_drop() && relay.frame.decapsulate(&relay.scratch.segment.flow) {
+        XDP_PASS
+    } else {
+        XDP_DROP
+    }
 }
 
 /// Answers the packet with an ICMP "too big" error, and returns the XDP action.
@@ -190,6 +226,31 @@ impl<'a> RelayContext<'a> {
                 offset,
             },
             scratch,
+        }
+    }
+
+    /// Whether the frame's headers can be changed. If not, the daemon hears of it.
+    #[inline(always)]
+    pub fn can_rewrite(&self) -> bool {
+        let context = self.frame.context;
+        let is_split = WholeFrame::of(context).has_split_headers();
+        if is_split {
+            self.frame
+                .site
+                .splitting_interface
+                .set(context.ingress_ifindex() as u64);
+        }
+        !is_split
+    }
+
+    /// Remembers who has brought a client's segment. It rarely changes, and all CPUs read it.
+    #[inline(always)]
+    fn note_router(&self) {
+        if let Some(path) = self.frame.path() {
+            let router = self.frame.site.router_beside(path);
+            if router.get() != path.0 {
+                router.set(path.0);
+            }
         }
     }
 
@@ -343,15 +404,9 @@ impl<'a> RelayContext<'a> {
     }
 
     #[inline(always)]
-    pub fn deliver_locally(&self, verdict: Verdict) -> Outcome {
-        let is_dropped = verdict.is_drop();
-        count(self.scratch.slot, is_dropped, self.client_length());
-        self.sample(verdict, self.frame.overhead());
-        if !is_dropped && self.frame.decapsulate(&self.scratch.segment.flow) {
-            Outcome::Pass
-        } else {
-            Outcome::Drop
-        }
+    pub fn deliver_locally(&mut self, verdict: Verdict) -> Outcome {
+        self.scratch.verdict = verdict;
+        Outcome::Decapsulate
     }
 
     #[inline(always)]
@@ -363,6 +418,7 @@ impl<'a> RelayContext<'a> {
         };
         self.scratch.request = EncapRequest {
             node,
+            came_from_third_node: self.scratch.is_sender_on_link && node != self.scratch.sender,
             unsigned: EncapHeader::unsigned(kind, self.scratch.hops),
             words: self.scratch.segment.flow.words(),
             length: carried.wrapping_add(self.frame.overhead()),

@@ -10,14 +10,13 @@ use felis_ebpf::{
     ip::{self, Checksum, ICMP, ICMPV6, IpHeader, UDP},
     packet::{ETHER_IPV4, ETHER_IPV6, ETHERNET_LENGTH, VLAN_LENGTH},
     segment::{EXCERPT, Flow},
-    site::Site,
+    site::{Node, Path, Site},
 };
 
 use crate::{buffer::Buffer, maps::EncapRequest};
 
 pub const MAX_TAGS: usize = 2;
 
-const MAC_MASK: u64 = (1 << 48) - 1;
 const FIRST_TAG: usize = 12;
 const SECOND_TAG: usize = FIRST_TAG + VLAN_LENGTH;
 
@@ -90,36 +89,42 @@ impl Rewriter<'_> {
         moved().is_some()
     }
 
-    /// The frame's source MAC address, with a hash of its interface and VLANs in the top 16 bits.
-    /// One word can be stored atomically.
+    /// The link and the neighbor that the frame came by.
     #[inline(always)]
-    pub fn path(&self) -> Option<u64> {
+    pub fn path(&self) -> Option<Path> {
         let frame = Buffer::of(self.context);
         let vlan = |at: usize| {
             let id = u16::from_be(frame.read(at + 2)?) & 0xfff;
-            Some(if self.offset > at + 2 {
-                u64::from(id)
-            } else {
-                0
-            })
+            Some(if self.offset > at + 2 { id } else { 0 })
         };
-        let link = self.context.ingress_ifindex() as u64
-            + 251 * vlan(FIRST_TAG)?
-            + 7919 * vlan(SECOND_TAG)?;
-        Some(link << 48 | frame.read::<u64>(6)? & MAC_MASK)
+        Some(Path::new(
+            frame.read(0)?,
+            [vlan(FIRST_TAG)?, vlan(SECOND_TAG)?],
+            frame.read(6)?,
+        ))
     }
 
-    /// Addresses the frame to the neighbor on `known` if that is on this link, and else to whoever
-    /// sent it.
+    /// The neighbor to send a question to. It leaves by the link that the frame came in on:
+    /// straight to the node if echoes have shown it to be there, and otherwise to a router.
     #[inline(always)]
-    fn set_mac_addresses(&self, known: Option<u64>) -> Option<()> {
+    fn path_to(&self, node: &Node, came_from_third_node: bool) -> Option<Path> {
         let back = self.path()?;
-        let path = known
-            .filter(|known| known >> 48 == back >> 48)
-            .unwrap_or(back);
+        let known = Path(node.path.get());
+        let router = Path(self.site.router_beside(back).get());
+        Some(if known.link() == back.link() {
+            known
+        } else if came_from_third_node && router.link() == back.link() {
+            router
+        } else {
+            back
+        })
+    }
+
+    #[inline(always)]
+    fn set_mac_addresses(&self, to: Path) -> Option<()> {
         let mut frame = Buffer::of(self.context);
         let ours: [u16; 3] = frame.read(0)?;
-        frame.write(0, path)?;
+        frame.write(0, to.0)?;
         frame.write(6, ours)
     }
 
@@ -147,10 +152,14 @@ impl Rewriter<'_> {
             .unsigned
             .signed_with(self.site.keys[0].get(), &tag_input);
 
-        // An answer goes back as it came. A question goes where echoes have shown the node to be,
-        // which spares the router when the two share a link.
-        let is_question = matches!(encap_header.kind(), Some(Kind::Offer | Kind::Deliver));
-        self.set_mac_addresses(is_question.then(|| node.path.get()))?;
+        let to = match encap_header.kind() {
+            Some(Kind::Offer | Kind::Deliver) => {
+                self.path_to(node, request.came_from_third_node)?
+            }
+            // An answer goes back as it came.
+            _ => self.path()?,
+        };
+        self.set_mac_addresses(to)?;
 
         let is_ipv6 = self.site.is_ipv6.is_set();
         let header_length = ip::fixed_length(is_ipv6);
@@ -194,7 +203,7 @@ impl Rewriter<'_> {
         const PACKET_TOO_BIG: u32 = 0x0200_0000_u32.to_be();
         const LENGTH: u16 = 8 + EXCERPT;
 
-        self.set_mac_addresses(None)?;
+        self.set_mac_addresses(self.path()?)?;
         let header_length = ip::fixed_length(is_ipv6);
         self.write_ip_header(&IpHeader {
             is_ipv6,

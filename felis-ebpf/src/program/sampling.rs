@@ -8,9 +8,9 @@ use aya_ebpf::{
 use felis_ebpf::tap::{Lane, SNAP_LENGTH, Verdict};
 
 use crate::{
-    buffer::Buffer,
     kernel::now,
     maps::{felis_lanes, felis_samples, root},
+    whole_frame::{WholeFrame, is_multi_buffer},
 };
 
 /// Samples the packet if its slot is watched. `length` is that of the client's frame, without the
@@ -78,16 +78,26 @@ fn sample(
     sample.length = length as u32;
     sample.encap_length = encap_length;
 
-    // The helper that would copy it came only in Linux 5.18.
-    let frame = Buffer::of(context);
-    sample.captured = frame.length().min(SNAP_LENGTH) as u32;
-    for (offset, place) in sample.bytes.iter_mut().enumerate() {
-        let Some(byte) = frame.read(offset) else {
+    sample.captured = capture(&WholeFrame::of(context), &mut sample.bytes) as u32;
+    // The daemon polls, which spares the packet's CPU an interrupt.
+    entry.submit(BPF_RB_NO_WAKEUP.into());
+    Some(())
+}
+
+/// Copies the start of the frame, and returns how long that is.
+#[inline(always)]
+fn capture(frame: &WholeFrame, to: &mut [u8; SNAP_LENGTH]) -> usize {
+    let length = frame.length().min(SNAP_LENGTH);
+    if is_multi_buffer() {
+        // SAFETY: there is room for `SNAP_LENGTH` bytes.
+        let is_copied = length > 1 && unsafe { frame.copy(0, to.as_mut_ptr(), length) };
+        return if is_copied { length } else { 0 };
+    }
+    for (offset, place) in to.iter_mut().enumerate() {
+        let Some(byte) = frame.first.read(offset) else {
             break;
         };
         *place = byte;
     }
-    // The daemon polls, which spares the packet's CPU an interrupt.
-    entry.submit(BPF_RB_NO_WAKEUP.into());
-    Some(())
+    length
 }

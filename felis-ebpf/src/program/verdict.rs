@@ -71,7 +71,7 @@ impl VipPacket<'_> {
     #[inline(always)]
     fn apply_filter(&self) -> Verdict {
         match self.path {
-            Path::Fast => filtering::apply_filter(self.context, self.tags, self.target),
+            Path::Fast => filtering::apply_filter_to_plain(self.context, self.target),
             Path::Slow => filtering::felis_apply_filter(self.context.ctx, self.tags, self.target.0),
         }
     }

@@ -204,6 +204,9 @@ pub(super) struct Restart {
     /// First try the checks, and change nothing if a healthy VIP would stop being healthy
     #[arg(long)]
     pub safe: bool,
+    /// Go ahead although a card's link will be reset, and the node is not drained
+    #[arg(long)]
+    pub force: bool,
 }
 
 #[derive(Args)]

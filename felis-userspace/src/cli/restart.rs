@@ -18,9 +18,10 @@ use super::{
     table::printable,
 };
 use crate::{
-    config::{Config, Loaded},
+    config::{Config, Loaded, XdpMode},
     daemon::{HandoverSocket, Predecessor},
-    host::{Channel, privileges},
+    dataplane::cards_reset_by_take_over,
+    host::{Channel, Netlink, SharedNetwork, privileges, threads},
     reconcile::Plan,
     routing::NeighborChange,
     status::view::{EventKind, EventList, Status},
@@ -39,8 +40,16 @@ pub fn run(options: &arguments::Restart, out: &mut impl Write) -> Result<Answer>
     let before: Status = client.get(BRIEF_STATUS)?;
     let sockets = Vec::from_iter(HandoverSocket::of_socket(socket));
     let predecessor = Predecessor::find(&sockets)?.context(Predecessor::CANNOT_HAND_OVER)?;
+    let resetting = some_of(resetting_cards(&before)?);
     if options.dry_run {
         let wanted = forecast(&predecessor, out)?;
+        if !resetting.is_empty() {
+            writeln!(
+                out,
+                "  the driver RESETS the link of {}, so drain the node first",
+                printable(&resetting)
+            )?;
+        }
         drop(predecessor);
         if options.safe {
             privileges::become_owner_of(&wanted.paths.state_dir)?;
@@ -48,6 +57,18 @@ pub fn run(options: &arguments::Restart, out: &mut impl Write) -> Result<Answer>
         }
         return Ok(Answer::Yes);
     }
+
+    let is_drained = before.drains.node.is_some()
+        || before
+            .kubernetes
+            .as_ref()
+            .is_some_and(|cluster| cluster.cordoned);
+    ensure!(
+        resetting.is_empty() || is_drained || options.force,
+        "a restart would reset the link of {}. Nothing has changed; \
+         run `felis drain --wait` first, or add --force",
+        printable(&resetting)
+    );
 
     let unit = predecessor.offer.unit.clone().context(
         "systemd does not run this felis; start `felis run --take-over` beside it, with its flags",
@@ -70,6 +91,22 @@ pub fn run(options: &arguments::Restart, out: &mut impl Write) -> Result<Answer>
         });
     }
     report(client, &before, last_event, out)
+}
+
+/// The cards whose links a change of program would reset.
+fn resetting_cards(status: &Status) -> Result<Vec<String>> {
+    let network = SharedNetwork::default();
+    threads::runtime()?.block_on(async { Netlink::open()?.survey(&network).await })?;
+    let native = status
+        .interfaces
+        .iter()
+        .filter(|interface| interface.attached && interface.mode == XdpMode::Native.as_str());
+    Ok(network.read(|network| {
+        let links = native.filter_map(|interface| network.link(&interface.name));
+        links
+            .flat_map(|link| cards_reset_by_take_over(link, network))
+            .collect()
+    }))
 }
 
 fn have_successor_started(

@@ -33,6 +33,7 @@ pub fn print(status: &Status, out: &mut impl Write) -> io::Result<()> {
             "UNCLAIMED",
             "OVER BUDGET",
             "TOO BIG",
+            "CORRUPT",
         ];
         table::print(out, headings, keeping)?;
     }
@@ -49,7 +50,7 @@ fn node(node: &SiteNode) -> [String; 5] {
     ]
 }
 
-fn relayed(vip: &Vip) -> Option<[String; 6]> {
+fn relayed(vip: &Vip) -> Option<[String; 7]> {
     if !vip.counters.has(Group::Relayed) {
         return None;
     }
@@ -61,5 +62,6 @@ fn relayed(vip: &Vip) -> Option<[String; 6]> {
         packets(vip.counters[Counter::Unclaimed]),
         packets(vip.counters[Counter::OverBudget]),
         packets(vip.counters[Counter::TooBig]),
+        packets(vip.counters[Counter::Corrupt]),
     ])
 }

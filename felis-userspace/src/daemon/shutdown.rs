@@ -133,6 +133,9 @@ async fn finish(daemon: &Daemon, workers: Workers) {
         tracing::error!("the discard routes stay: {error:#}");
     }
     workers.probes.stop().await;
+    if let Some(filter) = &daemon.filter {
+        filter.release().await;
+    }
     lock(&daemon.resources).release();
     tracing::info!("stopped");
 }

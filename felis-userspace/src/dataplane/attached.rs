@@ -16,7 +16,10 @@ use super::{
     hand_over::SavedInterfaces,
     interfaces::{InterfaceStatus, Interfaces},
     uplinks::Sessions,
-    xdp::{CounterImporter, HostAddresses, Meter, PageId, Relay, SavedRelay, Tap, TrafficReading},
+    xdp::{
+        CounterImporter, HostAddresses, Meter, PageId, Relay, SavedRelay, Tap, TrafficReading,
+        UnreadableFrames,
+    },
 };
 use crate::{clock::Heartbeat, config::XdpMode, host::SharedNetwork, sync::lock};
 
@@ -42,6 +45,8 @@ pub struct SavedFilter {
     interfaces: SavedInterfaces,
     slots: Vec<(IpNet, u32)>,
     relay: Option<SavedRelay>,
+    #[serde(default)]
+    unreadable: UnreadableFrames,
 }
 
 /// The descriptors that go with a `SavedFilter`.
@@ -108,7 +113,17 @@ impl AttachedFilter {
         loop {
             heartbeat.beat();
             match &mut *self.interfaces.lock().await {
-                Some(interfaces) => interfaces.update(&sessions(), heartbeat).await,
+                Some(interfaces) => {
+                    if let Some(index) = self
+                        .relay
+                        .as_ref()
+                        .and_then(|relay| relay.take_splitting_interface())
+                        && self.meter.keeps_connections()
+                    {
+                        interfaces.note_split_headers(index);
+                    }
+                    interfaces.update(&sessions(), heartbeat).await;
+                }
                 None => return,
             }
 
@@ -119,6 +134,15 @@ impl AttachedFilter {
                 .await
                 .ok();
         }
+    }
+
+    /// Stops following the interfaces, and switches on again what felis has switched off on them.
+    pub async fn release(&self) {
+        self.interfaces.lock().await.take();
+    }
+
+    pub fn unreadable(&self) -> UnreadableFrames {
+        self.meter.unreadable()
     }
 
     /// Keeps the filter where it is for as long as the guard is held, or for good if it is emptied.
@@ -133,6 +157,7 @@ impl AttachedFilter {
             interfaces: interfaces.save(),
             slots: self.meter.slots(),
             relay: relay.map(Relay::save),
+            unreadable: self.meter.unreadable(),
         };
         let holders = relay.map(|relay| relay.holders_map().try_clone_to_owned());
         let fds = FilterFds {
@@ -143,7 +168,8 @@ impl AttachedFilter {
         Ok((saved, fds))
     }
 
-    /// Puts this filter in the place of a predecessor's, and adds what that has counted and learned.
+    /// Puts this filter in the place of a predecessor's, and adds what that has counted and
+    /// learned.
     pub fn replace(&self, saved: &SavedFilter, fds: FilterFds) {
         let relay = self.relay.as_ref().zip(saved.relay.as_ref());
         if let Some((relay, saved)) = relay {
@@ -153,6 +179,7 @@ impl AttachedFilter {
             interfaces.adopt(&saved.interfaces, fds.links);
         }
 
+        self.meter.inherit_unreadable(saved.unreadable);
         if let Some(importer) = lock(&self.importer).take()
             && let Err(error) = importer.import(fds.counters, &saved.slots, &self.meter)
         {

@@ -1,6 +1,10 @@
 //! The interfaces' part in a take-over.
 
-use std::{collections::BTreeMap, io, os::fd::OwnedFd};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    os::fd::OwnedFd,
+};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -26,6 +30,8 @@ pub struct SavedInterfaces {
     named: BTreeMap<String, u32>,
     refusals: Refusals,
     uplinks: SavedUplinks,
+    #[serde(default)]
+    suspended_gro: BTreeSet<(u32, String)>,
 }
 
 impl SavedInterfaces {
@@ -75,7 +81,13 @@ impl Interfaces {
             named: self.named.clone().unwrap_or_default(),
             refusals: self.refusals.clone(),
             uplinks: self.finder.save(),
+            suspended_gro: self.gro.0.clone(),
         }
+    }
+
+    /// Leaves the host as it is, since it is now a successor's.
+    pub fn abandon(mut self) {
+        self.gro.0.clear();
     }
 
     /// Other handles on the links, by interface index.
@@ -102,6 +114,7 @@ impl Interfaces {
     /// attached afresh at the next update.
     pub fn adopt(&mut self, saved: &SavedInterfaces, links: BTreeMap<u32, OwnedFd>) {
         self.awaited.clear();
+        self.gro.0.extend(saved.suspended_gro.iter().cloned());
         for (index, link) in links {
             let Some(saved) = saved
                 .attachments

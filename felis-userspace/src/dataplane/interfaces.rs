@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{
+    gro::SuspendedGro,
     mode_change::{SavedAttachment, ensure_mode_is_possible},
     placement::{self, Place, Refusals},
     uplinks::{Sessions, Stack, UplinkFinder},
@@ -46,10 +47,13 @@ pub struct InterfaceStatus {
     /// not ask for one.
     #[serde(default)]
     pub unfilterable: bool,
-    /// Whether felis has chosen it, and another XDP program is on it. Readiness does not ask for the
-    /// filter there either.
+    /// Whether felis has chosen it, and another XDP program is on it. Readiness does not ask for
+    /// the filter there either.
     #[serde(default)]
     pub occupied: bool,
+    /// Why connections cannot be kept here, or packets are not counted one by one.
+    #[serde(default)]
+    pub problem: Option<String>,
     /// Whether the interface was deleted, or has not been made yet.
     #[serde(default)]
     pub missing: bool,
@@ -62,6 +66,9 @@ impl InterfaceStatus {
     }
 }
 
+const SPLITS_HEADERS: &str = "in native mode its driver puts headers beyond a frame's first \
+                              buffer, where they cannot be changed to relay a connection";
+
 pub struct Interfaces {
     pub(super) program: Arc<Program>,
     pub(super) attachments: Attachments,
@@ -73,9 +80,12 @@ pub struct Interfaces {
     pub(super) refusals: Refusals,
     /// Until a take-over's commit: the predecessor's attachments, by interface index.
     pub(super) awaited: BTreeMap<u32, SavedAttachment>,
-    /// The interfaces that a take-over could attach to only after its commit. Nothing may fail then,
-    /// so these fall back to generic mode whatever `xdp.mode` says.
+    /// The interfaces that a take-over could attach to only after its commit. Nothing may fail
+    /// then, so these fall back to generic mode whatever `xdp.mode` says.
     deferred: BTreeSet<u32>,
+    /// The interfaces whose native mode splits headers, while some VIP keeps connections.
+    splitting: BTreeSet<u32>,
+    pub(super) gro: SuspendedGro,
     on_change: OnChange,
     pub(super) statuses: watch::Sender<Vec<InterfaceStatus>>,
     host_addresses: watch::Sender<HostAddresses>,
@@ -103,6 +113,8 @@ impl Interfaces {
             refusals: Refusals::new(),
             awaited: BTreeMap::new(),
             deferred: BTreeSet::new(),
+            splitting: BTreeSet::new(),
+            gro: SuspendedGro::default(),
             on_change,
             statuses: watch::Sender::default(),
             host_addresses: watch::Sender::default(),
@@ -178,6 +190,22 @@ impl Interfaces {
         self.host_addresses.subscribe()
     }
 
+    /// Takes note that native mode cannot relay on this device, or on the bond that it is a member
+    /// of.
+    pub(super) fn note_split_headers(&mut self, index: u32) {
+        self.network.read(|network| {
+            let link = network.link_at(index);
+            let above = link.iter().flat_map(|link| network.links_above(link));
+            self.splitting
+                .extend(above.chain(link).map(|link| link.index));
+        });
+    }
+
+    /// Whether `auto` must pass over native mode, in which the interface cannot relay.
+    fn must_be_generic(&self, index: u32) -> bool {
+        self.mode == XdpMode::Auto && self.splitting.contains(&index)
+    }
+
     pub(super) async fn update(&mut self, sessions: &Sessions, heartbeat: &Heartbeat) {
         let statuses = self.converge(sessions, heartbeat).await;
         self.publish(statuses);
@@ -223,19 +251,41 @@ impl Interfaces {
                 }
                 statuses.push(self.describe(name, place, attached.err()));
             }
+            self.suspend_gro(&mut statuses);
             return statuses;
         }
     }
 
+    fn suspend_gro(&mut self, statuses: &mut [InterfaceStatus]) {
+        let mut generic: Vec<u32> = Vec::new();
+        for (index, attachment) in &*lock(&self.attachments) {
+            generic.extend((attachment.mode == XdpMode::Generic).then_some(index));
+        }
+        let beneath = self.network.read(|network| {
+            let uppers = generic.iter().filter_map(|index| network.link_at(*index));
+            uppers
+                .flat_map(|upper| network.links_beneath(upper))
+                .map(|link| link.index)
+                .collect()
+        });
+        if let Err(error) = self.gro.limit_to(&beneath) {
+            for status in statuses
+                .iter_mut()
+                .filter(|status| status.mode == XdpMode::Generic.as_str())
+            {
+                status.problem = Some(format!("it may see merged packets: {error:#}"));
+            }
+        }
+    }
+
     async fn detach_all_but(&self, places: &BTreeMap<String, Place>) {
-        let is_wanted = |attachment: &Attachment| {
-            places
-                .values()
-                .flat_map(|place| &place.link)
-                .any(|link| attachment.is_on(link))
+        let is_wanted = |index: u32, attachment: &Attachment| {
+            let mut links = places.values().flat_map(|place| &place.link);
+            links.any(|link| attachment.is_on(link))
+                && !(attachment.mode == XdpMode::Native && self.must_be_generic(index))
         };
         let unwanted: Vec<_> = lock(&self.attachments)
-            .extract_if(.., |_, attachment| !is_wanted(attachment))
+            .extract_if(.., |index, attachment| !is_wanted(*index, attachment))
             .collect();
         if !unwanted.is_empty() {
             // A driver may take seconds.
@@ -258,9 +308,13 @@ impl Interfaces {
         let program = self.program.clone();
         let mode = match self.mode {
             XdpMode::Native if self.deferred.contains(&index) => XdpMode::Auto,
+            _ if self.must_be_generic(index) => XdpMode::Generic,
             mode => mode,
         };
-        let attachment = threads::on_new_thread(move || program.attach(&link, mode)).await??;
+        let mut attachment = threads::on_new_thread(move || program.attach(&link, mode)).await??;
+        if self.must_be_generic(index) {
+            attachment.fallback = Some(SPLITS_HEADERS.into());
+        }
         lock(&self.attachments).insert(index, attachment);
         Ok(())
     }
@@ -274,6 +328,8 @@ impl Interfaces {
         let attachments = lock(&self.attachments);
         let link = place.link.as_ref();
         let attachment = link.and_then(|link| attachments.get(&link.index));
+        let cannot_relay = link.is_some_and(|link| self.splitting.contains(&link.index))
+            && attachment.is_some_and(|attachment| attachment.mode == XdpMode::Native);
         let last_mode = || {
             let statuses = self.statuses.borrow();
             let last = statuses.iter().find(|status| status.name == name);
@@ -292,6 +348,8 @@ impl Interfaces {
                 .or_else(|| attachment?.fallback.clone()),
             unfilterable: self.named.is_none()
                 && link.is_some_and(|link| !link.has_ethernet_header),
+            problem: cannot_relay
+                .then(|| format!("{SPLITS_HEADERS}; set xdp.mode to auto, or lower the MTU")),
             missing: link.is_none(),
             name,
         }

@@ -9,8 +9,10 @@
 mod addresses;
 mod attached;
 mod discard;
+mod gro;
 mod hand_over;
 mod interfaces;
+mod link_reset;
 mod mode_change;
 mod neighbor_links;
 mod placement;
@@ -25,5 +27,6 @@ pub use self::{
     discard::DiscardRoutes,
     hand_over::SavedInterfaces,
     interfaces::{Attachments, InterfaceStatus, Interfaces},
+    link_reset::cards_reset_by_take_over,
     uplinks::{Sessions, UplinkFinder},
 };

@@ -193,6 +193,14 @@ impl CheckRun {
         self.evidence_at + self.lifetime()
     }
 
+    /// Why no probe has renewed its verdict.
+    pub(super) fn why_unrenewed(&self) -> String {
+        match &self.last {
+            Some(last) if last.outcome == Outcome::Unmade => last.detail.as_ref().into(),
+            _ => format!("not probed: no probe has ended for {:?}", self.lifetime()),
+        }
+    }
+
     pub(super) fn lacks_targets(&self) -> bool {
         self.check.follows_endpoints && self.targets.is_none()
     }

@@ -33,7 +33,8 @@ use crate::config::{Name, Vip};
 ///
 /// Its driver repeats these steps:
 ///
-/// 1. Give it commands with `handle`: check results first, so that a result from before an edit does
+/// 1. Give it commands with `handle`: check results first, so that a result from before an edit
+/// does
 ///    not count as one from after it.
 /// 2. Give it `Command::Timeout` if the time from `next_timeout` has come.
 /// 3. Call `carry_out`, which is when anything happens outside.
@@ -51,7 +52,8 @@ pub struct Engine {
     served: HashSet<IpNet>,
     /// Each VIP's next deadline, if it has one.
     pub(super) timers: BTreeSet<(Instant, Name)>,
-    /// When to look whether each check's verdict has been renewed. A result does not move its entry.
+    /// When to look whether each check's verdict has been renewed. A result does not move its
+    /// entry.
     pub(super) expiries: BTreeSet<(Instant, CheckId)>,
     pub(super) effects: Vec<Effect>,
 }
@@ -367,14 +369,13 @@ impl Engine {
             let mut next_look = run.expires_at();
             if next_look <= now {
                 if run.streak.health != Health::Unknown {
-                    expired.insert((next_look, id, run.lifetime()));
+                    expired.insert((next_look, id, run.why_unrenewed()));
                 }
                 next_look = now + run.lifetime();
             }
             self.expiries.insert((next_look, id));
         }
-        for (_, id, lifetime) in expired {
-            let detail = format!("not probed: no probe has ended for {lifetime:?}");
+        for (_, id, detail) in expired {
             self.record(id, Report::unmade(detail, now), now);
             self.refresh_stale(now);
         }

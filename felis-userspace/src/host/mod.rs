@@ -9,6 +9,7 @@ mod channel;
 mod default_route;
 pub mod descriptors;
 mod discard;
+pub mod ethtool;
 mod files;
 mod link;
 pub mod log_copies;
@@ -25,6 +26,7 @@ mod socket_filter;
 pub mod socket_table;
 pub mod systemd;
 pub mod threads;
+mod xdp_refusal;
 
 pub use self::{
     addresses::{AddressManager, ManagedAddress},
@@ -38,4 +40,5 @@ pub use self::{
     network::{Endpoints, FoundRouter, Network, SharedNetwork},
     next_hop::{NextHop, default_source, distant_address},
     socket_filter::SocketFilter,
+    xdp_refusal::why_native_xdp_is_refused,
 };

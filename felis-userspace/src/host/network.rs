@@ -112,6 +112,16 @@ impl Network {
         above
     }
 
+    /// The links that hand packets to `upper`, at any depth.
+    pub fn links_beneath(&self, upper: &Link) -> Vec<&Link> {
+        let mut beneath = Vec::new();
+        for link in self.links.values().filter(|link| upper.sits_on(link)) {
+            beneath.push(link);
+            beneath.extend(self.links_beneath(link));
+        }
+        beneath
+    }
+
     pub fn ports_of(&self, bridge: u32) -> impl Iterator<Item = &Link> {
         self.links
             .values()

@@ -48,6 +48,7 @@ impl Packet {
             Verdict::Port => ("drop", "port"),
             Verdict::Rate => ("drop", "rate"),
             Verdict::TooBig => ("drop", "too-big"),
+            Verdict::Corrupt => ("drop", "checksum"),
         };
         let age = Moment::from(Instant::now())
             .nanoseconds()

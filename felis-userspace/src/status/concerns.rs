@@ -1,5 +1,7 @@
 //! What is wrong with the node as a whole, in sentences.
 
+use std::time::Duration;
+
 use super::{cluster::ClusterFeed, store::StatusStore};
 use crate::{
     config::{Family, PerFamily, XdpMode},
@@ -86,6 +88,15 @@ impl StatusStore {
         warnings.extend(self.faults(|fault| *fault != Fault::FilterTable));
         warnings.extend(self.feeds.cluster.iter().flat_map(ClusterFeed::warnings));
         warnings.extend(self.telemetry.warnings());
+        if let Some(unreadable) = self.feeds.filter.as_ref().map(|filter| filter.unreadable())
+            && unreadable.has_come_within(Duration::from_mins(10))
+        {
+            warnings.push(format!(
+                "the filter could not read {} frames, and so has counted them for no VIP: \
+                 they were cut short, malformed, or behind more than eight VLAN tags",
+                unreadable.count
+            ));
+        }
         if self.feeds.pace.is_behind() {
             let percent = 100.0 * self.feeds.pace.ratio();
             warnings.push(format!(
@@ -209,6 +220,13 @@ impl StatusStore {
                 let reason = detail.as_deref().unwrap_or_default();
                 format!("xdp.mode is native, but the filter on {name} is generic: {reason}")
             }));
+        }
+        for InterfaceStatus { name, problem, .. } in &interfaces {
+            warnings.extend(
+                problem
+                    .iter()
+                    .map(|problem| format!("the filter on {name}: {problem}")),
+            );
         }
         for InterfaceStatus { name, .. } in interfaces.iter().filter(|link| link.occupied) {
             warnings.push(format!(

@@ -23,7 +23,7 @@ const RELAYED: Metric = Metric {
 const UNRELAYED: Metric = Metric {
     name: "vip_unrelayed_packets_total",
     label: "reason",
-    help: "Packets of no connection here that were not sent to another node.",
+    help: "Packets of no connection here that were not relayed, or were corrupt.",
 };
 const FILTERED: Metric = Metric {
     name: "vip_filtered_packets_total",
@@ -50,6 +50,7 @@ pub(super) const fn names(counter: Counter) -> Option<Names> {
         Counter::Unclaimed => ("unclaimed_packets", UNRELAYED, "unclaimed"),
         Counter::OverBudget => ("over_budget_packets", UNRELAYED, "budget"),
         Counter::TooBig => ("too_big_packets", UNRELAYED, "too_big"),
+        Counter::Corrupt => ("corrupt_packets", UNRELAYED, "checksum"),
         Counter::FilteredByPort => ("port_packets", FILTERED, "port"),
         Counter::FilteredByRate => ("rate_packets", FILTERED, "rate"),
     };

@@ -352,6 +352,12 @@ fn write_interfaces(page: &mut Exposition, store: &StatusStore) {
             interface.attached,
         );
     }
+
+    if let Some(filter) = &store.feeds.filter {
+        let help = "Frames that may be IP, and whose destination the filter could not find.";
+        page.counter("xdp_unreadable_frames_total", help)
+            .add(&[], filter.unreadable().count as f64);
+    }
 }
 
 fn write_site(page: &mut Exposition, store: &StatusStore) {

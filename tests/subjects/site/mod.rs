@@ -4,3 +4,4 @@ mod greeting;
 mod guard;
 mod moving;
 mod packets;
+mod stacked;

@@ -13,9 +13,13 @@ use felis::{
     },
     text::Base64,
 };
+use felis_ebpf::encap::{Echo, EncapHeader, Kind, TagInput};
 use felis_lab::{
     Fleet, Host, Lab,
-    frame::{ACK, SYN, TCP, frame, hold_connection, rewrite, tcp_header},
+    frame::{
+        ACK, SYN, TCP, frame, hold_connection, rewrite, rewrite_split, tcp_header,
+        with_tcp_checksum,
+    },
 };
 
 use crate::{
@@ -33,6 +37,7 @@ const IPV6_NODES: [&str; 2] = ["2001:db8:a::1", "2001:db8:a::2"];
 struct Node {
     host: Host,
     filter: Filter,
+    key: [u64; 2],
 }
 
 impl Node {
@@ -56,6 +61,7 @@ impl Node {
         let mut node = Self {
             host,
             filter: filter.unwrap(),
+            key: Keys::relay_options(&site).keys[0],
         };
         node.filter
             .relay
@@ -109,7 +115,10 @@ fn pair(nodes: [&str; 2]) -> [Node; 2] {
 }
 
 fn segment(tags: &[u16], vip: IpAddr, port: u16, flags: u8, length: usize) -> Vec<u8> {
-    frame(tags, vip, TCP, &tcp_header(port, 80, flags), length)
+    with_tcp_checksum(
+        frame(tags, vip, TCP, &tcp_header(port, 80, flags), length),
+        tags.len(),
+    )
 }
 
 /// The kind of an untagged frame between IPv4 nodes.
@@ -203,6 +212,8 @@ fn stray_flood_runs_out_of_budget() {
     let programs = [&first, &second].map(|node| &*node.filter.objects.program);
     for source in 0_u32.. {
         stray[26..30].copy_from_slice(&source.to_be_bytes());
+        stray[50..52].fill(0);
+        stray = with_tcp_checksum(stray, 0);
         match rewrite(programs[0], &stray) {
             (TX, offer) => {
                 searches += 1.0;
@@ -239,6 +250,112 @@ fn stray_flood_runs_out_of_budget() {
     );
 }
 
+#[test]
+fn corrupt_segment_is_not_delivered() {
+    let random = &mut fastrand::Rng::with_seed(1);
+    for nodes in [IPV4_NODES, IPV6_NODES] {
+        // The second has the linear program.
+        let [holder, other] = pair(nodes);
+        let relay = other.filter.relay.as_ref().unwrap();
+        relay.set_live_nodes(&LiveNodes {
+            mtu: 3000,
+            ..relay.live_nodes()
+        });
+        for vip in vips() {
+            let _held = holder.hold(vip);
+            let offer = other.send_on(&segment(&[], vip, 4000, ACK, 100));
+            other.send_on(&holder.send_on(&offer));
+            for _ in 0..100 {
+                let longest = if random.bool() { 130 } else { 2800 };
+                let payload = std::iter::repeat_with(|| random.u8(..)).take(longest);
+                let mut tcp: Vec<_> = tcp_header(4000, 80, ACK)
+                    .into_iter()
+                    .chain(payload)
+                    .collect();
+                tcp.truncate(random.usize(21..tcp.len()));
+                let sent = with_tcp_checksum(frame(&[], vip, TCP, &tcp, 0), 0);
+                let mut wrapped = other.send_on(&sent);
+
+                let first = random.usize(256..3000).min(wrapped.len());
+                let deliver = |frame: &[u8]| {
+                    holder
+                        .host
+                        .enter(|| rewrite_split(&*holder.filter.objects.program, frame, first))
+                };
+                assert_eq!(deliver(&wrapped).1[12..], sent[12..]);
+                let position = wrapped.len() - random.usize(1..=tcp.len() - 20);
+                wrapped[position] ^= 1 << random.u8(..8);
+                assert_eq!(deliver(&wrapped).0, DROP);
+            }
+            let counts = holder
+                .filter
+                .meter
+                .read()
+                .unwrap()
+                .counts(Group::Relayed, &[vip.into()])
+                .unwrap();
+            assert_eq!(
+                [Counter::RelayedIn, Counter::Corrupt].map(|counter| counts[counter]),
+                [100, 100]
+            );
+        }
+    }
+}
+
+#[test]
+fn split_headers_are_reported_and_not_relayed() {
+    let [mut node, _] = pair(IPV4_NODES);
+    let [vip, _] = vips();
+    let _held = node.hold(vip);
+    let relay = node.filter.relay.clone().unwrap();
+    let verdict = |node: &Node, port| {
+        let segment = segment(&[], vip, port, ACK, 400);
+        let (verdict, left) = node
+            .host
+            .enter(|| rewrite_split(&*node.filter.objects.program, &segment, 14));
+        assert_eq!(left, segment);
+        verdict
+    };
+    assert_eq!(verdict(&node, 4000), PASS);
+    assert_eq!(relay.take_splitting_interface(), None);
+    assert_eq!(verdict(&node, 4001), PASS);
+    assert_eq!(relay.take_splitting_interface(), Some(1));
+
+    node.filter.gate.set(vip.into(), true);
+    assert_eq!([4000, 4001].map(|port| verdict(&node, port)), [PASS, DROP]);
+}
+
+#[test]
+fn echo_that_is_cut_short_is_not_answered() {
+    let [first, second] = pair(IPV4_NODES);
+    // An offer has the right outer headers.
+    let mut echo = first.send_on(&segment(&[], vips()[0], 4000, ACK, 1200));
+    let [sender, receiver] = IPV4_NODES.map(|node| node.parse::<IpAddr>().unwrap().into());
+    let body = Echo {
+        sent_at: 1,
+        answers: 0,
+    };
+    let words = body.words((echo.len() - 14).try_into().unwrap());
+    let header = EncapHeader::unsigned(Kind::Echo, 0).signed_with(
+        first.key,
+        &TagInput {
+            sender,
+            receiver,
+            words,
+        },
+    );
+    let fields = [
+        &header.head.to_le_bytes()[..],
+        &header.tag.to_le_bytes(),
+        &body.sent_at.to_le_bytes(),
+        &[0; 8],
+    ];
+    echo[42..70].copy_from_slice(&fields.concat());
+
+    assert_eq!(second.run(&echo).0, TX);
+    assert_eq!(second.run(&echo[..echo.len() - 1]).0, DROP);
+}
+
 /// The bytes were worked out from `docs/site.md`, with other code.
 #[test]
 fn version_1_is_still_what_goes_on_the_wire() {
@@ -257,9 +374,10 @@ fn every_released_packet_is_sent_byte_for_byte() {
         for vip in vips() {
             let [first, mut second] = pair(nodes);
             let _held = second.hold(vip);
-            let stray = first.send_on(&segment(&[], vip, 4001, ACK, 80));
+            let recorded = |port| frame(&[], vip, TCP, &tcp_header(port, 80, ACK), 80);
+            let stray = first.send_on(&recorded(4001));
             let decline = second.send_on(&stray);
-            let offer = first.send_on(&segment(&[], vip, 4000, ACK, 80));
+            let offer = first.send_on(&recorded(4000));
             let claim = second.send_on(&offer);
             let delivery = first.send_on(&claim);
             second.keep_connections(false);

@@ -4,9 +4,11 @@ use std::{net::IpAddr, ops::RangeInclusive};
 
 use fastrand::Rng;
 use felis::dataplane::xdp::{Counter, Group};
+use felis::dataplane::xdp::{Purpose, SNAP_LENGTH, Subscription};
 use felis_lab::{
     Site,
-    frame::{frame, test_run},
+    frame::{frame, rewrite_split, test_run},
+    wait_for,
 };
 
 use super::{DROP, PASS, install, load};
@@ -180,7 +182,9 @@ fn random_rules_match_model() {
             let to = addresses[vip][random.usize(..2)].parse().unwrap();
             let packet = Packet::random(random, to);
             let passes = packet.passes(&lists[vip]);
-            let verdict = test_run(&*filter.objects.program, &packet.frame(), 1).0;
+            let frame = packet.frame();
+            let first = random.usize(14..2 * frame.len()).min(frame.len());
+            let verdict = rewrite_split(&*filter.objects.program, &frame, first).0;
             assert_eq!(
                 verdict,
                 if passes { PASS } else { DROP },
@@ -277,4 +281,31 @@ fn bad_filters_are_refused() {
         "10 packets at once",
     );
     assert!(!warnings("per_source_pps = 100, allow = 'udp/53'").contains("warning"));
+}
+
+#[test]
+fn split_frames_are_captured_whole() {
+    let mut filter = load();
+    install(&mut filter, &Site::constant_vip("web", "198.51.100.1"));
+    let everything = Subscription {
+        purpose: Purpose::Capture,
+        vips: None,
+        only_dropped: false,
+    };
+    let mut samples = filter.tap.watch(everything).unwrap();
+
+    let payload: Vec<u8> = (0..=255).collect();
+    for (length, first) in [(60, 14), (300, 14), (300, 40), (300, 100)] {
+        let sent = frame(
+            &[],
+            [198, 51, 100, 1].into(),
+            17,
+            &payload[..length.min(256 + 34) - 34],
+            length,
+        );
+        rewrite_split(&*filter.objects.program, &sent, first);
+        let sample = wait_for("a sample", || samples.try_recv().ok());
+        assert_eq!(sample.length as usize, sent.len());
+        assert_eq!(sample.frame, sent[..sent.len().min(SNAP_LENGTH)]);
+    }
 }

@@ -151,7 +151,9 @@ impl HandOver {
 
         // All of this is the successor's to change from now on.
         lock(&daemon.resources).abandon();
-        interfaces.as_deref_mut().map(Option::take);
+        if let Some(interfaces) = interfaces.as_deref_mut().and_then(Option::take) {
+            interfaces.abandon();
+        }
         addresses.take();
         Ok(())
     }

@@ -2,14 +2,18 @@
 
 use std::{
     io,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, anyhow, bail};
 
 use super::sys;
-use crate::{config::XdpMode, host::Link};
+use crate::{
+    config::XdpMode,
+    host::{self, Link},
+    text::one_line,
+};
 
 const GENERIC: u32 = 1 << 1;
 const NATIVE: u32 = 1 << 2;
@@ -23,7 +27,11 @@ const NATIVE: u32 = 1 << 2;
 pub struct Occupied(String);
 
 /// The loaded program.
-pub struct Program(pub(super) OwnedFd);
+pub struct Program {
+    pub(super) usual: OwnedFd,
+    /// The build for generic mode, if that needs one of its own.
+    pub(super) generic: Option<OwnedFd>,
+}
 
 /// The program on one interface, until this is dropped or the process ends.
 pub struct Attachment {
@@ -44,15 +52,22 @@ impl Attachment {
 }
 
 impl AsFd for Program {
-    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
-        self.0.as_fd()
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.usual.as_fd()
     }
 }
 
 impl Program {
+    fn for_mode(&self, mode: XdpMode) -> BorrowedFd<'_> {
+        match &self.generic {
+            Some(generic) if mode == XdpMode::Generic => generic.as_fd(),
+            _ => self.usual.as_fd(),
+        }
+    }
+
     /// Takes the place of the program on a predecessor's link.
     pub fn replace_on(&self, attachment: &Attachment) -> io::Result<()> {
-        sys::replace_program(attachment.link.as_fd(), self.0.as_fd())
+        sys::replace_program(attachment.link.as_fd(), self.for_mode(attachment.mode))
     }
 
     pub fn attach(&self, link: &Link, mode: XdpMode) -> Result<Attachment> {
@@ -68,7 +83,7 @@ impl Program {
             if is_occupied(&error) {
                 Occupied(name.clone()).into()
             } else if mode == XdpMode::Native {
-                let reason = refusal(&error);
+                let reason = self.explain_refusal(link, &error);
                 anyhow!(
                     "cannot attach to {name} in native mode: {reason}; \
                      xdp.mode = \"auto\" falls back"
@@ -87,7 +102,7 @@ impl Program {
     fn attach_in(&self, mode: XdpMode, interface: &Link) -> io::Result<Attachment> {
         let mut fallback = None;
         if mode != XdpMode::Generic {
-            match self.link(interface, NATIVE) {
+            match self.link(interface, XdpMode::Native) {
                 Ok(link) => {
                     return Ok(Attachment {
                         mode: XdpMode::Native,
@@ -96,11 +111,11 @@ impl Program {
                     });
                 }
                 Err(error) if mode == XdpMode::Native || is_occupied(&error) => return Err(error),
-                Err(error) => fallback = Some(refusal(&error)),
+                Err(error) => fallback = Some(self.explain_refusal(interface, &error)),
             }
         }
 
-        let link = self.link(interface, GENERIC)?;
+        let link = self.link(interface, XdpMode::Generic)?;
         Ok(Attachment {
             mode: XdpMode::Generic,
             fallback,
@@ -108,11 +123,28 @@ impl Program {
         })
     }
 
-    fn link(&self, link: &Link, flags: u32) -> io::Result<OwnedFd> {
+    /// Why native mode was refused: in the driver's own words, if it has any.
+    fn explain_refusal(&self, link: &Link, error: &io::Error) -> String {
+        if let Ok(Some(reason)) = host::why_native_xdp_is_refused(link.index, self.usual.as_fd()) {
+            return format!("the kernel says: {}", one_line(&reason));
+        }
+        let guess = match error.raw_os_error() {
+            Some(libc::EOPNOTSUPP) => "has no native XDP, or none with its present settings".into(),
+            _ => format!("refused ({error})"),
+        };
+        format!("the driver {guess}; the kernel's log may say more")
+    }
+
+    fn link(&self, link: &Link, mode: XdpMode) -> io::Result<OwnedFd> {
+        let flags = if mode == XdpMode::Generic {
+            GENERIC
+        } else {
+            NATIVE
+        };
         // The kernel may still be taking down the link of a daemon that was killed a moment ago.
         let deadline = Instant::now() + Duration::from_millis(500);
         loop {
-            match sys::attach(self.0.as_fd(), link.index, flags) {
+            match sys::attach(self.for_mode(mode), link.index, flags) {
                 Err(error) if is_occupied(&error) && Instant::now() < deadline => {
                     std::thread::sleep(Duration::from_millis(20));
                 }
@@ -124,15 +156,4 @@ impl Program {
 
 fn is_occupied(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EEXIST))
-}
-
-fn refusal(error: &io::Error) -> String {
-    match error.raw_os_error() {
-        Some(libc::EOPNOTSUPP) => {
-            "the driver has no native XDP, or none with its present settings".into()
-        }
-        _ => {
-            format!("the driver refused ({error}); the usual causes are the MTU and too few queues")
-        }
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     path::Path,
     sync::Arc,
 };
@@ -27,7 +27,7 @@ use super::{
     meter::Meter,
     pins,
     relay::{self, Relay, RelayOptions},
-    root::{self, SharedRoot},
+    root::{self, SharedRoot, SharedWords},
     stage::{Sizes, Stager, StagerMaps},
     tap::Tap,
     vip_filters::{OnDemand, VipFilters},
@@ -64,6 +64,24 @@ pub struct KernelObjects {
 }
 
 impl KernelObjects {
+    fn of(ebpf: &Ebpf, program: Program) -> Result<Self> {
+        let mut maps = BTreeMap::new();
+        for (name, map) in ebpf.maps() {
+            if let Map::Array(data)
+            | Map::PerCpuArray(data)
+            | Map::HashMap(data)
+            | Map::LruHashMap(data)
+            | Map::ArrayOfMaps(data) = map
+            {
+                maps.insert(name.to_owned(), duplicate(data)?);
+            }
+        }
+        Ok(Self {
+            program: Arc::new(program),
+            maps,
+        })
+    }
+
     /// Pins the maps that are for bpftool.
     pub fn pin(&self, directory: &Path) -> Result<()> {
         pins::pin(directory, |name| self.map(&format!("felis_{name}")))
@@ -86,14 +104,14 @@ impl KernelObjects {
         Ok(OnDemand::new(self.map(name)?.try_into()?))
     }
 
-    fn meter(&self, has_relay: bool, closed: ClosedSlots) -> Result<Meter> {
+    fn meter(&self, has_relay: bool, closed: ClosedSlots, root: &MapData) -> Result<Meter> {
         let mut maps = CounterMaps::default();
         for &group in Group::ALL {
             if has_relay || group != Group::Relayed {
                 maps.add_group(group, self.map(counters::map_name(group))?)?;
             }
         }
-        Ok(Meter::new(maps, closed))
+        Ok(Meter::new(maps, closed, SharedWords::map(root)?))
     }
 
     fn stager_maps(&self) -> Result<StagerMaps> {
@@ -128,20 +146,17 @@ pub struct Filter {
     pub importer: Option<CounterImporter>,
     pub relay: Option<Arc<Relay>>,
     /// The program's debug lines, if it has any.
-    pub log: Option<EbpfLogger<&'static dyn log::Log>>,
+    pub log: Option<Log>,
 }
+
+type Log = EbpfLogger<&'static dyn log::Log>;
 
 impl Filter {
     /// Loads the program with an empty table.
     pub fn load(options: Options) -> Result<Self> {
         let sizes = Sizes::new(options.max_prefixes, options.exempt.len())?;
         let root = root::create().map_err(|error| explain("create the BPF maps", &error))?;
-        let mut ebpf = create_maps(&root::link(OBJECT, &root), &options, sizes)?;
-        let log = options
-            .debug
-            .then(|| EbpfLogger::init(&mut ebpf))
-            .transpose()?;
-        let objects = load_program(&mut ebpf, &options)?;
+        let (mut ebpf, objects, log) = load_best(&root::link(OBJECT, &root), &options, sizes)?;
         let mut importer = None;
         if options.is_successor {
             load_one(&mut ebpf, CounterImporter::PROGRAM)
@@ -164,7 +179,7 @@ impl Filter {
             .relay
             .map(|relay| objects.relay(relay, &root))
             .transpose()?;
-        let meter = Arc::new(objects.meter(relay.is_some(), closed)?);
+        let meter = Arc::new(objects.meter(relay.is_some(), closed, &root)?);
         let tap = Arc::new(Tap::new(
             root,
             objects.on_demand("felis_samples")?,
@@ -202,18 +217,53 @@ impl Filter {
     }
 }
 
-fn create_maps(object: &[u8], options: &Options, sizes: Sizes) -> Result<Ebpf> {
+/// Loads the program for frames of several buffers or, if the kernel lacks those, the other. Trying
+/// is the only way to know: vendors add features to kernels with old numbers.
+fn load_best(
+    object: &[u8],
+    options: &Options,
+    sizes: Sizes,
+) -> Result<(Ebpf, KernelObjects, Option<Log>)> {
+    let mut multi_buffer = options.multi_buffer;
+    loop {
+        let mut ebpf = create_maps(object, options, sizes, multi_buffer)?;
+        let log = options
+            .debug
+            .then(|| EbpfLogger::init(&mut ebpf))
+            .transpose()?;
+        match load_programs(&mut ebpf, options.relay.is_some(), multi_buffer) {
+            Ok(program) => {
+                if multi_buffer != options.multi_buffer {
+                    tracing::warn!(
+                        "this kernel lacks multi-buffer XDP: with jumbo frames, \
+                         only generic mode will do"
+                    );
+                }
+                let objects = KernelObjects::of(&ebpf, program)?;
+                return Ok((ebpf, objects, log));
+            }
+            Err(error) if multi_buffer && errno(&error) == Some(libc::EINVAL) => {
+                multi_buffer = false;
+            }
+            Err(error) => return Err(explain("load the XDP program", &error)),
+        }
+    }
+}
+
+fn create_maps(object: &[u8], options: &Options, sizes: Sizes, multi_buffer: bool) -> Result<Ebpf> {
     let log_level = if options.debug {
         aya_log::Level::Debug as u8
     } else {
         0
     };
+    let multi_buffer = u8::from(multi_buffer);
     let mut loader = EbpfLoader::new();
     loader
         .btf(None)
         // Without statistics, which would follow the reason for a refusal.
         .verifier_log_level(VerifierLogLevel::DEBUG)
         .override_global(aya_log::LEVEL, &log_level, true)
+        .override_global("FELIS_MULTI_BUFFER", &multi_buffer, true)
         .map_max_entries("felis_ipv4", 2 * sizes.bank)
         .map_max_entries("felis_ipv6", 2 * sizes.bank)
         .map_max_entries("felis_counters", sizes.slots)
@@ -230,49 +280,28 @@ fn create_maps(object: &[u8], options: &Options, sizes: Sizes) -> Result<Ebpf> {
         .map_err(|error| explain("create the BPF maps", &error.into()))
 }
 
-fn load_one(ebpf: &mut Ebpf, name: &str) -> Result<Program> {
+fn load_one(ebpf: &mut Ebpf, name: &str) -> Result<OwnedFd> {
     let program: &mut Xdp = ebpf
         .program_mut(name)
         .context("the object lacks its program")?
         .try_into()?;
     program.load()?;
-    Ok(Program(program.fd()?.as_fd().try_clone_to_owned()?))
+    Ok(program.fd()?.as_fd().try_clone_to_owned()?)
 }
 
-fn load_program(ebpf: &mut Ebpf, options: &Options) -> Result<KernelObjects> {
-    let multi_buffer = options.multi_buffer;
-    let [usual, linear] = match options.relay {
-        None => ["felis_filter", "felis_linear"],
-        Some(_) => ["felis_site", "felis_site_linear"],
+fn load_programs(ebpf: &mut Ebpf, has_relay: bool, multi_buffer: bool) -> Result<Program> {
+    let (usual, generic) = match (has_relay, multi_buffer) {
+        (false, true) => ("felis_filter", None),
+        (false, false) => ("felis_linear", None),
+        // The relay trims frames, and generic XDP gets the length of one with fragments wrong on
+        // some kernels from 6.9 on. A linear program is given none.
+        (true, true) => ("felis_site", Some("felis_site_linear")),
+        (true, false) => ("felis_site_linear", None),
     };
-    let mut load = |name| load_one(ebpf, name);
-    // Trying is the only way to know: vendors add features to kernels with old numbers.
-    let mut program = load(if multi_buffer { usual } else { linear });
-    if multi_buffer
-        && program
-            .as_ref()
-            .is_err_and(|error| errno(error) == Some(libc::EINVAL))
-    {
-        program = load(linear).inspect(|_| {
-            tracing::warn!(
-                "this kernel lacks multi-buffer XDP: with jumbo frames, only generic mode will do"
-            );
-        });
-    }
-    let program = Arc::new(program.map_err(|error| explain("load the XDP program", &error))?);
-
-    let mut maps = BTreeMap::new();
-    for (name, map) in ebpf.maps() {
-        if let Map::Array(data)
-        | Map::PerCpuArray(data)
-        | Map::HashMap(data)
-        | Map::LruHashMap(data)
-        | Map::ArrayOfMaps(data) = map
-        {
-            maps.insert(name.to_owned(), duplicate(data)?);
-        }
-    }
-    Ok(KernelObjects { program, maps })
+    Ok(Program {
+        usual: load_one(ebpf, usual)?,
+        generic: generic.map(|name| load_one(ebpf, name)).transpose()?,
+    })
 }
 
 fn duplicate(map: &MapData) -> Result<MapData> {
@@ -321,8 +350,7 @@ fn a_refusal_gives_the_verifiers_reason() {
         is_successor: false,
         relay: None,
     };
-    let mut unlinked = create_maps(OBJECT, &options, Sizes::new(1, 0).unwrap()).unwrap();
-    let refusal = load_program(&mut unlinked, &options)
+    let refusal = load_best(OBJECT, &options, Sizes::new(1, 0).unwrap())
         .err()
         .unwrap()
         .to_string();

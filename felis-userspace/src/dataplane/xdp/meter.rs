@@ -5,17 +5,20 @@ use std::{
     io,
     os::fd::OwnedFd,
     sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use felis_ebpf::{counters::Group, maps::Counters};
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use super::{
     counters::{self, CounterMaps, Counts, PageId},
     layout::{ClosedSlots, Layout, Slot},
+    root::SharedWords,
 };
-use crate::sync::lock;
+use crate::{clock::Moment, sync::lock};
 
 pub struct Meter {
     /// The counters' maps. They are locked throughout a reading, so that no slot is cleared for
@@ -23,6 +26,24 @@ pub struct Meter {
     pub(super) maps: Mutex<CounterMaps>,
     closed: ClosedSlots,
     layout: Mutex<Arc<Layout>>,
+    root: SharedWords,
+}
+
+/// The frames that may be IP, and whose destination the filter could not find.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct UnreadableFrames {
+    pub count: u64,
+    /// When the last one came, in nanoseconds on the monotonic clock.
+    last_at: u64,
+}
+
+impl UnreadableFrames {
+    pub fn has_come_within(self, span: Duration) -> bool {
+        let age = Moment::from(Instant::now())
+            .nanoseconds()
+            .saturating_sub(self.last_at);
+        self.count > 0 && Duration::from_nanos(age) < span
+    }
 }
 
 /// Every prefix's counters at one moment, summed over the CPUs.
@@ -34,9 +55,10 @@ pub struct TrafficReading {
 }
 
 impl Meter {
-    pub(super) fn new(maps: CounterMaps, closed: ClosedSlots) -> Self {
+    pub(super) fn new(maps: CounterMaps, closed: ClosedSlots, root: SharedWords) -> Self {
         Self {
             maps: Mutex::new(maps),
+            root,
             closed,
             layout: Mutex::default(),
         }
@@ -63,6 +85,30 @@ impl Meter {
             by_slot,
             closed: self.closed.clone(),
         })
+    }
+
+    pub fn unreadable(&self) -> UnreadableFrames {
+        let unreadable = self.root.unreadable();
+        UnreadableFrames {
+            count: unreadable.frames.get(),
+            last_at: unreadable.last_at.get(),
+        }
+    }
+
+    /// Adds a predecessor's count.
+    pub fn inherit_unreadable(&self, inherited: UnreadableFrames) {
+        let unreadable = self.root.unreadable();
+        unreadable.frames.add(inherited.count);
+        unreadable
+            .last_at
+            .set(unreadable.last_at.get().max(inherited.last_at));
+    }
+
+    pub fn keeps_connections(&self) -> bool {
+        self.layout()
+            .slots
+            .values()
+            .any(|slot| slot.keeps_connections)
     }
 
     pub fn slots(&self) -> Vec<(IpNet, u32)> {

@@ -39,7 +39,7 @@ pub use self::{
     inherit::CounterImporter,
     layout::{FilterPrefix, HostAddresses},
     load::{Filter, KernelObjects, Options},
-    meter::{Meter, TrafficReading},
+    meter::{Meter, TrafficReading, UnreadableFrames},
     relay::{EchoRecord, LiveNodes, Relay, RelayOptions, SavedRelay},
     sampled::{Headers, SampledPacket},
     stage::{Staged, Stager},

@@ -105,6 +105,18 @@ impl Relay {
         Some(evidence)
     }
 
+    /// An interface that has, since the last call, brought a frame whose headers were not all in
+    /// its first buffer. Such a frame cannot be relayed.
+    pub fn take_splitting_interface(&self) -> Option<u32> {
+        let word = &self.root.site().splitting_interface;
+        let index = word.get();
+        if index == 0 {
+            return None;
+        }
+        word.set(0);
+        index.try_into().ok()
+    }
+
     pub fn set_live_nodes(&self, live_nodes: &LiveNodes) {
         let site = self.root.site();
         site.own

@@ -10,7 +10,7 @@ use std::{
 
 use aya::maps::MapData;
 use felis_ebpf::{
-    maps::{Flags, Root, SLOTS},
+    maps::{Flags, Root, SLOTS, Unreadable},
     site::Site,
     table::Bank,
     tap::Controls,
@@ -131,6 +131,11 @@ impl SharedWords {
     pub fn site(&self) -> &Site {
         // SAFETY: the mapping holds a whole `Root`, and any bytes make a `Site`.
         unsafe { &(*self.0.0).site }
+    }
+
+    pub fn unreadable(&self) -> &Unreadable {
+        // SAFETY: as above.
+        unsafe { &(*self.0.0).unreadable }
     }
 
     pub fn tap(&self) -> &Controls {
