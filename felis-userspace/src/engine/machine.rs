@@ -34,8 +34,7 @@ use crate::config::{Name, Vip};
 /// Its driver repeats these steps:
 ///
 /// 1. Give it commands with `handle`: check results first, so that a result from before an edit
-/// does
-///    not count as one from after it.
+///    does not count as one from after it.
 /// 2. Give it `Command::Timeout` if the time from `next_timeout` has come.
 /// 3. Call `carry_out`, which is when anything happens outside.
 /// 4. Wait for a command, or until `next_timeout`.

@@ -65,13 +65,4 @@ impl Card {
             &["eth0"]
         }
     }
-
-    /// The mode that `auto` should find.
-    pub fn mode(self, mtu: u32) -> &'static str {
-        if self == Self::E1000e || mtu > 1500 {
-            "generic"
-        } else {
-            "native"
-        }
-    }
 }

@@ -83,7 +83,9 @@ pub fn run(options: &Options) -> Result<()> {
     for kernel in kernels {
         let machine = Machine::of(kernel.release());
         for card in chosen(kernel.cards(), options.card) {
-            passed.extend(trial::run(&files[0], &files[1], &machine, card)?);
+            for mtu in [1500, 9000] {
+                passed.push(trial::run(&files[0], &files[1], &machine, card, mtu)?);
+            }
         }
     }
     anyhow::ensure!(!passed.is_empty(), "that card is not tried on that kernel");

@@ -1,4 +1,4 @@
-//! What every card must do, with ordinary frames and then with jumbo frames.
+//! What a node must do on every card.
 
 use std::path::Path;
 
@@ -39,8 +39,8 @@ pub fn files() -> [(&'static str, String); 2] {
     [("felis.toml", felis), ("nginx.conf", nginx)]
 }
 
-/// Returns a line about each MTU that has passed.
-pub fn run(felis: &Path, qemu: &Path, machine: &Machine, card: Card) -> Result<Vec<String>> {
+/// Returns a line about what has passed.
+pub fn run(felis: &Path, qemu: &Path, machine: &Machine, card: Card, mtu: u32) -> Result<String> {
     let fleet = Fleet::start(felis, PLAN);
     let router = &fleet.bird.host;
     router.run("ip tuntap add tap0 mode tap");
@@ -53,36 +53,57 @@ pub fn run(felis: &Path, qemu: &Path, machine: &Machine, card: Card) -> Result<V
     let mut guest = machine.boot(router, qemu, &card.devices())?;
     let kernel = guest.run("uname -rm")?.trim().to_owned();
     guest.run(card.set_up())?;
-    let mut trial = Trial { fleet, guest, card };
+    let mut trial = Trial {
+        fleet,
+        guest,
+        card,
+        mtu,
+        kernel,
+    };
+    trial.set_mtu()?;
     trial.add_addresses()?;
 
-    let mut passed = Vec::new();
-    for mtu in [1500, 9000] {
-        trial.set_mtu(mtu)?;
-        trial.start(mtu)?;
-        trial.count_and_drop(mtu)?;
-        let connections = trial.fleet.busy_connections(24);
-        trial.drain_guest(&connections)?;
-        trial.drain_others(&connections)?;
-        trial.take_over(&connections)?;
-        drop(connections);
-        trial.succeed("kill $!; wait $!")?;
-        passed.push(format!(
-            "{kernel:32} {:8} MTU {mtu}  {}",
-            card.name(),
-            card.mode(mtu)
-        ));
-    }
-    Ok(passed)
+    trial.start()?;
+    trial.count_and_drop()?;
+    let connections = trial.fleet.busy_connections(24);
+    trial.drain_guest(&connections)?;
+    trial.drain_others(&connections);
+    trial.take_over(&connections)?;
+    drop(connections);
+    trial.stop()?;
+    Ok(format!(
+        "{:32} {:8} MTU {mtu}  {}",
+        trial.kernel,
+        card.name(),
+        trial.mode()
+    ))
 }
 
 struct Trial {
     fleet: Fleet,
     guest: Guest,
     card: Card,
+    mtu: u32,
+    /// As `uname -rm` has it.
+    kernel: String,
 }
 
 impl Trial {
+    /// The mode that `auto` should find.
+    fn mode(&self) -> &'static str {
+        let has_native_mode = match self.card {
+            Card::Igb | Card::Bond => true,
+            Card::Vmxnet3 => !self.kernel.starts_with("6.1."),
+            Card::E1000e => false,
+        };
+        // None of these drivers has multi-buffer XDP.
+        if has_native_mode && self.mtu <= 1500 {
+            "native"
+        } else {
+            "generic"
+        }
+    }
+
     fn succeed(&mut self, command: &str) -> Result<()> {
         self.guest
             .expect(&format!("{command}; echo status $?"), "status 0")
@@ -101,7 +122,8 @@ impl Trial {
         Ok(())
     }
 
-    fn set_mtu(&mut self, mtu: u32) -> Result<()> {
+    fn set_mtu(&mut self) -> Result<()> {
+        let mtu = self.mtu;
         let (router, client) = (&self.fleet.bird.host, &self.fleet.client);
         for port in ["client", "node1", "node2", "tap0"] {
             router.run(&format!("ip link set {port} mtu {mtu}"));
@@ -115,10 +137,7 @@ impl Trial {
         {
             host.run(&format!("ip link set eth0 mtu {mtu}"));
         }
-        // The client forgets what it was told about moved connections.
-        for family in ["-4", "-6"] {
-            client.run(&format!("ip {family} route flush cache"));
-        }
+
         for device in self.card.stack() {
             self.guest.run(&format!("ip link set {device} mtu {mtu}"))?;
         }
@@ -146,7 +165,7 @@ impl Trial {
             .unwrap_or_default()
     }
 
-    fn start(&mut self, mtu: u32) -> Result<()> {
+    fn start(&mut self) -> Result<()> {
         self.guest
             .run("felis run --config /felis.toml > /felis.log 2>&1 &")?;
         self.succeed(
@@ -159,15 +178,15 @@ impl Trial {
 
         let interfaces = self.status()["interfaces"].take();
         let found = [&interfaces[0]["name"], &interfaces[0]["mode"]];
-        assert_eq!(found, [self.card.stack()[0], self.card.mode(mtu)]);
+        assert_eq!(found, [self.card.stack()[0], self.mode()]);
         Ok(())
     }
 
     /// Sends the largest datagrams that fit, first to an announced VIP and then to a withdrawn one.
-    fn count_and_drop(&mut self, mtu: u32) -> Result<()> {
-        let frame = u64::from(mtu) + 14;
+    fn count_and_drop(&mut self) -> Result<()> {
+        let frame = u64::from(self.mtu) + 14;
         // In generic mode the kernel has already taken the VLAN tag off.
-        let tag = if self.card == Card::Bond && self.card.mode(mtu) == "native" {
+        let tag = if self.card == Card::Bond && self.mode() == "native" {
             4
         } else {
             0
@@ -213,7 +232,7 @@ impl Trial {
         Ok(())
     }
 
-    fn drain_others(&mut self, connections: &Connections) -> Result<()> {
+    fn drain_others(&mut self, connections: &Connections) {
         for felis in &self.fleet.nodes {
             felis.cli("drain --withdraw").expect(0, "drained");
         }
@@ -223,7 +242,6 @@ impl Trial {
             felis.cli("undrain").expect(0, "undrained");
         }
         self.fleet.wait_for_routes_without(&[]);
-        Ok(())
     }
 
     fn keep_busy_until_relayed(&mut self, direction: &str, connections: &Connections) {
@@ -231,6 +249,11 @@ impl Trial {
         wait_until("relayed packets", || self.relayed(direction) > goal);
         assert_eq!(connections.broken(), NONE);
         assert_eq!(self.relayed("corrupt"), 0);
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        self.succeed("kill $!; wait $!")?;
+        self.succeed("! ip link | grep xdp")
     }
 
     fn take_over(&mut self, connections: &Connections) -> Result<()> {

@@ -1,6 +1,10 @@
-//! Relaying on devices that sit on others. `cargo xtask cards` has real bonds.
+//! Relaying on bonds, and in each mode. `cargo xtask cards` has real bonds.
 
-use felis_lab::{Fleet, FleetPlan, Host, wait_eq};
+use felis_lab::{
+    Fleet, FleetPlan, Host,
+    frame::{ACK, TCP, frame, tcp_header},
+    wait_eq,
+};
 
 use crate::{assert_has, binary};
 
@@ -84,4 +88,65 @@ fn generic_mode_relays_with_the_linear_program() {
     assert_has(program(&felis.host), "felis_site_line");
     felis.take_over();
     assert_has(program(&felis.host), "felis_site_line");
+}
+
+/// Runs the attached program on a segment that has only its Ethernet header in the first buffer.
+fn receive_split_segment(host: &Host) {
+    let link = host.link("eth0");
+    let vip = Fleet::ADDRESSES[0].parse().unwrap();
+    host.write(
+        "frame",
+        frame(&[], vip, TCP, &tcp_header(4000, 80, ACK), 400),
+    );
+    // `struct xdp_md`, with `data_end` and `ingress_ifindex`.
+    let index = u32::try_from(link["ifindex"].as_u64().unwrap()).unwrap();
+    host.write(
+        "context",
+        [0, 14, 0, index, 0, 0].map(u32::to_ne_bytes).concat(),
+    );
+    let program = &link["xdp"]["prog"]["id"];
+    host.run(&format!(
+        "bpftool prog run id {program} data_in frame ctx_in context"
+    ));
+}
+
+#[test]
+fn driver_that_splits_headers_gets_generic_mode() {
+    let mut fleet = Fleet::start(binary(), FleetPlan::of(2));
+    let connections = fleet.busy_connections(20);
+    let felis = &mut fleet.nodes[0];
+    receive_split_segment(&felis.host);
+    wait_eq(
+        || felis.status()["interfaces"][0]["mode"].clone(),
+        "generic",
+    );
+    felis.take_over();
+    felis.cli("status").expect(
+        0,
+        "generic  up    in native mode its driver puts headers beyond",
+    );
+
+    felis.cli("drain --withdraw").expect(0, "drained");
+    fleet.wait_for_routes_without(&[0]);
+    assert_eq!(connections.broken(), NONE);
+    assert!(fleet.metric("felis_vip_relayed_packets_total") > 0);
+}
+
+#[test]
+fn native_mode_that_cannot_relay_is_named() {
+    let plan = FleetPlan {
+        keys: "xdp.mode = 'native'",
+        ..FleetPlan::of(2)
+    };
+    let fleet = Fleet::start(binary(), plan);
+    let felis = &fleet.nodes[0];
+    receive_split_segment(&felis.host);
+    wait_eq(
+        || felis.status()["interfaces"][0]["problem"].is_string(),
+        true,
+    );
+    assert_has(
+        &felis.status()["warnings"],
+        "set xdp.mode to auto, or lower the MTU",
+    );
 }
