@@ -16,6 +16,8 @@ use crate::{
 };
 
 const LAST_RELEASE: &str = "f3f8f01";
+/// A drained route has another ORIGIN in that release, so an upgrade sends both of them again.
+const RESENT_ROUTES: u64 = 2;
 const NODES: usize = 3;
 
 pub fn run() -> Result<()> {
@@ -29,11 +31,11 @@ pub fn run() -> Result<()> {
     let connections = fleet.busy_connections(30);
     for binary in [current, released] {
         for node in 0..NODES {
-            replace_daemon(&mut fleet, node, binary, &connections)?;
+            replace_daemon(&mut fleet, node, binary, binary == released, &connections)?;
             println!("node {} now runs {}", node + 1, binary.display());
         }
     }
-    println!("No router saw a take-over, and no connection broke.");
+    println!("No session was reset, no route withdrawn, and no connection broken.");
     Ok(())
 }
 
@@ -43,25 +45,33 @@ fn replace_daemon(
     fleet: &mut Fleet,
     node: usize,
     binary: &Path,
+    is_downgrade: bool,
     connections: &Connections,
 ) -> Result<()> {
     const RELAYED: &str = "felis_vip_relayed_packets_total";
     fleet.nodes[node].cli("drain").expect(0, "drained");
     fleet.wait_for_routes_without(&[node]);
     let session = fleet.nodes[node].host.name.clone();
-    let updates = fleet.bird.changes(&session);
+    let (updates, withdrawals) = fleet.bird.changes(&session);
 
     let felis = &mut fleet.nodes[node];
-    let relayed = felis.metric(RELAYED);
+    let before = felis.metric(RELAYED);
     felis.binary = binary.into();
     felis.take_over();
+    let relayed = felis.metric(RELAYED);
+    // The last release cannot read the counters of a relay that has gained one since.
+    ensure!(relayed >= before || is_downgrade, "the counters were lost");
     let broken = connections.broken();
     ensure!(broken.is_empty(), "connections broke on {broken:?}");
     ensure!(felis.metric(RELAYED) > relayed, "nothing was relayed");
     ensure!(
-        felis.metric("felis_bgp_session_flaps_total") == Some(0.0)
-            && fleet.bird.changes(&session) == updates,
-        "the router saw the take-over on {session}"
+        felis.metric("felis_bgp_session_flaps_total") == Some(0.0),
+        "the session of {session} was reset"
+    );
+    let resent = if is_downgrade { 0 } else { RESENT_ROUTES };
+    wait_eq(
+        || fleet.bird.changes(&session),
+        (updates + resent, withdrawals),
     );
 
     felis.cli("undrain").expect(0, "undrained");
