@@ -17,7 +17,7 @@ use crate::{
     host::{privileges, threads},
     probe::{
         ProbeBuilder,
-        one_shot::{self, Reports},
+        one_shot::{self, CheckReports},
     },
     status::view,
     text::one_line,
@@ -60,7 +60,7 @@ pub fn run(options: &arguments::Check, out: &mut impl Write) -> Result<Answer> {
     act_as_the_daemon(&config).context("cannot take on the daemon's privileges")?;
     let mut results = threads::runtime()?.block_on(async {
         let network = one_shot::survey(&config).await?;
-        anyhow::Ok(Reports(
+        anyhow::Ok(CheckReports(
             one_shot::run(&config, network, probes).collect().await,
         ))
     })?;

@@ -6,20 +6,20 @@ use anyhow::Result;
 
 use super::arguments;
 use crate::{
-    config::{Config, Leniency, Problem},
+    config::{Config, Problem, ValidationOptions},
     probe::ProbeBuilder,
     source::FileSource,
     text::count,
 };
 
 pub fn validate(options: &arguments::Validate, out: &mut impl Write) -> Result<()> {
-    let leniency = Leniency {
+    let validation = ValidationOptions {
         is_fragment: options.fragment,
         skips_files: options.skip_files,
     };
     let mut builder = ProbeBuilder::default();
     let validated =
-        source(&options.file)?.validate(leniency, &mut |check| builder.verify(check))?;
+        source(&options.file)?.validate(validation, &mut |check| builder.verify(check))?;
     print_warnings(&validated.warnings)?;
 
     let mut counts = Vec::new();

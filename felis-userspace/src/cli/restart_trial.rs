@@ -10,7 +10,7 @@ use crate::{
     config::{Config, Loaded},
     engine::Health,
     probe::ProbeBuilder,
-    reconcile::Trial,
+    reconcile::CheckTrial,
     source::{FileSource, Recording},
     status::view::Status,
 };
@@ -29,7 +29,7 @@ pub fn load_again(recording: &Recording) -> Result<Loaded> {
 /// Fails if a VIP that is healthy would not be so under `wanted`. It tries every check of those
 /// VIPs, since a new binary may probe differently.
 pub fn run(client: &Client, wanted: &Config) -> Result<()> {
-    let mut trial = Trial::default();
+    let mut trial = CheckTrial::default();
     for vip in client.get::<Status>("/status")?.vips {
         if vip.health_name == Health::Healthy {
             trial.protect(&vip.name, &vip.prefixes);

@@ -31,7 +31,7 @@ impl CountingVips {
     pub fn verify(&self, all: &HashMap<Name, Location>, reader: &mut Reader) {
         const MAX_SEARCHED_NAMES: usize = 1000;
         for Counted { names, location } in self.0.values() {
-            if !reader.leniency.is_fragment
+            if !reader.validation.is_fragment
                 && let Some(unknown) = names.iter().find(|name| !all.contains_key(*name))
             {
                 let is_worth_it = all.len() <= MAX_SEARCHED_NAMES;

@@ -85,7 +85,7 @@ pub use self::{
     pool::Pool,
     priority::{Priority, PriorityRoutes},
     problem::{InvalidConfig, Problem},
-    reader::Leniency,
+    reader::ValidationOptions,
     route::{Attributes, Community, Origin, Route},
     router::{Asn, Router},
     secret_key::{SecretKey, SecretValues},

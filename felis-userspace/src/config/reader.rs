@@ -43,7 +43,7 @@ pub(super) struct Location {
 
 /// What a validation takes on trust.
 #[derive(Clone, Copy, Default)]
-pub struct Leniency {
+pub struct ValidationOptions {
     /// The file is an included one. Neighbors, the site, and the VIPs and checks that it does not
     /// define are taken to exist.
     pub is_fragment: bool,
@@ -66,7 +66,7 @@ pub(super) struct Reader<'a> {
     named_files: HashMap<PathBuf, Result<Arc<[u8]>, String>>,
     /// The values that placeholders have put into the free text of the check that is being read.
     secrets: Option<Vec<String>>,
-    pub leniency: Leniency,
+    pub validation: ValidationOptions,
     /// The values that stand in for a file which was not opened. Nothing can be said against them.
     stand_ins: HashSet<Location>,
     /// Whether a stand-in has been refused, so that its table is missing from the result.
@@ -93,7 +93,7 @@ impl<'a> Reader<'a> {
             expanded_bytes: 0,
             named_files: HashMap::new(),
             secrets: None,
-            leniency: Leniency::default(),
+            validation: ValidationOptions::default(),
             stand_ins: HashSet::new(),
             has_skipped_a_value: false,
             patterns: PatternCompiler::default(),
@@ -185,7 +185,7 @@ impl<'a> Reader<'a> {
     pub fn named_file(&mut self, path: PathBuf, span: Span) -> Result<Arc<[u8]>, String> {
         if self.service_secrets.is_some() {
             return Err("a Service cannot name a file".into());
-        } else if self.leniency.skips_files {
+        } else if self.validation.skips_files {
             return Ok(self.stand_in(span).as_bytes().into());
         }
         let read = |path: &PathBuf| match self.inputs.read(path, limits::NAMED_FILE_BYTES) {
@@ -413,7 +413,7 @@ impl<'a> Reader<'a> {
             return self.refuse(span, "`%{file:PATH}` needs a path, and a closing brace");
         }
         // A relative path starts from the main file's folder, which a fragment does not know.
-        if self.leniency.is_fragment && Path::new(path.trim()).is_relative() {
+        if self.validation.is_fragment && Path::new(path.trim()).is_relative() {
             return Some(self.stand_in(span).into());
         }
         let path = self.folder().join(path.trim());

@@ -54,7 +54,7 @@ impl TopLevelChecks {
 
     pub fn get(&mut self, name: &At<Name>, reader: &mut Reader) -> Option<Arc<Check>> {
         let Some(entry) = self.0.get_mut(&name.value) else {
-            if reader.leniency.is_fragment {
+            if reader.validation.is_fragment {
                 let stand_in = Check::new(name.value.clone(), CheckSpec::Always(Arc::new(Always)));
                 return Some(Arc::new(Check {
                     is_shared: true,

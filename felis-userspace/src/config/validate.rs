@@ -10,7 +10,7 @@ use super::{
     inputs::Inputs,
     load::{finish, read_main},
     problem::{InvalidConfig, Problem},
-    reader::{Leniency, Reader},
+    reader::{Reader, ValidationOptions},
     vip::VipContext,
     vip_set::{VipSet, Vips},
 };
@@ -25,19 +25,19 @@ pub struct Validated {
 
 pub fn validate(
     path: &Path,
-    leniency: Leniency,
+    validation: ValidationOptions,
     inputs: &mut dyn Inputs,
     format: Option<Format>,
     verify: Verify,
 ) -> Result<Validated, InvalidConfig> {
     let verify = &mut |check: &Check| match check.spec {
-        CheckSpec::Exec(_) if leniency.skips_files => Ok(()),
+        CheckSpec::Exec(_) if validation.skips_files => Ok(()),
         _ => verify(check),
     };
     let mut reader = Reader::new(inputs, path);
-    reader.leniency = leniency;
+    reader.validation = validation;
     let read = reader.parse_file(path, format, |document, reader| {
-        if leniency.is_fragment {
+        if validation.is_fragment {
             let mut vips = VipSet::new(VipContext::new(Vec::new(), None, verify), None);
             include::add_file(document, FileTable::KEYS, &mut vips, reader);
             Some((vips.finish(reader), None))

@@ -308,7 +308,7 @@ fn audience(
             "`neighbors` is empty; leave it out to announce to all",
         );
     }
-    if reader.leniency.is_fragment {
+    if reader.validation.is_fragment {
         return None;
     }
     for name in names

@@ -80,7 +80,7 @@ impl<'a> VipSet<'a> {
         for (location, table) in std::mem::take(&mut self.postponed) {
             reader.in_file_of(location, |reader| self.resolve(table, location, reader));
         }
-        if !reader.leniency.is_fragment {
+        if !reader.validation.is_fragment {
             self.context.top_level.warn_of_unused(reader);
         }
         self.counting.verify(&self.names, reader);

@@ -13,13 +13,13 @@ use crate::{
 };
 
 /// The stored configuration, in place of a file that is unusable.
-pub struct Fallback {
+pub struct LastGoodConfig {
     pub config: Config,
     pub recording: Recording,
     pub view: view::LastGood,
 }
 
-impl Fallback {
+impl LastGoodConfig {
     /// Loads the stored copy, and has `builder` verify its checks. `None` if there is no copy.
     pub fn load(
         source: &FileSource,

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 
 use super::{
-    last_good::Fallback,
+    last_good::LastGoodConfig,
     options::Options,
     pod::Pod,
     prepare::{self, InitialConfig},
@@ -135,11 +135,11 @@ fn fall_back(
     source: &FileSource,
     invalid: InvalidConfig,
     builder: &mut ProbeBuilder,
-) -> Result<Fallback> {
+) -> Result<LastGoodConfig> {
     if !options.last_good {
         return Err(invalid.into());
     }
-    let fallback = match Fallback::load(source, &invalid, builder) {
+    let fallback = match LastGoodConfig::load(source, &invalid, builder) {
         Ok(Some(fallback)) => fallback,
         Ok(None) => {
             writeln!(

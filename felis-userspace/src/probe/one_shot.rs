@@ -96,9 +96,9 @@ async fn until_pass(mut probe: Probe, attempts: u32, environment: &Arc<Environme
 }
 
 /// A report for each check that has a probe.
-pub struct Reports(pub BTreeMap<CheckKey, Report>);
+pub struct CheckReports(pub BTreeMap<CheckKey, Report>);
 
-impl Reports {
+impl CheckReports {
     /// A check's report. That of a `vips` check is worked out from the reports of its VIPs.
     pub fn of(&mut self, vip: &Vip, check: &Check, config: &Config) -> Report {
         let key = CheckKey::new(vip, check);

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use crate::{
     config::{Family, Name, Priority},
-    dataplane::site::{Coverage, CoverageClient, Need, Served, SiteStatus},
+    dataplane::site::{Coverage, CoverageClient, RequiredRoute, ServedPrefixes, SiteStatus},
     engine::{Drain, LastRoute, PrefixGroup, PublishedVips, VipStatus},
     lifecycle::Lifecycle,
     routing::{EstablishedSession, Neighbors},
@@ -124,12 +124,16 @@ impl DrainGuard {
                 );
             }
         }
-        self.ensure_others_have(Need::HealthyRoute, &healthy)?;
-        self.ensure_others_have(Need::AnyRoute, &failed)?;
+        self.ensure_others_have(RequiredRoute::HealthyRoute, &healthy)?;
+        self.ensure_others_have(RequiredRoute::AnyRoute, &failed)?;
         Ok(permit)
     }
 
-    fn ensure_others_have(&self, need: Need, owners: &BTreeMap<IpNet, Name>) -> Result<()> {
+    fn ensure_others_have(
+        &self,
+        need: RequiredRoute,
+        owners: &BTreeMap<IpNet, Name>,
+    ) -> Result<()> {
         let Coverage {
             mut unserved,
             silent_nodes,
@@ -155,8 +159,8 @@ impl DrainGuard {
             None => format!("no node that answers has one, and there is no answer from {silent}"),
         };
         let route = match need {
-            Need::HealthyRoute => "healthy route",
-            Need::AnyRoute => "route",
+            RequiredRoute::HealthyRoute => "healthy route",
+            RequiredRoute::AnyRoute => "route",
         };
         bail!(LastRoute(format!(
             "this is the site's last {route} to {routes}: {cause}. Nothing has changed; \
@@ -165,8 +169,8 @@ impl DrainGuard {
     }
 
     /// What another node may count on this one for.
-    pub fn served(&self, prefixes: &[IpNet]) -> Served {
-        let mut served = Served::default();
+    pub fn served(&self, prefixes: &[IpNet]) -> ServedPrefixes {
+        let mut served = ServedPrefixes::default();
         let mut owners = lock(&self.owners);
         // A greeting comes here too, so a stale cache is soon freed.
         owners.take_if(|owners| owners.made.elapsed() > Duration::from_millis(100));

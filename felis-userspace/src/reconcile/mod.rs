@@ -34,5 +34,5 @@ pub use self::{
     saved::{InheritedHistory, SavedServices},
     steps::Step,
     table::TableKeeper,
-    trial::Trial,
+    trial::CheckTrial,
 };

@@ -12,7 +12,7 @@ use super::{
     plan::Plan,
     steps::Step,
     table::{PreparedTable, TableKeeper},
-    trial::Trial,
+    trial::CheckTrial,
 };
 use crate::{
     clock,
@@ -109,7 +109,11 @@ impl Reconciler {
             .map_err(|reason| anyhow!("{reason}; apply it with `felis restart`"))?;
         if is_safe {
             let heartbeat = &node.lifecycle.heartbeats.reload;
-            Trial::against(node.engine.vips.all()).run(&wanted.file, &mut builder, heartbeat)?;
+            CheckTrial::against(node.engine.vips.all()).run(
+                &wanted.file,
+                &mut builder,
+                heartbeat,
+            )?;
             ensure!(!node.lifecycle.is_stopping(), "felis is stopping");
         }
         let prepared = self.prepare_merged(merged, builder)?;

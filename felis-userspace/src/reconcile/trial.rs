@@ -18,7 +18,7 @@ use crate::{
     host::{AddressManager, ManagedAddress, Netlink, threads},
     probe::{
         Probe, ProbeBuilder,
-        one_shot::{self, CheckKey, Reports},
+        one_shot::{self, CheckKey, CheckReports},
     },
     text::{one_line, some_of},
 };
@@ -32,14 +32,14 @@ const TRIAL_MARK: u32 = 1 << 17;
 
 /// What runs now, as far as a trial needs to know it.
 #[derive(Default)]
-pub struct Trial {
+pub struct CheckTrial {
     healthy_names: HashSet<Name>,
     healthy_prefixes: HashSet<IpNet>,
     /// The VIPs whose verdicts stand for the checks that do not change. Any other check is probed.
     running: BTreeMap<Name, Arc<VipStatus>>,
 }
 
-impl Trial {
+impl CheckTrial {
     pub fn against(vips: Vec<Arc<VipStatus>>) -> Self {
         let mut trial = Self::default();
         for vip in vips {
@@ -74,7 +74,7 @@ impl Trial {
             .iter()
             .flat_map(|vip| vip.checks.iter().map(|check| (*vip, &**check)));
 
-        let mut reports = Reports(BTreeMap::new());
+        let mut reports = CheckReports(BTreeMap::new());
         let (mut probes, mut addresses) = (Vec::new(), Vec::new());
         for (key, (vip, check)) in one_shot::with_counted(wanted, checks.collect()) {
             if !check.counted_vips().is_empty() {
@@ -141,7 +141,7 @@ async fn probe(
     wanted: &Config,
     probes: Vec<(CheckKey, Probe, u32)>,
     addresses: Vec<ManagedAddress>,
-    reports: &mut Reports,
+    reports: &mut CheckReports,
 ) -> Result<()> {
     let network = one_shot::survey(wanted).await?;
     let mark = AddressManager::mark_for(&wanted.paths.state_dir) ^ TRIAL_MARK;
@@ -166,7 +166,7 @@ async fn probe(
 }
 
 /// A phrase such as `web (check http: connection refused)`. `None` if the VIP is healthy.
-fn describe_harm(vip: &Vip, wanted: &Config, reports: &mut Reports) -> Option<String> {
+fn describe_harm(vip: &Vip, wanted: &Config, reports: &mut CheckReports) -> Option<String> {
     if reports.verdict(vip, wanted) == Some(true) {
         return None;
     }

@@ -14,8 +14,8 @@ use super::{
     recording::{Recorder, Recording},
 };
 use crate::config::{
-    self, Api, Config, Context, Format, Inputs, InvalidConfig, Leniency, Loaded, OperatorConfig,
-    Validated, Verify,
+    self, Api, Config, Context, Format, Inputs, InvalidConfig, Loaded, OperatorConfig, Validated,
+    ValidationOptions, Verify,
 };
 
 /// Where the packaged unit finds its variables.
@@ -116,13 +116,13 @@ impl FileSource {
         config::possible_state_dirs(&self.path, self.format, &mut Disk::default())
     }
 
-    /// Reads the files as far as `leniency` says.
+    /// Reads the files as far as `validation` says.
     pub fn validate(
         &mut self,
-        leniency: Leniency,
+        validation: ValidationOptions,
         verify: Verify,
     ) -> Result<Validated, InvalidConfig> {
-        config::validate(&self.path, leniency, &mut self.disk, self.format, verify)
+        config::validate(&self.path, validation, &mut self.disk, self.format, verify)
     }
 
     pub fn load_for_operator(&mut self) -> Result<OperatorConfig, InvalidConfig> {

@@ -18,12 +18,12 @@ const MIN_PACKETS: u64 = 10;
 const MIN_PERCENT: u64 = 95;
 
 #[derive(Clone, Copy, Default)]
-struct Packets {
+struct FilterCounts {
     passed: u64,
     filtered: u64,
 }
 
-impl Packets {
+impl FilterCounts {
     fn of(vip: &Vip, reading: &TrafficReading) -> Option<Self> {
         let counts = reading.counts(Group::Filtered, vip.prefixes.iter())?;
         Some(Self {
@@ -40,8 +40,8 @@ impl Packets {
 /// The counts of the VIPs that have a `filter`, from the starts of the last two periods.
 #[derive(Default)]
 pub(super) struct FilterBaselines {
-    older: HashMap<Name, Packets>,
-    newer: HashMap<Name, Packets>,
+    older: HashMap<Name, FilterCounts>,
+    newer: HashMap<Name, FilterCounts>,
     newer_at: Option<Instant>,
 }
 
@@ -63,7 +63,7 @@ impl FilterBaselines {
 
     /// A sentence for a VIP whose `filter` has lately dropped nearly all its packets.
     pub fn describe_loss(&self, vip: &Vip, reading: &TrafficReading) -> Option<String> {
-        let now = Packets::of(vip, reading)?;
+        let now = FilterCounts::of(vip, reading)?;
         let before = self.older.get(&vip.name).copied().unwrap_or_default();
         let filtered = now.filtered.saturating_sub(before.filtered);
         let all = filtered + now.passed.saturating_sub(before.passed);
@@ -77,7 +77,7 @@ impl FilterBaselines {
 fn count(
     vips: &PublishedVips,
     read: impl FnOnce() -> Option<TrafficReading>,
-) -> HashMap<Name, Packets> {
+) -> HashMap<Name, FilterCounts> {
     let filtered: Vec<_> = vips.read(|vips| {
         let latest = vips.values().map(|vip| vip.latest());
         latest.filter(|vip| vip.filter.is_some()).cloned().collect()
@@ -85,7 +85,7 @@ fn count(
     if !filtered.is_empty()
         && let Some(reading) = read()
     {
-        let count = |vip: &Arc<Vip>| Some((vip.name.clone(), Packets::of(vip, &reading)?));
+        let count = |vip: &Arc<Vip>| Some((vip.name.clone(), FilterCounts::of(vip, &reading)?));
         return filtered.iter().filter_map(count).collect();
     }
     HashMap::new()

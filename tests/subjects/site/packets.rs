@@ -9,7 +9,7 @@ use felis::{
     config,
     dataplane::{
         site::Keys,
-        xdp::{Counter, Filter, FilterPrefix, Group, HostAddresses, LiveNodes, Options},
+        xdp::{Counter, Counts, Filter, FilterPrefix, Group, HostAddresses, LiveNodes, Options},
     },
     text::Base64,
 };
@@ -98,6 +98,11 @@ impl Node {
         let (verdict, sent) = self.run(frame);
         assert_eq!(verdict, TX);
         sent
+    }
+
+    fn relay_counts(&self, vip: IpAddr) -> Counts {
+        let reading = self.filter.meter.read().unwrap();
+        reading.counts(Group::Relayed, &[vip.into()]).unwrap()
     }
 
     fn hold(&self, vip: IpAddr) -> [TcpStream; 2] {
@@ -234,13 +239,7 @@ fn stray_flood_runs_out_of_budget() {
     }
 
     assert_eq!(kind(&first.send_on(&known)), kind(&delivery));
-    let counted = first
-        .filter
-        .meter
-        .read()
-        .unwrap()
-        .counts(Group::Relayed, &[vip.into()])
-        .unwrap();
+    let counted = first.relay_counts(vip);
     assert_eq!(
         (
             counted[Counter::Unclaimed] as f64,
@@ -287,13 +286,7 @@ fn corrupt_segment_is_not_delivered() {
                 wrapped[position] ^= 1 << random.u8(..8);
                 assert_eq!(deliver(&wrapped).0, DROP);
             }
-            let counts = holder
-                .filter
-                .meter
-                .read()
-                .unwrap()
-                .counts(Group::Relayed, &[vip.into()])
-                .unwrap();
+            let counts = holder.relay_counts(vip);
             assert_eq!(
                 [Counter::RelayedIn, Counter::Corrupt].map(|counter| counts[counter]),
                 [100, 100]

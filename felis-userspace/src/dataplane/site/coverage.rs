@@ -7,13 +7,13 @@ use ipnet::IpNet;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    message::{Message, Served},
+    message::{Message, ServedPrefixes},
     remote_node::MAX_MISSED_ROUNDS,
 };
 
 /// What another node must have for a prefix.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Need {
+pub enum RequiredRoute {
     HealthyRoute,
     AnyRoute,
 }
@@ -30,7 +30,7 @@ pub struct CoverageClient(pub(super) mpsc::UnboundedSender<CoverageQuery>);
 impl CoverageClient {
     /// Asks the other nodes. It blocks for one round trip for each batch, and for under a second
     /// more if a node is silent.
-    pub fn ask(&self, need: Need, prefixes: Vec<IpNet>) -> Result<Coverage> {
+    pub fn ask(&self, need: RequiredRoute, prefixes: Vec<IpNet>) -> Result<Coverage> {
         let (reply, coverage) = oneshot::channel();
         self.0.send(CoverageQuery::new(need, prefixes, reply)).ok();
         coverage.blocking_recv().context("felis is stopping")
@@ -39,7 +39,7 @@ impl CoverageClient {
 
 /// One question under way. It goes through the prefixes a batch at a time, and does no I/O.
 pub(super) struct CoverageQuery {
-    need: Need,
+    need: RequiredRoute,
     waiting: Vec<IpNet>,
     batch: Vec<IpNet>,
     nonce: u64,
@@ -52,7 +52,7 @@ pub(super) struct CoverageQuery {
 }
 
 impl CoverageQuery {
-    fn new(need: Need, prefixes: Vec<IpNet>, reply: oneshot::Sender<Coverage>) -> Self {
+    fn new(need: RequiredRoute, prefixes: Vec<IpNet>, reply: oneshot::Sender<Coverage>) -> Self {
         Self {
             need,
             waiting: prefixes,
@@ -73,11 +73,11 @@ impl CoverageQuery {
         }
     }
 
-    pub fn hear(&mut self, node: IpAddr, nonce: u64, served: Served) {
+    pub fn hear(&mut self, node: IpAddr, nonce: u64, served: ServedPrefixes) {
         if nonce == self.nonce && self.awaited.remove(&node) {
             self.served |= match self.need {
-                Need::HealthyRoute => served.healthy,
-                Need::AnyRoute => served.routed,
+                RequiredRoute::HealthyRoute => served.healthy,
+                RequiredRoute::AnyRoute => served.routed,
             };
         }
     }

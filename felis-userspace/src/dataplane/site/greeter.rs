@@ -18,7 +18,7 @@ use tokio::{
 use super::{
     coverage::{CoverageClient, CoverageQuery},
     keys::{Ends, Keys},
-    message::{Message, Served},
+    message::{Message, ServedPrefixes},
     remote_node::{MAX_MISSED_ROUNDS, RemoteNode, RemoteNodeStatus},
     sockets::Sockets,
 };
@@ -89,7 +89,7 @@ impl Greeter {
     }
 
     /// Runs for ever. `served` answers the other nodes' questions.
-    pub async fn run(mut self, mut served: impl FnMut(&[IpNet]) -> Served) {
+    pub async fn run(mut self, mut served: impl FnMut(&[IpNet]) -> ServedPrefixes) {
         self.follow_own_address();
         self.inherit();
 
@@ -252,7 +252,12 @@ impl Greeter {
         }
     }
 
-    fn hear(&mut self, packet: &[u8], sender: IpAddr, served: &mut impl FnMut(&[IpNet]) -> Served) {
+    fn hear(
+        &mut self,
+        packet: &[u8],
+        sender: IpAddr,
+        served: &mut impl FnMut(&[IpNet]) -> ServedPrefixes,
+    ) {
         let Some((receiver, node)) = self.own().zip(self.nodes.get_mut(&sender)) else {
             return;
         };

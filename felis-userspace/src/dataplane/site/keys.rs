@@ -138,7 +138,7 @@ fn answer_wire_format() {
     };
     let answer = Message::Answer {
         nonce: 7,
-        served: super::Served {
+        served: super::ServedPrefixes {
             healthy: 5,
             routed: 7,
         },
@@ -167,7 +167,7 @@ fn answer_without_routed_bits() {
     };
     let packet = "AREHAAAAAAAAAAUAAAAAAAAAx9Ra9nWLNYhsocTYMAwxe/o0eciRu4plpHgdbF2uwQo=";
     let packet = crate::text::Base64::try_from(packet.to_owned()).unwrap();
-    let served = super::Served {
+    let served = super::ServedPrefixes {
         healthy: 5,
         routed: 5,
     };

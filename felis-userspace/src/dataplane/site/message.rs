@@ -17,13 +17,13 @@ pub enum Message {
     },
     Answer {
         nonce: u64,
-        served: Served,
+        served: ServedPrefixes,
     },
 }
 
 /// What a node has for the prefixes of a question: a bit for each, from the lowest.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Served {
+pub struct ServedPrefixes {
     /// A healthy route that is not drained.
     pub healthy: u64,
     /// A route of any priority.
@@ -78,7 +78,7 @@ impl Message {
                 let routed = take(&mut bytes).map_or(healthy, u64::from_le_bytes);
                 Some(Self::Answer {
                     nonce,
-                    served: Served { healthy, routed },
+                    served: ServedPrefixes { healthy, routed },
                 })
             }
             _ => None,

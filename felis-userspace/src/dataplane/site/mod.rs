@@ -13,10 +13,10 @@ mod remote_node;
 mod sockets;
 
 pub use self::{
-    coverage::{Coverage, CoverageClient, Need},
+    coverage::{Coverage, CoverageClient, RequiredRoute},
     greeter::{Greeter, SiteStatus},
     keys::Keys,
     message::Message,
-    message::Served,
+    message::ServedPrefixes,
     remote_node::RemoteNodeStatus,
 };

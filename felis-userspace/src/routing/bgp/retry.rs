@@ -43,7 +43,7 @@ impl Backoff {
 
 /// What has come of leaving out capabilities, since the last session.
 #[derive(Default)]
-pub(super) struct OfferHistory {
+pub(super) struct CapabilityRefusals {
     /// Whether a refusal has named no capability, so that felis had to guess.
     pub has_guessed: bool,
     /// Whether the router has refused even the fewest.

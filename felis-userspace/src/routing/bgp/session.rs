@@ -14,7 +14,7 @@ use super::{
     connection::{Connection, ConnectionEvent, SessionParameters},
     failure::hint,
     packet::{Capabilities, Open},
-    retry::{self, Backoff, OfferHistory},
+    retry::{self, Backoff, CapabilityRefusals},
 };
 use crate::config::{Bgp, Neighbor, Router};
 
@@ -87,7 +87,7 @@ pub struct Session {
     /// The terms of the next connection, less the capabilities that the router has refused.
     pub(super) parameters: SessionParameters,
     all_capabilities: Capabilities,
-    offer_history: OfferHistory,
+    capability_refusals: CapabilityRefusals,
     pub(super) malformed_updates: u64,
     has_reported_malformed: bool,
     pub(super) connections: [Option<Connection>; 2],
@@ -142,7 +142,7 @@ impl Session {
             neighbor,
             parameters,
             all_capabilities: capabilities,
-            offer_history: OfferHistory::default(),
+            capability_refusals: CapabilityRefusals::default(),
             malformed_updates: 0,
             has_reported_malformed: false,
             connections: [None, None],
@@ -198,7 +198,7 @@ impl Session {
             match event {
                 ConnectionEvent::Opened(theirs) => self.resolve_collision(side, &theirs),
                 ConnectionEvent::Established if self.is_needlessly_limited(side) => {
-                    self.offer_history.has_reconnected_for_more = true;
+                    self.capability_refusals.has_reconnected_for_more = true;
                     self.parameters.ours.capabilities = self.all_capabilities;
                     self.refusals.reset();
                     return self.fail(side, Failure::Sent(Code::CONFIGURATION_CHANGE.into()), now);
@@ -354,14 +354,14 @@ impl Session {
             None => self.neighbor.families[Family::Ipv4],
         };
         if has_family && next_offer != offered {
-            self.offer_history.has_guessed |= !retry::names_capabilities(failure);
+            self.capability_refusals.has_guessed |= !retry::names_capabilities(failure);
             self.parameters.ours.capabilities = next_offer;
-            if !self.offer_history.has_offered_least {
+            if !self.capability_refusals.has_offered_least {
                 self.refusals.reset();
             }
         } else {
             self.parameters.ours.capabilities = self.all_capabilities;
-            self.offer_history.has_offered_least = true;
+            self.capability_refusals.has_offered_least = true;
         }
     }
 
@@ -370,15 +370,15 @@ impl Session {
     /// capability still gets a session.
     fn is_needlessly_limited(&self, side: Side) -> bool {
         let connection = self.connections[side as usize].as_ref();
-        self.offer_history.has_guessed
-            && !self.offer_history.has_reconnected_for_more
+        self.capability_refusals.has_guessed
+            && !self.capability_refusals.has_reconnected_for_more
             && connection
                 .is_some_and(|connection| connection.could_have_more(self.all_capabilities))
     }
 
     fn forget_refusals(&mut self) {
         self.parameters.ours.capabilities = self.all_capabilities;
-        self.offer_history = OfferHistory::default();
+        self.capability_refusals = CapabilityRefusals::default();
     }
 
     /// Forgets all that was learned, because another router has taken the neighbor's place.
