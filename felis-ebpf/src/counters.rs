@@ -49,17 +49,21 @@ counters! {
         DroppedPackets,
         DroppedBytes,
     }
-    /// Segments of a VIP with `keep_connections` that have no socket where they arrive.
+    /// Packets of a VIP with `keep_connections` whose connection is not held where they arrive.
     Relayed {
         /// Sent to the node that holds the connection.
         RelayedOut,
         /// Received from another node, for a connection here.
         RelayedIn,
         Unclaimed,
+        /// Dropped, while the daemon searches in the filter's place.
         OverBudget,
+        /// Did not fit in one packet to the holder.
         TooBig,
         /// Had a wrong checksum after being relayed.
         Corrupt,
+        /// Dropped, because a node that might hold the connection could not be asked.
+        InDoubt,
     }
     /// Packets that a VIP's `filter` has dropped.
     Filtered {

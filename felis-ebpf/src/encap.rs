@@ -11,6 +11,8 @@ use crate::{
 };
 
 pub const VERSION: u8 = 1;
+/// What an echo says of its sender. From 1 on, a node knows QUIC, weak claims, fragments and lookups.
+pub const REVISION: u8 = 1;
 pub const UDP_LENGTH: usize = 8;
 
 /// What encapsulation adds to a packet, between nodes of this family.
@@ -21,27 +23,31 @@ pub const fn overhead(is_ipv6: bool) -> usize {
 
 /// The type of a packet between filters.
 ///
-/// Only the node that first got a segment chooses where it goes. Any other takes it or sends it
+/// Only the node that first got a client's packet chooses where it goes. Any other takes it or sends it
 /// back, so the nodes need not agree on who is in the site.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// Bounces between two filters, and so proves the path that segments would take.
+    /// Bounces between two filters, and so proves the path that clients' packets would take.
     Echo = 1,
     /// Asks whether the receiver holds the connection.
     Offer = 2,
+    /// Its detail is the claim's doubt.
     Claim = 3,
     Decline = 4,
-    /// Carries a segment to the node that has claimed its connection.
+    /// Carries a packet to the node that has claimed its connection. With a detail of 1, a weak
+    /// claim is enough.
     Deliver = 5,
-    /// Answers a delivery whose connection is no longer held.
+    /// Answers a delivery that is not taken. Its detail is a weak claim's doubt, or zero for none.
     Return = 6,
+    /// Delivers an IP fragment of a packet that is too big, behind that packet's excerpt.
+    Fragment = 7,
 }
 
-/// The header that follows UDP's. A segment or an `Echo` follows it.
+/// The header that follows UDP's. A client's packet or an `Echo` follows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EncapHeader {
-    /// The version, the kind, the hops and a zero, as a little-endian number.
+    /// The version, the kind, the hops and the detail, as a little-endian number.
     pub head: u32,
     pub tag: u64,
 }
@@ -67,9 +73,9 @@ impl EncapHeader {
     }
 
     #[inline(always)]
-    pub fn unsigned(kind: Kind, hops: u8) -> Self {
+    pub fn unsigned(kind: Kind, hops: u8, detail: u8) -> Self {
         Self {
-            head: u32::from_le_bytes([VERSION, kind as u8, hops, 0]),
+            head: u32::from_le_bytes([VERSION, kind as u8, hops, detail]),
             tag: 0,
         }
     }
@@ -97,6 +103,7 @@ impl EncapHeader {
             [VERSION, 4, ..] => Some(Kind::Decline),
             [VERSION, 5, ..] => Some(Kind::Deliver),
             [VERSION, 6, ..] => Some(Kind::Return),
+            [VERSION, 7, ..] => Some(Kind::Fragment),
             _ => None,
         }
     }
@@ -105,6 +112,12 @@ impl EncapHeader {
     #[inline(always)]
     pub fn hops(&self) -> u8 {
         self.head.to_le_bytes()[2]
+    }
+
+    /// A number whose meaning depends on the kind.
+    #[inline(always)]
+    pub fn detail(&self) -> u8 {
+        self.head.to_le_bytes()[3]
     }
 }
 
@@ -144,6 +157,8 @@ impl Echo {
     /// The hop at which an echo ends. A daemon sends the first, and by this one both filters have
     /// sent an echo and had it answered.
     pub const LAST_HOP: u8 = 3;
+    /// How many uplinks a daemon can tell apart.
+    pub const UPLINKS: usize = 8;
 
     #[inline(always)]
     pub fn parse(bytes: &[u8; Self::LENGTH]) -> Self {
@@ -151,6 +166,18 @@ impl Echo {
             sent_at: u64::from_le_bytes(field::<0, _, _>(bytes)),
             answers: u64::from_le_bytes(field::<8, _, _>(bytes)),
         }
+    }
+
+    /// A daemon's `sent_at` for an echo that it sends by the uplink of this number.
+    #[inline(always)]
+    pub fn stamp(now: u64, uplink: usize) -> u64 {
+        now - now % Self::UPLINKS as u64 + uplink as u64
+    }
+
+    /// The number of the uplink by which the echo that this answers has left a daemon.
+    #[inline(always)]
+    pub fn uplink(&self) -> usize {
+        usize::from(self.answers.to_le_bytes()[0]) % Self::UPLINKS
     }
 
     /// The words that the tag covers. `length` is that of the whole IP packet.

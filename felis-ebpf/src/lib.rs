@@ -1,5 +1,5 @@
 //! What the XDP program and the daemon share: parsing and writing headers, the table and its
-//! lookup, each VIP's `filter`, sampling, and the format of the packets between nodes.
+//! lookup, each VIP's `filter`, sampling, the flow table, and the format of the packets between nodes.
 //!
 //! Nothing here touches the kernel, so the host runs the very code that the program does.
 #![no_std]
@@ -9,14 +9,17 @@
     reason = "a BPF call spills registers and hides packet bounds from the verifier"
 )]
 
+pub mod claim;
+pub mod client_packet;
 pub mod counters;
 pub mod encap;
+pub mod flow_table;
 pub mod frame;
 pub mod ip;
 pub mod maps;
 pub mod packet;
 pub mod rate;
-pub mod segment;
+pub mod search;
 pub mod site;
 pub mod table;
 pub mod tap;

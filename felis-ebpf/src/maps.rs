@@ -97,6 +97,11 @@ impl Flags {
     }
 }
 
+pub const MAX_QUIC_PORTS: usize = 8;
+
+/// The UDP ports on which a prefix has QUIC. The unused ones are zero.
+pub type QuicPorts = [u16; MAX_QUIC_PORTS];
+
 /// One CPU's traffic to one prefix.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

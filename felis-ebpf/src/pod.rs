@@ -4,7 +4,7 @@
 use crate::{
     ip::RawAddress,
     maps::Vip,
-    segment::Flow,
+    search::Search,
     table::{Entry, Ipv4, Ipv6},
     tap::Sample,
     vip_filter::VipFilter,
@@ -19,7 +19,7 @@ macro_rules! pod {
 }
 
 pod!(
-    Flow,
+    Search,
     Sample,
     VipFilter,
     RawAddress,

@@ -1,7 +1,7 @@
 //! What the filter and the daemon know of the site's other nodes. Both write here, though never to
 //! the same word unless its comment says so.
 
-use crate::{ip::RawAddress, word::Word};
+use crate::{encap::Echo, ip::RawAddress, word::Word};
 
 pub const NODES: usize = 64;
 pub const KEYS: usize = 4;
@@ -11,12 +11,39 @@ pub const NO_NODE: u64 = NODES as u64;
 
 const SECOND: u64 = 1_000_000_000;
 
-/// The budget for searches that find nobody: 8,192 offers a second, and 8 seconds' worth at once.
-const OFFER_COST: u64 = SECOND / 8192;
-const BURST: u64 = 8 * SECOND;
+/// How long a node that is not heard may still hold connections, in nanoseconds. It is enough for BFD
+/// to find another path, or for a daemon to be started again.
+pub const DOUBT_TIME: u64 = 5 * SECOND;
 
-/// How long a node that has yet to hear the others holds unknown segments back.
-const GRACE: u64 = SECOND;
+/// The budget for searches that find nobody: 8,192 offers a second, and 2 seconds' worth at once.
+const OFFER_COST: u64 = SECOND / 8192;
+const BURST: u64 = 2 * SECOND;
+
+/// The size of the ring of searches that are left to the daemon, and of that of oversize packets.
+pub const SEARCH_RING_BYTES: u32 = 1 << 19;
+pub const OVERSIZE_RING_BYTES: u32 = 1 << 21;
+
+/// A set of nodes, with a bit for each number.
+#[derive(Clone, Copy)]
+pub struct NodeSet(pub u64);
+
+impl NodeSet {
+    #[inline(always)]
+    pub fn contains(self, node: u64) -> bool {
+        node < NO_NODE && self.0 >> node & 1 != 0
+    }
+
+    /// The lowest number in the set, or `NO_NODE`.
+    #[inline(always)]
+    pub fn first(self) -> u64 {
+        self.0.trailing_zeros().into()
+    }
+
+    #[inline(always)]
+    pub fn after(self, node: u64) -> Self {
+        Self(self.0 & !1 << (node % NO_NODE))
+    }
+}
 
 /// An address, or a key.
 #[repr(C)]
@@ -55,21 +82,33 @@ pub struct Site {
     pub keys: [Pair; KEYS],
     /// The largest packet that reaches every live node.
     pub mtu: Word,
-    pub first_live: Word,
-    pub live_count: Word,
+    /// The `NodeSet` of those that answer echoes.
+    pub live: Word,
+    /// The `NodeSet` of those whose echoes have at least our `REVISION`.
+    pub current: Word,
+    /// Whether a node has fallen silent within `DOUBT_TIME`.
+    pub has_silent_node: Word,
     /// Whether there has been time to hear every node that is there.
     pub is_settled: Word,
+    /// The monotonic clock in nanoseconds, which the daemon advances. Reading it costs no call.
+    pub clock: Word,
+    /// The flow table's salt.
+    pub salt: Word,
+    /// Whether the flow table may lack connections that are older than this filter.
+    pub is_table_incomplete: Word,
     pub nodes: [Node; NODES],
     /// When the start-up grace period ends. The filter sets it, and the daemon clears it.
     pub grace_ends: Word,
     /// When the searches so far will have been paid for. The filter writes it. CPUs race for it,
     /// and a lost update costs one search.
     paid_at: Word,
-    /// The router that last brought a segment, for each of some links. The filter writes it.
+    /// The router that last brought a client's packet, for each of some links. The filter writes it.
     routers: [Word; 64],
     /// An interface that has brought a frame with split headers. The filter sets it, and the daemon
     /// clears it.
     pub splitting_interface: Word,
+    /// Until when `felis_gap_guard` drops packets, in nanoseconds on the monotonic clock.
+    pub gap_ends: Word,
 }
 
 /// A link and a neighbor on it, in one word that can be stored atomically: the neighbor's MAC
@@ -98,8 +137,6 @@ impl Path {
 #[repr(C)]
 pub struct Node {
     pub address: Pair,
-    pub is_live: Word,
-    pub next_live: Word,
     /// When the filter sent the last echo that this node has answered. The filter writes it.
     pub confirmed_at: Word,
     /// The `Path` by which that answer came. The filter writes it.
@@ -108,6 +145,10 @@ pub struct Node {
     pub largest_echo: Word,
     /// How many packets from this node had a wrong tag. The filter writes it.
     pub auth_failures: Word,
+    /// The `REVISION` in this node's last echo. The filter writes it.
+    pub revision: Word,
+    /// For each uplink, when the last echo that has been answered left by it. The filter writes them.
+    pub uplinks: [Word; Echo::UPLINKS],
 }
 
 impl Site {
@@ -122,9 +163,27 @@ impl Site {
         &self.routers[(path.link() % 64) as usize]
     }
 
-    /// Pays for offering a segment to every live node, if the budget allows.
+    /// The flow table's clock.
     #[inline(always)]
-    pub fn pay_for_search(&self, now: u64) -> bool {
+    pub fn seconds(&self) -> u64 {
+        self.clock.get() >> 30
+    }
+
+    /// The nodes that may be asked for a connection.
+    #[inline(always)]
+    pub fn nodes_to_ask(&self, is_quic: bool) -> NodeSet {
+        let able = if is_quic {
+            self.current.get()
+        } else {
+            u64::MAX
+        };
+        NodeSet(self.live.get() & able)
+    }
+
+    /// Pays for offering a packet to every live node, if the budget allows.
+    #[inline(always)]
+    pub fn pay_for_search(&self) -> bool {
+        let now = self.clock.get();
         let paid_at = self.paid_at.get().max(now) + self.search_cost();
         let is_allowed = paid_at <= now + BURST;
         if is_allowed {
@@ -143,19 +202,26 @@ impl Site {
 
     #[inline(always)]
     fn search_cost(&self) -> u64 {
-        self.live_count.get() * OFFER_COST
+        u64::from(self.live.get().count_ones()) * OFFER_COST
     }
 
-    /// Whether unknown segments are to be dropped for now. A node's routes may draw traffic before
-    /// it has heard the other nodes. A segment that is dropped is sent again; one that is passed
-    /// would reset its connection.
+    /// Whether a node that cannot be asked may hold connections. A packet that nobody claims is then
+    /// dropped: the client sends it again, whereas the stack would reset its connection.
     #[inline(always)]
-    pub fn is_in_grace(&self, now: u64) -> bool {
+    pub fn is_in_doubt(&self) -> bool {
+        self.has_silent_node.is_set() || self.is_table_incomplete.is_set() || self.is_in_grace()
+    }
+
+    /// A node's routes may draw traffic before it has heard the other nodes, however long ago it
+    /// has started. So this period begins with the first packet that nobody claims.
+    #[inline(always)]
+    fn is_in_grace(&self) -> bool {
+        let now = self.clock.get();
         if self.is_settled.is_set() {
             return false;
         }
         if !self.grace_ends.is_set() {
-            self.grace_ends.set(now + GRACE);
+            self.grace_ends.set(now + DOUBT_TIME);
         }
         now < self.grace_ends.get()
     }

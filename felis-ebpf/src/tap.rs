@@ -24,10 +24,12 @@ pub enum Verdict {
     Rate,
     TooBig,
     Corrupt,
+    /// It is not yet known who holds the connection.
+    InDoubt,
 }
 
 impl Verdict {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Passed,
         Self::Spared,
         Self::RelayedIn,
@@ -37,6 +39,7 @@ impl Verdict {
         Self::Rate,
         Self::TooBig,
         Self::Corrupt,
+        Self::InDoubt,
     ];
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 
 use felis_ebpf::{
     packet::{IpPacket, Packet, parse},
-    segment::{EXCERPT, Segment},
+    client_packet::{ClientPacket, EXCERPT},
     transport::{Start, Transport},
 };
 
@@ -20,10 +20,10 @@ libfuzzer_sys::fuzz_target!(|frame: &[u8]| {
             packet.is_spared(frame),
         )),
     };
-    // A segment that is too big is sought by its excerpt.
-    if let Some(segment) = Segment::at(frame, 0) {
+    // A packet that is too big is sought by its excerpt.
+    if let Some(packet) = ClientPacket::at(frame, 0) {
         let excerpt = &frame[..frame.len().min(EXCERPT.into())];
-        assert_eq!(Segment::at(excerpt, 0), Some(segment));
+        assert_eq!(ClientPacket::at(excerpt, 0), Some(packet));
     }
 
     // What has been found is the same however much follows.

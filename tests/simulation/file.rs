@@ -109,6 +109,7 @@ impl Sketch {
             },
             managed_on: self.manages_addresses.then(|| Interface("lo".into())),
             keeps_connections: false,
+            quic_ports: [0; 8],
             is_service: false,
             filter: None,
             policy: Policy {

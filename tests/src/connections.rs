@@ -8,7 +8,8 @@ use std::{
 
 use crate::{Host, TIMEOUT, traffic::Worker, wait_until};
 
-const UPLOAD: usize = 6000;
+/// The size of a request's body.
+pub const UPLOAD: usize = 6000;
 
 pub struct Connection<S> {
     stream: BufReader<S>,
@@ -28,6 +29,11 @@ impl<S: Read + Write> Connection<S> {
         let stream = from
             .enter(|| TcpStream::connect(address))
             .expect("a connection");
+        Self::over(stream, wrap)
+    }
+
+    /// Makes the first exchange on a stream that is connected.
+    pub fn over(stream: TcpStream, wrap: impl FnOnce(TcpStream) -> S) -> Self {
         stream.set_read_timeout(Some(TIMEOUT)).expect("a timeout");
         stream.set_nodelay(true).expect("a socket option");
         // A test that wants the probes shortens their two hours in the client's namespace.
@@ -78,9 +84,8 @@ pub struct Connections {
 
 impl Connections {
     pub fn keep_busy<S: Read + Write + Send + 'static>(mut open: Vec<Connection<S>>) -> Self {
-        let broken = Arc::<Mutex<Vec<String>>>::default();
-        let shared = broken.clone();
-        let worker = Worker::start(move || {
+        Self::in_rounds(move || {
+            let mut broken = Vec::new();
             for step in [Connection::send, |connection: &mut Connection<S>| {
                 connection.receive().map(drop)
             }] {
@@ -93,13 +98,21 @@ impl Connections {
                         io::ErrorKind::WouldBlock,
                         "a connection hangs"
                     );
-                    shared
-                        .lock()
-                        .expect("not poisoned")
-                        .push(connection.holder.clone());
+                    broken.push(connection.holder.clone());
                     false
                 });
             }
+            broken
+        })
+    }
+
+    /// For connections of any kind. `round` returns the holders of those that have just broken.
+    pub fn in_rounds(mut round: impl FnMut() -> Vec<String> + Send + 'static) -> Self {
+        let broken = Arc::<Mutex<Vec<String>>>::default();
+        let shared = broken.clone();
+        let worker = Worker::start(move || {
+            let broken = round();
+            shared.lock().expect("not poisoned").extend(broken);
             1
         });
         Self { worker, broken }

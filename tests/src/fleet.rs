@@ -11,6 +11,8 @@ pub struct FleetPlan {
     pub over_ipv6: bool,
     /// Whether the nodes are on one bridge, rather than a link each.
     pub share_a_link: bool,
+    /// Whether each node has its addresses on a bridge, `br0`, above its card.
+    pub bridged: bool,
     /// How many of the last nodes the caller will plug in and start.
     pub external: usize,
     /// Dotted keys for the start of each node's file.
@@ -23,6 +25,7 @@ impl FleetPlan {
             nodes,
             over_ipv6: false,
             share_a_link: false,
+            bridged: false,
             external: 0,
             keys: "",
         }
@@ -67,6 +70,7 @@ impl FleetPlan {
 }
 
 pub struct Fleet {
+    pub lab: Lab,
     pub plan: FleetPlan,
     pub client: Host,
     pub bird: Bird,
@@ -123,6 +127,7 @@ impl Fleet {
             .zip(&hosts)
             .map(|(number, host)| Felis::start(host, binary, &plan.file(number)));
         let fleet = Self {
+            lab,
             plan,
             nodes: nodes.collect(),
             client,
@@ -160,10 +165,16 @@ impl Fleet {
         } else {
             plan.addresses(number, 1)
         };
-        lab.cable(
-            (&host, "eth0", &plan.addresses(number, number + 1)),
-            (router, &host.name, &gateway),
-        );
+        lab.cable((&host, "eth0", ""), (router, &host.name, &gateway));
+        let mut device = "eth0";
+        if plan.bridged {
+            device = "br0";
+            host.run("ip link add br0 up type bridge");
+            host.run("ip link set eth0 master br0");
+        }
+        for address in plan.addresses(number, number + 1).split(' ') {
+            host.run(&format!("ip address add {address} dev {device}"));
+        }
         if plan.share_a_link {
             router.run(&format!("ip link set {} master lan", host.name));
         }
@@ -194,6 +205,51 @@ impl Fleet {
             Self::replies(&host.name)
         );
         nginx(host, &server, "127.0.0.1:80")
+    }
+
+    /// Gives each node a container with nginx, to which DNAT sends port 8080.
+    pub fn start_containers(&self) -> Vec<(Host, Process)> {
+        let start = |felis: &Felis| {
+            let node = &felis.host;
+            let container = self.lab.host(&format!("{}-container", node.name));
+            self.lab.cable(
+                (&container, "eth0", "172.16.0.2/24 fd00::2/64"),
+                (node, "container", "172.16.0.1/24 fd00::1/64"),
+            );
+            for gateway in ["172.16.0.1", "fd00::1"] {
+                container.run(&format!("ip route add default via {gateway}"));
+            }
+            node.act_as_router();
+            node.load_rules("table inet nat { chain c { type nat hook prerouting priority dstnat; \
+             tcp dport 8080 dnat ip to 172.16.0.2:80; tcp dport 8080 dnat ip6 to [fd00::2]:80; }; }");
+            let server = Self::serve(&container, &self.client);
+            (container, server)
+        };
+        self.nodes.iter().map(start).collect()
+    }
+
+    /// Caddy, with HTTP/3 on port 8443. It replies with the host's name.
+    pub fn serve_http3(host: &Host, addresses: &[&str], with_certificate: &Host) -> Process {
+        // On a wildcard socket it would reply from the wrong address.
+        let addresses = addresses.join(" ");
+        let [certificate, key] = ["cert.pem", "key.pem"].map(|name| with_certificate.path(name));
+        let file = format!(
+            "{{\nadmin off\nauto_https off\nservers {{\nprotocols h1 h3\n}}\n}}\n\
+             :8443 {{\nbind {addresses}\ntls {} {}\nrespond {}\n}}\n",
+            certificate.display(),
+            key.display(),
+            host.name
+        );
+        host.write("Caddyfile", file);
+        let mut command = host.line("caddy run --config Caddyfile --adapter caddyfile");
+        for variable in ["XDG_DATA_HOME", "XDG_CONFIG_HOME"] {
+            command.env(variable, host.path(""));
+        }
+        let caddy = Process::start(command, host.path("caddy.log"));
+        wait_until("Caddy's UDP port", || {
+            caddy.log().contains("server running")
+        });
+        caddy
     }
 
     /// nginx's directives for those replies, on the node of this name.

@@ -12,6 +12,7 @@ use crate::{Host, listen};
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 
+pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
 pub const ACK: u8 = 0x10;
 
@@ -78,8 +79,31 @@ pub fn with_tcp_checksum(mut frame: Vec<u8>, tags: usize) -> Vec<u8> {
 }
 
 pub fn tcp_header(from_port: u16, to_port: u16, flags: u8) -> Vec<u8> {
+    tcp_header_at(from_port, to_port, flags, [0, 0])
+}
+
+/// `numbers` are the sequence and the acknowledgment number.
+pub fn tcp_header_at(from_port: u16, to_port: u16, flags: u8, numbers: [u32; 2]) -> Vec<u8> {
     let ports = [from_port.to_be_bytes(), to_port.to_be_bytes()].concat();
-    [&ports[..], &[0; 8], &[0x50, flags], &[0; 6]].concat()
+    [
+        &ports[..],
+        &numbers.map(u32::to_be_bytes).concat(),
+        &[0x50, flags],
+        &[0; 6],
+    ]
+    .concat()
+}
+
+/// A UDP datagram without a checksum.
+pub fn udp_datagram(from_port: u16, to_port: u16, payload: &[u8]) -> Vec<u8> {
+    let length = u16::try_from(8 + payload.len()).expect("a datagram's length");
+    [
+        &[from_port, to_port, length, 0]
+            .map(u16::to_be_bytes)
+            .concat(),
+        payload,
+    ]
+    .concat()
 }
 
 /// Has a host hold both ends of a connection to `vip`, from the address that frames come from.

@@ -229,13 +229,26 @@ impl Host {
 
     /// Has the host forward packets, and spread connections over equal paths.
     pub fn act_as_router(&self) {
+        for family in ["ipv4", "ipv6"] {
+            self.sysctl(&format!("{family}/conf/all/forwarding"), "1");
+        }
+        self.hash_five_tuples();
+    }
+
+    /// Has the host choose among equal paths as a router does.
+    pub fn hash_five_tuples(&self) {
         /// Addresses, protocol and ports, and never the hash that a veth passes on from a socket.
         const FIVE_TUPLE: &str = "0x37";
         for family in ["ipv4", "ipv6"] {
-            self.sysctl(&format!("{family}/conf/all/forwarding"), "1");
             self.sysctl(&format!("{family}/fib_multipath_hash_policy"), "3");
             self.sysctl(&format!("{family}/fib_multipath_hash_fields"), FIVE_TUPLE);
         }
+    }
+
+    /// Adds nftables rules.
+    pub fn load_rules(&self, rules: &str) {
+        self.write("rules.nft", rules);
+        self.run("nft -f rules.nft");
     }
 
     /// Whether an XDP program is on the interface.

@@ -41,7 +41,7 @@ use std::{
 
 pub use self::{
     bird::{Bird, Route},
-    connections::{Connection, Connections},
+    connections::{Connection, Connections, UPLOAD},
     control_plane::ControlPlane,
     crowd::Crowd,
     felis::{Felis, Finished},
@@ -52,7 +52,7 @@ pub use self::{
     nginx::nginx,
     process::{Process, Signal, Usage},
     queries::Queries,
-    rack::Rack,
+    rack::{Rack, RackSite},
     service::{Service, listen},
     site::Site,
     terminal::Terminal,

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::{Bird, Felis, Frr, Host, Lab, Process, documented, wait_eq};
+use crate::{Bird, Felis, Fleet, Frr, Host, Lab, Process, documented, wait_eq};
 
 pub struct Rack {
     pub lab: Lab,
@@ -27,7 +27,7 @@ impl Rack {
         let nodes = ["node1", "node2"].map(|name| lab.host(name));
         let tors = ["tor1", "tor2"].map(|name| lab.host(name));
         for host in nodes.iter().chain([&client]) {
-            host.sysctl("ipv4/fib_multipath_hash_policy", "1");
+            host.hash_five_tuples();
             host.sysctl("ipv6/conf/default/accept_ra", "0");
         }
         client.run("ip address add 203.0.113.99/32 dev lo");
@@ -59,9 +59,7 @@ impl Rack {
     }
 
     fn plug_in(lab: &Lab, tor: &Host, number: u8, client: &Host, nodes: &[Host; 2]) {
-        tor.sysctl("ipv4/ip_forward", "1");
-        tor.sysctl("ipv6/conf/all/forwarding", "1");
-        tor.sysctl("ipv4/fib_multipath_hash_policy", "1");
+        tor.act_as_router();
         let [near, far] = [1, 2].map(|host| format!("203.0.113.{}", 4 * number + host));
         lab.cable(
             (client, &format!("tor{number}"), &format!("{near}/30")),
@@ -135,6 +133,40 @@ impl Rack {
         wait_eq(|| felis.metric("felis_vip_neighbors"), Some(4.0));
     }
 
+    /// Readies the nodes to be a site, with `Fleet::VIP` and its servers.
+    pub fn site(&self) -> RackSite<'_> {
+        for (number, tor) in (1..).zip(&self.tors) {
+            self.client.act_as_wire(&format!("tor{number}"));
+            for (port, node) in (1..).zip(&self.nodes) {
+                tor.act_as_wire(&format!("down{port}"));
+                node.act_as_wire(&format!("up{number}"));
+            }
+        }
+        Fleet::make_certificate(&self.client);
+        RackSite {
+            nodes: &self.nodes,
+            _servers: self
+                .nodes
+                .each_ref()
+                .map(|node| Fleet::serve(node, &self.client)),
+        }
+    }
+
+    /// Waits until each router spreads `Fleet::VIP` over this many nodes.
+    #[track_caller]
+    pub fn wait_for_next_hops(&self, count: usize) {
+        for tor in &self.tors {
+            wait_eq(
+                || {
+                    tor.run("ip route show 198.51.100.10")
+                        .matches("via")
+                        .count()
+                },
+                count,
+            );
+        }
+    }
+
     /// Has the first router drop all that passes between it and the first node, or no longer.
     pub fn set_cut(&self, is_cut: bool) {
         let chain = |hook, end| {
@@ -147,5 +179,30 @@ impl Rack {
         );
         self.tors[0].write("cut.nft", if is_cut { &*rules } else { "flush ruleset" });
         self.tors[0].run("nft -f cut.nft");
+    }
+}
+
+pub struct RackSite<'a> {
+    nodes: &'a [Host; 2],
+    _servers: [Process; 2],
+}
+
+impl RackSite<'_> {
+    /// Starts felis on one node, and waits until it has its default routes.
+    pub fn start(&self, position: usize, binary: &Path) -> Felis {
+        let node = &self.nodes[position];
+        let site = format!(
+            "site = {{ nodes = ['192.0.2.11', '192.0.2.12'], key = '{}' }}",
+            Fleet::KEY
+        );
+        Felis::configure(
+            node,
+            &(documented("toml rack").replace("schema = \"v1\"", &site) + Fleet::VIP),
+        );
+        let mut command = Felis::run_command(node, binary);
+        command.env("NODE", Rack::address_of(node));
+        let felis = Felis::launch(node, binary, command);
+        wait_eq(|| felis.metric("felis_default_route_next_hops"), Some(4.0));
+        felis
     }
 }

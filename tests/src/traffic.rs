@@ -1,18 +1,18 @@
 //! Real packets: UDP from one host, counted where they arrive.
 
 use std::{
-    net::{IpAddr, SocketAddr, UdpSocket},
+    net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     thread::JoinHandle,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use socket2::{Domain, Socket, Type};
 
-use crate::Host;
+use crate::{Host, frame};
 
 const PORT: u16 = 9;
 
@@ -90,6 +90,35 @@ impl Flow {
             std::io::Result::Ok(())
         };
         from.enter(|| Self(Worker::start(move || attempt().is_ok().into())))
+    }
+
+    /// About `rate` TCP segments a second of connections that never were, from random ports of `source`.
+    pub fn of_strays(from: &Host, source: Ipv4Addr, to: Ipv4Addr, rate: u32) -> Self {
+        const BURST: u32 = 50;
+        let socket = from
+            .enter(|| Socket::new(Domain::IPV4, Type::RAW, Some(libc::IPPROTO_RAW.into())))
+            .expect("a raw socket");
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut next = Instant::now();
+        Self(Worker::start(move || {
+            std::thread::sleep(next.saturating_duration_since(Instant::now()));
+            next += Duration::from_secs(1) * BURST / rate;
+            let mut send = || {
+                let header = frame::tcp_header_at(
+                    random.u16(1024..),
+                    80,
+                    frame::ACK,
+                    [random.u32(..), random.u32(..)],
+                );
+                let mut stray = frame::frame(&[], to.into(), frame::TCP, &header, 0);
+                stray[26..30].copy_from_slice(&source.octets());
+                let stray = frame::with_tcp_checksum(stray, 0);
+                socket
+                    .send_to(&stray[14..], &SocketAddr::from((to, 0)).into())
+                    .is_ok()
+            };
+            (0..BURST).map(|_| u64::from(send())).sum()
+        }))
     }
 
     /// Sends this many datagrams of `size` bytes, and no more.

@@ -16,6 +16,7 @@ mod files;
 mod filter;
 mod finding;
 mod firewall;
+mod http3;
 mod import;
 mod interfaces;
 mod kubernetes;

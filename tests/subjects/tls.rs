@@ -8,25 +8,27 @@ use rustls::{
     pki_types::{CertificateDer, pem::PemObject},
 };
 
-/// Connections that trust the certificate that `Fleet::make_certificate` has left on the client.
+/// Trusts the certificate that `Fleet::make_certificate` has left on the client.
 #[allow(deprecated, reason = "ring is the provider that felis has")]
-pub fn connections(
-    client: &Host,
-    count: usize,
-) -> Vec<Connection<StreamOwned<ClientConnection, TcpStream>>> {
+pub fn config(client: &Host) -> ClientConfig {
     let mut roots = RootCertStore::empty();
     roots
         .add(CertificateDer::from_pem_file(client.path("cert.pem")).unwrap())
         .unwrap();
     let builder =
         ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
-    let config = Arc::new(
-        builder
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_root_certificates(roots)
-            .with_no_client_auth(),
-    );
+    builder
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth()
+}
+
+pub fn connections(
+    client: &Host,
+    count: usize,
+) -> Vec<Connection<StreamOwned<ClientConnection, TcpStream>>> {
+    let config = Arc::new(config(client));
     let open = (0..count).map(|nth| {
         Connection::open(client, &Fleet::endpoint(nth, 443), |stream| {
             let session = ClientConnection::new(config.clone(), "example.com".try_into().unwrap());

@@ -48,6 +48,7 @@ pub const TESTS: &[Package] = &[
     Package::new("chromium", "chromium"),
     Package::new("chromium-driver", "chromedriver"),
     Package::new("tmux", "tmux"),
+    Package::new("caddy", "caddy"),
     Package::new("tcpdump", "tcpdump"),
     Package::new("unbound", "unbound"),
     Package::new("bind9-dnsutils", "dig"),

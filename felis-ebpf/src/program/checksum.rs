@@ -4,16 +4,17 @@
 use aya_ebpf::{bindings::xdp_md, programs::XdpContext};
 use felis_ebpf::{
     frame::Frame,
-    ip::{Checksum, ICMP, IpHeader, TCP},
+    ip::{Checksum, ICMP, IpHeader, TCP, UDP},
 };
 
 use crate::{buffer::Buffer, maps::MAX_READ, whole_frame::WholeFrame};
 
-/// Enough reads for the longest packet that is relayed.
-const MAX_READS: usize = 9216 / MAX_READ;
+pub const MAX_RELAYED_LENGTH: usize = 9216;
+const MAX_READS: usize = MAX_RELAYED_LENGTH / MAX_READ;
 const TCP_CHECKSUM: usize = 16;
+const UDP_CHECKSUM: usize = 6;
 
-/// Whether the TCP or ICMP checksum of the packet at `offset` holds. The result is a number, since
+/// Whether the TCP, UDP or ICMP checksum of the packet at `offset` holds. The result is a number, since
 /// the verifier insists on one.
 #[unsafe(no_mangle)]
 #[inline(never)]
@@ -40,7 +41,13 @@ fn is_intact(context: &XdpContext, offset: usize) -> Option<bool> {
             .with(&rest);
     }
     // A sender on this very machine leaves the pseudo-header's sum there, for a card to finish.
-    if header.protocol == TCP && frame.read::<u16>(start + TCP_CHECKSUM)? == sum.folded() {
+    let is_unfinished = match header.protocol {
+        TCP => frame.read::<u16>(start + TCP_CHECKSUM)? == sum.folded(),
+        // Zero stands for no checksum.
+        UDP => [0, sum.folded()].contains(&frame.read(start + UDP_CHECKSUM)?),
+        _ => false,
+    };
+    if is_unfinished {
         return Some(true);
     }
 

@@ -2,11 +2,11 @@
 
 use aya_ebpf::{bindings::xdp_md, programs::XdpContext};
 use felis_ebpf::{
+    client_packet::Flow,
     ip::{TCP, UDP},
     maps::Target,
     packet::{ETHERNET_LENGTH, link_length},
     rate::Rate,
-    segment::Flow,
     tap::Verdict,
     transport::Transport,
     vip_filter::VipFilter,
@@ -78,7 +78,8 @@ fn answers_this_host(context: &XdpContext, filter: &VipFilter, packet: &Transpor
         client: packet.source,
         vip: packet.destination,
         ports: u32::from_le_bytes(ports),
-        is_ipv6: packet.is_ipv6.into(),
+        is_ipv6: packet.is_ipv6,
+        is_udp: packet.protocol == UDP,
     };
     is_connected(context, sockets, &flow)
 }

@@ -2,24 +2,24 @@
 
 use aya_ebpf::{bindings::xdp_md, programs::XdpContext};
 use felis_ebpf::{
-    encap::{Echo, EncapHeader, Kind, TagInput, UDP_LENGTH},
+    claim::Claim,
+    client_packet::{EXCERPT, Role},
+    encap::{Echo, EncapHeader, Kind, REVISION, TagInput, UDP_LENGTH},
     frame::Frame,
-    ip::{self, IpHeader, UDP},
-    maps::{HOLE, Root, Target},
+    ip::{self, FRAGMENT, IpHeader, UDP},
     packet,
-    segment::Flow,
-    site::Site,
-    table::{Ipv4, Ipv6},
+    site::{NodeSet, Site},
     tap::Verdict,
 };
 
 use crate::{
     buffer::Buffer,
-    kernel::{Sockets, is_connected, now},
-    maps::{
-        EncapRequest, Scratch, Table, felis_ipv4, felis_ipv6, felis_nodes, flags_of, root, scratch,
-    },
-    relay::{Outcome, RelayContext},
+    flows::{self, felis_claim, felis_make_keys, felis_record},
+    kernel::now,
+    maps::{EncapRequest, Scratch, felis_nodes, flags_of, root, scratch, slot_of},
+    outcome::Outcome,
+    relay::felis_follow,
+    relay_context::RelayContext,
     rewrite::MAX_TAGS,
     whole_frame::WholeFrame,
 };
@@ -39,14 +39,16 @@ pub extern "C" fn felis_from_node(context: *mut xdp_md, tags: usize) -> Outcome 
         return Outcome::Pass;
     }
 
-    let mut relay = RelayContext::new(context, &root().site, scratch);
+    let Some(mut relay) = RelayContext::of(context) else {
+        return Outcome::Drop;
+    };
     if !relay.can_rewrite() {
         return Outcome::Pass;
     }
     let outcome = if relay.scratch.encap_header.kind() == Some(Kind::Echo) {
         answer_echo(&mut relay)
     } else {
-        take_segment(&mut relay, root())
+        take_packet(&mut relay)
     };
     outcome.unwrap_or(Outcome::Drop)
 }
@@ -123,7 +125,11 @@ fn answer_echo(RelayContext { frame, scratch }: &mut RelayContext) -> Option<Out
     let now = now();
     let hops = scratch.encap_header.hops();
     let node = frame.site.node(scratch.sender)?;
+    if hops == 1 {
+        node.uplinks[echo.uplink()].set(echo.answers);
+    }
     if hops >= Echo::LAST_HOP - 1 && (node.confirmed_at.get()..now).contains(&echo.answers) {
+        node.revision.set(scratch.encap_header.detail().into());
         node.confirmed_at.set(echo.answers);
         node.path.set(frame.path()?.0);
     }
@@ -141,58 +147,88 @@ fn answer_echo(RelayContext { frame, scratch }: &mut RelayContext) -> Option<Out
     scratch.request = EncapRequest {
         node: scratch.sender,
         came_from_third_node: false,
-        unsigned: EncapHeader::unsigned(Kind::Echo, hops + 1),
+        unsigned: EncapHeader::unsigned(Kind::Echo, hops + 1, REVISION),
         words: answer.words(length),
         length,
     };
     Some(Outcome::Encapsulate)
 }
 
-/// Handles a segment that another node has sent. `None` drops the packet.
+/// Handles a client's packet that another node has sent. `None` drops it.
 #[inline(always)]
-fn take_segment(relay: &mut RelayContext, root: &Root) -> Option<Outcome> {
-    let overhead = relay.frame.overhead();
-    let has_segment = relay.read_segment(relay.frame.offset + usize::from(overhead));
+fn take_packet(relay: &mut RelayContext) -> Option<Outcome> {
+    let (context, overhead) = (relay.frame.context, relay.frame.overhead());
+    let has_packet = flows::read_packet(context, relay.frame.offset + usize::from(overhead));
     let scratch = &mut *relay.scratch;
-    if !has_segment || !is_authentic(&root.site, scratch, &scratch.segment.flow.words()) {
+    if !has_packet
+        || scratch.packet.role == Role::Opens
+        || !is_authentic(relay.frame.site, scratch, &scratch.packet.flow.words())
+    {
         return None;
     }
 
     // The longest search takes half of the 255 hops, so this ends only a loop.
     scratch.hops = scratch.encap_header.hops().checked_add(1)?;
-    scratch.is_trimmed = scratch.segment.length > scratch.outer_length.saturating_sub(overhead);
-    scratch.slot = slot_of(root, &scratch.segment.flow);
+    scratch.is_trimmed = scratch.packet.length > scratch.outer_length.saturating_sub(overhead);
+    scratch.slot = slot_of(&scratch.packet.flow.vip, scratch.packet.flow.is_ipv6);
     let flags = flags_of(scratch.slot).filter(|flags| flags.keeps_connections());
+    felis_make_keys();
 
-    let kind = scratch.encap_header.kind()?;
-    let sender = scratch.sender;
-    if !matches!(kind, Kind::Offer | Kind::Deliver) {
-        return Some(relay.follow(kind, sender, flags?.is_closed()));
-    }
-
-    let is_here = flags.is_some()
-        && is_connected(relay.frame.context, Sockets::AnyTcp, &scratch.segment.flow);
-    let answer = match (kind, is_here) {
-        (Kind::Offer, true) => Kind::Claim,
-        (Kind::Offer, false) => Kind::Decline,
-        (_, false) => Kind::Return,
-        (_, true) => return Some(relay.deliver_locally(Verdict::RelayedIn)),
-    };
-    Some(relay.send(sender, answer))
+    Some(match scratch.encap_header.kind()? {
+        Kind::Claim | Kind::Decline | Kind::Return => {
+            felis_follow(context.ctx, flags?.is_closed().into())
+        }
+        _ if flags.is_some() => felis_answer(context.ctx, felis_claim(context.ctx)),
+        _ => felis_answer(context.ctx, Claim::NONE),
+    })
 }
 
+/// Answers an offer, or takes a delivery or returns it.
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn slot_of(root: &Root, flow: &Flow) -> u32 {
-    let bank = root.bank();
-    let slot = if flow.is_ipv6 == 0 {
-        bank.ipv4
-            .lookup(&Table(&felis_ipv4), Ipv4(flow.vip.words()[0].to_be()))
-    } else {
-        let address = Ipv6 {
-            high: flow.vip.front.to_be(),
-            low: flow.vip.back.to_be(),
-        };
-        bank.ipv6.lookup(&Table(&felis_ipv6), address)
+extern "C" fn felis_answer(context: *mut xdp_md, claim: Claim) -> Outcome {
+    let context = &XdpContext::new(context);
+    let Some(mut relay) = RelayContext::of(context) else {
+        return Outcome::Drop;
     };
-    Target(slot.unwrap_or(HOLE)).slot()
+    let site = relay.frame.site;
+    let (header, sender) = (relay.scratch.encap_header, relay.scratch.sender);
+    if claim == Claim::NONE && site.is_table_incomplete.is_set() {
+        return Outcome::Drop;
+    }
+    if header.kind() == Some(Kind::Offer) {
+        return match claim {
+            Claim::NONE => relay.send(sender, Kind::Decline, 0),
+            claim => relay.send(sender, Kind::Claim, claim.doubt()),
+        };
+    }
+
+    // A node of an earlier revision takes any claim for a sure one.
+    let weak_will_do = header.detail() != 0 || !NodeSet(site.current.get()).contains(sender);
+    if claim == Claim::NONE || claim < Claim::SURE && !weak_will_do {
+        let detail = if claim == Claim::NONE {
+            0
+        } else {
+            claim.doubt()
+        };
+        return relay.send(sender, Kind::Return, detail);
+    }
+    felis_record();
+    if header.kind() == Some(Kind::Fragment) {
+        take_fragment(&mut relay).unwrap_or(Outcome::Drop)
+    } else {
+        relay.unwrap(Verdict::RelayedIn)
+    }
+}
+
+/// Has the stack get the fragment behind the excerpt, if it is between the excerpt's addresses.
+#[inline(always)]
+fn take_fragment(RelayContext { frame, scratch }: &mut RelayContext) -> Option<Outcome> {
+    scratch.verdict = Verdict::RelayedIn;
+    scratch.wrapping = frame.overhead() + EXCERPT;
+    let at = frame.offset + usize::from(scratch.wrapping);
+    let fragment = IpHeader::at(&Buffer::of(frame.context), at)?;
+    let flow = &scratch.packet.flow;
+    let is_of_flow = fragment.source == flow.client && fragment.destination == flow.vip;
+    (fragment.protocol == FRAGMENT && is_of_flow).then_some(Outcome::Decapsulate)
 }

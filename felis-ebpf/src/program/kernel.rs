@@ -1,13 +1,13 @@
 //! What the program asks of the kernel: the time, and whether a socket is there.
 
 use aya_ebpf::{
-    bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_CLOSE, BPF_TCP_LISTEN},
+    bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_CLOSE, BPF_TCP_LISTEN, BPF_TCP_TIME_WAIT},
     helpers::generated::{
         bpf_ktime_get_ns, bpf_sk_lookup_tcp, bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp,
     },
     programs::XdpContext,
 };
-use felis_ebpf::segment::Flow;
+use felis_ebpf::client_packet::Flow;
 
 #[inline(always)]
 pub fn now() -> u64 {
@@ -17,13 +17,14 @@ pub fn now() -> u64 {
 
 #[derive(Clone, Copy)]
 pub enum Sockets {
-    /// TCP sockets, including those that are half open or in TIME-WAIT.
+    /// TCP sockets, including those that are half open.
     AnyTcp,
     Tcp,
     Udp,
 }
 
-/// Whether this host has a connected socket for `flow`. A listening one does not count.
+/// Whether this host has a connected socket for `flow`. One that listens or is in TIME-WAIT does
+/// not count.
 #[inline(always)]
 pub fn is_connected(context: &XdpContext, among: Sockets, flow: &Flow) -> bool {
     let ipv4 = [flow.client.words()[0], flow.vip.words()[0], flow.ports];
@@ -40,10 +41,10 @@ pub fn is_connected(context: &XdpContext, among: Sockets, flow: &Flow) -> bool {
             }
         }
     };
-    let socket = if flow.is_ipv6 == 0 {
-        look_up(ipv4.as_ptr(), 12)
-    } else {
+    let socket = if flow.is_ipv6 {
         look_up(core::ptr::from_ref(flow).cast(), 36)
+    } else {
+        look_up(ipv4.as_ptr(), 12)
     };
     if socket.is_null() {
         return false;
@@ -53,6 +54,6 @@ pub fn is_connected(context: &XdpContext, among: Sockets, flow: &Flow) -> bool {
     unsafe {
         let state = (*socket).state;
         bpf_sk_release(socket.cast());
-        state != BPF_TCP_LISTEN && state != BPF_TCP_CLOSE
+        !matches!(state, BPF_TCP_LISTEN | BPF_TCP_CLOSE | BPF_TCP_TIME_WAIT)
     }
 }

@@ -26,18 +26,27 @@
 mod buffer;
 mod checksum;
 mod counters;
+mod deferred;
 mod filter;
 mod filtering;
+mod flows;
 mod from_node;
+mod gap_guard;
 mod kernel;
 mod maps;
+mod outcome;
 mod relay;
+mod relay_context;
 mod rewrite;
 mod sampling;
 mod verdict;
 mod whole_frame;
 
-use aya_ebpf::{bindings::xdp_action::XDP_DROP, macros::xdp, programs::XdpContext};
+use aya_ebpf::{
+    bindings::xdp_action::XDP_DROP,
+    macros::{classifier, xdp},
+    programs::{TcContext, XdpContext},
+};
 use felis_ebpf::counters::Inherited;
 
 use crate::buffer::Buffer;
@@ -74,6 +83,12 @@ pub fn felis_inherit(context: XdpContext) -> u32 {
         counters::add_inherited(&inherited);
     }
     XDP_DROP
+}
+
+/// Stands in for the filter while a take-over attaches that in another mode.
+#[classifier]
+pub fn felis_gap_guard(context: TcContext) -> i32 {
+    gap_guard::run(&context)
 }
 
 #[panic_handler]

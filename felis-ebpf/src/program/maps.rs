@@ -7,15 +7,18 @@
 
 use aya_ebpf::{
     bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
-    btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray, RingBuf},
+    btf_maps::{Array, ArrayOfMaps, HashMap, PerCpuArray, RingBuf},
     macros::btf_map,
 };
 use felis_ebpf::{
+    client_packet::ClientPacket,
     encap::EncapHeader,
+    flow_table,
     ip::RawAddress,
-    maps::{Flags, Root, Vip},
+    maps::{Flags, HOLE, QuicPorts, Root, Target, Vip},
     rate::{BUCKETS, Bucket},
-    segment::{Flow, Segment},
+    search::Search,
+    site::{OVERSIZE_RING_BYTES, SEARCH_RING_BYTES},
     table::{Entries, Entry, Ipv4, Ipv6},
     tap::{LANES, Lane, RING_BYTES, Sample, Verdict},
     vip_filter::{MAX_VIP_FILTERS, VipFilter},
@@ -70,13 +73,22 @@ pub static felis_lanes: PerCpuArray<Lane, { LANES as usize }> = PerCpuArray::new
 /// Each node's number.
 #[btf_map]
 pub static felis_nodes: HashMap<RawAddress, u64, SIZED_AT_LOAD> = HashMap::new();
-/// The number of the node that has claimed each connection.
 #[btf_map]
-pub static felis_holders: LruHashMap<Flow, u64, SIZED_AT_LOAD> = LruHashMap::new();
-/// When each connection that nobody has claimed was last seen. Anybody can fill this map, which is
-/// why it is apart from `felis_holders`.
+pub static felis_flows: ArrayOfMaps<
+    Array<InnerValue<flow_table::Bucket>, { flow_table::BUCKETS as usize }, MAPPABLE>,
+    1,
+> = ArrayOfMaps::new();
 #[btf_map]
-pub static felis_unclaimed: LruHashMap<Flow, u64, SIZED_AT_LOAD> = LruHashMap::new();
+pub static felis_quic_ports: Array<QuicPorts, SIZED_AT_LOAD> = Array::new();
+
+/// The searches that are left to the daemon.
+#[btf_map]
+pub static felis_searches: ArrayOfMaps<RingBuf<Search, { SEARCH_RING_BYTES as usize }>, 1> =
+    ArrayOfMaps::new();
+/// The packets that the daemon is to deliver in fragments, each behind its holder's number.
+#[btf_map]
+pub static felis_oversize: ArrayOfMaps<RingBuf<u8, { OVERSIZE_RING_BYTES as usize }>, 1> =
+    ArrayOfMaps::new();
 
 /// What the relay has found out about the packet in hand. The verifier follows values on the stack
 /// and not those in a map, and would check the relay anew for each way of parsing a packet.
@@ -116,9 +128,27 @@ pub fn flags_of(slot: u32) -> Option<Flags> {
     root().flags.get(index).copied()
 }
 
+/// The slot of the prefix that covers an address, or `HOLE`.
+#[inline(never)]
+pub fn slot_of(address: &RawAddress, is_ipv6: bool) -> u32 {
+    let bank = root().bank();
+    let target = if is_ipv6 {
+        let address = Ipv6 {
+            high: address.front.to_be(),
+            low: address.back.to_be(),
+        };
+        bank.ipv6.lookup(&Table(&felis_ipv6), address)
+    } else {
+        let address = Ipv4(address.words()[0].to_be());
+        bank.ipv4.lookup(&Table(&felis_ipv4), address)
+    };
+    Target(target.unwrap_or(HOLE)).slot()
+}
+
 pub struct Scratch {
     pub tags: u8,
-    pub segment: Segment,
+    pub packet: ClientPacket,
+    pub search: Search,
     pub slot: u32,
     /// The hop count for the next time that the packet is sent.
     pub hops: u8,
@@ -128,8 +158,10 @@ pub struct Scratch {
     pub sender: u64,
     /// Whether that node is on this link, so that the frame's source address is no router's.
     pub is_sender_on_link: bool,
-    /// What becomes of a segment that ends here.
+    /// What becomes of a packet that ends here.
     pub verdict: Verdict,
+    /// How many bytes lie between the link's header and the packet that the stack is to get.
+    pub wrapping: u16,
     pub encap_header: EncapHeader,
     pub outer_length: u16,
     pub request: EncapRequest,

@@ -5,11 +5,11 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 use felis_ebpf::{
+    client_packet::{EXCERPT, Flow},
     encap::{self, Kind, TagInput, UDP_LENGTH},
     frame::Frame,
     ip::{self, Checksum, ICMP, ICMPV6, IpHeader, UDP},
     packet::{ETHER_IPV4, ETHER_IPV6, ETHERNET_LENGTH, VLAN_LENGTH},
-    segment::{EXCERPT, Flow},
     site::{Node, Path, Site},
 };
 
@@ -50,8 +50,8 @@ impl Rewriter<'_> {
     }
 
     #[inline(always)]
-    pub fn decapsulate(&self, flow: &Flow) -> bool {
-        self.move_link_header(self.overhead().into(), flow.is_ipv6 != 0)
+    pub fn decapsulate(&self, flow: &Flow, wrapping: u16) -> bool {
+        self.move_link_header(wrapping.into(), flow.is_ipv6)
     }
 
     /// Leaves only the excerpt of a packet of this length.
@@ -173,7 +173,7 @@ impl Rewriter<'_> {
         })?;
 
         // The source port spreads connections over the fabric's paths. A tunnel may leave out the
-        // checksum (RFC 6935): the tag covers the addresses, and the segment has its own.
+        // checksum (RFC 6935): the tag covers the addresses, and the packet has its own.
         let source_port = 0xc000 | encap_header.tag as u16;
         let udp = [
             source_port,
@@ -188,10 +188,10 @@ impl Rewriter<'_> {
         frame.write(at + UDP_LENGTH + 4, encap_header.tag)
     }
 
-    /// Turns a segment that has been trimmed into the error that a router would send its client.
+    /// Turns a packet that has been trimmed into the error that a router would send its client.
     #[inline(always)]
     pub fn make_too_big(&self, flow: &Flow) -> bool {
-        let is_ipv6 = flow.is_ipv6 != 0;
+        let is_ipv6 = flow.is_ipv6;
         let added = ip::fixed_length(is_ipv6) + 8;
         self.move_link_header(-(added as i32), is_ipv6)
             && self.write_too_big(flow, is_ipv6).is_some()

@@ -11,7 +11,8 @@ use crate::{
     counters::{count, felis_counters, increment},
     filtering,
     maps::flags_of,
-    relay::{self, Holder},
+    outcome::Outcome,
+    relay,
     rewrite::MAX_TAGS,
     sampling,
 };
@@ -54,11 +55,9 @@ impl VipPacket<'_> {
             }
         }
         if may_be_kept {
-            match self.holder() {
-                Holder::ThisNode if verdict.is_drop() => verdict = Verdict::Spared,
-                Holder::ThisNode | Holder::NoConnection => {}
-                Holder::Unknown => {
-                    let outcome = relay::felis_find_holder(self.context.ctx, self.tags, slot);
+            match relay::felis_route(self.context.ctx, self.tags, slot, verdict.is_drop().into()) {
+                Outcome::Held if verdict.is_drop() => verdict = Verdict::Spared,
+                outcome => {
                     if let Some(action) = outcome.action(self.context) {
                         return Some(action);
                     }
@@ -73,14 +72,6 @@ impl VipPacket<'_> {
         match self.path {
             Path::Fast => filtering::apply_filter_to_plain(self.context, self.target),
             Path::Slow => filtering::felis_apply_filter(self.context.ctx, self.tags, self.target.0),
-        }
-    }
-
-    #[inline(always)]
-    fn holder(&self) -> Holder {
-        match self.path {
-            Path::Fast => relay::holder_of_plain(self.context),
-            Path::Slow => relay::felis_holder(self.context.ctx, self.tags),
         }
     }
 

@@ -17,7 +17,8 @@ use crate::{
 #[unsafe(no_mangle)]
 static FELIS_MULTI_BUFFER: Global<u8> = Global::new(0);
 
-/// How much of a frame the relay changes in place: two VLAN tags, its own headers, and an excerpt.
+/// How much of a frame the relay changes in place: two VLAN tags, its own headers, an excerpt,
+/// and a fragment's IP header.
 const REWRITTEN_LENGTH: usize = 256;
 
 #[inline(always)]

@@ -280,6 +280,7 @@ pub(super) struct Reload {
 }
 
 #[derive(Args)]
+#[command(group = clap::ArgGroup::new("waits").multiple(true))]
 pub(super) struct Drain {
     #[command(flatten)]
     pub daemon: Daemon,
@@ -297,15 +298,17 @@ pub(super) struct Drain {
     pub force: bool,
     /// Return when the traffic has stopped and kept connections have ended; exit 1 if they do not,
     /// or felis cannot see
-    #[arg(long)]
+    #[arg(long, group = "waits")]
     pub wait: bool,
+    /// As --wait, but after this long exit 0 if only old connections remain
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, group = "waits")]
+    pub max_wait: Option<Duration>,
     /// The packets a second that count as stopped
-    #[arg(long, value_name = "RATE", default_value_t = 0, requires = "wait")]
+    #[arg(long, value_name = "RATE", default_value_t = 0, requires = "waits")]
     pub threshold: u32,
-    /// When to give up waiting, and exit 1; the drain stays
-    #[arg(long, value_name = "DURATION", default_value = "5m")]
-    #[arg(value_parser = parse_duration, requires = "wait")]
-    pub timeout: Duration,
+    /// When to give up waiting, and exit 1; the drain stays. Default: 5m, or --max-wait
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "waits")]
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Args)]

@@ -16,14 +16,21 @@ use super::{
     config_file, drain, events, healthcheck, import, jq_test, reload, restart, restart_job, routes,
     sources, status, top, vip_details,
 };
-use crate::{config, daemon, probe::helper};
+use crate::{
+    config, daemon,
+    host::{fd_keeper, helper},
+    probe,
+};
 
 pub fn main() -> ExitCode {
     let words: Vec<_> = std::env::args_os().collect();
     if let [_, marker, rest @ ..] = &words[..]
         && marker == helper::MARKER
     {
-        return helper::main(rest);
+        return helper::main(
+            rest,
+            &[probe::EXEC_HELPER, probe::JQ_HELPER, fd_keeper::HELPER],
+        );
     }
     match dispatch(Arguments::parse_from(words).command) {
         Ok(Answer::Yes) => ExitCode::SUCCESS,

@@ -83,7 +83,7 @@ pub fn drain(options: &arguments::Drain, out: &mut impl Write) -> Result<()> {
         }
     }
 
-    if options.wait {
+    if options.wait || options.max_wait.is_some() {
         drain_wait::run(&client, options, out)?;
     }
     Ok(())

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashSet},
+    fmt,
     io::Write,
     time::{Duration, Instant},
 };
@@ -20,32 +21,44 @@ use crate::{
 /// How many quiet seconds in a row end the wait. One could be a lull.
 const QUIET_SECONDS: u32 = 2;
 
-pub fn run(client: &Client, options: &arguments::Drain, out: &mut impl Write) -> Result<()> {
-    let deadline = Instant::now() + options.timeout;
-    let mut watch = Watch::default();
-    watch
-        .names
-        .extend(options.vips.iter().map(|name| Name::from(&**name)));
-    watch.is_whole_node = options.vips.is_empty();
+const DEFAULT_TIMEOUT: Duration = Duration::from_mins(5);
 
+pub fn run(client: &Client, options: &arguments::Drain, out: &mut impl Write) -> Result<()> {
+    let started = Instant::now();
+    let timeout = options
+        .timeout
+        .or(options.max_wait)
+        .unwrap_or(DEFAULT_TIMEOUT);
+    let mut watch = Watch {
+        is_whole_node: options.vips.is_empty(),
+        names: options
+            .vips
+            .iter()
+            .map(|name| Name::from(&**name))
+            .collect(),
+        ..Watch::default()
+    };
     let senders = || {
         let senders = sources::busiest_senders(client, &options.vips);
         senders
             .map(|senders| format!("\nstill sending: {senders}"))
             .unwrap_or_default()
     };
+    let is_low = |rate: Option<f64>| rate.is_some_and(|rate| rate <= options.threshold.into());
 
     let mut before = watch.read(client)?;
-    let mut quiet = 0;
+    // For how many seconds nothing has come at all, and nothing from the routers.
+    let (mut quiet, mut unrouted) = (0, 0);
     while quiet < QUIET_SECONDS {
         std::thread::sleep(Duration::from_secs(1));
         let now = watch.read(client)?;
-        let rate = now.rate_since(&before);
+        let rate = now.rate_since(&before, |count| count.packets);
+        let routed_rate = now.rate_since(&before, |count| count.routed);
         before = now;
 
         let kept = watch.kept_connections(client)?;
         if let Some(rate) = rate {
-            let open = kept.map(|open| format!(", {}", count(open, "connection")));
+            let open = kept.map(|open| format!(", {}", count(open.total(), "connection")));
             writeln!(
                 out,
                 "  {} packets/s{}",
@@ -55,23 +68,36 @@ pub fn run(client: &Client, options: &arguments::Drain, out: &mut impl Write) ->
         }
 
         // An idle connection sends nothing, and would still break.
-        if let Some(open @ 1..) = kept {
-            ensure!(
-                Instant::now() < deadline,
-                "{} still open after {:?}, and the drain stays{}",
-                count(open, "TCP connection"),
-                options.timeout,
-                senders()
-            );
-            quiet = 0;
+        let open = kept.filter(|open| open.total() > 0);
+        quiet = if is_low(rate) && open.is_none() {
+            quiet + 1
+        } else {
+            0
+        };
+        unrouted = if is_low(routed_rate) { unrouted + 1 } else { 0 };
+        let has_waited = options
+            .max_wait
+            .is_some_and(|limit| started.elapsed() >= limit);
+        if has_waited && unrouted >= QUIET_SECONDS && quiet < QUIET_SECONDS {
+            writeln!(
+                out,
+                "the routers send nothing more, and only old connections remain"
+            )?;
+            return Ok(writeln!(out, "{}", watch.connections(client)?)?);
+        }
+
+        let is_ending = quiet > 0 || has_waited && unrouted > 0;
+        if started.elapsed() < timeout || is_ending {
             continue;
         }
-        let is_quiet = rate.is_some_and(|rate| rate <= options.threshold.into());
-        quiet = if is_quiet { quiet + 1 } else { 0 };
-        if let Some(rate) = rate
-            && !is_quiet
-            && Instant::now() >= deadline
+        if let Some(open) = open
+            && !has_waited
         {
+            bail!(
+                "{open} still open after {timeout:?}, and the drain stays{}",
+                senders()
+            );
+        } else if let Some(rate) = rate {
             let advice = if options.withdraw {
                 ""
             } else {
@@ -79,10 +105,9 @@ pub fn run(client: &Client, options: &arguments::Drain, out: &mut impl Write) ->
             };
             let connections = watch.connections(client).unwrap_or_default();
             bail!(
-                "{} packets/s still arrive after {:?}, and the drain stays{advice}; \
+                "{} packets/s still arrive after {timeout:?}, and the drain stays{advice}; \
                  {connections}{}",
                 quantity(rate),
-                options.timeout,
                 senders()
             );
         }
@@ -155,21 +180,25 @@ impl Watch {
         self.keeps_connections = vips.iter().any(|vip| vip.counters.has(Group::Relayed));
 
         // Packets that are dropped, filtered or relayed count too: a router still sends them here.
-        let packets = vips.iter().map(|vip| {
-            let relayed = vip.counters[Counter::RelayedOut];
-            vip.traffic.passed_packets
+        let (mut packets, mut relayed_in) = (0, 0);
+        for vip in vips {
+            packets += vip.traffic.passed_packets
                 + vip.traffic.dropped_packets
-                + relayed
-                + vip.counters.sum(Group::Filtered)
-        });
+                + vip.counters.sum(Group::Filtered);
+            for counter in [Counter::RelayedOut, Counter::OverBudget, Counter::InDoubt] {
+                packets += vip.counters[counter];
+            }
+            relayed_in += vip.counters[Counter::RelayedIn];
+        }
         Ok(PacketCount {
             uptime_seconds: sample.uptime_seconds,
-            packets: packets.sum(),
+            packets,
+            routed: packets.saturating_sub(relayed_in),
         })
     }
 
-    /// How many connections are open to the VIPs that keep them. `None` if there is no such VIP.
-    fn kept_connections(&self, client: &Client) -> Result<Option<usize>> {
+    /// The connections to the VIPs that keep them. `None` if there is no such VIP.
+    fn kept_connections(&self, client: &Client) -> Result<Option<OpenConnections>> {
         if !self.keeps_connections {
             return Ok(None);
         }
@@ -178,36 +207,66 @@ impl Watch {
             .vips
             .iter()
             .filter(|vip| self.covers(vip) && vip.counters.has(Group::Relayed));
-        let open: Option<u64> = keeping.map(|vip| vip.connections).sum();
-        let open = open.context("the daemon cannot count the connections, and the drain stays")?;
-        Ok(Some(open.try_into()?))
+        let open = OpenConnections::to(keeping);
+        open.context("the daemon cannot count the connections, and the drain stays")
+            .map(Some)
     }
 
     fn connections(&self, client: &Client) -> Result<String> {
         let sample: TrafficSample = client.get("/api/v1/traffic?connections=true")?;
-        let open: Option<u64> = sample
-            .vips
-            .iter()
-            .filter(|vip| self.covers(vip))
-            .map(|vip| vip.connections)
-            .sum();
-        Ok(match open.and_then(|open| usize::try_from(open).ok()) {
-            Some(open) => format!("{} still open", count(open, "TCP connection")),
-            None => "the daemon cannot count its TCP connections".into(),
-        })
+        Ok(
+            match OpenConnections::to(sample.vips.iter().filter(|vip| self.covers(vip))) {
+                Some(open) => format!("{open} still open"),
+                None => "the daemon cannot count its TCP connections".into(),
+            },
+        )
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct OpenConnections {
+    tcp: usize,
+    quic: usize,
+}
+
+impl OpenConnections {
+    /// `None` if the daemon could not count them.
+    fn to<'a>(vips: impl Iterator<Item = &'a VipTraffic>) -> Option<Self> {
+        let mut open = Self::default();
+        for vip in vips {
+            open.tcp += usize::try_from(vip.connections?).ok()?;
+            open.quic += usize::try_from(vip.quic_connections.unwrap_or(0)).ok()?;
+        }
+        Some(open)
+    }
+
+    fn total(self) -> usize {
+        self.tcp + self.quic
+    }
+}
+
+impl fmt::Display for OpenConnections {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&count(self.tcp, "TCP connection"))?;
+        if self.quic > 0 {
+            write!(f, " and {}", count(self.quic, "QUIC connection"))?;
+        }
+        Ok(())
     }
 }
 
 struct PacketCount {
     uptime_seconds: f64,
     packets: u64,
+    /// The packets that a router has sent here, rather than another node.
+    routed: u64,
 }
 
 impl PacketCount {
     /// Packets a second since `before`. `None` if a restart has reset the counters.
-    fn rate_since(&self, before: &Self) -> Option<f64> {
-        let packets = self.packets.checked_sub(before.packets)?;
+    fn rate_since(&self, before: &Self, which: fn(&Self) -> u64) -> Option<f64> {
         let seconds = self.uptime_seconds - before.uptime_seconds;
-        (seconds > 0.0).then(|| packets as f64 / seconds)
+        let has_gone_on = seconds > 0.0 && self.packets >= before.packets;
+        has_gone_on.then(|| which(self).saturating_sub(which(before)) as f64 / seconds)
     }
 }

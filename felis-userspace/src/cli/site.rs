@@ -32,6 +32,7 @@ pub fn print(status: &Status, out: &mut impl Write) -> io::Result<()> {
             "IN",
             "UNCLAIMED",
             "OVER BUDGET",
+            "IN DOUBT",
             "TOO BIG",
             "CORRUPT",
         ];
@@ -50,7 +51,7 @@ fn node(node: &SiteNode) -> [String; 5] {
     ]
 }
 
-fn relayed(vip: &Vip) -> Option<[String; 7]> {
+fn relayed(vip: &Vip) -> Option<[String; 8]> {
     if !vip.counters.has(Group::Relayed) {
         return None;
     }
@@ -61,6 +62,7 @@ fn relayed(vip: &Vip) -> Option<[String; 7]> {
         packets(vip.counters[Counter::RelayedIn]),
         packets(vip.counters[Counter::Unclaimed]),
         packets(vip.counters[Counter::OverBudget]),
+        packets(vip.counters[Counter::InDoubt]),
         packets(vip.counters[Counter::TooBig]),
         packets(vip.counters[Counter::Corrupt]),
     ])

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use super::{
     address::{Endpoint, Host},
-    check::{CheckSpec, DnsTransport, Transport},
+    check::{CheckSpec, DnsTransport, HttpVersion, Transport},
     vip::Vip,
     vip_filter::Service,
 };
@@ -43,6 +43,9 @@ fn destination(spec: &CheckSpec) -> Option<(IpAddr, Service)> {
         Host::Name(_) => None,
     };
     let (socket, is_udp) = match spec {
+        CheckSpec::Http(http) if http.version == HttpVersion::Http3 => {
+            return at(Service::UDP, &http.server);
+        }
         CheckSpec::Http(http) if http.proxy.is_none() => return at(Service::TCP, &http.server),
         CheckSpec::Tcp(tcp) => return at(Service::TCP, &tcp.server),
         CheckSpec::Grpc(grpc) => return at(Service::TCP, &grpc.server),

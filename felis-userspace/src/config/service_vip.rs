@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use felis_ebpf::maps::QuicPorts;
+
 use super::{
     address::Prefixes,
     check::{CheckedVip, Verify},
@@ -63,6 +65,7 @@ impl<'a> ServiceVips<'a> {
             checks_policy: Expression::ALWAYS,
             managed_on: None,
             keeps_connections: false,
+            quic_ports: QuicPorts::default(),
             is_service: true,
             filter: None,
             policy: self.section.policy.clone(),

@@ -675,3 +675,49 @@ fn signal_overrides_collector() {
         ]
     );
 }
+
+#[test]
+fn rules_for_quic() {
+    let file = |keys: &str| {
+        format!(
+            "{HEAD}site: {{ nodes: 192.0.2.2, key: a key for the lab alone }}\n\
+             vips: [{{ name: v, prefix: 198.51.100.1, {keys} }}]"
+        )
+    };
+    let keeping = |keys: &str| {
+        file(&format!(
+            "keep_connections: true, check: {{ type: always }}, {keys}"
+        ))
+    };
+    for (keys, ports) in [
+        ("", [443, 0]),
+        ("quic_ports: []", [0, 0]),
+        ("quic_ports: 853", [853, 0]),
+        ("quic_ports: [853, 443, 853]", [443, 853]),
+    ] {
+        let config = read("felis.yaml", keeping(keys)).unwrap().config;
+        let vip = config.vips.values().next().unwrap();
+        assert_eq!(vip.quic_ports[..2], ports, "{keys}");
+    }
+
+    let http3 = |keys: &str| {
+        file(&format!(
+            "check: {{ type: http, http: {{ version: 3, {keys} }} }}"
+        ))
+    };
+    for (text, words) in [
+        (
+            keeping("quic_ports: [1, 2, 3, 4, 5, 6, 7, 8, 9]"),
+            "limit of 8 ports",
+        ),
+        (keeping("quic_ports: [0]"), "65535"),
+        (http3("url: /"), "HTTP/3 needs https"),
+        (
+            http3("proto: https, proxy: 'http://192.0.2.9'"),
+            "cannot go through a `proxy`",
+        ),
+    ] {
+        let error = refusal("felis.yaml", text);
+        assert!(error.contains(words), "{error}");
+    }
+}

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, net::Ipv4Addr, sync::Arc};
 
+use felis_ebpf::maps::{MAX_QUIC_PORTS, QuicPorts};
 use ipnet::IpNet;
 
 use super::{
@@ -15,7 +16,7 @@ use super::{
     priority::SharedRoutes,
     reader::{Key, Reader, suggestion},
     top_level_checks::TopLevelChecks,
-    value::{At, Name},
+    value::{At, Name, Port},
     vip_checks::{CheckItem, VipChecks},
     vip_filter::{SharedVipFilters, VipFilter, VipFilterTable},
 };
@@ -39,8 +40,10 @@ table!(VipTable {
     local_interface: Interface,
     /// Put the address on `local_interface` (default lo) and keep it there.
     manage_address: bool,
-    /// Have TCP connections survive when the routers move them to another node. Needs `site`.
+    /// Have TCP and QUIC connections survive when the routers move them to another node. Needs `site`.
     keep_connections: bool,
+    /// With `keep_connections`: the UDP ports that carry QUIC, up to 8. Default: [443].
+    quic_ports: Vec<Port>,
     /// What is dropped even while the VIP is announced.
     filter: VipFilterTable,
     /// The names of the neighbors to announce to. Default: all.
@@ -59,6 +62,7 @@ pub struct Vip {
     /// Where felis keeps the VIP's addresses, if it does.
     pub managed_on: Option<Interface>,
     pub keeps_connections: bool,
+    pub quic_ports: QuicPorts,
     /// Whether this is a Kubernetes Service's VIP, which has a route only while the Service has
     /// endpoints.
     pub is_service: bool,
@@ -197,6 +201,8 @@ impl VipTable {
             );
         }
 
+        let quic_ports = quic_ports(self.quic_ports, keeps_connections, reader);
+
         let filter = self
             .filter
             .value
@@ -259,6 +265,7 @@ impl VipTable {
             checks_policy,
             managed_on: is_managed.then(|| interface.unwrap_or_else(|| Interface("lo".into()))),
             keeps_connections,
+            quic_ports,
             is_service: false,
             filter,
             policy: policy?,
@@ -293,6 +300,28 @@ fn one_or_more<T>(
 
 fn is_unicast(prefix: IpNet) -> bool {
     !prefix.addr().is_multicast() && prefix.addr() != Ipv4Addr::BROADCAST
+}
+
+fn quic_ports(key: Key<Vec<Port>>, keeps_connections: bool, reader: &mut Reader) -> QuicPorts {
+    let mut ports = BTreeSet::from([443]);
+    if let Some(given) = key.value {
+        ports = given.iter().map(|port| port.0).collect();
+        if ports.len() > MAX_QUIC_PORTS {
+            reader.error(
+                key.span,
+                format!("`quic_ports` is past the limit of {MAX_QUIC_PORTS} ports"),
+            );
+        } else if !keeps_connections {
+            reader.warn(
+                key.span,
+                "`quic_ports` has no effect without `keep_connections`",
+            );
+        }
+    }
+    if !keeps_connections {
+        ports.clear();
+    }
+    std::array::from_fn(|_| ports.pop_first().unwrap_or(0))
 }
 
 /// The neighbors that a VIP is announced to. `None` is all of them.

@@ -34,8 +34,9 @@ pub enum FdName {
     BfdSocket(Name, Direction),
     /// The per-CPU array of `Group::Relayed`.
     RelayedCounters,
-    /// A map from `Flow` to a node's number.
-    Holders,
+    /// The flow table, if `SavedRelay` has its salt.
+    #[serde(rename = "holders")]
+    Flows,
     /// A per-CPU array of `Group::Filtered`, by its number.
     FilteredPage(u32),
 }
@@ -55,7 +56,7 @@ pub fn name_filter_fds(fds: FilterFds) -> impl Iterator<Item = (FdName, OwnedFd)
     });
     links
         .chain(counters)
-        .chain(fds.holders.map(|fd| (FdName::Holders, fd)))
+        .chain(fds.flows.map(|fd| (FdName::Flows, fd)))
 }
 
 /// The reverse of `name_filter_fds`. It closes any other descriptor.
@@ -67,7 +68,7 @@ pub fn into_filter_fds(named: NamedFds) -> FilterFds {
             FdName::Counters => fds.counters.insert((Group::Traffic, 0), fd),
             FdName::RelayedCounters => fds.counters.insert((Group::Relayed, 0), fd),
             FdName::FilteredPage(number) => fds.counters.insert((Group::Filtered, number), fd),
-            FdName::Holders => fds.holders.replace(fd),
+            FdName::Flows => fds.flows.replace(fd),
             _ => None,
         };
     }

@@ -49,6 +49,7 @@ pub async fn set_up(
         meter,
         tap,
         importer,
+        gap_guard,
         relay,
         log,
     } = Filter::load(xdp::Options {
@@ -67,6 +68,7 @@ pub async fn set_up(
     let mut interfaces = Interfaces::new(
         &config.xdp,
         objects.program.clone(),
+        gap_guard,
         finder,
         network.clone(),
         on_change,

@@ -30,6 +30,7 @@ use super::{
 use crate::{
     api::{self, Listener},
     config::{Config, PerFamily},
+    dataplane,
     engine::Command,
     host::{
         systemd,
@@ -185,11 +186,15 @@ fn spawn_host_tasks(daemon: &Arc<Daemon>) {
     daemon.spawn(async |daemon| daemon.node.addresses.maintain(&daemon.node.network).await);
     daemon.spawn(async |daemon| daemon.discard_routes.maintain().await);
     if let Some(filter) = daemon.filter.clone() {
+        if let Some(relay) = filter.relay.clone() {
+            daemon.spawn(async move |daemon| {
+                dataplane::renew_flows(&relay.maps, &daemon.node.lifecycle.faults).await
+            });
+        }
         daemon.spawn(async move |daemon| {
             let sessions = || daemon.neighbors.local_addresses();
-            let heartbeat = &daemon.node.lifecycle.heartbeats.interfaces;
             filter
-                .maintain(&daemon.node.network, sessions, heartbeat)
+                .maintain(&daemon.node.network, sessions, &daemon.node.lifecycle)
                 .await;
         });
     }

@@ -35,7 +35,7 @@ use crate::{
     host::{
         AddressManager, FoundRouter, InUse, Netlink, NetworkMonitor, SharedNetwork,
         logging::LevelControl,
-        privileges,
+        privileges, systemd,
         threads::{self, Reserved},
     },
     lifecycle::Lifecycle,
@@ -84,6 +84,7 @@ pub async fn prepare(
 
     // First, all that needs privileges.
     let max_descriptors = privileges::raise_limits();
+    systemd::discard_stored();
     let (netlink, network) = survey_network(&config, offer, &events).await?;
     let mut resources = lock_out_others(options, &config, offer)?;
     let drains = DrainLock::read(state_dir)?;
@@ -130,7 +131,7 @@ pub async fn prepare(
     let (mut site, mut guard) = (None, None);
     if let Some(section) = &config.site {
         let relay = filter.as_ref().and_then(|filter| filter.relay.clone());
-        let (greeter, client) = Greeter::new(section, relay, network.clone());
+        let (greeter, client) = Greeter::new(section, relay, netlink.clone(), network.clone());
         let (vips, statuses) = (engine.vips.clone(), greeter.statuses());
         guard = Some(DrainGuard::new(
             client,

@@ -3,7 +3,7 @@
 //! and is handed the rest at the switch.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs, io,
     net::SocketAddr,
     os::fd::OwnedFd,
@@ -23,7 +23,7 @@ use crate::{
     config::Config,
     dataplane::{
         Attachments,
-        xdp::{KernelObjects, pins},
+        xdp::{Attachment, KernelObjects, pins},
     },
     host::{
         self, Channel, SharedNetwork,
@@ -228,21 +228,24 @@ impl Resources {
 
     /// Lets go of everything, and leaves the files to the successor.
     pub fn abandon(&mut self) {
-        self.drop_filter();
+        drop(self.take_attachments());
         self.held.clear();
     }
 
     pub fn release(&mut self) {
-        self.drop_filter();
+        self.take_attachments()
+            .into_values()
+            .for_each(Attachment::detach);
         while let Some((name, _held_meanwhile)) = self.held.pop_last() {
             clear_away(&name);
         }
     }
 
-    fn drop_filter(&mut self) {
-        if let Some((_, links)) = self.filter.take() {
-            lock(&links).clear();
-        }
+    fn take_attachments(&mut self) -> BTreeMap<u32, Attachment> {
+        self.filter
+            .take()
+            .map(|(_, links)| std::mem::take(&mut *lock(&links)))
+            .unwrap_or_default()
     }
 }
 

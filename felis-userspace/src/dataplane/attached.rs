@@ -21,7 +21,12 @@ use super::{
         UnreadableFrames,
     },
 };
-use crate::{clock::Heartbeat, config::XdpMode, host::SharedNetwork, sync::lock};
+use crate::{
+    config::XdpMode,
+    host::SharedNetwork,
+    lifecycle::{Fault, Lifecycle},
+    sync::lock,
+};
 
 pub struct AttachedFilter {
     /// The interfaces. `None` once they are a successor's.
@@ -55,7 +60,7 @@ pub struct FilterFds {
     /// The BPF links, by interface index.
     pub links: BTreeMap<u32, OwnedFd>,
     pub counters: BTreeMap<PageId, OwnedFd>,
-    pub holders: Option<OwnedFd>,
+    pub flows: Option<OwnedFd>,
 }
 
 impl AttachedFilter {
@@ -107,8 +112,9 @@ impl AttachedFilter {
         &self,
         network: &SharedNetwork,
         sessions: impl Fn() -> Sessions,
-        heartbeat: &Heartbeat,
+        lifecycle: &Lifecycle,
     ) {
+        let heartbeat = &lifecycle.heartbeats.interfaces;
         let mut changes = network.changes();
         loop {
             heartbeat.beat();
@@ -123,6 +129,12 @@ impl AttachedFilter {
                         interfaces.note_split_headers(index);
                     }
                     interfaces.update(&sessions(), heartbeat).await;
+                    let lingering = interfaces
+                        .linger
+                        .update(&interfaces.attachments, self.meter.keeps_connections());
+                    lifecycle
+                        .faults
+                        .note(&Fault::Linger, &lingering.map_err(Into::into));
                 }
                 None => return,
             }
@@ -159,11 +171,11 @@ impl AttachedFilter {
             relay: relay.map(Relay::save),
             unreadable: self.meter.unreadable(),
         };
-        let holders = relay.map(|relay| relay.holders_map().try_clone_to_owned());
+        let flows = relay.map(|relay| relay.maps.flows_fd());
         let fds = FilterFds {
             links: interfaces.links()?,
             counters: self.meter.descriptors()?,
-            holders: holders.transpose()?,
+            flows: flows.transpose()?.flatten(),
         };
         Ok((saved, fds))
     }
@@ -171,9 +183,13 @@ impl AttachedFilter {
     /// Puts this filter in the place of a predecessor's, and adds what that has counted and
     /// learned.
     pub fn replace(&self, saved: &SavedFilter, fds: FilterFds) {
-        let relay = self.relay.as_ref().zip(saved.relay.as_ref());
-        if let Some((relay, saved)) = relay {
-            relay.restore(saved);
+        if let Some((relay, its)) = self.relay.as_ref().zip(saved.relay.as_ref()) {
+            relay.restore(its);
+            if let Some((table, salt)) = fds.flows.zip(its.salt)
+                && let Err(error) = relay.maps.adopt(table, salt, &saved.slots)
+            {
+                tracing::error!("the open QUIC connections will not be kept: {error:#}");
+            }
         }
         if let Some(interfaces) = &mut *self.pause() {
             interfaces.adopt(&saved.interfaces, fds.links);
@@ -184,11 +200,6 @@ impl AttachedFilter {
             && let Err(error) = importer.import(fds.counters, &saved.slots, &self.meter)
         {
             tracing::error!("the counters start from zero: {error:#}");
-        }
-        if let Some(((relay, saved), holders)) = relay.zip(fds.holders)
-            && let Err(error) = relay.copy_holders(holders, saved)
-        {
-            tracing::warn!("the connections that other nodes hold must be sought again: {error:#}");
         }
     }
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
+use aya::programs::tc::SchedClassifierLink;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -18,7 +19,7 @@ use super::{
 };
 use crate::{
     config::{Xdp, XdpMode},
-    host::netdev,
+    host::{Link, netdev},
     sync::lock,
 };
 
@@ -110,19 +111,18 @@ impl Interfaces {
         self.finder.restore(saved.uplinks.clone());
     }
 
-    /// Puts our program on each of the predecessor's links. One that will not do is let go, and
-    /// attached afresh at the next update.
+    /// Puts our program on each of the predecessor's links. One in another mode is attached afresh
+    /// at the next update.
     pub fn adopt(&mut self, saved: &SavedInterfaces, links: BTreeMap<u32, OwnedFd>) {
         self.awaited.clear();
         self.gro.0.extend(saved.suspended_gro.iter().cloned());
         for (index, link) in links {
-            let Some(saved) = saved
-                .attachments
-                .get(&index)
-                .filter(|saved| saved.satisfies(self.mode))
-            else {
+            let Some(saved) = saved.attachments.get(&index) else {
                 continue;
             };
+            if !saved.satisfies(self.mode) {
+                self.outdated.insert(index);
+            }
             let attachment = Attachment {
                 mode: saved.mode(),
                 fallback: if self.mode == XdpMode::Auto {
@@ -138,8 +138,30 @@ impl Interfaces {
                 }
                 Err(error) => {
                     tracing::warn!(index, %error, "cannot swap the filter; attaching it afresh");
+                    attachment.detach();
                 }
             }
         }
+    }
+
+    /// Guards the interfaces whose mode is about to change, until the result is dropped.
+    pub(super) fn guard_outdated(&self) -> Vec<SchedClassifierLink> {
+        let Some(gap_guard) = &self.gap_guard else {
+            return Vec::new();
+        };
+        let links = self.outdated.iter().filter_map(|index| {
+            self.network
+                .read(|network| network.link_at(*index).cloned())
+        });
+        let guard = |link: Link| {
+            let warn = |error: &anyhow::Error| {
+                tracing::warn!(
+                    interface = link.name,
+                    "relayed connections may be reset while the mode changes: {error:#}"
+                )
+            };
+            gap_guard.attach(&link.name).inspect_err(warn).ok()
+        };
+        links.filter_map(guard).collect()
     }
 }

@@ -12,10 +12,11 @@ use tokio::sync::watch;
 
 use super::{
     gro::SuspendedGro,
+    linger::Linger,
     mode_change::{SavedAttachment, ensure_mode_is_possible},
     placement::{self, Place, Refusals},
     uplinks::{Sessions, Stack, UplinkFinder},
-    xdp::{Attachment, HostAddresses, Occupied, Program},
+    xdp::{Attachment, GapGuard, HostAddresses, Occupied, Program},
 };
 use crate::{
     clock::Heartbeat,
@@ -24,8 +25,7 @@ use crate::{
     sync::lock,
 };
 
-/// The filter's links, by interface index. The filter is gone from an interface when its link is
-/// dropped.
+/// The filter's links, by interface index.
 pub type Attachments = Arc<Mutex<BTreeMap<u32, Attachment>>>;
 
 /// Is told of each change to an interface, as a sentence.
@@ -83,9 +83,13 @@ pub struct Interfaces {
     /// The interfaces that a take-over could attach to only after its commit. Nothing may fail
     /// then, so these fall back to generic mode whatever `xdp.mode` says.
     deferred: BTreeSet<u32>,
+    /// The interfaces that still have a predecessor's mode, and what covers them while that changes.
+    pub(super) outdated: BTreeSet<u32>,
+    pub(super) gap_guard: Option<GapGuard>,
     /// The interfaces whose native mode splits headers, while some VIP keeps connections.
     splitting: BTreeSet<u32>,
     pub(super) gro: SuspendedGro,
+    pub(super) linger: Linger,
     on_change: OnChange,
     pub(super) statuses: watch::Sender<Vec<InterfaceStatus>>,
     host_addresses: watch::Sender<HostAddresses>,
@@ -95,6 +99,7 @@ impl Interfaces {
     pub fn new(
         xdp: &Xdp,
         program: Arc<Program>,
+        gap_guard: Option<GapGuard>,
         finder: UplinkFinder,
         network: SharedNetwork,
         on_change: OnChange,
@@ -113,8 +118,11 @@ impl Interfaces {
             refusals: Refusals::new(),
             awaited: BTreeMap::new(),
             deferred: BTreeSet::new(),
+            outdated: BTreeSet::new(),
+            gap_guard,
             splitting: BTreeSet::new(),
             gro: SuspendedGro::default(),
+            linger: Linger::default(),
             on_change,
             statuses: watch::Sender::default(),
             host_addresses: watch::Sender::default(),
@@ -208,6 +216,7 @@ impl Interfaces {
 
     pub(super) async fn update(&mut self, sessions: &Sessions, heartbeat: &Heartbeat) {
         let statuses = self.converge(sessions, heartbeat).await;
+        self.gap_guard = None;
         self.publish(statuses);
     }
 
@@ -218,6 +227,7 @@ impl Interfaces {
         heartbeat: &Heartbeat,
     ) -> Vec<InterfaceStatus> {
         let uplinks = self.finder.find(sessions, self.named.is_none()).await;
+        let _guards = self.guard_outdated();
         'choosing: loop {
             let places = self.network.read(|network| {
                 self.refusals
@@ -278,10 +288,12 @@ impl Interfaces {
         }
     }
 
-    async fn detach_all_but(&self, places: &BTreeMap<String, Place>) {
+    async fn detach_all_but(&mut self, places: &BTreeMap<String, Place>) {
+        let outdated = std::mem::take(&mut self.outdated);
         let is_wanted = |index: u32, attachment: &Attachment| {
             let mut links = places.values().flat_map(|place| &place.link);
             links.any(|link| attachment.is_on(link))
+                && !outdated.contains(&index)
                 && !(attachment.mode == XdpMode::Native && self.must_be_generic(index))
         };
         let unwanted: Vec<_> = lock(&self.attachments)
@@ -289,7 +301,13 @@ impl Interfaces {
             .collect();
         if !unwanted.is_empty() {
             // A driver may take seconds.
-            threads::on_new_thread(move || drop(unwanted)).await.ok();
+            threads::on_new_thread(move || {
+                unwanted
+                    .into_iter()
+                    .for_each(|(_, attachment)| attachment.detach())
+            })
+            .await
+            .ok();
         }
     }
 

@@ -9,9 +9,11 @@
 mod addresses;
 mod attached;
 mod discard;
+mod flow_renewal;
 mod gro;
 mod hand_over;
 mod interfaces;
+mod linger;
 mod link_reset;
 mod mode_change;
 mod neighbor_links;
@@ -25,6 +27,7 @@ pub use self::{
     addresses::ManagedAddresses,
     attached::{AttachedFilter, FilterFds, SavedFilter},
     discard::DiscardRoutes,
+    flow_renewal::renew_flows,
     hand_over::SavedInterfaces,
     interfaces::{Attachments, InterfaceStatus, Interfaces},
     link_reset::cards_reset_by_take_over,

@@ -6,11 +6,15 @@
 
 mod addresses;
 mod channel;
+pub mod connections;
+mod conntrack;
 mod default_route;
 pub mod descriptors;
 mod discard;
 pub mod ethtool;
+pub mod fd_keeper;
 mod files;
+pub mod helper;
 mod link;
 pub mod log_copies;
 pub mod logging;
@@ -18,6 +22,7 @@ pub mod memory;
 mod memory_file;
 pub mod netdev;
 mod netlink;
+mod netlink_dump;
 mod network;
 mod next_hop;
 pub mod privileges;

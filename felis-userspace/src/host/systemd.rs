@@ -1,6 +1,10 @@
 //! The notification protocol. Without systemd, all of this does nothing.
 
+use std::{io, os::fd::BorrowedFd};
+
 use sd_notify::NotifyState;
+
+const STORED: NotifyState = NotifyState::FdName("filter");
 
 fn notify(states: &[NotifyState]) {
     if let Err(error) = sd_notify::notify(states) {
@@ -35,6 +39,29 @@ pub fn feed_watchdog() {
 /// Tells systemd that `process` takes this one's place in the unit.
 pub fn pass_on_to(process: u32) {
     notify(&[NotifyState::MainPid(process)]);
+}
+
+/// Puts these in the unit's descriptor store, in place of what is there.
+pub(super) fn store(fds: &[BorrowedFd]) -> io::Result<()> {
+    sd_notify::notify(&[NotifyState::FdStoreRemove, STORED])?;
+    if fds.is_empty() {
+        return Ok(());
+    }
+    // A BPF link cannot be polled.
+    let states = [
+        NotifyState::FdStore,
+        STORED,
+        NotifyState::Custom("FDPOLL=0"),
+    ];
+    sd_notify::notify_with_fds(&states, fds)
+}
+
+/// Closes what a daemon that has died has left in the store, and systemd has passed on.
+pub fn discard_stored() {
+    for fd in sd_notify::listen_fds().into_iter().flatten() {
+        nix::unistd::close(fd).ok();
+        notify(&[NotifyState::FdStoreRemove, STORED]);
+    }
 }
 
 /// The service that this process is in, if systemd listens to it.

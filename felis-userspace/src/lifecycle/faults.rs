@@ -15,6 +15,8 @@ pub enum Fault {
     DrainFile,
     LastGoodFile,
     DefaultRoutes,
+    ConnectionList,
+    Linger,
     /// A listening socket, by its address.
     Listener(String),
 }
@@ -29,6 +31,8 @@ impl fmt::Display for Fault {
             Self::LastGoodFile => f.write_str("the last good configuration is out of date"),
             Self::DrainFile => f.write_str("the drains would not survive a reboot"),
             Self::DefaultRoutes => f.write_str("the host's default routes are not known"),
+            Self::ConnectionList => f.write_str("idle connections may not be kept"),
+            Self::Linger => f.write_str("a crash would reset the relayed connections"),
             Self::Listener(address) => write!(f, "nothing listens on {address}"),
         }
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::IpAddr, path::PathBuf, sync::Arc, time::In
 use ipnet::IpNet;
 use tokio::sync::Semaphore;
 
-use super::{helper, icmp_rate_limit::IcmpAllowances, jq, worker_pool::WorkerPool};
+use super::{exec_helper, icmp_rate_limit::IcmpAllowances, jq, worker_pool::WorkerPool};
 use crate::{
     config::{self, AddressGuard, Locator},
     host,
@@ -41,7 +41,7 @@ impl Environment {
             procfs: config.paths.procfs.clone(),
             budget,
             jq: jq::Workers::default(),
-            exec: WorkerPool::new(helper::EXEC),
+            exec: WorkerPool::new(&exec_helper::HELPER),
             allowances: IcmpAllowances::new(Instant::now()),
             neighbors: config
                 .bgp

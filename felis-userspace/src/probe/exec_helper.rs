@@ -28,6 +28,12 @@ use super::{
     command_clock::{CommandClock, children_of},
     exec_output::Output,
 };
+use crate::host::helper::Role;
+
+pub const HELPER: Role = Role {
+    name: "exec",
+    serve,
+};
 
 /// A line of JSON from the daemon.
 #[derive(Serialize, Deserialize)]
@@ -67,7 +73,7 @@ pub enum Ending {
     Error(i32),
 }
 
-pub(super) fn serve(daemon: &UnixStream) -> io::Result<()> {
+fn serve(daemon: &UnixStream) -> io::Result<()> {
     set_child_subreaper(Some(getpid()))?;
     for line in BufReader::new(daemon).lines() {
         let request = serde_json::from_str(&line?)?;

@@ -3,17 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::body::{Body, Incoming};
+use hyper::body::Body;
 
 use super::{
     cache::BuildCache,
     error::{Detail, ProbeError, cause, failed},
-    http_connection::Connection,
+    http_connection::{Connection, ResponseBody},
     prober::{Attempt, Built, Prober, Probing, Weight},
     tls,
 };
-use crate::config::{self, HttpVersion, limits};
+use crate::config::{self, HttpVersion, Unbuildable, limits};
 
 struct Http {
     spec: Arc<config::Http>,
@@ -28,6 +29,13 @@ pub(super) fn build(spec: Arc<config::Http>, cache: &mut BuildCache) -> Built {
     let protocol = match spec.version {
         HttpVersion::Http1 => "http/1.1",
         HttpVersion::Http2 => "h2",
+        HttpVersion::Http3 if cfg!(feature = "http3") => "h3",
+        HttpVersion::Http3 => {
+            return Err(Unbuildable {
+                key: "version",
+                reason: "this felis was built without the feature `http3`".into(),
+            });
+        }
     };
     let tls = cache.tls.client(spec.tls.as_ref(), Some(protocol))?;
     Ok(Box::new(Http {
@@ -114,8 +122,12 @@ fn accept_status(spec: &config::Http, status: u16) -> Result<(), ProbeError> {
     ))
 }
 
-async fn collect(body: Incoming) -> Result<Bytes, ProbeError> {
-    match Limited::new(body, limits::REPLY_BYTES).collect().await {
+async fn collect(body: ResponseBody) -> Result<Bytes, ProbeError> {
+    match Limited::new(body, limits::REPLY_BYTES)
+        .collect()
+        .boxed()
+        .await
+    {
         Ok(body) => Ok(body.to_bytes()),
         Err(error) if error.is::<LengthLimitError>() => {
             failed("the body is past the limit of 1 MiB")
@@ -126,14 +138,14 @@ async fn collect(body: Incoming) -> Result<Bytes, ProbeError> {
 
 /// Reads a body that nothing is matched against, to see whether it breaks off. One that may be
 /// endless is given only a moment. Returns whether it ended.
-async fn discard(mut body: Incoming, attempt: &Attempt) -> Result<bool, ProbeError> {
+async fn discard(mut body: ResponseBody, attempt: &Attempt) -> Result<bool, ProbeError> {
     let length = body.size_hint().exact();
     let is_short = length.is_some_and(|length| length <= limits::REPLY_BYTES as u64);
     let reading = async {
         let mut total = 0;
         while let Some(frame) = body.frame().await {
             let frame = frame
-                .or_else(|error| failed(format!("cannot read the body: {}", cause(&error))))?;
+                .or_else(|error| failed(format!("cannot read the body: {}", cause(&*error))))?;
             total += frame.data_ref().map_or(0, Bytes::len);
             if total > limits::REPLY_BYTES {
                 return Ok(false);

@@ -1,17 +1,19 @@
-//! The connection of an `http` check: over TCP, a proxy or a Unix socket, in either version.
+//! The connection of an `http` check: over TCP, QUIC, a proxy or a Unix socket.
 
 use std::{io, path::Path};
 
 use bytes::Bytes;
 use http::{Request, Response, Uri, header};
-use http_body_util::Full;
-use hyper::{body::Incoming, client::conn};
+use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
+use hyper::{body::Body, client::conn};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpStream, UnixStream},
 };
 
+#[cfg(feature = "http3")]
+use super::http3;
 use super::{
     error::{ProbeError, cause, failed},
     http_stream::Lenient,
@@ -23,6 +25,8 @@ use super::{
 };
 use crate::config::{Endpoint, Http, HttpVersion, Proxy};
 
+pub type ResponseBody = UnsyncBoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
+
 pub struct Connection {
     sender: Sender,
     pub driver: Driver,
@@ -32,6 +36,8 @@ pub struct Connection {
 enum Sender {
     Http1(conn::http1::SendRequest<Full<Bytes>>),
     Http2(conn::http2::SendRequest<Full<Bytes>>),
+    #[cfg(feature = "http3")]
+    Http3(http3::Sender),
 }
 
 impl Connection {
@@ -40,20 +46,13 @@ impl Connection {
         tls: Option<&tls::Client>,
         attempt: &mut Attempt,
     ) -> Result<Self, ProbeError> {
-        let stream = match &spec.unix_socket {
-            Some(path) => Box::pin(connect_locally(path, tls, attempt)).await?,
-            None => connect(spec, tls, attempt).await?,
-        };
-        let stream = Lenient::new(stream);
-        let (sender, driver) = match spec.version {
-            HttpVersion::Http1 => {
-                let (sender, driver) = http1_handshake(stream).await?;
-                (Sender::Http1(sender), driver)
+        let (sender, driver) = match (spec.version, tls) {
+            #[cfg(feature = "http3")]
+            (HttpVersion::Http3, Some(tls)) => {
+                let (sender, driver) = Box::pin(http3::connect(&spec.server, tls, attempt)).await?;
+                (Sender::Http3(sender), driver)
             }
-            HttpVersion::Http2 => {
-                let (sender, driver) = Box::pin(http2::handshake(stream)).await?;
-                (Sender::Http2(sender), driver)
-            }
+            _ => open_stream(spec, tls, attempt).await?,
         };
         Ok(Self {
             sender,
@@ -66,7 +65,7 @@ impl Connection {
         mut self,
         spec: &Http,
         attempt: &mut Attempt,
-    ) -> Result<(Self, Response<Incoming>), ProbeError> {
+    ) -> Result<(Self, Response<ResponseBody>), ProbeError> {
         attempt.doing = "waiting for the response";
         self.expiry.remind(attempt);
         let mut request = Request::new(Full::new(spec.body.clone()));
@@ -80,20 +79,56 @@ impl Connection {
                     sender.ready().await?;
                     sender.send_request(request).await
                 };
-                ("HTTP", self.driver.drive(exchange).await)
+                ("HTTP", boxed(self.driver.drive(exchange).await))
             }
             Sender::Http2(sender) => {
                 move_host_into_uri(&mut request, spec)?;
-                (
-                    "HTTP/2",
-                    self.driver.drive(sender.send_request(request)).await,
-                )
+                let exchange = sender.send_request(request);
+                ("HTTP/2", boxed(self.driver.drive(exchange).await))
+            }
+            #[cfg(feature = "http3")]
+            Sender::Http3(sender) => {
+                move_host_into_uri(&mut request, spec)?;
+                let exchange = Box::pin(http3::send_request(
+                    sender,
+                    request.map(drop),
+                    spec.body.clone(),
+                ));
+                ("HTTP/3", boxed(self.driver.drive(exchange).await))
             }
         };
         match response {
             Ok(response) => Ok((self, response)),
-            Err(error) => failed(format!("no {protocol} response: {}", cause(&error))),
+            Err(cause) => failed(format!("no {protocol} response: {cause}")),
         }
+    }
+}
+
+/// A response with the one type of body that all versions share, or the cause of its absence.
+fn boxed<B, E>(response: Result<Response<B>, E>) -> Result<Response<ResponseBody>, String>
+where
+    B: Body<Data = Bytes, Error = E> + Send + 'static,
+    E: std::error::Error + Send + Sync + 'static,
+{
+    let response = response.map_err(|error| cause(&error))?;
+    Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
+}
+
+async fn open_stream(
+    spec: &Http,
+    tls: Option<&tls::Client>,
+    attempt: &mut Attempt,
+) -> Result<(Sender, Driver), ProbeError> {
+    let stream = Lenient::new(match &spec.unix_socket {
+        Some(path) => Box::pin(connect_locally(path, tls, attempt)).await?,
+        None => connect(spec, tls, attempt).await?,
+    });
+    if spec.version == HttpVersion::Http2 {
+        let (sender, driver) = Box::pin(http2::handshake(stream)).await?;
+        Ok((Sender::Http2(sender), driver))
+    } else {
+        let (sender, driver) = http1_handshake(stream).await?;
+        Ok((Sender::Http1(sender), driver))
     }
 }
 

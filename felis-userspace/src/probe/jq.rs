@@ -5,7 +5,7 @@ use tokio::sync::Semaphore;
 
 use super::{
     error::{ProbeError, failed},
-    helper,
+    jq_filter,
     jq_filter::Reply,
     stopwatch::Stopwatch,
     worker_pool::WorkerPool,
@@ -21,7 +21,7 @@ pub struct Workers {
 impl Default for Workers {
     fn default() -> Self {
         Self {
-            pool: WorkerPool::new(helper::JQ),
+            pool: WorkerPool::new(&jq_filter::HELPER),
             turns: Semaphore::new(MAX_CONCURRENT),
         }
     }

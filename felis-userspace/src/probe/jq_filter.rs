@@ -27,6 +27,9 @@ use rustix::{
 use serde::{Deserialize, Serialize};
 
 use crate::config::Unbuildable;
+use crate::host::helper::Role;
+
+pub const HELPER: Role = Role { name: "jq", serve };
 
 type Filter = jaq_core::Filter<JustLut<Val>>;
 
@@ -97,7 +100,7 @@ pub(super) enum Reply {
 
 /// The helper's side. A request is a line with the microseconds of processor time that it may take
 /// and two lengths, then the filter, and the body. A `Reply` is a line of JSON.
-pub(super) fn serve(daemon: &UnixStream) -> io::Result<()> {
+fn serve(daemon: &UnixStream) -> io::Result<()> {
     for (resource, most) in [(Resource::Data, MAX_WORKER_BYTES), (Resource::Core, 0)] {
         setrlimit(
             resource,

@@ -24,9 +24,10 @@ mod exec;
 mod exec_helper;
 mod exec_output;
 mod grpc;
-pub mod helper;
 mod http;
 mod http2;
+#[cfg(feature = "http3")]
+mod http3;
 mod http_connection;
 mod http_stream;
 mod icmp_rate_limit;
@@ -71,7 +72,9 @@ use self::left_out::sql;
 pub use self::{
     builder::ProbeBuilder,
     environment::Environment,
+    exec_helper::HELPER as EXEC_HELPER,
     icmp_rate_limit::PERIOD as ALLOWANCE_PERIOD,
+    jq_filter::HELPER as JQ_HELPER,
     lanes::Lanes,
     pace::Pace,
     results::{ProbeResult, ResultQueue},

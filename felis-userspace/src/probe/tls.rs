@@ -37,8 +37,8 @@ struct Settings {
 }
 
 pub struct Client {
-    config: Arc<ClientConfig>,
-    name: ServerName<'static>,
+    pub(super) config: Arc<ClientConfig>,
+    pub(super) name: ServerName<'static>,
 }
 
 impl Configs {
@@ -167,12 +167,15 @@ impl Client {
         let handshake = Box::pin(self.connect(stream));
         let stream = handshake.await.map_err(|error| explain(&error, attempt))?;
         let (_, session) = stream.get_ref();
-        let certificate = session.peer_certificates().and_then(<[_]>::first);
-        attempt.measurements.certificate_expiry = certificate
-            .and_then(validity)
-            .map(|validity| validity.not_after.as_secs());
+        note_expiry(session.peer_certificates().and_then(<[_]>::first), attempt);
         Ok(Box::new(stream))
     }
+}
+
+pub(super) fn note_expiry(certificate: Option<&CertificateDer>, attempt: &mut Attempt) {
+    attempt.measurements.certificate_expiry = certificate
+        .and_then(validity)
+        .map(|validity| validity.not_after.as_secs());
 }
 
 fn explain(error: &io::Error, attempt: &mut Attempt) -> ProbeError {

@@ -16,7 +16,8 @@ use tokio::{
     process::Child,
 };
 
-use super::{error::ProbeError, helper};
+use super::error::ProbeError;
+use crate::host::helper::{self, Role};
 use crate::host::threads;
 use crate::sync::lock;
 
@@ -24,7 +25,7 @@ const MAX_IDLE: usize = 32;
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 
 pub struct WorkerPool {
-    role: &'static str,
+    role: &'static Role,
     idle: Arc<Mutex<Idle>>,
 }
 
@@ -44,7 +45,7 @@ pub struct Worker {
 }
 
 impl WorkerPool {
-    pub fn new(role: &'static str) -> Self {
+    pub fn new(role: &'static Role) -> Self {
         Self {
             role,
             idle: Arc::default(),
@@ -117,7 +118,7 @@ impl Worker {
                 .and_then(|status| status.signal())),
         }
     }
-    fn spawn(role: &str) -> io::Result<Self> {
+    fn spawn(role: &Role) -> io::Result<Self> {
         let (ours, theirs) = net::UnixStream::pair()?;
         let process = helper::command(role).stdin(OwnedFd::from(theirs)).spawn()?;
         ours.set_nonblocking(true)?;

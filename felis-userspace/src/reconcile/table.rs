@@ -129,6 +129,7 @@ impl State {
                 vip: vip.name.clone(),
                 starts_closed,
                 keeps_connections: vip.keeps_connections,
+                quic_ports: vip.quic_ports,
                 filter: vip.filter.clone(),
             }));
         }

@@ -47,6 +47,7 @@ impl Packet {
             Verdict::Withdrawn => ("drop", "withdrawn"),
             Verdict::Port => ("drop", "port"),
             Verdict::Rate => ("drop", "rate"),
+            Verdict::InDoubt => ("drop", "doubt"),
             Verdict::TooBig => ("drop", "too-big"),
             Verdict::Corrupt => ("drop", "checksum"),
         };

@@ -51,6 +51,7 @@ pub(super) const fn names(counter: Counter) -> Option<Names> {
         Counter::OverBudget => ("over_budget_packets", UNRELAYED, "budget"),
         Counter::TooBig => ("too_big_packets", UNRELAYED, "too_big"),
         Counter::Corrupt => ("corrupt_packets", UNRELAYED, "checksum"),
+        Counter::InDoubt => ("in_doubt_packets", UNRELAYED, "doubt"),
         Counter::FilteredByPort => ("port_packets", FILTERED, "port"),
         Counter::FilteredByRate => ("rate_packets", FILTERED, "rate"),
     };

@@ -61,9 +61,11 @@ impl StatusStore {
             for node in self.site().into_iter().flat_map(|site| site.nodes) {
                 let before = known.insert(node.address, node.problem.clone()).flatten();
                 if before != node.problem && (node.up || node.problem.is_some()) {
-                    let message = node
-                        .problem
-                        .map_or("up".into(), |problem| format!("down: {problem}"));
+                    let message = match node.problem {
+                        None => "up".into(),
+                        Some(problem) if node.up => format!("up, but {problem}"),
+                        Some(problem) => format!("down: {problem}"),
+                    };
                     self.events.record(
                         view::EventKind::Site,
                         Some(node.address.to_string().into()),
@@ -76,14 +78,29 @@ impl StatusStore {
 }
 
 fn node_view(node: RemoteNodeStatus, must_relay: bool) -> view::SiteNode {
-    let relay_problem = if must_relay { node.relay_problem } else { None };
+    let relay_problem = if must_relay {
+        relay_problem(&node)
+    } else {
+        None
+    };
     view::SiteNode {
         address: node.address,
         up: node.answers && (node.mtu.is_some() || !must_relay),
         relaying: node.mtu.is_some(),
         mtu: node.mtu,
-        problem: node.greeting_problem.or(relay_problem.map(Into::into)),
+        problem: node.greeting_problem.or(relay_problem),
     }
+}
+
+fn relay_problem(node: &RemoteNodeStatus) -> Option<String> {
+    if node.dead_uplinks.is_empty() {
+        return node.relay_problem.map(Into::into);
+    }
+    Some(format!(
+        "it cannot be reached by {}, so connections that come in there cannot be relayed to it; \
+             give the routers a path to each other",
+        some_of(&node.dead_uplinks)
+    ))
 }
 
 fn mtu_notice(nodes: &[RemoteNodeStatus]) -> Option<String> {
@@ -97,7 +114,8 @@ fn mtu_notice(nodes: &[RemoteNodeStatus]) -> Option<String> {
     let narrow = nodes.iter().filter(|node| node.mtu == Some(mtu));
     Some(format!(
         "the MTU to {} is {mtu}, so the client of a moved connection is told to send at most {} \
-         bytes; an MTU of {needed} would spare it that",
+         bytes, and larger packets are relayed in fragments, which is slow; an MTU of {needed} \
+         would spare both",
         some_of(narrow.map(|node| node.address.to_string())),
         mtu - overhead
     ))

@@ -6,17 +6,21 @@ use ipnet::IpNet;
 use serde::Deserialize;
 
 use super::{counters::VipCounters, store::StatusStore, view};
-use crate::host::socket_table::{self, ConnectionEnds};
+use crate::host::connections::{self, Connection};
 
 #[derive(Debug, Default, Deserialize)]
 pub struct Options {
-    /// Whether to count the TCP connections too, which takes long if there are millions.
+    /// Whether to count the connections too, which takes long if there are millions.
     #[serde(default)]
     connections: bool,
 }
 
 pub fn sample(store: &StatusStore, options: &Options) -> view::TrafficSample {
     let connections = options.connections.then(|| connections(store)).flatten();
+    let quic = options
+        .connections
+        .then(|| quic_connections(store))
+        .flatten();
     let vips = store.feeds.vips.all();
     let reading = store.traffic();
     let uptime_seconds = store.started.elapsed().as_secs_f64();
@@ -40,6 +44,11 @@ pub fn sample(store: &StatusStore, options: &Options) -> view::TrafficSample {
             traffic: reading.total(prefixes.iter()).into(),
             counters: VipCounters::of(&reading, prefixes),
             connections: connections.as_ref().map(count),
+            quic_connections: if vip.latest().keeps_connections {
+                quic.as_ref().map(count)
+            } else {
+                None
+            },
         }
     });
     view::TrafficSample {
@@ -51,21 +60,25 @@ pub fn sample(store: &StatusStore, options: &Options) -> view::TrafficSample {
     }
 }
 
-/// The connections from other hosts, by prefix. `None` if the kernel does not tell.
+/// The TCP connections from other hosts, by prefix. `None` if the kernel does not tell.
 fn connections(store: &StatusStore) -> Option<HashMap<IpNet, u64>> {
     let mut counts = HashMap::new();
-    let counted = socket_table::for_each_connection(|ConnectionEnds { local, remote }| {
-        let prefix = store.feeds.network.read(|network| {
-            let is_from_here = remote == local || network.is_local(remote);
-            if is_from_here {
-                None
-            } else {
-                network.vip_of(local)
+    let network = &store.feeds.network;
+    let is_vip = |address| network.read(|network| network.is_vip(address));
+    let counted = connections::for_each(is_vip, |Connection { client, server }| {
+        let (client, server) = (client.ip(), server.ip());
+        network.read(|network| {
+            let is_from_here = client == server || network.is_local(client);
+            if !is_from_here && let Some(prefix) = network.vip_of(server) {
+                *counts.entry(prefix).or_default() += 1;
             }
         });
-        if let Some(prefix) = prefix {
-            *counts.entry(prefix).or_default() += 1;
-        }
     });
     counted.ok().map(|()| counts)
+}
+
+/// The QUIC connections, for each prefix that keeps them.
+fn quic_connections(store: &StatusStore) -> Option<HashMap<IpNet, u64>> {
+    let relay = store.feeds.filter.as_ref()?.relay.as_ref()?;
+    Some(relay.maps.count_quic())
 }

@@ -280,6 +280,8 @@ pub struct VipTraffic {
     pub counters: VipCounters,
     /// The TCP connections that other hosts have open to it, if those were asked for.
     pub connections: Option<u64>,
+    /// The same for QUIC, if the VIP keeps connections.
+    pub quic_connections: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

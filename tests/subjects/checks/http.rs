@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use felis_lab::{Host, Process, Service, Site};
+use felis_lab::{Fleet, Host, Process, Service, Site};
 
 use super::{certificates, expect, site};
 use crate::{HEAD, start};
@@ -417,4 +417,43 @@ server.serve_forever()
             ),
         ],
     );
+}
+
+#[test]
+fn http3() {
+    let site = site();
+    let host = &site.edge;
+    certificates(host);
+    Fleet::make_certificate(host);
+    let _caddy = Fleet::serve_http3(host, &["127.0.0.1"], host);
+    let _tcp_only = felis_lab::listen(host, 8444);
+    let _silent = host
+        .enter(|| std::net::UdpSocket::bind("127.0.0.1:8445"))
+        .unwrap();
+
+    let at = |port: u16, more: &str| {
+        format!("url = 'https://example.com:{port}/', host = '127.0.0.1', version = 3, {more}")
+    };
+    let trusted = |more: &str| format!("tls_ca_cert = 'cert.pem', {more}");
+    let keys = [
+        at(8443, &trusted("response_text = 'edge'")),
+        at(8443, &trusted("method = 'POST', body = 'hello'")),
+        at(8443, &trusted("response_codes = [204]")),
+        at(8443, "tls_ca_cert = 'ca.pem'"),
+        at(8444, &trusted("keep_alive = true")),
+        at(8445, &trusted("keep_alive = true")),
+    ];
+    let expected = [
+        "pass: status 200",
+        "pass: status 200",
+        "fail: status 200, expected 204",
+        "fail: QUIC: invalid peer certificate",
+        "fail: cannot reach UDP 127.0.0.1:8444: connection refused",
+        "fail: timed out after 3s while in the QUIC handshake",
+    ];
+    let cases = keys
+        .iter()
+        .zip(expected)
+        .map(|(keys, expected)| ("http", &**keys, expected));
+    expect(host, "3s", &cases.collect::<Vec<_>>());
 }

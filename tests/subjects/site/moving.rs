@@ -1,18 +1,9 @@
 //! Connections that the router moves from node to node.
 
-use felis_lab::{
-    Connection, Connections, Felis, Fleet, FleetPlan, Rack, Signal, documented, wait_eq, wait_until,
-};
+use felis_lab::{Connection, Connections, Fleet, FleetPlan, Rack, Signal, wait_eq, wait_until};
 
+use super::{NONE, TAKEN, unrelayed};
 use crate::{assert_has, binary, tls};
-
-const NONE: [&str; 0] = [];
-
-const TAKEN: &str = "felis_vip_relayed_packets_total{vip=\"web\",direction=\"in\"}";
-
-fn unrelayed(reason: &str) -> String {
-    format!("felis_vip_unrelayed_packets_total{{vip=\"web\",reason=\"{reason}\"}}")
-}
 
 fn roll_and_then_kill(plan: FleetPlan) {
     let mut fleet = Fleet::start(binary(), plan);
@@ -133,7 +124,7 @@ fn an_error_about_the_way_back_finds_the_holder() {
 }
 
 #[test]
-fn unclaimed_segments_work_as_before() {
+fn syn_cookies_need_no_search() {
     let fleet = Fleet::start(binary(), FleetPlan::of(3));
     for felis in &fleet.nodes {
         felis.host.sysctl("ipv4/tcp_syncookies", "2");
@@ -147,7 +138,7 @@ fn unclaimed_segments_work_as_before() {
     let open = (0..40)
         .map(|nth| Connection::plain(&fleet.client, &Fleet::endpoint(nth, [80, 8080][nth / 20])));
     assert_eq!(Connections::keep_busy(open.collect()).broken(), NONE);
-    assert!(fleet.metric(&unrelayed("unclaimed")) >= 40);
+    assert_eq!(fleet.metric(&unrelayed("unclaimed")), 0);
     assert_eq!(fleet.metric(TAKEN) + fleet.metric(&unrelayed("too_big")), 0);
 }
 
@@ -195,56 +186,18 @@ fn shared_link_skips_router() {
 #[test]
 fn starting_node_breaks_nothing() {
     let rack = Rack::new();
-    for (number, tor) in (1..).zip(&rack.tors) {
-        rack.client.act_as_wire(&format!("tor{number}"));
-        for (port, node) in (1..).zip(&rack.nodes) {
-            tor.act_as_wire(&format!("down{port}"));
-            node.act_as_wire(&format!("up{number}"));
-        }
-    }
-    Fleet::make_certificate(&rack.client);
-    let _servers = rack
-        .nodes
-        .each_ref()
-        .map(|node| Fleet::serve(node, &rack.client));
-
-    let site = format!(
-        "site = {{ nodes = ['192.0.2.11', '192.0.2.12'], key = '{}' }}",
-        Fleet::KEY
-    );
-    let file = documented("toml rack").replace("schema = \"v1\"", &site) + Fleet::VIP;
-    let start = |position: usize| {
-        let node = &rack.nodes[position];
-        Felis::configure(node, &file);
-        let mut command = Felis::run_command(node, binary());
-        command.env("NODE", format!("192.0.2.1{}", position + 1));
-        Felis::launch(node, binary(), command)
-    };
-    let wait_for_next_hops = |count: usize| {
-        for tor in &rack.tors {
-            wait_eq(
-                || {
-                    tor.run("ip route show 198.51.100.10")
-                        .matches("via")
-                        .count()
-                },
-                count,
-            );
-        }
-    };
-
-    let first = start(0);
-    wait_for_next_hops(1);
-    wait_eq(|| first.metric("felis_default_route_next_hops"), Some(4.0));
+    let site = rack.site();
+    let first = site.start(0, binary());
+    rack.wait_for_next_hops(1);
     let open = (0..60).map(|_| Connection::plain(&rack.client, "198.51.100.10:80"));
     let connections = Connections::keep_busy(open.collect());
 
-    let _second = start(1);
-    wait_for_next_hops(2);
+    let _second = site.start(1, binary());
+    rack.wait_for_next_hops(2);
     assert_eq!(connections.broken(), NONE);
     assert!(first.metric(TAKEN).unwrap() > 0.0);
 
     first.cli("drain").expect(0, "drained");
-    wait_for_next_hops(1);
+    rack.wait_for_next_hops(1);
     assert_eq!(connections.broken(), NONE);
 }

@@ -1,122 +1,29 @@
 //! The relay, frame by frame, in the kernel's test runs.
 
-use std::{
-    net::{IpAddr, TcpStream},
-    time::Instant,
-};
+use std::net::IpAddr;
 
 use felis::{
-    config,
-    dataplane::{
-        site::Keys,
-        xdp::{Counter, Counts, Filter, FilterPrefix, Group, HostAddresses, LiveNodes, Options},
-    },
+    dataplane::xdp::{Counter, LiveNodes},
     text::Base64,
 };
 use felis_ebpf::encap::{Echo, EncapHeader, Kind, TagInput};
 use felis_lab::{
-    Fleet, Host, Lab,
+    Fleet, Lab,
     frame::{
-        ACK, SYN, TCP, frame, hold_connection, rewrite, rewrite_split, tcp_header,
+        ACK, SYN, TCP, UDP, frame, rewrite, rewrite_split, tcp_header, tcp_header_at, udp_datagram,
         with_tcp_checksum,
     },
 };
 
-use crate::{
-    HEAD,
-    released::{Facts, assert_still_offered},
-};
+use super::node::{DROP, Node, PASS, TX, vips};
+use crate::released::{Facts, assert_still_offered};
 
-const DROP: u32 = 1;
-const PASS: u32 = 2;
-const TX: u32 = 3;
 const IPV4_NODES: [&str; 2] = ["203.0.113.1", "203.0.113.2"];
 const IPV6_NODES: [&str; 2] = ["2001:db8:a::1", "2001:db8:a::2"];
 
-/// A filter that runs in a host's namespace, and so sees its sockets.
-struct Node {
-    host: Host,
-    filter: Filter,
-    key: [u64; 2],
-}
-
-impl Node {
-    fn new(host: Host, nodes: [&str; 2], own: usize, key: &str) -> Self {
-        let file = format!(
-            "schema = 'v1'\nvips = []\nsite = {{ nodes = {nodes:?}, key = '{key}' }}\n{HEAD}"
-        );
-        let site = config::parse("felis.toml", file)
-            .unwrap()
-            .config
-            .site
-            .unwrap();
-        let filter = Filter::load(Options {
-            max_prefixes: 2,
-            exempt: [].into(),
-            debug: false,
-            multi_buffer: own == 0,
-            is_successor: false,
-            relay: Some(Keys::relay_options(&site)),
-        });
-        let mut node = Self {
-            host,
-            filter: filter.unwrap(),
-            key: Keys::relay_options(&site).keys[0],
-        };
-        node.filter
-            .relay
-            .as_ref()
-            .unwrap()
-            .set_live_nodes(&LiveNodes {
-                own: Some(site.nodes[own]),
-                live: vec![site.nodes[1 - own]],
-                mtu: 1500,
-                is_settled: true,
-            });
-        node.keep_connections(true);
-        node
-    }
-
-    fn keep_connections(&mut self, keeps_connections: bool) {
-        let prefixes = vips().map(|vip| FilterPrefix {
-            starts_closed: false,
-            keeps_connections,
-            ..FilterPrefix::plain(vip)
-        });
-        self.filter
-            .install(&prefixes, &HostAddresses::default())
-            .unwrap();
-    }
-
-    fn run(&self, frame: &[u8]) -> (u32, Vec<u8>) {
-        self.host
-            .enter(|| rewrite(&*self.filter.objects.program, frame))
-    }
-
-    #[track_caller]
-    fn send_on(&self, frame: &[u8]) -> Vec<u8> {
-        let (verdict, sent) = self.run(frame);
-        assert_eq!(verdict, TX);
-        sent
-    }
-
-    fn relay_counts(&self, vip: IpAddr) -> Counts {
-        let reading = self.filter.meter.read().unwrap();
-        reading.counts(Group::Relayed, &[vip.into()]).unwrap()
-    }
-
-    fn hold(&self, vip: IpAddr) -> [TcpStream; 2] {
-        hold_connection(&self.host, 4000, (vip, 80).into())
-    }
-}
-
-fn vips() -> [IpAddr; 2] {
-    Fleet::ADDRESSES.map(|address| address.parse().unwrap())
-}
-
 fn pair(nodes: [&str; 2]) -> [Node; 2] {
     let lab = Lab::new();
-    [0, 1].map(|own| Node::new(lab.host(&format!("node{own}")), nodes, own, Fleet::KEY))
+    [0, 1].map(|own| Node::new(lab.host(&format!("node{own}")), &nodes, own, Fleet::KEY))
 }
 
 fn segment(tags: &[u16], vip: IpAddr, port: u16, flags: u8, length: usize) -> Vec<u8> {
@@ -154,7 +61,7 @@ fn segment_round_trip() {
                 }
                 assert_eq!(hops, if tags.is_empty() { 3 } else { 1 });
                 assert_eq!(second.run(&frame).1[12..], original[12..]);
-                assert_eq!(first.run(&segment(tags, vip, 4000, SYN, 200)).0, PASS);
+                assert_eq!(first.run(&segment(tags, vip, 4001, SYN, 200)).0, PASS);
             }
         }
     }
@@ -190,7 +97,7 @@ fn only_authentic_segments_enter() {
     }
     let stranger = Node::new(
         second.host.clone(),
-        IPV4_NODES,
+        &IPV4_NODES,
         1,
         "quite another key altogether",
     );
@@ -203,50 +110,88 @@ fn only_authentic_segments_enter() {
 }
 
 #[test]
-fn stray_flood_runs_out_of_budget() {
+fn strays_beyond_the_budget_are_dropped() {
     let [first, second] = pair(IPV4_NODES);
     let [vip, _] = vips();
     let _held = second.hold(vip);
     let known = segment(&[], vip, 4000, ACK, 60);
     let delivery = first.send_on(&second.send_on(&first.send_on(&known)));
 
-    let started = Instant::now();
-    let mut searches = 0.0;
-    let mut refusals = 0;
-    let mut stray = segment(&[], vip, 1, ACK, 60);
-    let programs = [&first, &second].map(|node| &*node.filter.objects.program);
-    for source in 0_u32.. {
-        stray[26..30].copy_from_slice(&source.to_be_bytes());
-        stray[50..52].fill(0);
-        stray = with_tcp_checksum(stray, 0);
-        match rewrite(programs[0], &stray) {
-            (TX, offer) => {
-                searches += 1.0;
-                assert_eq!(
-                    rewrite(programs[0], &rewrite(programs[1], &offer).1).0,
-                    PASS
-                );
-            }
-            passed => {
-                assert_eq!(passed, (PASS, stray.clone()));
-                refusals += 1;
-            }
-        }
-        assert!(searches <= 8193.0 * (8.0 + started.elapsed().as_secs_f64()));
-        if refusals == 10_000 {
-            break;
-        }
-    }
-
+    let program = &*first.filter.objects.program;
+    let verdicts = (5000..25_000).map(|port| rewrite(program, &segment(&[], vip, port, ACK, 60)).0);
+    let verdicts: Vec<_> = verdicts.collect();
+    assert_eq!(verdicts, [vec![TX; 16_384], vec![DROP; 3616]].concat());
+    assert_eq!(first.relay_counts(vip)[Counter::OverBudget], 3616);
     assert_eq!(kind(&first.send_on(&known)), kind(&delivery));
-    let counted = first.relay_counts(vip);
-    assert_eq!(
-        (
-            counted[Counter::Unclaimed] as f64,
-            counted[Counter::OverBudget]
-        ),
-        (searches, refusals)
-    );
+}
+
+#[test]
+fn other_udp_is_never_sought() {
+    let [first, _] = pair(IPV4_NODES);
+    for vip in vips() {
+        let verdict = |port| {
+            first
+                .run(&frame(
+                    &[],
+                    vip,
+                    UDP,
+                    &udp_datagram(4000, port, &[0x40; 40]),
+                    0,
+                ))
+                .0
+        };
+        assert_eq!([53, 0, 443].map(verdict), [PASS, PASS, TX]);
+    }
+}
+
+#[test]
+fn error_about_quic_finds_the_holder() {
+    let [first, second] = pair(IPV4_NODES);
+    let [vip, _] = vips();
+    for payload in [&[0xc0, 0, 0, 0, 1, 8, 1, 1, 1, 1], &[0x40; 10]] {
+        assert_eq!(
+            second
+                .run(&frame(&[], vip, UDP, &udp_datagram(4000, 443, payload), 0))
+                .0,
+            PASS
+        );
+    }
+    let mut quoted = frame(&[], vip, UDP, &udp_datagram(443, 4000, &[]), 0).split_off(14);
+    quoted[12..20].rotate_left(4);
+    let mut error = [&[3, 4, 0, 0, 0, 0, 5, 0][..], &quoted].concat();
+    let sum = felis_lab::frame::checksum(&error);
+    error[2..4].copy_from_slice(&sum);
+
+    let error = frame(&[], vip, 1, &error, 0);
+    let delivery = first.send_on(&second.send_on(&first.send_on(&error)));
+    let (verdict, delivered) = second.run(&delivery);
+    assert_eq!((verdict, &delivered[12..]), (PASS, &error[12..]));
+}
+
+#[test]
+fn reused_port_finds_the_new_holder() {
+    let [first, second] = pair(IPV4_NODES);
+    let [vip, _] = vips();
+    let at = |flags, number| {
+        with_tcp_checksum(
+            frame(
+                &[],
+                vip,
+                TCP,
+                &tcp_header_at(4000, 80, flags, [number; 2]),
+                0,
+            ),
+            0,
+        )
+    };
+    for (node, number) in [(&first, 1 << 20), (&second, 2 << 20)] {
+        assert_eq!(
+            [SYN, ACK].map(|flags| node.run(&at(flags, number)).0),
+            [PASS; 2]
+        );
+    }
+    let delivery = first.send_on(&second.send_on(&first.send_on(&at(ACK, 2 << 20))));
+    assert_eq!(second.run(&delivery).0, PASS);
 }
 
 #[test]
@@ -311,7 +256,7 @@ fn split_headers_are_reported_and_not_relayed() {
     };
     assert_eq!(verdict(&node, 4000), PASS);
     assert_eq!(relay.take_splitting_interface(), None);
-    assert_eq!(verdict(&node, 4001), PASS);
+    assert_eq!(verdict(&node, 4001), DROP);
     assert_eq!(relay.take_splitting_interface(), Some(1));
 
     node.filter.gate.set(vip.into(), true);
@@ -329,7 +274,7 @@ fn echo_that_is_cut_short_is_not_answered() {
         answers: 0,
     };
     let words = body.words((echo.len() - 14).try_into().unwrap());
-    let header = EncapHeader::unsigned(Kind::Echo, 0).signed_with(
+    let header = EncapHeader::unsigned(Kind::Echo, 0, 0).signed_with(
         first.key,
         &TagInput {
             sender,

@@ -46,8 +46,7 @@ impl Failover {
             (&router, "client", "203.0.113.1/24"),
         );
         client.run("ip route add default via 203.0.113.1");
-        router.sysctl("ipv4/ip_forward", "1");
-        router.sysctl("ipv4/fib_multipath_hash_policy", "1");
+        router.act_as_router();
 
         let mut config = "router id 203.0.113.1; protocol device {} protocol kernel \
                           { ipv4 { export all; }; merge paths; }"

@@ -33,7 +33,7 @@ table_with_tls!(HttpTable {
     port: Port,
     /// Connect to this Unix socket instead.
     unix_socket: PathBuf,
-    /// 1.1 or 2. Default 1.1.
+    /// 1.1, 2 or 3. Default 1.1.
     version: HttpVersion,
     /// Default GET.
     method: Method,
@@ -81,6 +81,7 @@ pub struct Http {
 pub enum HttpVersion {
     Http1,
     Http2,
+    Http3,
 }
 
 impl Scalar for HttpVersion {
@@ -88,7 +89,8 @@ impl Scalar for HttpVersion {
         match text.to_ascii_lowercase().trim_start_matches("http/") {
             "1.1" => Ok(Self::Http1),
             "2" | "2.0" => Ok(Self::Http2),
-            _ => Err("expected 1.1 or 2".into()),
+            "3" | "3.0" => Ok(Self::Http3),
+            _ => Err("expected 1.1, 2 or 3".into()),
         }
     }
 
@@ -218,6 +220,19 @@ impl HttpTable {
                 "`unix_socket` takes the place of `host`, `port` and `proxy`",
             );
         }
+        if self.version.value == Some(HttpVersion::Http3) {
+            if scheme == Scheme::Http {
+                reader.error(
+                    self.version.span,
+                    "HTTP/3 needs https; set `proto`, or give an https `url`",
+                );
+            } else if self.proxy.given || self.unix_socket.given {
+                reader.error(
+                    self.version.span,
+                    "HTTP/3 cannot go through a `proxy` or a `unix_socket`",
+                );
+            }
+        }
         let is_http2 = self.version.value == Some(HttpVersion::Http2);
         if is_http2 && self.proxy.given && scheme == Scheme::Http {
             reader.error(
@@ -249,7 +264,7 @@ impl HttpTable {
 
     fn add_usual_headers(&self, headers: &mut Headers, authority: &str, origin: Option<Origin>) {
         let fixed = |text, is_wanted: bool| is_wanted.then(|| HeaderValue::from_static(text));
-        let is_http1 = self.version.value != Some(HttpVersion::Http2);
+        let is_http1 = matches!(self.version.value, None | Some(HttpVersion::Http1));
         // Some servers refuse these methods without a length.
         let lacks_body = !self.body.given
             && matches!(

@@ -5,7 +5,7 @@ use std::{
     future::pending,
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use felis_ebpf::encap::VERSION;
@@ -17,20 +17,20 @@ use tokio::{
 
 use super::{
     coverage::{CoverageClient, CoverageQuery},
+    deferred::{Deferred, Work},
     keys::{Ends, Keys},
+    lookups::Lookups,
     message::{Message, ServedPrefixes},
-    remote_node::{MAX_MISSED_ROUNDS, RemoteNode, RemoteNodeStatus},
+    remote_node::{DOUBT_ROUNDS, MAX_MISSED_ROUNDS, ROUND, RemoteNode, RemoteNodeStatus},
     sockets::Sockets,
+    transport::Transport,
+    uplinks::{self, Uplinks},
 };
 use crate::{
-    clock::Moment,
     config::Site,
     dataplane::xdp::{LiveNodes, Relay},
-    host::SharedNetwork,
+    host::{Netlink, SharedNetwork},
 };
-
-/// How often each node is greeted. With `MAX_MISSED_ROUNDS`, a dead node is skipped within 750 ms.
-const ROUND: Duration = Duration::from_millis(150);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SiteStatus {
@@ -46,13 +46,19 @@ pub struct Greeter {
     site: Site,
     keys: Keys,
     relay: Option<Arc<Relay>>,
+    netlink: Netlink,
     network: SharedNetwork,
+    uplinks: watch::Sender<Uplinks>,
     sockets: Result<Sockets, String>,
     nodes: BTreeMap<IpAddr, RemoteNode>,
     /// The nonce of this round's greeting. Each round adds one.
     nonce: u64,
     /// For how many rounds the filter has had somebody to ask.
     rounds_with_live_node: u32,
+    deferred: Option<Deferred>,
+    lookups: Lookups,
+    /// The IP identification of the last packet that was cut into fragments.
+    fragment_id: u32,
     query: Option<CoverageQuery>,
     queries: mpsc::UnboundedReceiver<CoverageQuery>,
     status: watch::Sender<SiteStatus>,
@@ -62,6 +68,7 @@ impl Greeter {
     pub fn new(
         site: &Site,
         relay: Option<Arc<Relay>>,
+        netlink: Netlink,
         network: SharedNetwork,
     ) -> (Self, CoverageClient) {
         let (coverage_client, queries) = mpsc::unbounded_channel();
@@ -69,11 +76,16 @@ impl Greeter {
             site: site.clone(),
             keys: Keys::of(site),
             relay,
+            netlink,
             network,
+            uplinks: watch::Sender::default(),
             sockets: Err(String::new()),
             nodes: BTreeMap::new(),
             nonce: fastrand::u64(..),
             rounds_with_live_node: 0,
+            deferred: None,
+            lookups: Lookups::starting_at(fastrand::u64(..)),
+            fragment_id: fastrand::u32(..),
             query: None,
             queries,
             status: watch::Sender::new(SiteStatus {
@@ -89,7 +101,21 @@ impl Greeter {
     }
 
     /// Runs for ever. `served` answers the other nodes' questions.
-    pub async fn run(mut self, mut served: impl FnMut(&[IpNet]) -> ServedPrefixes) {
+    pub async fn run(self, served: impl FnMut(&[IpNet]) -> ServedPrefixes) {
+        let (nodes, status, found) = (
+            self.site.nodes.clone(),
+            self.statuses(),
+            self.uplinks.clone(),
+        );
+        let (netlink, network) = (self.netlink.clone(), self.network.clone());
+        let own = || status.borrow().own;
+        tokio::join!(
+            self.serve(served),
+            uplinks::follow(&nodes, own, &netlink, &network, &found)
+        );
+    }
+
+    async fn serve(mut self, mut served: impl FnMut(&[IpNet]) -> ServedPrefixes) {
         self.follow_own_address();
         self.inherit();
 
@@ -106,6 +132,7 @@ impl Greeter {
                 (length, sender) = receive(&self.sockets, &mut buffer) => {
                     self.hear(&buffer[..length], sender, &mut served);
                 }
+                work = next_work(&mut self.deferred) => self.work(work),
             }
             self.advance_query();
         }
@@ -122,7 +149,11 @@ impl Greeter {
         for node in self.nodes.values_mut() {
             if live_nodes.live.contains(&node.address) {
                 node.inherit(live_nodes.mtu);
-                self.rounds_with_live_node = MAX_MISSED_ROUNDS;
+                if live_nodes.is_settled {
+                    self.rounds_with_live_node = DOUBT_ROUNDS;
+                }
+            } else if live_nodes.has_silent_node {
+                node.inherit_silence();
             }
         }
     }
@@ -151,7 +182,7 @@ impl Greeter {
         self.sockets = own.and_then(|own| {
             let others = self.site.nodes.iter().copied().filter(|node| *node != own);
             let address = SocketAddr::new(own, self.site.port);
-            let sockets = Sockets::open(address, others.clone()).map_err(|error| {
+            let sockets = Sockets::open(address).map_err(|error| {
                 format!(
                     "cannot listen for the other nodes on {address}: {error}; felis keeps trying"
                 )
@@ -168,7 +199,23 @@ impl Greeter {
 
     fn begin_round(&mut self) {
         self.follow_own_address();
+        if let Some(relay) = &self.relay {
+            relay.set_clock(Instant::now());
+            if let Some(rings) = relay.maps.take_rings() {
+                let deferred = Deferred::new(rings);
+                self.deferred = deferred
+                    .inspect_err(|error| tracing::error!(%error, "cannot read the filter's rings"))
+                    .ok();
+            }
+        }
+        self.lookups.begin_round();
         for node in self.nodes.values_mut() {
+            let uplinks = self.uplinks.borrow();
+            if node.set_uplinks(uplinks.get(&node.address).map_or(&[], Vec::as_slice))
+                && let Ok(sockets) = &mut self.sockets
+            {
+                sockets.close_to(node.address);
+            }
             let evidence = self
                 .relay
                 .as_ref()
@@ -199,8 +246,14 @@ impl Greeter {
             relay.set_live_nodes(&LiveNodes {
                 own: self.own(),
                 mtu: nodes.iter().filter_map(|node| node.mtu).min().unwrap_or(0),
-                is_settled: self.rounds_with_live_node > MAX_MISSED_ROUNDS
+                is_settled: self.rounds_with_live_node > DOUBT_ROUNDS
                     || live.len() + 1 == self.site.nodes.len(),
+                has_silent_node: self.nodes.values().any(RemoteNode::is_silent),
+                current: live
+                    .iter()
+                    .copied()
+                    .filter(|node| self.nodes[node].is_current())
+                    .collect(),
                 live,
             });
         }
@@ -216,39 +269,69 @@ impl Greeter {
     }
 
     fn greet(&mut self) {
-        let Ok(sockets) = &self.sockets else { return };
+        let Ok(sockets) = &mut self.sockets else {
+            return;
+        };
+        let mut transport = Transport {
+            sockets,
+            keys: &self.keys,
+        };
         self.nonce = self.nonce.wrapping_add(1);
         let greeting = Message::Question {
             nonce: self.nonce,
             prefixes: Vec::new(),
         };
-        let now = Moment::from(Instant::now()).nanoseconds();
-
-        for (&address, node) in &mut self.nodes {
-            let ends = Ends {
-                sender: sockets.own.ip(),
-                receiver: address,
-            };
-            let sent = sockets.send(&self.keys.seal(&greeting, ends), address);
-            node.send_error = sent.err().map(|error| error.to_string());
+        for node in self.nodes.values_mut() {
+            node.send_error = transport
+                .send(&greeting, node)
+                .err()
+                .map(|error| error.to_string());
             if self.relay.is_some() {
-                for length in node.echo_lengths() {
-                    // An echo that is too long for the link fails here.
-                    sockets
-                        .send(&self.keys.echo(ends, now, length), address)
-                        .ok();
-                }
+                transport.send_echoes(node);
             }
         }
     }
 
-    fn send(&self, message: &Message, node: IpAddr) {
-        if let Ok(sockets) = &self.sockets {
-            let ends = Ends {
-                sender: sockets.own.ip(),
-                receiver: node,
-            };
-            sockets.send(&self.keys.seal(message, ends), node).ok();
+    fn send(&mut self, message: &Message, node: IpAddr) {
+        if let (Ok(sockets), Some(node)) = (&mut self.sockets, self.nodes.get(&node)) {
+            Transport {
+                sockets,
+                keys: &self.keys,
+            }
+            .send(message, node)
+            .ok();
+        }
+    }
+
+    fn work(&mut self, work: Work) {
+        let (Some(relay), Ok(sockets)) = (&self.relay, &mut self.sockets) else {
+            return;
+        };
+        let mut transport = Transport {
+            sockets,
+            keys: &self.keys,
+        };
+        match work {
+            Work::Searches(searches) => {
+                let searches = &mut searches.into_iter();
+                while let Some((lookup, nodes)) = self.lookups.ask(searches, relay) {
+                    for node in nodes.iter().filter_map(|node| self.nodes.get(node)) {
+                        transport.send(&lookup, node).ok();
+                    }
+                }
+            }
+            Work::Oversize(packets) => {
+                let mtu = usize::try_from(relay.site().mtu.get()).unwrap_or(0);
+                for (holder, packet) in packets {
+                    self.fragment_id = self.fragment_id.wrapping_add(1);
+                    if let Some(holder) = relay
+                        .address_of(holder)
+                        .and_then(|holder| self.nodes.get(&holder))
+                    {
+                        transport.send_fragments(&packet, self.fragment_id, holder, mtu);
+                    }
+                }
+            }
         }
     }
 
@@ -289,6 +372,16 @@ impl Greeter {
                     query.hear(sender, nonce, served);
                 }
             }
+            Some(Message::Lookup { nonce, keys }) => {
+                if let Some(answer) = Lookups::answer(nonce, &keys, self.relay.as_deref()) {
+                    self.send(&answer, sender);
+                }
+            }
+            Some(Message::LookupAnswer { nonce, known }) => {
+                if let Some(relay) = &self.relay {
+                    self.lookups.hear(sender, nonce, known, relay);
+                }
+            }
             None => {}
         }
     }
@@ -300,10 +393,11 @@ impl Greeter {
         }
     }
 
-    fn ask(&self) {
+    fn ask(&mut self) {
         if let Some(query) = &self.query {
-            for node in &query.awaited {
-                self.send(&query.question(), *node);
+            let question = query.question();
+            for node in query.awaited.clone() {
+                self.send(&question, node);
             }
         }
     }
@@ -316,4 +410,11 @@ async fn receive(sockets: &Result<Sockets, String>, buffer: &mut [u8]) -> (usize
         return (length, sender.ip());
     }
     pending().await
+}
+
+async fn next_work(deferred: &mut Option<Deferred>) -> Work {
+    match deferred {
+        Some(deferred) => deferred.next().await,
+        None => pending().await,
+    }
 }

@@ -80,21 +80,23 @@ impl Keys {
             sent_at,
             answers: 0,
         };
-        let tag_input = TagInput {
-            sender: ends.sender.into(),
-            receiver: ends.receiver.into(),
-            words: echo.words(length),
-        };
-        let encap_header =
-            EncapHeader::unsigned(Kind::Echo, 0).signed_with(self.0[0].filters, &tag_input);
-
-        let mut payload = encap_header.head.to_le_bytes().to_vec();
-        for word in [encap_header.tag, echo.sent_at, echo.answers] {
-            payload.extend(word.to_le_bytes());
-        }
+        let mut payload = self.encap_header(Kind::Echo, ends, echo.words(length));
+        payload.extend(echo.sent_at.to_le_bytes());
+        payload.extend(echo.answers.to_le_bytes());
         let headers = encap::overhead(ends.sender.is_ipv6()) - EncapHeader::LENGTH;
         payload.resize(usize::from(length) - headers, 0);
         payload
+    }
+
+    /// The start of a packet that this daemon sends to another node's filter.
+    pub(super) fn encap_header(&self, kind: Kind, ends: Ends, words: [u64; 5]) -> Vec<u8> {
+        let tag_input = TagInput {
+            sender: ends.sender.into(),
+            receiver: ends.receiver.into(),
+            words,
+        };
+        let header = EncapHeader::unsigned(kind, 0, 0).signed_with(self.0[0].filters, &tag_input);
+        [&header.head.to_le_bytes()[..], &header.tag.to_le_bytes()].concat()
     }
 }
 
@@ -175,4 +177,33 @@ fn answer_without_routed_bits() {
         keys.open(&packet.0, ends).and_then(Message::decode),
         Some(Message::Answer { nonce: 7, served })
     );
+}
+
+/// The bytes were worked out from `docs/site.md`, with other code.
+#[test]
+fn lookup_wire_format() {
+    use felis_ebpf::{client_packet::Flow, flow_table::FlowKeys};
+
+    let tcp = Flow::tcp(
+        ([203, 0, 113, 77], 4000).into(),
+        ([198, 51, 100, 10], 443).into(),
+    );
+    let udp = Flow {
+        is_udp: true,
+        ..tcp
+    };
+    let quic = FlowKeys::of(&udp, 0x0102_0304);
+    let lookup = Message::Lookup {
+        nonce: 7,
+        keys: vec![FlowKeys::of(&tcp, 0).tuple, quic.tuple, quic.connection_id],
+    };
+    let answer = Message::LookupAnswer { nonce: 7, known: 5 };
+    for (message, packet) in [
+        (lookup, "ARIHAAAAAAAAAGlGeoYbUJtYWOkC+M0ciSIMxsoRgiUxaA=="),
+        (answer, "ARMHAAAAAAAAAAUAAAAAAAAAAAAAAAAAAAA="),
+    ] {
+        let encoded = message.encode();
+        assert_eq!(String::from(crate::text::Base64(encoded.clone())), packet);
+        assert_eq!(Message::decode(&encoded), Some(message));
+    }
 }

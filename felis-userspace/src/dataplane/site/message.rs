@@ -2,11 +2,13 @@
 
 use std::net::IpAddr;
 
-use felis_ebpf::encap::VERSION;
+use felis_ebpf::{encap::VERSION, flow_table::FlowKey};
 use ipnet::IpNet;
 
 const QUESTION: u8 = 16;
 const ANSWER: u8 = 17;
+const LOOKUP: u8 = 18;
+const LOOKUP_ANSWER: u8 = 19;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
@@ -18,6 +20,16 @@ pub enum Message {
     Answer {
         nonce: u64,
         served: ServedPrefixes,
+    },
+    /// Asks under which of these keys the receiver may hold a connection.
+    Lookup {
+        nonce: u64,
+        keys: Vec<FlowKey>,
+    },
+    /// A bit for each key, from the lowest.
+    LookupAnswer {
+        nonce: u64,
+        known: u128,
     },
 }
 
@@ -32,10 +44,11 @@ pub struct ServedPrefixes {
 
 impl Message {
     pub const MAX_PREFIXES: usize = 64;
+    pub const MAX_KEYS: usize = 128;
 
     /// Whether a packet is a `Message`, rather than something for the filter.
     pub(super) fn is_in(packet: &[u8]) -> bool {
-        matches!(packet, [VERSION, QUESTION | ANSWER, ..])
+        matches!(packet, [VERSION, QUESTION..=LOOKUP_ANSWER, ..])
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -54,6 +67,19 @@ impl Message {
                 &nonce.to_le_bytes(),
                 &served.healthy.to_le_bytes(),
                 &served.routed.to_le_bytes(),
+            ]
+            .concat(),
+            Self::Lookup { nonce, keys } => {
+                let mut bytes = [&[VERSION, LOOKUP][..], &nonce.to_le_bytes()].concat();
+                for key in keys {
+                    bytes.extend_from_slice(&key.0.to_le_bytes());
+                }
+                bytes
+            }
+            Self::LookupAnswer { nonce, known } => [
+                &[VERSION, LOOKUP_ANSWER][..],
+                &nonce.to_le_bytes(),
+                &known.to_le_bytes(),
             ]
             .concat(),
         }
@@ -81,6 +107,19 @@ impl Message {
                     served: ServedPrefixes { healthy, routed },
                 })
             }
+            [VERSION, LOOKUP] => {
+                let (keys, rest) = bytes.as_chunks();
+                let keys: Vec<_> = keys
+                    .iter()
+                    .map(|key| FlowKey(u64::from_le_bytes(*key)))
+                    .collect();
+                (rest.is_empty() && keys.len() <= Self::MAX_KEYS)
+                    .then_some(Self::Lookup { nonce, keys })
+            }
+            [VERSION, LOOKUP_ANSWER] => Some(Self::LookupAnswer {
+                nonce,
+                known: u128::from_le_bytes(take(&mut bytes)?),
+            }),
             _ => None,
         }
     }

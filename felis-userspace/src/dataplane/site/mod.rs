@@ -3,20 +3,25 @@
 //! The [`Greeter`] sends each node a [`Message`] for its daemon and an echo for its filter, round
 //! after round. A `RemoteNode` draws the conclusions, which go to the filter's `LiveNodes` and into
 //! a [`SiteStatus`]. Before a drain, a [`CoverageClient`] finds out which prefixes the others
-//! serve.
+//! serve. The greeter also does what the filter has `Deferred`: [`Lookups`] and [`fragments`].
 
 mod coverage;
+mod deferred;
+pub mod fragments;
 mod greeter;
 mod keys;
+mod lookups;
 mod message;
 mod remote_node;
 mod sockets;
+mod transport;
+mod uplinks;
 
 pub use self::{
     coverage::{Coverage, CoverageClient, RequiredRoute},
     greeter::{Greeter, SiteStatus},
     keys::Keys,
-    message::Message,
-    message::ServedPrefixes,
+    lookups::Lookups,
+    message::{Message, ServedPrefixes},
     remote_node::RemoteNodeStatus,
 };

@@ -1,14 +1,25 @@
 //! What is known of one other node, round by round. There is no I/O here.
 
-use std::{collections::VecDeque, net::IpAddr};
+use std::{collections::VecDeque, net::IpAddr, num::NonZeroU32, time::Duration};
 
-use felis_ebpf::encap;
+use felis_ebpf::{encap, site::DOUBT_TIME};
 
+use super::uplinks::Uplink;
 use crate::dataplane::xdp::EchoRecord;
+
+/// How often each node is greeted. With `MAX_MISSED_ROUNDS`, a dead node is skipped within 750 ms.
+pub const ROUND: Duration = Duration::from_millis(150);
 
 /// How many rounds may go unanswered. Rounds are counted rather than time, so that a pause of our
 /// own is not taken for the other's death.
 pub const MAX_MISSED_ROUNDS: u32 = 4;
+
+/// For how many rounds after its last echo a node may still hold connections.
+#[allow(clippy::cast_possible_truncation, reason = "it is a few dozen")]
+pub const DOUBT_ROUNDS: u32 = (DOUBT_TIME as u128 / ROUND.as_nanos()) as u32;
+
+/// After how many rounds an uplink without echoes is reported. BFD has had its time by then.
+const DEAD_UPLINK_ROUNDS: u32 = 20;
 
 /// The MTU is tried every so many rounds, and the last few results are kept.
 const ROUNDS_BETWEEN_TRIALS: u32 = 6;
@@ -46,11 +57,21 @@ pub struct RemoteNode {
     pub unfiltered_echo: Age,
     pub send_error: Option<String>,
     echo: Age,
+    /// The uplinks to choose from, each with the age of the last echo that it has carried.
+    uplinks: Vec<(Uplink, Age)>,
     evidence: EchoRecord,
     rounds: u32,
     is_trying_mtu: bool,
     /// The largest echo of each of the last trials.
     trials: VecDeque<u64>,
+}
+
+pub struct PlannedEcho {
+    /// The number of the uplink, and its interface's index.
+    pub number: usize,
+    pub uplink: Option<NonZeroU32>,
+    /// The length of the IP packet.
+    pub length: u16,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -62,6 +83,8 @@ pub struct RemoteNodeStatus {
     /// Why the node does not answer greetings. `None` until it has had time.
     pub greeting_problem: Option<String>,
     pub relay_problem: Option<&'static str>,
+    /// The uplinks by which the node cannot be reached, although it can by another.
+    pub dead_uplinks: Vec<String>,
 }
 
 impl RemoteNode {
@@ -76,6 +99,7 @@ impl RemoteNode {
             unfiltered_echo: Age::NEVER,
             send_error: None,
             echo: Age::NEVER,
+            uplinks: Vec::new(),
             evidence: EchoRecord::default(),
             rounds: 0,
             is_trying_mtu: false,
@@ -88,6 +112,49 @@ impl RemoteNode {
         self.answer.renew();
         self.echo.renew();
         self.trials.push_back(mtu);
+    }
+
+    /// Takes the node to have just fallen silent, as some node had for a predecessor.
+    pub fn inherit_silence(&mut self) {
+        self.echo = Age(MAX_MISSED_ROUNDS + 1);
+    }
+
+    /// Whether the node has stopped answering echoes, so lately that it may still hold connections.
+    pub fn is_silent(&self) -> bool {
+        !self.echo.is_recent() && self.echo.0 <= DOUBT_ROUNDS
+    }
+
+    pub fn is_current(&self) -> bool {
+        self.evidence.is_current
+    }
+
+    /// Returns whether the uplinks have changed.
+    pub fn set_uplinks(&mut self, uplinks: &[Uplink]) -> bool {
+        let has_changed = !self.uplinks.iter().map(|(uplink, _)| uplink).eq(uplinks);
+        if has_changed {
+            self.uplinks = uplinks
+                .iter()
+                .map(|uplink| (uplink.clone(), Age(1)))
+                .collect();
+        }
+        has_changed
+    }
+
+    /// The uplink whose echoes are the latest, with its number. `None` leaves it to the kernel.
+    fn best_uplink(&self) -> (usize, Option<NonZeroU32>) {
+        let best = self
+            .uplinks
+            .iter()
+            .enumerate()
+            .min_by_key(|(_, (_, age))| age.0);
+        best.map_or((0, None), |(number, (uplink, _))| {
+            (number, Some(uplink.index))
+        })
+    }
+
+    /// The index of the interface to send by.
+    pub fn uplink(&self) -> Option<NonZeroU32> {
+        self.best_uplink().1
     }
 
     pub fn note_question(&mut self) {
@@ -113,6 +180,9 @@ impl RemoteNode {
         ] {
             age.grow();
         }
+        for (_, age) in &mut self.uplinks {
+            age.grow();
+        }
 
         if !self.echo.is_recent() {
             self.trials.clear();
@@ -127,6 +197,11 @@ impl RemoteNode {
         if evidence.confirmed_at != before.confirmed_at {
             self.echo.renew();
         }
+        for (number, (_, age)) in self.uplinks.iter_mut().enumerate() {
+            if evidence.uplinks[number] != before.uplinks[number] {
+                age.renew();
+            }
+        }
         if evidence.auth_failures != before.auth_failures {
             self.wrong_key.renew();
         }
@@ -140,15 +215,33 @@ impl RemoteNode {
         u16::try_from(encap::overhead(self.address.is_ipv6())).unwrap_or_default()
     }
 
-    /// The lengths of this round's echoes. The small one is first, or it might queue behind others
-    /// that never leave.
-    pub fn echo_lengths(&self) -> Vec<u16> {
+    /// This round's echoes: a small one by each uplink, and perhaps a trial of the MTU. The small ones
+    /// are first, or they might queue behind others that never leave.
+    pub fn echoes(&self) -> Vec<PlannedEcho> {
         let overhead = self.overhead();
-        let mut lengths = vec![overhead + 16];
-        if self.is_trying_mtu {
-            lengths.extend([1400, 1450, 1500, 1500 + overhead, 9000, 9000 + overhead]);
+        let echo = |(number, uplink), length| PlannedEcho {
+            number,
+            uplink,
+            length,
+        };
+        let mut uplinks: Vec<_> = self
+            .uplinks
+            .iter()
+            .map(|(uplink, _)| Some(uplink.index))
+            .collect();
+        if uplinks.is_empty() {
+            uplinks.push(None);
         }
-        lengths
+        let mut echoes: Vec<_> = uplinks
+            .into_iter()
+            .enumerate()
+            .map(|by| echo(by, overhead + 16))
+            .collect();
+        if self.is_trying_mtu {
+            let lengths = [1400, 1450, 1500, 1500 + overhead, 9000, 9000 + overhead];
+            echoes.extend(lengths.map(|length| echo(self.best_uplink(), length)));
+        }
+        echoes
     }
 
     /// The path MTU. Each trial takes another path, so the smaller results count; but one may just
@@ -169,11 +262,18 @@ impl RemoteNode {
         let has_had_time = self.rounds > MAX_MISSED_ROUNDS;
         let answers = self.answer.is_recent();
         let relays = self.echo.is_recent();
+        let is_dead = |age: &Age| {
+            relays
+                && age.0 > DEAD_UPLINK_ROUNDS
+                && self.uplinks.iter().any(|(_, age)| age.is_recent())
+        };
+        let dead = self.uplinks.iter().filter(|(_, age)| is_dead(age));
         RemoteNodeStatus {
             address: self.address,
             answers,
             mtu: relays.then(|| self.mtu()),
             greeting_problem: (has_had_time && !answers).then(|| self.why_silent(port)),
+            dead_uplinks: dead.map(|(uplink, _)| uplink.name.clone()).collect(),
             relay_problem: (has_had_time && !relays).then(|| self.why_skipped()),
         }
     }
@@ -219,8 +319,8 @@ fn node_skipped_after_four_rounds() {
         let largest_echo = if confirmed_at == 25 { 1400 } else { 1540 };
         node.begin_round(Some(EchoRecord {
             confirmed_at,
-            auth_failures: 0,
             largest_echo,
+            ..EchoRecord::default()
         }));
     }
     assert!(node.trials.contains(&1400));
@@ -234,4 +334,10 @@ fn node_skipped_after_four_rounds() {
         node.begin_round(Some(silence));
     }
     assert_eq!(node.status(1).mtu, None);
+
+    for _ in MAX_MISSED_ROUNDS..DOUBT_ROUNDS {
+        assert!(node.is_silent());
+        node.begin_round(Some(silence));
+    }
+    assert!(!node.is_silent());
 }

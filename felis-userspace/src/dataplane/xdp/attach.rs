@@ -11,7 +11,7 @@ use anyhow::{Result, anyhow, bail};
 use super::sys;
 use crate::{
     config::XdpMode,
-    host::{self, Link},
+    host::{self, Link, fd_keeper},
     text::one_line,
 };
 
@@ -31,9 +31,10 @@ pub struct Program {
     pub(super) usual: OwnedFd,
     /// The build for generic mode, if that needs one of its own.
     pub(super) generic: Option<OwnedFd>,
+    pub(super) loaded: Instant,
 }
 
-/// The program on one interface, until this is dropped or the process ends.
+/// The program on one interface, until it is detached or no process has the link open.
 pub struct Attachment {
     /// The mode in use, which is never `Auto`.
     pub mode: XdpMode,
@@ -47,7 +48,17 @@ impl Attachment {
     /// deleted and made again under the same name and number.
     pub fn is_on(&self, link: &Link) -> bool {
         // A question that fails is no reason to give up a link.
-        sys::linked_interface(self.link.as_fd()).map_or(true, |index| index == link.index)
+        sys::link_info(self.link.as_fd()).map_or(true, |info| info.interface == link.index)
+    }
+
+    /// The kernel's number for the link, which it does not soon use again.
+    pub fn id(&self) -> Option<u32> {
+        Some(sys::link_info(self.link.as_fd()).ok()?.id)
+    }
+
+    /// Takes the program off the interface, even if another process has the link open.
+    pub fn detach(self) {
+        sys::detach(self.link.as_fd()).ok();
     }
 }
 
@@ -141,8 +152,9 @@ impl Program {
         } else {
             NATIVE
         };
-        // The kernel may still be taking down the link of a daemon that was killed a moment ago.
-        let deadline = Instant::now() + Duration::from_millis(500);
+        // The link of a daemon that has just been killed may linger, and then takes the kernel a moment.
+        let deadline =
+            (self.loaded + fd_keeper::LINGER).max(Instant::now()) + Duration::from_millis(500);
         loop {
             match sys::attach(self.for_mode(mode), link.index, flags) {
                 Err(error) if is_occupied(&error) && Instant::now() < deadline => {

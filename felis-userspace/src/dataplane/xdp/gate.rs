@@ -6,8 +6,8 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use aya::maps::{HashMap, MapData};
-use felis_ebpf::maps::{Action, Char, Vip};
+use aya::maps::{Array, HashMap, MapData};
+use felis_ebpf::maps::{Action, Char, QuicPorts, Vip};
 use ipnet::IpNet;
 
 use super::{
@@ -19,6 +19,7 @@ use super::{
 pub struct Gate {
     root: SharedRoot,
     labels: HashMap<MapData, u32, Vip>,
+    quic_ports: Array<MapData, QuicPorts>,
     closed: ClosedSlots,
     layout: Arc<Layout>,
     /// The flags of prefixes that have no slot yet, because a switch of tables has failed and is
@@ -30,11 +31,13 @@ impl Gate {
     pub(super) fn new(
         root: SharedRoot,
         labels: HashMap<MapData, u32, Vip>,
+        quic_ports: Array<MapData, QuicPorts>,
         closed: ClosedSlots,
     ) -> Self {
         Self {
             root,
             labels,
+            quic_ports,
             closed,
             layout: Arc::default(),
             closed_without_slot: BTreeMap::new(),
@@ -67,6 +70,13 @@ impl Gate {
                         .unwrap_or(&starts_closed),
                     Relaxed,
                 );
+            }
+            if change.slot.keeps_connections
+                && let Err(error) =
+                    self.quic_ports
+                        .set(change.slot.number, change.slot.quic_ports, 0)
+            {
+                tracing::error!(prefix = %change.prefix, %error, "cannot set `quic_ports`");
             }
             self.root
                 .set_flags(change.slot.number, change.slot.flags(closed.load(Relaxed)));

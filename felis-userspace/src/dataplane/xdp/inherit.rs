@@ -1,6 +1,10 @@
 //! Adding what a predecessor's filter has counted to this one's counters.
 
-use std::{collections::BTreeMap, os::fd::OwnedFd};
+use std::{
+    collections::BTreeMap,
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex},
+};
 
 use anyhow::{Context, Result};
 use aya::{
@@ -18,10 +22,11 @@ use super::{
     counters::{CounterMaps, PageId},
     meter::Meter,
 };
+use crate::sync::lock;
 
 pub struct CounterImporter {
     /// The object, with the program `PROGRAM` loaded.
-    pub(super) object: Ebpf,
+    pub(super) object: Arc<Mutex<Ebpf>>,
     pub(super) barrier: ArrayOfMaps<MapData, Array<MapData, u32>>,
     pub(super) token: Array<MapData, u32>,
 }
@@ -70,7 +75,8 @@ impl CounterImporter {
             }
         }
 
-        let program = self.object.program(Self::PROGRAM);
+        let object = lock(&self.object);
+        let program = object.program(Self::PROGRAM);
         let program: &Xdp = program
             .context("the object lacks its program")?
             .try_into()?;

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
-use felis_ebpf::maps::{Flags, HOLE, Target};
+use felis_ebpf::maps::{Flags, HOLE, QuicPorts, Target};
 use ipnet::IpNet;
 
 use crate::config::{Name, VipFilter};
@@ -22,6 +22,7 @@ pub struct FilterPrefix {
     /// Whether the prefix is closed, if it is new to the filter.
     pub starts_closed: bool,
     pub keeps_connections: bool,
+    pub quic_ports: QuicPorts,
     pub filter: Option<Arc<VipFilter>>,
 }
 
@@ -33,6 +34,7 @@ impl FilterPrefix {
             vip: "vip".into(),
             starts_closed: true,
             keeps_connections: false,
+            quic_ports: QuicPorts::default(),
             filter: None,
         }
     }
@@ -54,6 +56,7 @@ pub struct Slot {
     pub vip: Name,
     pub never_drop: bool,
     pub keeps_connections: bool,
+    pub quic_ports: QuicPorts,
     pub filter: Option<Arc<VipFilter>>,
 }
 
@@ -109,6 +112,7 @@ impl Layout {
                     number,
                     vip: wanted.vip.clone(),
                     keeps_connections: wanted.keeps_connections,
+                    quic_ports: wanted.quic_ports,
                     filter: wanted.filter.clone(),
                     never_drop: is_exempt(prefix) || is_session(prefix),
                 },

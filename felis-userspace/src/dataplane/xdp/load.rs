@@ -4,14 +4,15 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     os::fd::{AsFd, OwnedFd},
     path::Path,
-    sync::Arc,
+    sync::{Arc, Mutex},
+    time::Instant,
 };
 
 use anyhow::{Context, Result, anyhow};
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{Map, MapData, MapType},
-    programs::{ProgramType, Xdp},
+    programs::{ProgramType, SchedClassifier, Xdp},
     sys::{is_map_supported, is_program_supported},
 };
 use aya_log::EbpfLogger;
@@ -21,16 +22,19 @@ use ipnet::IpNet;
 use super::{
     attach::Program,
     counters::{self, CounterMaps},
+    gap_guard::GapGuard,
     gate::Gate,
     inherit::CounterImporter,
     layout::{ClosedSlots, FilterPrefix, HostAddresses},
     meter::Meter,
+    on_demand::OnDemand,
     pins,
-    relay::{self, Relay, RelayOptions},
+    relay::{Relay, RelayOptions},
+    relay_maps::OuterMaps,
     root::{self, SharedRoot, SharedWords},
     stage::{Sizes, Stager, StagerMaps},
     tap::Tap,
-    vip_filters::{OnDemand, VipFilters},
+    vip_filters::VipFilters,
 };
 use crate::config::limits;
 
@@ -70,7 +74,6 @@ impl KernelObjects {
             if let Map::Array(data)
             | Map::PerCpuArray(data)
             | Map::HashMap(data)
-            | Map::LruHashMap(data)
             | Map::ArrayOfMaps(data) = map
             {
                 maps.insert(name.to_owned(), duplicate(data)?);
@@ -131,8 +134,12 @@ impl KernelObjects {
 
     fn relay(&self, options: RelayOptions, root: &MapData) -> Result<Arc<Relay>> {
         let numbers = self.map("felis_nodes")?;
-        let holders = self.map_data("felis_holders")?;
-        Ok(Arc::new(Relay::new(options, root, numbers, holders)?))
+        let maps = OuterMaps {
+            flows: self.on_demand("felis_flows")?,
+            searches: self.on_demand("felis_searches")?,
+            oversize: self.on_demand("felis_oversize")?,
+        };
+        Ok(Arc::new(Relay::new(options, root, numbers, maps)?))
     }
 }
 
@@ -144,6 +151,8 @@ pub struct Filter {
     pub meter: Arc<Meter>,
     pub tap: Arc<Tap>,
     pub importer: Option<CounterImporter>,
+    /// Only a successor in a site has one.
+    pub gap_guard: Option<GapGuard>,
     pub relay: Option<Arc<Relay>>,
     /// The program's debug lines, if it has any.
     pub log: Option<Log>,
@@ -156,13 +165,21 @@ impl Filter {
     pub fn load(options: Options) -> Result<Self> {
         let sizes = Sizes::new(options.max_prefixes, options.exempt.len())?;
         let root = root::create().map_err(|error| explain("create the BPF maps", &error))?;
-        let (mut ebpf, objects, log) = load_best(&root::link(OBJECT, &root), &options, sizes)?;
-        let mut importer = None;
+        let (ebpf, objects, log) = load_best(&root::link(OBJECT, &root), &options, sizes)?;
+        let relay = options
+            .relay
+            .map(|relay| objects.relay(relay, &root))
+            .transpose()?;
+        let (mut importer, mut gap_guard) = (None, None);
         if options.is_successor {
-            load_one(&mut ebpf, CounterImporter::PROGRAM)
+            let object = load_for_take_over(ebpf, relay.is_some())
                 .map_err(|error| explain("load the XDP program", &error))?;
+            gap_guard = relay.clone().map(|relay| GapGuard {
+                object: object.clone(),
+                relay,
+            });
             importer = Some(CounterImporter {
-                object: ebpf,
+                object,
                 barrier: objects.map("felis_barrier")?.try_into()?,
                 token: objects.map("felis_token")?.try_into()?,
             });
@@ -173,12 +190,9 @@ impl Filter {
         let mut gate = Gate::new(
             shared_root,
             objects.map("felis_vips")?.try_into()?,
+            objects.map("felis_quic_ports")?.try_into()?,
             closed.clone(),
         );
-        let relay = options
-            .relay
-            .map(|relay| objects.relay(relay, &root))
-            .transpose()?;
         let meter = Arc::new(objects.meter(relay.is_some(), closed, &root)?);
         let tap = Arc::new(Tap::new(
             root,
@@ -186,7 +200,7 @@ impl Filter {
             meter.clone(),
         ));
         let maps = objects.stager_maps()?;
-        let mut stager = Stager::new(maps, meter.clone(), sizes, options.exempt);
+        let mut stager = Stager::new(maps, meter.clone(), relay.clone(), sizes, options.exempt);
 
         // Maps of zeros are not an empty table: they give every address slot 0.
         let empty = stager
@@ -201,6 +215,7 @@ impl Filter {
             meter,
             tap,
             importer,
+            gap_guard,
             relay,
             log,
         })
@@ -272,8 +287,7 @@ fn create_maps(object: &[u8], options: &Options, sizes: Sizes, multi_buffer: boo
         loader
             .map_max_entries("felis_relayed", sizes.slots)
             .map_max_entries("felis_nodes", relay.nodes.len().try_into()?)
-            .map_max_entries("felis_holders", relay::HOLDERS)
-            .map_max_entries("felis_unclaimed", relay::UNCLAIMED);
+            .map_max_entries("felis_quic_ports", sizes.slots);
     }
     loader
         .load(object)
@@ -289,6 +303,15 @@ fn load_one(ebpf: &mut Ebpf, name: &str) -> Result<OwnedFd> {
     Ok(program.fd()?.as_fd().try_clone_to_owned()?)
 }
 
+fn load_for_take_over(mut ebpf: Ebpf, has_relay: bool) -> Result<Arc<Mutex<Ebpf>>> {
+    load_one(&mut ebpf, CounterImporter::PROGRAM)?;
+    if has_relay {
+        let guard = ebpf.program_mut(GapGuard::PROGRAM);
+        <&mut SchedClassifier>::try_from(guard.context("the object lacks its program")?)?.load()?;
+    }
+    Ok(Arc::new(Mutex::new(ebpf)))
+}
+
 fn load_programs(ebpf: &mut Ebpf, has_relay: bool, multi_buffer: bool) -> Result<Program> {
     let (usual, generic) = match (has_relay, multi_buffer) {
         (false, true) => ("felis_filter", None),
@@ -300,6 +323,7 @@ fn load_programs(ebpf: &mut Ebpf, has_relay: bool, multi_buffer: bool) -> Result
     };
     Ok(Program {
         usual: load_one(ebpf, usual)?,
+        loaded: Instant::now(),
         generic: generic.map(|name| load_one(ebpf, name)).transpose()?,
     })
 }

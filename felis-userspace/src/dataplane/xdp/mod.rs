@@ -3,21 +3,26 @@
 //! Loading a [`Filter`] gives one handle for each job. The [`Program`] attaches to interfaces, the
 //! [`Gate`] opens and closes prefixes, the [`Stager`] builds the next table aside, and the
 //! [`Meter`] reads the counters. In a take-over, the [`CounterImporter`] brings the old ones along.
-//! In a site, the [`Relay`] says which nodes the filter may ask. The [`Tap`] gives a
+//! In a site, the [`Relay`] says which nodes the filter may ask, and has its [`Flows`]. The [`Tap`] gives a
 //! [`SampledPacket`] for each sample.
 
 mod attach;
 mod counters;
+mod flows;
+mod gap_guard;
 mod gate;
 mod inherit;
 mod layout;
 mod levels;
 mod load;
+mod mapping;
 mod meter;
+mod on_demand;
 pub mod pins;
 mod placement;
 mod ranges;
 mod relay;
+mod relay_maps;
 mod root;
 mod sampled;
 mod stage;
@@ -35,12 +40,15 @@ pub use felis_ebpf::{
 pub use self::{
     attach::{Attachment, Occupied, Program},
     counters::{Counts, PageId},
+    flows::Flows,
+    gap_guard::GapGuard,
     gate::Gate,
     inherit::CounterImporter,
     layout::{FilterPrefix, HostAddresses},
     load::{Filter, KernelObjects, Options},
     meter::{Meter, TrafficReading, UnreadableFrames},
     relay::{EchoRecord, LiveNodes, Relay, RelayOptions, SavedRelay},
+    relay_maps::{OversizeRing, RelayMaps, Rings, SearchRing},
     sampled::{Headers, SampledPacket},
     stage::{Staged, Stager},
     tap::{Chosen, Purpose, Subscription, Tap, TooManyWatchers},

@@ -1,20 +1,27 @@
 //! The daemon's handle on the part of the filter that relays connections.
 
 use std::{
+    hash::{BuildHasher, RandomState},
     net::IpAddr,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+    time::Instant,
 };
 
 use anyhow::Result;
 use aya::maps::{HashMap, Map, MapData};
-use felis_ebpf::{ip::RawAddress, segment::Flow, site::NO_NODE};
+use felis_ebpf::{
+    encap::{Echo, REVISION},
+    ip::RawAddress,
+    site::{NodeSet, Site},
+    word::Word,
+};
 use serde::{Deserialize, Serialize};
 
-use super::root::SharedWords;
-
-/// How many connections that others hold are remembered, and how many that nobody has claimed.
-pub(super) const HOLDERS: u32 = 131_072;
-pub(super) const UNCLAIMED: u32 = 32_768;
+use super::{
+    relay_maps::{OuterMaps, RelayMaps},
+    root::SharedWords,
+};
+use crate::clock::Moment;
 
 #[derive(Clone)]
 pub struct RelayOptions {
@@ -25,9 +32,9 @@ pub struct RelayOptions {
 }
 
 pub struct Relay {
-    root: SharedWords,
+    root: Arc<SharedWords>,
     nodes: Vec<IpAddr>,
-    holders: MapData,
+    pub maps: RelayMaps,
 }
 
 /// What the filter has seen of one node.
@@ -38,6 +45,10 @@ pub struct EchoRecord {
     pub auth_failures: u64,
     /// The largest echo that has returned since the last look.
     pub largest_echo: u64,
+    /// Whether the node's filter has our revision of the protocol, or a later one.
+    pub is_current: bool,
+    /// For each uplink, when the last echo that has been answered left by it.
+    pub uplinks: [u64; Echo::UPLINKS],
 }
 
 /// Whom the filter may ask.
@@ -48,6 +59,12 @@ pub struct LiveNodes {
     /// The largest packet that reaches them all.
     pub mtu: u64,
     pub is_settled: bool,
+    /// The live nodes that have our revision of the protocol.
+    #[serde(default)]
+    pub current: Vec<IpAddr>,
+    /// Whether a node that is not live may still hold connections.
+    #[serde(default)]
+    pub has_silent_node: bool,
 }
 
 /// The relay, as a successor is handed it.
@@ -56,6 +73,8 @@ pub struct SavedRelay {
     live_nodes: LiveNodes,
     /// The nodes by number, each with its path.
     nodes: Vec<(IpAddr, u64)>,
+    /// The salt of the flow table. `None` if the predecessor has no such table.
+    pub salt: Option<u64>,
 }
 
 impl Relay {
@@ -63,13 +82,14 @@ impl Relay {
         options: RelayOptions,
         root: &MapData,
         numbers: Map,
-        holders: MapData,
+        maps: OuterMaps,
     ) -> Result<Self> {
         let RelayOptions { nodes, port, keys } = options;
-        let root = SharedWords::map(root)?;
+        let root = Arc::new(SharedWords::map(root)?);
         let site = root.site();
         site.is_ipv6.set(nodes.iter().any(IpAddr::is_ipv6).into());
         site.port.set(port.into());
+        site.salt.set(RandomState::new().hash_one(0) | 1);
         for (place, key) in site.keys.iter().zip(keys.iter().cycle()) {
             place.set(*key);
         }
@@ -82,24 +102,52 @@ impl Relay {
         }
 
         let relay = Self {
+            maps: RelayMaps::new(root.clone(), maps),
             root,
             nodes,
-            holders,
         };
+        relay.set_clock(Instant::now());
         relay.set_live_nodes(&LiveNodes::default());
         Ok(relay)
     }
 
-    fn number_of(&self, address: IpAddr) -> Option<usize> {
+    pub fn site(&self) -> &Site {
+        self.root.site()
+    }
+
+    /// Tells the filter the time, by which its entries expire and its budget grows.
+    pub fn set_clock(&self, now: Instant) {
+        self.site().clock.set(Moment::from(now).nanoseconds());
+    }
+
+    pub fn address_of(&self, number: u64) -> Option<IpAddr> {
+        self.nodes.get(usize::try_from(number).ok()?).copied()
+    }
+
+    /// The nodes in a set, each with its number.
+    pub fn nodes_in(&self, set: NodeSet) -> impl Iterator<Item = (u64, IpAddr)> {
+        (0..)
+            .zip(self.nodes.iter().copied())
+            .filter(move |(number, _)| set.contains(*number))
+    }
+
+    fn set_of(&self, nodes: &[IpAddr]) -> NodeSet {
+        let numbers = nodes.iter().filter_map(|node| self.number_of(*node));
+        NodeSet(numbers.fold(0, |set, number| set | 1 << number))
+    }
+
+    pub fn number_of(&self, address: IpAddr) -> Option<usize> {
         self.nodes.iter().position(|node| *node == address)
     }
 
     pub fn take_evidence(&self, address: IpAddr) -> Option<EchoRecord> {
-        let node = &self.root.site().nodes[self.number_of(address)?];
+        let node = &self.site().nodes[self.number_of(address)?];
         let evidence = EchoRecord {
             confirmed_at: node.confirmed_at.get(),
             auth_failures: node.auth_failures.get(),
             largest_echo: node.largest_echo.get(),
+            is_current: node.revision.get() >= REVISION.into(),
+            uplinks: node.uplinks.each_ref().map(Word::get),
         };
         node.largest_echo.set(0);
         Some(evidence)
@@ -108,7 +156,7 @@ impl Relay {
     /// An interface that has, since the last call, brought a frame whose headers were not all in
     /// its first buffer. Such a frame cannot be relayed.
     pub fn take_splitting_interface(&self) -> Option<u32> {
-        let word = &self.root.site().splitting_interface;
+        let word = &self.site().splitting_interface;
         let index = word.get();
         if index == 0 {
             return None;
@@ -118,26 +166,18 @@ impl Relay {
     }
 
     pub fn set_live_nodes(&self, live_nodes: &LiveNodes) {
-        let site = self.root.site();
+        let site = self.site();
         site.own
             .set_address(live_nodes.own.map(RawAddress::from).unwrap_or_default());
         site.mtu.set(live_nodes.mtu);
 
-        // From the end, so that a search which is under way always finds a whole list ahead of it.
-        let mut next = NO_NODE;
-        let mut count = 0;
-        for (number, address) in self.nodes.iter().enumerate().rev() {
-            let node = &site.nodes[number];
-            let is_live = live_nodes.live.contains(address);
-            node.next_live.set(next);
-            node.is_live.set(is_live.into());
-            if is_live {
-                next = number as u64;
-                count += 1;
-            }
+        // In this order, no search finds a node gone and no doubt about it.
+        if live_nodes.has_silent_node {
+            site.has_silent_node.set(1);
         }
-        site.live_count.set(count);
-        site.first_live.set(next);
+        site.current.set(self.set_of(&live_nodes.current).0);
+        site.live.set(self.set_of(&live_nodes.live).0);
+        site.has_silent_node.set(live_nodes.has_silent_node.into());
 
         site.is_settled.set(live_nodes.is_settled.into());
         if live_nodes.is_settled {
@@ -146,25 +186,28 @@ impl Relay {
     }
 
     pub fn live_nodes(&self) -> LiveNodes {
-        let site = self.root.site();
+        let site = self.site();
         let is_own = |address: &IpAddr| RawAddress::from(*address) == site.own.address();
-        let live = self
-            .nodes
-            .iter()
-            .zip(&site.nodes)
-            .filter(|(_, node)| node.is_live.is_set());
+        let addresses = |set: &Word| {
+            self.nodes_in(NodeSet(set.get()))
+                .map(|(_, address)| address)
+                .collect()
+        };
         LiveNodes {
             own: self.nodes.iter().copied().find(is_own),
-            live: live.map(|(address, _)| *address).collect(),
+            live: addresses(&site.live),
+            current: addresses(&site.current),
+            has_silent_node: site.has_silent_node.is_set(),
             mtu: site.mtu.get(),
             is_settled: site.is_settled.is_set(),
         }
     }
 
     pub fn save(&self) -> SavedRelay {
-        let nodes = self.nodes.iter().zip(&self.root.site().nodes);
+        let nodes = self.nodes.iter().zip(&self.site().nodes);
         SavedRelay {
             live_nodes: self.live_nodes(),
+            salt: Some(self.site().salt.get()),
             nodes: nodes
                 .map(|(address, node)| (*address, node.path.get()))
                 .collect(),
@@ -173,9 +216,14 @@ impl Relay {
 
     /// Takes over a predecessor's view of the nodes. Call it before this filter is on any link.
     pub fn restore(&self, saved: &SavedRelay) {
+        self.set_clock(Instant::now());
         for (address, path) in &saved.nodes {
             if let Some(number) = self.number_of(*address) {
-                self.root.site().nodes[number].path.set(*path);
+                let node = &self.site().nodes[number];
+                node.path.set(*path);
+                if saved.live_nodes.current.contains(address) {
+                    node.revision.set(REVISION.into());
+                }
             }
         }
         if saved
@@ -185,25 +233,5 @@ impl Relay {
         {
             self.set_live_nodes(&saved.live_nodes);
         }
-    }
-
-    pub fn holders_map(&self) -> BorrowedFd<'_> {
-        self.holders.fd().as_fd()
-    }
-
-    /// Learns what a predecessor knew. A connection that comes before its turn is sought again.
-    pub fn copy_holders(&self, old_map: OwnedFd, saved: &SavedRelay) -> Result<()> {
-        let open = |map| -> Result<HashMap<MapData, Flow, u64>> {
-            Ok(Map::from_map_data(MapData::from_fd(map)?)?.try_into()?)
-        };
-        let mut holders = open(self.holders_map().try_clone_to_owned()?)?;
-        for entry in &open(old_map)? {
-            let (flow, old_number) = entry?;
-            let holder = saved.nodes.get(usize::try_from(old_number)?);
-            if let Some(number) = holder.and_then(|(address, _)| self.number_of(*address)) {
-                holders.insert(flow, number as u64, 0)?;
-            }
-        }
-        Ok(())
     }
 }

@@ -4,7 +4,6 @@
 use std::{
     io,
     os::fd::{AsFd, AsRawFd},
-    ptr,
     sync::atomic::{Ordering::SeqCst, fence},
 };
 
@@ -15,9 +14,11 @@ use felis_ebpf::{
     table::Bank,
     tap::Controls,
 };
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
-use super::sys::{self, MapKind};
+use super::{
+    mapping::Mapping,
+    sys::{self, MapKind},
+};
 
 pub fn create() -> anyhow::Result<MapData> {
     sys::create_map(MapKind::AlignedArray, size_of::<Root>(), 1)
@@ -68,33 +69,17 @@ impl BankId {
 
 /// The mapped root. Packets only read its table and flags, and this is the one writer. A write is a
 /// plain store: it cannot fail, or wait.
-pub struct SharedRoot(*mut Root);
-
-// SAFETY: the mapping belongs to the process, and writing takes `&mut self`.
-unsafe impl Send for SharedRoot {}
+pub struct SharedRoot(Mapping<Root>);
 
 impl SharedRoot {
     pub fn map(map: &MapData) -> io::Result<Self> {
-        sys::ensure_holds::<Root>(map)?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks an address that is not in use.
-        let root = unsafe {
-            mmap(
-                ptr::null_mut(),
-                size_of::<Root>(),
-                access,
-                MapFlags::SHARED,
-                map.fd().as_fd(),
-                0,
-            )
-        };
-        Ok(Self(root?.cast()))
+        Mapping::of(map, 1).map(Self)
     }
 
     pub fn set_flags(&mut self, slot: u32, flags: Flags) {
         assert!(slot < SLOTS, "the filter has no such slot");
         // SAFETY: the mapping holds a whole `Root`, and the slot lies within its array.
-        unsafe { (&raw mut (*self.0).flags[slot as usize]).write_volatile(flags) };
+        unsafe { (&raw mut (*self.0.start).flags[slot as usize]).write_volatile(flags) };
         fence(SeqCst);
     }
 
@@ -102,44 +87,34 @@ impl SharedRoot {
     pub fn switch_to(&mut self, bank_id: BankId, bank: &Bank) {
         // SAFETY: the mapping holds a whole `Root`.
         unsafe {
-            (&raw mut (*self.0).banks[bank_id as usize]).write_volatile(*bank);
+            (&raw mut (*self.0.start).banks[bank_id as usize]).write_volatile(*bank);
             fence(SeqCst);
-            (&raw mut (*self.0).active).write_volatile(bank_id as u64);
+            (&raw mut (*self.0.start).active).write_volatile(bank_id as u64);
         }
         fence(SeqCst);
     }
 }
 
-impl Drop for SharedRoot {
-    fn drop(&mut self) {
-        // SAFETY: nothing else points into the mapping.
-        unsafe { munmap(self.0.cast(), size_of::<Root>()) }.ok();
-    }
-}
-
 /// The parts of the root that anybody may write.
-pub struct SharedWords(SharedRoot);
-
-// SAFETY: it gives out only what is made of atomics.
-unsafe impl Sync for SharedWords {}
+pub struct SharedWords(Mapping<Root>);
 
 impl SharedWords {
     pub fn map(map: &MapData) -> io::Result<Self> {
-        SharedRoot::map(map).map(Self)
+        Mapping::of(map, 1).map(Self)
     }
 
     pub fn site(&self) -> &Site {
         // SAFETY: the mapping holds a whole `Root`, and any bytes make a `Site`.
-        unsafe { &(*self.0.0).site }
+        unsafe { &(*self.0.start).site }
     }
 
     pub fn unreadable(&self) -> &Unreadable {
         // SAFETY: as above.
-        unsafe { &(*self.0.0).unreadable }
+        unsafe { &(*self.0.start).unreadable }
     }
 
     pub fn tap(&self) -> &Controls {
         // SAFETY: as above.
-        unsafe { &(*self.0.0).tap }
+        unsafe { &(*self.0.start).tap }
     }
 }

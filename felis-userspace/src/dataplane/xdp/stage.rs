@@ -13,6 +13,7 @@ use ipnet::IpNet;
 use super::{
     layout::{FilterPrefix, HostAddresses, Layout, Slot},
     meter::Meter,
+    relay::Relay,
     root::BankId,
     sys,
     table::{self, Table},
@@ -84,6 +85,7 @@ pub(super) struct StagerMaps {
 pub struct Stager {
     maps: StagerMaps,
     meter: Arc<Meter>,
+    relay: Option<Arc<Relay>>,
     sizes: Sizes,
     exempt: BTreeSet<IpNet>,
     /// The bank that is in use, and its layout.
@@ -97,12 +99,14 @@ impl Stager {
     pub(super) fn new(
         maps: StagerMaps,
         meter: Arc<Meter>,
+        relay: Option<Arc<Relay>>,
         sizes: Sizes,
         exempt: BTreeSet<IpNet>,
     ) -> Self {
         Self {
             maps,
             meter,
+            relay,
             sizes,
             exempt,
             active: BankId::Lower,
@@ -168,6 +172,12 @@ impl Stager {
             .collect();
         self.prepare_counters(&changes)
             .context("cannot prepare a prefix's counters")?;
+        if let Some(relay) = &self.relay {
+            relay
+                .maps
+                .provide_for(&layout)
+                .context("cannot make the flow table")?;
+        }
         Ok(Staged {
             bank_id,
             bank: Bank {
@@ -208,6 +218,9 @@ impl Stager {
         self.active = staged.bank_id;
         self.idle_bank_is_in_use = true;
         self.meter.set_layout(self.layout.clone());
+        if let Some(relay) = &self.relay {
+            relay.maps.set_layout(&self.layout);
+        }
 
         for (prefix, slot) in &old.slots {
             if !self.layout.slots.contains_key(prefix) {

@@ -16,6 +16,7 @@ const MAP_LOOKUP_BATCH: libc::c_int = 24;
 const MAP_UPDATE_BATCH: libc::c_int = 26;
 const LINK_CREATE: libc::c_int = 28;
 const LINK_UPDATE: libc::c_int = 29;
+const LINK_DETACH: libc::c_int = 34;
 const ATTACH_XDP: u32 = 37;
 
 /// The kernel's internal error number, which the C library has no name for.
@@ -95,9 +96,20 @@ pub fn replace_program(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> 
     Ok(())
 }
 
-/// The interface that a link is attached to; 0 once that is gone, or somebody has detached the
-/// link.
-pub fn linked_interface(link: BorrowedFd) -> io::Result<u32> {
+/// Takes the program off its interface, whoever else still has the link open.
+pub fn detach(link: BorrowedFd) -> io::Result<()> {
+    // SAFETY: this is the one field of `link_detach`.
+    unsafe { bpf(LINK_DETACH, &mut link.as_raw_fd()) }?;
+    Ok(())
+}
+
+pub struct LinkInfo {
+    pub id: u32,
+    /// The interface's index; 0 once that is gone, or somebody has detached the link.
+    pub interface: u32,
+}
+
+pub fn link_info(link: BorrowedFd) -> io::Result<LinkInfo> {
     #[repr(C)]
     struct Query {
         link: RawFd,
@@ -113,7 +125,10 @@ pub fn linked_interface(link: BorrowedFd) -> io::Result<u32> {
     };
     // SAFETY: the kernel writes no more than `length` bytes to `answer`.
     unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut query) }?;
-    Ok(answer[4])
+    Ok(LinkInfo {
+        id: answer[1],
+        interface: answer[4],
+    })
 }
 
 #[repr(C)]

@@ -16,10 +16,10 @@ use tokio::sync::mpsc::{self, error::TrySendError};
 use super::{
     layout::Layout,
     meter::Meter,
+    on_demand::OnDemand,
     root::SharedWords,
     sampled::SampledPacket,
     sys::{self, MapKind},
-    vip_filters::OnDemand,
 };
 use crate::{clock::Moment, config::Name, host::threads, sync::lock};
 

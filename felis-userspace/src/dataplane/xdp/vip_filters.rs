@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use aya::maps::{ArrayOfMaps, MapData};
+
 use felis_ebpf::{
     ip::ICMPV6,
     rate::{BUCKETS, Bucket, Rate},
@@ -15,6 +15,7 @@ use felis_ebpf::{
 
 use super::{
     layout::{Layout, Slot},
+    on_demand::OnDemand,
     root::BankId,
     sys::{self, MapKind},
 };
@@ -27,35 +28,6 @@ pub(super) struct VipFilters {
     banks: OnDemand,
     sources: OnDemand,
     salt: RandomState,
-}
-
-/// A map of one map.
-pub(super) struct OnDemand {
-    outer: ArrayOfMaps<MapData>,
-    inner: Option<MapData>,
-}
-
-impl OnDemand {
-    pub fn new(outer: ArrayOfMaps<MapData>) -> Self {
-        Self { outer, inner: None }
-    }
-
-    /// The inner map. Making it waits for every running program to finish.
-    pub fn get_or_create(
-        &mut self,
-        kind: MapKind,
-        value_size: usize,
-        entries: u32,
-    ) -> Result<&MapData> {
-        let inner = if let Some(inner) = self.inner.take() {
-            inner
-        } else {
-            let inner = sys::create_map(kind, value_size, entries)?;
-            self.outer.set(0, &inner, 0)?;
-            inner
-        };
-        Ok(self.inner.insert(inner))
-    }
 }
 
 impl VipFilters {

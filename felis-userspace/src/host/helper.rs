@@ -13,22 +13,26 @@ use std::{
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::{exec_helper, jq_filter};
-use crate::host::privileges;
+use super::privileges;
 
 /// The first argument that makes this program a helper.
 pub const MARKER: &str = "--internal-helper";
-pub(super) const EXEC: &str = "exec";
-pub(super) const JQ: &str = "jq";
+
+/// A job that a helper can do.
+pub struct Role {
+    pub name: &'static str,
+    /// Does the job, given a socket to the daemon.
+    pub serve: fn(&UnixStream) -> io::Result<()>,
+}
 
 /// The command that starts a helper. It runs in a process group of its own, and with none of the
 /// daemon's environment, where its secrets may be.
-pub(super) fn command(role: &str) -> tokio::process::Command {
+pub fn command(role: &Role) -> tokio::process::Command {
     // Not the path that we were started by: an upgrade may have replaced that.
     let mut command = tokio::process::Command::new("/proc/self/exe");
     command
         .arg0("felis")
-        .args([MARKER, role])
+        .args([MARKER, role.name])
         .env_clear()
         .process_group(0)
         .stdout(Stdio::null())
@@ -38,14 +42,11 @@ pub(super) fn command(role: &str) -> tokio::process::Command {
 
 /// A helper's `main`. `arguments` are those after the marker, and standard input is a socket to the
 /// daemon.
-pub fn main(arguments: &[OsString]) -> ExitCode {
+pub fn main(arguments: &[OsString], roles: &[Role]) -> ExitCode {
     let served = drop_inherited().and_then(|()| {
         let daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-        match arguments {
-            [role] if role == JQ => jq_filter::serve(&daemon),
-            [role] if role == EXEC => exec_helper::serve(&daemon),
-            _ => Err(io::ErrorKind::InvalidInput.into()),
-        }
+        let role = roles.iter().find(|role| arguments == [role.name]);
+        (role.ok_or(io::ErrorKind::InvalidInput)?.serve)(&daemon)
     });
     if served.is_ok() {
         ExitCode::SUCCESS

@@ -1,0 +1,142 @@
+//! The flow table, for the packet in the scratch space.
+//!
+//! Each step is a global function, or the verifier would follow every way of every bucket through
+//! all that comes after.
+
+use aya_ebpf::{bindings::xdp_md, programs::XdpContext};
+use felis_ebpf::{
+    claim::{self, Claim},
+    client_packet::{ClientPacket, Role},
+    flow_table::{self, Bucket, CAPACITY, FlowKey, FlowKeys, FlowTable},
+    search::Search,
+};
+
+use crate::{
+    kernel::{Sockets, is_connected},
+    maps::{felis_flows, felis_quic_ports, root, scratch},
+    whole_frame::WholeFrame,
+};
+
+pub struct Flows;
+
+impl FlowTable for Flows {
+    #[inline(always)]
+    fn bucket(&self, number: u32) -> Option<&Bucket> {
+        let [bucket] = felis_flows.get_value(0, &number)?;
+        Some(bucket)
+    }
+
+    #[inline(always)]
+    fn salt(&self) -> u64 {
+        root().site.salt.get()
+    }
+
+    #[inline(always)]
+    fn now(&self) -> u64 {
+        root().site.seconds()
+    }
+
+    #[inline(always)]
+    fn find(&self, key: FlowKey) -> u32 {
+        felis_find_flow(key.0)
+    }
+
+    #[inline(always)]
+    fn victim(&self, key: FlowKey) -> u32 {
+        felis_find_victim(key.0)
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn felis_find_flow(key: u64) -> u32 {
+    flow_table::find(&Flows, FlowKey(key)).unwrap_or(CAPACITY)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn felis_find_victim(key: u64) -> u32 {
+    flow_table::victim(&Flows, FlowKey(key)).unwrap_or(CAPACITY)
+}
+
+/// Parses the client's packet at `offset` into the scratch space, and returns whether there is one.
+#[inline(always)]
+pub fn read_packet(context: &XdpContext, offset: usize) -> bool {
+    felis_read_packet(context.ctx, offset) != 0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn felis_read_packet(context: *mut xdp_md, offset: usize) -> u32 {
+    let context = &XdpContext::new(context);
+    let Some(scratch) = scratch() else { return 0 };
+    let Some(packet) = ClientPacket::at(&WholeFrame::of(context), offset) else {
+        return 0;
+    };
+    scratch.packet = packet;
+    1
+}
+
+/// Whether the packet is TCP, or is to a port on which the slot has QUIC.
+#[inline(always)]
+pub fn is_kept(packet: &ClientPacket, slot: u32) -> bool {
+    let port = packet.flow.vip_port();
+    let has_port = |ports: &[u16; _]| port != 0 && ports.contains(&port);
+    !packet.flow.is_udp || felis_quic_ports.get(slot).is_some_and(has_port)
+}
+
+/// Works out the packet's keys, which the functions below need.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn felis_make_keys() -> u32 {
+    if let Some(scratch) = scratch() {
+        let ClientPacket { flow, identity, .. } = &scratch.packet;
+        scratch.search = Search {
+            keys: FlowKeys::of(flow, *identity),
+            identity: *identity,
+            is_quic: flow.is_udp.into(),
+        };
+    }
+    0
+}
+
+/// This node's claim to the packet.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn felis_claim(context: *mut xdp_md) -> Claim {
+    let context = &XdpContext::new(context);
+    let Some(scratch) = scratch() else {
+        return Claim::NONE;
+    };
+    let (packet, keys) = (&scratch.packet, &scratch.search.keys);
+    if packet.flow.is_udp {
+        claim::quic_claim(&Flows, packet, keys)
+    } else {
+        let has_socket = || is_connected(context, Sockets::AnyTcp, &packet.flow);
+        claim::tcp_claim(&Flows, packet, keys, has_socket)
+    }
+}
+
+/// Notes that the packet goes to this node's stack.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn felis_record() -> u32 {
+    let Some(scratch) = scratch() else { return 0 };
+    let (packet, keys) = (&scratch.packet, &scratch.search.keys);
+    match packet.role {
+        Role::Error => {}
+        _ if packet.flow.is_udp => claim::record_quic(&Flows, packet, keys, scratch.slot),
+        _ => claim::record_tcp(&Flows, packet, keys),
+    }
+    0
+}
+
+/// Notes that a node has claimed the packet.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn felis_note_claim(node: u64, claim: Claim) -> u32 {
+    if let Some(scratch) = scratch() {
+        scratch.search.note_claim(&Flows, node, claim);
+    }
+    0
+}

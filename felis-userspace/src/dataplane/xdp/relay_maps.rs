@@ -1,0 +1,208 @@
+//! The maps that are made when a VIP first keeps connections: the flow table, and the rings in which
+//! the filter leaves work for the daemon.
+
+use std::{
+    collections::HashMap,
+    io,
+    os::fd::{AsFd, AsRawFd, OwnedFd, RawFd},
+    sync::{Arc, Mutex},
+};
+
+use anyhow::Result;
+use aya::maps::{Map, MapData, RingBuf};
+use felis_ebpf::{
+    flow_table::{BUCKETS, Bucket},
+    maps::HOLE,
+    search::Search,
+    site::{OVERSIZE_RING_BYTES, SEARCH_RING_BYTES},
+};
+use ipnet::IpNet;
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    sync::watch,
+};
+
+use super::{
+    flows::Flows,
+    layout::Layout,
+    on_demand::OnDemand,
+    root::SharedWords,
+    sys::{self, MapKind},
+};
+use crate::sync::lock;
+
+pub struct RelayMaps {
+    root: Arc<SharedWords>,
+    maps: Mutex<OuterMaps>,
+    flows: Mutex<Option<Arc<Flows>>>,
+    /// The rings, from when they are made until their reader takes them.
+    rings: Mutex<Option<Rings>>,
+    /// The prefixes that keep connections, with their slots.
+    kept: watch::Sender<HashMap<IpNet, u32>>,
+}
+
+pub(super) struct OuterMaps {
+    pub flows: OnDemand,
+    pub searches: OnDemand,
+    pub oversize: OnDemand,
+}
+
+pub struct Rings {
+    pub searches: SearchRing,
+    pub oversize: OversizeRing,
+}
+
+impl Rings {
+    /// Has this thread's runtime watch both.
+    #[allow(unsafe_code, reason = "tokio must trust a descriptor to stay open")]
+    pub fn register(self) -> io::Result<(AsyncFd<SearchRing>, AsyncFd<OversizeRing>)> {
+        // SAFETY: each ring owns its descriptor, and nothing replaces it.
+        unsafe {
+            Ok((
+                AsyncFd::register_with_interest(self.searches, Interest::READABLE)?,
+                AsyncFd::register_with_interest(self.oversize, Interest::READABLE)?,
+            ))
+        }
+    }
+}
+
+pub struct SearchRing(RingBuf<MapData>);
+
+impl AsRawFd for SearchRing {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+impl Iterator for SearchRing {
+    type Item = Search;
+
+    fn next(&mut self) -> Option<Search> {
+        sys::value_in(&self.0.next()?)
+    }
+}
+
+pub struct OversizeRing(RingBuf<MapData>);
+
+impl AsRawFd for OversizeRing {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+impl Iterator for OversizeRing {
+    /// The holder's number, and the client's IP packet.
+    type Item = (u64, Vec<u8>);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let record = self.0.next()?;
+        let (node, packet) = record.split_first_chunk()?;
+        Some((u64::from_ne_bytes(*node), packet.into()))
+    }
+}
+
+impl RelayMaps {
+    pub(super) fn new(root: Arc<SharedWords>, maps: OuterMaps) -> Self {
+        Self {
+            root,
+            maps: Mutex::new(maps),
+            flows: Mutex::default(),
+            rings: Mutex::default(),
+            kept: watch::Sender::default(),
+        }
+    }
+
+    /// Makes the maps if this layout needs them, and they are not there yet.
+    pub(super) fn provide_for(&self, layout: &Layout) -> Result<()> {
+        if self.flows().is_some() || !layout.slots.values().any(|slot| slot.keeps_connections) {
+            return Ok(());
+        }
+        let maps = &mut *lock(&self.maps);
+        let open_ring = |ring: &mut OnDemand, bytes| -> Result<RingBuf<MapData>> {
+            let fd = ring.get_or_create(MapKind::Ring, 0, bytes)?.fd().as_fd();
+            Ok(Map::RingBuf(MapData::from_fd(fd.try_clone_to_owned()?)?).try_into()?)
+        };
+        let rings = Rings {
+            searches: SearchRing(open_ring(&mut maps.searches, SEARCH_RING_BYTES)?),
+            oversize: OversizeRing(open_ring(&mut maps.oversize, OVERSIZE_RING_BYTES)?),
+        };
+        let table =
+            maps.flows
+                .get_or_create(MapKind::AlignedArray, size_of::<Bucket>(), BUCKETS)?;
+        let flows = Flows::map(table, self.root.clone())?;
+        flows.set_complete(false);
+        *lock(&self.flows) = Some(Arc::new(flows));
+        *lock(&self.rings) = Some(rings);
+        // The table must be completed even if this layout is never put into use.
+        self.kept.send_modify(|_| {});
+        Ok(())
+    }
+
+    /// Takes note of the layout that has been put into use.
+    pub(super) fn set_layout(&self, layout: &Layout) {
+        let slots = layout
+            .slots
+            .iter()
+            .filter(|(_, slot)| slot.keeps_connections);
+        let kept = slots.map(|(prefix, slot)| (*prefix, slot.number)).collect();
+        self.kept
+            .send_if_modified(|known| std::mem::replace(known, kept) != *known);
+    }
+
+    /// The prefixes that keep connections, with their slots.
+    pub fn kept(&self) -> watch::Receiver<HashMap<IpNet, u32>> {
+        self.kept.subscribe()
+    }
+
+    pub fn flows(&self) -> Option<Arc<Flows>> {
+        lock(&self.flows).clone()
+    }
+
+    pub fn take_rings(&self) -> Option<Rings> {
+        lock(&self.rings).take()
+    }
+
+    /// How many QUIC connections count as open, for each prefix that keeps them. It reads the whole
+    /// table.
+    pub fn count_quic(&self) -> HashMap<IpNet, u64> {
+        let by_slot = self
+            .flows()
+            .map(|flows| flows.count_quic())
+            .unwrap_or_default();
+        let kept = self.kept.borrow();
+        kept.iter()
+            .map(|(prefix, slot)| (*prefix, by_slot.get(slot).copied().unwrap_or(0)))
+            .collect()
+    }
+
+    /// Another handle on the flow table, for a successor.
+    pub fn flows_fd(&self) -> io::Result<Option<OwnedFd>> {
+        let maps = lock(&self.maps);
+        let table = maps.flows.get();
+        table
+            .map(|table| table.fd().as_fd().try_clone_to_owned())
+            .transpose()
+    }
+
+    /// Uses a predecessor's flow table in place of our own, so that no entry is lost or copied. Call
+    /// it before this filter is on any link. `slots` are the predecessor's.
+    pub fn adopt(&self, table: OwnedFd, salt: u64, slots: &[(IpNet, u32)]) -> Result<()> {
+        if self.flows().is_none() {
+            return Ok(());
+        }
+        let table = MapData::from_fd(table)?;
+        let flows = Flows::map(&table, self.root.clone())?;
+        lock(&self.maps).flows.set(table)?;
+        self.root.site().salt.set(salt);
+        flows.set_complete(true);
+
+        let kept = self.kept.borrow().clone();
+        let numbers = slots
+            .iter()
+            .filter_map(|(prefix, old)| Some((*old, *kept.get(prefix)?)));
+        let numbers: HashMap<_, _> = numbers.collect();
+        flows.renumber(|old| numbers.get(&old).copied().unwrap_or(HOLE));
+        *lock(&self.flows) = Some(Arc::new(flows));
+        Ok(())
+    }
+}
