@@ -50,6 +50,16 @@ impl Claim {
         Self(best - u32::try_from(seconds_ago).unwrap_or(u32::MAX).min(best - 1))
     }
 
+    /// What the claim has become since it was made.
+    #[inline(always)]
+    #[must_use]
+    pub fn after(self, seconds: u64) -> Self {
+        if self == Self::NONE || self >= Self::LIKELY {
+            return self;
+        }
+        Self::possible(u64::from(Self::LIKELY.0 - 1 - self.0) + seconds)
+    }
+
     /// The claim as packets between nodes carry it: zero for `SURE`.
     #[inline(always)]
     pub fn doubt(self) -> u8 {

@@ -36,7 +36,10 @@ impl Search {
         let (node, claim) = match entry.state {
             _ if !live.contains(node.into()) => (NO_NODE, Claim::NONE),
             State::Remote => (node.into(), Claim::SURE),
-            State::Candidate => (node.into(), Claim::with_doubt(doubt)),
+            State::Candidate => {
+                let age = (table.now() + REMOTE_LIFETIME).saturating_sub(entry.expires);
+                (node.into(), Claim::with_doubt(doubt).after(age))
+            }
             _ => (NO_NODE, Claim::NONE),
         };
         Findings {

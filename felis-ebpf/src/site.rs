@@ -19,6 +19,9 @@ pub const DOUBT_TIME: u64 = 5 * SECOND;
 const OFFER_COST: u64 = SECOND / 8192;
 const BURST: u64 = 2 * SECOND;
 
+/// Longer than any search takes, the daemon's included.
+pub const SEARCH_TIME: u64 = SECOND;
+
 /// The size of the ring of searches that are left to the daemon, and of that of oversize packets.
 pub const SEARCH_RING_BYTES: u32 = 1 << 19;
 pub const OVERSIZE_RING_BYTES: u32 = 1 << 21;
@@ -88,6 +91,8 @@ pub struct Site {
     pub current: Word,
     /// Whether a node has fallen silent within `DOUBT_TIME`.
     pub has_silent_node: Word,
+    /// When the searches that began before the last node became live will have ended.
+    pub stale_searches_end: Word,
     /// Whether there has been time to hear every node that is there.
     pub is_settled: Word,
     /// The monotonic clock in nanoseconds, which the daemon advances. Reading it costs no call.
@@ -209,7 +214,10 @@ impl Site {
     /// dropped: the client sends it again, whereas the stack would reset its connection.
     #[inline(always)]
     pub fn is_in_doubt(&self) -> bool {
-        self.has_silent_node.is_set() || self.is_table_incomplete.is_set() || self.is_in_grace()
+        self.has_silent_node.is_set()
+            || self.clock.get() < self.stale_searches_end.get()
+            || self.is_table_incomplete.is_set()
+            || self.is_in_grace()
     }
 
     /// A node's routes may draw traffic before it has heard the other nodes, however long ago it

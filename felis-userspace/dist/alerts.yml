@@ -119,7 +119,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not hear from the node {{ $labels.node }}."
       - alert: FelisRelayLosesPackets
-        expr: sum by (instance, reason) (rate(felis_vip_unrelayed_packets_total{reason!="unclaimed"}[5m])) > 0
+        expr: sum by (instance, reason) (rate(felis_vip_unrelayed_packets_total{reason!="unclaimed"}[2m])) > 0
         for: 5m
         labels: { severity: warning }
         annotations:

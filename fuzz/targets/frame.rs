@@ -2,8 +2,8 @@
 #![no_main]
 
 use felis_ebpf::{
-    packet::{IpPacket, Packet, parse},
     client_packet::{ClientPacket, EXCERPT},
+    packet::{IpPacket, Packet, parse},
     transport::{Start, Transport},
 };
 

@@ -1,4 +1,4 @@
-//! HTTP/3 connections to a fleet's VIPs, each from a socket of its own.
+//! HTTP/3 connections to a fleet's VIPs, each from a socket of its own, and a server for them.
 
 use std::{
     error::Error,
@@ -10,8 +10,8 @@ use bytes::{Buf, Bytes};
 use felis_lab::{Connections, Fleet, Host, TIMEOUT};
 use futures_util::{StreamExt, stream};
 use quinn::{
-    ClientConfig, Endpoint, EndpointConfig, TokioRuntime, TransportConfig,
-    crypto::rustls::QuicClientConfig,
+    ClientConfig, Endpoint, EndpointConfig, Incoming, ServerConfig, TokioRuntime, TransportConfig,
+    crypto::rustls::{QuicClientConfig, QuicServerConfig},
 };
 use tokio::{
     runtime::{Builder, Runtime},
@@ -99,15 +99,7 @@ impl Connection {
         } else {
             "[::]:0"
         };
-        let socket = client.enter(|| UdpSocket::bind(local)).unwrap();
-        let endpoint = Endpoint::new(
-            EndpointConfig::default(),
-            None,
-            socket,
-            Arc::new(TokioRuntime),
-        )
-        .unwrap();
-        let quic = endpoint
+        let quic = endpoint(client, local.parse().unwrap(), None)
             .connect_with(config, server, "example.com")
             .unwrap()
             .await
@@ -137,4 +129,55 @@ impl Connection {
         }
         Ok(String::from_utf8(body)?)
     }
+}
+
+fn endpoint(host: &Host, address: SocketAddr, server: Option<ServerConfig>) -> Endpoint {
+    let socket = host.enter(|| UdpSocket::bind(address)).unwrap();
+    Endpoint::new(
+        EndpointConfig::default(),
+        server,
+        socket,
+        Arc::new(TokioRuntime),
+    )
+    .unwrap()
+}
+
+/// Answers as `Fleet::serve_http3` does, until the result is dropped. Unlike Debian's Caddy, it
+/// follows a client to a new port.
+pub fn serve(host: &Host, with_certificate: &Host) -> Runtime {
+    let mut tls = tls::server_config(with_certificate);
+    tls.alpn_protocols = vec![b"h3".into()];
+    let config = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls).unwrap()));
+
+    let runtime = Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()
+        .unwrap();
+    let _context = runtime.enter();
+    for family in 0..2 {
+        let address = Fleet::endpoint(family, 8443).parse().unwrap();
+        let (endpoint, name) = (
+            endpoint(host, address, Some(config.clone())),
+            host.name.clone(),
+        );
+        tokio::spawn(async move {
+            while let Some(incoming) = endpoint.accept().await {
+                tokio::spawn(answer(incoming, name.clone().into()));
+            }
+        });
+    }
+    runtime
+}
+
+async fn answer(incoming: Incoming, body: Bytes) -> Result<(), Box<dyn Error + Send + Sync>> {
+    let quic = h3_quinn::Connection::new(incoming.await?);
+    let mut connection = h3::server::Connection::new(quic).await?;
+    while let Some(request) = connection.accept().await? {
+        let (_, mut stream) = request.resolve_request().await?;
+        stream.send_response(http::Response::new(())).await?;
+        stream.send_data(body.clone()).await?;
+        stream.finish().await?;
+    }
+    Ok(())
 }

@@ -4,8 +4,8 @@ use std::{net::TcpStream, sync::Arc};
 
 use felis_lab::{Connection, Fleet, Host};
 use rustls::{
-    ClientConfig, ClientConnection, RootCertStore, StreamOwned,
-    pki_types::{CertificateDer, pem::PemObject},
+    ClientConfig, ClientConnection, RootCertStore, ServerConfig, StreamOwned,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 
 /// Trusts the certificate that `Fleet::make_certificate` has left on the client.
@@ -22,6 +22,19 @@ pub fn config(client: &Host) -> ClientConfig {
         .unwrap()
         .with_root_certificates(roots)
         .with_no_client_auth()
+}
+
+/// Presents that certificate.
+#[allow(deprecated, reason = "ring is the provider that felis has")]
+pub fn server_config(client: &Host) -> ServerConfig {
+    let certificate = CertificateDer::from_pem_file(client.path("cert.pem")).unwrap();
+    let key = PrivateKeyDer::from_pem_file(client.path("key.pem")).unwrap();
+    ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(vec![certificate], key)
+        .unwrap()
 }
 
 pub fn connections(

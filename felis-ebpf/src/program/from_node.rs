@@ -8,7 +8,7 @@ use felis_ebpf::{
     frame::Frame,
     ip::{self, FRAGMENT, IpHeader, UDP},
     packet,
-    site::{NodeSet, Site},
+    site::Site,
     tap::Verdict,
 };
 
@@ -203,9 +203,8 @@ extern "C" fn felis_answer(context: *mut xdp_md, claim: Claim) -> Outcome {
         };
     }
 
-    // A node of an earlier revision takes any claim for a sure one.
-    let weak_will_do = header.detail() != 0 || !NodeSet(site.current.get()).contains(sender);
-    if claim == Claim::NONE || claim < Claim::SURE && !weak_will_do {
+    let must_be_sure = header.detail() != 0;
+    if claim == Claim::NONE || claim < Claim::SURE && must_be_sure {
         let detail = if claim == Claim::NONE {
             0
         } else {

@@ -98,7 +98,8 @@ extern "C" fn felis_find_holder(context: *mut xdp_md, own: Claim, is_closed: u32
             };
         }
         Counter::InDoubt
-    } else if relay.can_rewrite() && site.pay_for_search() {
+    } else if relay.can_rewrite() && (site.pay_for_search() || findings.claim > Claim::NONE) {
+        // The budget is for strays, so it never stops a connection that some node has claimed.
         return relay.begin_search(first);
     } else {
         defer_search(&relay.scratch.search);
@@ -128,6 +129,10 @@ pub extern "C" fn felis_follow(context: *mut xdp_md, is_closed: u32) -> Outcome 
     let mut nodes = relay.nodes_to_ask().after(sender);
     match answer.kind() {
         Some(Kind::Claim) if claim == Claim::SURE => return relay.end_search_at(sender, claim),
+        // A claim cannot be noted beside a holder, so the search must not conclude without it.
+        Some(Kind::Claim) if findings.claim == Claim::SURE => {
+            return relay.end_search_at(findings.node, Claim::SURE);
+        }
         Some(Kind::Claim) if claim > findings.claim => {
             felis_note_claim(sender, claim);
         }
@@ -138,7 +143,7 @@ pub extern "C" fn felis_follow(context: *mut xdp_md, is_closed: u32) -> Outcome 
             } else if findings.node == sender {
                 felis_note_claim(sender, claim);
             }
-            // A node has once claimed this connection, so the budget for strays must not stop it.
+            // This search goes on even if the budget is spent.
             relay.frame.site.pay_for_search();
             nodes = relay.nodes_to_ask();
         }
@@ -254,6 +259,6 @@ impl RelayContext<'_> {
     fn deliver(&mut self, holder: u64, claim: Claim) -> Outcome {
         increment(self.scratch.slot, Counter::RelayedOut);
         self.sample(Verdict::RelayedOut, self.frame.overhead());
-        self.send(holder, Kind::Deliver, (claim != Claim::SURE).into())
+        self.send(holder, Kind::Deliver, (claim == Claim::SURE).into())
     }
 }

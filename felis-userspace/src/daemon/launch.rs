@@ -188,7 +188,7 @@ fn spawn_host_tasks(daemon: &Arc<Daemon>) {
     if let Some(filter) = daemon.filter.clone() {
         if let Some(relay) = filter.relay.clone() {
             daemon.spawn(async move |daemon| {
-                dataplane::renew_flows(&relay.maps, &daemon.node.lifecycle.faults).await
+                dataplane::renew_flows(&relay.maps, &daemon.node.lifecycle.faults).await;
             });
         }
         daemon.spawn(async move |daemon| {

@@ -18,7 +18,7 @@ use crate::{
     lifecycle::{Fault, Faults},
 };
 
-const INTERVAL: Duration = Duration::from_secs(60);
+const INTERVAL: Duration = Duration::from_mins(1);
 
 /// Runs for ever.
 pub async fn renew_flows(maps: &RelayMaps, faults: &Faults) {

@@ -158,7 +158,7 @@ impl Interfaces {
                 tracing::warn!(
                     interface = link.name,
                     "relayed connections may be reset while the mode changes: {error:#}"
-                )
+                );
             };
             gap_guard.attach(&link.name).inspect_err(warn).ok()
         };

@@ -302,9 +302,9 @@ impl Interfaces {
         if !unwanted.is_empty() {
             // A driver may take seconds.
             threads::on_new_thread(move || {
-                unwanted
-                    .into_iter()
-                    .for_each(|(_, attachment)| attachment.detach())
+                for (_, attachment) in unwanted {
+                    attachment.detach();
+                }
             })
             .await
             .ok();

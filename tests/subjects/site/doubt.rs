@@ -81,28 +81,8 @@ fn drain_under_a_flood_of_strays() {
         fleet.nodes[1].metric(&unrelayed("budget")) > Some(20_000.0)
     });
 
-    let mut idle: Vec<_> = (0..300)
-        .map(|nth| Connection::plain(&fleet.client, &Fleet::endpoint(nth, 80)))
-        .collect();
     drain(&fleet, 0);
-    let t = std::time::Instant::now();
     assert_eq!(connections.broken(), NONE);
-    eprintln!("STALL two rounds {:?}", t.elapsed());
-    let worst = idle
-        .iter_mut()
-        .map(|c| {
-            let t = std::time::Instant::now();
-            c.exchange().unwrap();
-            t.elapsed()
-        })
-        .max();
-    eprintln!(
-        "STALL worst {worst:?} sent {} budget {} t {:?} {:?}",
-        _strays.sent(),
-        fleet.metric(&unrelayed("budget")),
-        t.elapsed(),
-        fleet.nodes[1].process.usage()
-    );
 }
 
 #[test]

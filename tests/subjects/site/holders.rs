@@ -10,21 +10,30 @@ use felis_lab::{Connection, Connections, Felis, Fleet, FleetPlan, Host, Process,
 use socket2::{Domain, Socket, Type};
 
 use super::{NONE, TAKEN, drain, undrain, unrelayed};
-use crate::{binary, http3::Http3Connections};
+use crate::{
+    binary,
+    http3::{self, Http3Connections},
+};
 
 fn with_quic(file: &str) -> String {
     format!("{file}quic_ports = [443, 8443]\n")
 }
 
-fn start_http3(fleet: &Fleet) -> Vec<Process> {
+fn start_http3_with<T>(fleet: &Fleet, serve: impl Fn(&Host) -> T) -> Vec<T> {
     let start = |(number, felis): (usize, &Felis)| {
         assert_eq!(
             felis.reload(&with_quic(&fleet.plan.file(number)))["outcome"],
             "applied"
         );
-        Fleet::serve_http3(&felis.host, &Fleet::ADDRESSES, &fleet.client)
+        serve(&felis.host)
     };
     (1..).zip(&fleet.nodes).map(start).collect()
+}
+
+fn start_http3(fleet: &Fleet) -> Vec<Process> {
+    start_http3_with(fleet, |host| {
+        Fleet::serve_http3(host, &Fleet::ADDRESSES, &fleet.client)
+    })
 }
 
 fn open_to(fleet: &Fleet, port: u16, count: usize) -> Vec<Connection<TcpStream>> {
@@ -107,7 +116,7 @@ fn wait_counts_every_kind() {
 #[test]
 fn quic_survives_a_new_port() {
     let fleet = Fleet::start(binary(), FleetPlan::of(3));
-    let _servers = start_http3(&fleet);
+    let _servers = start_http3_with(&fleet, |host| http3::serve(host, &fleet.client));
     let mut quic = Http3Connections::open(&fleet.client, 60);
     // Linux's NAT leaves a flow alone that it has seen, so the client tracks none before this.
     fleet.client.load_rules(

@@ -113,6 +113,11 @@ impl Connection {
 
 impl Model {
     fn new(nodes: Vec<Node>, seed: u64) -> Self {
+        // The filter's seconds begin with the model's, so that a seed always gives the same history.
+        let (now, relay) = (Instant::now(), nodes[0].relay());
+        relay.set_clock(now);
+        let start = now + Duration::from_nanos((3 << 30) - relay.site().clock.get() % (1 << 30));
+
         let nodes = nodes.into_iter().map(|node| ModelNode {
             searches: node.relay().maps.take_rings().unwrap().searches,
             node,
@@ -123,7 +128,7 @@ impl Model {
         });
         let mut model = Self {
             random: Rng::with_seed(seed),
-            start: Instant::now(),
+            start,
             now: 0,
             nodes: nodes.collect(),
             connections: vec![None; CLIENTS],
@@ -136,6 +141,7 @@ impl Model {
         for position in 0..NODES.len() {
             model.empty_table(position);
         }
+        model.begin_round(false);
         model
     }
 
@@ -191,7 +197,7 @@ impl Model {
                         });
                     }
                     Message::LookupAnswer { nonce, known } => {
-                        lookups.hear(address(from), nonce, known, node.relay())
+                        lookups.hear(address(from), nonce, known, node.relay());
                     }
                     _ => unreachable!(),
                 }

@@ -1,6 +1,9 @@
 //! One node's filter, which gets its frames from the kernel's test runs.
 
-use std::net::{IpAddr, TcpStream};
+use std::{
+    net::{IpAddr, TcpStream},
+    time::{Duration, Instant},
+};
 
 use felis::{
     config,
@@ -60,6 +63,8 @@ impl Node {
             current: others,
             has_silent_node: false,
         });
+        node.relay()
+            .set_clock(Instant::now() + Duration::from_secs(2));
         node.keep_connections(true);
         node.relay().maps.flows().unwrap().set_complete(true);
         node

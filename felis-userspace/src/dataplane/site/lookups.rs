@@ -27,8 +27,7 @@ pub struct Lookups {
 struct Batch {
     /// The searches that no node has answered for, each with its keys' bits in an answer.
     searches: Vec<(Search, u128)>,
-    /// The nodes that were live when it began.
-    nodes: NodeSet,
+
     awaited: NodeSet,
     /// The nodes that cannot be asked this way, and may hold TCP connections.
     unasked: NodeSet,
@@ -53,7 +52,7 @@ impl Lookups {
         let awaited = site.nodes_to_ask(true);
         let mut batch = Batch {
             searches: Vec::new(),
-            nodes: NodeSet(site.live.get()),
+
             awaited,
             unasked: NodeSet(site.live.get() & !awaited.0),
             rounds: 0,
@@ -135,9 +134,7 @@ impl Lookups {
         let Some(flows) = relay.maps.flows() else {
             return;
         };
-        let site = relay.site();
-        // A node that has come up since the question may hold any of them.
-        if site.is_in_doubt() || site.live.get() & !batch.nodes.0 != 0 {
+        if relay.site().is_in_doubt() {
             return;
         }
         for (search, _) in batch.searches {

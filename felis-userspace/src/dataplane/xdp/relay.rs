@@ -12,7 +12,7 @@ use aya::maps::{HashMap, Map, MapData};
 use felis_ebpf::{
     encap::{Echo, REVISION},
     ip::RawAddress,
-    site::{NodeSet, Site},
+    site::{NodeSet, SEARCH_TIME, Site},
     word::Word,
 };
 use serde::{Deserialize, Serialize};
@@ -171,12 +171,19 @@ impl Relay {
             .set_address(live_nodes.own.map(RawAddress::from).unwrap_or_default());
         site.mtu.set(live_nodes.mtu);
 
-        // In this order, no search finds a node gone and no doubt about it.
+        // In this order, no search misses a node and finds no doubt about it.
         if live_nodes.has_silent_node {
             site.has_silent_node.set(1);
         }
-        site.current.set(self.set_of(&live_nodes.current).0);
-        site.live.set(self.set_of(&live_nodes.live).0);
+        let (live, current) = (
+            self.set_of(&live_nodes.live).0,
+            self.set_of(&live_nodes.current).0,
+        );
+        if live & !site.live.get() != 0 || current & !site.current.get() != 0 {
+            site.stale_searches_end.set(site.clock.get() + SEARCH_TIME);
+        }
+        site.current.set(current);
+        site.live.set(live);
         site.has_silent_node.set(live_nodes.has_silent_node.into());
 
         site.is_settled.set(live_nodes.is_settled.into());

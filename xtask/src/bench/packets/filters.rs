@@ -1,6 +1,9 @@
 //! felis's program, loaded as the daemon loads it.
 
-use std::net::IpAddr;
+use std::{
+    net::IpAddr,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use felis::{
@@ -80,9 +83,16 @@ impl<'a> Setup<'a> {
                 live: vec![other],
                 mtu: 1600,
                 is_settled: true,
+                current: vec![other],
+                has_silent_node: false,
             });
+            // Until then, the new node is a reason for doubt.
+            relay.set_clock(Instant::now() + Duration::from_secs(2));
         }
         filter.install(&wanted, &HostAddresses::default())?;
+        if let Some(flows) = filter.relay.as_ref().and_then(|relay| relay.maps.flows()) {
+            flows.set_complete(true);
+        }
         Ok(filter)
     }
 }

@@ -7,12 +7,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use aya::{
-    Ebpf,
-    maps::{HashMap, Map, MapData},
-};
+use aya::Ebpf;
 use felis::dataplane::xdp::Filter;
-use felis_ebpf::segment::Flow;
+use felis_ebpf::{claim::Claim, client_packet::Flow, flow_table::FlowKeys, search::Search};
 use felis_lab::Lab;
 
 use super::{
@@ -172,18 +169,14 @@ fn relaying(wire: &Wire, mut rivals: Ebpf, report: &mut Report) -> Result<()> {
 
 /// Notes what the second node's claim of the sender's connection would.
 fn remember_holder(filter: &Filter, wire: &Wire) -> Result<()> {
-    let client = wire.ipv4.local_addr()?;
-    let vip = wire.ipv4.peer_addr()?;
-    let [a, b] = client.port().to_be_bytes();
-    let [c, d] = vip.port().to_be_bytes();
-    let flow = Flow {
-        client: client.ip().into(),
-        vip: vip.ip().into(),
-        ports: u32::from_le_bytes([a, b, c, d]),
-        is_ipv6: 0,
+    let flow = Flow::tcp(wire.ipv4.local_addr()?, wire.ipv4.peer_addr()?);
+    let search = Search {
+        keys: FlowKeys::of(&flow, 0),
+        identity: 0,
+        is_quic: 0,
     };
-
     let relay = filter.relay.as_ref().context("no relay")?;
-    let map = MapData::from_fd(relay.holders_map().try_clone_to_owned()?)?;
-    Ok(HashMap::try_from(Map::from_map_data(map)?)?.insert(flow, 1_u64, 0)?)
+    let flows = relay.maps.flows().context("no flow table")?;
+    search.note_claim(&*flows, 1, Claim::SURE);
+    Ok(())
 }
