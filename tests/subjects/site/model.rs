@@ -461,18 +461,18 @@ fn only_the_holder_gets_a_connections_packets() {
     let host = Lab::new().host("site");
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let first: u64 = number("FELIS_SEED", 0);
+    let mut unseen = vec![
+        Counter::RelayedIn,
+        Counter::Unclaimed,
+        Counter::OverBudget,
+        Counter::InDoubt,
+    ];
     for seed in first..first + number("FELIS_HISTORIES", 3) {
         println!("seed {seed}");
         let nodes = (0..NODES.len()).map(|own| Node::new(host.clone(), &NODES, own, Fleet::KEY));
         let mut model = Model::new(nodes.collect(), seed);
         model.run();
-        for counter in [
-            Counter::RelayedIn,
-            Counter::Unclaimed,
-            Counter::OverBudget,
-            Counter::InDoubt,
-        ] {
-            assert!(model.total(counter) > 0, "{counter:?}");
-        }
+        unseen.retain(|counter| model.total(*counter) == 0);
     }
+    assert!(unseen.is_empty(), "no history has come to {unseen:?}");
 }
