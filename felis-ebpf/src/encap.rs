@@ -35,8 +35,8 @@ pub enum Kind {
     /// Its detail is the claim's doubt.
     Claim = 3,
     Decline = 4,
-    /// Carries a packet to the node that has claimed its connection. With a detail of 1, only a
-    /// sure claim will do.
+    /// Carries a packet to the node that has claimed its connection. With a detail of 1, a weak
+    /// claim is enough.
     Deliver = 5,
     /// Answers a delivery that is not taken. Its detail is a weak claim's doubt, or zero for none.
     Return = 6,

@@ -87,8 +87,8 @@ pub struct Site {
     pub mtu: Word,
     /// The `NodeSet` of those that answer echoes.
     pub live: Word,
-    /// The `NodeSet` of those whose echoes have at least our `REVISION`.
-    pub current: Word,
+    /// The `NodeSet` of the live ones whose echoes have an earlier `REVISION` than ours.
+    pub outdated: Word,
     /// Whether a node has fallen silent within `DOUBT_TIME`.
     pub has_silent_node: Word,
     /// When the searches that began before the last node became live will have ended.
@@ -177,12 +177,8 @@ impl Site {
     /// The nodes that may be asked for a connection.
     #[inline(always)]
     pub fn nodes_to_ask(&self, is_quic: bool) -> NodeSet {
-        let able = if is_quic {
-            self.current.get()
-        } else {
-            u64::MAX
-        };
-        NodeSet(self.live.get() & able)
+        let unable = if is_quic { self.outdated.get() } else { 0 };
+        NodeSet(self.live.get() & !unable)
     }
 
     /// Pays for offering a packet to every live node, if the budget allows.

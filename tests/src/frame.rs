@@ -113,7 +113,8 @@ pub fn hold_connection(host: &Host, from_port: u16, vip: SocketAddr) -> [TcpStre
         SocketAddr::V6(_) => SocketAddr::from((IPV6_SOURCE, from_port)),
     };
     for address in [client, vip] {
-        host.run(&format!("ip address add {} dev lo", address.ip()));
+        let flags = if vip.is_ipv6() { " nodad" } else { "" };
+        host.run(&format!("ip address add {} dev lo{flags}", address.ip()));
     }
 
     let listener = listen(host, vip.port());

@@ -8,7 +8,7 @@ use felis_ebpf::{
     frame::Frame,
     ip::{self, FRAGMENT, IpHeader, UDP},
     packet,
-    site::Site,
+    site::{NodeSet, Site},
     tap::Verdict,
 };
 
@@ -203,8 +203,9 @@ extern "C" fn felis_answer(context: *mut xdp_md, claim: Claim) -> Outcome {
         };
     }
 
-    let must_be_sure = header.detail() != 0;
-    if claim == Claim::NONE || claim < Claim::SURE && must_be_sure {
+    // A node of an earlier revision takes any claim for a sure one.
+    let weak_will_do = header.detail() != 0 || NodeSet(site.outdated.get()).contains(sender);
+    if claim == Claim::NONE || claim < Claim::SURE && !weak_will_do {
         let detail = if claim == Claim::NONE {
             0
         } else {

@@ -122,7 +122,7 @@ extern "C" fn felis_handle_oversize(context: *mut xdp_md) -> u32 {
     }
 
     let holder = scratch.request.node;
-    let is_delivered = NodeSet(root().site.current.get()).contains(holder)
+    let is_delivered = !NodeSet(root().site.outdated.get()).contains(holder)
         && defer_delivery(context, frame.offset, (*length).into(), holder).is_some();
     increment(scratch.slot, Counter::TooBig);
     if is_delivered {

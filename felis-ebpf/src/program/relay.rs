@@ -259,6 +259,6 @@ impl RelayContext<'_> {
     fn deliver(&mut self, holder: u64, claim: Claim) -> Outcome {
         increment(self.scratch.slot, Counter::RelayedOut);
         self.sample(Verdict::RelayedOut, self.frame.overhead());
-        self.send(holder, Kind::Deliver, (claim == Claim::SURE).into())
+        self.send(holder, Kind::Deliver, (claim != Claim::SURE).into())
     }
 }

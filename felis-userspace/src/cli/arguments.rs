@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, num::NonZeroU64, path::PathBuf, time::Duration};
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, Parser, Subcommand, ValueEnum, builder::ArgPredicate};
 
 use super::since::Since;
 use crate::config::{self, DEFAULT_PATH, parse_duration, parse_listen_address};
@@ -306,8 +306,12 @@ pub(super) struct Drain {
     /// The packets a second that count as stopped
     #[arg(long, value_name = "RATE", default_value_t = 0, requires = "waits")]
     pub threshold: u32,
-    /// When to give up waiting, and exit 1; the drain stays. Default: 5m, or --max-wait
+    /// When to give up waiting, and exit 1; the drain stays. With --max-wait, that is the default
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "waits")]
+    #[arg(
+        default_value = "5m",
+        default_value_if("max_wait", ArgPredicate::IsPresent, None)
+    )]
     pub timeout: Option<Duration>,
 }
 

@@ -129,9 +129,10 @@ impl AttachedFilter {
                         interfaces.note_split_headers(index);
                     }
                     interfaces.update(&sessions(), heartbeat).await;
-                    let lingering = interfaces
-                        .linger
-                        .update(&interfaces.attachments, self.meter.keeps_connections());
+                    let lingering = interfaces.linger.update(
+                        lock(&interfaces.attachments).values(),
+                        self.meter.keeps_connections(),
+                    );
                     lifecycle
                         .faults
                         .note(&Fault::Linger, &lingering.map_err(Into::into));

@@ -3,8 +3,8 @@
 
 use std::{io, os::fd::AsFd};
 
-use super::interfaces::Attachments;
-use crate::{host::fd_keeper::FdKeeper, sync::lock};
+use super::xdp::Attachment;
+use crate::host::fd_keeper::FdKeeper;
 
 #[derive(Default)]
 pub(super) struct Linger {
@@ -14,12 +14,14 @@ pub(super) struct Linger {
 }
 
 impl Linger {
-    pub fn update(&mut self, attachments: &Attachments, is_wanted: bool) -> io::Result<()> {
-        let attachments = lock(attachments);
+    pub fn update<'a>(
+        &mut self,
+        attachments: impl Iterator<Item = &'a Attachment>,
+        is_wanted: bool,
+    ) -> io::Result<()> {
         let (mut ids, mut links) = (Vec::new(), Vec::new());
         if is_wanted {
             (ids, links) = attachments
-                .values()
                 .map(|attachment| (attachment.id(), attachment.link.as_fd()))
                 .unzip();
         }

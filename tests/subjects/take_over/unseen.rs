@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::record_of;
 use crate::{
-    HEAD, assert_has,
+    HEAD,
     bfd::{bfd, wait_until_up},
     binary,
     scripted_peer::{Peer, message, open},
@@ -270,5 +270,5 @@ fn unnumbered_routers_stay() {
 
     rack.set_cut(true);
     wait_eq(|| first.metric("felis_default_route_next_hops"), Some(2.0));
-    assert_has(monitor.log(), "default");
+    wait_until("the change of route", || monitor.log().contains("default"));
 }

@@ -95,9 +95,8 @@ impl Keys {
             receiver: ends.receiver.into(),
             words,
         };
-        let must_be_sure = kind == Kind::Fragment;
-        let header = EncapHeader::unsigned(kind, 0, must_be_sure.into())
-            .signed_with(self.0[0].filters, &tag_input);
+
+        let header = EncapHeader::unsigned(kind, 0, 0).signed_with(self.0[0].filters, &tag_input);
         [&header.head.to_le_bytes()[..], &header.tag.to_le_bytes()].concat()
     }
 }

@@ -175,14 +175,12 @@ impl Relay {
         if live_nodes.has_silent_node {
             site.has_silent_node.set(1);
         }
-        let (live, current) = (
-            self.set_of(&live_nodes.live).0,
-            self.set_of(&live_nodes.current).0,
-        );
-        if live & !site.live.get() != 0 || current & !site.current.get() != 0 {
+        let live = self.set_of(&live_nodes.live).0;
+        let current = live & self.set_of(&live_nodes.current).0;
+        if live & !site.live.get() != 0 || current & !site.nodes_to_ask(true).0 != 0 {
             site.stale_searches_end.set(site.clock.get() + SEARCH_TIME);
         }
-        site.current.set(current);
+        site.outdated.set(live & !current);
         site.live.set(live);
         site.has_silent_node.set(live_nodes.has_silent_node.into());
 
@@ -195,15 +193,11 @@ impl Relay {
     pub fn live_nodes(&self) -> LiveNodes {
         let site = self.site();
         let is_own = |address: &IpAddr| RawAddress::from(*address) == site.own.address();
-        let addresses = |set: &Word| {
-            self.nodes_in(NodeSet(set.get()))
-                .map(|(_, address)| address)
-                .collect()
-        };
+        let addresses = |set| self.nodes_in(set).map(|(_, address)| address).collect();
         LiveNodes {
             own: self.nodes.iter().copied().find(is_own),
-            live: addresses(&site.live),
-            current: addresses(&site.current),
+            live: addresses(site.nodes_to_ask(false)),
+            current: addresses(site.nodes_to_ask(true)),
             has_silent_node: site.has_silent_node.is_set(),
             mtu: site.mtu.get(),
             is_settled: site.is_settled.is_set(),
