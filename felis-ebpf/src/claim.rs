@@ -29,10 +29,10 @@ const QUIC_HANDSHAKE_TIME: u64 = 4;
 /// reuses a port in TIME-WAIT starts 65,537 beyond the old connection.
 const MAX_TCP_STEP: u32 = 1 << 15;
 
-/// How sure a node is that it holds a packet's connection.
-#[repr(transparent)]
+/// How sure a node is that it holds a packet's connection. Global BPF functions pass the bare
+/// number, since most verifiers allow them no struct.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Claim(u32);
+pub struct Claim(pub u32);
 
 impl Claim {
     pub const NONE: Self = Self(0);

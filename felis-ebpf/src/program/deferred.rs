@@ -10,6 +10,7 @@ use aya_ebpf::{
 use felis_ebpf::{search::Search, site::SEARCH_RING_BYTES};
 
 use crate::{
+    buffer::advanced,
     checksum::MAX_RELAYED_LENGTH,
     maps::{felis_copy, felis_oversize, felis_searches},
     whole_frame::{WholeFrame, is_multi_buffer},
@@ -34,9 +35,11 @@ pub fn defer_search(search: &Search) {
 #[inline(always)]
 pub fn defer_delivery(context: &XdpContext, offset: usize, length: usize, node: u64) -> Option<()> {
     const NUMBER: usize = size_of::<u64>();
-    if !is_multi_buffer() || !(2..=MAX_RELAYED_LENGTH).contains(&length) {
+    if !is_multi_buffer() || !(1..=MAX_RELAYED_LENGTH).contains(&length) {
         return None;
     }
+    // The same length, in a form in which older verifiers see that it is not zero.
+    let length = advanced(1, length - 1);
     let ring = felis_oversize.get(0)?;
     let record = felis_copy.get_ptr_mut(0)?.cast::<u8>();
     // SAFETY: the copy is this CPU's own, and has room for the longest packet and the number.

@@ -100,20 +100,20 @@ pub extern "C" fn felis_make_keys() -> u32 {
     0
 }
 
-/// This node's claim to the packet.
+/// This node's `Claim` to the packet.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn felis_claim(context: *mut xdp_md) -> Claim {
+pub extern "C" fn felis_claim(context: *mut xdp_md) -> u32 {
     let context = &XdpContext::new(context);
     let Some(scratch) = scratch() else {
-        return Claim::NONE;
+        return Claim::NONE.0;
     };
     let (packet, keys) = (&scratch.packet, &scratch.search.keys);
     if packet.flow.is_udp {
-        claim::quic_claim(&Flows, packet, keys)
+        claim::quic_claim(&Flows, packet, keys).0
     } else {
         let has_socket = || is_connected(context, Sockets::AnyTcp, &packet.flow);
-        claim::tcp_claim(&Flows, packet, keys, has_socket)
+        claim::tcp_claim(&Flows, packet, keys, has_socket).0
     }
 }
 
@@ -134,9 +134,9 @@ pub extern "C" fn felis_record() -> u32 {
 /// Notes that a node has claimed the packet.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn felis_note_claim(node: u64, claim: Claim) -> u32 {
+pub extern "C" fn felis_note_claim(node: u64, claim: u32) -> u32 {
     if let Some(scratch) = scratch() {
-        scratch.search.note_claim(&Flows, node, claim);
+        scratch.search.note_claim(&Flows, node, Claim(claim));
     }
     0
 }

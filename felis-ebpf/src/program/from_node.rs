@@ -179,15 +179,15 @@ fn take_packet(relay: &mut RelayContext) -> Option<Outcome> {
             felis_follow(context.ctx, flags?.is_closed().into())
         }
         _ if flags.is_some() => felis_answer(context.ctx, felis_claim(context.ctx)),
-        _ => felis_answer(context.ctx, Claim::NONE),
+        _ => felis_answer(context.ctx, Claim::NONE.0),
     })
 }
 
 /// Answers an offer, or takes a delivery or returns it.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn felis_answer(context: *mut xdp_md, claim: Claim) -> Outcome {
-    let context = &XdpContext::new(context);
+extern "C" fn felis_answer(context: *mut xdp_md, claim: u32) -> Outcome {
+    let (context, claim) = (&XdpContext::new(context), Claim(claim));
     let Some(mut relay) = RelayContext::of(context) else {
         return Outcome::Drop;
     };

@@ -50,7 +50,8 @@ impl Outcome {
             Self::Pass => Some(XDP_PASS),
             Self::Encapsulate => Some(felis_encapsulate(context.ctx)),
             Self::Decapsulate => Some(felis_decapsulate(context.ctx)),
-            Self::TooBig => Some(felis_handle_oversize(context.ctx)),
+            Self::TooBig if felis_defer_oversize(context.ctx) == 0 => Some(XDP_DROP),
+            Self::TooBig => Some(felis_reply_too_big(context.ctx)),
             Self::Drop => Some(XDP_DROP),
         }
     }
@@ -104,13 +105,13 @@ extern "C" fn felis_decapsulate(context: *mut xdp_md) -> u32 {
     }
 }
 
-/// Has the daemon deliver a packet in fragments, and tells the client to send smaller ones.
+/// Has the daemon deliver a packet in fragments. Returns 1 if the client is to be told.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn felis_handle_oversize(context: *mut xdp_md) -> u32 {
+extern "C" fn felis_defer_oversize(context: *mut xdp_md) -> u32 {
     let context = &XdpContext::new(context);
     let Some(relay) = RelayContext::of(context) else {
-        return XDP_DROP;
+        return 0;
     };
     let RelayContext { frame, scratch } = &relay;
     let ClientPacket {
@@ -118,7 +119,7 @@ extern "C" fn felis_handle_oversize(context: *mut xdp_md) -> u32 {
     } = &scratch.packet;
     if felis_is_intact(context.ctx, frame.offset) == 0 {
         relay.discard(Counter::Corrupt, Verdict::Corrupt, 0);
-        return XDP_DROP;
+        return 0;
     }
 
     let holder = scratch.request.node;
@@ -139,8 +140,18 @@ extern "C" fn felis_handle_oversize(context: *mut xdp_md) -> u32 {
 
     // No error is sent about an error. QUIC clients keep to the size that they have probed, and
     // their kernels would refuse it after one.
-    let tells_client = *role != Role::Error && !flow.is_udp;
-    if tells_client && frame.trim(*length) && frame.make_too_big(flow) {
+    (*role != Role::Error && !flow.is_udp).into()
+}
+
+/// Turns the packet into an ICMP error that tells the client to send smaller ones.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn felis_reply_too_big(context: *mut xdp_md) -> u32 {
+    let context = &XdpContext::new(context);
+    let Some(RelayContext { frame, scratch }) = RelayContext::of(context) else {
+        return XDP_DROP;
+    };
+    if frame.trim(scratch.packet.length) && frame.make_too_big(&scratch.packet.flow) {
         XDP_TX
     } else {
         XDP_DROP

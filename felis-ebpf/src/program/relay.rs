@@ -52,12 +52,12 @@ pub extern "C" fn felis_route(
     let claim = if opens {
         Claim::SURE
     } else {
-        felis_claim(context.ctx)
+        Claim(felis_claim(context.ctx))
     };
     if claim == Claim::SURE {
         hold()
     } else {
-        felis_find_holder(context.ctx, claim, is_closed)
+        felis_find_holder(context.ctx, claim.0, is_closed)
     }
 }
 
@@ -70,8 +70,8 @@ fn hold() -> Outcome {
 /// Sends a packet that this node is not sure of to its known holder, or in search of one.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn felis_find_holder(context: *mut xdp_md, own: Claim, is_closed: u32) -> Outcome {
-    let context = &XdpContext::new(context);
+extern "C" fn felis_find_holder(context: *mut xdp_md, own: u32, is_closed: u32) -> Outcome {
+    let (context, own) = (&XdpContext::new(context), Claim(own));
     let Some(mut relay) = RelayContext::of(context) else {
         return Outcome::Drop;
     };
@@ -134,14 +134,14 @@ pub extern "C" fn felis_follow(context: *mut xdp_md, is_closed: u32) -> Outcome 
             return relay.end_search_at(findings.node, Claim::SURE);
         }
         Some(Kind::Claim) if claim > findings.claim => {
-            felis_note_claim(sender, claim);
+            felis_note_claim(sender, claim.0);
         }
         Some(Kind::Return) => {
             // Another packet's search may be under way, and must not lose what it has found.
             if findings.node == sender && answer.detail() == 0 {
                 relay.scratch.search.forget(&Flows);
             } else if findings.node == sender {
-                felis_note_claim(sender, claim);
+                felis_note_claim(sender, claim.0);
             }
             // This search goes on even if the budget is spent.
             relay.frame.site.pay_for_search();
@@ -151,17 +151,15 @@ pub extern "C" fn felis_follow(context: *mut xdp_md, is_closed: u32) -> Outcome 
     }
 
     match nodes.first() {
-        NO_NODE.. => felis_conclude(context.ctx, is_closed),
+        NO_NODE.. => conclude(context, is_closed),
         next => relay.send(next, Kind::Offer, 0),
     }
 }
 
 /// Ends a search in which no node was sure.
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn felis_conclude(context: *mut xdp_md, is_closed: u32) -> Outcome {
-    let context = &XdpContext::new(context);
-    let own = felis_claim(context.ctx);
+#[inline(always)]
+fn conclude(context: &XdpContext, is_closed: u32) -> Outcome {
+    let own = Claim(felis_claim(context.ctx));
     let Some(mut relay) = RelayContext::of(context) else {
         return Outcome::Drop;
     };
@@ -219,7 +217,7 @@ impl RelayContext<'_> {
             return self.discard(Counter::InDoubt, Verdict::InDoubt, 0);
         }
         self.note_router();
-        felis_note_claim(holder, Claim::SURE);
+        felis_note_claim(holder, Claim::SURE.0);
         if !self.fits() {
             self.scratch.request.node = holder;
             Outcome::TooBig
@@ -246,7 +244,7 @@ impl RelayContext<'_> {
     #[inline(always)]
     fn end_search_at(&mut self, holder: u64, claim: Claim) -> Outcome {
         self.frame.site.refund_search();
-        felis_note_claim(holder, Claim::SURE);
+        felis_note_claim(holder, Claim::SURE.0);
         // A weak claimant needs even an excerpt, from which it learns that it is the holder.
         if self.scratch.is_trimmed && claim == Claim::SURE {
             self.discard(Counter::TooBig, Verdict::TooBig, self.frame.overhead())
