@@ -285,3 +285,42 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, instance: a }
             exp_annotations: { summary: "The file on a is unusable, and felis runs the last good one." }
+  - interval: 1m
+    input_series:
+      - { series: 'felis_site_min_serving{site="x",instance="a"}', values: 2x70 }
+      - { series: 'felis_vip_state{site="x",instance="a",vip="web"}', values: 1x70 }
+      - { series: 'felis_vip_state{site="x",instance="b",vip="web"}', values: 2x70 }
+      - { series: 'felis_vip_state{site="x",instance="a",vip="dns"}', values: 1x70 }
+      - { series: 'felis_vip_state{site="x",instance="b",vip="dns"}', values: 1x70 }
+      - { series: 'felis_vip_state{site="x",instance="b",vip="own"}', values: 1x70 }
+      - { series: 'felis_vip_weight{site="x",instance="a",vip="dns"}', values: 100x70 }
+      - { series: 'felis_site_config_info{site="x",instance="a",digest="1"}', values: 1x70 }
+      - { series: 'felis_site_config_info{site="x",instance="b",digest="2"}', values: 1x70 }
+      - { series: 'felis_site_config_info{site="y",instance="c",digest="3"}', values: 1x70 }
+      - { series: 'felis_site_config_info{site="y",instance="d",digest="3"}', values: 1x70 }
+    alert_rule_test:
+      - eval_time: 70m
+        alertname: FelisVipBelowMinServing
+        exp_alerts:
+          - exp_labels: { severity: warning, site: x, vip: web }
+            exp_annotations: { summary: "Fewer than site.min_serving nodes at x announce web." }
+      - eval_time: 70m
+        alertname: FelisSiteFilesDiffer
+        exp_alerts:
+          - exp_labels: { severity: warning, site: x }
+            exp_annotations: { summary: "The files at x differ by more than each node's own values." }
+      - eval_time: 70m
+        alertname: FelisWeightMissing
+        exp_alerts:
+          - exp_labels: { severity: warning, site: x, instance: b, vip: dns }
+            exp_annotations: { summary: "b sends no weight for dns, so routers ignore those of the others." }
+  - interval: 2m
+    input_series:
+      - { series: 'felis_vip_weight_ratio{instance="a",vip="web"}', values: 0.5x800 }
+      - { series: 'felis_vip_weight_ratio{instance="b",vip="web"}', values: 1x800 }
+    alert_rule_test:
+      - eval_time: 25h
+        alertname: FelisWeightStaysScaled
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "a has shed load for a day; `felis weight 100%` ends that." }

@@ -118,6 +118,34 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} does not hear from the node {{ $labels.node }}."
+      # These three need a label `site` on the scrape targets.
+      - alert: FelisVipBelowMinServing
+        expr: >-
+          sum by (site, vip) (felis_vip_state{site!=""} == bool 1)
+          < on (site) group_left max by (site) (felis_site_min_serving > 1)
+          and count by (site, vip) (felis_vip_state) > 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Fewer than site.min_serving nodes at {{ $labels.site }} announce {{ $labels.vip }}."
+      - alert: FelisSiteFilesDiffer
+        expr: count by (site) (count by (site, digest) (felis_site_config_info{site!=""})) > 1
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "The files at {{ $labels.site }} differ by more than each node's own values."
+      - alert: FelisWeightMissing
+        expr: (felis_vip_state{site!=""} != 0 unless felis_vip_weight) and on (site, vip) felis_vip_weight > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} sends no weight for {{ $labels.vip }}, so routers ignore those of the others."
+      - alert: FelisWeightStaysScaled
+        expr: min by (instance) (felis_vip_weight_ratio) < 1
+        for: 1d
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has shed load for a day; `felis weight 100%` ends that."
       - alert: FelisRelayLosesPackets
         expr: sum by (instance, reason) (rate(felis_vip_unrelayed_packets_total{reason!="unclaimed"}[2m])) > 0
         for: 5m

@@ -4,7 +4,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use felis::config::{
     Always, Attributes, Check, CheckSpec, CommandLine, DropAfter, Expression, FailAction, HoldDown,
-    Hook, Interface, Name, Origin, Policy, Prefixes, PriorityRoutes, Quorum, Vip, Vips,
+    Hook, Interface, Name, Origin, Policy, Prefixes, PriorityRoutes, Quorum, Route, Vip, Vips,
 };
 use ipnet::IpNet;
 
@@ -126,10 +126,13 @@ impl Sketch {
                 lower_priority_file: self.has_priority_file.then(|| PRIORITY_FILE.into()),
                 drop_after: self.drop_after,
                 node_drain: true,
+                ramp_up: Duration::ZERO,
                 routes: Arc::new(PriorityRoutes::new(
-                    self.attributes(0),
+                    &Route {
+                        neighbors,
+                        ..Route::for_all(self.attributes(0))
+                    },
                     self.attributes(6),
-                    neighbors.as_ref(),
                 )),
             },
         }
@@ -142,6 +145,7 @@ impl Sketch {
             communities: [].into(),
             med: None,
             local_pref: 100,
+            weight: None,
         }
     }
 }

@@ -217,6 +217,7 @@ impl World {
         self.oracle.drain(vip.clone(), withdraw);
         let drain = withdraw.map(|withdraw| {
             Arc::new(Drain {
+                by: None,
                 withdraw,
                 reason: None,
                 since: jiff::Timestamp::UNIX_EPOCH,

@@ -98,8 +98,8 @@ impl Fleet {
         Self::make_certificate(&client);
 
         let mut config = "router id 203.0.113.1; protocol device {} \
-            protocol kernel { ipv4 { export all; }; merge paths; } \
-            protocol kernel { ipv6 { export all; }; merge paths; }"
+            protocol kernel { ipv4 { export all; }; merge paths on limit 64; } \
+            protocol kernel { ipv6 { export all; }; merge paths on limit 64; }"
             .to_owned();
 
         let started = plan.nodes - plan.external;
@@ -159,7 +159,8 @@ impl Fleet {
     }
 
     fn plug_in(lab: &Lab, router: &Host, plan: FleetPlan, number: usize) -> Host {
-        let host = lab.host(&format!("node{number}"));
+        let mut host = lab.host(&format!("node{number}"));
+        host.has_hostname = true;
         let gateway = if plan.share_a_link {
             String::new()
         } else {

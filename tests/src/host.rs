@@ -72,6 +72,7 @@ impl Lab {
         let host = Host {
             name: name.into(),
             namespace: own_network().into(),
+            has_hostname: false,
         };
         enter(&home).expect("the way back");
         fs::create_dir_all(host.path("")).expect("a host's directory");
@@ -111,6 +112,8 @@ impl Lab {
 pub struct Host {
     pub name: String,
     namespace: Arc<File>,
+    /// Whether its commands see `name` as their host name.
+    pub has_hostname: bool,
 }
 
 impl Host {
@@ -161,10 +164,14 @@ impl Host {
         );
         command.current_dir(self.path("")).stdin(Stdio::null());
         let namespace = self.namespace.clone();
-        // SAFETY: between fork and exec this makes two system calls, and neither allocates nor
-        // locks.
+        let hostname = self.has_hostname.then(|| self.name.clone());
+        // SAFETY: between fork and exec this only makes system calls, and neither allocates nor locks.
         unsafe {
             command.pre_exec(move || {
+                if let Some(hostname) = &hostname {
+                    unshare_unsafe(UnshareFlags::NEWUTS)?;
+                    rustix::system::sethostname(hostname.as_bytes())?;
+                }
                 enter(&namespace).and(Ok(set_parent_process_death_signal(Some(Signal::KILL))?))
             });
         }

@@ -281,6 +281,45 @@ fn page_shows_the_site() {
     top.wait_for(&["0 of 1 other nodes up", "FILTERED/s", "RELAY IN/s"]);
 }
 
+#[test]
+fn site_view_follows_the_nodes() {
+    let fleet = Fleet::start(binary(), FleetPlan::of(4));
+    for (number, felis) in (1..).zip(&fleet.nodes) {
+        let more = (0..60)
+            .map(|vip| Site::constant_vip(&format!("x{vip:02}"), &Site::address(vip).to_string()));
+        felis.reload(&format!(
+            "{}policy.announce.weight = 100\n{}",
+            fleet.plan.file(number),
+            more.collect::<String>()
+        ));
+    }
+    let _flow = Flow::start(
+        &fleet.client,
+        Fleet::ADDRESSES[0],
+        Duration::from_micros(500),
+    );
+    fleet.nodes[1]
+        .cli("drain --force --reason <b>disks</b>")
+        .expect(0, "drained");
+
+    let browser = Browser::open(&fleet.nodes[0].host);
+    browser.wait_for_text("views", "Site");
+    browser.act("[data-view=site]", "click", &json!({}));
+    browser.wait_for_text("site-nodes", "<b>disks</b>");
+    browser.wait_for_text("site-vips", "3 of 4 serving");
+    fleet.nodes[3].process.signal(Signal::KILL);
+    browser.wait_for_text("site-vips", "unknown");
+    browser.screenshot("site-view");
+
+    browser.act("#site-next", "click", &json!({}));
+    browser.wait_for_text("site-vips", "x59");
+    browser.act("#site-filter", "value", &json!({ "text": "WE" }));
+    browser.wait_for_text("site-vips", "web");
+
+    fleet.nodes[0].process.signal(Signal::KILL);
+    wait_eq(|| browser.text("site-vips"), "");
+}
+
 /// 300 that are withdrawn, 300 that are well, and a few to be sought.
 fn crowd(slow_check: &str) -> String {
     let rarely = |vip: String| vip.replace("'always'", "'always', interval = '1h'");

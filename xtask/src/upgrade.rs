@@ -33,6 +33,11 @@ pub fn run() -> Result<()> {
         for node in 0..NODES {
             replace_daemon(&mut fleet, node, binary, binary == released, &connections)?;
             println!("node {} now runs {}", node + 1, binary.display());
+            if binary == current && node + 1 < NODES {
+                fleet.nodes[node]
+                    .cli("status --site")
+                    .expect(0, "it runs 0.2.0");
+            }
         }
     }
     println!("No session was reset, no route withdrawn, and no connection broken.");

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use tokio::sync::oneshot;
 
 use crate::{
-    config::Name,
+    config::{Name, Percent},
     engine::{CheckId, Drain, Report},
     status::view,
 };
@@ -21,6 +21,12 @@ pub enum ApiCommand {
         drain: Option<Drain>,
         /// Whether to drain even the site's last healthy route.
         force: bool,
+        reply: oneshot::Sender<anyhow::Result<()>>,
+    },
+    /// Scales a VIP's weight or, without one, those of all.
+    Weight {
+        vip: Option<Name>,
+        percent: Percent,
         reply: oneshot::Sender<anyhow::Result<()>>,
     },
     /// Probes out of turn. There is no reply if the check is stopped first.

@@ -71,6 +71,12 @@ pub(super) enum Command {
         /// Show these in full instead
         #[arg(value_name = "VIP")]
         vips: Vec<String>,
+        /// Show the VIPs on every node of the site
+        #[arg(long)]
+        site: bool,
+        /// Of more than 1,000 VIPs, those whose names come after this one
+        #[arg(long, value_name = "VIP", requires = "site")]
+        after: Option<String>,
         #[arg(long, value_enum, ignore_case = true, default_value_t)]
         format: Format,
     },
@@ -91,6 +97,9 @@ pub(super) enum Command {
         /// Show the busiest sources and ports instead, of one VIP or of all
         #[arg(long, value_name = "VIP", num_args = 0..=1)]
         sources: Option<Vec<String>>,
+        /// Show every node's rates and share instead
+        #[arg(long, conflicts_with = "sources")]
+        site: bool,
     },
     /// Show the packets to VIPs, with what felis does to each and why
     Capture(Capture),
@@ -100,6 +109,8 @@ pub(super) enum Command {
     Drain(Drain),
     /// Lift the maintenance lock of VIPs, or of the whole node, and end their hold-downs
     Undrain(Undrain),
+    /// Scale the weights of VIPs, or of the whole node, to shed load; it survives restarts
+    Weight(Weight),
     /// Ask whether the daemon is ready
     Healthcheck(Healthcheck),
     /// Print a felis file that means what another program's configuration does
@@ -280,7 +291,9 @@ pub(super) struct Reload {
 }
 
 #[derive(Args)]
+#[allow(clippy::struct_excessive_bools, reason = "each is a flag")]
 #[command(group = clap::ArgGroup::new("waits").multiple(true))]
+#[command(group = clap::ArgGroup::new("times_out").multiple(true))]
 pub(super) struct Drain {
     #[command(flatten)]
     pub daemon: Daemon,
@@ -298,20 +311,24 @@ pub(super) struct Drain {
     pub force: bool,
     /// Return when the traffic has stopped and kept connections have ended; exit 1 if they do not,
     /// or felis cannot see
-    #[arg(long, group = "waits")]
+    #[arg(long, groups = ["waits", "times_out"])]
     pub wait: bool,
+    /// Wait until the site can spare this node, instead of failing; for ever, without --timeout
+    #[arg(long, group = "times_out", conflicts_with = "force")]
+    pub wait_for_turn: bool,
     /// As --wait, but after this long exit 0 if only old connections remain
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, group = "waits")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, groups = ["waits", "times_out"])]
     pub max_wait: Option<Duration>,
     /// The packets a second that count as stopped
     #[arg(long, value_name = "RATE", default_value_t = 0, requires = "waits")]
     pub threshold: u32,
-    /// When to give up waiting, and exit 1; the drain stays. With --max-wait, that is the default
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "waits")]
+    /// When to give up each wait, and exit 1; a drain stays. With --max-wait, that is the default
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, requires = "times_out")]
     #[arg(
         default_value = "5m",
         default_value_if("max_wait", ArgPredicate::IsPresent, None)
     )]
+    #[arg(default_value_if("wait_for_turn", "true", None))]
     pub timeout: Option<Duration>,
 }
 
@@ -329,6 +346,17 @@ pub(super) struct Undrain {
     #[arg(long, value_name = "DURATION", default_value = "5m")]
     #[arg(value_parser = parse_duration, requires = "wait")]
     pub timeout: Duration,
+}
+
+#[derive(Args)]
+pub(super) struct Weight {
+    #[command(flatten)]
+    pub daemon: Daemon,
+    /// How much of the file's weights to send, from 1% to 100%
+    pub percent: config::Percent,
+    /// None means the whole node
+    #[arg(value_name = "VIP")]
+    pub vips: Vec<String>,
 }
 
 #[derive(Args)]

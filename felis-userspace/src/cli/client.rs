@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
-use http::{Method, Request, Response, StatusCode, header};
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
@@ -28,6 +28,11 @@ use crate::{config, host::threads, source::FileSource, status::view};
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct NotRunning(String);
+
+/// The daemon has refused, because of the state that it or its site is in.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Conflict(String);
 
 enum Address {
     Socket(PathBuf),
@@ -242,6 +247,12 @@ impl Client {
         if self.is_urgent {
             request = request.header("priority", "u=0");
         }
+        // The daemon notes who has asked for a drain.
+        let user = std::env::var("SUDO_USER").or_else(|_| std::env::var("USER"));
+        let user = user.unwrap_or_else(|_| format!("uid {}", rustix::process::getuid().as_raw()));
+        if let Ok(user) = HeaderValue::try_from(user) {
+            request = request.header(header::FROM, user);
+        }
         let body = Full::new(Bytes::from(body));
         match &self.address {
             Address::Socket(path) => {
@@ -324,9 +335,9 @@ pub fn refusal(status: StatusCode, body: &[u8]) -> anyhow::Error {
         Ok(refusal) => printable(&refusal.error),
         Err(_) => status.to_string(),
     };
-    if status == StatusCode::UNAUTHORIZED {
-        anyhow!("{reason}; set FELIS_TOKEN")
-    } else {
-        anyhow!(reason)
+    match status {
+        StatusCode::UNAUTHORIZED => anyhow!("{reason}; set FELIS_TOKEN"),
+        StatusCode::CONFLICT => Conflict(reason).into(),
+        _ => anyhow!(reason),
     }
 }

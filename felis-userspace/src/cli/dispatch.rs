@@ -14,7 +14,7 @@ use super::{
     capture, check,
     client::Client,
     config_file, drain, events, healthcheck, import, jq_test, reload, restart, restart_job, routes,
-    sources, status, top, vip_details,
+    site_status, site_top, sources, status, top, vip_details,
 };
 use crate::{
     config, daemon,
@@ -91,12 +91,23 @@ fn dispatch(command: Command) -> Result<Answer> {
         Command::Status {
             daemon,
             vips,
+            site: true,
+            after,
             format,
+        } => {
+            site_status::run(&Client::new(&daemon)?, &vips, after.as_deref(), format, out)?;
+        }
+        Command::Status {
+            daemon,
+            vips,
+            format,
+            ..
         } if vips.is_empty() => status::run(&Client::new(&daemon)?, format, out)?,
         Command::Status {
             daemon,
             vips,
             format,
+            ..
         } => vip_details::run(&Client::new(&daemon)?, &vips, format, out)?,
         Command::Routes {
             daemon,
@@ -104,17 +115,23 @@ fn dispatch(command: Command) -> Result<Answer> {
             format,
         } => routes::run(&Client::new(&daemon)?, neighbor.as_deref(), format, out)?,
         Command::Top {
+            daemon, site: true, ..
+        } => site_top::run(&Client::new(&daemon)?)?,
+        Command::Top {
             daemon,
             sources: None,
+            ..
         } => top::run(&Client::new(&daemon)?)?,
         Command::Top {
             daemon,
             sources: Some(vips),
+            ..
         } => sources::run(Client::new(&daemon)?, &vips, out)?,
         Command::Capture(options) => capture::run(&options, out)?,
         Command::Events(options) => events::run(&options, out)?,
         Command::Drain(options) => drain::drain(&options, out)?,
         Command::Undrain(options) => drain::undrain(&options, out)?,
+        Command::Weight(options) => drain::weight(&options, out)?,
         Command::Healthcheck(options) => return healthcheck::run(&options, out),
         Command::Import(source) => return import::run(&source, out),
         Command::JqTest { filter, file } => jq_test::run(&filter, file.as_deref(), out)?,

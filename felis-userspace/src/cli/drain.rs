@@ -1,31 +1,44 @@
-//! `felis drain` and `felis undrain`.
+//! `felis drain`, `felis undrain` and `felis weight`.
 
-use std::{io::Write, time::Instant};
+use std::{
+    io::Write,
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, bail};
 use http::Method;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{arguments, client::Client, drain_wait, table::printable, undrain_wait};
+use super::{
+    arguments,
+    client::{Client, Conflict},
+    drain_wait,
+    table::printable,
+    undrain_wait,
+};
 use crate::{
+    config::Percent,
     engine::Drains,
-    status::view::{DrainRequest, TrafficSample},
+    status::view::{DrainRequest, Status, TrafficSample, WeightRequest},
     text::some_of,
 };
 
-/// The API paths of the VIPs' locks or, with no VIP, of the node's.
-fn paths(vips: &[String]) -> Vec<String> {
-    let each = vips.iter().map(|vip| {
+/// The milliseconds between two tries for a turn. Nodes that have tried together soon do not.
+const TURN_PAUSE: Range<u64> = 500..1500;
+
+/// The API paths of something that each VIP has or, with no VIP, of the node's.
+fn paths(vips: &[String], what: &str) -> Vec<String> {
+    if vips.is_empty() {
+        return vec![format!("/api/v1/{what}")];
+    }
+    let path = |vip: &String| {
         format!(
-            "/api/v1/vips/{}/drain",
+            "/api/v1/vips/{}/{what}",
             utf8_percent_encode(vip, NON_ALPHANUMERIC)
         )
-    });
-    if vips.is_empty() {
-        vec!["/api/v1/drain".into()]
-    } else {
-        each.collect()
-    }
+    };
+    vips.iter().map(path).collect()
 }
 
 fn subject(vips: &[String]) -> String {
@@ -56,10 +69,21 @@ pub fn drain(options: &arguments::Drain, out: &mut impl Write) -> Result<()> {
         reason: options.reason.clone(),
         force: options.force,
     })?;
-    for (done, path) in paths(&options.vips).iter().enumerate() {
-        let drained = client.json::<Drains>(Method::PUT, path, Some(request.clone()));
+    // In one order everywhere, or two nodes might each hold the turn that the other waits for.
+    let mut vips = options.vips.clone();
+    if options.wait_for_turn {
+        vips.sort();
+    }
+    let started = Instant::now();
+    for (done, path) in paths(&vips, "drain").iter().enumerate() {
+        let attempt = || client.json(Method::PUT, path, Some(request.clone()));
+        let drained = if options.wait_for_turn {
+            wait_for_turn(attempt, started, options.timeout, out)
+        } else {
+            attempt()
+        };
         if drained.is_err() && done > 0 {
-            writeln!(out, "drained only {}", subject(&options.vips[..done]))?;
+            writeln!(out, "drained only {}", subject(&vips[..done]))?;
         }
         drained?;
     }
@@ -89,6 +113,31 @@ pub fn drain(options: &arguments::Drain, out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
+/// Repeats a drain for as long as the guard refuses it.
+fn wait_for_turn(
+    attempt: impl Fn() -> Result<Drains>,
+    started: Instant,
+    timeout: Option<Duration>,
+    out: &mut impl Write,
+) -> Result<Drains> {
+    let mut told = String::new();
+    loop {
+        let refusal = match attempt() {
+            Err(error) if error.is::<Conflict>() => error.to_string(),
+            result => return result,
+        };
+        if let Some(timeout) = timeout
+            && started.elapsed() >= timeout
+        {
+            bail!("no turn after {timeout:?}: {refusal}");
+        } else if refusal != told {
+            writeln!(out, "  waiting for a turn: {refusal}")?;
+            told = refusal;
+        }
+        std::thread::sleep(Duration::from_millis(fastrand::u64(TURN_PAUSE)));
+    }
+}
+
 pub fn undrain(options: &arguments::Undrain, out: &mut impl Write) -> Result<()> {
     let client = Client::urgent(&options.daemon)?;
     let deadline = Instant::now() + options.timeout;
@@ -97,7 +146,7 @@ pub fn undrain(options: &arguments::Undrain, out: &mut impl Write) -> Result<()>
     }
     let vips = &options.vips;
     let mut left = Drains::default();
-    for path in paths(vips) {
+    for path in paths(vips, "drain") {
         left = client.json(Method::DELETE, &path, None)?;
     }
     writeln!(out, "undrained {}", subject(vips))?;
@@ -118,6 +167,53 @@ pub fn undrain(options: &arguments::Undrain, out: &mut impl Write) -> Result<()>
 
     if options.wait {
         undrain_wait::run(&client, options, deadline, out)?;
+    }
+    Ok(())
+}
+
+pub fn weight(options: &arguments::Weight, out: &mut impl Write) -> Result<()> {
+    let client = Client::urgent(&options.daemon)?;
+    let (vips, percent) = (&options.vips, options.percent);
+    let request = serde_json::to_vec(&WeightRequest {
+        percent: Some(percent),
+    })?;
+    for (done, path) in paths(vips, "weight").iter().enumerate() {
+        let scaled = client.json::<Drains>(Method::PUT, path, Some(request.clone()));
+        if scaled.is_err() && done > 0 {
+            writeln!(out, "scaled only {}", subject(&vips[..done]))?;
+        }
+        scaled?;
+    }
+    writeln!(out, "scaled the weights of {} to {percent}", subject(vips))?;
+
+    let status: Status = client.get("/status")?;
+    let scales = &status.drains.weights;
+    if let Some(node) = scales.node
+        && node < percent
+    {
+        writeln!(
+            out,
+            "the whole node is still at {node}; `felis weight 100%` lifts that"
+        )?;
+    }
+    if vips.is_empty() {
+        let lower = scales.vips.iter().filter(|(_, own)| **own < percent);
+        let lower = some_of(lower.map(|(vip, own)| format!("{vip} at {own}")));
+        if !lower.is_empty() {
+            writeln!(out, "still lower, by name: {}", printable(&lower))?;
+        }
+        let unweighted = status
+            .vips
+            .iter()
+            .filter(|vip| vip.priority.is_some() && vip.weight.is_none());
+        let unweighted = some_of(unweighted.map(|vip| &vip.name));
+        if !unweighted.is_empty() && percent < Percent::FULL {
+            writeln!(
+                out,
+                "left alone, for want of a weight: {}",
+                printable(&unweighted)
+            )?;
+        }
     }
     Ok(())
 }

@@ -182,12 +182,8 @@ impl Watch {
         // Packets that are dropped, filtered or relayed count too: a router still sends them here.
         let (mut packets, mut relayed_in) = (0, 0);
         for vip in vips {
-            packets += vip.traffic.passed_packets
-                + vip.traffic.dropped_packets
-                + vip.counters.sum(Group::Filtered);
-            for counter in [Counter::RelayedOut, Counter::OverBudget, Counter::InDoubt] {
-                packets += vip.counters[counter];
-            }
+            packets +=
+                vip.traffic.passed_packets + vip.traffic.dropped_packets + vip.counters.diverted();
             relayed_in += vip.counters[Counter::RelayedIn];
         }
         Ok(PacketCount {

@@ -27,6 +27,8 @@ mod restart_trial;
 mod routes;
 mod since;
 mod site;
+mod site_status;
+mod site_top;
 mod sources;
 mod status;
 mod table;

@@ -70,6 +70,8 @@ fn sent(route: &SentRoute) -> [String; 9] {
         .chain(link_local)
         .map(|hop| hop.to_string())
         .collect();
+    let weight = route.weight.map(|weight| format!("weight={weight}"));
+    let communities: Vec<_> = route.communities.iter().cloned().chain(weight).collect();
     let path: Vec<_> = route.as_path.iter().map(u32::to_string).collect();
     [
         route.neighbor.to_string(),
@@ -84,7 +86,7 @@ fn sent(route: &SentRoute) -> [String; 9] {
         route.origin.as_str().into(),
         optional(route.med),
         optional(route.local_pref),
-        route.communities.join(" "),
+        communities.join(" "),
     ]
 }
 

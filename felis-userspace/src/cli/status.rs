@@ -87,9 +87,16 @@ fn notices(status: &Status) -> Vec<String> {
     let config = &status.config;
     let mut notices = [&status.not_ready[..], &status.warnings].concat();
     if let Some(drain) = &status.drains.node {
+        let by = drain.by.as_ref().map(|by| format!(" (by {by})"));
         notices.push(format!(
-            "for {} the node has been {drain}",
-            age_at(now(status), drain.since)
+            "for {} the node has been {drain}{}",
+            age_at(now(status), drain.since),
+            by.unwrap_or_default()
+        ));
+    }
+    if let Some(percent) = status.drains.weights.node {
+        notices.push(format!(
+            "the node's weights are at {percent} until `felis weight 100%`"
         ));
     }
 

@@ -16,15 +16,13 @@ pub fn has_colour() -> bool {
 /// The colour of a word that names a state.
 pub fn tone(word: &str) -> Option<Color> {
     match word {
-        "announced" | "healthy" | "established" | "attached" | "up" | "pass" => {
+        "announced" | "ready" | "healthy" | "established" | "attached" | "up" | "pass" => {
             Some(Color::DarkGreen)
         }
-        "pessimized" | "unknown" | "connect" | "opensent" | "openconfirm" | "init" | "unmade" => {
-            Some(Color::DarkYellow)
-        }
-        "withdrawn" | "unhealthy" | "active" | "idle" | "detached" | "down" | "fail" => {
-            Some(Color::DarkRed)
-        }
+        "pessimized" | "drained" | "unknown" | "connect" | "opensent" | "openconfirm" | "init"
+        | "unmade" => Some(Color::DarkYellow),
+        "withdrawn" | "not ready" | "unhealthy" | "active" | "idle" | "detached" | "down"
+        | "fail" => Some(Color::DarkRed),
         _ => None,
     }
 }

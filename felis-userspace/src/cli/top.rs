@@ -71,12 +71,17 @@ struct Screen {
 
 pub fn run(client: &Client) -> Result<()> {
     let first = client.get(PATH)?;
+    in_terminal(|terminal| watch(terminal, client, first))
+}
+
+/// Gives `show` the whole terminal for as long as it runs.
+pub fn in_terminal(show: impl FnOnce(&mut DefaultTerminal) -> Result<()>) -> Result<()> {
     if !std::io::stdout().is_terminal() {
         bail!(UsageError(
             "`felis top` needs a terminal; a script can use `felis status --format json`".into()
         ));
     }
-    let result = watch(&mut ratatui::try_init()?, client, first);
+    let result = show(&mut ratatui::try_init()?);
     ratatui::restore();
     result
 }
@@ -87,6 +92,28 @@ pub fn is_to_quit(key: KeyEvent) -> bool {
         KeyCode::Char('c') => key.modifiers.contains(KeyModifiers::CONTROL),
         _ => false,
     }
+}
+
+/// By how many rows a key scrolls.
+pub fn scroll_step(key: KeyCode) -> isize {
+    match key {
+        KeyCode::Down | KeyCode::Char('j') => 1,
+        KeyCode::Up | KeyCode::Char('k') => -1,
+        KeyCode::PageDown => 20,
+        KeyCode::PageUp => -20,
+        _ => 0,
+    }
+}
+
+/// The style of a word that names a state.
+pub fn style_of(state: &str) -> Style {
+    tone(state).map_or_else(Style::new, |tone| {
+        Style::new().fg(Color::from_crossterm(tone))
+    })
+}
+
+pub fn right_aligned(text: String) -> Cell<'static> {
+    Cell::new(Line::from(text).right_aligned())
 }
 
 fn watch(terminal: &mut DefaultTerminal, client: &Client, mut last: TrafficSample) -> Result<()> {
@@ -105,16 +132,10 @@ fn watch(terminal: &mut DefaultTerminal, client: &Client, mut last: TrafficSampl
             if is_to_quit(key) {
                 return Ok(());
             }
-            let step = match key.code {
-                KeyCode::Down | KeyCode::Char('j') => 1,
-                KeyCode::Up | KeyCode::Char('k') => -1,
-                KeyCode::PageDown => 20,
-                KeyCode::PageUp => -20,
-                _ => 0,
-            };
+
             screen.scrolled = screen
                 .scrolled
-                .saturating_add_signed(step)
+                .saturating_add_signed(scroll_step(key.code))
                 .min(screen.vips.len().saturating_sub(1));
         }
     }
@@ -167,15 +188,15 @@ impl Screen {
         if let Some(line) = &self.site {
             frame.render_widget(line, site);
         }
-        let right = |text: String| Cell::new(Line::from(text).right_aligned());
+
         let row = |name: &str, state: &'static str, rates: &Rates| {
-            let style = tone(state).map_or_else(Style::new, |tone| {
-                Style::new().fg(Color::from_crossterm(tone))
-            });
             Row::new(
-                [Cell::new(printable(name)), Cell::new(state).style(style)]
-                    .into_iter()
-                    .chain(self.columns().map(|at| right(quantity(rates[at])))),
+                [
+                    Cell::new(printable(name)),
+                    Cell::new(state).style(style_of(state)),
+                ]
+                .into_iter()
+                .chain(self.columns().map(|at| right_aligned(quantity(rates[at])))),
             )
         };
 
@@ -191,7 +212,7 @@ impl Screen {
         let headings = Row::new(
             [Cell::new("VIP"), Cell::new("STATE")]
                 .into_iter()
-                .chain(self.columns().map(|at| right(HEADINGS[at].into()))),
+                .chain(self.columns().map(|at| right_aligned(HEADINGS[at].into()))),
         );
         let widths = [Constraint::Fill(1), Constraint::Length(10)]
             .into_iter()

@@ -9,6 +9,7 @@ use super::{
     bgp::{Bgp, BgpTable},
     check::{GivenCheck, Verify},
     declare::{keywords, table},
+    digest::Digest,
     document::Document,
     include,
     kubernetes::{Kubernetes, KubernetesTable},
@@ -109,7 +110,10 @@ impl Config {
             ("logging.format", *format == new.logging.format),
             ("paths", *paths == new.paths),
             ("xdp", *xdp == new.xdp),
-            ("site", *site == new.site),
+            (
+                "site",
+                site.as_ref().map(Site::fixed_part) == new.site.as_ref().map(Site::fixed_part),
+            ),
             (
                 "kubernetes",
                 kubernetes.as_ref().map(Kubernetes::fixed_part)
@@ -203,17 +207,18 @@ impl FileTable {
             .value
             .map(|bgp| bgp.resolve(router.as_ref(), reader));
 
-        let site = self.site.value.and_then(|site| site.resolve(reader));
-
         let mut context = VipContext::new(neighbors, relay_lacks, &mut *verify);
         let kubernetes = self
             .kubernetes
             .value
             .and_then(|table| table.resolve(&mut context, reader));
         let mut vips = VipSet::new(context, running.map(|running| &running.vips));
+        vips.digest = self.site.given.then(Digest::default);
         vips.add_checks(self.checks, reader);
         vips.add_all(document, reader);
         include::add_vips(&self.include.or(Vec::new()), Self::KEYS, &mut vips, reader);
+        let site = (self.site.value.zip(vips.digest))
+            .and_then(|(site, digest)| site.resolve(digest, reader));
         let vips = vips.finish(reader);
         for warning in kubernetes
             .iter()

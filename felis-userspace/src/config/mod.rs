@@ -13,6 +13,7 @@ mod bgp;
 mod check;
 mod counting;
 mod declare;
+mod digest;
 pub mod document;
 mod duration;
 mod excerpt;
@@ -55,6 +56,7 @@ mod vip;
 mod vip_checks;
 mod vip_filter;
 mod vip_set;
+mod weight;
 
 pub use self::{
     address::{
@@ -77,7 +79,7 @@ pub use self::{
         possible_state_dirs,
     },
     locator::Locator,
-    neighbor::{Additions, Neighbor, PeerAsn},
+    neighbor::{Neighbor, PeerAsn},
     node::{Api, DEFAULT_SOCKET, LogFormat, LogLevel, Logging, Paths, Timeouts, Xdp, XdpMode},
     otel::{Collector, Otel, Signal},
     pattern::Pattern,
@@ -86,16 +88,17 @@ pub use self::{
     priority::{Priority, PriorityRoutes},
     problem::{InvalidConfig, Problem},
     reader::ValidationOptions,
-    route::{Attributes, Community, Origin, Route},
+    route::{Additions, Attributes, Community, Origin, Route},
     router::{Asn, Router},
     secret_key::{SecretKey, SecretValues},
     service_spec::{Annotation, ClusterIps, ProbeTarget, ProbeTargets, ServiceSpec},
     service_vip::{ServiceVips, VIP_ANNOTATION},
-    site::Site,
+    site::{Site, SiteSettings},
     transcribe::transcribe,
     validate::{Validated, validate},
     value::{Name, Secret},
     vip::Vip,
     vip_filter::{Limit, Service, VipFilter},
     vip_set::Vips,
+    weight::{Percent, Weight},
 };

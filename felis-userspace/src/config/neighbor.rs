@@ -1,19 +1,17 @@
 //! The `bgp.neighbors` list, and `bgp.neighbor_defaults`.
 
-use std::{
-    collections::BTreeSet,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::{
     address::Interface,
     bfd::{Bfd, BfdTable},
     declare::table,
+    document::Span,
     family::{Family, PerFamily},
     limits,
     locator::Locator,
-    reader::{Key, Reader},
-    route::{Attributes, Community},
+    reader::{Key, Reader, suggestion},
+    route::{Additions, Community},
     router::{Asn, Router},
     value::{Name, Number, Port, Positive, Scalar, Secret, same_word},
 };
@@ -97,9 +95,9 @@ impl Scalar for GivenAsn {
 }
 
 table!(#[derive(Clone)] AdditionsTable {
-    /// Added to those of every route.
+    /// Added to those of the route.
     communities: Vec<Community>,
-    /// Copies of our ASN added to every path. Default 0.
+    /// Copies of our ASN added to the path. Default 0.
     as_path_prepend: Number<u8, 0, 16>,
 });
 
@@ -218,41 +216,13 @@ impl PeerAsn {
     }
 }
 
-/// What every route to one neighbor carries beyond its own.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Additions {
-    pub communities: BTreeSet<Community>,
-    pub prepend: u8,
-}
-
-impl Additions {
-    pub fn applied_to(&self, attributes: &Attributes) -> Attributes {
-        Attributes {
-            prepend: attributes.prepend + self.prepend,
-            communities: &attributes.communities | &self.communities,
-            ..*attributes
-        }
-    }
-
-    /// The most bytes that this adds to an UPDATE. At worst, a hop is in both `AS_PATH` and
-    /// `AS4_PATH`.
-    fn bytes(&self) -> usize {
-        6 * usize::from(self.prepend)
-            + self
-                .communities
-                .iter()
-                .map(|community| community.bytes())
-                .sum::<usize>()
-    }
-}
-
 impl AdditionsTable {
     fn inherit(&mut self, defaults: &Self) {
         self.communities.inherit(&defaults.communities);
         self.as_path_prepend.inherit(&defaults.as_path_prepend);
     }
 
-    fn resolve(self) -> Additions {
+    pub fn resolve(self) -> Additions {
         Additions {
             communities: self.communities.value.into_iter().flatten().collect(),
             prepend: self.as_path_prepend.or(Number(0)).0,
@@ -266,6 +236,21 @@ pub(super) struct NeighborSummary {
     pub name: Name,
     /// How much the neighbor adds to an UPDATE.
     pub added_bytes: usize,
+}
+
+impl NeighborSummary {
+    /// Returns whether a neighbor has this name, and reports an error if none has.
+    pub fn require(name: &str, span: Span, all: &[Self], reader: &mut Reader) -> bool {
+        let names = || all.iter().map(|neighbor| &*neighbor.name);
+        let exists = reader.validation.is_fragment || names().any(|known| known == name);
+        if !exists {
+            reader.error(
+                span,
+                format!("no neighbor has this name{}", suggestion(name, names())),
+            );
+        }
+        exists
+    }
 }
 
 impl NeighborTable {

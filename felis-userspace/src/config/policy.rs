@@ -1,7 +1,7 @@
 //! A VIP's `policy`: what its routes carry, and what failure does to them.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     path::PathBuf,
     sync::{Arc, LazyLock},
     time::Duration,
@@ -13,12 +13,14 @@ use super::{
     declare::{keywords, table},
     expression::Expression,
     hook::Hook,
+    neighbor::{AdditionsTable, NeighborSummary},
     parse_duration,
     priority::{Priority, PriorityRoutes, SharedRoutes},
-    reader::Reader,
-    route::{Attributes, Community, Origin},
-    value::{Number, Scalar, Unsigned, same_word},
+    reader::{Key, Reader},
+    route::{Additions, Attributes, Community, Origin, Route},
+    value::{At, Number, Scalar, Unsigned, same_word},
     vip_checks::VipChecks,
+    weight::Weight,
 };
 
 keywords!(FailAction {
@@ -88,6 +90,10 @@ table!(PolicyTable {
     announce: AnnounceTable,
     /// The attributes of the pessimized route.
     lower_priority: LowerPriorityTable,
+    /// What is added to the route for one neighbor alone, by that neighbor's name.
+    by_neighbor: BTreeMap<Name, At<AdditionsTable>>,
+    /// How long the VIP takes to reach `announce.weight` once it is announced. Default 0s.
+    ramp_up: Duration,
 });
 
 table!(HoldDownTable {
@@ -136,6 +142,9 @@ table!(AnnounceTable {
     med: Unsigned,
     /// For iBGP. Default 100.
     local_pref: Unsigned,
+    /// This node's share of the traffic, against the other nodes' weights. It is sent as that many
+    /// Mbit/s of link bandwidth.
+    weight: Number<u16, 1, 10_000>,
 });
 
 table!(LowerPriorityTable {
@@ -158,6 +167,7 @@ pub struct Policy {
     pub lower_priority_file: Option<PathBuf>,
     pub drop_after: DropAfter,
     pub node_drain: bool,
+    pub ramp_up: Duration,
     pub routes: Arc<PriorityRoutes>,
 }
 
@@ -171,6 +181,7 @@ impl Policy {
                 communities: BTreeSet::new(),
                 med: None,
                 local_pref,
+                weight: None,
             };
             Policy {
                 fail_action: FailAction::LowerPriority,
@@ -180,10 +191,10 @@ impl Policy {
                 lower_priority_file: None,
                 drop_after: DropAfter::Auto,
                 node_drain: true,
+                ramp_up: Duration::ZERO,
                 routes: Arc::new(PriorityRoutes::new(
-                    attributes(0, 100),
+                    &Route::for_all(attributes(0, 100)),
                     attributes(6, 50),
-                    None,
                 )),
             }
         });
@@ -201,6 +212,11 @@ impl AnnounceTable {
             communities,
             med: self.med.value.map(|med| med.0).or(usual.med),
             local_pref: self.local_pref.or(Number(usual.local_pref)).0,
+            weight: self
+                .weight
+                .value
+                .map(|weight| Weight::new(weight.0))
+                .or(usual.weight),
         }
     }
 }
@@ -225,6 +241,7 @@ impl LowerPriorityTable {
             communities,
             med: self.med.value.map(|med| med.0).or(usual_med).or(normal.med),
             local_pref: self.local_pref.or(Number(usual.local_pref)).0,
+            weight: normal.weight,
         }
     }
 }
@@ -235,8 +252,7 @@ pub(super) struct PolicyContext<'a> {
     pub defaults: &'a Policy,
     /// The neighbors that the VIP is announced to. `None` is all.
     pub audience: Option<&'a BTreeSet<Name>>,
-    /// How many bytes a neighbor may add to the route.
-    pub reserved: usize,
+    pub neighbors: &'a [NeighborSummary],
     /// The VIP's checks. `None` if they have an error.
     pub checks: Option<&'a VipChecks>,
     pub routes: &'a mut SharedRoutes,
@@ -253,7 +269,7 @@ impl PolicyTable {
         let on_change = Hook::resolve(
             self.on_change,
             &self.on_change_timeout,
-            context.verify,
+            &mut *context.verify,
             reader,
         );
 
@@ -266,20 +282,22 @@ impl PolicyTable {
         };
         let normal = announce.resolve(&defaults.routes[Priority::Normal].attributes);
         let lower = worse.resolve(&normal, defaults);
-        let routes = context.routes.share(normal, lower, context.audience);
-        let needed: usize = routes[Priority::Drained]
-            .attributes
-            .communities
-            .iter()
-            .map(|community| community.bytes())
-            .sum();
-        let room = Attributes::COMMUNITY_BYTES.saturating_sub(context.reserved);
-        if needed > room {
-            let message = format!(
-                "these communities take {needed} bytes, and a 4,096-byte UPDATE has room for {room}"
+        if normal.weight.is_none() && self.ramp_up.value.is_some_and(|length| !length.is_zero()) {
+            reader.error(
+                self.ramp_up.span,
+                "`ramp_up` needs `announce.weight`, on every node",
             );
-            return reader.refuse(span, message);
         }
+        let normal = Route {
+            attributes: Arc::new(normal),
+            neighbors: context.audience.cloned(),
+            by_neighbor: resolve_by_neighbor(self.by_neighbor, &context, reader),
+        };
+        let routes = context.routes.share(normal, lower);
+        reader.accept(
+            span,
+            ensure_fits(&routes[Priority::Drained], context.neighbors),
+        )?;
 
         Some(Policy {
             fail_action: self.fail_action.or(defaults.fail_action),
@@ -292,7 +310,59 @@ impl PolicyTable {
                 .or(defaults.lower_priority_file.clone()),
             drop_after: self.drop_after.or(defaults.drop_after),
             node_drain: self.node_drain.or(defaults.node_drain),
+            ramp_up: self.ramp_up.or(defaults.ramp_up),
             routes,
         })
     }
+}
+
+fn resolve_by_neighbor(
+    key: Key<BTreeMap<Name, At<AdditionsTable>>>,
+    context: &PolicyContext,
+    reader: &mut Reader,
+) -> BTreeMap<Name, Additions> {
+    let mut by_neighbor = context.defaults.routes[Priority::Normal]
+        .by_neighbor
+        .clone();
+    for (name, At { value: table, span }) in key.value.into_iter().flatten() {
+        if NeighborSummary::require(&name, span, context.neighbors, reader)
+            && context.audience.is_some_and(|names| !names.contains(&name))
+        {
+            reader.warn(
+                span,
+                "this has no effect, since `neighbors` leaves that neighbor out",
+            );
+        }
+        by_neighbor.insert(name, table.resolve());
+    }
+    by_neighbor
+}
+
+/// Fails unless every neighbor's UPDATE has room for the route's communities.
+fn ensure_fits(route: &Route, neighbors: &[NeighborSummary]) -> Result<(), String> {
+    let attributes = &route.attributes;
+    let added = |neighbor: &NeighborSummary| {
+        neighbor.added_bytes
+            + route
+                .by_neighbor
+                .get(&neighbor.name)
+                .map_or(0, Additions::bytes)
+    };
+    let sent_to = neighbors
+        .iter()
+        .filter(|neighbor| route.is_for(&neighbor.name));
+    let reserved = sent_to.map(added).max().unwrap_or(0)
+        + attributes.weight.map_or(0, |_| Attributes::WEIGHT_BYTES);
+    let needed: usize = attributes
+        .communities
+        .iter()
+        .map(|community| community.bytes())
+        .sum();
+    let room = Attributes::COMMUNITY_BYTES.saturating_sub(reserved);
+    if needed > room {
+        return Err(format!(
+            "these communities take {needed} bytes, and a 4,096-byte UPDATE has room for {room}"
+        ));
+    }
+    Ok(())
 }

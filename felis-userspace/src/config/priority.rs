@@ -10,8 +10,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Name,
     route::{Attributes, Community, Origin, Route},
+    weight::Weight,
 };
 
 /// A route's priority, the best first.
@@ -41,7 +41,7 @@ pub struct PriorityRoutes([Arc<Route>; 5]);
 impl PriorityRoutes {
     /// Derives the worse routes from `lower`. Each has 65535:0, or a router that acts on that
     /// community would prefer a failed node to a drained one. ORIGIN orders them for every router.
-    pub fn new(normal: Attributes, lower: Attributes, neighbors: Option<&BTreeSet<Name>>) -> Self {
+    pub fn new(normal: &Route, lower: Attributes) -> Self {
         let drained = Attributes {
             origin: Origin::Egp,
             communities: &lower.communities | &[Community::GRACEFUL_SHUTDOWN].into(),
@@ -57,18 +57,32 @@ impl PriorityRoutes {
             med: Some(failed.med.unwrap_or(0).saturating_add(1)),
             ..failed.clone()
         };
-        let all = [normal, lower, drained, failed, failed_and_drained];
-        Self(all.map(|attributes| {
-            Arc::new(Route {
-                attributes: Arc::new(attributes),
-                neighbors: neighbors.cloned(),
-            })
-        }))
+        let all = [
+            (*normal.attributes).clone(),
+            lower,
+            drained,
+            failed,
+            failed_and_drained,
+        ];
+        Self(all.map(|attributes| Arc::new(normal.with(attributes))))
     }
 
     /// Whether the routes go to this neighbor.
     pub fn are_for(&self, neighbor: &str) -> bool {
         self[Priority::Normal].is_for(neighbor)
+    }
+
+    /// Whether the file keeps the routes from every neighbor.
+    pub fn are_for_nobody(&self) -> bool {
+        self[Priority::Normal]
+            .neighbors
+            .as_ref()
+            .is_some_and(BTreeSet::is_empty)
+    }
+
+    /// The weight that the file gives.
+    pub fn weight(&self) -> Option<Weight> {
+        self[Priority::Normal].attributes.weight
     }
 }
 
@@ -82,24 +96,13 @@ impl Index<Priority> for PriorityRoutes {
 
 /// The distinct routes. Thousands of VIPs tend to have the same few, and share one copy of each.
 #[derive(Default)]
-pub(super) struct SharedRoutes(HashMap<RoutesKey, Arc<PriorityRoutes>>);
-
-type RoutesKey = (Attributes, Attributes, Option<BTreeSet<Name>>);
+pub(super) struct SharedRoutes(HashMap<(Route, Attributes), Arc<PriorityRoutes>>);
 
 impl SharedRoutes {
-    pub fn share(
-        &mut self,
-        normal: Attributes,
-        lower: Attributes,
-        neighbors: Option<&BTreeSet<Name>>,
-    ) -> Arc<PriorityRoutes> {
-        let entry = self.0.entry((normal, lower, neighbors.cloned()));
-        let routes = entry.or_insert_with_key(|(normal, lower, _)| {
-            Arc::new(PriorityRoutes::new(
-                normal.clone(),
-                lower.clone(),
-                neighbors,
-            ))
+    pub fn share(&mut self, normal: Route, lower: Attributes) -> Arc<PriorityRoutes> {
+        let entry = self.0.entry((normal, lower));
+        let routes = entry.or_insert_with_key(|(normal, lower)| {
+            Arc::new(PriorityRoutes::new(normal, lower.clone()))
         });
         routes.clone()
     }

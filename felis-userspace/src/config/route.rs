@@ -1,10 +1,17 @@
 //! What a route carries, and to whom.
 
-use std::{collections::BTreeSet, fmt, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
-use super::value::{Name, Scalar, same_word};
+use super::{
+    value::{Name, Scalar, same_word},
+    weight::{Percent, Weight},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Community {
@@ -78,9 +85,47 @@ pub struct Route {
     pub attributes: Arc<Attributes>,
     /// Who is sent the route. `None` is every neighbor.
     pub neighbors: Option<BTreeSet<Name>>,
+    pub by_neighbor: BTreeMap<Name, Additions>,
 }
 
 impl Route {
+    /// A route that every neighbor is sent as it is.
+    pub fn for_all(attributes: Attributes) -> Self {
+        Self {
+            attributes: Arc::new(attributes),
+            neighbors: None,
+            by_neighbor: BTreeMap::new(),
+        }
+    }
+
+    #[must_use]
+    pub fn with(&self, attributes: Attributes) -> Self {
+        Self {
+            attributes: Arc::new(attributes),
+            ..self.clone()
+        }
+    }
+
+    /// The route with this part of its weight, if it has one.
+    pub fn scaled(self: &Arc<Self>, percent: Percent) -> Arc<Self> {
+        match self.attributes.weight {
+            Some(weight) if percent < Percent::FULL => Arc::new(self.with(Attributes {
+                weight: Some(weight.scaled(percent)),
+                ..(*self.attributes).clone()
+            })),
+            _ => self.clone(),
+        }
+    }
+
+    /// What this neighbor is sent. `None` if the route is not for it.
+    pub fn attributes_for(&self, neighbor: &str) -> Option<Arc<Attributes>> {
+        self.is_for(neighbor)
+            .then(|| match self.by_neighbor.get(neighbor) {
+                Some(additions) => Arc::new(additions.applied_to(&self.attributes)),
+                None => self.attributes.clone(),
+            })
+    }
+
     pub fn is_for(&self, neighbor: &str) -> bool {
         self.neighbors
             .as_ref()
@@ -118,6 +163,7 @@ pub struct Attributes {
     pub communities: BTreeSet<Community>,
     pub med: Option<u32>,
     pub local_pref: u32,
+    pub weight: Option<Weight>,
 }
 
 impl Attributes {
@@ -126,6 +172,38 @@ impl Attributes {
     /// both next hops (58), and the headers of the two kinds of community (8).
     pub const COMMUNITY_BYTES: usize = 4096 - 310;
 
+    /// What a weight takes of that: an attribute with two extended communities.
+    pub(super) const WEIGHT_BYTES: usize = 3 + 2 * 8;
+
     /// The most prepends of a VIP's own, which `COMMUNITY_BYTES` allows for.
     pub(super) const MAX_PREPEND: u8 = 32;
+}
+
+/// What a route carries for one neighbor, beyond its own attributes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Additions {
+    pub communities: BTreeSet<Community>,
+    pub prepend: u8,
+}
+
+impl Additions {
+    pub fn applied_to(&self, attributes: &Attributes) -> Attributes {
+        Attributes {
+            prepend: attributes.prepend + self.prepend,
+            communities: &attributes.communities | &self.communities,
+            ..*attributes
+        }
+    }
+
+    /// The most bytes that this adds to an UPDATE. At worst, a hop is in both `AS_PATH` and
+    /// `AS4_PATH`, and a long path needs a second byte for its length.
+    pub(super) fn bytes(&self) -> usize {
+        6 * usize::from(self.prepend)
+            + usize::from(self.prepend > 14)
+            + self
+                .communities
+                .iter()
+                .map(|community| community.bytes())
+                .sum::<usize>()
+    }
 }

@@ -7,9 +7,11 @@ use felis_ebpf::site::{KEYS, NODES};
 use super::{
     address::is_link_local,
     declare::table,
+    digest::Digest,
     reader::Reader,
     value::{At, Number, Secret},
 };
+use crate::text::count;
 
 const MIN_KEY_BYTES: usize = 16;
 
@@ -21,6 +23,8 @@ table!(SiteTable {
     key: Vec<At<Secret>> = required,
     /// The UDP port at every node. Default 59180.
     port: Number<u16, 1024, 65535>,
+    /// How many other nodes must have a healthy route before this one may be drained. Default 1.
+    min_serving: Number<u8, 1, 63>,
 });
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,16 +34,36 @@ pub struct Site {
     /// The keys, of which the first signs. There is at least one.
     pub keys: Vec<Secret>,
     pub port: u16,
+    pub settings: SiteSettings,
+}
+
+/// What a reload can change of a site.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SiteSettings {
+    pub min_serving: usize,
+    /// The same on nodes whose files differ only by their own values.
+    pub config_digest: String,
 }
 
 impl Site {
     pub fn is_ipv6(&self) -> bool {
         self.nodes.iter().any(IpAddr::is_ipv6)
     }
+
+    /// What only a restart can change.
+    pub(super) fn fixed_part(&self) -> impl PartialEq {
+        let Self {
+            nodes,
+            keys,
+            port,
+            settings: _,
+        } = self;
+        (nodes, keys, port)
+    }
 }
 
 impl SiteTable {
-    pub fn resolve(self, reader: &mut Reader) -> Option<Site> {
+    pub fn resolve(self, digest: Digest, reader: &mut Reader) -> Option<Site> {
         let nodes = self.nodes.value.map(|nodes| {
             if nodes.is_empty() {
                 reader.error(
@@ -55,9 +79,23 @@ impl SiteTable {
             }
             resolve_keys(keys, reader)
         });
+        let (nodes, keys) = nodes.zip(keys)?;
+        let min_serving = self.min_serving.value.map_or(1, |number| number.0.into());
+        if min_serving > 1 && min_serving >= nodes.len() {
+            let message = format!(
+                "with {}, this would refuse every drain",
+                count(nodes.len(), "node")
+            );
+            reader.error(self.min_serving.span, message);
+        }
+        let config_digest = digest.finish(keys.first()?);
         Some(Site {
-            nodes: nodes?,
-            keys: keys?,
+            nodes,
+            keys,
+            settings: SiteSettings {
+                min_serving,
+                config_digest,
+            },
             port: self.port.or(Number(59180)).0,
         })
     }

@@ -142,6 +142,31 @@ impl<T: Value> Value for BTreeMap<String, At<T>> {
     }
 }
 
+/// A table whose keys are names that the file gives elsewhere.
+impl<T: Value> Value for BTreeMap<Name, At<T>> {
+    fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
+        let mut map = Self::new();
+        for entry in reader.entries(node)? {
+            if let Some(name) = Name::read(&entry.key, reader)
+                && let Some(value) = T::read(&entry.value, reader)
+            {
+                map.insert(
+                    name,
+                    At {
+                        value,
+                        span: entry.key.span,
+                    },
+                );
+            }
+        }
+        Some(map)
+    }
+
+    fn schema() -> Json {
+        json!({ "type": ["object", "null"], "additionalProperties": T::schema() })
+    }
+}
+
 impl Scalar for String {
     const VERBATIM: bool = true;
 

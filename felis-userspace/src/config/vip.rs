@@ -14,7 +14,7 @@ use super::{
     neighbor::NeighborSummary,
     policy::{Policy, PolicyContext, PolicyTable},
     priority::SharedRoutes,
-    reader::{Key, Reader, suggestion},
+    reader::{Key, Reader},
     top_level_checks::TopLevelChecks,
     value::{At, Name, Port},
     vip_checks::{CheckItem, VipChecks},
@@ -46,7 +46,7 @@ table!(VipTable {
     quic_ports: Vec<Port>,
     /// What is dropped even while the VIP is announced.
     filter: VipFilterTable,
-    /// The names of the neighbors to announce to. Default: all.
+    /// The names of the neighbors to announce to. Default: all. With `[]`, none is sent the route.
     neighbors: Vec<At<Name>>,
     /// What the routes carry, and what failure does to them.
     policy: PolicyTable,
@@ -134,17 +134,10 @@ impl<'a> VipContext<'a> {
         checks: Option<&VipChecks>,
         reader: &mut Reader,
     ) -> Option<Policy> {
-        let sent_to = self
-            .neighbors
-            .iter()
-            .filter(|neighbor| audience.is_none_or(|names| names.contains(&neighbor.name)));
         let context = PolicyContext {
             defaults,
             audience,
-            reserved: sent_to
-                .map(|neighbor| neighbor.added_bytes)
-                .max()
-                .unwrap_or(0),
+            neighbors: &self.neighbors,
             checks,
             routes: &mut self.routes,
             verify: self.verify,
@@ -331,24 +324,11 @@ fn audience(
     reader: &mut Reader,
 ) -> Option<BTreeSet<Name>> {
     let names = key.value?;
-    if names.is_empty() {
-        reader.error(
-            key.span,
-            "`neighbors` is empty; leave it out to announce to all",
-        );
-    }
     if reader.validation.is_fragment {
         return None;
     }
-    for name in names
-        .iter()
-        .filter(|name| neighbors.iter().all(|neighbor| neighbor.name != name.value))
-    {
-        let suggestion = suggestion(
-            &name.value,
-            neighbors.iter().map(|neighbor| &*neighbor.name),
-        );
-        reader.error(name.span, format!("no neighbor has this name{suggestion}"));
+    for name in &names {
+        NeighborSummary::require(&name.value, name.span, neighbors, reader);
     }
     let names: BTreeSet<_> = names.into_iter().map(|name| name.value).collect();
     (names.len() != neighbors.len()).then_some(names)

@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use super::{
     check::GivenCheck,
     counting::CountingVips,
+    digest::Digest,
     document::{Document, Kind, Node},
     limits,
     reader::{Key, Location, Reader, Value},
@@ -49,6 +50,8 @@ pub(super) struct VipSet<'a> {
     /// The VIPs that wait for a top-level check from a later file.
     postponed: Vec<(Location, VipTable)>,
     vips: Vec<Arc<Vip>>,
+    /// The digest of the files so far, if one is wanted.
+    pub digest: Option<Digest>,
 }
 
 impl<'a> VipSet<'a> {
@@ -61,11 +64,15 @@ impl<'a> VipSet<'a> {
             counting: CountingVips::default(),
             postponed: Vec::new(),
             vips: Vec::new(),
+            digest: None,
         }
     }
 
     /// Adds the VIPs of the file that the reader is in.
     pub fn add_all(&mut self, document: &Document, reader: &mut Reader) {
+        if let Some(digest) = &mut self.digest {
+            digest.add_file(&document.root);
+        }
         for node in document.root.vips() {
             self.add(node, reader);
         }

@@ -12,7 +12,7 @@ use crate::{
     config::Name,
     engine::{Drain, Health},
     host::threads,
-    reconcile::{EngineRequest, Node},
+    reconcile::{DrainLock, EngineRequest, Node},
 };
 
 /// How long an undrain waits for its probes.
@@ -29,6 +29,15 @@ pub async fn dispatch(mut commands: mpsc::Receiver<ApiCommand>, daemon: Arc<Daem
                 reply,
             } => {
                 tokio::spawn(set_drain(daemon.node.clone(), vip, drain, force, reply));
+            }
+            ApiCommand::Weight {
+                vip,
+                percent,
+                reply,
+            } => {
+                change_drains(daemon.node.clone(), reply, move |drains| {
+                    drains.set_weight(vip, percent)
+                });
             }
             ApiCommand::Probe { check, reply } => {
                 daemon.node.engine.send(EngineRequest::ProbeNow {
@@ -56,8 +65,16 @@ async fn set_drain(
             return;
         }
     }
+    change_drains(node, reply, move |drains| drains.set(vip, drain, force));
+}
+
+fn change_drains(
+    node: Arc<Node>,
+    reply: oneshot::Sender<Result<()>>,
+    change: impl FnOnce(&DrainLock) -> Result<()> + Send + 'static,
+) {
     threads::blocking(move || {
-        let result = node.drains.set(vip, drain, force);
+        let result = change(&node.drains);
         // With no reply, the client is told to try again.
         if result.is_ok() || !node.lifecycle.is_replaced() {
             reply.send(result).ok();

@@ -46,7 +46,7 @@ use crate::{
     },
     routing::{bgp::Routes, discovery},
     source::FileSource,
-    status::{ClusterFeed, Events, Feeds, StatusStore, view},
+    status::{ClusterFeed, Events, Feeds, SiteFeed, StatusStore, view},
 };
 
 /// The configuration to start with.
@@ -128,19 +128,25 @@ pub async fn prepare(
         ));
         (filter, gate) = (Some(Arc::new(attached)), Some(its_gate));
     }
-    let (mut site, mut guard) = (None, None);
+    let (mut site, mut guard, mut site_feed) = (None, None, None);
     if let Some(section) = &config.site {
         let relay = filter.as_ref().and_then(|filter| filter.relay.clone());
-        let (greeter, client) = Greeter::new(section, relay, netlink.clone(), network.clone());
-        let (vips, statuses) = (engine.vips.clone(), greeter.statuses());
-        guard = Some(DrainGuard::new(
-            client,
-            statuses,
-            vips,
+        let (greeter, coverage, rpc) =
+            Greeter::new(section, relay, netlink.clone(), network.clone());
+        let its_guard = DrainGuard::new(
+            coverage,
+            greeter.statuses(),
+            section.settings.clone(),
+            engine.vips.clone(),
             neighbors.clone(),
             lifecycle.clone(),
-        ));
-        site = Some(SiteThread::new(greeter)?);
+        );
+        site_feed = Some(SiteFeed {
+            status: greeter.statuses(),
+            settings: its_guard.settings.subscribe(),
+            rpc,
+        });
+        (site, guard) = (Some(SiteThread::new(greeter)?), Some(its_guard));
     }
 
     let address_mark = offer.map_or(AddressManager::mark_for(state_dir), |offer| {
@@ -192,7 +198,7 @@ pub async fn prepare(
         routes: routes.clone(),
         defaults,
         filter: filter.clone(),
-        site: site.as_ref().map(|site| site.greeter.statuses()),
+        site: site_feed,
         cluster: node_name.map(|name| ClusterFeed::new(name, node.refused_services.subscribe())),
         lanes: node.lanes.clone(),
         pace: pace.clone(),

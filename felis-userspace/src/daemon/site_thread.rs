@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use ipnet::IpNet;
 
 use super::shared::Daemon;
 use crate::{
-    dataplane::site::Greeter,
+    dataplane::site::{Greeter, Responder, ServedPrefixes},
     host::threads::{self, Reserved},
+    status::site_view,
 };
 
 pub struct SiteThread {
@@ -29,17 +31,26 @@ impl SiteThread {
         self.thread.run_async(async move |_| {
             threads::request_short_slices();
             let lifecycle = &daemon.node.lifecycle;
-            let guard = daemon.node.drains.guard.as_ref();
+
             let work = async {
                 tokio::join!(
                     lifecycle.heartbeats.site.keep_beating(),
                     daemon.status.record_site_events(),
-                    self.greeter.run(|prefixes| guard
-                        .map(|guard| guard.served(prefixes))
-                        .unwrap_or_default()),
+                    self.greeter.run(&*daemon),
                 )
             };
-            lifecycle.unless_replaced(work).await;
+            lifecycle.unless_replaced(Box::pin(work)).await;
         });
+    }
+}
+
+impl Responder for Daemon {
+    fn served(&self, prefixes: &[IpNet]) -> ServedPrefixes {
+        let guard = self.node.drains.guard.as_ref();
+        guard.map_or(ServedPrefixes::NONE, |guard| guard.served(prefixes))
+    }
+
+    async fn reply(&self, request: Vec<u8>) -> Vec<u8> {
+        site_view::reply(self.status.clone(), &request).await
     }
 }

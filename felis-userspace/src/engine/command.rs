@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::{
     cluster_state::EndpointState, drain::Drain, health::CheckId, job::JobId, report::Report,
 };
-use crate::config::{Name, PerFamily, Vip};
+use crate::config::{Name, PerFamily, Percent, Vip};
 
 #[derive(Clone, Debug)]
 pub enum Command {
@@ -21,6 +21,11 @@ pub enum Command {
     Drain {
         vip: Option<Name>,
         drain: Option<Arc<Drain>>,
+    },
+    /// Scales a VIP's weight or, without one, those of all.
+    Weight {
+        vip: Option<Name>,
+        percent: Percent,
     },
     /// The endpoints of a Service's VIP, which need not have been put yet.
     EndpointState {

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+use super::weight::WeightScales;
 use crate::config::Name;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -12,6 +13,8 @@ pub struct Drain {
     pub withdraw: bool,
     pub reason: Option<String>,
     pub since: jiff::Timestamp,
+    /// Who asked for it, as far as the client has said.
+    pub by: Option<String>,
 }
 
 impl fmt::Display for Drain {
@@ -38,6 +41,9 @@ pub struct LastRoute(pub String);
 pub struct Drains {
     pub node: Option<Arc<Drain>>,
     pub vips: BTreeMap<Name, Arc<Drain>>,
+    /// The partial drains.
+    #[serde(default, skip_serializing_if = "WeightScales::is_empty")]
+    pub weights: WeightScales,
 }
 
 impl Drains {
@@ -56,6 +62,7 @@ impl Drains {
     /// Moves a VIP's lock to its new name. If that has one left from an earlier VIP, the stronger
     /// stays.
     pub fn rename(&mut self, from: &str, to: &Name) {
+        self.weights.rename(from, to);
         let Some(drain) = self.vips.remove(from) else {
             return;
         };

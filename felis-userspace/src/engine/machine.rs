@@ -115,6 +115,10 @@ impl Engine {
                 priority_file_exists,
             }) => self.put(vip, priority_file_exists, now),
             Command::Drain { vip, drain } => self.set_drain(vip, drain),
+            Command::Weight { vip, percent } => {
+                self.conditions.drains.weights.set(vip.as_ref(), percent);
+                self.stale.extend(self.one_or_all(vip));
+            }
             Command::EndpointState {
                 vip,
                 endpoint_state,
@@ -316,11 +320,14 @@ impl Engine {
         self.effects.push(Effect::Touched(name.clone()));
     }
 
+    fn one_or_all(&self, vip: Option<Name>) -> Vec<Name> {
+        vip.map_or_else(|| self.vips.keys().cloned().collect(), |vip| vec![vip])
+    }
+
     fn set_drain(&mut self, vip: Option<Name>, drain: Option<Arc<Drain>>) {
         let is_lifted = drain.is_none();
         self.conditions.drains.set(vip.as_ref(), drain);
-        let names = vip.map_or_else(|| self.vips.keys().cloned().collect(), |vip| vec![vip]);
-        for name in names {
+        for name in self.one_or_all(vip) {
             if let Some(hold) = self
                 .vips
                 .get_mut(&name)

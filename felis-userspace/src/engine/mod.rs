@@ -36,6 +36,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 mod vip;
+mod weight;
 
 pub use self::{
     actuators::Actuators,
@@ -56,4 +57,5 @@ pub use self::{
     saved::{Definitions, SavedEngine},
     state::VipState,
     vip::{Shadow, VipStatus},
+    weight::{RampStep, WeightScales},
 };

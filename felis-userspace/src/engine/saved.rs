@@ -26,6 +26,7 @@ use super::{
     saved_policy::{SavedHold, SavedHooks},
     state::VipState,
     vip::{Shadow, VipStatus},
+    weight::RampStep,
 };
 use crate::{
     clock::Moment,
@@ -60,6 +61,7 @@ struct SavedVip {
     hold: Option<SavedHold>,
     lifted_drain: Option<Arc<Drain>>,
     hook_record: Option<Box<HookRecord>>,
+    ramp_step: Option<RampStep>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -220,6 +222,7 @@ impl SavedVip {
             hold: status.hold.as_deref().map(SavedHold::of),
             lifted_drain: status.lifted_drain.clone(),
             hook_record: status.hook_record.clone(),
+            ramp_step: status.ramp_step,
         }
     }
 
@@ -244,6 +247,7 @@ impl SavedVip {
         status.hold = self.hold.map(|hold| Box::new(hold.restore()));
         status.lifted_drain = self.lifted_drain;
         status.hook_record = self.hook_record;
+        status.ramp_step = self.ramp_step;
         let targets = definitions.targets.get(&status.name);
         let mut restore_runs =
             |mut saved: Vec<SavedRun>, checks: &mut dyn Iterator<Item = &Arc<Check>>| {

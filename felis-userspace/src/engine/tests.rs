@@ -375,6 +375,7 @@ fn a_cordon_drains_every_vip_and_an_exclusion_withdraws_only_services() {
     assert_eq!(bench.vip().reason(), "no network");
     bench.command(Command::Exclusion(None));
     bench.command(Command::Cordon(Some(std::sync::Arc::new(Drain {
+        by: None,
         withdraw: false,
         reason: None,
         since: jiff::Timestamp::UNIX_EPOCH,

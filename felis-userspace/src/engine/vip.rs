@@ -20,8 +20,9 @@ use super::{
     prefix_group::{self, PrefixGroup},
     report::Report,
     state::VipState,
+    weight::RampStep,
 };
-use crate::config::{FailAction, Family, Name, PerFamily, Priority, Route, Vip};
+use crate::config::{FailAction, Family, Name, PerFamily, Percent, Priority, Route, Vip, Weight};
 
 /// What bears on every VIP.
 #[derive(Default)]
@@ -74,6 +75,10 @@ pub struct VipStatus {
     /// A drain that was lifted while the checks wavered. It keeps the route as it was until they
     /// have settled.
     pub(super) lifted_drain: Option<Arc<Drain>>,
+    /// What `felis weight` leaves of its weight.
+    pub weight_scale: Percent,
+    /// Where it is in its `ramp_up`, which began at `since`.
+    pub ramp_step: Option<RampStep>,
     /// The families of its prefixes that the host cannot reply in.
     pub lacks_default_route: PerFamily<bool>,
     /// The priority of each family's prefixes, once they have earned a route.
@@ -105,6 +110,8 @@ impl VipStatus {
             health: Health::Unknown,
             drain: None,
             lifted_drain: None,
+            weight_scale: Percent::FULL,
+            ramp_step: None,
             lacks_default_route: PerFamily::default(),
             priorities: PerFamily::default(),
             endpoint_state: None,
@@ -159,6 +166,13 @@ impl VipStatus {
             .iter()
             .filter_map(|group| self.priority_of(group))
             .max()
+    }
+
+    /// The weight that its routes carry. `None` without a weight, or without a route.
+    pub fn weight(&self) -> Option<Weight> {
+        self.groups
+            .iter()
+            .find_map(|group| group.route.as_ref()?.attributes.weight)
     }
 
     /// Whether the VIP is being served at this prefix of its own.
@@ -340,6 +354,7 @@ impl VipStatus {
             self.lifted_drain = previous;
         }
 
+        self.weight_scale = conditions.drains.weights.on(&self.name);
         self.lacks_default_route = PerFamily::from_fn(|family| {
             conditions.lacks_default_route[family]
                 && self.groups.iter().any(|group| group.family() == family)
@@ -385,6 +400,7 @@ impl VipStatus {
 
         let state;
         (state, self.cause) = self.decide(conditions);
+        self.advance_ramp(state, now);
         let routes = self.choose_routes(state, conditions);
         let drop_delay = self.drop_delay();
         let is_ordered_out = state == VipState::Withdrawn && self.is_planned();
@@ -402,6 +418,19 @@ impl VipStatus {
         if state != self.state {
             self.enter(state, self.reason().into(), now, effects);
         }
+    }
+
+    /// Starts, advances or ends the ramp of a VIP that is about to be in `state`.
+    fn advance_ramp(&mut self, state: VipState, now: Instant) {
+        let length = self.definition.policy.ramp_up;
+        self.ramp_step = if state != VipState::Announced {
+            None
+        } else if state != self.state {
+            RampStep::at(Duration::ZERO, length)
+        } else {
+            self.ramp_step
+                .and_then(|_| RampStep::at(now - self.since, length))
+        };
     }
 
     /// Whether an operator has chosen the VIP's state, and no failure.
@@ -475,7 +504,14 @@ impl VipStatus {
             has_route.then(|| self.choose_priority(family, conditions))
         });
         let routes = &self.definition.policy.routes;
-        PerFamily::from_fn(|family| Some(routes[self.priorities[family]?].clone()))
+        let ramp = self.ramp_step.map_or(Percent::FULL, RampStep::percent);
+        PerFamily::from_fn(|family| {
+            Some(
+                routes[self.priorities[family]?]
+                    .scaled(self.weight_scale)
+                    .scaled(ramp),
+            )
+        })
     }
 
     fn choose_priority(&self, family: Family, conditions: &NodeConditions) -> Priority {
@@ -523,6 +559,13 @@ impl VipStatus {
             .iter()
             .chain(shared)
             .filter_map(CheckRun::deadline);
-        closings.chain(verdicts).chain(self.held_until()).min()
+        let ramp = self
+            .ramp_step
+            .map(|step| self.since + step.end(self.definition.policy.ramp_up));
+        closings
+            .chain(verdicts)
+            .chain(self.held_until())
+            .chain(ramp)
+            .min()
     }
 }

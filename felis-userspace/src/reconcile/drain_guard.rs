@@ -1,4 +1,4 @@
-//! Keeps a drain from taking the site's last healthy route to a prefix, or its last route of all.
+//! Keeps a drain from leaving a prefix with too few healthy routes in the site, or with no route.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use tokio::sync::watch;
 
 use crate::{
-    config::{Family, Name, Priority},
+    config::{Family, Name, Priority, SiteSettings},
     dataplane::site::{Coverage, CoverageClient, RequiredRoute, ServedPrefixes, SiteStatus},
     engine::{Drain, LastRoute, PrefixGroup, PublishedVips, VipStatus},
     lifecycle::Lifecycle,
@@ -23,6 +23,7 @@ use crate::{
 pub struct DrainGuard {
     coverage_client: CoverageClient,
     site: watch::Receiver<SiteStatus>,
+    pub settings: watch::Sender<SiteSettings>,
     vips: Arc<PublishedVips>,
     neighbors: Neighbors,
     lifecycle: Arc<Lifecycle>,
@@ -75,6 +76,7 @@ impl DrainGuard {
     pub fn new(
         coverage_client: CoverageClient,
         site: watch::Receiver<SiteStatus>,
+        settings: SiteSettings,
         vips: Arc<PublishedVips>,
         neighbors: Neighbors,
         lifecycle: Arc<Lifecycle>,
@@ -82,6 +84,7 @@ impl DrainGuard {
         Self {
             coverage_client,
             site,
+            settings: watch::Sender::new(settings),
             vips,
             neighbors,
             lifecycle,
@@ -101,19 +104,27 @@ impl DrainGuard {
             vip: vip.cloned(),
             withdraws: drain.withdraw,
         };
+        // A node that cannot go must not be counted out, or those that wait for a turn would keep
+        // each other from getting one.
+        if !force {
+            self.ensure_site_can_spare(&planned)?;
+        }
         *lock(&self.planned) = Some(planned.clone());
         let permit = DrainPermit(self);
-        if force {
-            return Ok(permit);
+        if !force {
+            self.ensure_site_can_spare(&planned)?;
         }
+        Ok(permit)
+    }
 
+    fn ensure_site_can_spare(&self, planned: &PlannedDrain) -> Result<()> {
         let sessions = self.neighbors.reach().sessions;
         let (mut healthy, mut failed) = (BTreeMap::new(), BTreeMap::new());
         for vip in self.vips.all().iter().filter(|vip| planned.lowers(vip)) {
             for group in &vip.groups {
                 let routes = match sent_priority(vip, group, &sessions) {
                     Some(priority) if priority.is_healthy() => &mut healthy,
-                    Some(_) if drain.withdraw => &mut failed,
+                    Some(_) if planned.withdraws => &mut failed,
                     _ => continue,
                 };
                 routes.extend(
@@ -124,9 +135,9 @@ impl DrainGuard {
                 );
             }
         }
-        self.ensure_others_have(RequiredRoute::HealthyRoute, &healthy)?;
-        self.ensure_others_have(RequiredRoute::AnyRoute, &failed)?;
-        Ok(permit)
+        let min_serving = self.settings.borrow().min_serving;
+        self.ensure_others_have(RequiredRoute::HealthyRoute(min_serving), &healthy)?;
+        self.ensure_others_have(RequiredRoute::AnyRoute, &failed)
     }
 
     fn ensure_others_have(
@@ -151,31 +162,45 @@ impl DrainGuard {
                 .map(|prefix| format!("{} ({prefix})", owners[prefix])),
         );
         let silent = some_of(silent_nodes.iter().map(ToString::to_string));
-        let cause = match self.site.borrow().problem.clone() {
-            Some(problem) => problem,
-            None if silent.is_empty() => {
+        let last = |route| {
+            let cause = if silent.is_empty() {
                 "every other node lacks one, or is drained or draining".into()
-            }
-            None => format!("no node that answers has one, and there is no answer from {silent}"),
+            } else {
+                format!("no node that answers has one, and there is no answer from {silent}")
+            };
+            (
+                format!("this is the site's last {route} to {routes}"),
+                cause,
+            )
         };
-        let route = match need {
-            RequiredRoute::HealthyRoute => "healthy route",
-            RequiredRoute::AnyRoute => "route",
+        let (outcome, cause) = match need {
+            RequiredRoute::AnyRoute => last("route"),
+            RequiredRoute::HealthyRoute(1) => last("healthy route"),
+            RequiredRoute::HealthyRoute(nodes) => (
+                format!(
+                    "fewer than site.min_serving ({nodes}) healthy routes would be left to {routes}"
+                ),
+                if silent.is_empty() {
+                    "other nodes lack one, or are drained or draining".into()
+                } else {
+                    format!("there is no answer from {silent}")
+                },
+            ),
         };
+        let cause = self.site.borrow().problem.clone().unwrap_or(cause);
         bail!(LastRoute(format!(
-            "this is the site's last {route} to {routes}: {cause}. Nothing has changed; \
-             --force drains all the same"
+            "{outcome}: {cause}. Nothing has changed; --force drains all the same"
         )))
     }
 
     /// What another node may count on this one for.
     pub fn served(&self, prefixes: &[IpNet]) -> ServedPrefixes {
-        let mut served = ServedPrefixes::default();
+        let (mut healthy, mut routed) = (0, 0);
         let mut owners = lock(&self.owners);
         // A greeting comes here too, so a stale cache is soon freed.
         owners.take_if(|owners| owners.made.elapsed() > Duration::from_millis(100));
         if prefixes.is_empty() || self.lifecycle.is_stopping() {
-            return served;
+            return ServedPrefixes::NONE;
         }
 
         let owners = owners.get_or_insert_with(|| Owners::of(&self.vips.all()));
@@ -201,10 +226,13 @@ impl DrainGuard {
                 continue;
             };
             let planned = planned.as_ref().filter(|planned| planned.covers(&vip));
-            served.healthy |= u64::from(priority < Priority::Drained && planned.is_none()) << bit;
-            served.routed |= u64::from(planned.is_none_or(|planned| !planned.withdraws)) << bit;
+            healthy |= u64::from(priority < Priority::Drained && planned.is_none()) << bit;
+            routed |= u64::from(planned.is_none_or(|planned| !planned.withdraws)) << bit;
         }
-        served
+        ServedPrefixes {
+            healthy,
+            routed: Some(routed),
+        }
     }
 }
 

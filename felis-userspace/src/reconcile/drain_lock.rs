@@ -17,7 +17,7 @@ use super::{
     plan::Plan,
 };
 use crate::{
-    config::Name,
+    config::{Name, Percent},
     engine::{Command, Drain, Drains},
     host::{self, StagedFile},
     lifecycle::{Fault, Lifecycle},
@@ -99,11 +99,7 @@ impl DrainLock {
     /// Sets or lifts a VIP's lock or, without one, the node's. The disk comes first: a drain that a
     /// crash could undo is not one to reboot on.
     pub fn set(&self, vip: Option<Name>, drain: Option<Drain>, force: bool) -> Result<()> {
-        let _turn = lock(&self.turn);
-        ensure!(
-            !self.lifecycle.is_replaced(),
-            "felis has just been replaced"
-        );
+        let _turn = self.take_turn()?;
         if let Some(vip) = &vip
             && drain.is_some()
             && self.engine.vips.get(vip).is_none()
@@ -117,7 +113,10 @@ impl DrainLock {
 
         let drain = drain.map(Arc::new);
         if self.update(|drains| drains.set(vip.as_ref(), drain.clone()))? {
-            self.record(vip.as_ref(), drain.as_deref());
+            let what = drain
+                .as_ref()
+                .map_or_else(|| "undrained".into(), ToString::to_string);
+            self.record(EventKind::Drain, vip.as_ref(), what);
         }
 
         // Even with no lock to lift, it ends a hold.
@@ -127,15 +126,39 @@ impl DrainLock {
             .context("the lock is written")
     }
 
-    fn record(&self, vip: Option<&Name>, drain: Option<&Drain>) {
-        let what = drain.map_or_else(|| "undrained".into(), ToString::to_string);
+    /// Scales a VIP's weight or, without one, those of all.
+    pub fn set_weight(&self, vip: Option<Name>, percent: Percent) -> Result<()> {
+        let _turn = self.take_turn()?;
+        if self.update(|drains| drains.weights.set(vip.as_ref(), percent))? {
+            self.record(
+                EventKind::Weight,
+                vip.as_ref(),
+                format!("weight at {percent}"),
+            );
+        }
+        let request = EngineRequest::Command(Command::Weight { vip, percent });
+        self.engine
+            .call_blocking(request)
+            .context("the weight is written")
+    }
+
+    fn take_turn(&self) -> Result<MutexGuard<'_, ()>> {
+        let turn = lock(&self.turn);
+        ensure!(
+            !self.lifecycle.is_replaced(),
+            "felis has just been replaced"
+        );
+        Ok(turn)
+    }
+
+    fn record(&self, kind: EventKind, vip: Option<&Name>, what: String) {
         let message = if vip.is_some() {
             what
         } else {
             format!("node {what}")
         };
         tracing::info!(vip = vip.map(|vip| &**vip), "{message}");
-        self.events.record(EventKind::Drain, vip.cloned(), message);
+        self.events.record(kind, vip.cloned(), message);
     }
 
     /// Stops all changes until the guard is dropped.

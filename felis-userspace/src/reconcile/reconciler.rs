@@ -281,6 +281,9 @@ impl Reconciler {
         }
         report.generation = self.generation;
         commit_reporting();
+        if let Some((guard, site)) = node.drains.guard.as_ref().zip(wanted.config.site.as_ref()) {
+            guard.settings.send_replace(site.settings.clone());
+        }
         node.network.set_vips(wanted.config.prefixes());
         let new_checks = plan.new_checks().filter(|(_, check)| check.has_own_probe());
         node.engine.send(EngineRequest::ExpectChecks(

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr},
     sync::Arc,
 };
 
@@ -13,7 +13,7 @@ use super::{
     bgp::{self, NeighborStatus, SessionState},
     neighbor_change::LiveSession,
 };
-use crate::config::{Family, Name, Neighbor, PerFamily, Route};
+use crate::config::{Asn, Family, Name, Neighbor, PerFamily, Route};
 
 #[derive(Clone)]
 pub struct Neighbors(Arc<[NeighborFeed]>);
@@ -32,6 +32,8 @@ impl NeighborFeed {
 
 pub struct EstablishedSession {
     pub neighbor: Name,
+    /// The router's ASN and BGP identifier, which all its sessions share.
+    pub router: (Asn, Ipv4Addr),
     /// The neighbor's `families`.
     pub wanted: PerFamily<bool>,
     /// Why a family's routes cannot be sent.
@@ -114,6 +116,7 @@ impl Neighbors {
             .established()
             .map(|(neighbor, negotiated)| EstablishedSession {
                 neighbor: neighbor.name.clone(),
+                router: (negotiated.asn, negotiated.router_id),
                 wanted: neighbor.families,
                 obstacles: negotiated.obstacles,
             });

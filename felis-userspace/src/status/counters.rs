@@ -100,6 +100,12 @@ impl VipCounters {
     pub fn sum(&self, group: Group) -> u64 {
         self.fields(group).map_or(0, |fields| fields.values().sum())
     }
+
+    /// The packets that have arrived, and were neither passed nor dropped for a withdrawal.
+    pub fn diverted(&self) -> u64 {
+        let relayed = [Counter::RelayedOut, Counter::OverBudget, Counter::InDoubt];
+        self.sum(Group::Filtered) + relayed.map(|counter| self[counter]).iter().sum::<u64>()
+    }
 }
 
 impl Index<Counter> for VipCounters {

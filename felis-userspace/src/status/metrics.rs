@@ -8,10 +8,12 @@ use prometheus::{core::Collector, process_collector::ProcessCollector, proto::Me
 use super::{
     counters,
     exposition::{Exposition, MetricFamily, MetricKind, MetricSink, TextFormat},
+    snapshot,
     store::StatusStore,
     view::ReloadOutcome,
 };
 use crate::{
+    config::Weight,
     dataplane::xdp::{Counter, Counters, TrafficReading},
     engine::{CheckRun, Health, Measurements, Outcome, VipState, VipStatus},
     host::Network,
@@ -80,7 +82,32 @@ fn write_vips(page: &mut Exposition, vips: Vips, store: &StatusStore) {
     let mut reach = store.feeds.neighbors.reach();
     let mut family = page.gauge("vip_neighbors", "How many neighbors hold the VIP's route.");
     for vip in vips {
-        family.add(&[("vip", &vip.name)], reach.of(vip.routed()) as f64);
+        if let Some(count) = snapshot::holders(vip, &mut reach) {
+            family.add(&[("vip", &vip.name)], count as f64);
+        }
+    }
+    let mut family = page.gauge(
+        "vip_weight",
+        "The weight that the VIP's routes carry; 0 while it has no route.",
+    );
+    for vip in vips
+        .iter()
+        .filter(|vip| vip.definition.policy.routes.weight().is_some())
+    {
+        family.add(
+            &[("vip", &vip.name)],
+            vip.weight().map_or(0.0, Weight::number),
+        );
+    }
+    let mut family = page.gauge(
+        "vip_weight_ratio",
+        "What `felis weight` leaves of the VIP's weight.",
+    );
+    for vip in vips
+        .iter()
+        .filter(|vip| vip.definition.policy.routes.weight().is_some())
+    {
+        family.add(&[("vip", &vip.name)], vip.weight_scale.ratio());
     }
     let family = page.gauge("vip_drained", "Whether a maintenance lock holds the VIP.");
     per_vip(family, vips, |vip| vip.drain.is_some());
@@ -367,6 +394,16 @@ fn write_site(page: &mut Exposition, store: &StatusStore) {
     );
     for node in store.site().into_iter().flat_map(|site| site.nodes) {
         family.add(&[("node", &node.address.to_string())], node.up);
+    }
+
+    if let Some(site) = &store.feeds.site {
+        let settings = site.settings.borrow().clone();
+        let help = "How many nodes a drain must leave with a healthy route.";
+        page.gauge("site_min_serving", help)
+            .add(&[], settings.min_serving as f64);
+        let help = "A digest of the files, without this node's own values.";
+        page.gauge("site_config_info", help)
+            .add(&[("digest", &settings.config_digest)], 1);
     }
 }
 

@@ -19,6 +19,7 @@ pub mod routes;
 mod saved;
 pub mod selection;
 mod site;
+pub mod site_view;
 pub mod snapshot;
 pub mod sources;
 mod store;
@@ -33,5 +34,5 @@ pub use self::{
     events::Events,
     exposition::{Exposition, Labels, MetricKind, MetricSink, TextFormat},
     saved::SavedStatus,
-    store::{Feeds, StatusStore},
+    store::{Feeds, SiteFeed, StatusStore},
 };

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::{store::StatusStore, view};
 use crate::{
-    config::{Family, Name},
+    config::{Family, Name, Weight},
     engine::{PrefixGroup, VipState, VipStatus},
     routing::{
         EstablishedSession,
@@ -145,5 +145,6 @@ fn sent_route(neighbor: Name, vip: Option<Name>, route: SentRoute) -> view::Sent
         communities: route.communities.iter().map(ToString::to_string).collect(),
         med: route.med,
         local_pref: route.local_pref,
+        weight: route.weight.map(Weight::number),
     }
 }

@@ -13,7 +13,7 @@ const FULL_SIZE: u64 = 1500;
 impl StatusStore {
     /// The site's status. `None` without a site.
     pub fn site(&self) -> Option<view::Site> {
-        let status = self.feeds.site.as_ref()?.borrow().clone();
+        let status = self.feeds.site.as_ref()?.status.borrow().clone();
         let must_relay = self
             .feeds
             .vips
@@ -53,7 +53,7 @@ impl StatusStore {
 
     /// Records an event whenever a node comes up or goes down, for ever.
     pub async fn record_site_events(&self) {
-        let Some(mut changes) = self.feeds.site.clone() else {
+        let Some(mut changes) = self.feeds.site.as_ref().map(|site| site.status.clone()) else {
             return;
         };
         let mut known = BTreeMap::new();

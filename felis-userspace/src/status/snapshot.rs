@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     clock::wall,
+    config::{Percent, Weight},
     dataplane::xdp::TrafficReading,
     engine::{CheckRun, Endpoints, VipState, VipStatus},
     routing::{
@@ -85,7 +86,12 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
 
 /// Whether the VIP should have a route, and no router holds it.
 fn is_unheld(vip: &VipStatus, reach: &mut Reach) -> bool {
-    vip.state != VipState::Withdrawn && reach.of(vip.routed()) == 0
+    vip.state != VipState::Withdrawn && holders(vip, reach) == Some(0)
+}
+
+/// How many neighbors hold the VIP's route. `None` if the file keeps it from them all.
+pub(super) fn holders(vip: &VipStatus, reach: &mut Reach) -> Option<usize> {
+    (!vip.definition.policy.routes.are_for_nobody()).then(|| reach.of(vip.routed()))
 }
 
 fn fingerprint(reading: &TrafficReading) -> String {
@@ -140,7 +146,8 @@ pub(super) fn vip(
         drain: status.drain.clone(),
         held_until: status.held_until().map(wall),
         on_change: status.hook_record(),
-        neighbors: Some(reach.of(status.routed())),
+        neighbors: holders(status, reach),
+        weight: status.weight().map(Weight::number),
         notes,
         checks: governing.chain(in_shadow).collect(),
         traffic: reading.map(|reading| reading.total(prefixes.iter()).into()),
@@ -164,26 +171,8 @@ fn why_unfiltered(prefixes: &[IpNet], reading: Option<&TrafficReading>) -> Optio
 fn notes(status: &VipStatus, sessions: &[EstablishedSession]) -> Vec<String> {
     let mut notes = Vec::from_iter(status.other_trouble());
     notes.extend(policy_notes(status));
-    for EstablishedSession {
-        neighbor,
-        wanted,
-        obstacles,
-    } in sessions
-    {
-        for family in Family::BOTH {
-            if let Some(reason) = obstacles[family]
-                && wanted[family]
-                && status
-                    .latest()
-                    .prefixes
-                    .iter()
-                    .any(|prefix| Family::of(prefix) == family)
-                && status.definition.policy.routes.are_for(neighbor)
-            {
-                notes.push(format!("cannot be sent to {neighbor}: {reason}"));
-            }
-        }
-    }
+    notes.extend(weight_notes(status));
+    notes.extend(unsent_notes(status, sessions));
 
     for group in &status.groups {
         // One family may be worse off than the VIP.
@@ -196,6 +185,51 @@ fn notes(status: &VipStatus, sessions: &[EstablishedSession]) -> Vec<String> {
         if status.state != VipState::Withdrawn && !group.has_earned() {
             let prefixes = text::some_of(group.prefixes.iter().map(ToString::to_string));
             notes.push(format!("new, and yet to earn a route: {prefixes}"));
+        }
+    }
+    notes
+}
+
+/// Why the VIP's weight is less than the file's.
+pub(super) fn weight_notes(status: &VipStatus) -> Vec<String> {
+    let mut notes = Vec::new();
+    if status.weight().is_some() {
+        if status.weight_scale < Percent::FULL {
+            notes.push(format!(
+                "`felis weight` keeps it at {}",
+                status.weight_scale
+            ));
+        }
+        notes.extend(
+            status
+                .ramp_step
+                .map(|step| format!("ramping up, now at {}", step.percent())),
+        );
+    }
+    notes
+}
+
+/// Why a router lacks a family of the VIP's routes on all its sessions.
+fn unsent_notes(status: &VipStatus, sessions: &[EstablishedSession]) -> Vec<String> {
+    let routes = &status.definition.policy.routes;
+    let sessions = || {
+        sessions
+            .iter()
+            .filter(|session| routes.are_for(&session.neighbor))
+    };
+    let mut notes = Vec::new();
+    for session in sessions() {
+        for family in session.wanted.selected() {
+            if let Some(reason) = session.obstacles[family]
+                && status
+                    .latest()
+                    .prefixes
+                    .iter()
+                    .any(|prefix| Family::of(prefix) == family)
+                && !sessions().any(|other| other.router == session.router && other.carries(family))
+            {
+                notes.push(format!("cannot be sent to {}: {reason}", session.neighbor));
+            }
         }
     }
     notes

@@ -16,10 +16,10 @@ use super::{
 };
 use crate::{
     clock,
-    config::Router,
+    config::{Router, SiteSettings},
     dataplane::{
         AttachedFilter, InterfaceStatus,
-        site::SiteStatus,
+        site::{RpcClient, SiteStatus},
         xdp::{Purpose, TrafficReading},
     },
     engine::{Drains, Latency, PublishedVips},
@@ -41,12 +41,18 @@ pub struct Feeds {
     /// The installed default routes. Empty without `bgp.install_default`.
     pub defaults: watch::Receiver<Vec<DefaultStatus>>,
     pub filter: Option<Arc<AttachedFilter>>,
-    pub site: Option<watch::Receiver<SiteStatus>>,
+    pub site: Option<SiteFeed>,
     pub cluster: Option<ClusterFeed>,
     pub lanes: Arc<Lanes>,
     pub pace: Arc<Pace>,
     /// The addresses that the file expects the host to have, each with its key.
     pub own_addresses: Vec<(&'static str, IpAddr)>,
+}
+
+pub struct SiteFeed {
+    pub status: watch::Receiver<SiteStatus>,
+    pub settings: watch::Receiver<SiteSettings>,
+    pub rpc: RpcClient,
 }
 
 pub struct StatusStore {

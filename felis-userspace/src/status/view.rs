@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::counters::VipCounters;
 use crate::{
-    config::{self, Name, Origin, Priority},
+    config::{self, Name, Origin, Percent, Priority},
     dataplane::{InterfaceStatus, xdp::Counters},
     engine::{Drain, Drains, Health, HookRecord, Report, VipState},
     routing::{bfd, bgp::SessionState, default_route::DefaultStatus},
@@ -127,8 +127,10 @@ pub struct Vip {
     pub held_until: Option<Timestamp>,
     /// How its `on_change` commands have ended. `None` if it has no such command.
     pub on_change: Option<HookRecord>,
-    /// How many established neighbors are sent its route.
+    /// How many established neighbors are sent its route. `None` with `neighbors = []`.
     pub neighbors: Option<usize>,
+    /// The weight that its routes carry now.
+    pub weight: Option<f64>,
     /// What else is amiss, such as a neighbor that it cannot be sent to.
     pub notes: Vec<String>,
     pub checks: Vec<Check>,
@@ -350,6 +352,7 @@ pub struct SentRoute {
     pub communities: Vec<String>,
     pub med: Option<u32>,
     pub local_pref: Option<u32>,
+    pub weight: Option<f64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -524,6 +527,7 @@ pub enum EventKind {
     Hold,
     OnChange,
     Drain,
+    Weight,
     Reload,
     #[serde(rename = "take-over")]
     TakeOver,
@@ -559,6 +563,12 @@ pub struct DrainRequest {
     pub reason: Option<String>,
     #[serde(default)]
     pub force: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct WeightRequest {
+    pub percent: Option<Percent>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

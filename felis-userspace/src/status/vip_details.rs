@@ -103,8 +103,20 @@ fn settings(vip: &Vip) -> Vec<view::Setting> {
     if !policy.node_drain {
         add("node_drain", "false".into());
     }
-    if let Some(neighbors) = &policy.routes[Priority::Normal].neighbors {
+    let route = &policy.routes[Priority::Normal];
+    if policy.routes.are_for_nobody() {
+        add("neighbors", "none".into());
+    } else if let Some(neighbors) = &route.neighbors {
         add("neighbors", text::some_of(neighbors));
+    }
+    if !route.by_neighbor.is_empty() {
+        add("by_neighbor", text::some_of(route.by_neighbor.keys()));
+    }
+    if let Some(weight) = policy.routes.weight() {
+        add("weight", weight.number().to_string());
+    }
+    if !policy.ramp_up.is_zero() {
+        add("ramp_up", format!("{:?}", policy.ramp_up));
     }
     if let Some(interface) = &vip.managed_on {
         add("manage_address", format!("on {interface}"));

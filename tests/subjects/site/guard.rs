@@ -1,7 +1,7 @@
 //! `felis drain` in a site.
 
 use felis_lab::{
-    Connection, Felis, Fleet, FleetPlan, Process, Service, Signal, Site, http, wait_eq,
+    Connection, Felis, Fleet, FleetPlan, Process, Service, Signal, Site, http, wait_eq, wait_for,
 };
 
 use crate::binary;
@@ -173,4 +173,114 @@ fn each_prefix_is_judged() {
     let refusal = fleet.nodes[0].cli("drain");
     refusal.expect(1, "last healthy route to web (2001:db8:f::10/128)");
     refusal.expect(1, "--force drains all the same");
+}
+
+#[test]
+fn lowered_route_counts_as_healthy() {
+    let fleet = Fleet::start(binary(), FleetPlan::of(2));
+    let [first, second] = &fleet.nodes[..] else {
+        unreachable!()
+    };
+    let busy = second.host.write("busy", "");
+    second.reload(&format!(
+        "{}policy.lower_priority_file = '{}'",
+        fleet.plan.file(2),
+        busy.display()
+    ));
+    second.wait_for_state("web", "pessimized");
+    first.cli("drain").expect(0, "drained");
+    second.cli("drain").expect(1, LAST);
+}
+
+fn with_floor(fleet: &Fleet, number: usize, floor: usize) -> String {
+    fleet
+        .plan
+        .file(number)
+        .replace("nodes =", &format!("min_serving = {floor}, nodes ="))
+}
+
+#[test]
+fn floor_is_kept() {
+    let fleet = Fleet::start(binary(), FleetPlan::of(3));
+    let [first, second, _] = &fleet.nodes[..] else {
+        unreachable!()
+    };
+    crate::assert_has(
+        &second.reload(&with_floor(&fleet, 2, 3))["error"],
+        "would refuse every drain",
+    );
+    assert_eq!(
+        second.reload(&with_floor(&fleet, 2, 2))["outcome"],
+        "applied"
+    );
+
+    first.cli("drain").expect(0, "drained");
+    second.cli("drain").expect(
+        1,
+        "fewer than site.min_serving (2) healthy routes would be left to web",
+    );
+    second
+        .cli("drain --wait-for-turn --timeout 1s")
+        .expect(1, "no turn after 1s");
+    let mut waiting = Process::start(
+        second.command("drain --wait-for-turn"),
+        second.host.path("turn.log"),
+    );
+    waiting.wait_for_log("waiting for a turn");
+    first.cli("undrain").expect(0, "undrained");
+    assert!(waiting.wait().success());
+}
+
+#[test]
+fn every_node_reboots_at_once() {
+    const NODES: usize = 6;
+    const FLOOR: usize = 4;
+    let mut fleet = Fleet::start(binary(), FleetPlan::of(NODES));
+    let files: Vec<_> = (1..=NODES)
+        .map(|number| with_floor(&fleet, number, FLOOR))
+        .collect();
+    for (felis, file) in fleet.nodes.iter().zip(&files) {
+        felis.reload(file);
+    }
+    let serving = || {
+        let routes = fleet
+            .bird
+            .ask("show route 198.51.100.10/32 where bgp_origin = ORIGIN_IGP");
+        routes.matches("unicast").count()
+    };
+    assert_eq!(serving(), NODES);
+
+    let run =
+        |felis: &Felis, words| Process::start(felis.command(words), felis.host.path("roll.log"));
+    let mut draining: Vec<_> = fleet
+        .nodes
+        .iter()
+        .map(|felis| run(felis, "drain --wait-for-turn --wait"))
+        .enumerate()
+        .collect();
+    let (mut undraining, mut least) = (Vec::new(), NODES);
+    while !draining.is_empty() {
+        let next = wait_for("a node to be drained", || {
+            least = least.min(serving());
+            draining
+                .iter_mut()
+                .position(|(_, drain)| drain.exited().is_some())
+        });
+        let (position, mut drain) = draining.remove(next);
+        assert!(drain.wait().success(), "{}", drain.log());
+
+        let felis = &mut fleet.nodes[position];
+        felis.process.signal(Signal::TERM);
+        felis.process.wait();
+        least = least.min(serving());
+        *felis = Felis::start(&felis.host, binary(), &files[position]);
+        undraining.push(run(felis, "undrain --wait"));
+    }
+    assert!(
+        undraining
+            .iter_mut()
+            .all(|undrain| undrain.wait().success())
+    );
+    wait_eq(serving, NODES);
+    assert_eq!(least, FLOOR);
 }

@@ -19,6 +19,7 @@ mod report;
 mod restart;
 mod scale;
 mod servers;
+mod site;
 mod threads;
 
 use std::{
@@ -60,6 +61,8 @@ enum Part {
     Rack,
     /// Take-overs with 10,000 VIPs
     Restart,
+    /// The view of a site of 64 nodes
+    Site,
     /// A node and the operator with 5,000 Services
     Kubernetes,
 }
@@ -173,6 +176,7 @@ pub fn run(options: &Options) -> Result<()> {
         (Part::Busy, busy::run),
         (Part::Rack, rack::run),
         (Part::Restart, restart::run),
+        (Part::Site, site::run),
         (Part::Kubernetes, kubernetes::run),
     ] {
         if wants(part) {

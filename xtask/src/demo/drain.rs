@@ -1,8 +1,8 @@
 //! One of three nodes is drained under long connections, with and without `keep_connections`.
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
-use felis_lab::{Fleet, FleetPlan};
+use felis_lab::{Fleet, FleetPlan, Flow};
 
 use super::narration::{quote, step};
 
@@ -19,7 +19,10 @@ pub fn play(binary: &Path) {
         fleet.nodes[0].cli("status").text
     ));
 
-    step("The same without it");
+    step("The whole site from node2, while node1 is drained");
+    show_site(&fleet);
+
+    step("Draining node1 without keep_connections");
     for (number, felis) in (1..).zip(&fleet.nodes) {
         let file = fleet
             .plan
@@ -31,6 +34,19 @@ pub fn play(binary: &Path) {
         drain_and_undrain(&fleet) > 0,
         "the router moved no connection"
     );
+}
+
+fn show_site(fleet: &Fleet) {
+    let _traffic = Flow::start(&fleet.client, Fleet::ADDRESSES[0], Duration::from_millis(1));
+    fleet.nodes[0]
+        .cli("drain --reason disks")
+        .expect(0, "drained");
+    fleet.wait_for_routes_without(&[0]);
+    let view = fleet.nodes[1].cli("status --site");
+    view.expect(0, "2 of 3");
+    quote(&format!("node2$ felis status --site\n{}", view.text));
+    fleet.nodes[0].cli("undrain").expect(0, "undrained");
+    fleet.wait_for_routes_without(&[]);
 }
 
 /// Returns how many connections broke.

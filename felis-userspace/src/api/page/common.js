@@ -14,6 +14,7 @@ const TONES = {
   ready: "good",
   pessimized: "warn",
   pending: "warn",
+  drained: "warn",
   unknown: "warn",
 };
 const PATIENCE_SECONDS = 4;

@@ -3,6 +3,7 @@
 
 import { badge, byId, duration, fetchJson, fill, pause, timeOfDay, tone } from "./common.js";
 import { showNode } from "./node.js";
+import { clearSite, refreshSite } from "./site.js";
 import { namesInUse, showVips } from "./vips.js";
 
 /** @typedef {import("./common.js").Json} Json */
@@ -12,7 +13,7 @@ const ROWS = 100;
 const MAX_DETAILS = 8;
 
 const filter = /** @type {HTMLInputElement} */ (byId("filter"));
-const choice = { q: "", state: "", offset: 0 };
+const choice = { view: "", q: "", state: "", offset: 0 };
 /** @type {Json[]} */
 let events = [];
 /** @type {{status: Json, query: string, at: number} | undefined} */
@@ -23,6 +24,7 @@ let requestShown = 0;
 function readChoice() {
   const given = new URLSearchParams(location.hash.slice(1));
   const state = given.get("state") ?? "";
+  choice.view = given.get("view") === "site" ? "site" : "";
   choice.q = given.get("q") ?? "";
   choice.state = stateButtons().some((button) => button.dataset.state === state) ? state : "";
   choice.offset = Math.max(0, Number.parseInt(given.get("offset") ?? "", 10) || 0);
@@ -42,6 +44,19 @@ function choose(change) {
 }
 
 const stateButtons = () => [...byId("states").querySelectorAll("button")];
+
+const viewButtons = () => [...byId("views").querySelectorAll("button")];
+
+/** @param {Json} status */
+function showView({ site }) {
+  const view = site ? choice.view : "";
+  byId("views").hidden = !site;
+  byId("node-view").hidden = view !== "";
+  byId("site-view").hidden = view !== "site";
+  for (const button of viewButtons()) button.ariaPressed = String(button.dataset.view === view);
+  if (view === "site") refreshSite();
+  else clearSite();
+}
 
 function query() {
   const query = new URLSearchParams({
@@ -120,6 +135,7 @@ function show(status, detailsByVip, asked) {
   document.title = `${status.not_ready.length ? "Not ready: " : ""}felis on ${status.hostname}`;
   document.body.classList.remove("lost");
   byId("lost").textContent = "";
+  showView(status);
   showNode(status, events);
   showChoice(status);
   showVips([...kept, ...status.vips], detailsByVip, status, refresh);
@@ -134,12 +150,16 @@ function showLoss(reason) {
   byId("lost").textContent =
     `No answer from felis${since}${ago}: ${reason}. All that this page shows is out of date.`;
   fill(byId("ready"), [badge("no answer")]);
+  clearSite();
 }
 
 filter.addEventListener("input", () => choose({ q: filter.value }));
 for (const button of stateButtons()) {
   const { state } = button.dataset;
   button.addEventListener("click", () => choose({ state: state === choice.state ? "" : state }));
+}
+for (const button of viewButtons()) {
+  button.addEventListener("click", () => choose({ view: button.dataset.view }));
 }
 for (const [id, step] of /** @type {const} */ ([
   ["previous", -ROWS],

@@ -64,6 +64,7 @@ function banners({ not_ready, warnings, drains, config, totals, kubernetes, now 
       "warn",
       `This node has been drained${node.withdraw ? " and withdrawn" : ""} for ${age(node.since, now)}${node.reason ? `: ${node.reason}` : ""}`,
     ],
+    drains.weights?.node && ["warn", `This node's weights are at ${drains.weights.node}%.`],
     kubernetes?.cordoned && ["warn", "This node is cordoned, and so drained."],
     ...refused
       .slice(0, 3)

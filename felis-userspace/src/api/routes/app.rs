@@ -8,7 +8,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::{StatusCode, header};
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 
 use crate::{
     api::{command::ApiCommand, large_replies::LargeReplies},
@@ -25,6 +25,7 @@ pub struct App {
     pub metrics_replies: LargeReplies,
     pub json_replies: LargeReplies,
     pub urgent_replies: LargeReplies,
+    pub site_views: Semaphore,
 }
 
 pub type AppState = State<Arc<App>>;
@@ -40,6 +41,10 @@ impl ApiError {
             status,
             error: error.into(),
         }
+    }
+
+    pub fn bad_request(error: &str) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, one_line(error))
     }
 
     pub fn no_such_vip(name: &str) -> Self {

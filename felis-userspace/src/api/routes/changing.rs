@@ -1,6 +1,6 @@
 //! The routes that send the daemon a command.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
 use axum::{
     Extension, Json,
@@ -8,8 +8,8 @@ use axum::{
     extract::{Path, Query, State},
     response::{IntoResponse, Response},
 };
-use http::StatusCode;
-use serde::Deserialize;
+use http::{HeaderMap, StatusCode, header};
+use serde::{Deserialize, de::DeserializeOwned};
 use tokio::sync::oneshot;
 
 use super::app::{ApiError, App, AppState};
@@ -19,13 +19,14 @@ use crate::{
         command::{ApiCommand, ReloadMode},
     },
     clock,
-    config::Name,
-    engine::{Drain, LastRoute},
+    config::{Name, Percent},
+    engine::{Drain, LastRoute, VipStatus},
     status::view::{self, ReloadOutcome},
     text::one_line,
 };
 
 const REASON_LIMIT: usize = 256;
+const USER_LIMIT: usize = 64;
 
 /// Sends a command, and returns where its reply will come.
 async fn send_command<T>(
@@ -124,26 +125,44 @@ pub async fn check(
     Ok(Json(reply).into_response())
 }
 
+/// A request's JSON body or, if it has none, its query.
+fn json_or<T: DeserializeOwned>(query: T, body: &[u8], kind: &str) -> Result<T, ApiError> {
+    if body.trim_ascii().is_empty() {
+        return Ok(query);
+    }
+    serde_json::from_slice(body)
+        .map_err(|error| ApiError::bad_request(&format!("not a {kind} request: {error}")))
+}
+
+/// Who sends a request: the user that its `From` header names, and the client's address.
+fn requester(caller: Caller, headers: &HeaderMap) -> Option<String> {
+    let user = headers.get(header::FROM).map(|value| {
+        let text = String::from_utf8_lossy(value.as_bytes());
+        one_line(&text.chars().take(USER_LIMIT).collect::<String>())
+    });
+    match (user, caller) {
+        (user, Caller::Socket) => user,
+        (Some(user), Caller::Tcp(address)) => Some(format!("{user} at {address}")),
+        (None, Caller::Tcp(address)) => Some(address.to_string()),
+    }
+}
+
 /// Sets a drain. The options come as JSON or, with no body, in the query.
 pub async fn drain(
     State(app): AppState,
+    Extension(caller): Extension<Caller>,
     name: Option<Path<String>>,
     Query(query): Query<view::DrainRequest>,
+    headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response, ApiError> {
-    let bad_request = |error: String| ApiError::new(StatusCode::BAD_REQUEST, one_line(&error));
-    let request = if body.trim_ascii().is_empty() {
-        query
-    } else {
-        serde_json::from_slice(&body)
-            .map_err(|error| bad_request(format!("not a drain request: {error}")))?
-    };
+    let request = json_or(query, &body, "drain")?;
     let reason = request.reason.filter(|reason| !reason.is_empty());
     if reason
         .as_ref()
         .is_some_and(|reason| reason.chars().count() > REASON_LIMIT)
     {
-        return Err(bad_request(format!(
+        return Err(ApiError::bad_request(&format!(
             "the reason is past the limit of {REASON_LIMIT} characters"
         )));
     }
@@ -158,6 +177,7 @@ pub async fn drain(
         withdraw: request.withdraw,
         reason,
         since: clock::wall(Instant::now()),
+        by: requester(caller, &headers),
     };
     set_drain(&app, vip, Some(drain), request.force).await
 }
@@ -177,19 +197,64 @@ pub async fn undrain(
     set_drain(&app, vip, None, false).await
 }
 
+/// Scales weights. 100% is taken even for a VIP that has lost its weight, or left the file.
+pub async fn weight(
+    State(app): AppState,
+    name: Option<Path<String>>,
+    Query(query): Query<view::WeightRequest>,
+    body: Bytes,
+) -> Result<Response, ApiError> {
+    let percent = json_or(query, &body, "weight")?.percent;
+    let percent = percent.ok_or_else(|| ApiError::bad_request("`percent` is required"))?;
+    let vip = name.map(|Path(name)| Name::from(name));
+    let feeds = &app.store.feeds;
+    let has_weight = |vip: &Arc<VipStatus>| vip.latest().policy.routes.weight().is_some();
+    let is_full = percent == Percent::FULL;
+    let lack = match &vip {
+        None if is_full || feeds.vips.read(|vips| vips.values().any(has_weight)) => None,
+        None => Some("no VIP has a weight".into()),
+        Some(name) if is_full && feeds.drains.borrow().weights.vips.contains_key(name) => None,
+        Some(name) => {
+            let vip = feeds
+                .vips
+                .get(name)
+                .ok_or_else(|| ApiError::no_such_vip(name))?;
+            (!is_full && !has_weight(&vip)).then(|| format!("VIP {name} has no weight"))
+        }
+    };
+    if let Some(lack) = lack {
+        let error = format!("{lack} to scale; set `policy.announce.weight` on every node");
+        return Err(ApiError::new(StatusCode::CONFLICT, error));
+    }
+    change_drains(&app, |reply| ApiCommand::Weight {
+        vip,
+        percent,
+        reply,
+    })
+    .await
+}
+
 async fn set_drain(
     app: &App,
     vip: Option<Name>,
     drain: Option<Drain>,
     force: bool,
 ) -> Result<Response, ApiError> {
-    let answer = send_command(app, |reply| ApiCommand::Drain {
+    change_drains(app, |reply| ApiCommand::Drain {
         vip,
         drain,
         force,
         reply,
     })
-    .await?;
+    .await
+}
+
+/// Sends a command, and replies with the drains that it leaves.
+async fn change_drains(
+    app: &App,
+    command: impl FnOnce(oneshot::Sender<anyhow::Result<()>>) -> ApiCommand,
+) -> Result<Response, ApiError> {
+    let answer = send_command(app, command).await?;
     let written = answer.await.map_err(|_| ApiError::stopping())?;
     written.map_err(|error| {
         let status = if error.is::<LastRoute>() {

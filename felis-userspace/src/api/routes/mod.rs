@@ -18,7 +18,7 @@ use axum::{
     routing::{get, post, put},
 };
 use http::{HeaderValue, StatusCode, header};
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 
 use self::{
     app::{ApiError, App, AppState},
@@ -33,6 +33,7 @@ use super::{
 use crate::{config::Api, lifecycle::Phase, status::StatusStore};
 
 const BODY_LIMIT: usize = 16 << 10;
+const MAX_SITE_VIEWS: usize = 4;
 
 /// Which routes a listener serves.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,6 +56,7 @@ pub fn router(
         metrics_replies: LargeReplies::new("text/plain; version=0.0.4; charset=utf-8"),
         json_replies: LargeReplies::new("application/json"),
         urgent_replies: LargeReplies::new("application/json"),
+        site_views: Semaphore::new(MAX_SITE_VIEWS),
     });
     let health = Router::new()
         .route("/healthz", get(healthz))
@@ -75,6 +77,7 @@ pub fn router(
             .route("/", asset("text/html; charset=utf-8", PAGE))
             .merge(scripts)
             .route("/status", get(status))
+            .route("/api/v1/site", get(reading::site))
             .route("/api/v1/traffic", get(traffic))
             .route("/api/v1/routes", get(reading::routes))
             .route("/api/v1/events", get(events))
@@ -85,7 +88,9 @@ pub fn router(
             .route("/api/v1/reload", post(reload))
             .route("/api/v1/vips/{name}/check", post(check))
             .route("/api/v1/vips/{name}/drain", put(drain).delete(undrain))
-            .route("/api/v1/drain", put(drain).delete(undrain)),
+            .route("/api/v1/drain", put(drain).delete(undrain))
+            .route("/api/v1/vips/{name}/weight", put(changing::weight))
+            .route("/api/v1/weight", put(changing::weight)),
     };
 
     routes
@@ -102,11 +107,12 @@ const PAGE: &str = concat!(
     "</style>\n<script type=\"module\" src=\"page/main.js\"></script>\n"
 );
 
-const SCRIPTS: [(&str, &str); 6] = [
+const SCRIPTS: [(&str, &str); 7] = [
     ("/page/common.js", include_str!("../page/common.js")),
     ("/page/graphs.js", include_str!("../page/graphs.js")),
     ("/page/main.js", include_str!("../page/main.js")),
     ("/page/node.js", include_str!("../page/node.js")),
+    ("/page/site.js", include_str!("../page/site.js")),
     ("/page/details.js", include_str!("../page/details.js")),
     ("/page/vips.js", include_str!("../page/vips.js")),
 ];

@@ -27,7 +27,7 @@ use crate::{
         Events, StatusStore, metrics,
         routes::{self, Advertised},
         selection::Selection,
-        snapshot, traffic, view, vip_details,
+        site_view, snapshot, traffic, view, vip_details,
     },
     text::one_line,
 };
@@ -74,6 +74,50 @@ pub async fn traffic(
     Query(options): Query<traffic::Options>,
 ) -> Result<Response, ApiError> {
     large_json(&app, urgency, move |store| traffic::sample(store, &options)).await
+}
+
+/// The query is a list of pairs because `vip` may be repeated.
+pub async fn site(
+    State(app): AppState,
+    Query(pairs): Query<Vec<(String, String)>>,
+) -> Result<Response, ApiError> {
+    let mut query = site_view::Query::default();
+    for (key, value) in pairs {
+        match (&*key, value.parse()) {
+            ("vip", _) => query.vips.push(value),
+            ("q", _) => query.q = value,
+            ("after", _) => query.after = value,
+            ("limit", Ok(limit @ 1..=site_view::Query::MAX_VIPS)) => query.limit = Some(limit),
+            _ => {
+                let error = format!(
+                    "cannot use `{key}={value}`; expected vip=NAME, q=TEXT, after=NAME, or a limit from 1 to 1000"
+                );
+                return Err(ApiError::bad_request(&error));
+            }
+        }
+    }
+    let request =
+        site_view::encode(&query).map_err(|error| ApiError::bad_request(&error.to_string()))?;
+    let Some(site) = app.store.site() else {
+        return Err(ApiError::new(
+            StatusCode::NOT_FOUND,
+            "this node has no `site` in its file",
+        ));
+    };
+    if site.address.is_none() {
+        let problem = site.problem.unwrap_or("felis is starting".into());
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, problem));
+    }
+
+    // Each view that waits for its turn holds every node's report.
+    let _place = app.site_views.acquire().await;
+    let gathered = site_view::gather(&app.store, query, request)
+        .await
+        .ok_or_else(ApiError::stopping)?;
+    large_json(&app, Urgency::Normal, move |store| {
+        gathered.into_view(store)
+    })
+    .await
 }
 
 #[derive(Deserialize)]

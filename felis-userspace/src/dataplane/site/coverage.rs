@@ -11,16 +11,17 @@ use super::{
     remote_node::MAX_MISSED_ROUNDS,
 };
 
-/// What another node must have for a prefix.
+/// What the other nodes must have for a prefix.
 #[derive(Clone, Copy, PartialEq)]
 pub enum RequiredRoute {
-    HealthyRoute,
+    /// A healthy route, on this many of them.
+    HealthyRoute(usize),
     AnyRoute,
 }
 
 #[derive(Default)]
 pub struct Coverage {
-    /// The prefixes that no other node has said it serves.
+    /// The prefixes that too few of the other nodes have said they serve.
     pub unserved: Vec<IpNet>,
     pub silent_nodes: BTreeSet<IpAddr>,
 }
@@ -43,7 +44,8 @@ pub(super) struct CoverageQuery {
     waiting: Vec<IpNet>,
     batch: Vec<IpNet>,
     nonce: u64,
-    served: u64,
+    /// How many nodes serve each prefix of the batch.
+    serving: Vec<usize>,
     /// The nodes that have yet to answer for this batch.
     pub awaited: BTreeSet<IpAddr>,
     rounds: u32,
@@ -58,7 +60,7 @@ impl CoverageQuery {
             waiting: prefixes,
             batch: Vec::new(),
             nonce: 0,
-            served: 0,
+            serving: Vec::new(),
             awaited: BTreeSet::new(),
             rounds: 0,
             coverage: Coverage::default(),
@@ -75,10 +77,13 @@ impl CoverageQuery {
 
     pub fn hear(&mut self, node: IpAddr, nonce: u64, served: ServedPrefixes) {
         if nonce == self.nonce && self.awaited.remove(&node) {
-            self.served |= match self.need {
-                RequiredRoute::HealthyRoute => served.healthy,
-                RequiredRoute::AnyRoute => served.routed,
+            let bits = match self.need {
+                RequiredRoute::HealthyRoute(_) => served.healthy,
+                RequiredRoute::AnyRoute => served.routed.unwrap_or(served.healthy),
             };
+            for (bit, count) in self.serving.iter_mut().enumerate() {
+                *count += usize::from(bits >> bit & 1 != 0);
+            }
         }
     }
 
@@ -90,10 +95,14 @@ impl CoverageQuery {
     }
 
     fn unserved(&self) -> impl Iterator<Item = IpNet> {
-        let numbered = self.batch.iter().enumerate();
-        numbered
-            .filter(|(bit, _)| self.served >> bit & 1 == 0)
-            .map(|(_, prefix)| *prefix)
+        let needed = match self.need {
+            RequiredRoute::HealthyRoute(nodes) => nodes,
+            RequiredRoute::AnyRoute => 1,
+        };
+        let counted = self.batch.iter().zip(&self.serving);
+        counted
+            .filter(move |(_, count)| **count < needed)
+            .map(|(prefix, _)| *prefix)
     }
 
     pub fn is_batch_over(&self) -> bool {
@@ -112,7 +121,7 @@ impl CoverageQuery {
         let rest = self.waiting.len().saturating_sub(Message::MAX_PREFIXES);
         self.batch = self.waiting.split_off(rest);
         self.nonce = fastrand::u64(..);
-        self.served = 0;
+        self.serving = vec![0; self.batch.len()];
         self.awaited = nodes
             .filter(|node| !self.coverage.silent_nodes.contains(node))
             .collect();

@@ -9,6 +9,7 @@ use std::{
 };
 
 use felis_ebpf::encap::VERSION;
+use futures_util::{StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use ipnet::IpNet;
 use tokio::{
     sync::{mpsc, watch},
@@ -22,6 +23,7 @@ use super::{
     lookups::Lookups,
     message::{Message, ServedPrefixes},
     remote_node::{DOUBT_ROUNDS, MAX_MISSED_ROUNDS, ROUND, RemoteNode, RemoteNodeStatus},
+    rpc::{Call, Calls, Outbox, ReplyCache, RequestId, RpcClient},
     sockets::Sockets,
     transport::Transport,
     uplinks::{self, Uplinks},
@@ -42,6 +44,17 @@ pub struct SiteStatus {
     pub nodes: Vec<RemoteNodeStatus>,
 }
 
+/// What answers the other nodes.
+pub trait Responder {
+    fn served(&self, prefixes: &[IpNet]) -> ServedPrefixes;
+
+    /// The reply to a request from an `RpcClient`. It is never empty.
+    fn reply(&self, request: Vec<u8>) -> impl Future<Output = Vec<u8>>;
+}
+
+/// The replies that are being made.
+type Replying<'a> = FuturesUnordered<LocalBoxFuture<'a, (RequestId, Vec<u8>)>>;
+
 pub struct Greeter {
     site: Site,
     keys: Keys,
@@ -61,6 +74,10 @@ pub struct Greeter {
     fragment_id: u32,
     query: Option<CoverageQuery>,
     queries: mpsc::UnboundedReceiver<CoverageQuery>,
+    calls: Calls,
+    new_calls: mpsc::Receiver<Call>,
+    replies: ReplyCache,
+    outbox: Outbox,
     status: watch::Sender<SiteStatus>,
 }
 
@@ -70,7 +87,8 @@ impl Greeter {
         relay: Option<Arc<Relay>>,
         netlink: Netlink,
         network: SharedNetwork,
-    ) -> (Self, CoverageClient) {
+    ) -> (Self, CoverageClient, RpcClient) {
+        let (rpc_client, new_calls) = RpcClient::channel();
         let (coverage_client, queries) = mpsc::unbounded_channel();
         let greeter = Self {
             site: site.clone(),
@@ -88,20 +106,24 @@ impl Greeter {
             fragment_id: fastrand::u32(..),
             query: None,
             queries,
+            calls: Calls::default(),
+            new_calls,
+            replies: ReplyCache::default(),
+            outbox: Outbox::new(),
             status: watch::Sender::new(SiteStatus {
                 port: site.port,
                 ..SiteStatus::default()
             }),
         };
-        (greeter, CoverageClient(coverage_client))
+        (greeter, CoverageClient(coverage_client), rpc_client)
     }
 
     pub fn statuses(&self) -> watch::Receiver<SiteStatus> {
         self.status.subscribe()
     }
 
-    /// Runs for ever. `served` answers the other nodes' questions.
-    pub async fn run(self, served: impl FnMut(&[IpNet]) -> ServedPrefixes) {
+    /// Runs for ever.
+    pub async fn run(self, responder: &impl Responder) {
         let (nodes, status, found) = (
             self.site.nodes.clone(),
             self.statuses(),
@@ -110,18 +132,19 @@ impl Greeter {
         let (netlink, network) = (self.netlink.clone(), self.network.clone());
         let own = || status.borrow().own;
         tokio::join!(
-            self.serve(served),
+            self.serve(responder),
             uplinks::follow(&nodes, own, &netlink, &network, &found)
         );
     }
 
-    async fn serve(mut self, mut served: impl FnMut(&[IpNet]) -> ServedPrefixes) {
+    async fn serve(mut self, responder: &impl Responder) {
         self.follow_own_address();
         self.inherit();
 
         let mut rounds = tokio::time::interval(ROUND);
         rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut buffer = [0; 1280];
+        let mut replying = Replying::new();
         loop {
             tokio::select! {
                 biased;
@@ -129,12 +152,21 @@ impl Greeter {
                 Some(query) = self.queries.recv(), if self.query.is_none() => {
                     self.query = Some(query);
                 }
+                Some(call) = self.new_calls.recv() => {
+                    self.calls.begin(call, fastrand::u64(..), &self.nodes, &mut self.outbox);
+                }
+                Some((id, reply)) = replying.next() => {
+                    self.replies.complete(id, reply, &mut self.outbox);
+                }
                 (length, sender) = receive(&self.sockets, &mut buffer) => {
-                    self.hear(&buffer[..length], sender, &mut served);
+                    self.hear(&buffer[..length], sender, responder, &replying);
                 }
                 work = next_work(&mut self.deferred) => self.work(work),
             }
             self.advance_query();
+            for (node, message) in std::mem::take(&mut self.outbox) {
+                self.send(&message, node);
+            }
         }
     }
 
@@ -225,6 +257,8 @@ impl Greeter {
         self.publish();
         self.greet();
 
+        self.replies.begin_round();
+        self.calls.begin_round(&self.nodes, &mut self.outbox);
         if let Some(query) = &mut self.query {
             query.begin_round();
         }
@@ -335,11 +369,12 @@ impl Greeter {
         }
     }
 
-    fn hear(
+    fn hear<'a>(
         &mut self,
         packet: &[u8],
         sender: IpAddr,
-        served: &mut impl FnMut(&[IpNet]) -> ServedPrefixes,
+        responder: &'a impl Responder,
+        replying: &Replying<'a>,
     ) {
         let Some((receiver, node)) = self.own().zip(self.nodes.get_mut(&sender)) else {
             return;
@@ -354,20 +389,20 @@ impl Greeter {
             return node.wrong_key.renew();
         };
 
+        let is_recent_greeting = |nonce| self.nonce.wrapping_sub(nonce) <= MAX_MISSED_ROUNDS.into();
         match Message::decode(body) {
             Some(Message::Question { nonce, prefixes }) => {
                 node.note_question();
-                self.send(
-                    &Message::Answer {
-                        nonce,
-                        served: served(&prefixes),
-                    },
-                    sender,
-                );
+                if prefixes.is_empty() {
+                    node.greeting = Some(nonce);
+                }
+                let served = responder.served(&prefixes);
+                self.send(&Message::Answer { nonce, served }, sender);
             }
             Some(Message::Answer { nonce, served }) => {
-                if self.nonce.wrapping_sub(nonce) <= MAX_MISSED_ROUNDS.into() {
+                if is_recent_greeting(nonce) {
                     node.answer.renew();
+                    node.is_outdated = served.routed.is_none();
                 } else if let Some(query) = &mut self.query {
                     query.hear(sender, nonce, served);
                 }
@@ -382,6 +417,18 @@ impl Greeter {
                     self.lookups.hear(sender, nonce, known, relay);
                 }
             }
+            Some(Message::Request {
+                nonce,
+                greeting,
+                first,
+                body,
+            }) => {
+                let id = (sender, nonce);
+                if is_recent_greeting(greeting) && self.replies.hear(id, first, &mut self.outbox) {
+                    replying.push(Box::pin(async move { (id, responder.reply(body).await) }));
+                }
+            }
+            Some(reply @ Message::Reply { .. }) => self.calls.hear(node, reply, &mut self.outbox),
             None => {}
         }
     }

@@ -143,7 +143,7 @@ fn answer_wire_format() {
         nonce: 7,
         served: super::ServedPrefixes {
             healthy: 5,
-            routed: 7,
+            routed: Some(7),
         },
     };
     let packets = [
@@ -172,7 +172,7 @@ fn answer_without_routed_bits() {
     let packet = crate::text::Base64::try_from(packet.to_owned()).unwrap();
     let served = super::ServedPrefixes {
         healthy: 5,
-        routed: 5,
+        routed: None,
     };
     assert_eq!(
         keys.open(&packet.0, ends).and_then(Message::decode),

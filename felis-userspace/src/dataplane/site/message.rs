@@ -9,6 +9,8 @@ const QUESTION: u8 = 16;
 const ANSWER: u8 = 17;
 const LOOKUP: u8 = 18;
 const LOOKUP_ANSWER: u8 = 19;
+const REQUEST: u8 = 20;
+const REPLY: u8 = 21;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
@@ -31,24 +33,48 @@ pub enum Message {
         nonce: u64,
         known: u128,
     },
+    /// Asks for the reply to a request, from the chunk with the number `first`.
+    Request {
+        nonce: u64,
+        /// The nonce of the receiver's latest greeting, which shows that this is no replay.
+        greeting: u64,
+        first: u16,
+        body: Vec<u8>,
+    },
+    /// One of the `count` chunks of a reply.
+    Reply {
+        nonce: u64,
+        number: u16,
+        count: u16,
+        chunk: Vec<u8>,
+    },
 }
 
 /// What a node has for the prefixes of a question: a bit for each, from the lowest.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ServedPrefixes {
     /// A healthy route that is not drained.
     pub healthy: u64,
-    /// A route of any priority.
-    pub routed: u64,
+    /// A route of any priority. Only 0.2.0 leaves it out.
+    pub routed: Option<u64>,
+}
+
+impl ServedPrefixes {
+    pub const NONE: Self = Self {
+        healthy: 0,
+        routed: Some(0),
+    };
 }
 
 impl Message {
     pub const MAX_PREFIXES: usize = 64;
     pub const MAX_KEYS: usize = 128;
+    /// The longest request and chunk, with which a packet fits IPv6's least MTU.
+    pub const MAX_BODY: usize = 1100;
 
     /// Whether a packet is a `Message`, rather than something for the filter.
     pub(super) fn is_in(packet: &[u8]) -> bool {
-        matches!(packet, [VERSION, QUESTION..=LOOKUP_ANSWER, ..])
+        matches!(packet, [VERSION, QUESTION..=u8::MAX, ..])
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -62,13 +88,13 @@ impl Message {
                 }
                 bytes
             }
-            Self::Answer { nonce, served } => [
-                &[VERSION, ANSWER][..],
-                &nonce.to_le_bytes(),
-                &served.healthy.to_le_bytes(),
-                &served.routed.to_le_bytes(),
-            ]
-            .concat(),
+            Self::Answer { nonce, served } => {
+                let words = [*nonce, served.healthy].into_iter().chain(served.routed);
+                [VERSION, ANSWER]
+                    .into_iter()
+                    .chain(words.flat_map(u64::to_le_bytes))
+                    .collect()
+            }
             Self::Lookup { nonce, keys } => {
                 let mut bytes = [&[VERSION, LOOKUP][..], &nonce.to_le_bytes()].concat();
                 for key in keys {
@@ -80,6 +106,32 @@ impl Message {
                 &[VERSION, LOOKUP_ANSWER][..],
                 &nonce.to_le_bytes(),
                 &known.to_le_bytes(),
+            ]
+            .concat(),
+            Self::Request {
+                nonce,
+                greeting,
+                first,
+                body,
+            } => [
+                &[VERSION, REQUEST][..],
+                &nonce.to_le_bytes(),
+                &greeting.to_le_bytes(),
+                &first.to_le_bytes(),
+                body,
+            ]
+            .concat(),
+            Self::Reply {
+                nonce,
+                number,
+                count,
+                chunk,
+            } => [
+                &[VERSION, REPLY][..],
+                &nonce.to_le_bytes(),
+                &number.to_le_bytes(),
+                &count.to_le_bytes(),
+                chunk,
             ]
             .concat(),
         }
@@ -100,8 +152,7 @@ impl Message {
             }
             [VERSION, ANSWER] => {
                 let healthy = u64::from_le_bytes(take(&mut bytes)?);
-                // The second field is optional.
-                let routed = take(&mut bytes).map_or(healthy, u64::from_le_bytes);
+                let routed = take(&mut bytes).map(u64::from_le_bytes);
                 Some(Self::Answer {
                     nonce,
                     served: ServedPrefixes { healthy, routed },
@@ -119,6 +170,18 @@ impl Message {
             [VERSION, LOOKUP_ANSWER] => Some(Self::LookupAnswer {
                 nonce,
                 known: u128::from_le_bytes(take(&mut bytes)?),
+            }),
+            [VERSION, REQUEST] => Some(Self::Request {
+                nonce,
+                greeting: u64::from_le_bytes(take(&mut bytes)?),
+                first: u16::from_le_bytes(take(&mut bytes)?),
+                body: bytes.into(),
+            }),
+            [VERSION, REPLY] => Some(Self::Reply {
+                nonce,
+                number: u16::from_le_bytes(take(&mut bytes)?),
+                count: u16::from_le_bytes(take(&mut bytes)?),
+                chunk: bytes.into(),
             }),
             _ => None,
         }

@@ -3,7 +3,8 @@
 //! The [`Greeter`] sends each node a [`Message`] for its daemon and an echo for its filter, round
 //! after round. A `RemoteNode` draws the conclusions, which go to the filter's `LiveNodes` and into
 //! a [`SiteStatus`]. Before a drain, a [`CoverageClient`] finds out which prefixes the others
-//! serve. The greeter also does what the filter has `Deferred`: [`Lookups`] and [`fragments`].
+//! serve, and an [`RpcClient`] asks them for anything longer. The greeter also does what the filter
+//! has `Deferred`: [`Lookups`] and [`fragments`].
 
 mod coverage;
 mod deferred;
@@ -13,15 +14,17 @@ mod keys;
 mod lookups;
 mod message;
 mod remote_node;
+mod rpc;
 mod sockets;
 mod transport;
 mod uplinks;
 
 pub use self::{
     coverage::{Coverage, CoverageClient, RequiredRoute},
-    greeter::{Greeter, SiteStatus},
+    greeter::{Greeter, Responder, SiteStatus},
     keys::Keys,
     lookups::Lookups,
     message::{Message, ServedPrefixes},
     remote_node::RemoteNodeStatus,
+    rpc::{NoReply, Replies, RpcClient},
 };

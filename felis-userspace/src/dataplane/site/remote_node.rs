@@ -40,7 +40,7 @@ impl Age {
         self.0 = self.0.saturating_add(1);
     }
 
-    fn is_recent(self) -> bool {
+    pub fn is_recent(self) -> bool {
         self.0 <= MAX_MISSED_ROUNDS
     }
 }
@@ -48,6 +48,10 @@ impl Age {
 pub struct RemoteNode {
     pub address: IpAddr,
     pub answer: Age,
+    /// Whether its answers are those of 0.2.0, which takes no requests.
+    pub is_outdated: bool,
+    /// The nonce of its latest greeting.
+    pub greeting: Option<u64>,
     question: Age,
     /// The age of the node's first question. A node that has just started needs a round to answer.
     first_question: Age,
@@ -92,6 +96,8 @@ impl RemoteNode {
         Self {
             address,
             answer: Age::NEVER,
+            is_outdated: false,
+            greeting: None,
             question: Age::NEVER,
             first_question: Age::NEVER,
             wrong_key: Age::NEVER,

@@ -14,7 +14,7 @@ use super::{
     rib::{Change, Page, page_number},
     update::{self, Encoding, NextHop},
 };
-use crate::config::{Attributes, Community, Name, Origin, Route};
+use crate::config::{Attributes, Community, Name, Origin, Route, Weight};
 
 /// How far a neighbor has been brought, in versions of the [`Rib`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -55,6 +55,17 @@ impl Names {
     pub fn include(&self, route: &Route) -> bool {
         route.is_for(&self.present) || self.former.as_ref().is_some_and(|name| route.is_for(name))
     }
+
+    /// What the neighbor is sent of a route. `None` if the route is not for it.
+    fn attributes_of(&self, route: &Route) -> Option<Arc<Attributes>> {
+        let former = self.former.as_deref();
+        match former {
+            Some(name) if route.by_neighbor.contains_key(name) => route.attributes_for(name),
+            _ => route
+                .attributes_for(&self.present)
+                .or_else(|| route.attributes_for(former?)),
+        }
+    }
 }
 
 /// A route as a neighbor was sent it.
@@ -66,6 +77,7 @@ pub struct SentRoute {
     pub communities: BTreeSet<Community>,
     pub med: Option<u32>,
     pub local_pref: Option<u32>,
+    pub weight: Option<Weight>,
 }
 
 #[derive(Clone)]
@@ -132,10 +144,13 @@ impl AdjRibOut {
     /// A route as this neighbor gets it. `None` if it is not sent the route.
     fn as_sent(&self, page: &SentPage, prefix: IpNet, route: &Route) -> Option<SentRoute> {
         let family = Family::of(&prefix);
-        if !page.families[family] || !self.names.include(route) {
+        if !page.families[family] {
             return None;
         }
-        let attributes = self.encoding.additions.applied_to(&route.attributes);
+        let attributes = self
+            .encoding
+            .additions
+            .applied_to(&*self.names.attributes_of(route)?);
         Some(SentRoute {
             prefix,
             next_hop: self.next_hops[family]?,
@@ -144,6 +159,7 @@ impl AdjRibOut {
             med: attributes.med,
             local_pref: self.encoding.is_internal.then_some(attributes.local_pref),
             communities: attributes.communities,
+            weight: attributes.weight,
         })
     }
 
@@ -248,10 +264,7 @@ impl AdjRibOut {
         let sent = &mut self.pages[number];
         let starts_afresh =
             PerFamily::from_fn(|family| sent.stale[family] || !sent.families[family]);
-        let attributes = |route: &Option<Arc<Route>>| {
-            let route = route.as_ref().filter(|route| self.names.include(route));
-            route.map(|route| route.attributes.clone())
-        };
+        let attributes = |route: &Option<Arc<Route>>| self.names.attributes_of(route.as_ref()?);
         self.count -= sent.count;
 
         let mut count = sent.count;

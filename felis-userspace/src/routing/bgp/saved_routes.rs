@@ -2,7 +2,7 @@
 //! prefix is on is part of the format.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -15,7 +15,7 @@ use super::{
     adj_rib_out::{AdjRibOut, SentPage},
     rib::Page,
 };
-use crate::config::{Attributes, Community, Name, Origin, Route};
+use crate::config::{Additions, Attributes, Community, Name, Origin, Route, Weight};
 
 /// Pages that refer to their routes by position, since thousands of prefixes share a few.
 #[derive(Default, Serialize, Deserialize)]
@@ -28,6 +28,14 @@ pub(super) struct SavedPages {
 struct SavedRoute {
     attributes: SavedAttributes,
     neighbors: Option<BTreeSet<Name>>,
+    #[serde(default)]
+    by_neighbor: BTreeMap<Name, SavedAdditions>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedAdditions {
+    prepend: u8,
+    communities: Vec<SavedCommunity>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,6 +46,7 @@ struct SavedAttributes {
     communities: Vec<SavedCommunity>,
     med: Option<u32>,
     local_pref: u32,
+    weight: Option<Weight>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -46,11 +55,30 @@ enum SavedCommunity {
     Large([u32; 3]),
 }
 
+impl SavedCommunity {
+    fn of(communities: &BTreeSet<Community>) -> Vec<Self> {
+        let saved = communities.iter().map(|community| match *community {
+            Community::Standard(value) => Self::Standard(value),
+            Community::Large(parts) => Self::Large(parts),
+        });
+        saved.collect()
+    }
+
+    fn restore(saved: &[Self]) -> BTreeSet<Community> {
+        let communities = saved.iter().map(|community| match *community {
+            Self::Standard(value) => Community::Standard(value),
+            Self::Large(parts) => Community::Large(parts),
+        });
+        communities.collect()
+    }
+}
+
 impl SavedRoute {
     fn of(
         Route {
             attributes,
             neighbors,
+            by_neighbor,
         }: &Route,
     ) -> Self {
         let Attributes {
@@ -59,20 +87,26 @@ impl SavedRoute {
             ref communities,
             med,
             local_pref,
+            weight,
         } = **attributes;
-        let communities = communities.iter().map(|community| match *community {
-            Community::Standard(value) => SavedCommunity::Standard(value),
-            Community::Large(parts) => SavedCommunity::Large(parts),
+        let by_neighbor = by_neighbor.iter().map(|(name, additions)| {
+            let saved = SavedAdditions {
+                prepend: additions.prepend,
+                communities: SavedCommunity::of(&additions.communities),
+            };
+            (name.clone(), saved)
         });
         Self {
             attributes: SavedAttributes {
                 origin,
                 prepend,
-                communities: communities.collect(),
+                communities: SavedCommunity::of(communities),
                 med,
                 local_pref,
+                weight,
             },
             neighbors: neighbors.clone(),
+            by_neighbor: by_neighbor.collect(),
         }
     }
 
@@ -83,20 +117,26 @@ impl SavedRoute {
             ref communities,
             med,
             local_pref,
+            weight,
         } = self.attributes;
-        let communities = communities.iter().map(|community| match *community {
-            SavedCommunity::Standard(value) => Community::Standard(value),
-            SavedCommunity::Large(parts) => Community::Large(parts),
+        let by_neighbor = self.by_neighbor.iter().map(|(name, saved)| {
+            let additions = Additions {
+                prepend: saved.prepend,
+                communities: SavedCommunity::restore(&saved.communities),
+            };
+            (name.clone(), additions)
         });
         Arc::new(Route {
             attributes: Arc::new(Attributes {
                 origin,
                 prepend,
-                communities: communities.collect(),
+                communities: SavedCommunity::restore(communities),
                 med,
                 local_pref,
+                weight,
             }),
             neighbors: self.neighbors.clone(),
+            by_neighbor: by_neighbor.collect(),
         })
     }
 }

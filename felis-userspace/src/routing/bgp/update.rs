@@ -4,7 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use netgauze_bgp_pkt::{
-    community,
+    community::{
+        self, ExtendedCommunity, NonTransitiveTwoOctetExtendedCommunity,
+        TransitiveTwoOctetExtendedCommunity,
+    },
     path_attribute::{
         self as wire, As2PathSegment, As4Path, As4PathSegment, AsPath, AsPathSegmentType,
         PathAttribute, PathAttributeValue as Value,
@@ -14,7 +17,7 @@ use netgauze_parse_utils::WritablePdu;
 use serde::{Deserialize, Serialize};
 
 use super::{Family, packet};
-use crate::config::{Additions, Asn, Attributes, Community, Origin};
+use crate::config::{Additions, Asn, Attributes, Community, Origin, Weight};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -140,6 +143,12 @@ impl Encoding {
         if !standard.is_empty() {
             values.push(Value::Communities(wire::Communities::new(standard)));
         }
+        if let Some(weight) = attributes.weight {
+            let communities = link_bandwidth(self.asn, weight);
+            values.push(Value::ExtendedCommunities(wire::ExtendedCommunities::new(
+                communities,
+            )));
+        }
         if needs_as4_path {
             values.push(Value::As4Path(As4Path::new(long())));
         }
@@ -148,6 +157,26 @@ impl Encoding {
         }
         values.into_iter().map(attribute).collect()
     }
+}
+
+/// A weight as the transitive and the non-transitive community of RFC 10005. Routers from before
+/// it know only one of the two.
+fn link_bandwidth(asn: Asn, weight: Weight) -> Vec<ExtendedCommunity> {
+    const LINK_BANDWIDTH: u8 = 4;
+    let (global_admin, local_admin) = (asn.as_two_bytes(), weight.bytes_per_second().to_bits());
+    vec![
+        ExtendedCommunity::TransitiveTwoOctet(TransitiveTwoOctetExtendedCommunity::Unassigned {
+            sub_type: LINK_BANDWIDTH,
+            global_admin,
+            local_admin,
+        }),
+        ExtendedCommunity::NonTransitiveTwoOctet(
+            NonTransitiveTwoOctetExtendedCommunity::LinkBandwidth {
+                global_admin,
+                local_admin,
+            },
+        ),
+    ]
 }
 
 pub const MP_REACH_NLRI: u8 = 14;
@@ -215,11 +244,20 @@ fn attribute(value: Value) -> PathAttribute {
     let optional = is_med
         || matches!(
             value,
-            Value::Communities(_) | Value::LargeCommunities(_) | Value::As4Path(_)
+            Value::Communities(_)
+                | Value::ExtendedCommunities(_)
+                | Value::LargeCommunities(_)
+                | Value::As4Path(_)
         );
+    let is_long_path = |path: &[As4PathSegment]| {
+        path.iter()
+            .any(|segment| 2 + segment.as_numbers().len() * 4 > 255)
+    };
     let is_long = match &value {
         Value::Communities(list) => list.communities().len() * 4 > 255,
         Value::LargeCommunities(list) => list.communities().len() * 12 > 255,
+        Value::AsPath(AsPath::As4PathSegments(path)) => is_long_path(path),
+        Value::As4Path(path) => is_long_path(path.segments()),
         _ => false,
     };
     PathAttribute::from(optional, !is_med, false, is_long, value)

@@ -234,6 +234,7 @@ impl Cluster {
                     withdraw: false,
                     reason: Some("the node is cordoned".into()),
                     since: clock::wall(now),
+                    by: Some("Kubernetes".into()),
                 })
             });
             commands.push(Command::Cordon(self.told.cordon.clone()));
