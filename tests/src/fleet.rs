@@ -5,6 +5,7 @@ use std::{fmt::Write, path::Path};
 use crate::{Bird, Connection, Connections, Felis, Host, Lab, Process, nginx, wait_eq, wait_until};
 
 #[derive(Clone, Copy)]
+#[allow(clippy::struct_excessive_bools, reason = "each is a choice of its own")]
 pub struct FleetPlan {
     pub nodes: usize,
     /// The family of `site.nodes`.
@@ -13,6 +14,8 @@ pub struct FleetPlan {
     pub share_a_link: bool,
     /// Whether each node has its addresses on a bridge, `br0`, above its card.
     pub bridged: bool,
+    /// Whether the nodes run the filter, and so keep connections.
+    pub has_filter: bool,
     /// How many of the last nodes the caller will plug in and start.
     pub external: usize,
     /// Dotted keys for the start of each node's file.
@@ -26,6 +29,7 @@ impl FleetPlan {
             over_ipv6: false,
             share_a_link: false,
             bridged: false,
+            has_filter: true,
             external: 0,
             keys: "",
         }
@@ -57,7 +61,7 @@ impl FleetPlan {
     pub fn file(self, number: usize) -> String {
         let [subnet, _] = self.subnet(number);
         let nodes: Vec<_> = (1..=self.nodes).map(|other| self.address(other)).collect();
-        format!(
+        let file = format!(
             "{}\nrouter = {{ asn = 65001, router_id = '{subnet}{}' }}\n\
              bgp.neighbors = [{{ name = 'tor', address = '{subnet}1', peer_asn = 65000 }}]\n\
              site = {{ nodes = {nodes:?}, key = ['{}'] }}\n{}",
@@ -65,7 +69,15 @@ impl FleetPlan {
             number + 1,
             Fleet::KEY,
             Fleet::VIP
-        )
+        );
+        if self.has_filter {
+            file
+        } else {
+            format!(
+                "xdp.enabled = false\n{}",
+                file.replace("keep_connections = true", "")
+            )
+        }
     }
 }
 

@@ -18,11 +18,12 @@ const SHELL_SCRIPTS: [&str; 7] = [
     "vagrant/edge.sh",
     "vagrant/router.sh",
 ];
-const PAGE_SCRIPTS: [&str; 6] = [
+const PAGE_SCRIPTS: [&str; 7] = [
     "common.js",
     "graphs.js",
     "main.js",
     "node.js",
+    "site.js",
     "details.js",
     "vips.js",
 ];

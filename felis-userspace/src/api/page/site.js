@@ -139,5 +139,8 @@ function turnTo(wanted) {
 }
 
 filter.addEventListener("input", () => turnTo([""]));
-byId("site-previous").addEventListener("click", () => pages.length > 1 && turnTo(pages.slice(0, -1)));
+byId("site-previous").addEventListener(
+  "click",
+  () => pages.length > 1 && turnTo(pages.slice(0, -1)),
+);
 byId("site-next").addEventListener("click", () => next !== null && turnTo([...pages, next]));

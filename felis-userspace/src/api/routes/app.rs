@@ -25,7 +25,7 @@ pub struct App {
     pub metrics_replies: LargeReplies,
     pub json_replies: LargeReplies,
     pub urgent_replies: LargeReplies,
-    pub site_views: Semaphore,
+    pub site_views: Arc<Semaphore>,
 }
 
 pub type AppState = State<Arc<App>>;

@@ -56,7 +56,7 @@ pub fn router(
         metrics_replies: LargeReplies::new("text/plain; version=0.0.4; charset=utf-8"),
         json_replies: LargeReplies::new("application/json"),
         urgent_replies: LargeReplies::new("application/json"),
-        site_views: Semaphore::new(MAX_SITE_VIEWS),
+        site_views: Arc::new(Semaphore::new(MAX_SITE_VIEWS)),
     });
     let health = Router::new()
         .route("/healthz", get(healthz))

@@ -109,11 +109,14 @@ pub async fn site(
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, problem));
     }
 
-    // Each view that waits for its turn holds every node's report.
-    let _place = app.site_views.acquire().await;
-    let gathered = site_view::gather(&app.store, query, request)
-        .await
-        .ok_or_else(ApiError::stopping)?;
+    // The other nodes work on even if the client goes away, so it must not give up its place.
+    let place = app.site_views.clone().acquire_owned().await;
+    let store = app.store.clone();
+    let gathering =
+        tokio::spawn(async move { (site_view::gather(&store, query, request).await, place) });
+    let Ok((Some(gathered), _place)) = gathering.await else {
+        return Err(ApiError::stopping());
+    };
     large_json(&app, Urgency::Normal, move |store| {
         gathered.into_view(store)
     })
