@@ -68,6 +68,7 @@ pub fn run() -> Result<()> {
     examine_stacked_devices(&mut guest)?;
     examine_vip_filter(&mut guest)?;
     examine_site(&mut guest)?;
+    examine_crash(&mut guest)?;
     println!("\nThe package works in the virtual machine.");
     Ok(())
 }
@@ -292,6 +293,34 @@ fn examine_site(guest: &mut Guest) -> Result<()> {
          felis status | cat",
         "\n203.0.113.1  up     in use",
     )
+}
+
+/// With `keep_connections`, systemd holds the filter from a crash until the restart.
+fn examine_crash(guest: &mut Guest) -> Result<()> {
+    const KEPT: &str = r#"[[vips]]\nname = "kept"\nprefix = "198.51.100.12"\nkeep_connections = true\ncheck = { type = "always" }\n"#;
+    const FILTERS: &str = "echo filters $(ip link | grep -q prog/xdp && echo on || echo off)";
+    const STORED: &str = "timeout 60 sh -c 'until [ $(systemctl show -P NFileDescriptorStore felis) != 0 ]; \
+                          do sleep 1; done'; echo status $?";
+
+    guest.run(
+        "mkdir -p /run/systemd/system/felis.service.d; \
+         printf '[Service]\\nRestartSec=15\\n' > /run/systemd/system/felis.service.d/slow.conf; \
+         systemctl daemon-reload",
+    )?;
+    guest.expect(
+        &format!("printf '{KEPT}' >> /etc/felis/felis.toml; felis reload && {STORED}"),
+        "status 0",
+    )?;
+    guest.expect(
+        &format!("kill -9 $(systemctl show -P MainPID felis); sleep 5; systemctl is-active felis; {FILTERS}"),
+        "activating\nfilters on",
+    )?;
+    guest.expect(
+        "timeout 120 sh -c 'until felis healthcheck -q --live; do sleep 1; done' 2> /dev/null; felis status | cat",
+        "attached",
+    )?;
+    guest.expect(STORED, "status 0")?;
+    guest.expect(&format!("systemctl stop felis; {FILTERS}"), "filters off")
 }
 
 fn build_disk(deb: &Path, directory: &Path) -> Result<()> {
