@@ -16,6 +16,10 @@ use crate::{client_packet::Flow, word::Word};
 pub const BUCKETS: u32 = 1 << 19;
 const WAYS: u32 = 8;
 
+/// The table is several maps, since the kernel does not yield the processor while it clears one.
+pub const PAGES: u32 = 8;
+pub const PAGE_BUCKETS: u32 = BUCKETS / PAGES;
+
 /// The number of entries, and the position of one that is not there.
 pub const CAPACITY: u32 = BUCKETS * WAYS;
 

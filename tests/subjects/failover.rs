@@ -128,7 +128,11 @@ fn routes_return_after_restart() {
     );
     let session = |address| format!("local as 4200000000; neighbor {address} as 4200000001;");
     let first = site.bird_with(&session("192.0.2.2"), "", "");
-    let other = Bird::start(&second, &Site::bird_config(&session("203.0.113.2"), "", ""));
+    let config = Site::bird_config(&session("203.0.113.2"), "", "");
+    let other = Bird::start(
+        &second,
+        &config.replace("router id 192.0.2.1", "router id 203.0.113.1"),
+    );
     let neighbor = |name, address| {
         format!(
             "[[bgp.neighbors]]\nname = '{name}'\naddress = '{address}'\npeer_asn = 4200000000\n"

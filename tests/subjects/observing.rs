@@ -133,7 +133,7 @@ fn metrics_pass_promtool() {
     let vip = format!(
         "[[vips]]\nname = 'a\"b\\'\nprefix = '198.51.100.10'\nchecks = {checks}\n\
          keep_connections = true\nfilter.allow = 'tcp'\n\
-         policy = {{ hold_down = {{}}, on_change = 'true' }}"
+         policy = {{ hold_down = {{}}, on_change = 'true', announce.weight = 1 }}"
     );
     site.edge.run("ip route add default via 192.0.2.1");
     let nodes = "site = { nodes = ['192.0.2.2', '192.0.2.3'], key = 'sixteen bytes or more' }";

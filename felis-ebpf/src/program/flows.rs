@@ -7,7 +7,7 @@ use aya_ebpf::{bindings::xdp_md, programs::XdpContext};
 use felis_ebpf::{
     claim::{self, Claim},
     client_packet::{ClientPacket, Role},
-    flow_table::{self, Bucket, CAPACITY, FlowKey, FlowKeys, FlowTable},
+    flow_table::{self, Bucket, CAPACITY, FlowKey, FlowKeys, FlowTable, PAGE_BUCKETS},
     search::Search,
 };
 
@@ -22,7 +22,7 @@ pub struct Flows;
 impl FlowTable for Flows {
     #[inline(always)]
     fn bucket(&self, number: u32) -> Option<&Bucket> {
-        let [bucket] = felis_flows.get_value(0, &number)?;
+        let [bucket] = felis_flows.get_value(number / PAGE_BUCKETS, &(number % PAGE_BUCKETS))?;
         Some(bucket)
     }
 

@@ -75,8 +75,8 @@ pub static felis_lanes: PerCpuArray<Lane, { LANES as usize }> = PerCpuArray::new
 pub static felis_nodes: HashMap<RawAddress, u64, SIZED_AT_LOAD> = HashMap::new();
 #[btf_map]
 pub static felis_flows: ArrayOfMaps<
-    Array<InnerValue<flow_table::Bucket>, { flow_table::BUCKETS as usize }, MAPPABLE>,
-    1,
+    Array<InnerValue<flow_table::Bucket>, { flow_table::PAGE_BUCKETS as usize }, MAPPABLE>,
+    { flow_table::PAGES as usize },
 > = ArrayOfMaps::new();
 #[btf_map]
 pub static felis_quic_ports: Array<QuicPorts, SIZED_AT_LOAD> = Array::new();

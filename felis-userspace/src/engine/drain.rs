@@ -14,6 +14,7 @@ pub struct Drain {
     pub reason: Option<String>,
     pub since: jiff::Timestamp,
     /// Who asked for it, as far as the client has said.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub by: Option<String>,
 }
 

@@ -7,21 +7,22 @@ use aya::maps::MapData;
 use felis_ebpf::{
     claim::{self, QuicFlow},
     client_packet::Flow,
-    flow_table::{BUCKETS, Bucket, CAPACITY, Entry, FlowKeys, FlowTable, State},
+    flow_table::{Bucket, CAPACITY, Entry, FlowKeys, FlowTable, PAGE_BUCKETS, State},
 };
 
 use super::{mapping::Mapping, root::SharedWords};
 use crate::host::connections::Connection;
 
 pub struct Flows {
-    buckets: Mapping<Bucket>,
+    pages: Vec<Mapping<Bucket>>,
     root: Arc<SharedWords>,
 }
 
 impl FlowTable for Flows {
     fn bucket(&self, number: u32) -> Option<&Bucket> {
-        // SAFETY: the mapping has that many buckets, which are atomics that any bytes make.
-        (number < BUCKETS).then(|| unsafe { &*self.buckets.start.add(number as usize) })
+        let page = self.pages.get((number / PAGE_BUCKETS) as usize)?;
+        // SAFETY: a page has that many buckets, which are atomics that any bytes make.
+        Some(unsafe { &*page.start.add((number % PAGE_BUCKETS) as usize) })
     }
 
     fn salt(&self) -> u64 {
@@ -34,9 +35,14 @@ impl FlowTable for Flows {
 }
 
 impl Flows {
-    pub(super) fn map(map: &MapData, root: Arc<SharedWords>) -> io::Result<Self> {
-        let buckets = Mapping::of(map, BUCKETS as usize)?;
-        Ok(Self { buckets, root })
+    pub(super) fn map(pages: &[MapData], root: Arc<SharedWords>) -> io::Result<Self> {
+        let pages = pages
+            .iter()
+            .map(|page| Mapping::of(page, PAGE_BUCKETS as usize));
+        Ok(Self {
+            pages: pages.collect::<io::Result<_>>()?,
+            root,
+        })
     }
 
     /// Enters a connection that the kernel has listed, or renews its entry.

@@ -135,7 +135,7 @@ impl KernelObjects {
     fn relay(&self, options: RelayOptions, root: &MapData) -> Result<Arc<Relay>> {
         let numbers = self.map("felis_nodes")?;
         let maps = OuterMaps {
-            flows: self.on_demand("felis_flows")?,
+            flows: self.map("felis_flows")?.try_into()?,
             searches: self.on_demand("felis_searches")?,
             oversize: self.on_demand("felis_oversize")?,
         };

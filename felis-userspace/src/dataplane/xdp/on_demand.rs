@@ -15,10 +15,6 @@ impl OnDemand {
         Self { outer, inner: None }
     }
 
-    pub fn get(&self) -> Option<&MapData> {
-        self.inner.as_ref()
-    }
-
     pub fn get_or_create(
         &mut self,
         kind: MapKind,
@@ -32,7 +28,7 @@ impl OnDemand {
     }
 
     /// Gives the program this map. It waits for every running program to finish.
-    pub fn set(&mut self, inner: MapData) -> Result<&MapData> {
+    fn set(&mut self, inner: MapData) -> Result<&MapData> {
         self.outer.set(0, &inner, 0)?;
         Ok(self.inner.insert(inner))
     }

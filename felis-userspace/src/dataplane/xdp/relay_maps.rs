@@ -8,10 +8,10 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use anyhow::Result;
-use aya::maps::{Map, MapData, RingBuf};
+use anyhow::{Context, Result, ensure};
+use aya::maps::{ArrayOfMaps, Map, MapData, RingBuf};
 use felis_ebpf::{
-    flow_table::{BUCKETS, Bucket},
+    flow_table::{Bucket, PAGE_BUCKETS, PAGES},
     maps::HOLE,
     search::Search,
     site::{OVERSIZE_RING_BYTES, SEARCH_RING_BYTES},
@@ -29,12 +29,14 @@ use super::{
     root::SharedWords,
     sys::{self, MapKind},
 };
-use crate::sync::lock;
+use crate::{host::descriptors::FdTransfer, sync::lock};
 
 pub struct RelayMaps {
     root: Arc<SharedWords>,
     maps: Mutex<OuterMaps>,
     flows: Mutex<Option<Arc<Flows>>>,
+    /// The maps of the flow table, once there is one.
+    pages: Mutex<Vec<MapData>>,
     /// The rings, from when they are made until their reader takes them.
     rings: Mutex<Option<Rings>>,
     /// The prefixes that keep connections, with their slots.
@@ -42,7 +44,7 @@ pub struct RelayMaps {
 }
 
 pub(super) struct OuterMaps {
-    pub flows: OnDemand,
+    pub flows: ArrayOfMaps<MapData>,
     pub searches: OnDemand,
     pub oversize: OnDemand,
 }
@@ -107,6 +109,7 @@ impl RelayMaps {
             root,
             maps: Mutex::new(maps),
             flows: Mutex::default(),
+            pages: Mutex::default(),
             rings: Mutex::default(),
             kept: watch::Sender::default(),
         }
@@ -126,16 +129,25 @@ impl RelayMaps {
             searches: SearchRing(open_ring(&mut maps.searches, SEARCH_RING_BYTES)?),
             oversize: OversizeRing(open_ring(&mut maps.oversize, OVERSIZE_RING_BYTES)?),
         };
-        let table =
-            maps.flows
-                .get_or_create(MapKind::AlignedArray, size_of::<Bucket>(), BUCKETS)?;
-        let flows = Flows::map(table, self.root.clone())?;
+        let create = |_| sys::create_map(MapKind::AlignedArray, size_of::<Bucket>(), PAGE_BUCKETS);
+        let pages = (0..PAGES).map(create).collect::<Result<_, _>>()?;
+        let flows = self.install(pages, maps)?;
         flows.set_complete(false);
         *lock(&self.flows) = Some(Arc::new(flows));
         *lock(&self.rings) = Some(rings);
         // The table must be completed even if this layout is never put into use.
         self.kept.send_modify(|_| {});
         Ok(())
+    }
+
+    /// Gives the program these maps as its flow table.
+    fn install(&self, pages: Vec<MapData>, maps: &mut OuterMaps) -> Result<Flows> {
+        let flows = Flows::map(&pages, self.root.clone())?;
+        for (number, page) in (0..).zip(&pages) {
+            maps.flows.set(number, page, 0)?;
+        }
+        *lock(&self.pages) = pages;
+        Ok(flows)
     }
 
     /// Takes note of the layout that has been put into use.
@@ -175,13 +187,17 @@ impl RelayMaps {
             .collect()
     }
 
-    /// Another handle on the flow table, for a successor.
+    /// The flow table's maps for a successor, in the one descriptor that the format has for them.
     pub fn flows_fd(&self) -> io::Result<Option<OwnedFd>> {
-        let maps = lock(&self.maps);
-        let table = maps.flows.get();
-        table
-            .map(|table| table.fd().as_fd().try_clone_to_owned())
-            .transpose()
+        let pages = lock(&self.pages);
+        if pages.is_empty() {
+            return Ok(None);
+        }
+        let fds: Vec<_> = pages.iter().map(|page| page.fd().as_fd()).collect();
+        FdTransfer::offer(&fds)?
+            .as_fd()
+            .try_clone_to_owned()
+            .map(Some)
     }
 
     /// Uses a predecessor's flow table in place of our own, so that no entry is lost or copied. Call
@@ -190,9 +206,15 @@ impl RelayMaps {
         if self.flows().is_none() {
             return Ok(());
         }
-        let table = MapData::from_fd(table)?;
-        let flows = Flows::map(&table, self.root.clone())?;
-        lock(&self.maps).flows.set(table)?;
+        let fds = FdTransfer::from(table)
+            .claim()?
+            .context("the table is gone")?;
+        ensure!(fds.len() == PAGES as usize, "the table has another size");
+        let pages = fds
+            .into_iter()
+            .map(MapData::from_fd)
+            .collect::<Result<_, _>>()?;
+        let flows = self.install(pages, &mut lock(&self.maps))?;
         self.root.site().salt.set(salt);
         flows.set_complete(true);
 
