@@ -13,10 +13,12 @@ use super::{
 };
 use crate::{
     config::{Config, Name, Neighbor},
+    engine::Command,
     host::{
         SharedNetwork,
         threads::{self, Reserved, StopSignal, Worker},
     },
+    reconcile::EngineRequest,
     routing::{
         NeighborChange, Neighbors, bfd,
         bgp::{self, ClosingConnection, Failure},
@@ -118,13 +120,17 @@ async fn run(
             }
         }
     };
+    let following = bgp.follow_sessions(|has_session| {
+        let command = Command::HasSession(has_session);
+        daemon.node.engine.send(EngineRequest::Command(command));
+    });
     let watched = [&lifecycle.heartbeats.engine, &lifecycle.heartbeats.probes];
     let bgp_runs = bgp.clone().run(&daemon.routes, &watched, stop);
     tokio::select! {
     () = until_replaced => {}
     // BFD ends after BGP has closed its sessions.
     () = bfd.run(&client, bgp_runs) => {}
-    _ = async { tokio::join!(listening, lifecycle.heartbeats.routing.keep_beating()) } => {}
+    _ = async { tokio::join!(listening, following, lifecycle.heartbeats.routing.keep_beating()) } => {}
     }
 }
 

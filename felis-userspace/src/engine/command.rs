@@ -43,6 +43,8 @@ pub enum Command {
     },
     /// The families that the host has no default route for.
     MissingDefaultRoutes(PerFamily<bool>),
+    /// Whether any BGP session is established.
+    HasSession(bool),
     /// An `on_change` command has ended, perhaps with an error.
     HookEnded {
         job: JobId,

@@ -138,6 +138,7 @@ impl Engine {
                     self.stale.extend(self.vips.keys().cloned());
                 }
             }
+            Command::HasSession(has_session) => self.set_has_session(has_session, now),
             Command::HookEnded { job, error } => self.end_hook(job, error),
             Command::Timeout => self.fire_timers(now),
             Command::Stop => self.stop(now),
@@ -322,6 +323,13 @@ impl Engine {
 
     fn one_or_all(&self, vip: Option<Name>) -> Vec<Name> {
         vip.map_or_else(|| self.vips.keys().cloned().collect(), |vip| vec![vip])
+    }
+
+    fn set_has_session(&mut self, has_session: bool, now: Instant) {
+        let since = &mut self.conditions.has_session_since;
+        *since = has_session.then(|| since.unwrap_or(now));
+        let ramping = self.vips.values().filter(|vip| vip.ramp_step.is_some());
+        self.stale.extend(ramping.map(|vip| vip.name.clone()));
     }
 
     fn set_drain(&mut self, vip: Option<Name>, drain: Option<Arc<Drain>>) {

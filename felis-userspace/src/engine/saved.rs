@@ -45,6 +45,7 @@ pub struct SavedEngine {
     cluster: ClusterState,
     #[serde(default)]
     lacks_default_route: PerFamily<bool>,
+    has_session_since: Option<Moment>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -132,6 +133,7 @@ impl SavedEngine {
             hooks: SavedHooks::of(&engine.hooks),
             cluster: engine.conditions.cluster.clone(),
             lacks_default_route: engine.conditions.lacks_default_route,
+            has_session_since: engine.conditions.has_session_since.map(Moment::from),
         }
     }
 
@@ -142,6 +144,7 @@ impl SavedEngine {
         engine.conditions.priority_files.extend(self.priority_files);
         engine.conditions.cluster = self.cluster;
         engine.conditions.lacks_default_route = self.lacks_default_route;
+        engine.conditions.has_session_since = self.has_session_since.map(Moment::into);
         for (name, endpoint_state) in &mut engine.conditions.cluster.endpoint_states {
             endpoint_state.targets = definitions.targets.get(name).cloned();
         }

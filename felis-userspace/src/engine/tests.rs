@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{effect::Effect, *};
 use crate::config::{
-    Family, PerFamily,
+    Family, PerFamily, Weight,
     tests::{service, service_vip, with_kubernetes, with_vips},
 };
 
@@ -381,4 +381,38 @@ fn a_cordon_drains_every_vip_and_an_exclusion_withdraws_only_services() {
         since: jiff::Timestamp::UNIX_EPOCH,
     }))));
     assert_eq!(states(&bench), [VipState::Pessimized; 2]);
+}
+
+#[test]
+fn ramp_is_timed_from_a_session() {
+    let mut bench = Bench::new(
+        "prefix: 198.51.100.1, check: { type: always, rise: 1 }, \
+         policy: { announce: { weight: 100 }, ramp_up: 4s }",
+    );
+    assert_eq!(bench.state_after(Outcome::Pass), VipState::Announced);
+    let mut weight_after = |has_session, seconds| {
+        bench.command(Command::HasSession(has_session));
+        for _ in 0..seconds {
+            bench.now += Duration::from_secs(1);
+            bench.report(1, Outcome::Pass);
+            bench.command(Command::Timeout);
+        }
+        bench.vip().weight()
+    };
+    let history = [
+        (false, 60, 10),
+        (true, 1, 25),
+        (true, 1, 50),
+        (false, 60, 10),
+        (true, 3, 75),
+        (true, 1, 100),
+        (false, 60, 100),
+        (true, 1, 100),
+    ];
+    for (has_session, seconds, weight) in history {
+        assert_eq!(
+            weight_after(has_session, seconds),
+            Some(Weight::new(weight))
+        );
+    }
 }

@@ -33,6 +33,8 @@ pub(super) struct NodeConditions {
     pub cluster: ClusterState,
     /// The families that the host cannot reply in. None, unless `bgp.install_default` is set.
     pub lacks_default_route: PerFamily<bool>,
+    /// Since when some BGP session has always been established.
+    pub has_session_since: Option<Instant>,
     pub stopping: bool,
 }
 
@@ -77,8 +79,9 @@ pub struct VipStatus {
     pub(super) lifted_drain: Option<Arc<Drain>>,
     /// What `felis weight` leaves of its weight.
     pub weight_scale: Percent,
-    /// Where it is in its `ramp_up`, which began at `since`.
+    /// Where it is in its `ramp_up`.
     pub ramp_step: Option<RampStep>,
+    has_session_since: Option<Instant>,
     /// The families of its prefixes that the host cannot reply in.
     pub lacks_default_route: PerFamily<bool>,
     /// The priority of each family's prefixes, once they have earned a route.
@@ -112,6 +115,7 @@ impl VipStatus {
             lifted_drain: None,
             weight_scale: Percent::FULL,
             ramp_step: None,
+            has_session_since: None,
             lacks_default_route: PerFamily::default(),
             priorities: PerFamily::default(),
             endpoint_state: None,
@@ -355,6 +359,7 @@ impl VipStatus {
         }
 
         self.weight_scale = conditions.drains.weights.on(&self.name);
+        self.has_session_since = conditions.has_session_since;
         self.lacks_default_route = PerFamily::from_fn(|family| {
             conditions.lacks_default_route[family]
                 && self.groups.iter().any(|group| group.family() == family)
@@ -428,9 +433,16 @@ impl VipStatus {
         } else if state != self.state {
             RampStep::at(Duration::ZERO, length)
         } else {
-            self.ramp_step
-                .and_then(|_| RampStep::at(now - self.since, length))
+            let elapsed = self
+                .ramp_start()
+                .map_or(Duration::ZERO, |start| now - start);
+            self.ramp_step.and(RampStep::at(elapsed, length))
         };
+    }
+
+    /// What a ramp is timed from. `None` without a session, since no traffic warms the cache then.
+    fn ramp_start(&self) -> Option<Instant> {
+        Some(self.has_session_since?.max(self.since))
     }
 
     /// Whether an operator has chosen the VIP's state, and no failure.
@@ -561,7 +573,8 @@ impl VipStatus {
             .filter_map(CheckRun::deadline);
         let ramp = self
             .ramp_step
-            .map(|step| self.since + step.end(self.definition.policy.ramp_up));
+            .zip(self.ramp_start())
+            .map(|(step, start)| start + step.end(self.definition.policy.ramp_up));
         closings
             .chain(verdicts)
             .chain(self.held_until())

@@ -210,3 +210,21 @@ fn ramp_survives_a_take_over() {
         (&json!(20.0), &json!(["ramping up, now at 10%"]))
     );
 }
+
+#[test]
+fn ramp_waits_for_a_session() {
+    let fleet = Fleet::start(binary(), FleetPlan::of(2));
+    let ramped = |number| file(&fleet, number, 200) + "policy.ramp_up = '2s'";
+    fleet.bird.ask("disable node1");
+    wait_eq(|| fleet.nodes[0].metric("felis_bgp_session_up{"), Some(0.0));
+    for (position, felis) in fleet.nodes.iter().enumerate() {
+        felis.reload(&ramped(position + 1));
+        felis.cli("drain --force").expect(0, "drained");
+        felis.cli("undrain").expect(0, "undrained");
+    }
+
+    let weights = || [0, 1].map(|position| fleet.nodes[position].metric("felis_vip_weight{"));
+    wait_eq(weights, [Some(20.0), Some(200.0)]);
+    fleet.bird.ask("enable node1");
+    wait_eq(weights, [Some(200.0); 2]);
+}

@@ -41,6 +41,8 @@ pub struct SpeakerState {
     pub defaults_changed: Arc<Notify>,
     pub network: SharedNetwork,
     pub on_change: OnChange,
+    /// Notified when a session comes up or goes down.
+    pub sessions_changed: Notify,
     pub stopping: Cell<bool>,
 }
 
@@ -278,8 +280,12 @@ impl<'a> Driver<'a> {
                         network::limit_stalls(stream, send_hold);
                     }
                     (speaker.on_change)(&peer.neighbor, None);
+                    speaker.sessions_changed.notify_one();
                 }
-                Action::Down(failure) => (speaker.on_change)(&peer.neighbor, Some(&failure)),
+                Action::Down(failure) => {
+                    (speaker.on_change)(&peer.neighbor, Some(&failure));
+                    speaker.sessions_changed.notify_one();
+                }
                 Action::Malformed(reason) => {
                     tracing::warn!(
                         neighbor = &*peer.neighbor.name,

@@ -64,6 +64,7 @@ impl Speaker {
             defaults_changed: Arc::default(),
             network,
             on_change,
+            sessions_changed: Notify::new(),
             stopping: Cell::new(false),
         };
         Self {
@@ -88,6 +89,15 @@ impl Speaker {
     /// Notified when a neighbor's default route comes or goes.
     pub fn defaults_changed(&self) -> Arc<Notify> {
         self.state.defaults_changed.clone()
+    }
+
+    /// Reports whether any session is established: now, and after each change. It never returns.
+    pub async fn follow_sessions(&self, report: impl Fn(bool)) {
+        let is_established = |peer: &Peer| peer.session.borrow().established_side().is_some();
+        loop {
+            report(self.peers.values().any(is_established));
+            self.state.sessions_changed.notified().await;
+        }
     }
 
     pub fn set_bfd_up(&self, neighbor: &str, is_up: bool) {
