@@ -297,7 +297,7 @@ fn examine_site(guest: &mut Guest) -> Result<()> {
 
 /// With `keep_connections`, systemd holds the filter from a crash until the restart.
 fn examine_crash(guest: &mut Guest) -> Result<()> {
-    const KEPT: &str = r#"[[vips]]\nname = "kept"\nprefix = "198.51.100.12"\nkeep_connections = true\ncheck = { type = "always" }\n"#;
+    const KEPT: &str = r#"[[vips]]\nname = "kept"\nprefix = "198.51.100.13"\nkeep_connections = true\ncheck = { type = "always" }\n"#;
     const FILTERS: &str = "echo filters $(ip link | grep -q prog/xdp && echo on || echo off)";
     const STORED: &str = "timeout 60 sh -c 'until [ $(systemctl show -P NFileDescriptorStore felis) != 0 ]; \
                           do sleep 1; done'; echo status $?";
