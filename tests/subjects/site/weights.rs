@@ -211,11 +211,11 @@ fn ramp_survives_a_take_over() {
     );
 }
 
-#[test]
-fn ramp_waits_for_a_session() {
+/// `cut` and `mend` end and restore the first node's session. The second node's ramp is the clock.
+fn assert_ramp_waits(cut: impl Fn(&Fleet), mend: impl Fn(&Fleet)) {
     let fleet = Fleet::start(binary(), FleetPlan::of(2));
     let ramped = |number| file(&fleet, number, 200) + "policy.ramp_up = '2s'";
-    fleet.bird.ask("disable node1");
+    cut(&fleet);
     wait_eq(|| fleet.nodes[0].metric("felis_bgp_session_up{"), Some(0.0));
     for (position, felis) in fleet.nodes.iter().enumerate() {
         felis.reload(&ramped(position + 1));
@@ -225,6 +225,22 @@ fn ramp_waits_for_a_session() {
 
     let weights = || [0, 1].map(|position| fleet.nodes[position].metric("felis_vip_weight{"));
     wait_eq(weights, [Some(20.0), Some(200.0)]);
-    fleet.bird.ask("enable node1");
+    mend(&fleet);
     wait_eq(weights, [Some(200.0); 2]);
+}
+
+#[test]
+fn ramp_waits_for_a_session() {
+    assert_ramp_waits(
+        |fleet| drop(fleet.bird.ask("disable node1")),
+        |fleet| drop(fleet.bird.ask("enable node1")),
+    );
+}
+
+#[test]
+fn ramp_waits_for_a_link() {
+    assert_ramp_waits(
+        |fleet| drop(fleet.nodes[0].host.run("ip link set eth0 down")),
+        |fleet| drop(fleet.nodes[0].host.run("ip link set eth0 up")),
+    );
 }

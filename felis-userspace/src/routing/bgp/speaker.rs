@@ -93,7 +93,7 @@ impl Speaker {
 
     /// Reports whether any session is established: now, and after each change. It never returns.
     pub async fn follow_sessions(&self, report: impl Fn(bool)) {
-        let is_established = |peer: &Peer| peer.session.borrow().established_side().is_some();
+        let is_established = |peer: &Peer| peer.session.borrow().is_established();
         loop {
             report(self.peers.values().any(is_established));
             self.state.sessions_changed.notified().await;
