@@ -64,11 +64,16 @@ counters! {
         Corrupt,
         /// Dropped, because a node that might hold the connection could not be asked.
         InDoubt,
+        RelayedOutBytes,
     }
-    /// Packets that a VIP's `filter` has dropped.
+    /// Packets that a VIP's `filter` or a block has dropped.
     Filtered {
         FilteredByPort,
         FilteredByRate,
+        FilteredBySource,
+        FilteredBySourcePort,
+        FilteredFragments,
+        FilteredBytes,
     }
 }
 

@@ -46,6 +46,14 @@ impl RawAddress {
     }
 
     #[inline(always)]
+    pub fn and(self, mask: Self) -> Self {
+        Self {
+            front: self.front & mask.front,
+            back: self.back & mask.back,
+        }
+    }
+
+    #[inline(always)]
     #[allow(
         clippy::cast_possible_truncation,
         reason = "each half is meant to lose the other"

@@ -1,5 +1,6 @@
 //! What the XDP program and the daemon share: parsing and writing headers, the table and its
-//! lookup, each VIP's `filter`, sampling, the flow table, and the format of the packets between nodes.
+//! lookup, each VIP's `filter`, the tables of sources, sampling,
+//! the flow table, and the format of the packets between nodes.
 //!
 //! Nothing here touches the kernel, so the host runs the very code that the program does.
 #![no_std]
@@ -15,12 +16,14 @@ pub mod counters;
 pub mod encap;
 pub mod flow_table;
 pub mod frame;
+mod hash;
 pub mod ip;
 pub mod maps;
 pub mod packet;
 pub mod rate;
 pub mod search;
 pub mod site;
+pub mod sources;
 pub mod table;
 pub mod tap;
 pub mod transport;

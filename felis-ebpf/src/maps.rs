@@ -1,7 +1,7 @@
 //! The maps' values. Most are found by slot: the number that a prefix keeps for as long as it is
 //! configured.
 
-use crate::{site::Site, table::Bank, tap::Controls, word::Word};
+use crate::{site::Site, sources::BlockTables, table::Bank, tap::Controls, word::Word};
 
 /// The most slots there can be: during a reload, the old prefixes and the new all have one.
 pub const SLOTS: u32 = 2 * 65_536;
@@ -43,6 +43,7 @@ pub struct Root {
     pub banks: [Bank; 2],
     /// Which bank is in use. A reload fills the other, and then changes this.
     pub active: u64,
+    pub blocks: BlockTables,
     pub site: Site,
     pub tap: Controls,
     /// The flags, by slot. They live apart from the table, so a table that is being built aside
@@ -80,10 +81,15 @@ pub struct Flags(u8);
 impl Flags {
     const CLOSED: u8 = 1;
     const KEEPS_CONNECTIONS: u8 = 2;
+    const OWN_ADDRESS: u8 = 4;
 
-    pub fn new(is_closed: bool, keeps_connections: bool) -> Self {
+    pub fn new(is_closed: bool, keeps_connections: bool, is_own_address: bool) -> Self {
         let bit = |is_set, bit| if is_set { bit } else { 0 };
-        Self(bit(is_closed, Self::CLOSED) | bit(keeps_connections, Self::KEEPS_CONNECTIONS))
+        Self(
+            bit(is_closed, Self::CLOSED)
+                | bit(keeps_connections, Self::KEEPS_CONNECTIONS)
+                | bit(is_own_address, Self::OWN_ADDRESS),
+        )
     }
 
     #[inline(always)]
@@ -94,6 +100,12 @@ impl Flags {
     #[inline(always)]
     pub fn keeps_connections(self) -> bool {
         self.0 & Self::KEEPS_CONNECTIONS != 0
+    }
+
+    /// Whether the prefix is the node's own, which the blocks for all VIPs leave alone.
+    #[inline(always)]
+    pub fn is_own_address(self) -> bool {
+        self.0 & Self::OWN_ADDRESS != 0
     }
 }
 

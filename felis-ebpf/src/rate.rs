@@ -4,7 +4,7 @@
 //! newcomer passes, and takes the place of the one that owes least. Spoofed sources thus push out
 //! only each other, and nobody is charged for another's packets.
 
-use crate::{transport::Transport, word::Word};
+use crate::{hash::mix, transport::Transport, word::Word};
 
 pub const BUCKETS: u32 = 32_768;
 pub const MAX_BURST_SECONDS: u32 = 60;
@@ -109,12 +109,4 @@ impl Key {
     pub fn bucket(self) -> u32 {
         (self.0 >> 32) as u32 % BUCKETS
     }
-}
-
-#[inline(always)]
-fn mix(word: u64) -> u64 {
-    const ODD: u64 = 0xd6e8_feb8_6659_fd93;
-    let word = (word ^ word >> 32).wrapping_mul(ODD);
-    let word = (word ^ word >> 32).wrapping_mul(ODD);
-    word ^ word >> 32
 }

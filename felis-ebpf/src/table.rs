@@ -6,6 +6,8 @@
 //!
 //! With more lengths than there are levels, the shorter prefixes are sorted `Ranges` instead.
 
+use crate::sources::SourceIndex;
+
 /// The most levels. Beyond this many, a binary search is quicker than trying each.
 pub const LEVELS: usize = 4;
 
@@ -277,4 +279,6 @@ pub struct Bank {
     pub ipv4: Index<Ipv4>,
     pub ipv6: Index<Ipv6>,
     pub has_vip_filters: bool,
+    /// The filters' `deny` and `trust` lists.
+    pub lists: SourceIndex,
 }

@@ -1,6 +1,6 @@
 //! Samples of packets, for whoever watches.
 
-use crate::{maps::SLOTS, word::Word};
+use crate::{counters::Counter, maps::SLOTS, word::Word};
 
 /// How much of a frame a sample holds.
 pub const SNAP_LENGTH: usize = 256;
@@ -26,10 +26,14 @@ pub enum Verdict {
     Corrupt,
     /// It is not yet known who holds the connection.
     InDoubt,
+    /// By `filter.deny` or a block.
+    Source,
+    SourcePort,
+    Fragment,
 }
 
 impl Verdict {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 13] = [
         Self::Passed,
         Self::Spared,
         Self::RelayedIn,
@@ -40,11 +44,27 @@ impl Verdict {
         Self::TooBig,
         Self::Corrupt,
         Self::InDoubt,
+        Self::Source,
+        Self::SourcePort,
+        Self::Fragment,
     ];
 
     #[inline(always)]
     pub fn is_drop(self) -> bool {
         self as u32 >= Self::Withdrawn as u32
+    }
+
+    /// The packet's counter, if a `filter` or a block has dropped it.
+    #[inline(always)]
+    pub fn filter_counter(self) -> Option<Counter> {
+        match self {
+            Self::Port => Some(Counter::FilteredByPort),
+            Self::Rate => Some(Counter::FilteredByRate),
+            Self::Source => Some(Counter::FilteredBySource),
+            Self::SourcePort => Some(Counter::FilteredBySourcePort),
+            Self::Fragment => Some(Counter::FilteredFragments),
+            _ => None,
+        }
     }
 }
 

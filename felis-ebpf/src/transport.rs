@@ -17,6 +17,8 @@ pub struct Transport {
     pub destination: RawAddress,
     pub hop_limit: u8,
     pub protocol: u8,
+    /// Whether this is any part of a fragmented packet.
+    pub is_fragment: bool,
     pub start: Start,
     /// With `Start::Visible`: the two ports, or ICMP's type, code and checksum, as on the wire. In
     /// the enum it would be undefined otherwise, and the verifier refuses to copy such a register.
@@ -58,10 +60,10 @@ impl Transport {
     #[inline(always)]
     fn of_ipv4(frame: &(impl Frame + ?Sized), offset: usize, header: &[u8; IPV4_LENGTH]) -> Self {
         let end = offset + usize::from(u16::from_be_bytes(field::<2, _, _>(header)));
-        let fragment_offset = u16::from_be_bytes(field::<6, _, _>(header)) & 0x1fff;
+        let flags_and_offset = u16::from_be_bytes(field::<6, _, _>(header));
         let payload = offset + usize::from(header[0] & 0x0f) * 4;
         let (start, bytes) = match word_before(frame, payload, end) {
-            _ if fragment_offset != 0 => (Start::LaterFragment, [0; 4]),
+            _ if flags_and_offset & 0x1fff != 0 => (Start::LaterFragment, [0; 4]),
             Some(word) => (Start::Visible, *word),
             None => (Start::Hidden, [0; 4]),
         };
@@ -71,6 +73,7 @@ impl Transport {
             destination: RawAddress::from_ipv4(field::<16, _, _>(header)),
             hop_limit: header[8],
             protocol: header[9],
+            is_fragment: flags_and_offset & 0x3fff != 0,
             start,
             bytes,
         }
@@ -87,26 +90,32 @@ impl Transport {
         let end = next + usize::from(u16::from_be_bytes(field::<4, _, _>(header)));
         let mut protocol = header[6];
         let (mut start, mut bytes) = (Start::Hidden, [0; 4]);
+        let mut is_fragment = false;
         for _ in 0..=extensions {
             let Some(word) = word_before(frame, next, end) else {
                 break;
             };
-            let is_fragment = protocol == FRAGMENT;
-            if !is_fragment && !matches!(protocol, HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS) {
-                (start, bytes) = (Start::Visible, *word);
-                break;
+            match protocol {
+                HOP_BY_HOP | ROUTING | DESTINATION_OPTIONS => {
+                    next += (usize::from(word[1]) + 1) * 8;
+                    protocol = word[0];
+                }
+                FRAGMENT => {
+                    let offset_and_flags = u16::from_be_bytes(field::<2, _, _>(word));
+                    // With no offset and no more to come, it is a whole packet (RFC 6946).
+                    is_fragment |= offset_and_flags & 0xfff9 != 0;
+                    next += 8;
+                    protocol = word[0];
+                    if offset_and_flags >> 3 != 0 {
+                        start = Start::LaterFragment;
+                        break;
+                    }
+                }
+                _ => {
+                    (start, bytes) = (Start::Visible, *word);
+                    break;
+                }
             }
-
-            protocol = word[0];
-            if is_fragment && u16::from_be_bytes(field::<2, _, _>(word)) >> 3 != 0 {
-                start = Start::LaterFragment;
-                break;
-            }
-            next += if is_fragment {
-                8
-            } else {
-                (usize::from(word[1]) + 1) * 8
-            };
         }
         Self {
             is_ipv6: true,
@@ -114,6 +123,7 @@ impl Transport {
             destination: RawAddress::from_ipv6(field::<24, _, _>(header)),
             hop_limit: header[7],
             protocol,
+            is_fragment,
             start,
             bytes,
         }

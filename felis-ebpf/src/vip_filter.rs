@@ -9,7 +9,7 @@ use crate::{
 pub const MAX_VIP_FILTERS: u32 = 4000;
 
 /// 64 entries of `filter.allow`, of which `icmp` is two protocols.
-pub const RULES: usize = 65;
+const RULES: usize = 65;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -17,8 +17,12 @@ pub struct VipFilter {
     pub rate: Rate,
     /// The first and the last port that this host's own connections may have.
     pub local_ports: [u32; 2],
-    /// The allowed ranges, sorted.
-    pub rules: [Rule; RULES],
+    /// 1 if `filter.deny` or `filter.trust` has a prefix.
+    pub has_lists: u32,
+    /// 1 with `filter.fragments = "drop"`.
+    pub drops_fragments: u32,
+    pub denied_source_ports: Rules,
+    pub allowed: Rules,
 }
 
 /// A range of ports. Each bound has the protocol's number in its upper 16 bits.
@@ -34,7 +38,7 @@ impl Rule {
         first: 0,
         last: u32::MAX,
     };
-    pub const SPARE: Self = Self {
+    const SPARE: Self = Self {
         first: u32::MAX,
         last: u32::MAX,
     };
@@ -49,20 +53,63 @@ impl Rule {
     }
 }
 
-impl VipFilter {
+/// Ranges of ports, sorted.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Rules([Rule; RULES]);
+
+impl FromIterator<Rule> for Rules {
+    fn from_iter<I: IntoIterator<Item = Rule>>(wanted: I) -> Self {
+        let mut rules = [Rule::SPARE; RULES];
+        for (place, rule) in rules.iter_mut().zip(wanted) {
+            *place = rule;
+        }
+        rules.sort_unstable();
+        Self(rules)
+    }
+}
+
+impl Rules {
     #[inline(always)]
-    pub fn allows(&self, packet: &Transport) -> bool {
-        let wanted = match packet.ports() {
-            Some([_, port]) => Rule::new(packet.protocol, port, port),
-            None if packet.start == Start::LaterFragment => Rule::new(packet.protocol, 0, u16::MAX),
-            None => return self.rules[0] == Rule::EVERYTHING,
-        };
-        for rule in &self.rules {
+    fn overlap(&self, wanted: Rule) -> bool {
+        for rule in &self.0 {
             if wanted.first <= rule.last {
                 return rule.first <= wanted.last;
             }
         }
         false
+    }
+}
+
+/// A packet that hides its ports may be hiding anything, and so breaks each rule that is set.
+impl VipFilter {
+    #[inline(always)]
+    pub fn has_lists(&self) -> bool {
+        self.has_lists != 0
+    }
+
+    #[inline(always)]
+    pub fn allows(&self, packet: &Transport) -> bool {
+        let wanted = match packet.ports() {
+            Some([_, port]) => Rule::new(packet.protocol, port, port),
+            None if packet.start == Start::LaterFragment => Rule::new(packet.protocol, 0, u16::MAX),
+            None => return self.allowed.0[0] == Rule::EVERYTHING,
+        };
+        self.allowed.overlap(wanted)
+    }
+
+    #[inline(always)]
+    pub fn denies_source_port(&self, packet: &Transport) -> bool {
+        let denied = &self.denied_source_ports;
+        match packet.ports() {
+            Some([port, _]) => denied.overlap(Rule::new(packet.protocol, port, port)),
+            None => packet.start == Start::Hidden && denied.0[0] != Rule::SPARE,
+        }
+    }
+
+    #[inline(always)]
+    pub fn denies_fragment(&self, packet: &Transport) -> bool {
+        self.drops_fragments != 0 && (packet.is_fragment || packet.start == Start::Hidden)
     }
 
     /// Whether it is worth asking the kernel if the packet answers this host.

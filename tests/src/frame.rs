@@ -53,6 +53,23 @@ pub fn frame(tags: &[u16], to: IpAddr, protocol: u8, payload: &[u8], length: usi
     frame
 }
 
+/// Changes the source of a frame that `frame` has made, behind this many tags. It leaves the
+/// checksums alone.
+pub fn with_source(mut frame: Vec<u8>, tags: usize, source: IpAddr) -> Vec<u8> {
+    let ip = &mut frame[14 + 4 * tags..];
+    match source {
+        IpAddr::V4(source) => ip[12..16].copy_from_slice(&source.octets()),
+        IpAddr::V6(source) => ip[8..24].copy_from_slice(&source.octets()),
+    }
+    frame
+}
+
+/// An untagged UDP frame from anybody.
+pub fn datagram(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Vec<u8> {
+    let datagram = udp_datagram(from.port(), to.port(), payload);
+    with_source(frame(&[], to.ip(), UDP, &datagram, 0), 0, from.ip())
+}
+
 /// The Internet checksum (RFC 1071).
 pub fn checksum(bytes: &[u8]) -> [u8; 2] {
     let words = bytes

@@ -56,7 +56,7 @@ pub use self::{
     service::{Service, listen},
     site::Site,
     terminal::Terminal,
-    traffic::{Flow, Sink},
+    traffic::{Flow, RawSocket, Sink},
 };
 
 /// How long anything that should happen may take on a busy machine.

@@ -65,6 +65,10 @@ impl Queries {
         }
     }
 
+    pub fn sent(&self) -> u64 {
+        self.log.lock().expect("not poisoned").sent
+    }
+
     /// Waits until 256 queries in a row have been answered, which is four on every path. Returns
     /// when each one before them was sent that was lost, and forgets those.
     #[track_caller]

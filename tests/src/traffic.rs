@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use fastrand::Rng;
 use socket2::{Domain, Socket, Type};
 
 use crate::{Host, frame};
@@ -94,30 +95,31 @@ impl Flow {
 
     /// About `rate` TCP segments a second of connections that never were, from random ports of `source`.
     pub fn of_strays(from: &Host, source: Ipv4Addr, to: Ipv4Addr, rate: u32) -> Self {
+        Self::forged(from, to.into(), rate, move |random| {
+            let numbers = [random.u32(..), random.u32(..)];
+            let header = frame::tcp_header_at(random.u16(1024..), 80, frame::ACK, numbers);
+            let stray = frame::frame(&[], to.into(), frame::TCP, &header, 0);
+            frame::with_tcp_checksum(frame::with_source(stray, 0, source.into()), 0)
+        })
+    }
+
+    /// About `rate` packets a second, each from an untagged frame that `make` has made.
+    pub fn forged(
+        from: &Host,
+        to: IpAddr,
+        rate: u32,
+        mut make: impl FnMut(&mut Rng) -> Vec<u8> + Send + 'static,
+    ) -> Self {
         const BURST: u32 = 50;
-        let socket = from
-            .enter(|| Socket::new(Domain::IPV4, Type::RAW, Some(libc::IPPROTO_RAW.into())))
-            .expect("a raw socket");
-        let mut random = fastrand::Rng::with_seed(1);
+        let socket = RawSocket::open(from, to);
+        let mut random = Rng::with_seed(1);
         let mut next = Instant::now();
         Self(Worker::start(move || {
             std::thread::sleep(next.saturating_duration_since(Instant::now()));
             next += Duration::from_secs(1) * BURST / rate;
-            let mut send = || {
-                let header = frame::tcp_header_at(
-                    random.u16(1024..),
-                    80,
-                    frame::ACK,
-                    [random.u32(..), random.u32(..)],
-                );
-                let mut stray = frame::frame(&[], to.into(), frame::TCP, &header, 0);
-                stray[26..30].copy_from_slice(&source.octets());
-                let stray = frame::with_tcp_checksum(stray, 0);
-                socket
-                    .send_to(&stray[14..], &SocketAddr::from((to, 0)).into())
-                    .is_ok()
-            };
-            (0..BURST).map(|_| u64::from(send())).sum()
+            (0..BURST)
+                .map(|_| u64::from(socket.send(&make(&mut random))))
+                .sum()
         }))
     }
 
@@ -140,6 +142,27 @@ impl Flow {
         let total = self.0.total.clone();
         drop(self);
         total.load(Relaxed)
+    }
+}
+
+/// Sends packets from any source to one address.
+pub struct RawSocket {
+    socket: Socket,
+    to: SocketAddr,
+}
+
+impl RawSocket {
+    pub fn open(from: &Host, to: IpAddr) -> Self {
+        let to = SocketAddr::new(to, 0);
+        let raw = Some(libc::IPPROTO_RAW.into());
+        let socket = from.enter(|| Socket::new(Domain::for_address(to), Type::RAW, raw));
+        let socket = socket.expect("a raw socket");
+        Self { socket, to }
+    }
+
+    /// Sends the IP packet in an untagged frame. Returns whether the kernel has taken it.
+    pub fn send(&self, frame: &[u8]) -> bool {
+        self.socket.send_to(&frame[14..], &self.to.into()).is_ok()
     }
 }
 

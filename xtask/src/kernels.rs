@@ -41,10 +41,11 @@ const KERNELS: [Kernel; 3] = [
 
 /// The start of each test's name. Emulation is slow, so they are few: between them they load every
 /// build, and use the table, the counters, the VIPs' filters and the relay.
-const TESTS: [&str; 5] = [
+const TESTS: [&str; 6] = [
     "program::every_build",
     "program::truncated",
     "vip_filter::model::exemptions_apply_at_any_tag_depth",
+    "vip_filter::model::blocks_touch_only_vips",
     "vip_filter::rate::allowance_per_source",
     "site::packets::segment_round_trip",
 ];

@@ -13,6 +13,7 @@ use aya_ebpf::{
 use felis_ebpf::{
     counters::{Counter, Group, Inherited},
     maps::{Counters, SLOTS},
+    sources::{COUNTER_PAGES, COUNTERS_PER_PAGE},
 };
 
 use crate::maps::SIZED_AT_LOAD;
@@ -29,6 +30,10 @@ static felis_filtered: ArrayOfMaps<
     PerCpuArray<[u64; Group::Filtered.width()], { FILTERED_PAGE as usize }>,
     { (SLOTS / FILTERED_PAGE) as usize },
 > = ArrayOfMaps::new();
+/// The packets that each block has dropped, by its number.
+#[btf_map]
+static felis_blocked: ArrayOfMaps<PerCpuArray<[u64; COUNTERS_PER_PAGE], 1>, COUNTER_PAGES> =
+    ArrayOfMaps::new();
 
 /// This CPU's counters of a group. `None` if the slot has none.
 #[inline(always)]
@@ -49,6 +54,27 @@ fn counters(group: Group, slot: u32) -> Option<&'static mut [u64]> {
 pub fn increment(slot: u32, counter: Counter) {
     if let Some(counters) = counters(counter.group(), slot) {
         counters[counter.index()] += 1;
+    }
+}
+
+/// Counts a packet and its bytes. The two counters must be of one group.
+#[inline(always)]
+pub fn count_with_bytes(slot: u32, packets: Counter, bytes: Counter, length: u64) {
+    if let Some(counters) = counters(bytes.group(), slot) {
+        counters[bytes.index()] += length;
+        if let Some(count) = counters.get_mut(packets.index()) {
+            *count += 1;
+        }
+    }
+}
+
+#[inline(always)]
+#[allow(clippy::cast_possible_truncation, reason = "there are few pages")]
+pub fn count_blocked(number: u32) {
+    let number = number as usize;
+    if let Some(page) = felis_blocked.get_value_ptr_mut((number / COUNTERS_PER_PAGE) as u32, &0) {
+        // SAFETY: as in `counters`.
+        unsafe { (*page)[number % COUNTERS_PER_PAGE] += 1 };
     }
 }
 

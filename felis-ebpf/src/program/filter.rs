@@ -33,7 +33,7 @@ use crate::{
 /// The result of `fast_path`. Unless it is `Done`, nothing has been counted.
 enum Step {
     Done(u32),
-    /// The VIP has a `filter` or keeps connections, or the address is in a hole.
+    /// The VIP has a `filter` or keeps connections, the node has blocks, or the address is in a hole.
     Decide(Target),
     SearchFurther,
     SlowPath,
@@ -111,7 +111,7 @@ fn fast_verdict<const SITE: bool>(
         return Step::SlowPath;
     }
     match flags_of(slot) {
-        Some(flags) if !(SITE && flags.keeps_connections()) => {
+        Some(flags) if !(SITE && flags.keeps_connections() || root().blocks.active.is_set()) => {
             count(slot, flags.is_closed(), frame.length() as u64).map_or(Step::SlowPath, Step::Done)
         }
         _ => Step::Decide(Target(slot)),

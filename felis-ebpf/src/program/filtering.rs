@@ -1,4 +1,4 @@
-//! Applying a VIP's `filter` to a packet.
+//! Applying a VIP's `filter`, and the blocks, to a packet.
 
 use aya_ebpf::{bindings::xdp_md, programs::XdpContext};
 use felis_ebpf::{
@@ -7,6 +7,7 @@ use felis_ebpf::{
     maps::Target,
     packet::{ETHERNET_LENGTH, link_length},
     rate::Rate,
+    sources::Listed,
     tap::Verdict,
     transport::Transport,
     vip_filter::VipFilter,
@@ -15,7 +16,8 @@ use felis_ebpf::{
 use crate::{
     buffer::Buffer,
     kernel::{Sockets, is_connected, now},
-    maps::{felis_filters, felis_sources},
+    maps::{felis_debts, filter_of},
+    sources,
     whole_frame::WholeFrame,
 };
 
@@ -23,63 +25,108 @@ use crate::{
 #[inline(never)]
 pub extern "C" fn felis_apply_filter(context: *mut xdp_md, tags: usize, target: u32) -> Verdict {
     let context = &XdpContext::new(context);
-    let packet = Transport::at(&WholeFrame::of(context), link_length(tags));
-    reason_to_drop(context, Target(target), packet).unwrap_or(Verdict::Passed)
+    let target = Target(target);
+    let Some(packet) = Transport::at(&WholeFrame::of(context), link_length(tags)) else {
+        return Verdict::Passed;
+    };
+    if packet.is_neighbor_discovery() {
+        return Verdict::Passed;
+    }
+    match sources::judge(target, || Some((packet.source, packet.is_ipv6))) {
+        Listed::Denied => Verdict::Source,
+        listed => reason_to_drop(context, tags, target, listed, &packet).unwrap_or(Verdict::Passed),
+    }
 }
 
 /// Like `felis_apply_filter`, for an untagged packet that is plain.
 #[inline(always)]
 pub fn apply_filter_to_plain(context: &XdpContext, target: Target) -> Verdict {
-    let packet = Transport::behind(0, &Buffer::of(context), ETHERNET_LENGTH);
-    reason_to_drop(context, target, packet).unwrap_or(Verdict::Passed)
+    // Parsing again is cheap, and the stack has no room to keep the packet across a call.
+    let source = || parse_plain(context).map(|packet| (packet.source, packet.is_ipv6));
+    let listed = sources::judge(target, source);
+    if listed == Listed::Denied {
+        return Verdict::Source;
+    }
+    let Some(packet) = parse_plain(context) else {
+        return Verdict::Passed;
+    };
+    reason_to_drop(context, 0, target, listed, &packet).unwrap_or(Verdict::Passed)
 }
 
 #[inline(always)]
+fn parse_plain(context: &XdpContext) -> Option<Transport> {
+    Transport::behind(0, &Buffer::of(context), ETHERNET_LENGTH)
+}
+
+/// Applies the rules other than `deny`.
+#[inline(always)]
 fn reason_to_drop(
     context: &XdpContext,
+    tags: usize,
     target: Target,
-    packet: Option<Transport>,
+    listed: Listed,
+    packet: &Transport,
 ) -> Option<Verdict> {
-    let packet = packet?;
-    let [filter] = felis_filters.get_value(0, &target.filter()?)?;
-    if packet.is_neighbor_discovery() {
-        return None;
+    let filter = filter_of(target)?;
+    let is_trusted = listed == Listed::Trusted;
+    if filter.denies_fragment(packet) {
+        return Some(Verdict::Fragment);
     }
-    if !packet.is_error_or_echo_reply() && !filter.allows(&packet) {
-        return (!answers_this_host(context, filter, &packet)).then_some(Verdict::Port);
+    let by_port = if !packet.is_error_or_echo_reply() && !filter.allows(packet) {
+        Some(Verdict::Port)
+    } else {
+        (!is_trusted && filter.denies_source_port(packet)).then_some(Verdict::SourcePort)
+    };
+    if let Some(verdict) = by_port {
+        return (!answers_this_host(context, tags, filter, packet)).then_some(verdict);
     }
-    let is_over = filter.rate.is_limited() && !admits(&filter.rate, &packet, target.slot())?;
-    is_over.then_some(Verdict::Rate)
+    let is_limited = filter.rate.is_limited() && !is_trusted;
+    (is_limited && !admits(&filter.rate, packet, target.slot())?).then_some(Verdict::Rate)
 }
 
 #[inline(always)]
 fn admits(rate: &Rate, packet: &Transport, slot: u32) -> Option<bool> {
     let key = rate.key(packet, slot);
-    let [bucket] = felis_sources.get_value(0, &key.bucket())?;
+    let [bucket] = felis_debts.get_value(0, &key.bucket())?;
     Some(rate.admits(key, bucket, now()))
 }
 
 /// Whether the packet answers one of this host's own connections. A probe may have no other address
 /// to send from than a VIP's.
 #[inline(always)]
-fn answers_this_host(context: &XdpContext, filter: &VipFilter, packet: &Transport) -> bool {
-    let Some(ports @ [_, _, high, low]) = packet.first_bytes().copied() else {
-        return false;
+fn answers_this_host(
+    context: &XdpContext,
+    tags: usize,
+    filter: &VipFilter,
+    packet: &Transport,
+) -> bool {
+    matches!(packet.protocol, TCP | UDP)
+        && packet
+            .ports()
+            .is_some_and(|[_, port]| filter.is_local_port(port))
+        && felis_has_socket(context.ctx, tags) != 0
+}
+
+/// Returns 1 if a TCP or UDP packet has a connected socket here.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn felis_has_socket(context: *mut xdp_md, tags: usize) -> u32 {
+    let context = &XdpContext::new(context);
+    let Some(packet) = Transport::at(&WholeFrame::of(context), link_length(tags)) else {
+        return 0;
     };
-    let sockets = match packet.protocol {
-        TCP => Sockets::Tcp,
-        UDP => Sockets::Udp,
-        _ => return false,
-    };
-    if !filter.is_local_port(u16::from_be_bytes([high, low])) {
-        return false;
-    }
+    let is_udp = packet.protocol == UDP;
     let flow = Flow {
         client: packet.source,
         vip: packet.destination,
-        ports: u32::from_le_bytes(ports),
+        ports: u32::from_le_bytes(packet.bytes),
         is_ipv6: packet.is_ipv6,
-        is_udp: packet.protocol == UDP,
+        is_udp,
     };
-    is_connected(context, sockets, &flow)
+    is_connected(
+        context,
+        if is_udp { Sockets::Udp } else { Sockets::Tcp },
+        &flow,
+    )
+    .into()
 }

@@ -16,7 +16,7 @@ use crate::{
     buffer::Buffer,
     flows::{self, felis_claim, felis_make_keys, felis_record},
     kernel::now,
-    maps::{EncapRequest, Scratch, felis_nodes, flags_of, root, scratch, slot_of},
+    maps::{EncapRequest, Scratch, felis_nodes, flags_of, root, scratch, target_of},
     outcome::Outcome,
     relay::felis_follow,
     relay_context::RelayContext,
@@ -170,7 +170,8 @@ fn take_packet(relay: &mut RelayContext) -> Option<Outcome> {
     // The longest search takes half of the 255 hops, so this ends only a loop.
     scratch.hops = scratch.encap_header.hops().checked_add(1)?;
     scratch.is_trimmed = scratch.packet.length > scratch.outer_length.saturating_sub(overhead);
-    scratch.slot = slot_of(&scratch.packet.flow.vip, scratch.packet.flow.is_ipv6);
+    scratch.target = target_of(&scratch.packet.flow.vip, scratch.packet.flow.is_ipv6);
+    scratch.slot = scratch.target.slot();
     let flags = flags_of(scratch.slot).filter(|flags| flags.keeps_connections());
     felis_make_keys();
 

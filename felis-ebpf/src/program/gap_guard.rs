@@ -13,7 +13,7 @@ use felis_ebpf::{
 
 use crate::{
     kernel::now,
-    maps::{flags_of, root, slot_of},
+    maps::{flags_of, root, target_of},
 };
 
 /// Drops the packets to VIPs that keep connections. It ends by itself, since before Linux 6.6 a tc
@@ -31,13 +31,13 @@ pub fn run(context: &TcContext) -> i32 {
 /// The flags of the packet's destination. The kernel has taken a VLAN tag off by now.
 #[inline(always)]
 fn flags_for(context: &TcContext) -> Option<Flags> {
-    let slot = match context.load(ETHERNET_LENGTH - 2).ok()? {
+    let target = match context.load(ETHERNET_LENGTH - 2).ok()? {
         ETHER_IPV4 => {
             let address = context.load(ETHERNET_LENGTH + 16).ok()?;
-            slot_of(&RawAddress::from_ipv4(address), false)
+            target_of(&RawAddress::from_ipv4(address), false)
         }
-        ETHER_IPV6 => slot_of(&context.load(ETHERNET_LENGTH + 24).ok()?, true),
+        ETHER_IPV6 => target_of(&context.load(ETHERNET_LENGTH + 24).ok()?, true),
         _ => return None,
     };
-    flags_of(slot)
+    flags_of(target.slot())
 }

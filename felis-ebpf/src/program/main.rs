@@ -39,6 +39,7 @@ mod relay;
 mod relay_context;
 mod rewrite;
 mod sampling;
+mod sources;
 mod verdict;
 mod whole_frame;
 

@@ -19,6 +19,7 @@ use felis_ebpf::{
     rate::{BUCKETS, Bucket},
     search::Search,
     site::{OVERSIZE_RING_BYTES, SEARCH_RING_BYTES},
+    sources,
     table::{Entries, Entry, Ipv4, Ipv6},
     tap::{LANES, Lane, RING_BYTES, Sample, Verdict},
     vip_filter::{MAX_VIP_FILTERS, VipFilter},
@@ -53,14 +54,17 @@ static felis_token: Array<u32, 1> = Array::new();
 pub type InnerValue<T> = [T; 1];
 
 #[btf_map]
-pub static felis_filters: ArrayOfMaps<
+static felis_filters: ArrayOfMaps<
     Array<InnerValue<VipFilter>, { 2 * MAX_VIP_FILTERS as usize }>,
     1,
 > = ArrayOfMaps::new();
 #[btf_map]
+pub static felis_debts: ArrayOfMaps<Array<InnerValue<Bucket>, { BUCKETS as usize }, MAPPABLE>, 1> =
+    ArrayOfMaps::new();
+#[btf_map]
 pub static felis_sources: ArrayOfMaps<
-    Array<InnerValue<Bucket>, { BUCKETS as usize }, MAPPABLE>,
-    1,
+    Array<sources::Page, 1, MAPPABLE>,
+    { (sources::TABLES * sources::MAX_PAGES) as usize },
 > = ArrayOfMaps::new();
 
 #[btf_map]
@@ -128,9 +132,16 @@ pub fn flags_of(slot: u32) -> Option<Flags> {
     root().flags.get(index).copied()
 }
 
-/// The slot of the prefix that covers an address, or `HOLE`.
+/// The target's `VipFilter`, if it has one.
+#[inline(always)]
+pub fn filter_of(target: Target) -> Option<&'static VipFilter> {
+    let [filter] = felis_filters.get_value(0, &target.filter()?)?;
+    Some(filter)
+}
+
+/// The target of the prefix that covers an address, or a hole's.
 #[inline(never)]
-pub fn slot_of(address: &RawAddress, is_ipv6: bool) -> u32 {
+pub fn target_of(address: &RawAddress, is_ipv6: bool) -> Target {
     let bank = root().bank();
     let target = if is_ipv6 {
         let address = Ipv6 {
@@ -142,7 +153,7 @@ pub fn slot_of(address: &RawAddress, is_ipv6: bool) -> u32 {
         let address = Ipv4(address.words()[0].to_be());
         bank.ipv4.lookup(&Table(&felis_ipv4), address)
     };
-    Target(target.unwrap_or(HOLE)).slot()
+    Target(target.unwrap_or(HOLE))
 }
 
 pub struct Scratch {
@@ -150,6 +161,8 @@ pub struct Scratch {
     pub packet: ClientPacket,
     pub search: Search,
     pub slot: u32,
+    /// For a packet from another node: its VIP's target.
+    pub target: Target,
     /// The hop count for the next time that the packet is sent.
     pub hops: u8,
     /// Whether only the packet's excerpt is left, because it was too big to encapsulate.

@@ -11,15 +11,17 @@ use felis_ebpf::{
     client_packet::{ClientPacket, Role},
     counters::Counter,
     site::NodeSet,
+    sources::Listed,
     tap::Verdict,
 };
 
 use crate::{
     checksum::felis_is_intact,
-    counters::{count, increment},
+    counters::{count, count_with_bytes, increment},
     deferred::defer_delivery,
     maps::root,
     relay_context::RelayContext,
+    sources,
 };
 
 /// The steps that take much of the BPF stack are left for `action`, which is called from higher up.
@@ -83,16 +85,25 @@ extern "C" fn felis_decapsulate(context: *mut xdp_md) -> u32 {
         return XDP_DROP;
     }
 
+    let length = relay.scratch.outer_length.wrapping_sub(wrapping);
+    let length = relay.frame.offset as u64 + u64::from(length);
     let verdict = relay.scratch.verdict;
     if verdict == Verdict::RelayedIn {
+        // The node that sent it has applied its own blocks, which need not be this node's.
+        let (target, flow) = (relay.scratch.target, &relay.scratch.packet.flow);
+        if sources::judge(target, || Some((flow.client, flow.is_ipv6))) == Listed::Denied {
+            count_with_bytes(
+                slot,
+                Counter::FilteredBySource,
+                Counter::FilteredBytes,
+                length,
+            );
+            relay.sample(Verdict::Source, relay.frame.overhead());
+            return XDP_DROP;
+        }
         increment(slot, Counter::RelayedIn);
     }
-    let length = relay.scratch.outer_length.wrapping_sub(wrapping);
-    count(
-        slot,
-        verdict.is_drop(),
-        relay.frame.offset as u64 + u64::from(length),
-    );
+    count(slot, verdict.is_drop(), length);
     relay.sample(verdict, relay.frame.overhead());
     if !verdict.is_drop()
         && relay
@@ -127,7 +138,7 @@ extern "C" fn felis_defer_oversize(context: *mut xdp_md) -> u32 {
         && defer_delivery(context, frame.offset, (*length).into(), holder).is_some();
     increment(scratch.slot, Counter::TooBig);
     if is_delivered {
-        increment(scratch.slot, Counter::RelayedOut);
+        relay.count_relayed_out();
     }
     relay.sample(
         if is_delivered {

@@ -255,7 +255,7 @@ impl RelayContext<'_> {
 
     #[inline(always)]
     fn deliver(&mut self, holder: u64, claim: Claim) -> Outcome {
-        increment(self.scratch.slot, Counter::RelayedOut);
+        self.count_relayed_out();
         self.sample(Verdict::RelayedOut, self.frame.overhead());
         self.send(holder, Kind::Deliver, (claim != Claim::SURE).into())
     }

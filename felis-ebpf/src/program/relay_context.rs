@@ -10,7 +10,7 @@ use felis_ebpf::{
 };
 
 use crate::{
-    counters::increment,
+    counters::{count_with_bytes, increment},
     maps::{EncapRequest, Scratch, root, scratch},
     outcome::Outcome,
     rewrite::Rewriter,
@@ -57,14 +57,25 @@ impl<'a> RelayContext<'a> {
         self.scratch.packet.length <= self.frame.inner_mtu()
     }
 
+    /// The length of the frame as the client sent it.
+    #[inline(always)]
+    fn client_length(&self) -> u64 {
+        self.frame.offset as u64 + u64::from(self.scratch.packet.length)
+    }
+
+    #[inline(always)]
+    pub fn count_relayed_out(&self) {
+        let (slot, length) = (self.scratch.slot, self.client_length());
+        count_with_bytes(slot, Counter::RelayedOut, Counter::RelayedOutBytes, length);
+    }
+
     #[inline(always)]
     pub fn sample(&self, verdict: Verdict, encap_length: u16) {
-        let length = self.frame.offset as u64 + u64::from(self.scratch.packet.length);
         sampling::offer(
             self.frame.context,
             self.scratch.slot,
             verdict,
-            length,
+            self.client_length(),
             encap_length,
         );
     }

@@ -8,9 +8,9 @@ use aya_log_ebpf::{
 use felis_ebpf::{counters::Counter, maps::Target, tap::Verdict};
 
 use crate::{
-    counters::{count, felis_counters, increment},
+    counters::{count, count_with_bytes, felis_counters},
     filtering,
-    maps::flags_of,
+    maps::{flags_of, root},
     outcome::Outcome,
     relay,
     rewrite::MAX_TAGS,
@@ -48,7 +48,8 @@ impl VipPacket<'_> {
         };
 
         let may_be_kept = SITE && flags.keeps_connections() && self.tags <= MAX_TAGS;
-        if self.target.filter().is_some() && (may_be_kept || !verdict.is_drop()) {
+        let has_rules = self.target.filter().is_some() || root().blocks.active.is_set();
+        if has_rules && (may_be_kept || !verdict.is_drop()) {
             let filtered = self.apply_filter();
             if filtered.is_drop() {
                 return self.carry_out(if verdict.is_drop() { verdict } else { filtered });
@@ -82,11 +83,10 @@ impl VipPacket<'_> {
             sampling::offer(self.context, slot, verdict, self.length, 0);
             self.log(verdict);
         }
-        match verdict {
-            Verdict::Port => increment(slot, Counter::FilteredByPort),
-            Verdict::Rate => increment(slot, Counter::FilteredByRate),
-            _ => return count(slot, verdict.is_drop(), self.length),
-        }
+        let Some(counter) = verdict.filter_counter() else {
+            return count(slot, verdict.is_drop(), self.length);
+        };
+        count_with_bytes(slot, counter, Counter::FilteredBytes, self.length);
         Some(XDP_DROP)
     }
 

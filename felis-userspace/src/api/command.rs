@@ -6,7 +6,10 @@ use tokio::sync::oneshot;
 use crate::{
     config::{Name, Percent},
     engine::{CheckId, Drain, Report},
-    status::view,
+    status::{
+        blocks::{BlockChange, BlockOutcome},
+        view,
+    },
 };
 
 /// A change that a client asks for. The daemon carries it through even if the client goes away.
@@ -28,6 +31,12 @@ pub enum ApiCommand {
         vip: Option<Name>,
         percent: Percent,
         reply: oneshot::Sender<anyhow::Result<()>>,
+    },
+    Blocks {
+        change: BlockChange,
+        /// Who asks.
+        by: Option<String>,
+        reply: oneshot::Sender<anyhow::Result<BlockOutcome>>,
     },
     /// Probes out of turn. There is no reply if the check is stopped first.
     Probe {

@@ -5,7 +5,10 @@ use std::{net::SocketAddr, num::NonZeroU64, path::PathBuf, time::Duration};
 use clap::{Args, Parser, Subcommand, ValueEnum, builder::ArgPredicate};
 
 use super::since::Since;
-use crate::config::{self, DEFAULT_PATH, parse_duration, parse_listen_address};
+use crate::{
+    config::{self, DEFAULT_PATH, parse_duration, parse_listen_address},
+    status::{blocks::BlockDuration, sources::Grouping},
+};
 
 /// Announces anycast VIPs over BGP while their services are healthy, and counts and filters their
 /// traffic with XDP
@@ -97,13 +100,16 @@ pub(super) enum Command {
         /// Show the busiest sources and ports instead, of one VIP or of all
         #[arg(long, value_name = "VIP", num_args = 0..=1)]
         sources: Option<Vec<String>>,
+        /// How to group the sources. Default: the way in which one stands out
+        #[arg(long, value_enum, ignore_case = true, requires = "sources")]
+        by: Option<Grouping>,
         /// Show every node's rates and share instead
         #[arg(long, conflicts_with = "sources")]
         site: bool,
     },
     /// Show the packets to VIPs, with what felis does to each and why
     Capture(Capture),
-    /// Show recent transitions, reloads and drains
+    /// Show recent transitions, reloads, drains and blocks
     Events(Events),
     /// Move traffic away from VIPs, or from the whole node, until `undrain`; it survives restarts
     Drain(Drain),
@@ -111,6 +117,19 @@ pub(super) enum Command {
     Undrain(Undrain),
     /// Scale the weights of VIPs, or of the whole node, to shed load; it survives restarts
     Weight(Weight),
+    /// Drop the packets that some sources send to VIPs; it survives restarts
+    ///
+    /// No block touches the routers, the site's nodes, or a VIP's `filter.trust`.
+    Block(Block),
+    /// Lift the blocks of some sources
+    Unblock(Unblock),
+    /// Show the blocks, with the packets that each has dropped and the time that it has left
+    Blocks {
+        #[command(flatten)]
+        daemon: Daemon,
+        #[arg(long, value_enum, ignore_case = true, default_value_t)]
+        format: Format,
+    },
     /// Ask whether the daemon is ready
     Healthcheck(Healthcheck),
     /// Print a felis file that means what another program's configuration does
@@ -357,6 +376,45 @@ pub(super) struct Weight {
     /// None means the whole node
     #[arg(value_name = "VIP")]
     pub vips: Vec<String>,
+}
+
+#[derive(Args)]
+pub(super) struct Sources {
+    #[command(flatten)]
+    pub daemon: Daemon,
+    /// Addresses or prefixes; `-` reads more from standard input
+    #[arg(value_name = "PREFIX", required = true)]
+    pub prefixes: Vec<String>,
+    /// On every node of the site; exit 1 unless each has done it
+    #[arg(long)]
+    pub site: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Block {
+    #[command(flatten)]
+    pub sources: Sources,
+    /// Only to this VIP. Default: to all, except the node's own address
+    #[arg(long, value_name = "NAME")]
+    pub vip: Option<String>,
+    /// How long, or `forever`
+    #[arg(long = "for", value_name = "DURATION", default_value = "1h")]
+    pub duration: BlockDuration,
+    /// Why, for whoever finds it blocked
+    #[arg(long, value_name = "TEXT")]
+    pub reason: Option<String>,
+    /// Even an IPv4 /8 or an IPv6 /16, or with a --vip that is the node's own address
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Unblock {
+    #[command(flatten)]
+    pub sources: Sources,
+    /// Only the blocks that were made for this VIP
+    #[arg(long, value_name = "NAME")]
+    pub vip: Option<String>,
 }
 
 #[derive(Args)]

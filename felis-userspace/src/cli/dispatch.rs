@@ -11,7 +11,7 @@ use clap::{CommandFactory, Parser};
 use super::{
     answer::{self, Answer},
     arguments::{Arguments, Command},
-    capture, check,
+    blocks, capture, check,
     client::Client,
     config_file, drain, events, healthcheck, import, jq_test, reload, restart, restart_job, routes,
     site_status, site_top, sources, status, top, vip_details,
@@ -125,13 +125,17 @@ fn dispatch(command: Command) -> Result<Answer> {
         Command::Top {
             daemon,
             sources: Some(vips),
+            by,
             ..
-        } => sources::run(Client::new(&daemon)?, &vips, out)?,
+        } => sources::run(Client::new(&daemon)?, &vips, by, out)?,
         Command::Capture(options) => capture::run(&options, out)?,
         Command::Events(options) => events::run(&options, out)?,
         Command::Drain(options) => drain::drain(&options, out)?,
         Command::Undrain(options) => drain::undrain(&options, out)?,
         Command::Weight(options) => drain::weight(&options, out)?,
+        Command::Block(options) => return blocks::block(options, out),
+        Command::Unblock(options) => return blocks::unblock(&options, out),
+        Command::Blocks { daemon, format } => blocks::list(&Client::new(&daemon)?, format, out)?,
         Command::Healthcheck(options) => return healthcheck::run(&options, out),
         Command::Import(source) => return import::run(&source, out),
         Command::JqTest { filter, file } => jq_test::run(&filter, file.as_deref(), out)?,

@@ -6,6 +6,7 @@
 
 mod answer;
 mod arguments;
+mod blocks;
 mod capture;
 mod check;
 mod client;

@@ -12,7 +12,7 @@ use ratatui::{
     crossterm::event::{self, Event},
     layout::{Constraint, Layout},
     style::Stylize,
-    text::Line,
+    text::{Line, Text},
     widgets::{Row, Table},
 };
 
@@ -22,22 +22,53 @@ use super::{
     top,
 };
 use crate::{
-    status::sources::{Share, Sources},
+    status::sources::{Grouping, Share, Sources},
     text::quantity,
 };
 
-const SOURCES: [&str; 3] = ["SOURCE", "PASSED/s", "DROPPED/s"];
-const PORTS: [&str; 3] = ["TO", "PASSED/s", "DROPPED/s"];
+/// How many of the destination ports a terminal shows.
+const MAX_PORTS: usize = 6;
+
+fn headings(first: &str) -> [&str; 4] {
+    [first, "PASSED/s", "DROPPED/s", "FILTERED/s"]
+}
+
+/// The senders as `by` groups them or, without it, as the daemon would; and their heading.
+fn senders(sources: &Sources, by: Option<Grouping>) -> (&'static str, &[Share]) {
+    let by = by.unwrap_or(sources.by);
+    let heading = match by {
+        Grouping::Address => "SOURCE",
+        Grouping::Network => "NETWORK",
+        Grouping::SourcePort => "SOURCE PORT",
+    };
+    (heading, sources.grouped(by))
+}
+
+fn remedies(senders: &[Share]) -> impl Iterator<Item = String> {
+    senders.iter().filter_map(|Share { name, remedy, .. }| {
+        Some(printable(&format!(
+            "if {name} is a flood, this stops it: {}",
+            remedy.as_ref()?
+        )))
+    })
+}
 
 /// Shows the busiest sources live. Without a terminal, it prints one second's.
-pub fn run(client: Client, vips: &[String], out: &mut impl Write) -> Result<()> {
+pub fn run(
+    client: Client,
+    vips: &[String],
+    by: Option<Grouping>,
+    out: &mut impl Write,
+) -> Result<()> {
     let path = format!("/api/v1/sources?seconds=1{}", client::choosing(vips));
     let first: Sources = client.get(&path)?;
     if !io::stdout().is_terminal() {
-        table::print(out, SOURCES, first.sources.iter().map(cells))?;
+        let (heading, senders) = senders(&first, by);
+        table::print(out, headings(heading), senders.iter().map(cells))?;
         writeln!(out)?;
-        table::print(out, PORTS, first.ports.iter().map(cells))?;
-        return Ok(writeln!(out, "\n{}", basis(&first))?);
+        table::print(out, headings("TO"), first.ports.iter().map(cells))?;
+        writeln!(out, "\n{}", basis(&first))?;
+        return remedies(senders).try_for_each(|line| Ok(writeln!(out, "{line}")?));
     }
 
     // Each answer takes its second, and the keys must not wait for it.
@@ -56,7 +87,7 @@ pub fn run(client: Client, vips: &[String], out: &mut impl Write) -> Result<()> 
             std::thread::sleep(pause);
         }
     });
-    let result = watch(&mut ratatui::try_init()?, first, &answers);
+    let result = watch(&mut ratatui::try_init()?, first, by, &answers);
     ratatui::restore();
     result
 }
@@ -83,11 +114,12 @@ fn rate(per_second: f64) -> String {
     quantity(per_second.ceil())
 }
 
-fn cells(share: &Share) -> [String; 3] {
+fn cells(share: &Share) -> [String; 4] {
     [
         printable(&share.name),
         rate(share.passed_pps),
-        rate(share.dropped_pps),
+        rate(share.dropped_pps - share.filtered_pps),
+        rate(share.filtered_pps),
     ]
 }
 
@@ -101,6 +133,7 @@ fn basis(sources: &Sources) -> String {
 fn watch(
     terminal: &mut DefaultTerminal,
     mut last: Sources,
+    by: Option<Grouping>,
     answers: &mpsc::Receiver<Result<Sources>>,
 ) -> Result<()> {
     let mut notice = String::new();
@@ -112,7 +145,7 @@ fn watch(
                 Err(error) => notice = printable(&format!("  out of date: {error:#}")),
             }
         }
-        terminal.draw(|frame| draw(frame, &last, &notice))?;
+        terminal.draw(|frame| draw(frame, &last, by, &notice))?;
         if event::poll(Duration::from_millis(100))?
             && let Event::Key(key) = event::read()?
             && top::is_to_quit(key)
@@ -122,31 +155,40 @@ fn watch(
     }
 }
 
-fn draw(frame: &mut Frame, sources: &Sources, notice: &str) {
-    let [body, footer] =
-        Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
-    let [left, right] = Layout::horizontal([Constraint::Fill(3), Constraint::Fill(2)])
-        .spacing(2)
-        .areas(body);
-    let row = |[name, passed, dropped]: [String; 3]| {
-        Row::new([
-            Line::from(name),
-            Line::from(passed).right_aligned(),
-            Line::from(dropped).right_aligned(),
-        ])
+fn draw(frame: &mut Frame, sources: &Sources, by: Option<Grouping>, notice: &str) {
+    let (heading, senders) = senders(sources, by);
+    let remedies = Text::from_iter(remedies(senders)).bold();
+    let lines = remedies.height().try_into().unwrap_or(0);
+    let [body, advice, footer] = Layout::vertical([
+        Constraint::Fill(1),
+        Constraint::Length(lines),
+        Constraint::Length(1),
+    ])
+    .areas(frame.area());
+    // Side by side, they would leave no room for an IPv6 prefix.
+    let ports = sources.ports.len().min(MAX_PORTS) + 1;
+    let [upper, lower] = Layout::vertical([
+        Constraint::Fill(1),
+        Constraint::Length(ports.try_into().unwrap_or(0)),
+    ])
+    .spacing(1)
+    .areas(body);
+    let row = |[name, rates @ ..]: [String; 4]| {
+        let rates = rates.map(|rate| Line::from(rate).right_aligned());
+        Row::new(std::iter::once(Line::from(name)).chain(rates))
     };
-    for (area, headings, shares) in [
-        (left, SOURCES, &sources.sources),
-        (right, PORTS, &sources.ports),
-    ] {
+    for (area, heading, shares) in [(upper, heading, senders), (lower, "TO", &sources.ports)] {
         let widths = [
-            Constraint::Fill(1),
-            Constraint::Length(8),
-            Constraint::Length(9),
+            Constraint::Max(30),
+            Constraint::Length(10),
+            Constraint::Length(10),
+            Constraint::Length(10),
         ];
         let table = Table::new(shares.iter().map(cells).map(row), widths);
-        frame.render_widget(table.header(row(headings.map(Into::into)).reversed()), area);
+        let header = row(headings(heading).map(Into::into)).reversed();
+        frame.render_widget(table.header(header), area);
     }
+    frame.render_widget(remedies, advice);
     let words = format!("q quit  {}", basis(sources));
     frame.render_widget(Line::from_iter([words.dim(), notice.red()]), footer);
 }

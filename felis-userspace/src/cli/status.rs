@@ -100,6 +100,11 @@ fn notices(status: &Status) -> Vec<String> {
         ));
     }
 
+    if status.blocks > 0 {
+        let blocks = text::count(status.blocks, "block");
+        notices.push(format!("{blocks} in force; see `felis blocks`"));
+    }
+
     if let Some(cluster) = &status.kubernetes {
         const SHOWN: usize = 10;
         if cluster.cordoned {

@@ -2,11 +2,13 @@
 
 use std::io::{self, Write};
 
+use ipnet::IpNet;
+
 use super::table;
 use crate::{
     dataplane::xdp::{Counter, Group},
-    status::view::Vip,
-    text::{quantity, some_of},
+    status::view::{Filter, Vip},
+    text::{count, quantity, some_of},
 };
 
 pub fn print(vips: &[Vip], out: &mut impl Write) -> io::Result<()> {
@@ -15,34 +17,63 @@ pub fn print(vips: &[Vip], out: &mut impl Write) -> io::Result<()> {
         return Ok(());
     }
     writeln!(out)?;
-    table::print(
-        out,
-        [
-            "VIP",
-            "FILTERED BY PORT",
-            "BY RATE",
-            "EACH SOURCE",
-            "ALLOWS",
-        ],
-        rows,
-    )
+    let headings = [
+        "VIP",
+        "FILTERED BY SOURCE",
+        "SOURCE PORT",
+        "FRAGMENT",
+        "PORT",
+        "RATE",
+        "RULES",
+    ];
+    table::print(out, headings, rows)
 }
 
-fn row(vip: &Vip) -> Option<[String; 5]> {
-    let filter = vip.filter.as_ref()?;
-    let count = |counter| {
-        vip.counters
-            .has(Group::Filtered)
-            .then(|| vip.counters[counter])
+fn row(vip: &Vip) -> Option<[String; 7]> {
+    let is_counted = vip.counters.has(Group::Filtered);
+    if vip.filter.is_none() && !is_counted {
+        return None;
+    }
+    let packets = |counter| {
+        if is_counted {
+            quantity(vip.counters[counter] as f64)
+        } else {
+            "-".into()
+        }
     };
-    let packets = |count: Option<u64>| count.map_or("-".into(), |count| quantity(count as f64));
     Some([
         vip.name.to_string(),
-        packets(count(Counter::FilteredByPort)),
-        packets(count(Counter::FilteredByRate)),
+        packets(Counter::FilteredBySource),
+        packets(Counter::FilteredBySourcePort),
+        packets(Counter::FilteredFragments),
+        packets(Counter::FilteredByPort),
+        packets(Counter::FilteredByRate),
+        vip.filter.as_ref().map(rules).unwrap_or_default(),
+    ])
+}
+
+fn rules(filter: &Filter) -> String {
+    let prefixes = |verb, first: &[IpNet], all| match all {
+        0 => None,
+        1..=2 => Some(format!(
+            "{verb} {}",
+            some_of(first.iter().map(IpNet::to_string))
+        )),
+        _ => Some(format!("{verb} {}", count(all, "prefix"))),
+    };
+    let ports = &filter.deny_source_ports;
+    let rules = [
+        filter
+            .allow
+            .as_ref()
+            .map(|allow| format!("allows {}", some_of(allow))),
         filter
             .per_source_pps
-            .map_or("-".into(), |limit| format!("{limit}/s")),
-        filter.allow.as_ref().map_or("everything".into(), some_of),
-    ])
+            .map(|limit| format!("{limit}/s a source")),
+        prefixes("denies", &filter.deny, filter.deny_count),
+        prefixes("trusts", &filter.trust, filter.trust_count),
+        (!ports.is_empty()).then(|| format!("denies source ports {}", some_of(ports))),
+        (filter.fragments.as_deref() == Some("drop")).then(|| "drops fragments".into()),
+    ];
+    rules.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }

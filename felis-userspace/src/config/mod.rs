@@ -46,6 +46,7 @@ mod secret_key;
 mod service_spec;
 mod service_vip;
 mod site;
+mod source_lists;
 #[cfg(test)]
 pub mod tests;
 mod top_level_checks;
@@ -94,11 +95,12 @@ pub use self::{
     service_spec::{Annotation, ClusterIps, ProbeTarget, ProbeTargets, ServiceSpec},
     service_vip::{ServiceVips, VIP_ANNOTATION},
     site::{Site, SiteSettings},
+    source_lists::{SourceLists, SourcePrefix},
     transcribe::transcribe,
     validate::{Validated, validate},
     value::{Name, Secret},
     vip::Vip,
-    vip_filter::{Limit, Service, VipFilter},
+    vip_filter::{Fragments, Limit, Service, SharedVipFilters, VipFilter},
     vip_set::Vips,
     weight::{Percent, Weight},
 };

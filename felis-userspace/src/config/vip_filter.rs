@@ -2,17 +2,23 @@
 
 use std::{collections::HashSet, fmt, sync::Arc};
 
-use felis_ebpf::{rate::MAX_BURST_SECONDS, vip_filter::MAX_VIP_FILTERS};
+use felis_ebpf::{rate::MAX_BURST_SECONDS, sources::MAX_PREFIXES, vip_filter::MAX_VIP_FILTERS};
 
 use super::{
     address::Prefixes,
-    declare::table,
+    declare::{keywords, table},
     reader::{Key, Reader},
+    source_lists::{SourceLists, SourcePrefix},
     value::{At, Name, Number, Scalar},
 };
 use crate::text::quantity;
 
 const MAX_SERVICES: usize = 64;
+
+keywords!(Fragments {
+    Pass = "pass",
+    Drop = "drop",
+});
 
 table!(VipFilterTable {
     /// What may reach the VIP, such as `udp/53`, `tcp/8000-8100` or `icmp`. Up to 64. Default:
@@ -22,6 +28,15 @@ table!(VipFilterTable {
     per_source_pps: Number<u32, 1, 10_000_000>,
     /// How many of them may come at once. Default: a second's worth.
     burst: Number<u32, 1, 600_000_000>,
+    /// Source addresses or prefixes that are dropped.
+    deny: Vec<At<SourcePrefix>>,
+    /// Sources that no block, rate limit or source-port rule touches. Where `deny` covers a source
+    /// too, the longer prefix decides.
+    trust: Vec<At<SourcePrefix>>,
+    /// Source ports that are dropped, such as `udp/123` or `udp/11211`. Up to 64.
+    deny_source_ports: Vec<At<Service>>,
+    /// Whether IP fragments pass or are dropped. Default `pass`.
+    fragments: Fragments,
 });
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -29,6 +44,27 @@ pub struct VipFilter {
     /// The allowed services, sorted. `None` allows everything.
     pub allow: Option<Vec<Service>>,
     pub limit: Option<Limit>,
+    pub sources: SourceLists,
+    /// The denied source ports, sorted.
+    pub deny_source_ports: Vec<Service>,
+    pub fragments: Fragments,
+}
+
+impl VipFilter {
+    fn does_nothing(&self) -> bool {
+        let Self {
+            allow,
+            limit,
+            sources,
+            deny_source_ports,
+            fragments,
+        } = self;
+        allow.is_none()
+            && limit.is_none()
+            && sources.is_empty()
+            && deny_source_ports.is_empty()
+            && *fragments == Fragments::Pass
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -80,7 +116,7 @@ impl Service {
         }
     }
 
-    pub fn port(protocol: u8, port: u16) -> Self {
+    pub const fn port(protocol: u8, port: u16) -> Self {
         Self {
             protocol,
             first_port: port,
@@ -155,7 +191,29 @@ impl fmt::Display for Service {
 
 /// The distinct filters. VIPs with the same `filter` share one, here and in the kernel.
 #[derive(Default)]
-pub(super) struct SharedVipFilters(HashSet<Arc<VipFilter>>);
+pub struct SharedVipFilters {
+    filters: HashSet<Arc<VipFilter>>,
+    /// The entries of their `deny` and `trust` lists.
+    sources: usize,
+}
+
+impl SharedVipFilters {
+    /// Returns the shared filter that equals this one, or the limit that it would pass.
+    pub fn share(&mut self, filter: Arc<VipFilter>) -> Result<Arc<VipFilter>, &'static str> {
+        if let Some(same) = self.filters.get(&filter) {
+            return Ok(same.clone());
+        }
+        if self.filters.len() == MAX_VIP_FILTERS as usize {
+            return Err("past the node's limit of 4,000 different `filter` tables");
+        }
+        if self.sources + filter.sources.len() > MAX_PREFIXES {
+            return Err("past the node's limit of 100,000 prefixes in `deny` and `trust`");
+        }
+        self.sources += filter.sources.len();
+        self.filters.insert(filter.clone());
+        Ok(filter)
+    }
+}
 
 impl VipFilterTable {
     /// Resolves the table. `None` if it asks for nothing.
@@ -174,23 +232,23 @@ impl VipFilterTable {
         if takes_tcp && let Some(warning) = limit.as_ref().and_then(Limit::harm_to_tcp) {
             reader.warn(self.per_source_pps.span, warning);
         }
-        if allow.is_none() && limit.is_none() {
+
+        let [deny, trust] = [self.deny, self.trust].map(|list| list.or(Vec::new()));
+        let source_ports = self.deny_source_ports.or(Vec::new());
+        let filter = VipFilter {
+            sources: SourceLists::resolve(&deny, &trust, reader),
+            deny_source_ports: denied_source_ports(&source_ports, allow.as_deref(), reader),
+            fragments: self.fragments.or(Fragments::Pass),
+            allow,
+            limit,
+        };
+        if filter.does_nothing() {
             return None;
         }
-
-        let filter = VipFilter { allow, limit };
-        if let Some(same) = shared.0.get(&filter) {
-            return Some(same.clone());
+        match shared.share(Arc::new(filter)) {
+            Ok(filter) => Some(filter),
+            Err(limit) => reader.refuse(self.span, limit),
         }
-        if shared.0.len() == MAX_VIP_FILTERS as usize {
-            reader.error(
-                self.span,
-                "past the limit of 4,000 different `filter` tables",
-            );
-        }
-        let filter = Arc::new(filter);
-        shared.0.insert(filter.clone());
-        Some(filter)
     }
 
     fn limit(&self, vip: &Name, prefixes: &Prefixes, reader: &mut Reader) -> Option<Limit> {
@@ -245,11 +303,39 @@ fn allowed(key: Key<Vec<At<Service>>>, reader: &mut Reader) -> Option<Vec<Servic
             "`allow` is empty; leave it out to allow everything",
         );
     }
+    Some(sorted(&given, "allow", reader))
+}
+
+fn denied_source_ports(
+    given: &[At<Service>],
+    allow: Option<&[Service]>,
+    reader: &mut Reader,
+) -> Vec<Service> {
+    const NTP: Service = Service::port(Service::UDP, 123);
+    for At { value, span } in given {
+        if *value == Service::whole(value.protocol) {
+            let advice =
+                "expected a port, as in `udp/123`; to drop a protocol, leave it out of `allow`";
+            reader.error(*span, advice);
+        } else if value.contains(NTP) && allow.is_some_and(|allow| allow.contains(&NTP)) {
+            reader.warn(
+                *span,
+                "this VIP serves NTP, and many of its clients send from port 123",
+            );
+        }
+    }
+    sorted(given, "deny_source_ports", reader)
+}
+
+fn sorted(given: &[At<Service>], key: &str, reader: &mut Reader) -> Vec<Service> {
     if let Some(excess) = given.get(MAX_SERVICES) {
-        reader.error(excess.span, "past the limit of 64 entries in `allow`");
+        reader.error(
+            excess.span,
+            format!("past the limit of 64 entries in `{key}`"),
+        );
     }
     let mut services: Vec<_> = given.iter().map(|service| service.value).collect();
     services.sort();
     services.dedup();
-    Some(services)
+    services
 }

@@ -39,6 +39,14 @@ pub async fn dispatch(mut commands: mpsc::Receiver<ApiCommand>, daemon: Arc<Daem
                     drains.set_weight(vip, percent)
                 });
             }
+            ApiCommand::Blocks { change, by, reply } => {
+                let daemon = daemon.clone();
+                threads::blocking(move || {
+                    if let Some(result) = daemon.change_blocks(&change, by.as_deref()) {
+                        reply.send(result).ok();
+                    }
+                });
+            }
             ApiCommand::Probe { check, reply } => {
                 daemon.node.engine.send(EngineRequest::ProbeNow {
                     check,

@@ -10,14 +10,14 @@ use crate::{
     dataplane::{
         AttachedFilter, Interfaces, Sessions, UplinkFinder,
         site::Keys,
-        xdp::{self, Filter, Gate, Stager},
+        xdp::{self, Blocker, Filter, Gate, Stager},
     },
     host::{Netlink, SharedNetwork, logging},
     status::{Events, view::EventKind},
 };
 
-/// The filter, with the handles that only the engine and the `TableKeeper` have.
-type LoadedFilter = (AttachedFilter, Gate, Stager);
+/// The filter, with the handles that only the engine and the keepers of the table and the blocks have.
+type LoadedFilter = (AttachedFilter, Gate, Stager, Blocker);
 
 /// Loads and attaches the filter, if one is wanted. Call it after all else that can be refused,
 /// since attaching may reset a link.
@@ -46,6 +46,7 @@ pub async fn set_up(
         objects,
         gate,
         stager,
+        blocker,
         meter,
         tap,
         importer,
@@ -97,7 +98,7 @@ pub async fn set_up(
         tokio::spawn(logging::relay(log));
     }
     let attached = AttachedFilter::new(interfaces, meter, tap, relay, importer);
-    Ok(Some((attached, gate, stager)))
+    Ok(Some((attached, gate, stager, blocker)))
 }
 
 fn is_wanted(config: &Config, finder: &UplinkFinder) -> bool {

@@ -206,6 +206,7 @@ fn spawn_host_tasks(daemon: &Arc<Daemon>) {
             .await;
     });
     daemon.spawn(async |daemon| supervisor::report(&daemon).await);
+    daemon.spawn(retries::maintain_blocks);
     daemon.spawn(retries::retry_take_over_faults);
 }
 

@@ -41,8 +41,8 @@ use crate::{
     lifecycle::Lifecycle,
     probe::{Environment, Lanes, Pace, ProbeBuilder},
     reconcile::{
-        DrainGuard, DrainLock, EngineHandle, Generation, Node, PrepareReporting, Reconciler,
-        TableKeeper,
+        BlockKeeper, DrainGuard, DrainLock, EngineHandle, Generation, Node, PrepareReporting,
+        Reconciler, TableKeeper,
     },
     routing::{bgp::Routes, discovery},
     source::FileSource,
@@ -117,8 +117,8 @@ pub async fn prepare(
 
     let lifecycle = Arc::new(Lifecycle::default());
     let (engine, requests) = EngineHandle::channel();
-    let (mut filter, mut gate, mut table) = (None, None, None);
-    if let Some((attached, its_gate, stager)) = loaded {
+    let (mut filter, mut gate, mut table, mut blocker) = (None, None, None, None);
+    if let Some((attached, its_gate, stager, its_blocker)) = loaded {
         let host = attached.host_addresses.borrow().clone();
         table = Some(TableKeeper::new(
             stager,
@@ -127,6 +127,7 @@ pub async fn prepare(
             lifecycle.clone(),
         ));
         (filter, gate) = (Some(Arc::new(attached)), Some(its_gate));
+        blocker = Some(its_blocker);
     }
     let (mut site, mut guard, mut site_feed) = (None, None, None);
     if let Some(section) = &config.site {
@@ -177,6 +178,13 @@ pub async fn prepare(
             lifecycle.clone(),
             events.clone(),
         ),
+        blocks: BlockKeeper::new(
+            state_dir,
+            blocker,
+            network.clone(),
+            lifecycle.clone(),
+            events.clone(),
+        )?,
         refused_services: watch::Sender::default(),
         lifecycle,
         network,
@@ -194,6 +202,7 @@ pub async fn prepare(
         network: node.network.clone(),
         vips: node.engine.vips.clone(),
         drains: node.drains.subscribe(),
+        blocks: node.blocks.subscribe(),
         neighbors: neighbors.clone(),
         routes: routes.clone(),
         defaults,

@@ -36,6 +36,19 @@ pub async fn follow_host_addresses(
     }
 }
 
+/// Ends each block on time. Without blocks, it sleeps.
+pub async fn maintain_blocks(daemon: Arc<Daemon>) {
+    let mut blocks = daemon.node.blocks.subscribe();
+    loop {
+        let node = daemon.node.clone();
+        let pause = threads::blocking(move || node.blocks.maintain()).await;
+        match pause.unwrap_or(Some(Faults::RETRY_INTERVAL)) {
+            Some(pause) => drop(tokio::time::timeout(pause, blocks.changed()).await),
+            None => drop(blocks.changed().await),
+        }
+    }
+}
+
 /// Returns once the files that a take-over could not write are written.
 pub async fn retry_take_over_faults(daemon: Arc<Daemon>) {
     let faults = &daemon.node.lifecycle.faults;

@@ -18,7 +18,10 @@ use crate::{
     probe::Pace,
     reconcile::{Node, Reconciler},
     routing::{Neighbors, bgp::Routes},
-    status::StatusStore,
+    status::{
+        StatusStore,
+        blocks::{BlockChange, BlockOutcome},
+    },
     sync::lock,
 };
 
@@ -55,6 +58,24 @@ impl Daemon {
         let lifecycle = self.node.lifecycle.clone();
         let task = task(self.clone());
         tokio::spawn(async move { drop(lifecycle.unless_replaced(task).await) });
+    }
+
+    /// Carries out a change of blocks. `None` if it is for a successor to do.
+    pub fn change_blocks(
+        &self,
+        change: &BlockChange,
+        by: Option<&str>,
+    ) -> Option<anyhow::Result<BlockOutcome>> {
+        match self.node.blocks.change(change, by) {
+            Ok(mut outcome) => {
+                if let BlockChange::Block(_) = change {
+                    outcome.problems.extend(self.status.blind_spot());
+                }
+                Some(Ok(outcome))
+            }
+            Err(_) if self.node.lifecycle.is_replaced() => None,
+            refused => Some(refused),
+        }
     }
 
     /// The names of the descriptors that `is_wanted` picks.

@@ -9,7 +9,11 @@ use super::shared::Daemon;
 use crate::{
     dataplane::site::{Greeter, Responder, ServedPrefixes},
     host::threads::{self, Reserved},
-    status::site_view,
+    status::{
+        blocks::NodeReply,
+        node_request::{NodeRequest, encode_reply},
+        site_view,
+    },
 };
 
 pub struct SiteThread {
@@ -36,7 +40,7 @@ impl SiteThread {
                 tokio::join!(
                     lifecycle.heartbeats.site.keep_beating(),
                     daemon.status.record_site_events(),
-                    self.greeter.run(&*daemon),
+                    self.greeter.run(&daemon),
                 )
             };
             lifecycle.unless_replaced(Box::pin(work)).await;
@@ -44,13 +48,26 @@ impl SiteThread {
     }
 }
 
-impl Responder for Daemon {
+impl Responder for Arc<Daemon> {
     fn served(&self, prefixes: &[IpNet]) -> ServedPrefixes {
         let guard = self.node.drains.guard.as_ref();
         guard.map_or(ServedPrefixes::NONE, |guard| guard.served(prefixes))
     }
 
     async fn reply(&self, request: Vec<u8>) -> Vec<u8> {
-        site_view::reply(self.status.clone(), &request).await
+        match serde_json::from_slice(&request) {
+            Ok(NodeRequest::Report(query)) => site_view::reply(&self.status, &query).await,
+            Ok(NodeRequest::Blocks { change, by }) => {
+                let daemon = self.clone();
+                let result =
+                    threads::blocking(move || daemon.change_blocks(&change, by.as_deref()));
+                match result.await {
+                    Ok(Some(result)) => encode_reply(Some(NodeReply::of(result))).await,
+                    // The caller asks again, and the successor answers.
+                    _ => std::future::pending().await,
+                }
+            }
+            Err(_) => encode_reply(None::<()>).await,
+        }
     }
 }

@@ -107,6 +107,14 @@ impl AttachedFilter {
             .ok()
     }
 
+    /// The packets that each block has dropped, by its number.
+    pub fn blocked(&self) -> Option<Vec<u64>> {
+        let counts = lock(&self.meter.blocked).read();
+        counts
+            .inspect_err(|error| tracing::warn!(%error, "cannot read the blocks' counters"))
+            .ok()
+    }
+
     /// Keeps the filter on the interfaces, until they are a successor's.
     pub async fn maintain(
         &self,

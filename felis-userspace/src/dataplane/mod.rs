@@ -2,12 +2,13 @@
 //!
 //! [`xdp`] is the filter itself. [`Interfaces`] keeps it attached, where the file says or where the
 //! [`UplinkFinder`] finds the neighbors, and works out which addresses are the host's own.
-//! The [`AttachedFilter`] is what the daemon's threads share of both.
+//! The [`AttachedFilter`] is what the daemon's threads share of both. [`Blocks`] are the sources that it drops on command.
 //! [`ManagedAddresses`] keeps VIPs' addresses on the host, [`DiscardRoutes`] keeps the unused ones
 //! from looping, and [`site`] keeps in touch with the other nodes.
 
 mod addresses;
 mod attached;
+mod blocks;
 mod discard;
 mod flow_renewal;
 mod gro;
@@ -26,6 +27,7 @@ pub mod xdp;
 pub use self::{
     addresses::ManagedAddresses,
     attached::{AttachedFilter, FilterFds, SavedFilter},
+    blocks::{BlockGroup, BlockTerms, Blocks, TooManyBlocks},
     discard::DiscardRoutes,
     flow_renewal::renew_flows,
     hand_over::SavedInterfaces,

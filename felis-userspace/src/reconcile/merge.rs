@@ -1,16 +1,15 @@
 //! Adds the VIPs of Services to those of the file. A Service that breaks a rule costs only itself.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
 };
 
-use felis_ebpf::vip_filter::MAX_VIP_FILTERS;
 use ipnet::IpNet;
 
 use super::history::Generation;
 use crate::{
-    config::{Config, Kubernetes, Name, ServiceSpec, ServiceVips, Verify, Vip, VipFilter},
+    config::{Config, Kubernetes, Name, ServiceSpec, ServiceVips, SharedVipFilters, Verify, Vip},
     status::view::Refusal,
 };
 
@@ -165,7 +164,7 @@ impl Resolver<'_> {
 struct MergedVips {
     config: Config,
     owners: HashMap<IpNet, Name>,
-    vip_filters: HashSet<Arc<VipFilter>>,
+    vip_filters: SharedVipFilters,
     /// How many prefixes may yet come, beside those of the Services that run.
     room: usize,
 }
@@ -173,7 +172,12 @@ struct MergedVips {
 impl MergedVips {
     fn new(file: &Config, room: usize) -> Self {
         let mut owners = HashMap::new();
+        let mut vip_filters = SharedVipFilters::default();
         for vip in file.vips.values() {
+            if let Some(filter) = &vip.filter {
+                // The file was held to the same limits.
+                vip_filters.share(filter.clone()).ok();
+            }
             owners.extend(
                 vip.prefixes
                     .iter()
@@ -184,11 +188,7 @@ impl MergedVips {
             config: file.clone(),
             room: room.saturating_sub(owners.len()),
             owners,
-            vip_filters: file
-                .vips
-                .values()
-                .filter_map(|vip| vip.filter.clone())
-                .collect(),
+            vip_filters,
         }
     }
 
@@ -215,19 +215,15 @@ impl MergedVips {
                 None => {}
             }
         }
-        let is_new_vip_filter = vip
-            .filter
-            .as_ref()
-            .is_some_and(|filter| !self.vip_filters.contains(filter));
-        if is_new_vip_filter && self.vip_filters.len() >= MAX_VIP_FILTERS as usize {
-            return Err("past the node's limit of 4,000 different `filter` tables".into());
-        }
         let room = self
             .room
-            .checked_sub(vip.prefixes.len().saturating_sub(held));
-        self.room = room.ok_or("the node has no room for more prefixes; see xdp.max_prefixes")?;
+            .checked_sub(vip.prefixes.len().saturating_sub(held))
+            .ok_or("the node has no room for more prefixes; see xdp.max_prefixes")?;
+        if let Some(filter) = &vip.filter {
+            self.vip_filters.share(filter.clone())?;
+        }
 
-        self.vip_filters.extend(vip.filter.clone());
+        self.room = room;
         self.owners.extend(
             vip.prefixes
                 .iter()

@@ -5,10 +5,11 @@
 //! through an [`EngineHandle`]. The
 //! [`TableKeeper`] keeps the filter's table in line with the VIPs and with the host's own
 //! addresses, and the [`DrainLock`] keeps `drain.json` in line with the engine, once the
-//! [`DrainGuard`] has asked the site. The
+//! [`DrainGuard`] has asked the site. The [`BlockKeeper`] does as much for the blocks. The
 //! VIPs of [`WantedServices`] are merged with the file's before any plan is made. The
 //! [`History`] has what a successor needs to read again.
 
+mod blocks;
 mod drain_guard;
 mod drain_lock;
 mod handle;
@@ -23,6 +24,7 @@ mod table;
 mod trial;
 
 pub use self::{
+    blocks::{BlockKeeper, SavedBlocks},
     drain_guard::DrainGuard,
     drain_lock::{DrainLock, StagedDrains},
     handle::{EngineHandle, EngineRequest, EngineSnapshot, QueuedRequest},

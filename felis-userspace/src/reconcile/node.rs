@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::{drain_lock::DrainLock, handle::EngineHandle, table::TableKeeper};
+use super::{blocks::BlockKeeper, drain_lock::DrainLock, handle::EngineHandle, table::TableKeeper};
 use crate::{
     config::Vip,
     dataplane::ManagedAddresses,
@@ -25,6 +25,7 @@ pub struct Node {
     pub table: Option<TableKeeper>,
     pub addresses: ManagedAddresses,
     pub drains: DrainLock,
+    pub blocks: BlockKeeper,
     pub refused_services: watch::Sender<Vec<Refusal>>,
 }
 

@@ -290,6 +290,7 @@ impl Reconciler {
             new_checks.count(),
             builder.into(),
         ));
+        let config = wanted.config.clone();
         self.history.0.push(wanted);
 
         let mut on_switch = Some(on_switch);
@@ -304,6 +305,7 @@ impl Reconciler {
                 Step::SwitchTable => {
                     let switch = node.table.as_ref().zip(table.take());
                     let result = switch.map_or(Ok(()), |(keeper, table)| keeper.switch_to(table));
+                    node.blocks.follow(config.clone(), &plan);
                     if let Some(on_switch) = on_switch.take() {
                         on_switch();
                     }

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::handle::{EngineHandle, EngineRequest};
 use crate::{
-    config::{Config, DropAfter},
+    config::{Config, DropAfter, host_address},
     dataplane::xdp::{FilterPrefix, HostAddresses, Staged, Stager},
     lifecycle::{Fault, Lifecycle},
     sync::lock,
@@ -121,6 +121,8 @@ impl TableKeeper {
 
 impl State {
     fn stage(&mut self, config: &Config) -> Result<Option<Staged>> {
+        let nodes = config.site.as_ref().map_or(&[][..], |site| &site.nodes);
+        let is_node = |prefix| host_address(&prefix).is_some_and(|host| nodes.contains(&host));
         let mut prefixes = Vec::new();
         for vip in config.vips.values() {
             let starts_closed = vip.policy.drop_after != DropAfter::Never;
@@ -128,6 +130,7 @@ impl State {
                 prefix,
                 vip: vip.name.clone(),
                 starts_closed,
+                is_own_address: !vip.policy.node_drain || is_node(prefix),
                 keeps_connections: vip.keeps_connections,
                 quic_ports: vip.quic_ports,
                 filter: vip.filter.clone(),

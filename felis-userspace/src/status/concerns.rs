@@ -97,6 +97,9 @@ impl StatusStore {
                 unreadable.count
             ));
         }
+        if self.feeds.filter.is_none() && !self.feeds.blocks.borrow().is_empty() {
+            warnings.push("the blocks have no effect, since felis runs without XDP".into());
+        }
         if self.feeds.pace.is_behind() {
             let percent = 100.0 * self.feeds.pace.ratio();
             warnings.push(format!(

@@ -28,7 +28,7 @@ const UNRELAYED: Metric = Metric {
 const FILTERED: Metric = Metric {
     name: "vip_filtered_packets_total",
     label: "reason",
-    help: "Packets that the VIP's `filter` has dropped.",
+    help: "Packets that the VIP's `filter`, or a block, has dropped.",
 };
 
 pub(super) struct Names {
@@ -37,14 +37,16 @@ pub(super) struct Names {
     pub label_value: &'static str,
 }
 
-/// A counter's names. `None` for the traffic that every prefix has, which is shown by prefix and in
-/// bytes too.
+/// A counter's names. `None` for the traffic that every prefix has, which is shown by prefix, and for
+/// the bytes that the page draws.
 pub(super) const fn names(counter: Counter) -> Option<Names> {
     let (json_field, metric, label_value) = match counter {
         Counter::PassedPackets
         | Counter::PassedBytes
         | Counter::DroppedPackets
-        | Counter::DroppedBytes => return None,
+        | Counter::DroppedBytes
+        | Counter::RelayedOutBytes
+        | Counter::FilteredBytes => return None,
         Counter::RelayedOut => ("out_packets", RELAYED, "out"),
         Counter::RelayedIn => ("in_packets", RELAYED, "in"),
         Counter::Unclaimed => ("unclaimed_packets", UNRELAYED, "unclaimed"),
@@ -54,6 +56,9 @@ pub(super) const fn names(counter: Counter) -> Option<Names> {
         Counter::InDoubt => ("in_doubt_packets", UNRELAYED, "doubt"),
         Counter::FilteredByPort => ("port_packets", FILTERED, "port"),
         Counter::FilteredByRate => ("rate_packets", FILTERED, "rate"),
+        Counter::FilteredBySource => ("source_packets", FILTERED, "source"),
+        Counter::FilteredBySourcePort => ("source_port_packets", FILTERED, "source_port"),
+        Counter::FilteredFragments => ("fragment_packets", FILTERED, "fragment"),
     };
     Some(Names {
         json_field,

@@ -28,11 +28,7 @@ impl FilterCounts {
         let counts = reading.counts(Group::Filtered, vip.prefixes.iter())?;
         Some(Self {
             passed: reading.total(vip.prefixes.iter()).passed_packets,
-            filtered: Group::Filtered
-                .counters()
-                .iter()
-                .map(|counter| counts[*counter])
-                .sum(),
+            filtered: counts.filtered_packets(),
         })
     }
 }

@@ -43,6 +43,8 @@ pub fn write(store: &StatusStore, sink: &mut dyn MetricSink) {
         write_vip_counters(&mut page, &vips, &reading);
         write_watchers(&mut page, store);
     }
+    page.gauge("blocks", "The source prefixes that `felis block` drops.")
+        .add(&[], store.feeds.blocks.borrow().len() as f64);
     write_checks(&mut page, &vips, store);
     write_check_details(&mut page, &vips);
     write_neighbors(&mut page, store);

@@ -5,16 +5,18 @@
 //! Readers never wait for those parts: [`snapshot`] turns the store into the JSON types of
 //! [`view`], and [`metrics`] into Prometheus's text.
 
+pub mod blocks;
 pub mod capture;
 mod cluster;
 mod concerns;
 mod counters;
 mod events;
 mod exposition;
-
 mod filter_losses;
 pub mod metrics;
+pub mod node_request;
 mod reloads;
+pub mod remedy;
 pub mod routes;
 mod saved;
 pub mod selection;

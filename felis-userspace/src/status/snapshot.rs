@@ -66,6 +66,7 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
         not_ready: store.not_ready(),
         warnings: store.warnings(),
         drains,
+        blocks: store.feeds.blocks.borrow().len(),
         totals,
         vips: selected
             .iter()

@@ -18,7 +18,7 @@ use crate::{
     clock,
     config::{Router, SiteSettings},
     dataplane::{
-        AttachedFilter, InterfaceStatus,
+        AttachedFilter, Blocks, InterfaceStatus,
         site::{RpcClient, SiteStatus},
         xdp::{Purpose, TrafficReading},
     },
@@ -36,6 +36,7 @@ pub struct Feeds {
     pub network: SharedNetwork,
     pub vips: Arc<PublishedVips>,
     pub drains: watch::Receiver<Drains>,
+    pub blocks: watch::Receiver<Arc<Blocks>>,
     pub neighbors: Neighbors,
     pub routes: Arc<Routes>,
     /// The installed default routes. Empty without `bgp.install_default`.

@@ -15,7 +15,10 @@ use serde::{Deserialize, Serialize};
 use super::counters::VipCounters;
 use crate::{
     config::{self, Name, Origin, Percent, Priority},
-    dataplane::{InterfaceStatus, xdp::Counters},
+    dataplane::{
+        InterfaceStatus,
+        xdp::{Counters, Listed},
+    },
     engine::{Drain, Drains, Health, HookRecord, Report, VipState},
     routing::{bfd, bgp::SessionState, default_route::DefaultStatus},
 };
@@ -39,6 +42,9 @@ pub struct Status {
     #[serde(default)]
     pub warnings: Vec<String>,
     pub drains: Drains,
+    /// How many blocks there are.
+    #[serde(default)]
+    pub blocks: usize,
     pub totals: Totals,
     pub vips: Vec<Vip>,
     pub peers: Vec<Peer>,
@@ -213,14 +219,41 @@ pub struct Filter {
     pub allow: Option<Vec<String>>,
     pub per_source_pps: Option<u32>,
     pub burst: Option<u32>,
+    /// The first of the prefixes in `deny`, and how many there are.
+    #[serde(default)]
+    pub deny: Vec<IpNet>,
+    #[serde(default)]
+    pub deny_count: usize,
+    #[serde(default)]
+    pub trust: Vec<IpNet>,
+    #[serde(default)]
+    pub trust_count: usize,
+    #[serde(default)]
+    pub deny_source_ports: Vec<String>,
+    pub fragments: Option<String>,
 }
 
 impl From<&config::VipFilter> for Filter {
-    fn from(config::VipFilter { allow, limit }: &config::VipFilter) -> Self {
+    fn from(filter: &config::VipFilter) -> Self {
+        const SHOWN: usize = 10;
+        let config::VipFilter {
+            allow,
+            limit,
+            sources,
+            deny_source_ports,
+            fragments,
+        } = filter;
+        let words =
+            |services: &Vec<config::Service>| services.iter().map(ToString::to_string).collect();
+        let deny_count = sources.in_list(Listed::Denied).count();
         Self {
-            allow: allow
-                .as_ref()
-                .map(|all| all.iter().map(ToString::to_string).collect()),
+            allow: allow.as_ref().map(words),
+            deny: sources.in_list(Listed::Denied).take(SHOWN).collect(),
+            deny_count,
+            trust: sources.in_list(Listed::Trusted).take(SHOWN).collect(),
+            trust_count: sources.len() - deny_count,
+            deny_source_ports: words(deny_source_ports),
+            fragments: Some(fragments.as_str().into()),
             per_source_pps: limit.as_ref().map(|limit| limit.per_second),
             burst: limit.as_ref().map(|limit| limit.burst),
         }
@@ -528,6 +561,7 @@ pub enum EventKind {
     OnChange,
     Drain,
     Weight,
+    Block,
     Reload,
     #[serde(rename = "take-over")]
     TakeOver,

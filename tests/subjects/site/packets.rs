@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use felis::{
-    dataplane::xdp::{Counter, LiveNodes},
+    dataplane::xdp::{BlockScope, Counter, LiveNodes},
     text::Base64,
 };
 use felis_ebpf::encap::{Echo, EncapHeader, Kind, TagInput};
@@ -107,6 +107,36 @@ fn only_authentic_segments_enter() {
     second.keep_connections(false);
     let offer = first.send_on(&second.send_on(&delivery));
     assert_eq!(first.run(&second.send_on(&offer)), (PASS, segment));
+}
+
+#[test]
+fn relayed_segments_are_judged_by_their_client() {
+    let [first, mut second] = pair(IPV4_NODES);
+    for (vip, client) in vips().into_iter().zip(["192.0.2.1/32", "2001:db8::/64"]) {
+        let _held = second.hold(vip);
+        let segment = segment(&[], vip, 4000, ACK, 100);
+        let delivery = first.send_on(&second.send_on(&first.send_on(&segment)));
+        for (blocked, expected) in [(client, DROP), ("203.0.113.0/24", PASS)] {
+            let scope = BlockScope {
+                destinations: None,
+                sources: vec![(blocked.parse().unwrap(), 0)],
+            };
+            second
+                .filter
+                .blocker
+                .apply(vec![scope], &[].into())
+                .unwrap();
+            assert_eq!(second.run(&delivery).0, expected, "{blocked}");
+        }
+        let counts = second.filter.meter.read().unwrap().sum(&[vip.into()]);
+        let counters = [
+            Counter::FilteredBySource,
+            Counter::FilteredBytes,
+            Counter::RelayedIn,
+        ];
+        assert_eq!(counters.map(|counter| counts[counter]), [1, 100, 1]);
+        assert_eq!(first.relay_counts(vip)[Counter::RelayedOutBytes], 100);
+    }
 }
 
 #[test]

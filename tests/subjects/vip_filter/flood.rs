@@ -1,8 +1,12 @@
 //! A VIP's `filter` on a real interface.
 
-use std::time::Duration;
+use std::{net::Ipv4Addr, time::Duration};
 
-use felis_lab::{Felis, Fleet, FleetPlan, Flow, Queries, Site, wait_eq, wait_until};
+use fastrand::Rng;
+use felis_lab::{
+    Felis, Fleet, FleetPlan, Flow, Host, Process, Queries, Site, frame::datagram, wait_eq,
+    wait_until,
+};
 
 use crate::{HEAD, binary, start};
 
@@ -13,16 +17,16 @@ fn filtered(felis: &Felis, reason: &str) -> f64 {
     felis.metric(&series).unwrap()
 }
 
-#[test]
-fn unbound_answers_through_floods() {
+/// unbound on the edge, and a host behind the router.
+fn dns_site() -> (Site, Host, Process) {
     let site = Site::new();
-    let attacker = site.lab.host("attacker");
+    let outsider = site.lab.host("outsider");
     site.lab.cable(
-        (&attacker, "eth0", "203.0.113.2/24"),
+        (&outsider, "eth0", "203.0.113.2/24"),
         (&site.router, "eth1", "203.0.113.1/24"),
     );
     site.router.sysctl("ipv4/ip_forward", "1");
-    attacker.run("ip route add default via 203.0.113.1");
+    outsider.run("ip route add default via 203.0.113.1");
     site.edge.run("ip route add default via 192.0.2.1");
     site.edge.run(&format!("ip address add {VIP} dev lo"));
     site.edge.write(
@@ -33,9 +37,88 @@ fn unbound_answers_through_floods() {
              local-data: 'example.com A 192.0.2.80'\n"
         ),
     );
-    let _unbound = site.edge.start("unbound", "unbound -d -c unbound.conf");
+    let unbound = site.edge.start("unbound", "unbound -d -c unbound.conf");
     site.edge.wait_for_port(&format!("{VIP}:53"));
+    (site, outsider, unbound)
+}
 
+#[test]
+fn top_names_what_stops_each_flood() {
+    let (site, client, _unbound) = dns_site();
+    let mut file = format!(
+        "{HEAD}{}filter.per_source_pps = 2000\n",
+        Site::constant_vip("dns", VIP)
+    );
+    let felis = start(&site, &file);
+    felis.wait_for_state("dns", "announced");
+    let queries = Queries::start(&client, VIP);
+    queries.wait_until_all_are_answered();
+
+    let floods: [(fn(&mut Rng) -> Vec<u8>, _, _); 3] = [
+        (
+            from_one_network,
+            "source",
+            "felis block 100.64.7.0/24 --vip dns",
+        ),
+        (
+            reflected,
+            "source_port",
+            "filter.deny_source_ports = [\"udp/123\"]",
+        ),
+        (later_fragment, "fragment", "filter.fragments = \"drop\""),
+    ];
+    for (make, reason, remedy) in floods {
+        let flood = Flow::forged(&site.router, VIP.parse().unwrap(), 6000, make);
+        wait_until("the flood", || flood.sent() > 0);
+        felis
+            .cli("top --sources")
+            .expect(0, &format!("this stops it: {remedy}"));
+        assert_eq!(filtered(&felis, reason), 0.0);
+        if let Some(command) = remedy.strip_prefix("felis ") {
+            felis.cli(command).expect(0, "blocked");
+        } else {
+            file.extend([remedy, "\n"]);
+            assert_eq!(felis.reload(&file)["outcome"], "applied");
+        }
+
+        queries.wait_until_all_are_answered();
+        let before = queries.sent();
+        wait_until(reason, || filtered(&felis, reason) > 12_000.0);
+        let lost = queries.wait_until_all_are_answered().len() as u64;
+        assert!(100 * lost <= queries.sent() - before, "{lost} were lost");
+        let after = felis.cli("top --sources").text;
+        assert!(!after.contains("this stops it"), "{after}");
+    }
+    felis
+        .cli("top --sources --by network")
+        .expect(0, "203.0.113.0/24");
+    felis
+        .cli("status")
+        .expect(0, "denies source ports udp/123; drops fragments");
+}
+
+fn to_dns(source: u32, port: u16) -> Vec<u8> {
+    let to = format!("{VIP}:53").parse().unwrap();
+    datagram((Ipv4Addr::from_bits(source), port).into(), to, &[0; 40])
+}
+
+fn from_one_network(random: &mut Rng) -> Vec<u8> {
+    to_dns(0x6440_0700 + random.u32(..256), random.u16(1024..))
+}
+
+fn reflected(random: &mut Rng) -> Vec<u8> {
+    to_dns(0x6450_0000 + random.u32(..1 << 20), 123)
+}
+
+fn later_fragment(random: &mut Rng) -> Vec<u8> {
+    let mut frame = reflected(random);
+    frame[21] = 185;
+    frame
+}
+
+#[test]
+fn unbound_answers_through_floods() {
+    let (site, attacker, _unbound) = dns_site();
     let keys = "filter = { allow = ['udp/53', 'tcp/53'], per_source_pps = 1000 }";
     let mut felis = start(
         &site,
@@ -63,7 +146,9 @@ fn unbound_answers_through_floods() {
     wait_eq(|| filtered(&felis, "port"), sent[0] as f64);
     assert!(site.edge.run("nstat -asz UdpNoPorts").contains(" 0 "));
     assert_eq!(felis.packets("dns").1, 0);
-    felis.cli("status").expect(0, "1000/s       tcp/53, udp/53");
+    felis
+        .cli("status")
+        .expect(0, "allows tcp/53, udp/53; 1000/s a source");
 }
 
 #[test]

@@ -1,14 +1,14 @@
-//! A VIP's `filter`, `felis capture` and `felis top --sources`.
+//! A VIP's `filter`, blocks, `felis capture` and `felis top --sources`.
 
+mod blocks;
+mod config;
 mod flood;
 mod model;
+mod packet;
 mod rate;
 mod watching;
 
-use felis::{
-    config,
-    dataplane::xdp::{Filter, FilterPrefix, HostAddresses, Options},
-};
+use felis::dataplane::xdp::{Filter, FilterPrefix, HostAddresses, Options};
 
 use crate::HEAD;
 
@@ -29,11 +29,12 @@ fn load() -> Filter {
 
 /// Gives the filter the VIPs of a file, with new prefixes open.
 fn install(filter: &mut Filter, vips: &str) {
-    let loaded = config::parse("felis.toml", format!("schema = 'v1'\n{HEAD}{vips}"));
+    let loaded = felis::config::parse("felis.toml", format!("schema = 'v1'\n{HEAD}{vips}"));
     let mut prefixes = Vec::new();
     for vip in loaded.unwrap().config.vips.values() {
         prefixes.extend(vip.prefixes.iter().map(|prefix| FilterPrefix {
             starts_closed: false,
+            is_own_address: !vip.policy.node_drain,
             filter: vip.filter.clone(),
             ..FilterPrefix::plain(*prefix)
         }));

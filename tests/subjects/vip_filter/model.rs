@@ -1,20 +1,26 @@
-//! `filter.allow` in the loaded program, against a plain model.
+//! Filters and blocks in the loaded program, against a plain model.
 
-use std::{net::IpAddr, ops::RangeInclusive};
-
-use fastrand::Rng;
-use felis::dataplane::xdp::{Counter, Group};
-use felis::dataplane::xdp::{Purpose, SNAP_LENGTH, Subscription};
-use felis_lab::{
-    Site,
-    frame::{frame, rewrite_split, test_run},
-    wait_for,
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ops::RangeInclusive,
 };
 
-use super::{DROP, PASS, install, load};
-use crate::{HEAD, assert_has, refusal};
+use fastrand::Rng;
+use felis::dataplane::xdp::{
+    BlockScope, Counter, Counts, Filter, Purpose, SNAP_LENGTH, Subscription,
+};
+use felis_lab::{
+    Site,
+    frame::{datagram, frame, rewrite_split, test_run},
+    wait_for,
+};
+use ipnet::IpNet;
 
-const PORTS: [u16; 9] = [0, 1, 52, 53, 54, 8000, 8100, 11211, 65535];
+use super::{
+    DROP, PASS, install, load,
+    packet::{PORTS, Packet},
+};
 
 struct Entry {
     text: String,
@@ -48,164 +54,309 @@ fn entry(random: &mut Rng) -> Entry {
     }
 }
 
-#[derive(Debug)]
-struct Packet {
-    to: IpAddr,
-    tags: usize,
-    protocol: u8,
-    /// The source port, or ICMP's type and code.
-    start: [u8; 2],
-    port: u16,
-    /// Words of IPv4 options, or IPv6 extension headers.
-    options: u8,
-    fragment: Option<u16>,
-    /// How much of the protocol's header the IP header owns to. The rest is there as padding.
-    carried: u8,
-    is_on_link: bool,
+/// Few bits differ, so that prefixes nest and touch, also at both ends of the space.
+fn source(random: &mut Rng, is_ipv6: bool) -> IpAddr {
+    let flip = [0, u128::MAX][random.usize(..2)];
+    if is_ipv6 {
+        let bits = 1 << 127 | 1 << 80 | 3 << 63 | 1 << 8 | 1;
+        Ipv6Addr::from_bits(random.u128(..) & bits ^ flip).into()
+    } else {
+        Ipv4Addr::from_bits(random.u32(..) & 0x8001_0181 ^ (flip >> 96) as u32).into()
+    }
 }
 
-impl Packet {
-    fn random(random: &mut Rng, to: IpAddr) -> Self {
-        Self {
-            to,
-            tags: random.choice([0, 0, 0, 1, 2, 3, 8]).unwrap(),
-            protocol: random.choice([1, 6, 6, 17, 17, 47, 58, 132]).unwrap(),
-            start: [
-                random
-                    .choice([0, 1, 2, 3, 5, 8, 11, 128, 129, 135])
-                    .unwrap(),
-                0,
-            ],
-            port: random.choice(PORTS).unwrap(),
-            options: random.choice([0, 0, 0, 1, 2, 5, 6, 7]).unwrap(),
-            fragment: random
-                .choice([None, None, None, Some(0), Some(1), Some(185)])
-                .unwrap(),
-            carried: random.choice([0, 3, 4, 8, 20, 20, 20, 20]).unwrap(),
-            is_on_link: random.bool(),
-        }
-    }
+fn prefixes(random: &mut Rng, most: usize) -> BTreeSet<IpNet> {
+    let count = random.usize(..=most) * usize::from(random.bool());
+    let mut prefix = || {
+        let is_ipv6 = random.bool();
+        let host = IpNet::from(source(random, is_ipv6));
+        let length = random.u8(..=host.prefix_len() + 4).min(host.prefix_len());
+        IpNet::new_assert(host.addr(), length).trunc()
+    };
+    (0..count).map(|_| prefix()).collect()
+}
 
-    fn frame(&self) -> Vec<u8> {
-        let mut protocol = self.protocol;
-        let mut headers = Vec::new();
-        let [high, low] = self.fragment.unwrap_or(0).to_be_bytes();
-        if self.to.is_ipv4() {
-            headers.resize(4 * usize::from(self.options), 1);
-        } else {
-            if let Some(offset) = self.fragment {
-                let [high, low] = (offset << 3 | 1).to_be_bytes();
-                headers.extend([
-                    std::mem::replace(&mut protocol, 44),
-                    0,
-                    high,
-                    low,
-                    0,
-                    0,
-                    0,
-                    1,
-                ]);
-            }
-            for nth in 0..self.options {
-                let next = std::mem::replace(&mut protocol, [60, 43, 0][usize::from(nth % 3)]);
-                let mut header = vec![next, nth];
-                header.resize(8 * usize::from(nth + 1), 0);
-                headers.splice(..0, header);
-            }
-        }
+fn longest<'a>(prefixes: impl IntoIterator<Item = &'a IpNet>, source: IpAddr) -> Option<IpNet> {
+    let covering = prefixes
+        .into_iter()
+        .filter(|prefix| prefix.contains(&source));
+    covering.copied().max_by_key(IpNet::prefix_len)
+}
 
-        let mut own = [self.start, self.port.to_be_bytes()].concat();
-        own.resize(20, 0);
-        let (carried, padding) = own.split_at(self.carried.into());
-        let mut frame = frame(
-            &vec![0x8100; self.tags],
-            self.to,
-            protocol,
-            &[&headers, carried].concat(),
-            0,
-        );
-        frame.extend(padding);
+struct Vip {
+    addresses: [IpNet; 2],
+    is_own_address: bool,
+    allow: Option<Vec<Entry>>,
+    deny: BTreeSet<IpNet>,
+    trust: BTreeSet<IpNet>,
+    deny_source_ports: Vec<Entry>,
+    drops_fragments: bool,
+    blocks: BTreeMap<IpNet, u32>,
+}
 
-        let ip = &mut frame[14 + 4 * self.tags..];
-        ip[if self.to.is_ipv4() { 8 } else { 7 }] = if self.is_on_link { 255 } else { 64 };
-        if self.to.is_ipv4() {
-            ip[0] += self.options;
-            ip[6] = high | if self.fragment.is_some() { 0x20 } else { 0 };
-            ip[7] = low;
-        }
-        frame
-    }
+/// The blocks for all VIPs, and the sources that no block touches.
+struct Node {
+    blocks: BTreeMap<IpNet, u32>,
+    spared: BTreeSet<IpAddr>,
+}
 
-    fn passes(&self, allow: &[Entry]) -> bool {
-        let mut entries = allow
-            .iter()
-            .filter(|entry| entry.protocols.contains(&self.protocol));
-        let is_ipv6 = self.to.is_ipv6();
-        if self.fragment > Some(0) {
-            return (!is_ipv6 || self.options <= 6) && entries.next().is_some();
-        }
-        if self.carried < 4 || is_ipv6 && self.options + u8::from(self.fragment.is_some()) > 6 {
-            return false;
-        }
-        let is_needed = match (is_ipv6, self.protocol, self.start[0]) {
-            (false, 1, 0 | 3 | 11) | (true, 58, 1..=3 | 129) => true,
-            (true, 58, 135) => self.is_on_link,
-            _ => false,
+impl Vip {
+    fn random(random: &mut Rng, number: u32) -> Self {
+        let mut entries = |counts: &[usize]| {
+            let count = *random.choice(counts).unwrap();
+            (0..count).map(|_| entry(random)).collect::<Vec<_>>()
         };
-        is_needed || entries.any(|entry| entry.ports.contains(&self.port))
+        let allow = entries(&[0, 0, 0, 1, 2, 5, 64]);
+        let mut deny_source_ports = entries(&[0, 0, 0, 2, 5, 64]);
+        deny_source_ports.retain(|entry| entry.ports != (0..=65535));
+        let deny = prefixes(random, 6);
+        Self {
+            addresses: [
+                format!("198.51.100.{number}/32"),
+                format!("2001:db8:f::{number}/128"),
+            ]
+            .map(|prefix| prefix.parse().unwrap()),
+            is_own_address: random.u8(..4) == 0,
+            allow: Some(allow).filter(|entries| !entries.is_empty()),
+            trust: &prefixes(random, 6) - &deny,
+            deny,
+            deny_source_ports,
+            drops_fragments: random.u8(..3) == 0,
+            blocks: prefixes(random, 8)
+                .into_iter()
+                .zip(100 * number..)
+                .collect(),
+        }
     }
+
+    fn text(&self) -> String {
+        let entries = |all: &[Entry]| all.iter().map(|one| one.text.clone()).collect::<Vec<_>>();
+        let words = |all: &BTreeSet<IpNet>| all.iter().map(IpNet::to_string).collect::<Vec<_>>();
+        let [ipv4, ipv6] = self.addresses;
+        let allow = self
+            .allow
+            .as_ref()
+            .map(|all| format!("filter.allow = {:?}", entries(all)));
+        format!(
+            "{}policy.node_drain = {}\n{}\nfilter.deny = {:?}\nfilter.trust = {:?}\n\
+             filter.deny_source_ports = {:?}\nfilter.fragments = '{}'\n",
+            Site::constant_vip(&ipv4.to_string(), &format!("{ipv4} {ipv6}")),
+            !self.is_own_address,
+            allow.unwrap_or_default(),
+            words(&self.deny),
+            words(&self.trust),
+            entries(&self.deny_source_ports),
+            if self.drops_fragments { "drop" } else { "pass" },
+        )
+    }
+
+    /// The counter that the packet adds to, and that of the block that drops it.
+    fn judge(&self, packet: &Packet, node: &Node) -> (Counter, Option<u32>) {
+        let is_ipv6 = packet.to.is_ipv6();
+        let is_later = packet.fragment > Some(0) && (!is_ipv6 || packet.options <= 6);
+        let headers = packet.options + u8::from(packet.fragment.is_some());
+        let is_visible =
+            packet.fragment <= Some(0) && packet.carried >= 4 && (!is_ipv6 || headers <= 6);
+        let is_hidden = !is_visible && !is_later;
+        let icmp = is_visible.then_some((is_ipv6, packet.protocol, packet.start[0]));
+        if packet.is_on_link && icmp == Some((true, 58, 135)) {
+            return (Counter::PassedPackets, None);
+        }
+
+        let listed = longest(self.deny.iter().chain(&self.trust), packet.from);
+        let is_trusted = listed.is_some_and(|prefix| self.trust.contains(&prefix));
+        let find =
+            |blocks: &BTreeMap<IpNet, u32>| Some(blocks[&longest(blocks.keys(), packet.from)?]);
+        let block = find(&self.blocks).or(find(&node.blocks).filter(|_| !self.is_own_address));
+        if listed.is_some() && !is_trusted {
+            return (Counter::FilteredBySource, None);
+        } else if block.is_some() && !is_trusted && !node.spared.contains(&packet.from) {
+            return (Counter::FilteredBySource, block);
+        }
+
+        let holds = |entries: &[Entry], port| {
+            entries.iter().any(|entry| {
+                entry.protocols.contains(&packet.protocol)
+                    && (is_later || entry.ports.contains(&port))
+            })
+        };
+        let is_needed = matches!(icmp, Some((false, 1, 0 | 3 | 11) | (true, 58, 1..=3 | 129)));
+        let is_allowed = self
+            .allow
+            .as_ref()
+            .is_none_or(|allow| !is_hidden && holds(allow, packet.port));
+        let is_from_denied_port = is_hidden && !self.deny_source_ports.is_empty()
+            || is_visible && holds(&self.deny_source_ports, u16::from_be_bytes(packet.start));
+        let counter = if self.drops_fragments && (packet.fragment.is_some() || is_hidden) {
+            Counter::FilteredFragments
+        } else if !is_needed && !is_allowed {
+            Counter::FilteredByPort
+        } else if is_from_denied_port && !is_trusted {
+            Counter::FilteredBySourcePort
+        } else {
+            Counter::PassedPackets
+        };
+        (counter, None)
+    }
+}
+
+fn scope<'a>(destinations: Option<&'a [IpNet]>, blocks: &BTreeMap<IpNet, u32>) -> BlockScope<'a> {
+    BlockScope {
+        destinations,
+        sources: blocks.clone().into_iter().collect(),
+    }
+}
+
+fn blocked(filter: &Filter) -> BTreeMap<u32, u64> {
+    let counts = filter.meter.blocked.lock().unwrap().read().unwrap();
+    (0..).zip(counts).filter(|(_, count)| *count > 0).collect()
 }
 
 #[test]
 fn random_rules_match_model() {
     let mut filter = load();
-    let addresses = [
-        ["198.51.100.1", "2001:db8:f::1"],
-        ["198.51.100.2", "2001:db8:f::2"],
-    ];
-    let mut filtered = [0; 2];
-    for seed in 0..40 {
+    let mut expected = [Counts::default(); 2];
+    let mut by_block = BTreeMap::new();
+    for seed in 0..120 {
         let random = &mut Rng::with_seed(seed);
-        let lists = [0; 2].map(|_| {
-            let count = random.choice([1, 2, 5, 64]).unwrap();
-            (0..count).map(|_| entry(random)).collect::<Vec<_>>()
-        });
-        let vips = [0, 1].map(|vip| {
-            let allow: Vec<_> = lists[vip].iter().map(|entry| &entry.text).collect();
-            Site::constant_vip(&format!("v{vip}"), &addresses[vip].join(" "))
-                + &format!("filter.allow = {allow:?}\n")
-        });
-        install(&mut filter, &vips.concat());
+        let vips = [1, 2].map(|number| Vip::random(random, number));
+        let node = Node {
+            blocks: prefixes(random, 60).into_iter().zip(5000..).collect(),
+            spared: [false, true].map(|is_ipv6| source(random, is_ipv6)).into(),
+        };
+        install(&mut filter, &vips.each_ref().map(Vip::text).concat());
+        let scopes = vips
+            .iter()
+            .map(|vip| scope(Some(&vip.addresses), &vip.blocks));
+        let scopes = scopes.chain([scope(None, &node.blocks)]).collect();
+        filter.blocker.apply(scopes, &node.spared).unwrap();
 
-        for _ in 0..1000 {
-            let vip = random.usize(..2);
-            let to = addresses[vip][random.usize(..2)].parse().unwrap();
-            let packet = Packet::random(random, to);
-            let passes = packet.passes(&lists[vip]);
+        for _ in 0..500 {
+            let (vip, family) = (random.usize(..2), random.usize(..2));
+            let from = source(random, family == 1);
+            let packet = Packet::random(random, from, vips[vip].addresses[family].addr());
+            let (counter, block) = vips[vip].judge(&packet, &node);
             let frame = packet.frame();
-            let first = random.usize(14..2 * frame.len()).min(frame.len());
+            // Padding in a later buffer is not counted, so the frame is cut before that.
+            let cut = random.usize(14..frame.len() - 20);
+            let first = random.choice([cut, frame.len()]).unwrap();
             let verdict = rewrite_split(&*filter.objects.program, &frame, first).0;
+            let passes = counter == Counter::PassedPackets;
             assert_eq!(
                 verdict,
                 if passes { PASS } else { DROP },
                 "seed {seed}: {packet:?}"
             );
-            filtered[vip] += u64::from(!passes);
+            expected[vip][counter] += 1;
+            let bytes = if passes {
+                Counter::PassedBytes
+            } else {
+                Counter::FilteredBytes
+            };
+            expected[vip][bytes] += frame.len() as u64;
+            if let Some(number) = block {
+                *by_block.entry(number).or_default() += 1;
+            }
         }
+
+        let reading = filter.meter.read().unwrap();
+        for (vip, expected) in vips.iter().zip(expected) {
+            assert_eq!(reading.sum(&vip.addresses), expected, "seed {seed}");
+        }
+        assert_eq!(blocked(&filter), by_block, "seed {seed}");
     }
 
-    let reading = filter.meter.read().unwrap();
-    for (addresses, port) in addresses.iter().zip(filtered) {
-        let prefixes = addresses.map(|address| address.parse::<IpAddr>().unwrap().into());
-        let counts = reading.counts(Group::Filtered, &prefixes).unwrap();
+    for counter in [
+        Counter::PassedPackets,
+        Counter::FilteredBySource,
+        Counter::FilteredBySourcePort,
+        Counter::FilteredFragments,
+        Counter::FilteredByPort,
+    ] {
+        assert!(expected[0][counter] > 500, "{expected:?}");
+    }
+}
+
+#[test]
+fn the_most_blocks_match_model() {
+    let mut filter = load();
+    install(
+        &mut filter,
+        &Site::constant_vip("v", "198.51.100.1 2001:db8:f::1"),
+    );
+    let random = &mut Rng::with_seed(1);
+    let mut blocks = BTreeMap::new();
+    while blocks.len() < 100_000 {
+        let prefix = if random.bool() {
+            IpNet::new_assert(
+                Ipv4Addr::from_bits(random.u32(..)).into(),
+                random.u8(14..=32),
+            )
+        } else {
+            IpNet::new_assert(
+                Ipv6Addr::from_bits(random.u128(..)).into(),
+                random.u8(14..=128),
+            )
+        };
+        let number = u32::try_from(blocks.len()).unwrap();
+        blocks.entry(prefix.trunc()).or_insert(number);
+    }
+    filter
+        .blocker
+        .apply(vec![scope(None, &blocks)], &[].into())
+        .unwrap();
+
+    let mut expected = BTreeMap::new();
+    for prefix in blocks.keys().step_by(7) {
+        // The second shares the prefix's markers, and mostly lies outside it.
+        for from in [prefix.broadcast(), prefix.supernet().unwrap().broadcast()] {
+            let mut covering = std::iter::successors(Some(IpNet::from(from)), IpNet::supernet);
+            let block = covering.find_map(|prefix| blocks.get(&prefix));
+            let to: IpAddr = if from.is_ipv4() {
+                "198.51.100.1"
+            } else {
+                "2001:db8:f::1"
+            }
+            .parse()
+            .unwrap();
+            let frame = datagram((from, 9).into(), (to, 9).into(), &[]);
+            let verdict = test_run(&*filter.objects.program, &frame, 1).0;
+            assert_eq!(verdict, if block.is_some() { DROP } else { PASS }, "{from}");
+            if let Some(number) = block {
+                *expected.entry(*number).or_default() += 1;
+            }
+        }
+    }
+    assert_eq!(blocked(&filter), expected);
+}
+
+#[test]
+fn blocks_touch_only_vips() {
+    let mut filter = load();
+    let vip = Site::constant_vip("v", "198.51.100.0/24");
+    install(
+        &mut filter,
+        &(vip + "filter = { trust = '203.0.113.9', per_source_pps = 1 }"),
+    );
+    let everybody = BTreeMap::from([("0.0.0.0/0".parse().unwrap(), 0)]);
+    filter
+        .blocker
+        .apply(vec![scope(None, &everybody)], &[].into())
+        .unwrap();
+    for (from, to, expected) in [
+        ("203.0.113.8:9", "198.51.100.1:9", DROP),
+        ("203.0.113.9:9", "198.51.100.1:9", PASS),
+        ("203.0.113.8:9", "198.51.100.99:9", PASS),
+        ("203.0.113.8:9", "192.0.2.2:22", PASS),
+    ] {
+        let frame = datagram(from.parse().unwrap(), to.parse().unwrap(), &[]);
         assert_eq!(
-            [Counter::FilteredByPort, Counter::FilteredByRate].map(|counter| counts[counter]),
-            [port, 0]
+            test_run(&*filter.objects.program, &frame, 10).0,
+            expected,
+            "{from} {to}"
         );
     }
-    let total = reading.grand_total();
-    assert_eq!(total.passed_packets, 40_000 - filtered[0] - filtered[1]);
-    assert_eq!(total.dropped_packets, 0);
+    assert_eq!(blocked(&filter), [(0, 10)].into());
 }
 
 #[test]
@@ -237,50 +388,6 @@ fn exemptions_apply_at_any_tag_depth() {
         filter.meter.read().unwrap().grand_total().dropped_packets,
         1
     );
-}
-
-#[test]
-fn bad_filters_are_refused() {
-    let site = Site::new();
-    let vip = Site::constant_vip("v", "198.51.100.1");
-    let crowd: Vec<_> = (0..65).map(|port| format!("tcp/{port}")).collect();
-    for (keys, words) in [
-        ("allow = [53]", "such as `udp/53`"),
-        ("allow = []", "leave it out to allow everything"),
-        ("allow = 'tcp/90-80'", "a rising range"),
-        ("allow = 'udp/65536'", "up to 65535"),
-        ("allow = 'icmp/8'", "only tcp, udp and sctp have ports"),
-        (&format!("allow = {crowd:?}"), "limit of 64 entries"),
-        ("per_source_pps = 0", "from 1 to"),
-        ("burst = 5", "needs `per_source_pps`"),
-        ("per_source_pps = 2, burst = 121", "a minute's worth"),
-    ] {
-        refusal(&site.edge, &format!("{HEAD}{vip}filter = {{ {keys} }}")).expect(2, words);
-    }
-    let each = (0..4001).map(|number| {
-        Site::constant_vip(&format!("v{number}"), &Site::address(number).to_string())
-            + &format!("filter.allow = 'tcp/{number}'\n")
-    });
-    refusal(&site.edge, &format!("{HEAD}{}", each.collect::<String>()))
-        .expect(2, "4,000 different");
-
-    let warnings = |keys: &str| {
-        site.edge.write(
-            "felis.toml",
-            format!("schema = 'v1'\n{HEAD}{vip}filter = {{ {keys} }}"),
-        );
-        let mut validate = site.edge.command(crate::binary());
-        felis_lab::Finished::of(validate.args(["validate", "--config", "felis.toml"])).text
-    };
-    assert_has(
-        warnings("per_source_pps = 100"),
-        "holds a TCP upload to 1.2Mbit/s",
-    );
-    assert_has(
-        warnings("per_source_pps = 5000, burst = 2"),
-        "10 packets at once",
-    );
-    assert!(!warnings("per_source_pps = 100, allow = 'udp/53'").contains("warning"));
 }
 
 #[test]

@@ -181,7 +181,7 @@ fn samples_account_for_a_flood() {
         "{samples} and {quiet} for {accounted}"
     );
 
-    let found = tally.finish(Duration::from_secs(1), None);
+    let found = tally.finish(Duration::from_secs(1), None, |_, _| None);
     assert_eq!(found.sources[0].name, "198.18.0.0");
     assert!((320_000.0..480_000.0).contains(&found.sources[0].passed_pps));
     assert_eq!(found.sources.last().unwrap().name, "others");

@@ -3,6 +3,7 @@
 //! Each `Part` adds samples to the one `Report`, which makes the tables, the JSON and the chart.
 
 mod bfd_tap;
+mod blocks;
 mod busy;
 mod daemon;
 mod handshakes;
@@ -61,6 +62,8 @@ enum Part {
     Rack,
     /// Take-overs with 10,000 VIPs
     Restart,
+    /// How soon `felis block` takes effect
+    Blocks,
     /// The view of a site of 64 nodes
     Site,
     /// A node and the operator with 5,000 Services
@@ -176,6 +179,7 @@ pub fn run(options: &Options) -> Result<()> {
         (Part::Busy, busy::run),
         (Part::Rack, rack::run),
         (Part::Restart, restart::run),
+        (Part::Blocks, blocks::run),
         (Part::Site, site::run),
         (Part::Kubernetes, kubernetes::run),
     ] {

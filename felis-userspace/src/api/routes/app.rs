@@ -1,6 +1,6 @@
 //! What every route has at hand, and how it says no.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use axum::{
     Json,
@@ -13,6 +13,7 @@ use tokio::sync::{Semaphore, mpsc};
 use crate::{
     api::{command::ApiCommand, large_replies::LargeReplies},
     config::Api,
+    dataplane::site::RpcClient,
     status::{StatusStore, view},
     text::one_line,
 };
@@ -26,6 +27,22 @@ pub struct App {
     pub json_replies: LargeReplies,
     pub urgent_replies: LargeReplies,
     pub site_views: Arc<Semaphore>,
+}
+
+impl App {
+    /// The site, this node's address in it, and the way to ask the others. It fails unless this node
+    /// takes part.
+    pub fn site(&self) -> Result<(view::Site, IpAddr, &RpcClient), ApiError> {
+        let Some((site, feed)) = self.store.site().zip(self.store.feeds.site.as_ref()) else {
+            let error = "this node has no `site` in its file";
+            return Err(ApiError::new(StatusCode::NOT_FOUND, error));
+        };
+        let Some(own) = site.address else {
+            let problem = site.problem.unwrap_or("felis is starting".into());
+            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, problem));
+        };
+        Ok((site, own, &feed.rpc))
+    }
 }
 
 pub type AppState = State<Arc<App>>;

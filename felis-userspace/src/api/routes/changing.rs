@@ -29,7 +29,7 @@ const REASON_LIMIT: usize = 256;
 const USER_LIMIT: usize = 64;
 
 /// Sends a command, and returns where its reply will come.
-async fn send_command<T>(
+pub async fn send_command<T>(
     app: &App,
     command: impl FnOnce(oneshot::Sender<T>) -> ApiCommand,
 ) -> Result<oneshot::Receiver<T>, ApiError> {
@@ -135,7 +135,7 @@ fn json_or<T: DeserializeOwned>(query: T, body: &[u8], kind: &str) -> Result<T, 
 }
 
 /// Who sends a request: the user that its `From` header names, and the client's address.
-fn requester(caller: Caller, headers: &HeaderMap) -> Option<String> {
+pub fn requester(caller: Caller, headers: &HeaderMap) -> Option<String> {
     let user = headers.get(header::FROM).map(|value| {
         let text = String::from_utf8_lossy(value.as_bytes());
         one_line(&text.chars().take(USER_LIMIT).collect::<String>())
@@ -145,6 +145,15 @@ fn requester(caller: Caller, headers: &HeaderMap) -> Option<String> {
         (Some(user), Caller::Tcp(address)) => Some(format!("{user} at {address}")),
         (None, Caller::Tcp(address)) => Some(address.to_string()),
     }
+}
+
+pub fn ensure_reason_fits(reason: Option<&str>) -> Result<(), ApiError> {
+    if reason.is_some_and(|reason| reason.chars().count() > REASON_LIMIT) {
+        return Err(ApiError::bad_request(&format!(
+            "the reason is past the limit of {REASON_LIMIT} characters"
+        )));
+    }
+    Ok(())
 }
 
 /// Sets a drain. The options come as JSON or, with no body, in the query.
@@ -158,14 +167,7 @@ pub async fn drain(
 ) -> Result<Response, ApiError> {
     let request = json_or(query, &body, "drain")?;
     let reason = request.reason.filter(|reason| !reason.is_empty());
-    if reason
-        .as_ref()
-        .is_some_and(|reason| reason.chars().count() > REASON_LIMIT)
-    {
-        return Err(ApiError::bad_request(&format!(
-            "the reason is past the limit of {REASON_LIMIT} characters"
-        )));
-    }
+    ensure_reason_fits(reason.as_deref())?;
 
     let vip = name.map(|Path(name)| Name::from(name));
     if let Some(name) = &vip

@@ -1,9 +1,10 @@
 //! The HTTP routes, and what every request passes through.
 //!
-//! [`router`] puts together those of a [`Scope`]. Their handlers are in `reading`, `watching` and
-//! `changing`, and share an `App`.
+//! [`router`] puts together those of a [`Scope`]. Their handlers are in `reading`, `watching`,
+//! `changing` and `blocking`, and share an `App`.
 
 mod app;
+mod blocking;
 mod changing;
 mod reading;
 mod watching;
@@ -69,6 +70,10 @@ pub fn router(
     for (path, script) in SCRIPTS {
         scripts = scripts.route(path, asset("text/javascript; charset=utf-8", script));
     }
+    let blocks = get(blocking::list)
+        .put(blocking::change)
+        .delete(blocking::change)
+        .layer(DefaultBodyLimit::max(blocking::BODY_LIMIT));
     let routes = match scope {
         Scope::Health => health,
         Scope::Metrics => metrics,
@@ -89,6 +94,7 @@ pub fn router(
             .route("/api/v1/vips/{name}/check", post(check))
             .route("/api/v1/vips/{name}/drain", put(drain).delete(undrain))
             .route("/api/v1/drain", put(drain).delete(undrain))
+            .route("/api/v1/blocks", blocks)
             .route("/api/v1/vips/{name}/weight", put(changing::weight))
             .route("/api/v1/weight", put(changing::weight)),
     };

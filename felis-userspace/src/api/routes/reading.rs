@@ -25,6 +25,7 @@ use crate::{
     config::{Name, limits},
     status::{
         Events, StatusStore, metrics,
+        node_request::NodeRequest,
         routes::{self, Advertised},
         selection::Selection,
         site_view, snapshot, traffic, view, vip_details,
@@ -96,18 +97,9 @@ pub async fn site(
             }
         }
     }
-    let request =
-        site_view::encode(&query).map_err(|error| ApiError::bad_request(&error.to_string()))?;
-    let Some(site) = app.store.site() else {
-        return Err(ApiError::new(
-            StatusCode::NOT_FOUND,
-            "this node has no `site` in its file",
-        ));
-    };
-    if site.address.is_none() {
-        let problem = site.problem.unwrap_or("felis is starting".into());
-        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, problem));
-    }
+    let request = NodeRequest::Report(query.clone()).encode();
+    let request = request.map_err(|error| ApiError::bad_request(&error.to_string()))?;
+    app.site()?;
 
     // The other nodes work on even if the client goes away, so it must not give up its place.
     let place = app.site_views.clone().acquire_owned().await;
@@ -205,7 +197,7 @@ async fn ask_sessions(app: &App, names: Vec<&Name>) -> Result<Vec<Advertised>, A
     Ok(neighbors)
 }
 
-async fn large_json<T: Serialize>(
+pub async fn large_json<T: Serialize>(
     app: &App,
     urgency: Urgency,
     make: impl FnOnce(&StatusStore) -> T + Send + 'static,

@@ -21,6 +21,7 @@ use crate::{
     host::threads,
     status::{
         capture::{Event, Packet},
+        remedy,
         sources::{Sources, Tally},
     },
     text::one_line,
@@ -149,7 +150,8 @@ pub async fn sources(
     {
         tally.add(&sampled);
     }
-    Ok(Json(tally.finish(window, app.store.blind_spot())))
+    let remedy = |sender, vip: Option<&_>| remedy::against(sender, vip, &app.store);
+    Ok(Json(tally.finish(window, app.store.blind_spot(), remedy)))
 }
 
 pub async fn sources_of_vip(

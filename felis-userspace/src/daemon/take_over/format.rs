@@ -16,7 +16,7 @@ use crate::{
     daemon::fd_name::FdName,
     dataplane::{SavedFilter, SavedInterfaces},
     engine::SavedEngine,
-    reconcile::{Origin, SavedServices},
+    reconcile::{Origin, SavedBlocks, SavedServices},
     routing::{LiveSession, bfd, bgp},
     status::SavedStatus,
 };
@@ -74,6 +74,8 @@ pub struct NodeState {
     pub routes: bgp::SavedRib,
     pub status: SavedStatus,
     pub filter: Option<SavedFilter>,
+    /// `None` from 0.2.0, and the stored ones then stand.
+    pub blocks: Option<SavedBlocks>,
 }
 
 /// The sessions' state, sent while the routing thread stands still. It comes with an `FdTransfer`.

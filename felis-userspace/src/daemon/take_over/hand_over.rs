@@ -21,7 +21,7 @@ use crate::{
     dataplane::Interfaces,
     host::{self, Channel, systemd},
     lifecycle::Phase,
-    reconcile::EngineRequest,
+    reconcile::{EngineRequest, SavedBlocks},
     routing::bgp::SavedRib,
     status::view::EventKind,
     sync::lock,
@@ -136,14 +136,21 @@ impl HandOver {
         let mut interfaces = daemon.filter.as_ref().map(|filter| filter.pause());
         let mut addresses = node.addresses.pause();
         let _drains = node.drains.pause();
+        let (blocks, _blocks_guard) = node.blocks.save()?;
 
         // A withdrawal waits for as long as the engine is paused.
         let prefixes = u32::try_from(offered.prefixes().count())?;
-        let deadline =
-            Instant::now() + Duration::from_secs(1) + Duration::from_micros(100) * prefixes;
+        let sources = u32::try_from(node.blocks.current().len())?;
+        let deadline = Instant::now()
+            + Duration::from_secs(1)
+            + Duration::from_micros(100) * prefixes
+            + Duration::from_micros(20) * sources;
         node.lifecycle.enter(Phase::HandingOver);
-        let result =
-            self.pause_and_switch(interfaces.as_deref().and_then(Option::as_ref), deadline);
+        let result = self.pause_and_switch(
+            interfaces.as_deref().and_then(Option::as_ref),
+            blocks,
+            deadline,
+        );
         node.lifecycle.enter(Phase::Running);
         if !node.lifecycle.is_replaced() {
             return result;
@@ -158,7 +165,12 @@ impl HandOver {
         Ok(())
     }
 
-    fn pause_and_switch(&self, interfaces: Option<&Interfaces>, deadline: Instant) -> Result<()> {
+    fn pause_and_switch(
+        &self,
+        interfaces: Option<&Interfaces>,
+        blocks: SavedBlocks,
+        deadline: Instant,
+    ) -> Result<()> {
         let daemon = &self.daemon;
         let (state, snapshot) = mpsc::channel();
         let (_paused, resume) = mpsc::channel();
@@ -185,6 +197,7 @@ impl HandOver {
             routes: SavedRib::of(&wanted),
             status: daemon.status.save(),
             filter: saved_filter,
+            blocks: Some(blocks),
         };
         self.channel.send(&Refusable::Ok(state), &[])?;
 

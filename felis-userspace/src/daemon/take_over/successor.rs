@@ -133,6 +133,9 @@ impl Successor {
             // Without `kubernetes`, nothing would ever lift the cordon.
             engine.handle(Command::Cordon(None), Instant::now());
         }
+        if let Some(blocks) = state.blocks {
+            node.blocks.restore(blocks)?;
+        }
         let rib = state.routes.restore()?;
         ensure_memory(&self.wanted)?;
 

@@ -417,14 +417,10 @@ impl Greeter {
                     self.lookups.hear(sender, nonce, known, relay);
                 }
             }
-            Some(Message::Request {
-                nonce,
-                greeting,
-                first,
-                body,
-            }) => {
-                let id = (sender, nonce);
-                if is_recent_greeting(greeting) && self.replies.hear(id, first, &mut self.outbox) {
+            Some(request @ Message::Request { greeting, .. }) => {
+                if is_recent_greeting(greeting)
+                    && let Some((id, body)) = self.replies.hear(sender, request, &mut self.outbox)
+                {
                     replying.push(Box::pin(async move { (id, responder.reply(body).await) }));
                 }
             }

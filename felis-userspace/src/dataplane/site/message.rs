@@ -39,6 +39,9 @@ pub enum Message {
         /// The nonce of the receiver's latest greeting, which shows that this is no replay.
         greeting: u64,
         first: u16,
+        /// Which of the request's `parts` the body is.
+        part: u8,
+        parts: u8,
         body: Vec<u8>,
     },
     /// One of the `count` chunks of a reply.
@@ -69,7 +72,7 @@ impl ServedPrefixes {
 impl Message {
     pub const MAX_PREFIXES: usize = 64;
     pub const MAX_KEYS: usize = 128;
-    /// The longest request and chunk, with which a packet fits IPv6's least MTU.
+    /// The longest part of a request or chunk of a reply, with which a packet fits IPv6's least MTU.
     pub const MAX_BODY: usize = 1100;
 
     /// Whether a packet is a `Message`, rather than something for the filter.
@@ -112,12 +115,15 @@ impl Message {
                 nonce,
                 greeting,
                 first,
+                part,
+                parts,
                 body,
             } => [
                 &[VERSION, REQUEST][..],
                 &nonce.to_le_bytes(),
                 &greeting.to_le_bytes(),
                 &first.to_le_bytes(),
+                &[*part, *parts],
                 body,
             ]
             .concat(),
@@ -175,6 +181,8 @@ impl Message {
                 nonce,
                 greeting: u64::from_le_bytes(take(&mut bytes)?),
                 first: u16::from_le_bytes(take(&mut bytes)?),
+                part: u8::from_le_bytes(take(&mut bytes)?),
+                parts: u8::from_le_bytes(take(&mut bytes)?),
                 body: bytes.into(),
             }),
             [VERSION, REPLY] => Some(Self::Reply {

@@ -26,5 +26,5 @@ pub use self::{
     lookups::Lookups,
     message::{Message, ServedPrefixes},
     remote_node::RemoteNodeStatus,
-    rpc::{NoReply, Replies, RpcClient},
+    rpc::{MAX_REQUEST_BYTES, NoReply, Replies, RpcClient},
 };

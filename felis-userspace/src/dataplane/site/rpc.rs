@@ -1,4 +1,4 @@
-//! Requests to every other node, whose replies may take many packets. There is no I/O here, and what
+//! Requests to every other node, which like their replies may take many packets. There is no I/O here, and what
 //! the bytes mean is the caller's business.
 //!
 //! The caller drives a transfer. It asks for a window of chunks at a time, and asks again each round
@@ -17,6 +17,10 @@ use super::{
 /// How many chunks one request asks for. Those of 63 nodes fit the receive buffer.
 const WINDOW: u16 = 16;
 const MAX_CHUNKS: u16 = 1024;
+
+/// A request is sent whole each time, so it must be short.
+pub const MAX_REQUEST_BYTES: usize = 64 << 10;
+const MAX_PARTS: usize = MAX_REQUEST_BYTES.div_ceil(Message::MAX_BODY);
 
 /// For how many rounds a node is waited for while it answers greetings.
 const MAX_ROUNDS: u32 = 20;
@@ -49,7 +53,7 @@ impl RpcClient {
         (Self(sender), receiver)
     }
 
-    /// Sends every other node a request of up to `Message::MAX_BODY` bytes. `None` if felis is
+    /// Sends every other node a request of up to `MAX_REQUEST_BYTES`. `None` if felis is
     /// stopping.
     pub async fn call(&self, request: Vec<u8>) -> Option<Replies> {
         let (done, replies) = oneshot::channel();
@@ -86,16 +90,19 @@ impl Transfer {
     fn ask(&mut self, nonce: u64, request: &[u8], node: &RemoteNode, outbox: &mut Outbox) {
         if let Some(greeting) = node.greeting {
             self.window_end = self.next + WINDOW;
-            let (first, body) = (self.next, request.to_vec());
-            outbox.push((
-                node.address,
-                Message::Request {
+            let bodies = request.chunks(Message::MAX_BODY);
+            let parts = u8::try_from(bodies.len()).unwrap_or(u8::MAX);
+            for (part, body) in (0..parts).zip(bodies) {
+                let request = Message::Request {
                     nonce,
                     greeting,
-                    first,
-                    body,
-                },
-            ));
+                    first: self.next,
+                    part,
+                    parts,
+                    body: body.into(),
+                };
+                outbox.push((node.address, request));
+            }
         }
     }
 }
@@ -188,70 +195,108 @@ pub type RequestId = (IpAddr, u64);
 #[derive(Default)]
 pub(super) struct ReplyCache(BTreeMap<RequestId, CachedReply>);
 
-#[derive(Default)]
 struct CachedReply {
-    /// `None` while the reply is being made.
-    bytes: Option<Vec<u8>>,
+    state: ReplyState,
     rounds_since_request: u32,
 }
 
+enum ReplyState {
+    /// The parts of the request that have come.
+    Gathering(BTreeMap<u8, Vec<u8>>),
+    BeingMade,
+    Made(Vec<u8>),
+}
+
 impl ReplyCache {
-    /// Takes a fresh request. Returns whether it is new, and so needs a reply to be made.
-    pub fn hear(&mut self, id: RequestId, first: u16, outbox: &mut Outbox) -> bool {
-        if let Some(reply) = self.0.get_mut(&id) {
-            reply.rounds_since_request = 0;
-            reply.send(id, first, outbox);
-            return false;
-        }
-        let has_room = self.0.range((id.0, 0)..=(id.0, u64::MAX)).count() < MAX_REPLIES_PER_NODE;
+    /// Takes a fresh `Message::Request`. Returns the whole request once, when it needs a reply to
+    /// be made.
+    pub fn hear(
+        &mut self,
+        sender: IpAddr,
+        request: Message,
+        outbox: &mut Outbox,
+    ) -> Option<(RequestId, Vec<u8>)> {
+        let Message::Request {
+            nonce,
+            first,
+            part,
+            parts,
+            body,
+            ..
+        } = request
+        else {
+            return None;
+        };
+        let id = (sender, nonce);
+        let has_room =
+            self.0.range((sender, 0)..=(sender, u64::MAX)).count() < MAX_REPLIES_PER_NODE;
         // The rest of a reply that is gone cannot be made again.
-        let is_new = has_room && first == 0;
-        if is_new {
-            self.0.insert(id, CachedReply::default());
+        let may_begin = has_room && first == 0;
+        if part >= parts
+            || usize::from(parts) > MAX_PARTS
+            || !may_begin && !self.0.contains_key(&id)
+        {
+            return None;
         }
-        is_new
+
+        let reply = self.0.entry(id).or_insert(CachedReply {
+            state: ReplyState::Gathering(BTreeMap::new()),
+            rounds_since_request: 0,
+        });
+        reply.rounds_since_request = 0;
+        match &mut reply.state {
+            ReplyState::Gathering(gathered) => {
+                gathered.insert(part, body);
+                if gathered.len() == usize::from(parts) {
+                    let request = gathered.values().flatten().copied().collect();
+                    reply.state = ReplyState::BeingMade;
+                    return Some((id, request));
+                }
+            }
+            ReplyState::Made(bytes) if part == 0 => send_window(id, bytes, first, outbox),
+            ReplyState::Made(_) | ReplyState::BeingMade => {}
+        }
+        None
     }
 
     pub fn complete(&mut self, id: RequestId, bytes: Vec<u8>, outbox: &mut Outbox) {
         if let Some(reply) = self.0.get_mut(&id) {
-            reply.bytes = Some(bytes);
-            reply.send(id, 0, outbox);
+            send_window(id, &bytes, 0, outbox);
+            reply.state = ReplyState::Made(bytes);
         }
     }
 
     pub fn begin_round(&mut self) {
         self.0.retain(|_, reply| {
             reply.rounds_since_request += 1;
-            reply.bytes.is_none() || reply.rounds_since_request <= MAX_MISSED_ROUNDS
+            matches!(reply.state, ReplyState::BeingMade)
+                || reply.rounds_since_request <= MAX_MISSED_ROUNDS
         });
     }
 }
 
-impl CachedReply {
-    fn send(&self, (node, nonce): RequestId, first: u16, outbox: &mut Outbox) {
-        let Some(bytes) = &self.bytes else { return };
-        let chunks = bytes.chunks(Message::MAX_BODY);
-        let count = u16::try_from(chunks.len()).unwrap_or(u16::MAX);
-        for (number, chunk) in (0..count)
-            .zip(chunks)
-            .skip(first.into())
-            .take(WINDOW.into())
-        {
-            outbox.push((
-                node,
-                Message::Reply {
-                    nonce,
-                    number,
-                    count,
-                    chunk: chunk.into(),
-                },
-            ));
-        }
+fn send_window((node, nonce): RequestId, reply: &[u8], first: u16, outbox: &mut Outbox) {
+    let chunks = reply.chunks(Message::MAX_BODY);
+    let count = u16::try_from(chunks.len()).unwrap_or(u16::MAX);
+    for (number, chunk) in (0..count)
+        .zip(chunks)
+        .skip(first.into())
+        .take(WINDOW.into())
+    {
+        outbox.push((
+            node,
+            Message::Reply {
+                nonce,
+                number,
+                count,
+                chunk: chunk.into(),
+            },
+        ));
     }
 }
 
 #[test]
-fn long_reply_survives_loss_and_replays() {
+fn long_call_survives_loss_and_replays() {
     let address = IpAddr::from([192, 0, 2, 1]);
     let mut node = RemoteNode::new(address);
     node.answer.renew();
@@ -267,7 +312,7 @@ fn long_reply_survives_loss_and_replays() {
     let (done, mut replies) = oneshot::channel();
     calls.begin(
         Call {
-            request: vec![7],
+            request: reply[..20_000].into(),
             done,
         },
         5,
@@ -280,10 +325,11 @@ fn long_reply_survives_loss_and_replays() {
             let (_, message) = outbox.remove(0);
             for _ in 0..[0, 2, 1][random.usize(..20).min(2)] {
                 match message.clone() {
-                    Message::Request { nonce, first, .. } => {
-                        if cache.hear((address, nonce), first, &mut outbox) {
+                    part @ Message::Request { .. } => {
+                        if let Some((id, request)) = cache.hear(address, part, &mut outbox) {
+                            assert_eq!(request, reply[..20_000]);
                             made += 1;
-                            cache.complete((address, nonce), reply.clone(), &mut outbox);
+                            cache.complete(id, reply.clone(), &mut outbox);
                         }
                     }
                     chunk => calls.hear(&nodes[&address], chunk, &mut outbox),

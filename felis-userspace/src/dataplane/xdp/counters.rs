@@ -12,6 +12,7 @@ use aya::maps::{ArrayOfMaps, Map, MapData, PerCpuArray, PerCpuValues};
 use felis_ebpf::{
     counters::{Counter, Group},
     maps::Counters,
+    tap::Verdict,
 };
 
 use super::{
@@ -20,7 +21,7 @@ use super::{
 };
 
 /// A value for every counter.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Counts([u64; Counter::ALL.len()]);
 
 impl Index<Counter> for Counts {
@@ -45,6 +46,14 @@ impl AddAssign for Counts {
     }
 }
 
+impl Counts {
+    /// The packets that a `filter` or a block has dropped, for any reason.
+    pub fn filtered_packets(&self) -> u64 {
+        let counters = Verdict::ALL.into_iter().filter_map(Verdict::filter_counter);
+        counters.map(|counter| self[counter]).sum()
+    }
+}
+
 impl From<Counts> for Counters {
     fn from(counts: Counts) -> Self {
         Self {
@@ -65,12 +74,13 @@ pub(super) fn map_name(group: Group) -> &'static str {
     }
 }
 
-/// Whether the program counts this group for the slot.
-pub(super) fn is_counted(group: Group, slot: &Slot) -> bool {
+/// Whether the slot has this group. One without a `filter` gains `Filtered` with the first packet
+/// that a block drops, so that a block adds no series to the VIPs that it never touches.
+pub(super) fn is_counted(group: Group, slot: &Slot, counts: &Counts) -> bool {
     match group {
         Group::Traffic => true,
         Group::Relayed => slot.keeps_connections,
-        Group::Filtered => slot.filter.is_some(),
+        Group::Filtered => slot.filter.is_some() || counts[Counter::FilteredBySource] > 0,
     }
 }
 
@@ -99,19 +109,16 @@ impl CounterMaps {
         Ok(())
     }
 
-    /// Makes the pages that the slot counts in, if they are not there yet.
-    pub fn provide_for(&mut self, slot: &Slot) -> Result<()> {
-        for (&group, directory) in &mut self.directories {
-            let number = slot.number / group.slots_per_page();
-            if is_counted(group, slot)
-                && let Entry::Vacant(entry) = self.pages.entry((group, number))
-            {
-                let value_size = group.width() * size_of::<u64>();
-                let map =
-                    sys::create_map(MapKind::PerCpuArray, value_size, group.slots_per_page())?;
-                directory.set(number, &map, 0)?;
-                entry.insert(open(map)?);
-            }
+    /// Makes the page that the slot counts in, if it is not there yet.
+    pub fn provide_for(&mut self, group: Group, slot: u32) -> Result<()> {
+        let number = slot / group.slots_per_page();
+        if let Some(directory) = self.directories.get_mut(&group)
+            && let Entry::Vacant(entry) = self.pages.entry((group, number))
+        {
+            let value_size = group.width() * size_of::<u64>();
+            let map = sys::create_map(MapKind::PerCpuArray, value_size, group.slots_per_page())?;
+            directory.set(number, &map, 0)?;
+            entry.insert(open(map)?);
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use aya::{
     Ebpf,
-    maps::{Array, ArrayOfMaps, MapData},
+    maps::MapData,
     programs::{TestRun, TestRunOptions, Xdp},
 };
 use felis_ebpf::{
@@ -19,6 +19,7 @@ use felis_ebpf::{
 use ipnet::IpNet;
 
 use super::{
+    barrier::Barrier,
     counters::{CounterMaps, PageId},
     meter::Meter,
 };
@@ -27,8 +28,7 @@ use crate::sync::lock;
 pub struct CounterImporter {
     /// The object, with the program `PROGRAM` loaded.
     pub(super) object: Arc<Mutex<Ebpf>>,
-    pub(super) barrier: ArrayOfMaps<MapData, Array<MapData, u32>>,
-    pub(super) token: Array<MapData, u32>,
+    pub(super) barrier: Barrier,
 }
 
 impl CounterImporter {
@@ -43,7 +43,7 @@ impl CounterImporter {
         meter: &Meter,
     ) -> Result<()> {
         // The last packets may still be in the old program.
-        self.barrier.set(0, &self.token, 0)?;
+        self.barrier.wait()?;
 
         let mut maps = CounterMaps::default();
         for (id, descriptor) in pages {
@@ -68,6 +68,7 @@ impl CounterImporter {
                     values[counter.index()] = counts[counter];
                 }
                 if values != [0; Group::MAX_WIDTH] {
+                    meter.provide_for(group, slot.number)?;
                     // The fields of an `Inherited`.
                     let words = [slot.number.into(), group as u64].into_iter().chain(values);
                     records.extend(words.flat_map(u64::to_ne_bytes));

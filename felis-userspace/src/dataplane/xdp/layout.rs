@@ -21,6 +21,8 @@ pub struct FilterPrefix {
     pub vip: Name,
     /// Whether the prefix is closed, if it is new to the filter.
     pub starts_closed: bool,
+    /// Whether the file shows it to be the node's own address.
+    pub is_own_address: bool,
     pub keeps_connections: bool,
     pub quic_ports: QuicPorts,
     pub filter: Option<Arc<VipFilter>>,
@@ -33,6 +35,7 @@ impl FilterPrefix {
             prefix: prefix.into(),
             vip: "vip".into(),
             starts_closed: true,
+            is_own_address: false,
             keeps_connections: false,
             quic_ports: QuicPorts::default(),
             filter: None,
@@ -51,10 +54,15 @@ pub struct HostAddresses {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[allow(clippy::struct_excessive_bools, reason = "they are independent")]
 pub struct Slot {
     pub number: u32,
     pub vip: Name,
+    /// Whether it is in `xdp.exempt`, or has a BGP session.
     pub never_drop: bool,
+    pub is_exempt: bool,
+    /// Whether only a block that names its VIP touches it.
+    pub is_own_address: bool,
     pub keeps_connections: bool,
     pub quic_ports: QuicPorts,
     pub filter: Option<Arc<VipFilter>>,
@@ -68,8 +76,10 @@ impl Slot {
             self.filter.as_deref()
         }
     }
+
     pub fn flags(&self, is_wanted_closed: bool) -> Flags {
-        Flags::new(is_wanted_closed && !self.never_drop, self.keeps_connections)
+        let is_closed = is_wanted_closed && !self.never_drop;
+        Flags::new(is_closed, self.keeps_connections, self.is_own_address)
     }
 }
 
@@ -106,6 +116,8 @@ impl Layout {
                 .map(|slot| slot.number)
                 .or_else(|| free.next())
                 .unwrap_or(HOLE);
+            let is_exempt = is_exempt(prefix);
+            let never_drop = is_exempt || is_session(prefix);
             (
                 *prefix,
                 Slot {
@@ -114,7 +126,9 @@ impl Layout {
                     keeps_connections: wanted.keeps_connections,
                     quic_ports: wanted.quic_ports,
                     filter: wanted.filter.clone(),
-                    never_drop: is_exempt(prefix) || is_session(prefix),
+                    never_drop,
+                    is_exempt,
+                    is_own_address: wanted.is_own_address || never_drop,
                 },
             )
         });

@@ -21,6 +21,9 @@ use ipnet::IpNet;
 
 use super::{
     attach::Program,
+    barrier::Barrier,
+    block_counters::BlockCounters,
+    blocker::Blocker,
     counters::{self, CounterMaps},
     gap_guard::GapGuard,
     gate::Gate,
@@ -32,6 +35,7 @@ use super::{
     relay::{Relay, RelayOptions},
     relay_maps::OuterMaps,
     root::{self, SharedRoot, SharedWords},
+    source_pages::SourcePages,
     stage::{Sizes, Stager, StagerMaps},
     tap::Tap,
     vip_filters::VipFilters,
@@ -107,6 +111,24 @@ impl KernelObjects {
         Ok(OnDemand::new(self.map(name)?.try_into()?))
     }
 
+    fn barrier(&self) -> Result<Barrier> {
+        Ok(Barrier {
+            directory: self.map("felis_barrier")?.try_into()?,
+            token: self.map("felis_token")?.try_into()?,
+        })
+    }
+
+    /// Two of the tables of sources, of which one is filled while the other is in use.
+    fn source_tables(&self, [lower, upper]: [u32; 2]) -> Result<[SourcePages; 2]> {
+        let table = |number| -> Result<_> {
+            Ok(SourcePages::new(
+                self.map("felis_sources")?.try_into()?,
+                number,
+            ))
+        };
+        Ok([table(lower)?, table(upper)?])
+    }
+
     fn meter(&self, has_relay: bool, closed: ClosedSlots, root: &MapData) -> Result<Meter> {
         let mut maps = CounterMaps::default();
         for &group in Group::ALL {
@@ -114,7 +136,8 @@ impl KernelObjects {
                 maps.add_group(group, self.map(counters::map_name(group))?)?;
             }
         }
-        Ok(Meter::new(maps, closed, SharedWords::map(root)?))
+        let blocked = BlockCounters::new(self.map("felis_blocked")?.try_into()?);
+        Ok(Meter::new(maps, blocked, closed, SharedWords::map(root)?))
     }
 
     fn stager_maps(&self) -> Result<StagerMaps> {
@@ -124,11 +147,11 @@ impl KernelObjects {
 
             vip_filters: VipFilters::new(
                 self.on_demand("felis_filters")?,
-                self.on_demand("felis_sources")?,
+                self.on_demand("felis_debts")?,
+                self.source_tables([0, 1])?,
             ),
             labels: self.map("felis_vips")?.try_into()?,
-            barrier: self.map("felis_barrier")?.try_into()?,
-            token: self.map("felis_token")?.try_into()?,
+            barrier: self.barrier()?,
         })
     }
 
@@ -148,6 +171,7 @@ pub struct Filter {
     pub objects: KernelObjects,
     pub gate: Gate,
     pub stager: Stager,
+    pub blocker: Blocker,
     pub meter: Arc<Meter>,
     pub tap: Arc<Tap>,
     pub importer: Option<CounterImporter>,
@@ -180,8 +204,7 @@ impl Filter {
             });
             importer = Some(CounterImporter {
                 object,
-                barrier: objects.map("felis_barrier")?.try_into()?,
-                token: objects.map("felis_token")?.try_into()?,
+                barrier: objects.barrier()?,
             });
         }
 
@@ -194,6 +217,12 @@ impl Filter {
             closed.clone(),
         );
         let meter = Arc::new(objects.meter(relay.is_some(), closed, &root)?);
+        let blocker = Blocker::new(
+            SharedRoot::map(&root)?,
+            objects.source_tables([2, 3])?,
+            objects.barrier()?,
+            meter.clone(),
+        );
         let tap = Arc::new(Tap::new(
             root,
             objects.on_demand("felis_samples")?,
@@ -212,6 +241,7 @@ impl Filter {
             objects,
             gate,
             stager,
+            blocker,
             meter,
             tap,
             importer,

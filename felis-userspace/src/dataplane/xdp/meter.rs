@@ -1,7 +1,7 @@
 //! Reading the counters.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io,
     os::fd::OwnedFd,
     sync::{Arc, Mutex, atomic::Ordering::Relaxed},
@@ -14,6 +14,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    block_counters::BlockCounters,
     counters::{self, CounterMaps, Counts, PageId},
     layout::{ClosedSlots, Layout, Slot},
     root::SharedWords,
@@ -24,6 +25,7 @@ pub struct Meter {
     /// The counters' maps. They are locked throughout a reading, so that no slot is cleared for
     /// another prefix meanwhile.
     pub(super) maps: Mutex<CounterMaps>,
+    pub blocked: Mutex<BlockCounters>,
     closed: ClosedSlots,
     layout: Mutex<Arc<Layout>>,
     root: SharedWords,
@@ -55,9 +57,15 @@ pub struct TrafficReading {
 }
 
 impl Meter {
-    pub(super) fn new(maps: CounterMaps, closed: ClosedSlots, root: SharedWords) -> Self {
+    pub(super) fn new(
+        maps: CounterMaps,
+        blocked: BlockCounters,
+        closed: ClosedSlots,
+        root: SharedWords,
+    ) -> Self {
         Self {
             maps: Mutex::new(maps),
+            blocked: Mutex::new(blocked),
             root,
             closed,
             layout: Mutex::default(),
@@ -72,12 +80,33 @@ impl Meter {
         lock(&self.layout).clone()
     }
 
+    pub(super) fn provide_for(&self, group: Group, slot: u32) -> Result<()> {
+        lock(&self.maps).provide_for(group, slot)
+    }
+
+    /// The prefixes whose slots `is_wanted` picks.
+    fn prefixes_where(&self, is_wanted: impl Fn(&Slot) -> bool) -> BTreeSet<IpNet> {
+        let layout = self.layout();
+        let wanted = layout.slots.iter().filter(|(_, slot)| is_wanted(slot));
+        wanted.map(|(prefix, _)| *prefix).collect()
+    }
+
+    /// The prefixes that the blocks for all VIPs leave alone.
+    pub fn own_addresses(&self) -> BTreeSet<IpNet> {
+        self.prefixes_where(|slot| slot.is_own_address)
+    }
+
+    /// The prefixes that every block leaves alone.
+    pub fn exempt_prefixes(&self) -> BTreeSet<IpNet> {
+        self.prefixes_where(|slot| slot.is_exempt)
+    }
+
     pub fn read(&self) -> Result<TrafficReading> {
         let maps = lock(&self.maps);
         let layout = self.layout();
         let by_slot = maps.read(|group| {
             let slots = layout.slots.values();
-            let counted = slots.filter(|slot| counters::is_counted(group, slot));
+            let counted = slots.filter(|slot| group != Group::Relayed || slot.keeps_connections);
             counted.map(|slot| slot.number).max()
         })?;
         Ok(TrafficReading {
@@ -135,11 +164,17 @@ impl TrafficReading {
     ) -> Option<Counts> {
         let mut sum: Option<Counts> = None;
         for slot in prefixes.into_iter().filter_map(|prefix| self.slot(prefix)) {
-            if counters::is_counted(group, slot) {
-                *sum.get_or_insert_default() += self.by_slot[slot.number as usize];
+            let counts = self.by_slot[slot.number as usize];
+            if counters::is_counted(group, slot, &counts) {
+                *sum.get_or_insert_default() += counts;
             }
         }
         sum
+    }
+
+    /// The sum of every counter over these prefixes.
+    pub fn sum<'a>(&self, prefixes: impl IntoIterator<Item = &'a IpNet>) -> Counts {
+        self.counts(Group::Traffic, prefixes).unwrap_or_default()
     }
 
     pub fn of(&self, prefix: &IpNet) -> Option<Counters> {
@@ -147,8 +182,7 @@ impl TrafficReading {
     }
 
     pub fn total<'a>(&self, prefixes: impl IntoIterator<Item = &'a IpNet>) -> Counters {
-        let counts = self.counts(Group::Traffic, prefixes);
-        counts.unwrap_or_default().into()
+        self.sum(prefixes).into()
     }
 
     /// The prefixes that are counted.

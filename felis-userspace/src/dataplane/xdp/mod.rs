@@ -1,12 +1,16 @@
 //! The packet filter, from userspace.
 //!
 //! Loading a [`Filter`] gives one handle for each job. The [`Program`] attaches to interfaces, the
-//! [`Gate`] opens and closes prefixes, the [`Stager`] builds the next table aside, and the
-//! [`Meter`] reads the counters. In a take-over, the [`CounterImporter`] brings the old ones along.
+//! [`Gate`] opens and closes prefixes, the [`Stager`] builds the next table aside, the [`Blocker`]
+//! drops sources, and the [`Meter`] reads the counters.
+//! In a take-over, the [`CounterImporter`] brings the old ones along.
 //! In a site, the [`Relay`] says which nodes the filter may ask, and has its [`Flows`]. The [`Tap`] gives a
 //! [`SampledPacket`] for each sample.
 
 mod attach;
+mod barrier;
+mod block_counters;
+mod blocker;
 mod counters;
 mod flows;
 mod gap_guard;
@@ -25,6 +29,8 @@ mod relay;
 mod relay_maps;
 mod root;
 mod sampled;
+mod source_pages;
+mod source_table;
 mod stage;
 mod sys;
 mod table;
@@ -34,11 +40,13 @@ mod vip_filters;
 pub use felis_ebpf::{
     counters::{Counter, Group},
     maps::Counters,
+    sources::Listed,
     tap::{SNAP_LENGTH, Verdict},
 };
 
 pub use self::{
     attach::{Attachment, Occupied, Program},
+    blocker::{BlockScope, Blocker},
     counters::{Counts, PageId},
     flows::Flows,
     gap_guard::GapGuard,

@@ -11,6 +11,7 @@ use aya::maps::MapData;
 use felis_ebpf::{
     maps::{Flags, Root, SLOTS, Unreadable},
     site::Site,
+    sources::BlockTable,
     table::Bank,
     tap::Controls,
 };
@@ -67,8 +68,8 @@ impl BankId {
     }
 }
 
-/// The mapped root. Packets only read its table and flags, and this is the one writer. A write is a
-/// plain store: it cannot fail, or wait.
+/// The mapped root. Packets only read its table and flags, which the `Gate` writes, and its blocks,
+/// which the `Blocker` does. A write is a plain store: it cannot fail, or wait.
 pub struct SharedRoot(Mapping<Root>);
 
 impl SharedRoot {
@@ -90,6 +91,23 @@ impl SharedRoot {
             (&raw mut (*self.0.start).banks[bank_id as usize]).write_volatile(*bank);
             fence(SeqCst);
             (&raw mut (*self.0.start).active).write_volatile(bank_id as u64);
+        }
+        fence(SeqCst);
+    }
+
+    /// Like `switch_to`, for the blocks. With no table, there are none.
+    pub fn switch_blocks(&mut self, idle: BankId, table: Option<&BlockTable>) {
+        const IN_USE: u64 = 2;
+        // SAFETY: as above.
+        unsafe {
+            let blocks = &raw mut (*self.0.start).blocks;
+            if let Some(table) = table {
+                (&raw mut (*blocks).tables[idle as usize]).write_volatile(*table);
+            }
+            fence(SeqCst);
+            (*blocks)
+                .active
+                .set(table.map_or(0, |_| IN_USE | idle as u64));
         }
         fence(SeqCst);
     }

@@ -3,14 +3,16 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use aya::maps::{Array, ArrayOfMaps, HashMap, MapData};
+use aya::maps::{HashMap, MapData};
 use felis_ebpf::{
+    counters::Group,
     maps::{SLOTS, Vip},
     table::Bank,
 };
 use ipnet::IpNet;
 
 use super::{
+    barrier::Barrier,
     layout::{FilterPrefix, HostAddresses, Layout, Slot},
     meter::Meter,
     relay::Relay,
@@ -78,8 +80,7 @@ pub(super) struct StagerMaps {
 
     pub vip_filters: VipFilters,
     pub labels: HashMap<MapData, u32, Vip>,
-    pub barrier: ArrayOfMaps<MapData, Array<MapData, u32>>,
-    pub token: Array<MapData, u32>,
+    pub barrier: Barrier,
 }
 
 pub struct Stager {
@@ -152,6 +153,11 @@ impl Stager {
             .vip_filters
             .fill(&layout, bank_id)
             .context("cannot load the VIPs' `filter` tables")?;
+        let lists = self
+            .maps
+            .vip_filters
+            .fill_lists(&vip_filters, bank_id)
+            .context("cannot load `filter.deny` and `filter.trust`")?;
         let ipv4 = Table::build(layout.entries(&vip_filters), base)
             .context("cannot lay out the IPv4 table")?;
         let ipv6 = Table::build(layout.entries(&vip_filters), base)
@@ -184,6 +190,7 @@ impl Stager {
                 ipv4: ipv4.index,
                 ipv6: ipv6.index,
                 has_vip_filters: !vip_filters.is_empty(),
+                lists,
             },
             layout: Arc::new(layout),
             changes,
@@ -202,11 +209,13 @@ impl Stager {
 
     fn prepare_counters(&self, changes: &[SlotChange]) -> Result<()> {
         for change in changes {
-            let mut counters = lock(&self.meter.maps);
+            let slot = &change.slot;
             if change.starts_closed.is_some() {
-                counters.clear(change.slot.number)?;
+                lock(&self.meter.maps).clear(slot.number)?;
             }
-            counters.provide_for(&change.slot)?;
+            if slot.filter.is_some() {
+                self.meter.provide_for(Group::Filtered, slot.number)?;
+            }
         }
         Ok(())
     }
@@ -233,10 +242,7 @@ impl Stager {
 
     fn wait_for_idle_bank(&mut self) -> Result<()> {
         if self.idle_bank_is_in_use {
-            self.maps
-                .barrier
-                .set(0, &self.maps.token, 0)
-                .context("cannot wait for packets to leave the old table")?;
+            self.maps.barrier.wait()?;
             self.idle_bank_is_in_use = false;
         }
         Ok(())

@@ -6,45 +6,48 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-
 use felis_ebpf::{
     ip::ICMPV6,
     rate::{BUCKETS, Bucket, Rate},
-    vip_filter::{MAX_VIP_FILTERS, RULES, Rule, VipFilter},
+    sources::{Scope, SourceIndex},
+    vip_filter::{MAX_VIP_FILTERS, Rule, Rules, VipFilter},
 };
 
 use super::{
     layout::{Layout, Slot},
     on_demand::OnDemand,
     root::BankId,
+    source_pages::SourcePages,
+    source_table::SourceTable,
     sys::{self, MapKind},
 };
 use crate::{
-    config::{self, Service},
+    config::{self, Fragments, Service},
     host::socket,
 };
 
+/// Each filter's position among those of both banks.
+pub(super) type Positions<'a> = HashMap<&'a config::VipFilter, u32>;
+
 pub(super) struct VipFilters {
     banks: OnDemand,
-    sources: OnDemand,
+    debts: OnDemand,
+    lists: [SourcePages; 2],
     salt: RandomState,
 }
 
 impl VipFilters {
-    pub fn new(banks: OnDemand, sources: OnDemand) -> Self {
+    pub fn new(banks: OnDemand, debts: OnDemand, lists: [SourcePages; 2]) -> Self {
         Self {
             banks,
-            sources,
+            debts,
+            lists,
             salt: RandomState::new(),
         }
     }
 
-    /// Writes a layout's VIP filters to a bank that no packet reads, and returns their positions.
-    pub fn fill<'a>(
-        &mut self,
-        layout: &'a Layout,
-        bank: BankId,
-    ) -> Result<HashMap<&'a config::VipFilter, u32>> {
+    /// Writes a layout's VIP filters to a bank that no packet reads.
+    pub fn fill<'a>(&mut self, layout: &'a Layout, bank: BankId) -> Result<Positions<'a>> {
         let first = bank as u32 * MAX_VIP_FILTERS;
         let mut positions = HashMap::new();
         let mut in_order = Vec::new();
@@ -59,7 +62,7 @@ impl VipFilters {
         }
 
         if in_order.iter().any(|filter| filter.limit.is_some()) {
-            self.sources
+            self.debts
                 .get_or_create(MapKind::AlignedArray, size_of::<Bucket>(), BUCKETS)?;
         }
         let local_ports =
@@ -77,17 +80,26 @@ impl VipFilters {
         Ok(positions)
     }
 
-    fn compile(&self, filter: &config::VipFilter, local_ports: [u32; 2]) -> VipFilter {
-        let mut wanted = filter
-            .allow
-            .as_deref()
-            .map_or(vec![Rule::EVERYTHING], rules_for);
-        wanted.sort();
-        let mut rules = [Rule::SPARE; RULES];
-        for (place, rule) in rules.iter_mut().zip(wanted) {
-            *place = rule;
+    /// Writes the filters' `deny` and `trust` lists to the same bank.
+    pub fn fill_lists(&mut self, positions: &Positions, bank: BankId) -> Result<SourceIndex> {
+        let mut scopes = Vec::new();
+        for (filter, position) in positions
+            .iter()
+            .filter(|(filter, _)| !filter.sources.is_empty())
+        {
+            let prefixes = filter
+                .sources
+                .iter()
+                .map(|(prefix, listed)| (prefix, listed as u32));
+            scopes.push((Scope(*position), prefixes.collect()));
         }
+        if scopes.is_empty() {
+            return Ok(SourceIndex::empty());
+        }
+        self.lists[bank as usize].write(&SourceTable::build(&scopes, |_| Vec::new())?)
+    }
 
+    fn compile(&self, filter: &config::VipFilter, local_ports: [u32; 2]) -> VipFilter {
         // A limit that a reload leaves alone keeps its salt, and so its sources' debts.
         let rate = filter.limit.as_ref().map(|limit| {
             Rate::new(
@@ -97,15 +109,19 @@ impl VipFilters {
                 limit.shared_by.is_none(),
             )
         });
+        let everything = || Rules::from_iter([Rule::EVERYTHING]);
         VipFilter {
             rate: rate.unwrap_or_default(),
             local_ports,
-            rules,
+            has_lists: (!filter.sources.is_empty()).into(),
+            drops_fragments: (filter.fragments == Fragments::Drop).into(),
+            denied_source_ports: rules_for(&filter.deny_source_ports),
+            allowed: filter.allow.as_deref().map_or_else(everything, rules_for),
         }
     }
 }
 
-fn rules_for(services: &[Service]) -> Vec<Rule> {
+fn rules_for(services: &[Service]) -> Rules {
     let mut rules = Vec::new();
     for service in services {
         rules.push(Rule::new(
@@ -117,5 +133,5 @@ fn rules_for(services: &[Service]) -> Vec<Rule> {
             rules.push(Rule::new(ICMPV6, 0, u16::MAX));
         }
     }
-    rules
+    rules.into_iter().collect()
 }

@@ -1,6 +1,6 @@
 //! From the nodes' reports to one view.
 
-use std::{collections::BTreeSet, fmt, net::IpAddr, time::Instant};
+use std::{collections::BTreeSet, net::IpAddr, time::Instant};
 
 use super::{
     json::{Node, Rates, SiteView, State, Vip, VipOnNode},
@@ -10,29 +10,10 @@ use super::{
 use crate::{
     clock,
     config::{Name, Priority},
+    status::node_request::Unanswered,
 };
 
-/// Why a node has not reported.
-pub(super) enum Unknown {
-    /// It does not answer greetings, perhaps for a known reason.
-    Silent(Option<String>),
-    Outdated,
-    TimedOut,
-    Unreadable(String),
-}
-
-impl fmt::Display for Unknown {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Silent(why) => f.write_str(why.as_deref().unwrap_or("it does not answer")),
-            Self::Outdated => f.write_str("it runs 0.2.0, which does not report"),
-            Self::TimedOut => f.write_str("it answers greetings, and has not reported within 3s"),
-            Self::Unreadable(error) => write!(f, "its report cannot be read: {error}"),
-        }
-    }
-}
-
-type NodeReport = (IpAddr, Result<Report, Unknown>);
+type NodeReport = (IpAddr, Result<Report, Unanswered>);
 
 pub(super) fn merge(
     reports: &[NodeReport],
@@ -82,7 +63,7 @@ fn node((address, report): &NodeReport, total: u64) -> Node {
     let rates = known.map_or_else(Rates::default, |report| report.rates);
     Node {
         address: *address,
-        up: !matches!(report, Err(Unknown::Silent(_))),
+        up: !matches!(report, Err(Unanswered::Silent(_))),
         problem: match report {
             Ok(report) => report.not_ready.clone().or(report.blind_spot.clone()),
             Err(unknown) => Some(unknown.to_string()),
@@ -90,7 +71,7 @@ fn node((address, report): &NodeReport, total: u64) -> Node {
         hostname: known.map(|report| report.hostname.clone()),
         version: match report {
             Ok(report) => Some(report.version.clone()),
-            Err(Unknown::Outdated) => Some("0.2.0".into()),
+            Err(Unanswered::Outdated) => Some("0.2.0".into()),
             Err(_) => None,
         },
         config_digest: known.map(|report| report.config_digest.clone()),

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use aya::Ebpf;
-use felis::dataplane::xdp::{Purpose, Subscription};
+use felis::dataplane::xdp::{BlockScope, Purpose, Subscription};
 use felis_lab::{
     Lab,
     frame::{self, TCP, UDP, frame},
@@ -16,7 +16,7 @@ use ipnet::IpNet;
 
 use super::{
     filters::Setup,
-    peers::{self, XDP_FILTER_LIMIT, rival, xdp_filter, xdp_filter_by_port},
+    peers::{self, End, XDP_FILTER_LIMIT, rival, xdp_filter, xdp_filter_by_port},
     timer::{Expected, Peer, Timer},
 };
 use crate::bench::Report;
@@ -56,6 +56,7 @@ pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
     plain_vips(&lab, timer, "scattered IPv4", scattered)?;
     mixed_lengths(rivals, timer)?;
     vip_filters(&lab, timer)?;
+    blocks(&lab, timer)?;
     held_connections(&lab, rivals, timer)?;
     capture(timer)
 }
@@ -182,6 +183,47 @@ fn vip_filters(lab: &Lab, timer: &mut Timer) -> Result<()> {
             expected,
             &Setup::filtered(keys).load((0..1000).map(ipv4))?,
             &[Peer::new("xdp-filter", theirs)],
+        )?;
+    }
+    Ok(())
+}
+
+fn blocks(lab: &Lab, timer: &mut Timer) -> Result<()> {
+    let source = |number: u32| IpAddr::from(Ipv4Addr::from_bits(0x1000_0000 + (number << 13)));
+    let from = |source, number| frame::with_source(datagram(ipv4(number % 1000)), 0, source);
+    let theirs = peers::xdp_filter_by(lab, End::Source, (0..XDP_FILTER_LIMIT).map(source))?;
+    let peers = [Peer::new("xdp-filter", &theirs)];
+    for (measure, count, lengths) in [
+        ("1 block", 1, 32..=32),
+        ("100,000 blocks", 100_000, 32..=32),
+        ("100 blocks, /20 to /32", 100, 20..=32),
+        ("100,000 blocks, /20 to /32", 100_000, 20..=32),
+    ] {
+        let numbered = (0..count).zip(lengths.cycle());
+        let sources =
+            numbered.map(|(number, length)| (IpNet::new_assert(source(number), length), number));
+        let scope = BlockScope {
+            destinations: None,
+            sources: sources.collect(),
+        };
+        let mut ours = Setup::default().load((0..1000).map(ipv4))?;
+        ours.blocker.apply(vec![scope], &[].into())?;
+
+        let blocked = |number| from(source(number % count.min(XDP_FILTER_LIMIT)), number);
+        timer.compare(
+            &format!("drop among {measure}"),
+            blocked,
+            Expected::Dropped,
+            &ours,
+            &peers,
+        )?;
+        let other = |number| from(source(200_000 + number % 100_000), number);
+        timer.compare(
+            &format!("pass among {measure}"),
+            other,
+            Expected::Passed,
+            &ours,
+            &peers,
         )?;
     }
     Ok(())

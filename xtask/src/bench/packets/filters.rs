@@ -100,19 +100,7 @@ impl<'a> Setup<'a> {
 /// How many packets it has counted, whatever became of them.
 pub fn counted(filter: &Filter) -> Result<u64> {
     let reading = filter.meter.read()?;
-    let slots = filter.meter.slots();
-    let prefixes: Vec<_> = slots.into_iter().map(|(prefix, _)| prefix).collect();
-    let total = reading.grand_total();
-    let count = |counter: Counter| {
-        reading
-            .counts(counter.group(), &prefixes)
-            .unwrap_or_default()[counter]
-    };
-    let others = [
-        Counter::FilteredByPort,
-        Counter::FilteredByRate,
-        Counter::RelayedOut,
-    ]
-    .map(count);
-    Ok(total.passed_packets + total.dropped_packets + others.iter().sum::<u64>())
+    let counts = reading.sum(reading.prefixes());
+    let others = counts.filtered_packets() + counts[Counter::RelayedOut];
+    Ok(counts[Counter::PassedPackets] + counts[Counter::DroppedPackets] + others)
 }

@@ -48,18 +48,33 @@ pub fn rival(rivals: &mut Ebpf, name: &str) -> Result<OwnedFd> {
 /// xdp-filter with only its IP features, and without the dispatcher that libxdp would put before
 /// it.
 pub fn xdp_filter(lab: &Lab, address: fn(u32) -> IpAddr, count: u32) -> Result<OwnedFd> {
+    xdp_filter_by(lab, End::Destination, (0..count).map(address))
+}
+
+/// Which address xdp-filter matches. The numbers are those that `xdp-filter ip` would write.
+#[derive(Clone, Copy)]
+pub enum End {
+    Source = 1,
+    Destination = 2,
+}
+
+pub fn xdp_filter_by(
+    lab: &Lab,
+    end: End,
+    addresses: impl Iterator<Item = IpAddr>,
+) -> Result<OwnedFd> {
     let host = load_xdp_filter(lab, "ipv4,ipv6");
     let mut updates = String::new();
-    for ip in (0..count.min(XDP_FILTER_LIMIT)).map(address) {
+    for ip in addresses.take(XDP_FILTER_LIMIT as usize) {
         let (map, key) = match ip {
             IpAddr::V4(ip) => ("ipv4", ip.octets().to_vec()),
             IpAddr::V6(ip) => ("ipv6", ip.octets().to_vec()),
         };
-        // 2 is "drop by destination", as `xdp-filter ip` would write it.
         let key = key.iter().map(u8::to_string).collect::<Vec<_>>().join(" ");
         writeln!(
             updates,
-            "map update pinned /sys/fs/bpf/xdp-filter/filter_{map} key {key} value 2 0 0 0 0 0 0 0"
+            "map update pinned /sys/fs/bpf/xdp-filter/filter_{map} key {key} value {} 0 0 0 0 0 0 0",
+            end as u8
         )?;
     }
 

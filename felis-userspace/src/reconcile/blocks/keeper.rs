@@ -1,0 +1,417 @@
+//! The owner of the blocks.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::IpAddr,
+    path::Path,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use anyhow::{Result, bail, ensure};
+use ipnet::IpNet;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::{file::BlockFile, guard};
+use crate::{
+    config::{Config, Name},
+    dataplane::{
+        BlockGroup, BlockTerms, Blocks,
+        xdp::{BlockScope, Blocker},
+    },
+    host::SharedNetwork,
+    lifecycle::{Fault, Faults, Lifecycle},
+    reconcile::plan::Plan,
+    status::{
+        Events,
+        blocks::{BlockChange, BlockOutcome, BlockRefusal, BlockRequest, UnblockRequest},
+        view::EventKind,
+    },
+    sync::lock,
+    text::{count, one_line, some_of},
+};
+
+/// Keeps the filter and `blocks.json` in line with the blocks. The filter comes first: a flood may
+/// well have filled the disk.
+pub struct BlockKeeper {
+    blocks: watch::Sender<Arc<Blocks>>,
+    /// Held for each change.
+    enforcer: Mutex<Enforcer>,
+    /// Apart from that, so that no block waits for the disk.
+    file: Mutex<BlockFile>,
+    lifecycle: Arc<Lifecycle>,
+    events: Arc<Events>,
+}
+
+/// The blocks, as a successor is handed them.
+#[derive(Serialize, Deserialize)]
+pub struct SavedBlocks {
+    groups: Vec<BlockGroup>,
+    /// The counts that are not zero.
+    dropped: Vec<(Option<Name>, IpNet, u64)>,
+}
+
+/// The filter, and what it takes to give it the blocks.
+struct Enforcer {
+    /// `None` without the filter.
+    blocker: Option<Blocker>,
+    /// The configuration whose VIPs the blocks name. `None` until the first is applied.
+    config: Option<Arc<Config>>,
+    network: SharedNetwork,
+    /// The sources that the filter has been told to spare.
+    spared: BTreeMap<IpAddr, String>,
+}
+
+impl Enforcer {
+    fn sources_to_spare(&self) -> BTreeMap<IpAddr, String> {
+        let config = self.config.as_ref();
+        config
+            .map(|config| guard::spared_sources(config, &self.network))
+            .unwrap_or_default()
+    }
+
+    fn is_outdated(&self) -> bool {
+        self.blocker.as_ref().is_some_and(Blocker::is_outdated)
+            || self.spared != self.sources_to_spare()
+    }
+
+    fn enforce(&mut self, blocks: &Blocks) -> Result<()> {
+        let spared = self.sources_to_spare();
+        let prefixes_of = |name: &Name| {
+            let vip = self
+                .config
+                .as_ref()
+                .and_then(|config| config.vips.get(name));
+            vip.map_or(&[][..], |vip| &vip.prefixes)
+        };
+        let scopes = blocks.by_vip().map(|(vip, blocks)| BlockScope {
+            destinations: vip.map(prefixes_of),
+            sources: blocks
+                .iter()
+                .map(|(prefix, block)| (*prefix, block.number))
+                .collect(),
+        });
+        if let Some(blocker) = &mut self.blocker {
+            blocker.apply(scopes.collect(), &spared.keys().copied().collect())?;
+        }
+        self.spared = spared;
+        Ok(())
+    }
+
+    /// Frees the counters of blocks that have ended, and returns how many packets they dropped.
+    fn release(&self, ended: &Blocks) -> Option<u64> {
+        let numbers = ended.iter().map(|(.., block)| block.number).collect();
+        let cleared = lock(&self.blocker.as_ref()?.meter().blocked).clear(&numbers);
+        cleared
+            .inspect_err(|error| tracing::warn!("cannot clear a block's counter: {error:#}"))
+            .ok()
+    }
+}
+
+impl BlockKeeper {
+    /// Reads the stored blocks, and makes their maps.
+    pub fn new(
+        state_dir: &Path,
+        blocker: Option<Blocker>,
+        network: SharedNetwork,
+        lifecycle: Arc<Lifecycle>,
+        events: Arc<Events>,
+    ) -> Result<Self> {
+        let mut file = BlockFile::new(state_dir);
+        lifecycle.faults.note(&Fault::UnreadBlocks, &file.read());
+        let mut enforcer = Enforcer {
+            blocker,
+            config: None,
+            network,
+            spared: BTreeMap::new(),
+        };
+        if !file.blocks.is_empty() {
+            enforcer.enforce(&file.blocks)?;
+        }
+        Ok(Self {
+            blocks: watch::Sender::new(file.blocks.clone()),
+            enforcer: Mutex::new(enforcer),
+            file: Mutex::new(file),
+            lifecycle,
+            events,
+        })
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Arc<Blocks>> {
+        self.blocks.subscribe()
+    }
+
+    pub fn current(&self) -> Arc<Blocks> {
+        self.blocks.borrow().clone()
+    }
+
+    /// Carries out a command. After an error, nothing has changed.
+    pub fn change(&self, change: &BlockChange, by: Option<&str>) -> Result<BlockOutcome> {
+        let mut outcome = match change {
+            BlockChange::Block(request) => self.block(request, by)?,
+            BlockChange::Unblock(request) => self.unblock(request, by)?,
+        };
+        if let Err(error) = self.store() {
+            let problem = format!("a reboot would undo it: {error:#}; felis keeps trying");
+            outcome.problems.push(problem);
+        }
+        Ok(outcome)
+    }
+
+    fn take_turn(&self) -> Result<MutexGuard<'_, Enforcer>> {
+        let enforcer = lock(&self.enforcer);
+        ensure!(
+            !self.lifecycle.is_replaced(),
+            "felis has just been replaced"
+        );
+        Ok(enforcer)
+    }
+
+    fn block(&self, request: &BlockRequest, by: Option<&str>) -> Result<BlockOutcome> {
+        let mut enforcer = self.take_turn()?;
+        let Some(config) = enforcer.config.clone() else {
+            bail!("felis is starting");
+        };
+        let blocker = enforcer.blocker.as_ref().ok_or(BlockRefusal::NoFilter)?;
+        let meter = blocker.meter().clone();
+        guard::check(request, &config, &meter)?;
+
+        let since = Timestamp::now();
+        let group = BlockGroup {
+            vip: request.vip.clone(),
+            prefixes: request.prefixes.clone(),
+            terms: BlockTerms {
+                since,
+                until: request.duration.0.map(|duration| since + duration),
+                reason: request.reason.clone().filter(|reason| !reason.is_empty()),
+                by: by.map(Into::into),
+            },
+        };
+        let blocks = Blocks::clone(&self.current()).with(vec![group.clone()]);
+        self.put_in_force(&mut enforcer, blocks.map_err(BlockRefusal::from)?)?;
+
+        let reason = group.terms.reason.as_deref().map(one_line);
+        let reason = reason
+            .map(|reason| format!(": {reason}"))
+            .unwrap_or_default();
+        let prefixes = some_of(group.prefixes.iter().map(|prefix| prefix.0.to_string()));
+        let duration = request.duration.in_words();
+        self.record(
+            group.vip,
+            format!("blocked {prefixes} {duration}{}{reason}", by_whom(by)),
+        );
+        Ok(BlockOutcome {
+            changed: request.prefixes.len(),
+            notes: guard::exceptions(request, &config, &meter, &enforcer.spared),
+            problems: Vec::new(),
+        })
+    }
+
+    fn unblock(&self, request: &UnblockRequest, by: Option<&str>) -> Result<BlockOutcome> {
+        let mut enforcer = self.take_turn()?;
+        let prefixes: BTreeSet<_> = request.prefixes.iter().map(|prefix| prefix.0).collect();
+        let is_meant = |vip: Option<&Name>| request.vip.is_none() || request.vip.as_ref() == vip;
+        let mut blocks = Blocks::clone(&self.current());
+        let lifted = blocks.extract(|vip, prefix, _| is_meant(vip) && prefixes.contains(prefix));
+
+        let mut remaining = BTreeSet::new();
+        for (_, blocks) in blocks
+            .by_vip()
+            .filter(|(vip, _)| vip.is_none() || is_meant(*vip))
+        {
+            let wider = prefixes.iter().flat_map(|prefix| guard::covering(*prefix));
+            remaining.extend(wider.filter(|wide| blocks.contains_key(wide)));
+        }
+        self.end(
+            &mut enforcer,
+            blocks,
+            &lifted,
+            &format!("was lifted{}", by_whom(by)),
+        )?;
+
+        let were_blocked = lifted.iter().map(|(_, prefix, _)| prefix).collect();
+        let sentence = |what: &str, prefixes: &BTreeSet<IpNet>| {
+            let names = some_of(prefixes.iter().map(IpNet::to_string));
+            Vec::from_iter((!names.is_empty()).then(|| format!("{what} {names}")))
+        };
+        Ok(BlockOutcome {
+            changed: lifted.len(),
+            notes: sentence("there was no block of", &(&prefixes - &were_blocked)),
+            problems: sentence("it is still dropped by the block of", &remaining),
+        })
+    }
+
+    /// Puts `blocks` in force, which lack those that have `ended`.
+    fn end(
+        &self,
+        enforcer: &mut Enforcer,
+        blocks: Blocks,
+        ended: &Blocks,
+        how: &str,
+    ) -> Result<()> {
+        if ended.is_empty() {
+            return Ok(());
+        }
+        self.put_in_force(enforcer, blocks)?;
+        let dropped = enforcer
+            .release(ended)
+            .and_then(|sum| usize::try_from(sum).ok());
+        let mut by_vip = ended.by_vip();
+        let only_vip = by_vip
+            .next()
+            .filter(|_| by_vip.next().is_none())
+            .and_then(|(vip, _)| vip);
+        let prefixes = some_of(ended.iter().map(|(_, prefix, _)| prefix.to_string()));
+        let dropped = dropped.map(|sum| format!(", after dropping {}", count(sum, "packet")));
+        self.record(
+            only_vip.cloned(),
+            format!(
+                "the block of {prefixes} {how}{}",
+                dropped.unwrap_or_default()
+            ),
+        );
+        Ok(())
+    }
+
+    fn put_in_force(&self, enforcer: &mut Enforcer, blocks: Blocks) -> Result<()> {
+        enforcer.enforce(&blocks)?;
+        self.blocks.send_replace(Arc::new(blocks));
+        Ok(())
+    }
+
+    fn record(&self, vip: Option<Name>, message: String) {
+        tracing::info!(vip = vip.as_deref(), "{message}");
+        self.events.record(EventKind::Block, vip, message);
+    }
+
+    fn store(&self) -> Result<()> {
+        let mut file = lock(&self.file);
+        if self.lifecycle.is_replaced() {
+            // The successor has the blocks, and stores them.
+            return Ok(());
+        }
+        let stored = file.store(self.current());
+        self.lifecycle.faults.note(&Fault::BlockFile, &stored);
+        if !file.is_unreadable() {
+            self.lifecycle.faults.note(&Fault::UnreadBlocks, &Ok(()));
+        }
+        stored
+    }
+
+    /// Ends the blocks whose time is up, follows the routers' addresses, and retries what has failed.
+    /// Returns when to call it again, unless that can wait for a change.
+    pub fn maintain(&self) -> Option<Duration> {
+        let faults = &self.lifecycle.faults;
+        let mut enforcer = self.take_turn().ok()?;
+        let mut is_outdated = faults.has(&Fault::Blocks) || enforcer.is_outdated();
+        if faults.has(&Fault::UnreadBlocks) && self.current().is_empty() {
+            let mut file = lock(&self.file);
+            faults.note(&Fault::UnreadBlocks, &file.read());
+            if !file.blocks.is_empty() {
+                self.blocks.send_replace(file.blocks.clone());
+                is_outdated = true;
+            }
+        }
+        self.catch_up(&mut enforcer, is_outdated);
+        drop(enforcer);
+
+        let (is_stored, blocks) = (self.store().is_ok(), self.current());
+        // The interval also bounds how late a block ends after the clock has been set.
+        let left = blocks
+            .next_end()
+            .map(|end| end.duration_since(Timestamp::now()));
+        let left = match left.map(Duration::try_from) {
+            Some(_) if faults.has(&Fault::Blocks) => Faults::RETRY_INTERVAL,
+            Some(left) => left.unwrap_or_default().min(Faults::RETRY_INTERVAL),
+            None => Faults::RETRY_INTERVAL,
+        };
+        (!is_stored || !blocks.is_empty() || faults.has(&Fault::UnreadBlocks)).then_some(left)
+    }
+
+    fn catch_up(&self, enforcer: &mut Enforcer, is_outdated: bool) {
+        let (current, now) = (self.current(), Timestamp::now());
+        let result = if current.next_end().is_some_and(|end| end <= now) {
+            let mut blocks = Blocks::clone(&current);
+            let ended =
+                blocks.extract(|_, _, block| block.terms.until.is_some_and(|end| end <= now));
+            self.end(enforcer, blocks, &ended, "has ended")
+        } else if is_outdated && !current.is_empty() {
+            enforcer.enforce(&current)
+        } else {
+            Ok(())
+        };
+        self.lifecycle.faults.note(&Fault::Blocks, &result);
+    }
+
+    /// Goes over to a configuration, whose table the filter now has.
+    pub(in crate::reconcile) fn follow(&self, config: Arc<Config>, plan: &Plan) {
+        let mut enforcer = lock(&self.enforcer);
+        enforcer.config = Some(config);
+        let mut is_renamed = false;
+        if plan.renames().next().is_some() {
+            let mut blocks = Blocks::clone(&self.current());
+            for change in plan.renames() {
+                is_renamed |= blocks.rename(&change.old.name, &change.new.name);
+            }
+            if is_renamed {
+                self.blocks.send_replace(Arc::new(blocks));
+            }
+        }
+        let is_outdated = is_renamed || enforcer.is_outdated();
+        self.catch_up(&mut enforcer, is_outdated);
+    }
+
+    /// The blocks for a successor. They do not change until the guard is dropped.
+    pub fn save(&self) -> Result<(SavedBlocks, impl Sized)> {
+        let guard = (lock(&self.enforcer), lock(&self.file));
+        let counts = guard
+            .0
+            .blocker
+            .as_ref()
+            .map(|blocker| lock(&blocker.meter().blocked).read());
+        let (counts, blocks) = (counts.transpose()?.unwrap_or_default(), self.current());
+        let dropped = blocks.iter().filter_map(|(vip, prefix, block)| {
+            let count = counts
+                .get(block.number as usize)
+                .filter(|count| **count > 0)?;
+            Some((vip.cloned(), prefix, *count))
+        });
+        let saved = SavedBlocks {
+            groups: blocks.groups(),
+            dropped: dropped.collect(),
+        };
+        Ok((saved, guard))
+    }
+
+    /// Takes a predecessor's blocks in place of the stored ones. Call it before the commit: nothing
+    /// is stored, and no packet meets this filter, until `follow`.
+    pub fn restore(&self, saved: SavedBlocks) -> Result<()> {
+        let blocks = Blocks::default().with(saved.groups)?;
+        let mut enforcer = lock(&self.enforcer);
+        if let Some(blocker) = &enforcer.blocker {
+            let by_vip: HashMap<_, _> = blocks.by_vip().collect();
+            let mut counters = lock(&blocker.meter().blocked);
+            for (vip, prefix, count) in &saved.dropped {
+                if let Some(block) = by_vip
+                    .get(&vip.as_ref())
+                    .and_then(|blocks| blocks.get(prefix))
+                {
+                    counters.add(block.number, *count)?;
+                }
+            }
+        }
+        if blocks.is_empty() && !self.current().is_empty() {
+            // `follow` leaves the filter alone when there is no block.
+            enforcer.enforce(&blocks)?;
+        }
+        self.blocks.send_replace(Arc::new(blocks));
+        Ok(())
+    }
+}
+
+fn by_whom(by: Option<&str>) -> String {
+    by.map(|by| format!(" by {}", one_line(by)))
+        .unwrap_or_default()
+}

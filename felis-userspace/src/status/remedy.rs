@@ -1,0 +1,80 @@
+//! The command or key that would stop a sender.
+
+use std::{fmt, net::IpAddr};
+
+use ipnet::IpNet;
+
+use super::store::StatusStore;
+use crate::{
+    config::{Name, Service, host_address},
+    dataplane::xdp::Listed,
+};
+
+/// What some packets have in common.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Sender {
+    Prefix(IpNet),
+    Port(Service),
+    /// The fragments after the first, which have no port.
+    Fragments,
+    /// A protocol that has no ports.
+    Protocol(Service),
+}
+
+impl fmt::Display for Sender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Prefix(prefix) => match host_address(prefix) {
+                Some(host) => host.fmt(f),
+                None => prefix.fmt(f),
+            },
+            Self::Port(service) | Self::Protocol(service) => service.fmt(f),
+            Self::Fragments => f.write_str("fragments"),
+        }
+    }
+}
+
+/// `vip` is the only one that the sender sends to, if there is one.
+pub fn against(sender: Sender, vip: Option<&Name>, store: &StatusStore) -> Option<String> {
+    let place = vip.map_or("the flooded VIPs".into(), |vip| format!("VIP {vip}"));
+    match sender {
+        Sender::Prefix(prefix) if is_spared(prefix, vip, store) => None,
+        Sender::Prefix(_) => {
+            let mut words = vec!["felis".into(), "block".into(), sender.to_string()];
+            if let Some(vip) = vip {
+                words.extend(["--vip".into(), shlex::try_quote(vip).ok()?.into_owned()]);
+            }
+            words.extend(store.feeds.site.as_ref().map(|_| "--site".into()));
+            Some(words.join(" "))
+        }
+        Sender::Port(port) => Some(format!(
+            "filter.deny_source_ports = [\"{port}\"] in {place}"
+        )),
+        Sender::Fragments => Some(format!("filter.fragments = \"drop\" in {place}")),
+        Sender::Protocol(_) => None,
+    }
+}
+
+/// Whether a block might change nothing: the prefix is trusted, or holds a router or a node.
+fn is_spared(prefix: IpNet, vip: Option<&Name>, store: &StatusStore) -> bool {
+    let status = vip.and_then(|name| store.feeds.vips.get(name));
+    let filter = status.and_then(|status| status.latest().filter.clone());
+    if filter.is_some_and(|filter| filter.sources.list_of(prefix) == Listed::Trusted) {
+        return true;
+    }
+
+    let mut hosts: Vec<IpAddr> = store.feeds.network.read(|network| {
+        let routers = store
+            .neighbors()
+            .filter_map(|feed| network.locate(&feed.neighbor.address));
+        routers.map(|router| router.ip).collect()
+    });
+    hosts.extend(
+        store
+            .site()
+            .into_iter()
+            .flat_map(|site| site.nodes)
+            .map(|node| node.address),
+    );
+    hosts.iter().any(|host| prefix.contains(host))
+}
