@@ -89,11 +89,11 @@ pub fn age_at(now: jiff::Timestamp, since: jiff::Timestamp) -> String {
 
 /// A quantity with an SI prefix: `950`, `1.2k`, `14.9M`.
 pub fn quantity(value: f64) -> String {
-    match [(1e12, 'T'), (1e9, 'G'), (1e6, 'M'), (1e3, 'k')]
-        .iter()
-        .find(|(scale, _)| value >= *scale)
-    {
+    // Each takes over where the one below would be rounded up to 1000.
+    let scales = [(1e12, 'T'), (1e9, 'G'), (1e6, 'M')];
+    match scales.iter().find(|(scale, _)| value >= 0.99995 * scale) {
         Some((scale, prefix)) => format!("{:.1}{prefix}", value / scale),
+        None if value >= 999.5 => format!("{:.1}k", value / 1e3),
         None => format!("{value:.0}"),
     }
 }
@@ -114,6 +114,10 @@ mod tests {
     #[test]
     fn quantities_are_brief() {
         assert_eq!(quantity(950.0), "950");
+        assert_eq!(
+            [999.6, 999_949.0, 999_960.0].map(quantity),
+            ["1.0k", "999.9k", "1.0M"]
+        );
         assert_eq!(quantity(14_880_952.0), "14.9M");
         assert_eq!(age(Duration::from_secs(200)), "3m20s");
         assert_eq!(age(Duration::from_hours(52)), "2d4h");

@@ -289,9 +289,9 @@ fn examine_site(guest: &mut Guest) -> Result<()> {
         "status 0",
     )?;
     guest.expect(
-        "timeout 60 sh -c 'until felis status | grep -q \"in use\"; do sleep 1; done'; \
+        "timeout 60 sh -c 'until felis status | grep -q \"up *ready\"; do sleep 1; done'; \
          felis status | cat",
-        "\n203.0.113.1  up     in use",
+        "\n203.0.113.1  up     ready",
     )
 }
 

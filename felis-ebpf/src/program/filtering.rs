@@ -32,25 +32,30 @@ pub extern "C" fn felis_apply_filter(context: *mut xdp_md, tags: usize, target: 
     if packet.is_neighbor_discovery() {
         return Verdict::Passed;
     }
-    match sources::judge(target, || Some((packet.source, packet.is_ipv6))) {
-        Listed::Denied => Verdict::Source,
-        listed => reason_to_drop(context, tags, target, listed, &packet).unwrap_or(Verdict::Passed),
+    let filter = filter_of(target);
+    match (
+        sources::judge(target, filter, || Some((packet.source, packet.is_ipv6))),
+        filter,
+    ) {
+        (Listed::Denied, _) => Verdict::Source,
+        (_, None) => Verdict::Passed,
+        (listed, Some(filter)) => apply_rules(context, tags, target, filter, listed, &packet),
     }
 }
 
 /// Like `felis_apply_filter`, for an untagged packet that is plain.
 #[inline(always)]
 pub fn apply_filter_to_plain(context: &XdpContext, target: Target) -> Verdict {
+    let filter = filter_of(target);
     // Parsing again is cheap, and the stack has no room to keep the packet across a call.
     let source = || parse_plain(context).map(|packet| (packet.source, packet.is_ipv6));
-    let listed = sources::judge(target, source);
-    if listed == Listed::Denied {
-        return Verdict::Source;
+    match (sources::judge(target, filter, source), filter) {
+        (Listed::Denied, _) => Verdict::Source,
+        (listed, Some(filter)) if let Some(packet) = parse_plain(context) => {
+            apply_rules(context, 0, target, filter, listed, &packet)
+        }
+        _ => Verdict::Passed,
     }
-    let Some(packet) = parse_plain(context) else {
-        return Verdict::Passed;
-    };
-    reason_to_drop(context, 0, target, listed, &packet).unwrap_or(Verdict::Passed)
 }
 
 #[inline(always)]
@@ -60,28 +65,32 @@ fn parse_plain(context: &XdpContext) -> Option<Transport> {
 
 /// Applies the rules other than `deny`.
 #[inline(always)]
-fn reason_to_drop(
+fn apply_rules(
     context: &XdpContext,
     tags: usize,
     target: Target,
+    filter: &VipFilter,
     listed: Listed,
     packet: &Transport,
-) -> Option<Verdict> {
-    let filter = filter_of(target)?;
+) -> Verdict {
     let is_trusted = listed == Listed::Trusted;
-    if filter.denies_fragment(packet) {
-        return Some(Verdict::Fragment);
-    }
-    let by_port = if !packet.is_error_or_echo_reply() && !filter.allows(packet) {
-        Some(Verdict::Port)
+    let is_over_rate = || admits(&filter.rate, packet, target.slot()) == Some(false);
+    let by_port = if filter.denies_fragment(packet) {
+        return Verdict::Fragment;
+    } else if !packet.is_error_or_echo_reply() && !filter.allows(packet) {
+        Verdict::Port
+    } else if !is_trusted && filter.denies_source_port(packet) {
+        Verdict::SourcePort
+    } else if filter.rate.is_limited() && !is_trusted && is_over_rate() {
+        return Verdict::Rate;
     } else {
-        (!is_trusted && filter.denies_source_port(packet)).then_some(Verdict::SourcePort)
+        return Verdict::Passed;
     };
-    if let Some(verdict) = by_port {
-        return (!answers_this_host(context, tags, filter, packet)).then_some(verdict);
+    if answers_this_host(context, tags, filter, packet) {
+        Verdict::Passed
+    } else {
+        by_port
     }
-    let is_limited = filter.rate.is_limited() && !is_trusted;
-    (is_limited && !admits(&filter.rate, packet, target.slot())?).then_some(Verdict::Rate)
 }
 
 #[inline(always)]

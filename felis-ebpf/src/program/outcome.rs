@@ -19,7 +19,7 @@ use crate::{
     checksum::felis_is_intact,
     counters::{count, count_with_bytes, increment},
     deferred::defer_delivery,
-    maps::root,
+    maps::{filter_of, root},
     relay_context::RelayContext,
     sources,
 };
@@ -91,7 +91,10 @@ extern "C" fn felis_decapsulate(context: *mut xdp_md) -> u32 {
     if verdict == Verdict::RelayedIn {
         // The node that sent it has applied its own blocks, which need not be this node's.
         let (target, flow) = (relay.scratch.target, &relay.scratch.packet.flow);
-        if sources::judge(target, || Some((flow.client, flow.is_ipv6))) == Listed::Denied {
+        if sources::judge(target, filter_of(target), || {
+            Some((flow.client, flow.is_ipv6))
+        }) == Listed::Denied
+        {
             count_with_bytes(
                 slot,
                 Counter::FilteredBySource,

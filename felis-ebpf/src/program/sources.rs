@@ -9,7 +9,7 @@ use felis_ebpf::{
 
 use crate::{
     counters::count_blocked,
-    maps::{felis_sources, filter_of, flags_of, root},
+    maps::{felis_sources, flags_of, root},
 };
 
 struct SourcePages;
@@ -24,8 +24,12 @@ impl Pages for SourcePages {
 /// What a source is to the target's VIP. A block that denies it counts the packet. `source` gives
 /// the address and whether it is IPv6, and is called only if they matter.
 #[inline(always)]
-pub fn judge(target: Target, source: impl FnOnce() -> Option<(RawAddress, bool)>) -> Listed {
-    let has_lists = filter_of(target).is_some_and(VipFilter::has_lists);
+pub fn judge(
+    target: Target,
+    filter: Option<&VipFilter>,
+    source: impl FnOnce() -> Option<(RawAddress, bool)>,
+) -> Listed {
+    let has_lists = filter.is_some_and(VipFilter::has_lists);
     if (has_lists || root().blocks.active.is_set())
         && let Some((RawAddress { front, back }, is_ipv6)) = source()
     {

@@ -45,7 +45,7 @@ fn node(node: &SiteNode) -> [String; 5] {
     [
         node.address.to_string(),
         if node.up { "up" } else { "down" }.into(),
-        if node.relaying { "in use" } else { "skipped" }.into(),
+        if node.relaying { "ready" } else { "skipped" }.into(),
         node.mtu.map_or("-".into(), |mtu| mtu.to_string()),
         node.problem.clone().unwrap_or_default(),
     ]

@@ -15,7 +15,7 @@ pub async fn report(daemon: &Daemon) {
             systemd::feed_watchdog();
         }
         is_behind = follow_pace(daemon, is_behind);
-        daemon.status.advance_filter_baselines();
+        daemon.status.tick();
         let warnings = daemon.status.host_warnings();
         for warning in warnings
             .iter()

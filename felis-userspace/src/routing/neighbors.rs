@@ -30,6 +30,7 @@ impl NeighborFeed {
     }
 }
 
+#[derive(PartialEq)]
 pub struct EstablishedSession {
     pub neighbor: Name,
     /// The router's ASN and BGP identifier, which all its sessions share.

@@ -8,8 +8,8 @@ use prometheus::{core::Collector, process_collector::ProcessCollector, proto::Me
 use super::{
     counters,
     exposition::{Exposition, MetricFamily, MetricKind, MetricSink, TextFormat},
-    snapshot,
     store::StatusStore,
+    unheld,
     view::ReloadOutcome,
 };
 use crate::{
@@ -84,7 +84,7 @@ fn write_vips(page: &mut Exposition, vips: Vips, store: &StatusStore) {
     let mut reach = store.feeds.neighbors.reach();
     let mut family = page.gauge("vip_neighbors", "How many neighbors hold the VIP's route.");
     for vip in vips {
-        if let Some(count) = snapshot::holders(vip, &mut reach) {
+        if let Some(count) = unheld::holders(vip, &mut reach) {
             family.add(&[("vip", &vip.name)], count as f64);
         }
     }

@@ -7,6 +7,7 @@
 
 pub mod blocks;
 pub mod capture;
+mod category;
 mod cluster;
 mod concerns;
 mod counters;
@@ -15,6 +16,7 @@ mod exposition;
 mod filter_losses;
 pub mod metrics;
 pub mod node_request;
+mod recent_traffic;
 mod reloads;
 pub mod remedy;
 pub mod routes;
@@ -28,6 +30,7 @@ mod store;
 mod summary;
 pub mod telemetry;
 pub mod traffic;
+mod unheld;
 pub mod view;
 pub mod vip_details;
 

@@ -1,11 +1,11 @@
 //! What the store knows of take-overs, and what it hands on in one.
 
-use std::sync::atomic::Ordering;
+use std::{collections::BTreeMap, sync::atomic::Ordering};
 
 use serde::{Deserialize, Serialize};
 
 use super::{store::StatusStore, view};
-use crate::sync::lock;
+use crate::{clock::Moment, config::Name, sync::lock};
 
 #[derive(Serialize, Deserialize)]
 pub struct SavedStatus {
@@ -13,6 +13,8 @@ pub struct SavedStatus {
     reloads: [u64; 4],
     config: view::Config,
     events: Vec<view::Event>,
+    #[serde(default)]
+    unheld: BTreeMap<Name, Moment>,
 }
 
 impl SavedStatus {
@@ -28,6 +30,7 @@ impl StatusStore {
             reloads: *lock(&self.reloads),
             config: lock(&self.config).clone(),
             events: self.events.after(0),
+            unheld: lock(&self.unheld).since.clone(),
         }
     }
 
@@ -36,6 +39,7 @@ impl StatusStore {
             .store(saved.take_overs.saturating_add(1), Ordering::Relaxed);
         *lock(&self.reloads) = saved.reloads;
         self.events.put_after(saved.events);
+        lock(&self.unheld).since = saved.unheld;
 
         let mut config = lock(&self.config);
         config.generation = saved.config.generation;

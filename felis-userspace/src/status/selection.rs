@@ -1,28 +1,51 @@
 //! Which VIPs a query of `/status` asks for, and in what order. It lets the page stay quick however
 //! many there are.
 
-use std::{cmp::Reverse, net::IpAddr, sync::Arc};
+use std::{cmp::Reverse, net::IpAddr};
 
+use http::Uri;
 use ipnet::IpNet;
 use serde::Deserialize;
 
+use super::{category::Category, recent_traffic::Rates};
 use crate::engine::{Health, VipState, VipStatus};
 
 #[derive(Debug, Default, Deserialize)]
 pub struct Selection {
-    /// An address or a prefix; or part of a name or of a prefix's text.
+    /// An address, a prefix or a URL; or part of a name or of a prefix's text.
     q: Option<String>,
     state: Option<VipState>,
     #[serde(default)]
     pending: bool,
+    category: Option<Category>,
+    sort: Option<Sort>,
     /// With a limit, the VIPs that are worst off come first.
     limit: Option<usize>,
     #[serde(default)]
     offset: usize,
 }
 
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Sort {
+    Traffic,
+}
+
+pub(super) struct Candidate<'a> {
+    pub vip: &'a VipStatus,
+    pub categories: Vec<Category>,
+}
+
+pub(super) struct Selected<'a> {
+    pub page: Vec<&'a VipStatus>,
+    /// How many there are without the offset and the limit.
+    pub matched: usize,
+    /// How many more `q` finds, in other states and categories.
+    pub hidden: usize,
+}
+
 /// How well a VIP matches the query, the best first.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Match {
     WholeName,
     /// A prefix of the VIP holds what is sought. The longest is best.
@@ -30,43 +53,66 @@ enum Match {
     Other,
 }
 
-/// How badly off a VIP is, the worst first.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Urgency {
-    WithdrawnAndFailing,
-    Withdrawn,
-    Failing,
-    Pending,
-    Pessimized,
-    Well,
-}
-
 impl Selection {
-    /// The selected VIPs, and how many there are without the offset and the limit.
-    pub(super) fn choose<'a>(&self, all: &'a [Arc<VipStatus>]) -> (Vec<&'a VipStatus>, usize) {
+    pub(super) fn choose<'a>(&self, all: &[Candidate<'a>], rates: Option<&Rates>) -> Selected<'a> {
         let text = self.q.as_deref().unwrap_or_default().trim().to_lowercase();
-        let address = text.trim_matches(['[', ']']).parse::<IpAddr>();
-        let sought = address.map(IpNet::from).or(text.parse()).ok();
+        let sought = address_in(&text).map(IpNet::from).or(text.parse().ok());
 
-        let mut found = Vec::new();
-        for vip in all {
-            let is_in_state = self.state.is_none_or(|state| state == vip.state);
-            if is_in_state && (!self.pending || vip.shadow.is_some()) {
-                found.extend(find(vip, &text, sought).map(|quality| (quality, &**vip)));
+        let (mut found, mut hidden) = (Vec::new(), 0);
+        for candidate in all {
+            match find(candidate.vip, &text, sought) {
+                Some(quality) if self.admits(candidate) => found.push((quality, candidate)),
+                Some(_) => hidden += 1,
+                None => {}
             }
         }
-        let matched = found.len();
-        found.sort_by(|(a, first), (b, second)| {
-            let by_urgency = |vip| self.limit.map(|_| urgency(vip));
-            a.cmp(b)
-                .then_with(|| by_urgency(first).cmp(&by_urgency(second)))
+        found.sort_by_cached_key(|(quality, candidate)| {
+            let rates = self.sort.as_ref().and(rates);
+            let rate = rates.map(|rates| rates.all(&candidate.vip.latest().prefixes));
+            // Numbers that are not negative sort as their bits do.
+            let busiest = Reverse(rate.map(f64::to_bits));
+            (*quality, busiest, self.limit.map(|_| candidate.urgency()))
         });
         let page = found
-            .into_iter()
+            .iter()
             .skip(self.offset)
             .take(self.limit.unwrap_or(usize::MAX));
-        (page.map(|(_, vip)| vip).collect(), matched)
+        Selected {
+            page: page.map(|(_, candidate)| candidate.vip).collect(),
+            matched: found.len(),
+            hidden,
+        }
     }
+
+    fn admits(&self, Candidate { vip, categories }: &Candidate) -> bool {
+        self.state.is_none_or(|state| state == vip.state)
+            && (!self.pending || vip.shadow.is_some())
+            && self
+                .category
+                .is_none_or(|category| categories.contains(&category))
+    }
+}
+
+impl Candidate<'_> {
+    /// How badly off the VIP is, the worst first: one that has failed and is withdrawn, and then by
+    /// category, with those that fail first in each.
+    fn urgency(&self) -> impl Ord + use<> {
+        let is_healthy = self.vip.health == Health::Healthy;
+        let is_down = !is_healthy && self.vip.state == VipState::Withdrawn;
+        let [first, second] = [0, 1].map(|nth| self.categories.get(nth).copied());
+        (
+            !is_down,
+            first,
+            is_healthy,
+            second.unwrap_or(Category::Announced),
+        )
+    }
+}
+
+/// The address in `192.0.2.1`, `[2001:db8::1]:53` or `https://192.0.2.1/index.html`.
+fn address_in(text: &str) -> Option<IpAddr> {
+    let parse = |host: &str| host.trim_matches(['[', ']']).parse().ok();
+    parse(text).or_else(|| parse(text.parse::<Uri>().ok()?.host()?))
 }
 
 fn find(vip: &VipStatus, text: &str, sought: Option<IpNet>) -> Option<Match> {
@@ -89,16 +135,4 @@ fn find(vip: &VipStatus, text: &str, sought: Option<IpNet>) -> Option<Match> {
         sought.is_some_and(|sought| sought.contains(prefix)) || prefix.to_string().contains(text)
     };
     (name.contains(text) || prefixes.clone().any(is_near)).then_some(Match::Other)
-}
-
-fn urgency(vip: &VipStatus) -> Urgency {
-    let is_failing = vip.health != Health::Healthy;
-    match vip.state {
-        VipState::Withdrawn if is_failing => Urgency::WithdrawnAndFailing,
-        VipState::Withdrawn => Urgency::Withdrawn,
-        _ if is_failing => Urgency::Failing,
-        _ if vip.shadow.is_some() => Urgency::Pending,
-        VipState::Pessimized => Urgency::Pessimized,
-        VipState::Announced => Urgency::Well,
-    }
 }

@@ -1,6 +1,7 @@
 //! `/status`, made from the store.
 
 use std::{
+    collections::BTreeMap,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::atomic::Ordering,
     time::Instant,
@@ -9,15 +10,21 @@ use std::{
 use ipnet::IpNet;
 
 use super::{
-    cluster::ClusterFeed, counters::VipCounters, selection::Selection, store::StatusStore, view,
+    category::{Category, Survey},
+    cluster::ClusterFeed,
+    counters::VipCounters,
+    selection::{Candidate, Selection},
+    store::StatusStore,
+    unheld::holders,
+    view,
 };
 use crate::{
     clock::wall,
     config::{Percent, Weight},
-    dataplane::xdp::TrafficReading,
+    dataplane::xdp::{Counters, TrafficReading},
     engine::{CheckRun, Endpoints, VipState, VipStatus},
     routing::{
-        EstablishedSession, NeighborFeed, Reach,
+        EstablishedSession, NeighborFeed,
         bgp::{Family, Negotiated},
     },
     sync::lock,
@@ -26,24 +33,36 @@ use crate::{
 
 pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
     let all = store.feeds.vips.all();
-    let reading = store.traffic();
+    let mut survey = Survey::of(store);
     let read_at = Instant::now();
-    let mut reach = store.feeds.neighbors.reach();
     let routes_version = store.feeds.routes.wanted().borrow().version;
 
-    let (selected, matched) = selection.choose(&all);
+    let candidates = all.iter().map(|vip| Candidate {
+        vip,
+        categories: survey.categories(vip),
+    });
+    let candidates: Vec<_> = candidates.collect();
+    let selected = selection.choose(&candidates, survey.rates.as_ref());
 
+    let reading = survey.reading.as_deref();
+    let counts = reading.map(|reading| reading.sum(reading.prefixes()));
+    let categories = members(&candidates);
     let count = |state| all.iter().filter(|vip| vip.state == state).count();
     let totals = view::Totals {
         announced: count(VipState::Announced),
         pessimized: count(VipState::Pessimized),
         withdrawn: count(VipState::Withdrawn),
         pending: all.iter().filter(|vip| vip.shadow.is_some()).count(),
-        unheld: all.iter().filter(|vip| is_unheld(vip, &mut reach)).count(),
-        matched,
-        counted: reading.as_ref().map(fingerprint),
+        unheld: categories
+            .get(&Category::NoRouter)
+            .map_or(0, |members| members.count),
+        categories,
+        matched: selected.matched,
+        hidden: selected.hidden,
+        counted: reading.map(fingerprint),
         blind_spot: store.blind_spot(),
-        traffic: reading.as_ref().map(|reading| reading.grand_total().into()),
+        traffic: counts.map(|counts| Counters::from(counts).into()),
+        diverted: counts.and_then(view::Diverted::of),
     };
     let drains = store.feeds.drains.borrow().clone();
     let mut config = lock(&store.config).clone();
@@ -69,8 +88,9 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
         blocks: store.feeds.blocks.borrow().len(),
         totals,
         vips: selected
+            .page
             .iter()
-            .map(|status| vip(store, status, reading.as_ref(), &mut reach))
+            .map(|status| vip(store, status, &mut survey))
             .collect(),
         peers: store
             .neighbors()
@@ -85,14 +105,19 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
     }
 }
 
-/// Whether the VIP should have a route, and no router holds it.
-fn is_unheld(vip: &VipStatus, reach: &mut Reach) -> bool {
-    vip.state != VipState::Withdrawn && holders(vip, reach) == Some(0)
-}
-
-/// How many neighbors hold the VIP's route. `None` if the file keeps it from them all.
-pub(super) fn holders(vip: &VipStatus, reach: &mut Reach) -> Option<usize> {
-    (!vip.definition.policy.routes.are_for_nobody()).then(|| reach.of(vip.routed()))
+fn members(candidates: &[Candidate]) -> BTreeMap<Category, view::Members> {
+    const NAMED: usize = 3;
+    let mut all = BTreeMap::<_, view::Members>::new();
+    for Candidate { vip, categories } in candidates {
+        for category in categories {
+            let members = all.entry(*category).or_default();
+            members.count += 1;
+            if members.count <= NAMED {
+                members.names.push(vip.name.clone());
+            }
+        }
+    }
+    all
 }
 
 fn fingerprint(reading: &TrafficReading) -> String {
@@ -108,12 +133,9 @@ pub fn hostname() -> String {
         .into_owned()
 }
 
-pub(super) fn vip(
-    store: &StatusStore,
-    status: &VipStatus,
-    reading: Option<&TrafficReading>,
-    reach: &mut Reach,
-) -> view::Vip {
+pub(super) fn vip(store: &StatusStore, status: &VipStatus, survey: &mut Survey) -> view::Vip {
+    let categories = survey.categories(status);
+    let (reading, reach) = (survey.reading.as_deref(), &mut survey.reach);
     let prefixes = &status.latest().prefixes;
     let closed = status.groups.iter().filter(|group| group.dropping);
     let mut closed = closed.flat_map(|group| group.prefixes.iter());
@@ -121,8 +143,10 @@ pub(super) fn vip(
     let in_shadow = status.shadow_runs().iter().map(|run| check(run, true));
 
     let mut notes = notes(status, &reach.sessions);
-    if is_unheld(status, reach) {
+    let mut unheld_since = None;
+    if categories.contains(&Category::NoRouter) {
         notes.push("no router holds its route".into());
+        unheld_since = Some(wall(lock(&store.unheld).since(status)));
     }
     let filter = status.latest().filter.as_deref();
     if filter.is_some() {
@@ -148,10 +172,13 @@ pub(super) fn vip(
         held_until: status.held_until().map(wall),
         on_change: status.hook_record(),
         neighbors: holders(status, reach),
+        unheld_since,
+        categories,
         weight: status.weight().map(Weight::number),
         notes,
         checks: governing.chain(in_shadow).collect(),
         traffic: reading.map(|reading| reading.total(prefixes.iter()).into()),
+        diverted: reading.and_then(|reading| view::Diverted::of(reading.sum(prefixes.iter()))),
         counters: reading
             .map(|reading| VipCounters::of(reading, prefixes))
             .unwrap_or_default(),

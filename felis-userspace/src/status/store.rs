@@ -11,8 +11,8 @@ use std::{
 use tokio::sync::watch;
 
 use super::{
-    cluster::ClusterFeed, events::Events, filter_losses::FilterBaselines, telemetry::Telemetry,
-    view,
+    cluster::ClusterFeed, events::Events, filter_losses::FilterBaselines,
+    recent_traffic::RecentTraffic, telemetry::Telemetry, unheld::UnheldVips, view,
 };
 use crate::{
     clock,
@@ -70,6 +70,8 @@ pub struct StatusStore {
     /// How many reloads have had each outcome, in the order of `view::ReloadOutcome::ALL`.
     pub(super) reloads: Mutex<[u64; 4]>,
     pub(super) filter_baselines: Mutex<FilterBaselines>,
+    pub(super) recent_traffic: Mutex<RecentTraffic>,
+    pub(super) unheld: Mutex<UnheldVips>,
 }
 
 impl StatusStore {
@@ -101,6 +103,8 @@ impl StatusStore {
             config: Mutex::new(config),
             reloads: Mutex::default(),
             filter_baselines: Mutex::default(),
+            recent_traffic: Mutex::default(),
+            unheld: Mutex::default(),
         }
     }
 
@@ -149,9 +153,22 @@ impl StatusStore {
         self.feeds.filter.as_ref()?.traffic()
     }
 
-    /// Notes the counts that later packets are judged from. Call it every second or so.
-    pub fn advance_filter_baselines(&self) {
+    /// Notes what later readers judge by. Call it every second or so.
+    pub fn tick(&self) {
         lock(&self.filter_baselines).advance(&self.feeds.vips, || self.traffic());
+        lock(&self.recent_traffic).forget_old();
+        self.update_unheld();
+    }
+
+    pub(super) fn update_unheld(&self) {
+        let Feeds {
+            vips,
+            routes,
+            neighbors,
+            ..
+        } = &self.feeds;
+        let version = routes.wanted().borrow().version;
+        lock(&self.unheld).update(vips, version, neighbors.reach());
     }
 
     /// Why the counters may not see all that arrives.

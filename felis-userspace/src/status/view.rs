@@ -2,7 +2,7 @@
 //! rename. A command may be newer than the daemon that runs, so what is added is optional.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeMap, HashSet},
     net::{IpAddr, Ipv4Addr},
     path::PathBuf,
     sync::Arc,
@@ -12,12 +12,12 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::counters::VipCounters;
+use super::{category::Category, counters::VipCounters};
 use crate::{
     config::{self, Name, Origin, Percent, Priority},
     dataplane::{
         InterfaceStatus,
-        xdp::{Counters, Listed},
+        xdp::{Counter, Counters, Counts, Listed},
     },
     engine::{Drain, Drains, Health, HookRecord, Report, VipState},
     routing::{bfd, bgp::SessionState, default_route::DefaultStatus},
@@ -110,7 +110,21 @@ pub struct Totals {
     pub blind_spot: Option<String>,
     /// How many the query matched, before its limit.
     pub matched: usize,
+    /// How many more its `q` would match in other states and categories.
+    #[serde(default)]
+    pub hidden: usize,
+    /// The categories that have a VIP.
+    #[serde(skip_deserializing)]
+    pub categories: BTreeMap<Category, Members>,
     pub traffic: Option<Traffic>,
+    pub diverted: Option<Diverted>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Members {
+    pub count: usize,
+    /// The first few.
+    pub names: Vec<Name>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -135,6 +149,10 @@ pub struct Vip {
     pub on_change: Option<HookRecord>,
     /// How many established neighbors are sent its route. `None` with `neighbors = []`.
     pub neighbors: Option<usize>,
+    /// Since when it should have had a route, and no router has held it.
+    pub unheld_since: Option<Timestamp>,
+    #[serde(skip_deserializing)]
+    pub categories: Vec<Category>,
     /// The weight that its routes carry now.
     pub weight: Option<f64>,
     /// What else is amiss, such as a neighbor that it cannot be sent to.
@@ -142,6 +160,7 @@ pub struct Vip {
     pub checks: Vec<Check>,
     /// The VIP's counters. `None` without the filter.
     pub traffic: Option<Traffic>,
+    pub diverted: Option<Diverted>,
     pub filter: Option<Filter>,
     #[serde(flatten)]
     pub counters: VipCounters,
@@ -210,6 +229,28 @@ impl From<Counters> for Traffic {
             dropped_packets: counters.dropped_packets,
             dropped_bytes: counters.dropped_bytes,
         }
+    }
+}
+
+/// The traffic that has been neither passed nor dropped for a withdrawal.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Diverted {
+    pub filtered_packets: u64,
+    pub filtered_bytes: u64,
+    pub relayed_packets: u64,
+    pub relayed_bytes: u64,
+}
+
+impl Diverted {
+    /// `None` if there has been none.
+    pub fn of(counts: Counts) -> Option<Self> {
+        let diverted = Self {
+            filtered_packets: counts.filtered_packets(),
+            filtered_bytes: counts[Counter::FilteredBytes],
+            relayed_packets: counts[Counter::RelayedOut],
+            relayed_bytes: counts[Counter::RelayedOutBytes],
+        };
+        (diverted.filtered_packets > 0 || diverted.relayed_packets > 0).then_some(diverted)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{
+    category::Survey,
     routes::{self, Advertised},
     snapshot,
     store::StatusStore,
@@ -35,12 +36,7 @@ pub fn of_vip(
 
     let (list, routes_omitted) = routes::of_vip(store, status, neighbors);
     view::VipDetails {
-        vip: snapshot::vip(
-            store,
-            status,
-            store.traffic().as_ref(),
-            &mut store.feeds.neighbors.reach(),
-        ),
+        vip: snapshot::vip(store, status, &mut Survey::of(store)),
         now: clock::wall(Instant::now()),
         settings: settings(&status.definition),
         events,

@@ -256,7 +256,10 @@ impl Description<'_> {
         if let Some(filter) = &vip.filter {
             let rate = filter.limit.as_ref();
             self.note("allows", filter.allow.as_ref().map(words))
-                .note("rate", rate.map(|rate| (rate.per_second, rate.burst)));
+                .note("rate", rate.map(|rate| (rate.per_second, rate.burst)))
+                .note("sources", filter.sources.iter().collect::<Vec<_>>())
+                .note("denied source ports", words(&filter.deny_source_ports))
+                .note("fragments", filter.fragments.as_str());
         }
         for check in &vip.checks {
             self.within(&format!("check {}", check.name)).check(check);

@@ -169,7 +169,7 @@ impl Trial {
         self.guest
             .run("felis run --config /felis.toml > /felis.log 2>&1 &")?;
         self.succeed(
-            "timeout 300 sh -c 'until felis status | grep -c \"up *in use\" | grep -q 2; \
+            "timeout 300 sh -c 'until felis status | grep -c \"up *ready\" | grep -q 2; \
              do sleep 1; done' 2> /dev/null",
         )?;
         self.fleet.wait_for_routes_without(&[]);

@@ -16,8 +16,9 @@ const TONES = {
   pending: "warn",
   drained: "warn",
   unknown: "warn",
+  flooded: "warn",
 };
-const PATIENCE_SECONDS = 4;
+export const TIMEOUT_SECONDS = 4;
 
 /** @param {string} word */
 export const tone = (word) => TONES[word] ?? "bad";
@@ -36,22 +37,75 @@ export function element(tag, className, ...children) {
 /** @param {string} word */
 export const badge = (word) => element("span", `badge ${tone(word)}`, word);
 
-/** Leaves what has not changed alone, so that text stays selected.
- * @param {Element} parent @param {Element[]} children */
-export function fill(parent, children) {
-  for (const [at, child] of children.entries()) {
-    const old = parent.children[at];
-    if (!old) parent.append(child);
-    else if (!old.isEqualNode(child)) old.replaceWith(child);
-  }
-  while (parent.children.length > children.length) parent.lastElementChild?.remove();
+/** Tells `fill` which of a list's elements this is, wherever it has moved to.
+ * @param {string} key @param {HTMLElement} made */
+export function keyed(key, made) {
+  made.dataset.key = key;
+  return made;
 }
 
-/** @param {number} value */
-export function quantity(value) {
-  const power = Math.min(4, Math.floor(Math.log10(Math.max(1, value)) / 3));
-  return power ? (value / 1000 ** power).toFixed(1) + " kMGT"[power] : value.toFixed(0);
+/** @param {Node} node @param {number} position */
+const keyOf = (node, position) =>
+  `${node.nodeName} ${(node instanceof HTMLElement && node.dataset.key) || position}`;
+
+/** Gives `parent` these children by changing only what differs, so that whatever stays keeps its
+ * scroll position, focus and selection.
+ * @param {Node} parent @param {Node[]} children */
+export function fill(parent, children) {
+  const old = new Map([...parent.childNodes].map((node, at) => [keyOf(node, at), node]));
+  const wanted = children.map((child, at) => {
+    const same = old.get(keyOf(child, at));
+    old.delete(keyOf(child, at));
+    return same ? update(same, child) : child;
+  });
+  arrange(parent, wanted);
 }
+
+/** @param {Node} node @param {Node} model */
+function update(node, model) {
+  if (node.isEqualNode(model)) return node;
+  if (node instanceof Element && model instanceof Element) {
+    for (const { name } of [...node.attributes]) {
+      if (!model.hasAttribute(name)) node.removeAttribute(name);
+    }
+    for (const { name, value } of model.attributes) node.setAttribute(name, value);
+    fill(node, [...model.childNodes]);
+  } else {
+    node.nodeValue = model.nodeValue;
+  }
+  return node;
+}
+
+/** Moves the others around the one with the focus or the selection, which it would lose if it were
+ * moved.
+ * @param {Node} parent @param {Node[]} wanted */
+export function arrange(parent, wanted) {
+  const stays = new Set(wanted);
+  for (const child of [...parent.childNodes]) {
+    if (!stays.has(child)) child.remove();
+  }
+  const holder = (/** @type {Node | null | undefined} */ inner) =>
+    wanted.find((child) => inner && child.contains(inner));
+  const anchor = holder(document.activeElement) ?? holder(getSelection()?.anchorNode);
+  let next = parent.firstChild;
+  for (const child of wanted) {
+    if (child === next || child === anchor) next = child.nextSibling;
+    else parent.insertBefore(child, next);
+  }
+}
+
+/** Three or four digits with an SI prefix: 950, 1.2k, 14.9M. @param {number} value */
+export function quantity(value) {
+  if (value < 999.5) return value.toFixed(0);
+  let power = 1;
+  while (power < 4 && value / 1000 ** power >= 999.95) power++;
+  return (value / 1000 ** power).toFixed(1) + " kMGT"[power];
+}
+
+/** The first few names, and how many more there are.
+ * @param {string[]} first @param {number} count */
+export const someOf = (first, count) =>
+  first.join(", ") + (count > first.length ? ` and ${count - first.length} more` : "");
 
 /** @param {number} seconds */
 export function duration(seconds) {
@@ -71,25 +125,31 @@ export const age = (time, now) => duration((Date.parse(now) - Date.parse(time)) 
 /** @param {string} time */
 export const timeOfDay = (time) => new Date(time).toLocaleTimeString([], { hourCycle: "h23" });
 
+/** Swedish writes a date as ISO 8601 does. @param {string} time */
+const dateAndTime = (time) => new Date(time).toLocaleString("sv");
+
 /** @param {Json} event @param {boolean} withSubject */
 export function eventRow(event, withSubject) {
   const subject = withSubject && event.subject && element("b", "", `${event.subject} `);
-  const time = element("time", "", timeOfDay(event.at));
+  const time = element("time", "", dateAndTime(event.at));
   time.title = event.at;
-  return element("div", "row event", time, element("span", "", subject, event.message));
+  const words = element("span", "", subject, event.message);
+  return keyed(`event ${event.id}`, element("div", "row event", time, words));
 }
 
 /** @param {number} seconds */
 export const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
 
-/** Its errors are for people to read. @param {string} path @returns {Promise<Json>} */
+/** An error is for people to read. If felis has refused, its cause is the status.
+ * @param {string} path @returns {Promise<Json>} */
 export async function fetchJson(path) {
-  const signal = AbortSignal.timeout(PATIENCE_SECONDS * 1000);
+  const signal = AbortSignal.timeout(TIMEOUT_SECONDS * 1000);
   const explain = () => {
     throw new Error(signal.aborted ? "it is too slow, or cut off" : "it cannot be reached");
   };
   const response = await fetch(path, { signal }).catch(explain);
   if (response.ok) return response.json().catch(explain);
   const refusal = await response.json().catch(() => ({}));
-  throw new Error(refusal.error ?? `something answers with status ${response.status}`);
+  const reason = refusal.error ?? `something answers with status ${response.status}`;
+  throw new Error(reason, { cause: refusal.error && response.status });
 }

@@ -1,41 +1,71 @@
 // @ts-check
 // What an opened VIP shows.
 
-import { age, badge, element, eventRow, fetchJson, fill, pause, quantity } from "./common.js";
+import { age, badge, element, eventRow, fetchJson, keyed } from "./common.js";
 
 /** @typedef {import("./common.js").Json} Json */
+/** The last reply about a VIP. @typedef {{details?: Json, error?: Error}} Answer */
 
-/** @type {Promise<unknown>} */
-let lastTurn = Promise.resolve();
+/** A browser has only six connections for a host, and the status must not wait for one. */
+const MAX_REQUESTS = 3;
+
+/** Asks about each of these VIPs, a few at a time.
+ * @param {string[]} names @param {(name: string, answer: Answer) => void} onAnswer */
+export async function fetchDetails(names, onAnswer) {
+  const queue = names.values();
+  const work = async () => {
+    for (const name of queue) {
+      const answer = await fetchJson(`api/v1/vips/${encodeURIComponent(name)}`).then(
+        (details) => ({ details }),
+        (error) => ({ error }),
+      );
+      onAnswer(name, answer);
+    }
+  };
+  await Promise.all(Array.from({ length: MAX_REQUESTS }, work));
+}
 
 /** @param {string} heading @param {Element[]} rows */
-const part = (heading, rows) => element("div", "part", element("h3", "quiet", heading), ...rows);
+const part = (heading, rows) =>
+  keyed(heading, element("div", "part", element("h3", "quiet", heading), ...rows));
 
-/** @param {Json} details */
-export function detailParts(details) {
-  const { now, routes, not_sent, routes_omitted, events } = details;
-  const more = routes_omitted ? [element("div", "row quiet", `and ${routes_omitted} more`)] : [];
+/** @param {string} text */
+const remark = (text) => element("div", "row quiet", text);
+
+/** The checks come with the row itself. The rest is left out unless it agrees with the row.
+ * @param {Json} vip @param {string} now @param {Answer} answer */
+export function detailParts(vip, now, { details, error }) {
+  const rank = (/** @type {Json} */ { health_name, last_result }) =>
+    ["unhealthy", "unknown", "healthy"].indexOf(health_name) + (last_result === "pass" ? 0.5 : 0);
+  const checks = /** @type {Json[]} */ (vip.checks).toSorted((a, b) => rank(a) - rank(b));
+  const first = part(
+    "Checks",
+    checks.length ? checks.map((check) => checkRow(check, now)) : [remark(vip.reason)],
+  );
+  const agrees = ["state_name", "neighbors"].every((key) => details?.[key] === vip[key]);
+  if (!details || !agrees) {
+    const why = error ? `Not known: ${error.message}` : "Asking felis…";
+    return [first, part("Routes, settings and events", [remark(why)])];
+  }
+
+  const { routes, not_sent, routes_omitted, events } = details;
+  const more = routes_omitted ? [remark(`and ${routes_omitted} more`)] : [];
   const past = events.toReversed().map((/** @type {Json} */ event) => eventRow(event, false));
   return [
-    part(
-      "Checks",
-      details.checks.length
-        ? details.checks.map((/** @type {Json} */ check) => checkRow(check, now))
-        : [element("div", "row quiet", details.reason)],
-    ),
+    first,
     part("Routes", [...routes.map(routeRow), ...not_sent.map(unsentRow), ...more]),
     part("Settings", [
       settingRow({ key: "prefixes", value: details.prefixes.join(" ") }),
       ...details.settings.map(settingRow),
     ]),
-    part("Recent events", past.length ? past : [element("div", "row quiet", "None is kept.")]),
+    part("Recent events", past.length ? past : [remark("None is kept.")]),
   ];
 }
 
 /** @param {Json} check @param {string} now */
 function checkRow(check, now) {
   const took = `${(check.last_duration_seconds * 1000).toFixed(1)} ms`;
-  return element(
+  const row = element(
     "div",
     "row",
     badge(check.health_name),
@@ -45,6 +75,7 @@ function checkRow(check, now) {
     check.last_check_at &&
       element("span", "quiet", `${took}, ${age(check.last_check_at, now)} ago`),
   );
+  return keyed(`${check.shadow} ${check.name}`, row);
 }
 
 /** @param {Json} route */
@@ -79,52 +110,3 @@ function unsentRow({ neighbor, prefix, reason }) {
 /** @param {Json} setting */
 const settingRow = ({ key, value }) =>
   element("div", "row", element("span", "quiet", key), element("span", "", value));
-
-/** Has the daemon sample for as long as the row is open.
- * @param {string} name @param {HTMLDetailsElement} row */
-export async function followSources(name, row) {
-  const place = /** @type {Element} */ (row.querySelector(".sources"));
-  if (row.dataset.following) return;
-  row.dataset.following = "yes";
-  while (row.open && row.isConnected) {
-    if (!document.hidden) fill(place, await takingTurns(() => sourcesOf(name)));
-    await pause(1);
-  }
-  delete row.dataset.following;
-  fill(place, []);
-}
-
-/** Each answer takes a second, and a browser has only six connections for a host.
- * @template T @param {() => Promise<T>} work */
-function takingTurns(work) {
-  const result = lastTurn.then(work);
-  lastTurn = result;
-  return result;
-}
-
-/** @param {string} name */
-async function sourcesOf(name) {
-  try {
-    const found = await fetchJson(`api/v1/sources?${new URLSearchParams({ vip: name })}`);
-    if (!found.samples) return [element("p", "quiet", found.blind_spot ?? "No packets just now.")];
-    return [sharesTable("Busiest sources", found.sources), sharesTable("To", found.ports)];
-  } catch (error) {
-    return [element("p", "quiet", `No sources: ${/** @type {Error} */ (error).message}`)];
-  }
-}
-
-/** @param {string} heading @param {Json[]} shares */
-function sharesTable(heading, shares) {
-  const rate = (/** @type {number} */ value) => quantity(Math.ceil(value));
-  const headings = [heading, "passed/s", "dropped/s"].map((text) => element("th", "quiet", text));
-  const lines = shares.map(({ name, passed_pps, dropped_pps }) =>
-    element(
-      "tr",
-      "",
-      element("td", "", name),
-      element("td", passed_pps ? "good" : "quiet", rate(passed_pps)),
-      element("td", dropped_pps ? "bad" : "quiet", rate(dropped_pps)),
-    ),
-  );
-  return element("table", "", element("tr", "", ...headings), ...lines);
-}

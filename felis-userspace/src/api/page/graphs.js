@@ -1,18 +1,38 @@
 // @ts-check
 // Rates, from counters and the daemon's own times. Where a rate is not known there is a gap.
 
-import { element, quantity } from "./common.js";
+import { element, quantity, TIMEOUT_SECONDS } from "./common.js";
 
-/** @typedef {{passed_packets: number, passed_bytes: number, dropped_packets: number, dropped_bytes: number}} Traffic */
+/** @typedef {import("./common.js").Json} Json */
+/** @typedef {"passed" | "dropped" | "filtered" | "relayed"} Kind */
+/** @typedef {Record<`${Kind}_${"packets" | "bytes"}`, number>} Traffic */
 /** `basis` changes when the counters are no longer those of the same things.
  * @typedef {{at: number, basis: string, traffic: Traffic}} Reading */
 /** @typedef {{from: number, to: number, rate: Traffic}} Stretch */
 /** @typedef {{last: Reading, stretches: Stretch[]}} Series */
 
+/** What may become of a packet, each with its colour. Only a withdrawal drops one.
+ * @type {[Kind, string][]} */
+const KINDS = [
+  ["passed", "good"],
+  ["dropped", "bad"],
+  ["filtered", "warn"],
+  ["relayed", "other"],
+];
 const SECONDS_SHOWN = 60;
-/** Readings that are further apart say nothing of when the packets came. */
-const LONGEST_STRETCH = 3;
-const SHORTEST_STRETCH = 0.5;
+/** Readings that are further apart than the slowest replies say nothing of when the packets came. */
+const MAX_STRETCH = 2 * TIMEOUT_SECONDS;
+const MIN_STRETCH = 0.5;
+
+/** The counters of a VIP, or of all. @param {Json} counted @returns {Traffic} */
+export const trafficOf = ({ traffic, diverted }) => ({
+  filtered_packets: 0,
+  filtered_bytes: 0,
+  relayed_packets: 0,
+  relayed_bytes: 0,
+  ...traffic,
+  ...diverted,
+});
 
 /** @param {Series | undefined} series @param {Reading} reading @returns {Series} */
 export function extend(series, reading) {
@@ -20,14 +40,14 @@ export function extend(series, reading) {
   if (!series || reading.at < series.last.at) return { last: reading, stretches: [] };
   const { last } = series;
   const seconds = reading.at - last.at;
-  if (seconds < SHORTEST_STRETCH) return series;
+  if (seconds < MIN_STRETCH) return series;
 
   const keys = /** @type {(keyof Traffic)[]} */ (Object.keys(reading.traffic));
   const rates = keys.map((key) => [key, (reading.traffic[key] - last.traffic[key]) / seconds]);
   const rate = /** @type {Traffic} */ (Object.fromEntries(rates));
   const stretches = series.stretches.filter(({ to }) => to > reading.at - SECONDS_SHOWN);
   const isComparable = reading.basis === last.basis && keys.every((key) => rate[key] >= 0);
-  if (isComparable && seconds <= LONGEST_STRETCH) {
+  if (isComparable && seconds <= MAX_STRETCH) {
     stretches.push({ from: last.at, to: reading.at, rate });
   }
   return { last: reading, stretches };
@@ -54,10 +74,9 @@ export function draw(canvas, series, unit, hasScale) {
   if (!series) return;
   const pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
   const style = getComputedStyle(document.body);
-  const values = series.stretches.flatMap(({ rate }) => [
-    value(rate, "passed", unit),
-    value(rate, "dropped", unit),
-  ]);
+  const values = series.stretches.flatMap(({ rate }) =>
+    KINDS.map(([kind]) => value(rate, kind, unit)),
+  );
   const peak = Math.max(1, ...values);
   const top = hasScale ? 18 : 2;
   pen.scale(devicePixelRatio, devicePixelRatio);
@@ -71,13 +90,13 @@ export function draw(canvas, series, unit, hasScale) {
 
   const x = (/** @type {number} */ at) => width * (1 - (series.last.at - at) / SECONDS_SHOWN);
   const y = (/** @type {number} */ rate) => height - 1 - (rate / peak) * (height - 1 - top);
-  for (const kind of /** @type {const} */ (["passed", "dropped"])) {
-    pen.strokeStyle = style.getPropertyValue(kind === "passed" ? "--good" : "--bad");
+  for (const [kind, colour] of KINDS) {
+    pen.strokeStyle = style.getPropertyValue(`--${colour}`);
     pen.fillStyle = pen.strokeStyle;
     pen.lineWidth = 1.5;
     for (const run of unbrokenRuns(series.stretches)) {
       // A known zero is a line, which tells it from a gap.
-      if (kind === "dropped" && !run.some(({ rate }) => value(rate, kind, unit))) continue;
+      if (kind !== "passed" && !run.some(({ rate }) => value(rate, kind, unit))) continue;
       pen.beginPath();
       pen.lineTo(x(run[0].from), y(value(run[0].rate, kind, unit)));
       for (const { to, rate } of run) pen.lineTo(x(to), y(value(rate, kind, unit)));
@@ -91,7 +110,7 @@ export function draw(canvas, series, unit, hasScale) {
   }
 }
 
-/** @param {Traffic} rate @param {"passed" | "dropped"} kind @param {"packets" | "bytes"} unit */
+/** @param {Traffic} rate @param {Kind} kind @param {"packets" | "bytes"} unit */
 const value = (rate, kind, unit) => rate[`${kind}_${unit}`] * (unit === "bytes" ? 8 : 1);
 
 /** @param {Series | undefined} series @param {"packets" | "bytes"} unit @param {boolean} isBrief */
@@ -99,10 +118,11 @@ export function latestInWords(series, unit, isBrief) {
   if (!series) return [element("span", "quiet", "not counted")];
   const latest = series.stretches.at(-1);
   if (latest?.to !== series.last.at) return [element("span", "quiet", "measuring")];
-  const dropped = value(latest.rate, "dropped", unit);
-  const words = [
-    element("span", "good", `${quantity(value(latest.rate, "passed", unit))} passed`),
-    element("span", "bad", ` ${quantity(dropped)} dropped`),
-  ];
-  return isBrief ? [words[dropped ? 1 : 0]] : words;
+  const isShown = (/** @type {Kind} */ kind) =>
+    value(latest.rate, kind, unit) > 0 || (!isBrief && kind === "dropped");
+  const others = KINDS.slice(1).filter(([kind]) => isShown(kind));
+  const kinds = isBrief && others.length && !isShown("passed") ? others : [KINDS[0], ...others];
+  return kinds.map(([kind, colour]) =>
+    element("span", colour, ` ${quantity(value(latest.rate, kind, unit))} ${kind}`),
+  );
 }

@@ -4,16 +4,18 @@
 import { badge, byId, duration, fetchJson, fill, pause, timeOfDay, tone } from "./common.js";
 import { showNode } from "./node.js";
 import { clearSite, refreshSite } from "./site.js";
-import { namesInUse, showVips } from "./vips.js";
+import { refreshDetails, showVips } from "./vips.js";
 
 /** @typedef {import("./common.js").Json} Json */
 
 /** The daemon selects the rows, so the page's work does not grow with the number of VIPs. */
 const ROWS = 100;
-const MAX_DETAILS = 8;
+const BLOCKS = 20;
+/** The categories whose buttons are there even when they have no VIP. */
+const STATES = ["announced", "pessimized", "withdrawn", "pending"];
 
 const filter = /** @type {HTMLInputElement} */ (byId("filter"));
-const choice = { view: "", q: "", state: "", offset: 0 };
+const choice = { view: "", q: "", state: "", sort: "", offset: 0 };
 /** @type {Json[]} */
 let events = [];
 /** @type {{status: Json, query: string, at: number} | undefined} */
@@ -27,6 +29,7 @@ function readChoice() {
   choice.view = given.get("view") === "site" ? "site" : "";
   choice.q = given.get("q") ?? "";
   choice.state = stateButtons().some((button) => button.dataset.state === state) ? state : "";
+  choice.sort = given.get("sort") === "traffic" ? "traffic" : "";
   choice.offset = Math.max(0, Number.parseInt(given.get("offset") ?? "", 10) || 0);
   filter.value = choice.q;
 }
@@ -64,8 +67,8 @@ function query() {
     limit: String(ROWS),
     offset: String(choice.offset),
   });
-  if (choice.state === "pending") query.set("pending", "true");
-  else if (choice.state) query.set("state", choice.state);
+  if (choice.state) query.set("category", choice.state);
+  if (choice.sort) query.set("sort", choice.sort);
   return query.toString();
 }
 
@@ -73,15 +76,23 @@ function query() {
 function showChoice({ totals, vips }) {
   for (const button of stateButtons()) {
     const state = button.dataset.state ?? "";
-    const colour = state === "announced" && totals.unheld ? "warn" : tone(state);
-    button.textContent = `${totals[state]} ${state}`;
-    button.className = totals[state] ? colour : "quiet";
+    const count = totals.categories[state]?.count ?? 0;
+    button.textContent = `${count} ${button.dataset.label ?? state}`;
+    button.className = count ? tone(state) : "quiet";
     button.ariaPressed = String(state === choice.state);
+    button.hidden = !count && !STATES.includes(state) && state !== choice.state;
   }
+  byId("busiest").ariaPressed = String(choice.sort === "traffic");
+  const others = choice.q.trim() ? totals.hidden : 0;
+  const matches = others === 1 ? "1 VIP that matches is" : `${others} VIPs that match are`;
+  byId("others").hidden = !others;
+  byId("others-text").textContent = `${matches} hidden by the button that is pressed.`;
+
   const last = choice.offset + vips.length;
   const isPaged = totals.matched > vips.length;
-  const range = `${choice.offset + 1} to ${last} of ${totals.matched}, the worst off first`;
-  byId("more").textContent = isPaged ? range : vips.length ? "" : "No VIP matches.";
+  const order = choice.sort ? "the busiest" : "the worst off";
+  const range = `${choice.offset + 1} to ${last} of ${totals.matched}, ${order} first`;
+  byId("more").textContent = isPaged ? range : vips.length || others ? "" : "No VIP matches.";
   // A button that is disabled would lose the focus.
   byId("previous").ariaDisabled = String(choice.offset === 0);
   byId("next").ariaDisabled = String(last >= totals.matched);
@@ -89,56 +100,40 @@ function showChoice({ totals, vips }) {
   byId("next").hidden = !isPaged;
 }
 
-/** A VIP that is gone has none. */
-async function fetchDetails() {
-  /** @type {Map<string, Json>} */
-  const detailsByVip = new Map();
-  const fetches = namesInUse()
-    .slice(0, MAX_DETAILS)
-    .map(async (name) => {
-      detailsByVip.set(name, await fetchJson(`api/v1/vips/${encodeURIComponent(name)}`));
-    });
-  await Promise.allSettled(fetches);
-  return detailsByVip;
-}
-
 async function refresh() {
   const request = ++requestsMade;
   const asked = query();
+  const earlier = events;
   try {
-    const [status, detailsByVip] = await Promise.all([
+    const [status, news, blocks] = await Promise.all([
       fetchJson(`status?${asked}`),
-      fetchDetails(),
+      fetchJson(`api/v1/events?after=${earlier.at(-1)?.id ?? 0}`),
+      shown?.status.blocks ? fetchJson(`api/v1/blocks?limit=${BLOCKS}`) : undefined,
     ]);
-    const earlier = status.started_at === shown?.status.started_at ? events : [];
-    const news = await fetchJson(`api/v1/events?after=${earlier.at(-1)?.id ?? 0}`);
     if (request < requestShown || asked !== query()) return;
     requestShown = request;
     if (choice.offset > 0 && status.vips.length === 0) return choose({});
-    events = [...earlier, ...news.events].slice(-ROWS);
-    show(status, detailsByVip, asked);
+    // A daemon that has been started again numbers its events anew.
+    const isNewDaemon = earlier.length > 0 && status.started_at !== shown?.status.started_at;
+    events = isNewDaemon ? [] : [...earlier, ...news.events].slice(-ROWS);
+    show(status, blocks, asked);
   } catch (error) {
     if (request > requestShown) showLoss(/** @type {Error} */ (error).message);
   }
 }
 
-/** @param {Json} status @param {Map<string, Json>} detailsByVip @param {string} asked */
-function show(status, detailsByVip, asked) {
-  // A row that is in use stays when a change of state takes it off the list.
-  const isListed = (/** @type {Json} */ details) =>
-    status.vips.some((/** @type {Json} */ vip) => vip.name === details.name);
-  const kept = [...detailsByVip.values()].filter(
-    (details) => asked === shown?.query && !isListed(details),
-  );
+/** @param {Json} status @param {Json | undefined} blocks @param {string} asked */
+function show(status, blocks, asked) {
+  const isSameList = asked === shown?.query;
   shown = { status, query: asked, at: performance.now() };
 
   document.title = `${status.not_ready.length ? "Not ready: " : ""}felis on ${status.hostname}`;
   document.body.classList.remove("lost");
   byId("lost").textContent = "";
   showView(status);
-  showNode(status, events);
+  showNode(status, events, blocks);
   showChoice(status);
-  showVips([...kept, ...status.vips], detailsByVip, status, refresh);
+  showVips(status, isSameList);
 }
 
 /** @param {string} reason */
@@ -158,6 +153,15 @@ for (const button of stateButtons()) {
   const { state } = button.dataset;
   button.addEventListener("click", () => choose({ state: state === choice.state ? "" : state }));
 }
+byId("busiest").addEventListener("click", () => choose({ sort: choice.sort ? "" : "traffic" }));
+byId("show-others").addEventListener("click", () => choose({ state: "" }));
+byId("banners").addEventListener("click", ({ target }) => {
+  const state = /** @type {HTMLElement} */ (target).dataset.show;
+  if (!state) return;
+  filter.value = "";
+  choose({ state, q: "" });
+  byId("list").scrollIntoView();
+});
 for (const button of viewButtons()) {
   button.addEventListener("click", () => choose({ view: button.dataset.view }));
 }
@@ -166,7 +170,9 @@ for (const [id, step] of /** @type {const} */ ([
   ["next", ROWS],
 ])) {
   byId(id).addEventListener("click", () => {
-    if (byId(id).ariaDisabled !== "true") choose({ offset: Math.max(0, choice.offset + step) });
+    if (byId(id).ariaDisabled === "true") return;
+    choose({ offset: Math.max(0, choice.offset + step) });
+    byId("list").scrollIntoView();
   });
 }
 addEventListener("hashchange", () => {
@@ -176,8 +182,11 @@ addEventListener("hashchange", () => {
 // A browser slows a hidden tab's timers.
 document.addEventListener("visibilitychange", refresh);
 
-readChoice();
-for (;;) {
-  await refresh();
-  await pause(1);
+/** @param {() => Promise<unknown>} work */
+async function everySecond(work) {
+  for (;;) await Promise.all([work(), pause(1)]);
 }
+
+readChoice();
+everySecond(refresh);
+everySecond(refreshDetails);

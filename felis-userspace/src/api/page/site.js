@@ -1,7 +1,7 @@
 // @ts-check
 // The Site view: VIPs against nodes. The nodes are asked only while somebody looks.
 
-import { age, badge, byId, element, fetchJson, fill, quantity } from "./common.js";
+import { age, badge, byId, element, fetchJson, fill, keyed, quantity } from "./common.js";
 
 /** @typedef {import("./common.js").Json} Json */
 
@@ -107,7 +107,8 @@ function vipRow(vip, now) {
     element("p", "quiet", `${vip.serving} of ${vip.nodes.length} serving`),
     ...vip.warnings.map((/** @type {string} */ text) => element("p", "warn", text)),
   );
-  return element("tr", "", heading, ...vip.nodes.map((/** @type {Json} */ on) => cell(on, now)));
+  const cells = vip.nodes.map((/** @type {Json} */ on) => cell(on, now));
+  return keyed(`VIP ${vip.name}`, element("tr", "", heading, ...cells));
 }
 
 /** @param {Json} on @param {string} now */
@@ -139,8 +140,11 @@ function turnTo(wanted) {
 }
 
 filter.addEventListener("input", () => turnTo([""]));
-byId("site-previous").addEventListener(
-  "click",
-  () => pages.length > 1 && turnTo(pages.slice(0, -1)),
-);
-byId("site-next").addEventListener("click", () => next !== null && turnTo([...pages, next]));
+byId("site-previous").addEventListener("click", () => {
+  if (pages.length > 1) turnTo(pages.slice(0, -1));
+  byId("site-list").scrollIntoView();
+});
+byId("site-next").addEventListener("click", () => {
+  if (next !== null) turnTo([...pages, next]);
+  byId("site-list").scrollIntoView();
+});

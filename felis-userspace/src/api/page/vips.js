@@ -1,53 +1,72 @@
 // @ts-check
 // The list of VIPs. A row is updated in place, so that it stays open and keeps the focus.
 
-import { age, badge, byId, element, fill, quantity } from "./common.js";
-import { detailParts, followSources } from "./details.js";
-import { draw, extend, latestInWords } from "./graphs.js";
+import { age, arrange, badge, byId, element, fill, quantity, someOf } from "./common.js";
+import { detailParts, fetchDetails } from "./details.js";
+import { draw, extend, latestInWords, trafficOf } from "./graphs.js";
+import { followSources } from "./sources.js";
 
 /** @typedef {import("./common.js").Json} Json */
-/** @typedef {{details: HTMLDetailsElement, series?: import("./graphs.js").Series}} Row */
+/** `vip` is its entry in the list, until a change of state takes it off.
+ * @typedef {{details: HTMLDetailsElement, answer: import("./details.js").Answer, vip?: Json,
+ *   series?: import("./graphs.js").Series}} Row */
+
+const NOT_FOUND = 404;
 
 /** @type {Map<string, Row>} */
 let rows = new Map();
+/** The daemon's time at the last status. */
+let now = "";
 
-/** The VIPs that somebody is looking at. */
-export function namesInUse() {
-  const isInUse = (/** @type {Row} */ { details }) =>
-    details.open || details.contains(document.activeElement);
-  return [...rows].filter(([, row]) => isInUse(row)).map(([name]) => name);
+/** Whether somebody is looking at it. @param {Row} row */
+const isInUse = ({ details }) => details.open || details.contains(document.activeElement);
+
+/** Renews what the rows that are in use show beyond the list. @param {string[]} names */
+export function refreshDetails(names = [...rows.keys()]) {
+  const wanted = names.filter((name) => {
+    const row = rows.get(name);
+    return row && isInUse(row);
+  });
+  return fetchDetails(wanted, (name, answer) => {
+    const row = rows.get(name);
+    if (!row) return;
+    row.answer = answer;
+    showRow(name, row);
+  });
 }
 
-/** @param {Json[]} vips @param {Map<string, Json>} detailsByVip @param {Json} status @param {(name: string) => void} onOpen */
-export function showVips(vips, detailsByVip, status, onOpen) {
-  rows = new Map(vips.map(({ name }) => [name, rows.get(name) ?? newRow(name, onOpen)]));
+/** @param {Json} status @param {boolean} isSameList */
+export function showVips(status, isSameList) {
+  const listed = new Map(/** @type {Json[]} */ (status.vips).map((vip) => [vip.name, vip]));
+  // A row that is in use stays when a change of state takes it off the list.
+  const kept = [...rows].filter(
+    ([name, row]) =>
+      isSameList && !listed.has(name) && isInUse(row) && row.answer.error?.cause !== NOT_FOUND,
+  );
+  const names = [...kept.map(([name]) => name), ...listed.keys()];
+  rows = new Map(names.map((name) => [name, rows.get(name) ?? newRow(name)]));
+  now = status.now;
   arrange(
     byId("vips"),
     [...rows.values()].map((row) => row.details),
   );
-  for (const vip of vips) {
-    const row = /** @type {Row} */ (rows.get(vip.name));
-    showSummary(vip, row, status);
-    const details = detailsByVip.get(vip.name);
-    if (details || !row.details.open)
-      fill(row.details.children[1], details ? detailParts(details) : []);
+
+  for (const [name, row] of rows) {
+    const vip = listed.get(name);
+    if (row.vip?.state_name !== vip?.state_name) fill(row.details.children[2], []);
+    if (!isInUse(row) || (row.vip && !vip)) row.answer = {};
+    row.vip = vip;
+    const at = status.uptime_seconds;
+    row.series =
+      vip?.traffic && !status.totals.blind_spot
+        ? extend(row.series, { at, basis: vip.prefixes.join(), traffic: trafficOf(vip) })
+        : undefined;
+    showRow(name, row);
   }
 }
 
-/** Moves the others around the one with the focus, which it would lose if it were moved.
- * @param {HTMLElement} list @param {HTMLElement[]} wanted */
-function arrange(list, wanted) {
-  for (const child of [...list.children]) {
-    if (!wanted.includes(/** @type {HTMLElement} */ (child))) child.remove();
-  }
-  if (wanted.every((row, at) => list.children[at] === row)) return;
-  const focused = wanted.findIndex((row) => row.contains(document.activeElement));
-  list.prepend(...wanted.slice(0, Math.max(0, focused)));
-  list.append(...wanted.slice(focused + 1));
-}
-
-/** @param {string} name @param {(name: string) => void} onOpen @returns {Row} */
-function newRow(name, onOpen) {
+/** @param {string} name @returns {Row} */
+function newRow(name) {
   const cells = [
     element("div", ""),
     element("div", ""),
@@ -61,44 +80,62 @@ function newRow(name, onOpen) {
     element("div", "sources"),
   ];
   const details = /** @type {HTMLDetailsElement} */ (element("details", "", ...parts));
+  const row = { details, answer: {} };
   details.addEventListener("toggle", () => {
     followSources(name, details);
-    if (details.open) onOpen(name);
+    showRow(name, row);
+    refreshDetails([name]);
   });
-  return { details };
+  return row;
 }
 
-/** @param {Json} vip @param {Row} row @param {Json} status */
-function showSummary(vip, row, status) {
-  const [state, name, why, canvas, rate] = row.details.children[0].children;
-  const isUnheld = vip.state_name !== "withdrawn" && vip.neighbors === 0;
-  const since = element("p", "quiet since", `for ${age(vip.last_transition_at, status.now)}`);
-  fill(state, [badge(isUnheld ? "no router" : vip.state_name), since]);
+/** @param {string} name @param {Row} row */
+function showRow(name, row) {
+  const [summary, parts] = row.details.children;
+  const [state, title, why, canvas, rate] = summary.children;
+  draw(/** @type {HTMLCanvasElement} */ (canvas), row.series, "packets", false);
+  const absent = [element("span", "quiet", "no longer on this list")];
+  fill(rate, row.vip ? latestInWords(row.series, "packets", true) : absent);
 
+  const vip = row.vip ?? row.answer.details;
+  if (!vip) {
+    fill(state, [badge("unknown")]);
+    fill(why, [element("p", "quiet", row.answer.error?.message ?? "Asking felis…")]);
+    return fill(parts, []);
+  }
   const hidden = vip.prefixes.length - 2;
   const prefixes = vip.prefixes.slice(0, 2).join(" ") + (hidden > 0 ? ` +${hidden}` : "");
-  fill(name, [element("b", "", vip.name), element("p", "quiet", prefixes)]);
+  const since = age(vip.unheld_since ?? vip.last_transition_at, now);
+  fill(state, [stateBadge(vip), element("p", "quiet since", `for ${since}`)]);
+  fill(title, [element("b", "", name), element("p", "quiet", prefixes)]);
+  fill(why, explanation(vip));
+  fill(parts, row.details.open ? detailParts(vip, now, row.answer) : []);
+}
 
-  const isWell = vip.state_name === "announced";
-  const notes = [...vip.notes, ...(vip.pending ? ["pending: new checks run in shadow"] : [])];
-  fill(why, [
-    element("p", isWell ? "quiet" : "", vip.reason),
-    ...notes.map((note) => element("p", "warn", note)),
-    ...(vip.relayed ? [element("p", "quiet", relayedInWords(vip.relayed))] : []),
-    ...(vip.filter ? [element("p", "quiet", filterInWords(vip))] : []),
-  ]);
+/** It is green only if nothing is amiss. @param {Json} vip */
+function stateBadge({ state_name, categories }) {
+  if (categories.includes("no_router")) return badge("no router");
+  if (categories.includes(state_name)) return badge(state_name);
+  return element("span", "badge warn", state_name);
+}
 
-  // One that the list lacks comes from another request, with no time for its counters.
-  const isCounted = vip.traffic && !status.totals.blind_spot && status.vips.includes(vip);
-  const reading = { at: status.uptime_seconds, basis: vip.prefixes.join(), traffic: vip.traffic };
-  row.series = isCounted ? extend(row.series, reading) : undefined;
-  draw(/** @type {HTMLCanvasElement} */ (canvas), row.series, "packets", false);
-  fill(
-    rate,
-    status.vips.includes(vip)
-      ? latestInWords(row.series, "packets", true)
-      : [element("span", "quiet", "no longer on this list")],
-  );
+/** @param {Json} vip */
+function explanation(vip) {
+  const notes = [
+    vip.categories.includes("flooded") && "flooded: over 1,000 packets a second are filtered",
+    ...vip.notes,
+    vip.pending && "pending: new checks run in shadow",
+  ];
+  const remarks = [
+    vip.relayed && relayedInWords(vip.relayed),
+    vip.filter && rulesInWords(vip.filter),
+    vip.filtered && filteredInWords(vip.filtered),
+  ];
+  return [
+    element("p", vip.state_name === "announced" ? "quiet" : "", vip.reason),
+    ...notes.filter(Boolean).map((note) => element("p", "warn", note)),
+    ...remarks.filter(Boolean).map((remark) => element("p", "quiet", remark)),
+  ];
 }
 
 /** @param {Json} relayed */
@@ -106,14 +143,29 @@ function relayedInWords({ out_packets, in_packets }) {
   return `keeps connections: ${quantity(out_packets)} packets relayed out, ${quantity(in_packets)} in`;
 }
 
-/** @param {Json} vip */
-function filterInWords({ filter, filtered }) {
+/** @param {Json} filter */
+function rulesInWords(filter) {
   const rules = [
     filter.allow && `allows ${filter.allow.join(", ")}`,
     filter.per_source_pps && `${filter.per_source_pps}/s a source`,
+    filter.deny_count && `denies ${someOf(filter.deny.slice(0, 2), filter.deny_count)}`,
+    filter.trust_count && `trusts ${someOf(filter.trust.slice(0, 2), filter.trust_count)}`,
+    filter.deny_source_ports.length && `denies source ports ${filter.deny_source_ports.join(", ")}`,
+    filter.fragments === "drop" && "filters fragments",
   ];
-  const counts = filtered
-    ? `; filtered ${quantity(filtered.port_packets)} by port, ${quantity(filtered.rate_packets)} by rate`
-    : "";
-  return rules.filter(Boolean).join("; ") + counts;
+  return rules.filter(Boolean).join("; ");
+}
+
+/** @param {Json} filtered */
+function filteredInWords(filtered) {
+  const reasons = [
+    [filtered.source_packets, "by source"],
+    [filtered.source_port_packets, "by source port"],
+    [filtered.fragment_packets, "as fragments"],
+    [filtered.port_packets, "by port"],
+    [filtered.rate_packets, "by rate"],
+  ];
+  const counts = reasons.filter(([count]) => count);
+  const words = counts.map(([count, reason]) => `${quantity(count)} ${reason}`);
+  return words.length ? `filtered so far: ${words.join(", ")}` : "";
 }

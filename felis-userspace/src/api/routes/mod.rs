@@ -113,12 +113,13 @@ const PAGE: &str = concat!(
     "</style>\n<script type=\"module\" src=\"page/main.js\"></script>\n"
 );
 
-const SCRIPTS: [(&str, &str); 7] = [
+const SCRIPTS: [(&str, &str); 8] = [
     ("/page/common.js", include_str!("../page/common.js")),
     ("/page/graphs.js", include_str!("../page/graphs.js")),
     ("/page/main.js", include_str!("../page/main.js")),
     ("/page/node.js", include_str!("../page/node.js")),
     ("/page/site.js", include_str!("../page/site.js")),
+    ("/page/sources.js", include_str!("../page/sources.js")),
     ("/page/details.js", include_str!("../page/details.js")),
     ("/page/vips.js", include_str!("../page/vips.js")),
 ];

@@ -305,16 +305,16 @@ impl BlockKeeper {
     pub fn maintain(&self) -> Option<Duration> {
         let faults = &self.lifecycle.faults;
         let mut enforcer = self.take_turn().ok()?;
-        let mut is_outdated = faults.has(&Fault::Blocks) || enforcer.is_outdated();
+        let mut has_changed = false;
         if faults.has(&Fault::UnreadBlocks) && self.current().is_empty() {
             let mut file = lock(&self.file);
             faults.note(&Fault::UnreadBlocks, &file.read());
             if !file.blocks.is_empty() {
                 self.blocks.send_replace(file.blocks.clone());
-                is_outdated = true;
+                has_changed = true;
             }
         }
-        self.catch_up(&mut enforcer, is_outdated);
+        self.catch_up(&mut enforcer, has_changed);
         drop(enforcer);
 
         let (is_stored, blocks) = (self.store().is_ok(), self.current());
@@ -330,7 +330,10 @@ impl BlockKeeper {
         (!is_stored || !blocks.is_empty() || faults.has(&Fault::UnreadBlocks)).then_some(left)
     }
 
-    fn catch_up(&self, enforcer: &mut Enforcer, is_outdated: bool) {
+    /// `has_changed` says that the filter has not been given the current blocks.
+    fn catch_up(&self, enforcer: &mut Enforcer, has_changed: bool) {
+        let is_outdated =
+            has_changed || self.lifecycle.faults.has(&Fault::Blocks) || enforcer.is_outdated();
         let (current, now) = (self.current(), Timestamp::now());
         let result = if current.next_end().is_some_and(|end| end <= now) {
             let mut blocks = Blocks::clone(&current);
@@ -359,8 +362,7 @@ impl BlockKeeper {
                 self.blocks.send_replace(Arc::new(blocks));
             }
         }
-        let is_outdated = is_renamed || enforcer.is_outdated();
-        self.catch_up(&mut enforcer, is_outdated);
+        self.catch_up(&mut enforcer, is_renamed);
     }
 
     /// The blocks for a successor. They do not change until the guard is dropped.

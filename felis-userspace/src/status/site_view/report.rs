@@ -16,7 +16,7 @@ use crate::{
     engine::{Drain, VipState, VipStatus},
     host::threads,
     routing::Reach,
-    status::{counters::VipCounters, snapshot, store::StatusStore},
+    status::{counters::VipCounters, snapshot, store::StatusStore, unheld},
     text::one_line,
 };
 
@@ -218,7 +218,7 @@ impl Report {
 
 impl VipReport {
     fn of(vip: &VipStatus, rates: Rates, reach: &mut Reach) -> Self {
-        let holders = snapshot::holders(vip, reach);
+        let holders = unheld::holders(vip, reach);
         let priority = if holders == Some(0) {
             None
         } else {

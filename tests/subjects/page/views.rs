@@ -1,151 +1,12 @@
-//! The status page in headless Chromium. With `FELIS_SCREENSHOTS=DIRECTORY`, the pictures are kept.
+//! What each part of the page shows.
 
 use std::time::Duration;
 
-use base64::Engine;
-use felis_lab::{
-    Finished, Flow, Host, Process, Site, http, wait_eq, wait_until, which,
-    {Fleet, FleetPlan, Signal, Terminal},
-};
+use felis_lab::{Finished, Fleet, FleetPlan, Flow, Signal, Site, Terminal, wait_eq, wait_until};
 use serde_json::{Value, json};
 
+use super::browser::Browser;
 use crate::{HEAD, assert_has, binary, start};
-
-struct Browser {
-    host: Host,
-    session: String,
-    _driver: Process,
-}
-
-impl Browser {
-    fn open(host: &Host) -> Self {
-        let driver = host.start(
-            "chromedriver",
-            "env TMPDIR=/run HOME=/run chromedriver --port=9515",
-        );
-        host.wait_for_port("127.0.0.1:9515");
-
-        let mut browser = Self {
-            host: host.clone(),
-            session: String::new(),
-            _driver: driver,
-        };
-        // A lab is always root, and Chromium has no sandbox for root.
-        let flags = "--headless --no-sandbox --disable-gpu --disable-background-networking \
-                     --disable-component-update --hide-scrollbars";
-        let options = json!({ "binary": which("chromium").unwrap(), "args": flags.split(' ').collect::<Vec<_>>() });
-        let session = browser.call(
-            "",
-            &json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": options } } }),
-        );
-        browser.session = format!("/{}", session["sessionId"].as_str().unwrap());
-        browser.look_like(1200, 1100, "light");
-        browser.call("/url", &json!({ "url": "http://127.0.0.1:59179/" }));
-        browser
-    }
-
-    fn call(&self, path: &str, body: &Value) -> Value {
-        let reply = http::request(
-            &self.host,
-            "127.0.0.1:9515",
-            &format!("POST /session{}{path}", self.session),
-            &[],
-            &body.to_string(),
-        )
-        .unwrap();
-        assert_eq!(reply.status, 200, "{}", reply.body);
-        reply.json()["value"].take()
-    }
-
-    fn devtools(&self, command: &str, parameters: &Value) -> Value {
-        self.call(
-            "/goog/cdp/execute",
-            &json!({ "cmd": command, "params": parameters }),
-        )
-    }
-
-    fn look_like(&self, width: u32, height: u32, scheme: &str) {
-        self.devtools(
-            "Emulation.setDeviceMetricsOverride",
-            &json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 500 }),
-        );
-        self.devtools(
-            "Emulation.setEmulatedMedia",
-            &json!({ "features": [{ "name": "prefers-color-scheme", "value": scheme }] }),
-        );
-    }
-
-    fn eval(&self, expression: &str) -> Value {
-        self.call(
-            "/execute/sync",
-            &json!({ "script": format!("return {expression}"), "args": [] }),
-        )
-    }
-
-    fn act(&self, selector: &str, action: &str, body: &Value) {
-        let found = self.call(
-            "/element",
-            &json!({ "using": "css selector", "value": selector }),
-        );
-        self.call(
-            &format!(
-                "/element/{}/{action}",
-                found
-                    .as_object()
-                    .unwrap()
-                    .values()
-                    .next()
-                    .unwrap()
-                    .as_str()
-                    .unwrap()
-            ),
-            body,
-        );
-    }
-
-    fn text(&self, id: &str) -> String {
-        self.eval(&format!("document.getElementById('{id}').innerText"))
-            .as_str()
-            .unwrap()
-            .into()
-    }
-
-    fn first_row(&self) -> Value {
-        self.eval("document.querySelector('#vips b')?.innerText")
-    }
-
-    fn search(&self, text: &str) {
-        self.eval("document.getElementById('filter').value = ''");
-        self.act("#filter", "value", &json!({ "text": text }));
-    }
-
-    #[track_caller]
-    fn wait_for_text(&self, id: &str, words: &str) {
-        wait_eq(
-            || Some(self.text(id)).filter(|text| !text.contains(words)),
-            None::<String>,
-        );
-    }
-
-    fn rows(&self) -> Value {
-        self.eval("document.querySelectorAll('#vips details').length")
-    }
-
-    fn screenshot(&self, name: &str) {
-        let Some(directory) = std::env::var_os("FELIS_SCREENSHOTS") else {
-            return;
-        };
-        let picture = self.devtools("Page.captureScreenshot", &json!({}))["data"].take();
-        let picture = base64::prelude::BASE64_STANDARD
-            .decode(picture.as_str().unwrap())
-            .unwrap();
-        std::fs::write(
-            std::path::Path::new(&directory).join(format!("{name}.png")),
-            picture,
-        )
-        .unwrap();
-    }
-}
 
 #[test]
 fn page_follows_a_failover() {
@@ -174,22 +35,9 @@ fn page_follows_a_failover() {
         )
     });
     let browser = Browser::open(&site.edge);
-    let more_samples = |count: u64| {
-        let samples = || {
-            let entries = "performance.getEntriesByType('resource')";
-            browser
-                .eval(&format!(
-                    "{entries}.filter(e => e.name.includes('/status')).length"
-                ))
-                .as_u64()
-                .unwrap()
-        };
-        let goal = samples() + count;
-        wait_until("the page to refresh", || samples() >= goal);
-    };
     let fill_the_graphs_for_a_picture = |samples: u64| {
         if std::env::var_os("FELIS_SCREENSHOTS").is_some() {
-            more_samples(samples);
+            browser.wait_for_refreshes(samples);
         }
     };
     browser.wait_for_text("peers", "established");
@@ -204,7 +52,7 @@ fn page_follows_a_failover() {
         rates.contains(" dropped") && !rates.contains(" 0 dropped")
     });
     browser.wait_for_text("events", "announced → withdrawn");
-    browser.act("#vips summary", "click", &json!({}));
+    browser.click("#vips summary");
     fill_the_graphs_for_a_picture(15);
     let opened = |part: &str| {
         let text = format!("document.querySelector('details[open] {part}')?.innerText");
@@ -220,7 +68,7 @@ fn page_follows_a_failover() {
     let background = || browser.eval("getComputedStyle(document.body).backgroundColor");
     let light = background();
     browser.look_like(390, 1200, "dark");
-    more_samples(2);
+    browser.wait_for_refreshes(2);
     assert!(background() != light && browser.eval("document.documentElement.scrollWidth") == 390);
     browser.screenshot("phone");
 
@@ -239,6 +87,7 @@ fn page_follows_a_failover() {
 #[test]
 fn page_with_ten_thousand_vips() {
     let site = Site::new();
+    let _bird = site.bird();
     let vips = (0..10_000).map(|n| {
         Site::constant_vip(&format!("v{n}"), &Site::address(n).to_string())
             .replace("'always'", "'always', interval = '1h'")
@@ -252,9 +101,9 @@ fn page_with_ten_thousand_vips() {
     });
     assert_eq!(browser.rows(), json!(100));
     assert_eq!(browser.first_row(), "v7777");
-    browser.act("[data-state=pessimized]", "click", &json!({}));
+    browser.click("[data-state=pessimized]");
     wait_eq(|| browser.rows(), 1);
-    browser.act("[data-state=pessimized]", "click", &json!({}));
+    browser.click("[data-state=pessimized]");
     browser.act("#filter", "value", &json!({ "text": "V987" }));
     wait_eq(|| browser.rows(), 11);
 }
@@ -268,10 +117,10 @@ fn page_shows_the_site() {
     first.reload(&(fleet.plan.file(1) + "filter.allow = 'tcp/80'"));
     let browser = Browser::open(&first.host);
     wait_until("the other node", || {
-        browser.text("site").contains("relay in use, MTU 1500")
+        browser.text("site").contains("can relay, MTU 1500")
     });
     assert_has(browser.text("vips"), "0 packets relayed out");
-    assert_has(browser.text("vips"), "allows tcp/80; filtered 0 by port");
+    assert_has(browser.text("vips"), "allows tcp/80");
 
     second.process.signal(Signal::KILL);
     wait_until("its loss", || browser.text("site").contains("no greeting"));
@@ -304,14 +153,15 @@ fn site_view_follows_the_nodes() {
 
     let browser = Browser::open(&fleet.nodes[0].host);
     browser.wait_for_text("views", "Site");
-    browser.act("[data-view=site]", "click", &json!({}));
+    browser.click("[data-view=site]");
     browser.wait_for_text("site-nodes", "<b>disks</b>");
     browser.wait_for_text("site-vips", "3 of 4 serving");
     fleet.nodes[3].process.signal(Signal::KILL);
     browser.wait_for_text("site-vips", "unknown");
     browser.screenshot("site-view");
 
-    browser.act("#site-next", "click", &json!({}));
+    browser.click("#site-next");
+    assert!(browser.top("#site-vips") > 0.0);
     browser.wait_for_text("site-vips", "x59");
     browser.act("#site-filter", "value", &json!({ "text": "WE" }));
     browser.wait_for_text("site-vips", "web");
@@ -353,21 +203,18 @@ fn crowd(slow_check: &str) -> String {
 #[test]
 fn search_among_many_vips() {
     let site = Site::new();
+    let _bird = site.bird();
     let felis = start(&site, &crowd(""));
     let browser = Browser::open(&site.edge);
     browser.wait_for_text("states", "302 announced");
-    let top = |id: &str| {
-        browser
-            .eval(&format!(
-                "document.getElementById('{id}').getBoundingClientRect().top"
-            ))
-            .as_f64()
-    };
-    assert!(top("peers") < Some(600.0));
+    assert!(browser.top("#peers") < 600.0);
 
     for (sought, owner) in [
         ("198.19.5.7", "wide"),
         ("2001:0db8:0100::53", "zone"),
+        ("198.19.5.7:53", "wide"),
+        ("[2001:db8:100::53]:53", "zone"),
+        ("https://198.19.5.7:8443/a", "wide"),
         // Withdrawn VIPs have addresses that start with this one.
         ("198.18.1.5", "v260"),
     ] {
@@ -378,29 +225,36 @@ fn search_among_many_vips() {
     wait_eq(|| browser.rows(), 1);
     browser.call("/refresh", &json!({}));
     wait_eq(|| browser.first_row(), "zone");
-    browser.act("#vips summary", "click", &json!({}));
+    browser.click("#vips summary");
     browser.wait_for_text("vips", "198.19.6.2/32 198.19.6.3/32");
 
     browser.search(" ");
-    browser.act("[data-state=withdrawn]", "click", &json!({}));
+    browser.click("[data-state=withdrawn]");
     let mut names = std::collections::BTreeSet::new();
     for range in ["1 to 100", "101 to 200", "201 to 300"] {
         browser.wait_for_text("more", &format!("{range} of 300"));
         let shown =
             browser.eval("[...document.querySelectorAll('#vips summary b')].map(b => b.innerText)");
         names.extend(shown.as_array().unwrap().iter().map(Value::to_string));
-        browser.act("#next", "click", &json!({}));
+        browser.click("#next");
+        assert!(range.starts_with("201") || browser.top("#vips").abs() < 200.0);
     }
     assert_eq!(names.len(), 300);
 
+    browser.search("wide");
+    browser.wait_for_text("list", "1 VIP that matches is hidden");
+    browser.click("#show-others");
+    wait_eq(|| browser.first_row(), "wide");
+    browser.search(" ");
+
     felis.reload(&crowd("check.rise = 1000"));
-    browser.act("[data-state=pending]", "click", &json!({}));
+    browser.click("[data-state=pending]");
     wait_eq(
         || (browser.rows(), browser.first_row()),
         (1.into(), "zone".into()),
     );
     felis.cli("drain").expect(0, "drained");
-    browser.act("[data-state=pending]", "click", &json!({}));
+    browser.click("[data-state=pending]");
     browser.wait_for_text("states", "302 pessimized");
     wait_eq(|| browser.first_row(), "v300");
 
@@ -408,7 +262,7 @@ fn search_among_many_vips() {
     browser.eval("scrollTo(0, 3000)");
     drop(felis);
     browser.wait_for_text("lost", "it cannot be reached");
-    assert_eq!(top("lost"), Some(0.0));
+    assert_eq!(browser.top("#lost"), 0.0);
     assert_has(browser.eval("document.title"), "No answer since ");
     assert_has(
         browser.eval("getComputedStyle(document.querySelector('main')).filter"),
@@ -450,7 +304,7 @@ fn details_show_problems() {
     felis.cli("drain web --withdraw").expect(0, "drained");
     browser.wait_for_text("vips", "also check http is unhealthy");
 
-    browser.act("#vips details:last-child summary", "click", &json!({}));
+    browser.click("#vips details:last-child summary");
     for words in [
         "via 192.0.2.2, path 65001",
         "every 1s, timeout 990ms",

@@ -1,0 +1,80 @@
+//! What kind of attention each VIP needs, for the page's buttons, banners and order.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{recent_traffic::Rates, store::StatusStore, unheld::is_unheld};
+use crate::{
+    dataplane::xdp::TrafficReading,
+    engine::{VipState, VipStatus},
+    routing::Reach,
+    sync::lock,
+};
+
+/// A VIP is flooded while its `filter` and the blocks drop this many packets a second.
+const FLOOD_PPS: f64 = 1000.0;
+
+/// A VIP may be in several. They are in order of urgency.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Category {
+    NoRouter,
+    Flooded,
+    OnChangeFailed,
+    Withdrawn,
+    Pending,
+    Pessimized,
+    /// Announced, and in none of the first three.
+    Announced,
+}
+
+/// The sessions and the counters at one moment, by which VIPs are judged.
+pub(super) struct Survey {
+    pub reach: Reach,
+    /// `None` without the filter.
+    pub reading: Option<Arc<TrafficReading>>,
+    pub rates: Option<Rates>,
+}
+
+impl Survey {
+    pub fn of(store: &StatusStore) -> Self {
+        store.update_unheld();
+        let reading = store.traffic().map(Arc::new);
+        Self {
+            reach: store.feeds.neighbors.reach(),
+            rates: reading
+                .as_ref()
+                .and_then(|reading| lock(&store.recent_traffic).add(reading)),
+            reading,
+        }
+    }
+
+    /// The VIP's categories, in order.
+    pub fn categories(&mut self, vip: &VipStatus) -> Vec<Category> {
+        let rates = self.rates.as_ref();
+        let is_flooded =
+            rates.is_some_and(|rates| rates.filtered(&vip.latest().prefixes) >= FLOOD_PPS);
+        let has_failed = vip
+            .hook_record()
+            .is_some_and(|record| record.last_error.is_some());
+        let is_unheld = is_unheld(vip, &mut self.reach);
+        let is_troubled = is_unheld || is_flooded || has_failed;
+        let all = [
+            (Category::NoRouter, is_unheld),
+            (Category::Flooded, is_flooded),
+            (Category::OnChangeFailed, has_failed),
+            (Category::Withdrawn, vip.state == VipState::Withdrawn),
+            (Category::Pending, vip.shadow.is_some()),
+            (Category::Pessimized, vip.state == VipState::Pessimized),
+            (
+                Category::Announced,
+                vip.state == VipState::Announced && !is_troubled,
+            ),
+        ];
+        all.into_iter()
+            .filter(|(_, applies)| *applies)
+            .map(|(category, _)| category)
+            .collect()
+    }
+}
