@@ -46,10 +46,7 @@ fn senders(sources: &Sources, by: Option<Grouping>) -> (&'static str, &[Share]) 
 
 fn remedies(senders: &[Share]) -> impl Iterator<Item = String> {
     senders.iter().filter_map(|Share { name, remedy, .. }| {
-        Some(printable(&format!(
-            "if {name} is a flood, this stops it: {}",
-            remedy.as_ref()?
-        )))
+        Some(printable(&format!("to stop {name}: {}", remedy.as_ref()?)))
     })
 }
 
@@ -157,7 +154,7 @@ fn watch(
 
 fn draw(frame: &mut Frame, sources: &Sources, by: Option<Grouping>, notice: &str) {
     let (heading, senders) = senders(sources, by);
-    let remedies = Text::from_iter(remedies(senders)).bold();
+    let remedies = remedies(senders).collect::<Text>().bold();
     let lines = remedies.height().try_into().unwrap_or(0);
     let [body, advice, footer] = Layout::vertical([
         Constraint::Fill(1),

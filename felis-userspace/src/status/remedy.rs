@@ -17,8 +17,8 @@ pub enum Sender {
     Port(Service),
     /// The fragments after the first, which have no port.
     Fragments,
-    /// A protocol that has no ports.
-    Protocol(Service),
+    /// A protocol that has no ports, or a port that the service's own clients send from.
+    Other(Service),
 }
 
 impl fmt::Display for Sender {
@@ -28,7 +28,7 @@ impl fmt::Display for Sender {
                 Some(host) => host.fmt(f),
                 None => prefix.fmt(f),
             },
-            Self::Port(service) | Self::Protocol(service) => service.fmt(f),
+            Self::Port(service) | Self::Other(service) => service.fmt(f),
             Self::Fragments => f.write_str("fragments"),
         }
     }
@@ -51,7 +51,7 @@ pub fn against(sender: Sender, vip: Option<&Name>, store: &StatusStore) -> Optio
             "filter.deny_source_ports = [\"{port}\"] in {place}"
         )),
         Sender::Fragments => Some(format!("filter.fragments = \"drop\" in {place}")),
-        Sender::Protocol(_) => None,
+        Sender::Other(_) => None,
     }
 }
 

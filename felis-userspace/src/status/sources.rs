@@ -18,6 +18,9 @@ const ROWS: usize = 20;
 const MIN_SHARE: f64 = 0.2;
 const MIN_PPS: f64 = 100.0;
 
+/// The clients of NTP, IKE and SIP send from the port that they send to.
+const SYMMETRIC_PORTS: [u16; 4] = [123, 500, 4500, 5060];
+
 /// `GET /api/v1/sources`. Each list has the busiest first, and may end with `others`.
 #[derive(Serialize, Deserialize)]
 pub struct Sources {
@@ -146,9 +149,12 @@ impl Tally {
         };
         let protocol = headers.service.protocol;
         let port = match headers.source_port {
+            Some(port) if SYMMETRIC_PORTS.contains(&port) && port == headers.service.first_port => {
+                Sender::Other(headers.service)
+            }
             Some(port) => Sender::Port(Service::port(protocol, port)),
             None if headers.transport.start == Start::LaterFragment => Sender::Fragments,
-            None => Sender::Protocol(headers.service),
+            None => Sender::Other(headers.service),
         };
 
         let count = Count::of(sampled);
@@ -206,7 +212,7 @@ impl Tally {
         ] {
             let senders = counts
                 .iter()
-                .filter(|(sender, _)| !matches!(sender, Sender::Protocol(_)));
+                .filter(|(sender, _)| !matches!(sender, Sender::Other(_)));
             let most = senders.map(|(_, count)| packets(count)).max().unwrap_or(0) as f64;
             if most >= to_beat {
                 (best, to_beat) = (Some(grouping), 1.5 * most);

@@ -40,7 +40,7 @@ fn a_flood_is_found_among_thousands() {
     wait_eq(|| browser.first_row(), "v4321");
     browser.click("#vips summary");
     let remedy = "block 100.64.7.0/24 --vip v4321";
-    browser.wait_for_text("vips", &format!("this stops it: felis {remedy}"));
+    browser.wait_for_text("vips", &format!("To stop 100.64.7.0/24: felis {remedy}"));
     browser.screenshot("flood");
     browser.click("#busiest");
     wait_eq(|| browser.first_row(), "v0");

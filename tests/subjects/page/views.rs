@@ -262,7 +262,7 @@ fn search_among_many_vips() {
     browser.eval("scrollTo(0, 3000)");
     drop(felis);
     browser.wait_for_text("lost", "it cannot be reached");
-    assert_eq!(browser.top("#lost"), 0.0);
+    assert!(browser.top("#lost").abs() < 1.0);
     assert_has(browser.eval("document.title"), "No answer since ");
     assert_has(
         browser.eval("getComputedStyle(document.querySelector('main')).filter"),

@@ -40,7 +40,7 @@ fn passes(felis: &Felis, sender: &Host, from: &str, to: &str) -> bool {
     let before = counts(felis);
     assert!(RawSocket::open(sender, to).send(&datagram((from, 9).into(), (to, 9).into(), &[])));
     let after = wait_for("its count", || {
-        Some(counts(felis)).filter(|now| *now != before)
+        Some(counts(felis)).filter(|now| *now > before)
     });
     after[0] > before[0]
 }

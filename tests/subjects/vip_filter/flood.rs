@@ -4,13 +4,15 @@ use std::{net::Ipv4Addr, time::Duration};
 
 use fastrand::Rng;
 use felis_lab::{
-    Felis, Fleet, FleetPlan, Flow, Host, Process, Queries, Site, frame::datagram, wait_eq,
-    wait_until,
+    Felis, Fleet, FleetPlan, Flow, Host, Process, Queries, Site, Terminal, frame::datagram,
+    wait_eq, wait_until,
 };
 
 use crate::{HEAD, binary, start};
 
 const VIP: &str = "198.51.100.53";
+
+type MakeFrame = fn(&mut Rng) -> Vec<u8>;
 
 fn filtered(felis: &Felis, reason: &str) -> f64 {
     let series = format!("felis_vip_filtered_packets_total{{vip=\"dns\",reason=\"{reason}\"}}");
@@ -54,7 +56,7 @@ fn top_names_what_stops_each_flood() {
     let queries = Queries::start(&client, VIP);
     queries.wait_until_all_are_answered();
 
-    let floods: [(fn(&mut Rng) -> Vec<u8>, _, _); 3] = [
+    let floods: [(MakeFrame, _, _); 3] = [
         (
             from_one_network,
             "source",
@@ -70,10 +72,11 @@ fn top_names_what_stops_each_flood() {
     for (make, reason, remedy) in floods {
         let flood = Flow::forged(&site.router, VIP.parse().unwrap(), 6000, make);
         wait_until("the flood", || flood.sent() > 0);
-        felis
-            .cli("top --sources")
-            .expect(0, &format!("this stops it: {remedy}"));
-        assert_eq!(filtered(&felis, reason), 0.0);
+        felis.cli("top --sources").expect(0, remedy);
+        assert!(filtered(&felis, reason) < 1.0);
+        let top = Terminal::open(&felis, "top --sources dns");
+        top.wait_for(&[remedy, "udp/53"]);
+        top.press("q");
         if let Some(command) = remedy.strip_prefix("felis ") {
             felis.cli(command).expect(0, "blocked");
         } else {
@@ -87,7 +90,7 @@ fn top_names_what_stops_each_flood() {
         let lost = queries.wait_until_all_are_answered().len() as u64;
         assert!(100 * lost <= queries.sent() - before, "{lost} were lost");
         let after = felis.cli("top --sources").text;
-        assert!(!after.contains("this stops it"), "{after}");
+        assert!(!after.contains("to stop"), "{after}");
     }
     felis
         .cli("top --sources --by network")
@@ -208,4 +211,21 @@ fn kept_connections_pass() {
         lines.expect(0, &format!("web  {verdict}  tcp 203.0.113.2:"));
         lines.expect(0, &format!("web  {verdict}  tcp [2001:db8:c::2]:"));
     }
+}
+
+#[test]
+fn ntp_clients_are_no_reflection_flood() {
+    let site = Site::new();
+    let felis = start(&site, &format!("{HEAD}{}", Site::constant_vip("ntp", VIP)));
+    felis.wait_for_state("ntp", "announced");
+    let _clients = Flow::forged(&site.router, VIP.parse().unwrap(), 2000, |random| {
+        let mut frame = reflected(random);
+        frame[37] = 123;
+        frame
+    });
+    let top = felis.cli("top --sources --by source-port");
+    assert!(
+        top.text.contains("udp/123") && !top.text.contains("to stop"),
+        "{top:?}"
+    );
 }

@@ -56,7 +56,7 @@ async function sourcesOf(name) {
 
 /** @param {Json} share */
 const remedyLine = ({ name, remedy }) =>
-  keyed(name, element("p", "", `If ${name} is a flood, this stops it: `, element("code", "", remedy)));
+  keyed(name, element("p", "", `To stop ${name}: `, element("code", "", remedy)));
 
 /** @param {string} heading @param {Json[]} shares */
 function sharesTable(heading, shares) {

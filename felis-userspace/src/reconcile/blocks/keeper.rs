@@ -1,8 +1,7 @@
 //! The owner of the blocks.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    net::IpAddr,
+    collections::{BTreeSet, HashMap},
     path::Path,
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
@@ -14,13 +13,15 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::{file::BlockFile, guard};
+use super::{
+    enforcer::Enforcer,
+    file::BlockFile,
+    guard,
+    messages::{self, Ending},
+};
 use crate::{
     config::{Config, Name},
-    dataplane::{
-        BlockGroup, BlockTerms, Blocks,
-        xdp::{BlockScope, Blocker},
-    },
+    dataplane::{BlockGroup, BlockTerms, Blocks, xdp::Blocker},
     host::SharedNetwork,
     lifecycle::{Fault, Faults, Lifecycle},
     reconcile::plan::Plan,
@@ -30,8 +31,11 @@ use crate::{
         view::EventKind,
     },
     sync::lock,
-    text::{count, one_line, some_of},
+    text::some_of,
 };
+
+/// How late the blocks may follow a router's new address, or a clock that has been set.
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 /// Keeps the filter and `blocks.json` in line with the blocks. The filter comes first: a flood may
 /// well have filled the disk.
@@ -53,63 +57,6 @@ pub struct SavedBlocks {
     dropped: Vec<(Option<Name>, IpNet, u64)>,
 }
 
-/// The filter, and what it takes to give it the blocks.
-struct Enforcer {
-    /// `None` without the filter.
-    blocker: Option<Blocker>,
-    /// The configuration whose VIPs the blocks name. `None` until the first is applied.
-    config: Option<Arc<Config>>,
-    network: SharedNetwork,
-    /// The sources that the filter has been told to spare.
-    spared: BTreeMap<IpAddr, String>,
-}
-
-impl Enforcer {
-    fn sources_to_spare(&self) -> BTreeMap<IpAddr, String> {
-        let config = self.config.as_ref();
-        config
-            .map(|config| guard::spared_sources(config, &self.network))
-            .unwrap_or_default()
-    }
-
-    fn is_outdated(&self) -> bool {
-        self.blocker.as_ref().is_some_and(Blocker::is_outdated)
-            || self.spared != self.sources_to_spare()
-    }
-
-    fn enforce(&mut self, blocks: &Blocks) -> Result<()> {
-        let spared = self.sources_to_spare();
-        let prefixes_of = |name: &Name| {
-            let vip = self
-                .config
-                .as_ref()
-                .and_then(|config| config.vips.get(name));
-            vip.map_or(&[][..], |vip| &vip.prefixes)
-        };
-        let scopes = blocks.by_vip().map(|(vip, blocks)| BlockScope {
-            destinations: vip.map(prefixes_of),
-            sources: blocks
-                .iter()
-                .map(|(prefix, block)| (*prefix, block.number))
-                .collect(),
-        });
-        if let Some(blocker) = &mut self.blocker {
-            blocker.apply(scopes.collect(), &spared.keys().copied().collect())?;
-        }
-        self.spared = spared;
-        Ok(())
-    }
-
-    /// Frees the counters of blocks that have ended, and returns how many packets they dropped.
-    fn release(&self, ended: &Blocks) -> Option<u64> {
-        let numbers = ended.iter().map(|(.., block)| block.number).collect();
-        let cleared = lock(&self.blocker.as_ref()?.meter().blocked).clear(&numbers);
-        cleared
-            .inspect_err(|error| tracing::warn!("cannot clear a block's counter: {error:#}"))
-            .ok()
-    }
-}
-
 impl BlockKeeper {
     /// Reads the stored blocks, and makes their maps.
     pub fn new(
@@ -121,12 +68,7 @@ impl BlockKeeper {
     ) -> Result<Self> {
         let mut file = BlockFile::new(state_dir);
         lifecycle.faults.note(&Fault::UnreadBlocks, &file.read());
-        let mut enforcer = Enforcer {
-            blocker,
-            config: None,
-            network,
-            spared: BTreeMap::new(),
-        };
+        let mut enforcer = Enforcer::new(blocker, network);
         if !file.blocks.is_empty() {
             enforcer.enforce(&file.blocks)?;
         }
@@ -189,19 +131,10 @@ impl BlockKeeper {
                 by: by.map(Into::into),
             },
         };
-        let blocks = Blocks::clone(&self.current()).with(vec![group.clone()]);
+        let blocks = Blocks::clone(&self.current()).with(vec![group]);
         self.put_in_force(&mut enforcer, blocks.map_err(BlockRefusal::from)?)?;
 
-        let reason = group.terms.reason.as_deref().map(one_line);
-        let reason = reason
-            .map(|reason| format!(": {reason}"))
-            .unwrap_or_default();
-        let prefixes = some_of(group.prefixes.iter().map(|prefix| prefix.0.to_string()));
-        let duration = request.duration.in_words();
-        self.record(
-            group.vip,
-            format!("blocked {prefixes} {duration}{}{reason}", by_whom(by)),
-        );
+        self.record(request.vip.clone(), messages::blocked(request, by));
         Ok(BlockOutcome {
             changed: request.prefixes.len(),
             notes: guard::exceptions(request, &config, &meter, &enforcer.spared),
@@ -224,12 +157,7 @@ impl BlockKeeper {
             let wider = prefixes.iter().flat_map(|prefix| guard::covering(*prefix));
             remaining.extend(wider.filter(|wide| blocks.contains_key(wide)));
         }
-        self.end(
-            &mut enforcer,
-            blocks,
-            &lifted,
-            &format!("was lifted{}", by_whom(by)),
-        )?;
+        self.end(&mut enforcer, blocks, &lifted, Ending::Lifted { by })?;
 
         let were_blocked = lifted.iter().map(|(_, prefix, _)| prefix).collect();
         let sentence = |what: &str, prefixes: &BTreeSet<IpNet>| {
@@ -249,29 +177,18 @@ impl BlockKeeper {
         enforcer: &mut Enforcer,
         blocks: Blocks,
         ended: &Blocks,
-        how: &str,
+        ending: Ending,
     ) -> Result<()> {
         if ended.is_empty() {
             return Ok(());
         }
         self.put_in_force(enforcer, blocks)?;
-        let dropped = enforcer
-            .release(ended)
-            .and_then(|sum| usize::try_from(sum).ok());
-        let mut by_vip = ended.by_vip();
-        let only_vip = by_vip
-            .next()
-            .filter(|_| by_vip.next().is_none())
-            .and_then(|(vip, _)| vip);
-        let prefixes = some_of(ended.iter().map(|(_, prefix, _)| prefix.to_string()));
-        let dropped = dropped.map(|sum| format!(", after dropping {}", count(sum, "packet")));
-        self.record(
-            only_vip.cloned(),
-            format!(
-                "the block of {prefixes} {how}{}",
-                dropped.unwrap_or_default()
-            ),
-        );
+        let message = messages::ended(ended, ending, enforcer.release(ended));
+        let vip = match ended.by_vip().collect::<Vec<_>>()[..] {
+            [(only, _)] => only.cloned(),
+            _ => None,
+        };
+        self.record(vip, message);
         Ok(())
     }
 
@@ -317,17 +234,15 @@ impl BlockKeeper {
         self.catch_up(&mut enforcer, has_changed);
         drop(enforcer);
 
-        let (is_stored, blocks) = (self.store().is_ok(), self.current());
-        // The interval also bounds how late a block ends after the clock has been set.
-        let left = blocks
-            .next_end()
-            .map(|end| end.duration_since(Timestamp::now()));
-        let left = match left.map(Duration::try_from) {
-            Some(_) if faults.has(&Fault::Blocks) => Faults::RETRY_INTERVAL,
-            Some(left) => left.unwrap_or_default().min(Faults::RETRY_INTERVAL),
-            None => Faults::RETRY_INTERVAL,
-        };
-        (!is_stored || !blocks.is_empty() || faults.has(&Fault::UnreadBlocks)).then_some(left)
+        let blocks = self.current();
+        if self.store().is_err() || faults.has(&Fault::Blocks) || faults.has(&Fault::UnreadBlocks) {
+            return Some(Faults::RETRY_INTERVAL);
+        }
+        let left = blocks.next_end().map_or(Duration::MAX, |end| {
+            let left = end.duration_since(Timestamp::now());
+            left.try_into().unwrap_or_default()
+        });
+        (!blocks.is_empty()).then(|| left.min(MAX_PAUSE))
     }
 
     /// `has_changed` says that the filter has not been given the current blocks.
@@ -339,7 +254,7 @@ impl BlockKeeper {
             let mut blocks = Blocks::clone(&current);
             let ended =
                 blocks.extract(|_, _, block| block.terms.until.is_some_and(|end| end <= now));
-            self.end(enforcer, blocks, &ended, "has ended")
+            self.end(enforcer, blocks, &ended, Ending::Expired)
         } else if is_outdated && !current.is_empty() {
             enforcer.enforce(&current)
         } else {
@@ -367,13 +282,12 @@ impl BlockKeeper {
 
     /// The blocks for a successor. They do not change until the guard is dropped.
     pub fn save(&self) -> Result<(SavedBlocks, impl Sized)> {
-        let guard = (lock(&self.enforcer), lock(&self.file));
-        let counts = guard
-            .0
-            .blocker
-            .as_ref()
-            .map(|blocker| lock(&blocker.meter().blocked).read());
-        let (counts, blocks) = (counts.transpose()?.unwrap_or_default(), self.current());
+        let (enforcer, file) = (lock(&self.enforcer), lock(&self.file));
+        let counts = match &enforcer.blocker {
+            Some(blocker) => lock(&blocker.meter().blocked).read()?,
+            None => Vec::new(),
+        };
+        let blocks = self.current();
         let dropped = blocks.iter().filter_map(|(vip, prefix, block)| {
             let count = counts
                 .get(block.number as usize)
@@ -384,7 +298,7 @@ impl BlockKeeper {
             groups: blocks.groups(),
             dropped: dropped.collect(),
         };
-        Ok((saved, guard))
+        Ok((saved, (enforcer, file)))
     }
 
     /// Takes a predecessor's blocks in place of the stored ones. Call it before the commit: nothing
@@ -411,9 +325,4 @@ impl BlockKeeper {
         self.blocks.send_replace(Arc::new(blocks));
         Ok(())
     }
-}
-
-fn by_whom(by: Option<&str>) -> String {
-    by.map(|by| format!(" by {}", one_line(by)))
-        .unwrap_or_default()
 }
