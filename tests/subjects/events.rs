@@ -122,7 +122,7 @@ fn the_status_of_one_vip_has_all_its_details() {
         "http, every 1s, timeout 990ms, rise 1, fall 2",
         "65001 65001 65001",
         "announced → pessimized",
-        "FILTERED BY PORT",
+        "FILTERED BY SOURCE",
     ] {
         assert_has(&details, words);
     }

@@ -124,6 +124,11 @@ pub enum BlockRefusal {
     Exempt(Name),
     #[error("VIP {0} is this node's own address, and a block could lock you out; use --force")]
     OwnAddress(Name),
+    #[error(
+        "VIP {0} has a BGP session, so its `filter.trust` has no effect; \
+         block only what lies outside that"
+    )]
+    TrustIgnored(Name),
     #[error("felis runs without XDP, and cannot drop packets")]
     NoFilter,
     #[error(transparent)]

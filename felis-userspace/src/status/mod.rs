@@ -7,7 +7,6 @@
 
 pub mod blocks;
 pub mod capture;
-mod category;
 mod cluster;
 mod concerns;
 mod counters;
@@ -28,6 +27,7 @@ pub mod snapshot;
 pub mod sources;
 mod store;
 mod summary;
+mod survey;
 pub mod telemetry;
 pub mod traffic;
 mod unheld;

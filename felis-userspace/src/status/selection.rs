@@ -7,7 +7,7 @@ use http::Uri;
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::{category::Category, recent_traffic::Rates};
+use super::{recent_traffic::Rates, view::Category};
 use crate::engine::{Health, VipState, VipStatus};
 
 #[derive(Debug, Default, Deserialize)]

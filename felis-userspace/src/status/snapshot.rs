@@ -10,13 +10,13 @@ use std::{
 use ipnet::IpNet;
 
 use super::{
-    category::{Category, Survey},
     cluster::ClusterFeed,
     counters::VipCounters,
     selection::{Candidate, Selection},
     store::StatusStore,
+    survey::Survey,
     unheld::holders,
-    view,
+    view::{self, Category},
 };
 use crate::{
     clock::wall,

@@ -39,7 +39,7 @@ pub struct Sources {
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "kebab-case")]
+#[serde(rename_all = "snake_case")]
 pub enum Grouping {
     /// An IPv4 address or an IPv6 /64
     #[default]

@@ -12,7 +12,7 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{category::Category, counters::VipCounters};
+use super::counters::VipCounters;
 use crate::{
     config::{self, Name, Origin, Percent, Priority},
     dataplane::{
@@ -118,6 +118,20 @@ pub struct Totals {
     pub categories: BTreeMap<Category, Members>,
     pub traffic: Option<Traffic>,
     pub diverted: Option<Diverted>,
+}
+
+/// What kind of attention a VIP needs, in order of urgency. It may be in several.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Category {
+    NoRouter,
+    Flooded,
+    OnChangeFailed,
+    Withdrawn,
+    Pending,
+    Pessimized,
+    /// Announced, and in none of the first three.
+    Announced,
 }
 
 #[derive(Debug, Default, Serialize)]

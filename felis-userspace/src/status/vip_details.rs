@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    category::Survey,
     routes::{self, Advertised},
     snapshot,
     store::StatusStore,
+    survey::Survey,
     view::{self, EventKind},
 };
 use crate::{

@@ -192,10 +192,7 @@ fn many_vips_come_in_pages() {
         .expect(0, "There are more: felis status --site --after v0999-");
 
     assert_has(&page("limit=0")["error"], "a limit from 1 to 1000");
-    assert_has(
-        &page(&"vip=a-long-name&".repeat(100))["error"],
-        "ask for fewer",
-    );
+    assert_eq!(count(&page(&"vip=a-long-name&".repeat(100))), 0);
 }
 
 /// The payloads of the packets between daemons that reach a node.

@@ -287,6 +287,34 @@ fn blocks_cannot_lock_the_operator_out() {
 }
 
 #[test]
+fn a_forced_block_spares_the_session() {
+    let site = Site::new();
+    let _bird = site.bird();
+    let vip = Site::constant_vip("node", "192.0.2.2") + "filter.trust = '10.1.0.0/16'";
+    let felis = serving(&site, &format!("{HEAD}{vip}"));
+    felis.wait_until_ready();
+    felis
+        .cli("block 128.0.0.0/1 --vip node")
+        .expect(1, "use --force");
+    felis
+        .cli("block 10.0.0.0/9 --vip node")
+        .expect(1, "could lock you out");
+    felis
+        .cli("block 10.0.0.0/9 --vip node --force")
+        .expect(1, "`filter.trust` has no effect");
+    felis
+        .cli("block 128.0.0.0/1 --vip node --force")
+        .expect(0, "neighbor tor");
+
+    let to = "192.0.2.2:9".parse().unwrap();
+    let sender = RawSocket::open(&site.router, IpAddr::from([192, 0, 2, 2]));
+    for from in ["192.0.2.1:9", "192.0.2.7:9"] {
+        sender.send(&datagram(from.parse().unwrap(), to, &[]));
+    }
+    wait_eq(|| list(&felis)[0]["dropped_packets"].take(), 1);
+}
+
+#[test]
 fn without_xdp_there_are_no_blocks() {
     let site = Site::new();
     let felis = start(&site, &format!("xdp.enabled = false\n{}", file()));

@@ -9,7 +9,7 @@ import { element, fetchJson, fill, keyed, pause, quantity } from "./common.js";
 const GROUPINGS = {
   address: ["Busiest sources", "sources"],
   network: ["Busiest networks", "networks"],
-  "source-port": ["Busiest source ports", "source_ports"],
+  source_port: ["Busiest source ports", "source_ports"],
 };
 
 /** @type {Promise<unknown>} */

@@ -96,6 +96,11 @@ impl Meter {
         self.prefixes_where(|slot| slot.is_own_address)
     }
 
+    /// The prefixes whose `filter` has no effect.
+    pub fn unfiltered_prefixes(&self) -> BTreeSet<IpNet> {
+        self.prefixes_where(|slot| slot.never_drop)
+    }
+
     /// The prefixes that every block leaves alone.
     pub fn exempt_prefixes(&self) -> BTreeSet<IpNet> {
         self.prefixes_where(|slot| slot.is_exempt)

@@ -42,19 +42,28 @@ pub(super) fn check(
     };
     let vip = config.vips.get(name);
     let vip = vip.ok_or_else(|| BlockRefusal::NoSuchVip(name.clone()))?;
-    let (exempt, own) = (meter.exempt_prefixes(), meter.own_addresses());
-    let mut prefixes = vip
-        .prefixes
-        .iter()
-        .filter(|prefix| !exempt.contains(prefix))
-        .peekable();
-    if prefixes.peek().is_none() {
+    let blockable = &vip.prefixes.to_set() - &meter.exempt_prefixes();
+    let is_trusted = |filter: &VipFilter| trusts_any(filter, &sources_of(request));
+    if blockable.is_empty() {
         Err(BlockRefusal::Exempt(name.clone()))
-    } else if !request.force && prefixes.any(|prefix| own.contains(prefix)) {
+    } else if !request.force && !blockable.is_disjoint(&meter.own_addresses()) {
         Err(BlockRefusal::OwnAddress(name.clone()))
+    } else if !blockable.is_disjoint(&meter.unfiltered_prefixes())
+        && vip.filter.as_deref().is_some_and(is_trusted)
+    {
+        Err(BlockRefusal::TrustIgnored(name.clone()))
     } else {
         Ok(())
     }
+}
+
+fn sources_of(request: &BlockRequest) -> BTreeSet<IpNet> {
+    request.prefixes.iter().map(|prefix| prefix.0).collect()
+}
+
+fn trusts_any(filter: &VipFilter, sources: &BTreeSet<IpNet>) -> bool {
+    let mut trusted = filter.sources.in_list(Listed::Trusted);
+    trusted.any(|prefix| overlaps(sources, prefix))
 }
 
 /// A sentence for each kind of traffic that a block seems to cover, and does not.
@@ -64,7 +73,7 @@ pub(super) fn exceptions(
     meter: &Meter,
     spared: &BTreeMap<IpAddr, String>,
 ) -> Vec<String> {
-    let blocked: BTreeSet<_> = request.prefixes.iter().map(|prefix| prefix.0).collect();
+    let blocked = sources_of(request);
     let is_meant = |name: &Name| request.vip.as_ref().is_none_or(|meant| meant == name);
     let vips = || config.vips.values().filter(|vip| is_meant(&vip.name));
     let names_of = |prefixes: BTreeSet<IpNet>| {
@@ -80,14 +89,12 @@ pub(super) fn exceptions(
     // Thousands of VIPs may share one filter.
     let mut answers = HashMap::<&VipFilter, bool>::new();
     let trusting = vips().filter(|vip| {
-        vip.filter.as_deref().is_some_and(|filter| {
-            *answers.entry(filter).or_insert_with(|| {
-                filter
-                    .sources
-                    .in_list(Listed::Trusted)
-                    .any(|prefix| overlaps(&blocked, prefix))
-            })
-        })
+        let mut answer = |filter| {
+            *answers
+                .entry(filter)
+                .or_insert_with(|| trusts_any(filter, &blocked))
+        };
+        vip.filter.as_deref().is_some_and(&mut answer)
     });
     let trusting = some_of(trusting.map(|vip| &vip.name));
 

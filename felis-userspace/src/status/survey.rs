@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
-use super::{recent_traffic::Rates, store::StatusStore, unheld::is_unheld};
+use super::{recent_traffic::Rates, store::StatusStore, unheld::is_unheld, view::Category};
 use crate::{
     dataplane::xdp::TrafficReading,
     engine::{VipState, VipStatus},
@@ -14,20 +12,6 @@ use crate::{
 
 /// A VIP is flooded while its `filter` and the blocks drop this many packets a second.
 const FLOOD_PPS: f64 = 1000.0;
-
-/// A VIP may be in several. They are in order of urgency.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Category {
-    NoRouter,
-    Flooded,
-    OnChangeFailed,
-    Withdrawn,
-    Pending,
-    Pessimized,
-    /// Announced, and in none of the first three.
-    Announced,
-}
 
 /// The sessions and the counters at one moment, by which VIPs are judged.
 pub(super) struct Survey {
