@@ -57,13 +57,13 @@ impl Rate {
 
     /// The key of a packet's source, which is an IPv4 address or an IPv6 /64.
     #[inline(always)]
-    pub fn key(&self, packet: &Transport, slot: u32) -> Key {
+    pub fn key(&self, packet: &Transport, slot: u32) -> BucketKey {
         let scope = u64::from(slot) & self.slot_mask | u64::from(packet.is_ipv6) << 32;
-        Key(mix(mix(packet.source.front ^ self.salt) ^ scope))
+        BucketKey(mix(mix(packet.source.front ^ self.salt) ^ scope))
     }
 
     #[inline(always)]
-    pub fn admits(&self, key: Key, bucket: &Bucket, nanoseconds: u64) -> bool {
+    pub fn admits(&self, key: BucketKey, bucket: &Bucket, nanoseconds: u64) -> bool {
         /// The largest real debt. A larger value is a time that has wrapped round.
         const MAX_DEBT: i64 = 2 * MAX_BURST_SECONDS as i64 * SECOND;
 
@@ -102,9 +102,9 @@ impl Rate {
 
 /// One source of one VIP.
 #[derive(Clone, Copy)]
-pub struct Key(u64);
+pub struct BucketKey(u64);
 
-impl Key {
+impl BucketKey {
     #[inline(always)]
     pub fn bucket(self) -> u32 {
         (self.0 >> 32) as u32 % BUCKETS

@@ -32,7 +32,7 @@ const MAX_PROBES: usize = 8;
 /// What a source is to a VIP. It is also the value of an entry in the lists' table.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Listed {
+pub enum ListMatch {
     No,
     Denied,
     Trusted,
@@ -75,7 +75,7 @@ impl Entry {
 /// One step of the search. A number from `LENGTHS` on ends it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Length {
+pub struct SearchStep {
     pub mask: RawAddress,
     /// The next step after a miss, and after a hit.
     pub next: [u8; 2],
@@ -91,7 +91,7 @@ pub struct SourceIndex {
     pub position_mask: u32,
     /// The first step for IPv4, and for IPv6.
     pub first: [u8; 2],
-    pub lengths: [Length; LENGTHS],
+    pub lengths: [SearchStep; LENGTHS],
 }
 
 /// The pages of all tables.
@@ -108,7 +108,7 @@ impl SourceIndex {
             first_page: 0,
             position_mask: 0,
             first: [Self::END; 2],
-            lengths: [Length::default(); LENGTHS],
+            lengths: [SearchStep::default(); LENGTHS],
         }
     }
 

@@ -21,8 +21,8 @@ pub struct VipFilter {
     pub has_lists: u32,
     /// 1 with `filter.fragments = "drop"`.
     pub drops_fragments: u32,
-    pub denied_source_ports: Rules,
-    pub allowed: Rules,
+    pub denied_source_ports: PortRules,
+    pub allowed: PortRules,
 }
 
 /// A range of ports. Each bound has the protocol's number in its upper 16 bits.
@@ -56,9 +56,9 @@ impl Rule {
 /// Ranges of ports, sorted.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
-pub struct Rules([Rule; RULES]);
+pub struct PortRules([Rule; RULES]);
 
-impl FromIterator<Rule> for Rules {
+impl FromIterator<Rule> for PortRules {
     fn from_iter<I: IntoIterator<Item = Rule>>(wanted: I) -> Self {
         let mut rules = [Rule::SPARE; RULES];
         for (place, rule) in rules.iter_mut().zip(wanted) {
@@ -69,7 +69,7 @@ impl FromIterator<Rule> for Rules {
     }
 }
 
-impl Rules {
+impl PortRules {
     #[inline(always)]
     fn overlap(&self, wanted: Rule) -> bool {
         for rule in &self.0 {

@@ -1,8 +1,8 @@
 //! Finding a frame's VIP.
 //!
-//! Small untagged frames, which are those that make a flood, take the fast path, which calls no
-//! function: on processors that guard a return against speculation, one call takes longer than all
-//! the rest. Other frames take the slow path.
+//! Small untagged frames, which are those that make a flood, take the fast path, which calls a
+//! function only to look up a source or a socket: on processors that guard a return against
+//! speculation, one call takes longer than all the rest. Other frames take the slow path.
 //!
 //! Each step starts afresh from the context, so that the one before it saves no registers for it.
 

@@ -7,7 +7,7 @@ use felis_ebpf::{
     maps::Target,
     packet::{ETHERNET_LENGTH, link_length},
     rate::Rate,
-    sources::Listed,
+    sources::ListMatch,
     tap::Verdict,
     transport::Transport,
     vip_filter::VipFilter,
@@ -37,7 +37,7 @@ pub extern "C" fn felis_apply_filter(context: *mut xdp_md, tags: usize, target: 
         sources::judge(target, filter, || Some((packet.source, packet.is_ipv6))),
         filter,
     ) {
-        (Listed::Denied, _) => Verdict::Source,
+        (ListMatch::Denied, _) => Verdict::Source,
         (_, None) => Verdict::Passed,
         (listed, Some(filter)) => apply_rules(context, tags, target, filter, listed, &packet),
     }
@@ -50,7 +50,7 @@ pub fn apply_filter_to_plain(context: &XdpContext, target: Target) -> Verdict {
     // Parsing again is cheap, and the stack has no room to keep the packet across a call.
     let source = || parse_plain(context).map(|packet| (packet.source, packet.is_ipv6));
     match (sources::judge(target, filter, source), filter) {
-        (Listed::Denied, _) => Verdict::Source,
+        (ListMatch::Denied, _) => Verdict::Source,
         (listed, Some(filter)) if let Some(packet) = parse_plain(context) => {
             apply_rules(context, 0, target, filter, listed, &packet)
         }
@@ -70,10 +70,10 @@ fn apply_rules(
     tags: usize,
     target: Target,
     filter: &VipFilter,
-    listed: Listed,
+    listed: ListMatch,
     packet: &Transport,
 ) -> Verdict {
-    let is_trusted = listed == Listed::Trusted;
+    let is_trusted = listed == ListMatch::Trusted;
     let is_over_rate = || admits(&filter.rate, packet, target.slot()) == Some(false);
     let by_port = if filter.denies_fragment(packet) {
         return Verdict::Fragment;

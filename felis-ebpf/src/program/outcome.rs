@@ -11,7 +11,7 @@ use felis_ebpf::{
     client_packet::{ClientPacket, Role},
     counters::Counter,
     site::NodeSet,
-    sources::Listed,
+    sources::ListMatch,
     tap::Verdict,
 };
 
@@ -93,7 +93,7 @@ extern "C" fn felis_decapsulate(context: *mut xdp_md) -> u32 {
         let (target, flow) = (relay.scratch.target, &relay.scratch.packet.flow);
         if sources::judge(target, filter_of(target), || {
             Some((flow.client, flow.is_ipv6))
-        }) == Listed::Denied
+        }) == ListMatch::Denied
         {
             count_with_bytes(
                 slot,

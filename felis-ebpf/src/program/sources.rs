@@ -3,7 +3,7 @@
 use felis_ebpf::{
     ip::RawAddress,
     maps::Target,
-    sources::{BlockTable, Listed, Page, Pages, Scope, SourceIndex},
+    sources::{BlockTable, ListMatch, Page, Pages, Scope, SourceIndex},
     vip_filter::{MAX_VIP_FILTERS, VipFilter},
 };
 
@@ -28,14 +28,14 @@ pub fn judge(
     target: Target,
     filter: Option<&VipFilter>,
     source: impl FnOnce() -> Option<(RawAddress, bool)>,
-) -> Listed {
+) -> ListMatch {
     let has_lists = filter.is_some_and(VipFilter::has_lists);
     if (has_lists || root().blocks.active.is_set())
         && let Some((RawAddress { front, back }, is_ipv6)) = source()
     {
         felis_judge_source(target.0, has_lists.into(), front, back, is_ipv6.into())
     } else {
-        Listed::No
+        ListMatch::No
     }
 }
 
@@ -47,9 +47,9 @@ extern "C" fn felis_judge_source(
     front: u64,
     back: u64,
     is_ipv6: u32,
-) -> Listed {
-    const DENIED: u32 = Listed::Denied as u32;
-    const TRUSTED: u32 = Listed::Trusted as u32;
+) -> ListMatch {
+    const DENIED: u32 = ListMatch::Denied as u32;
+    const TRUSTED: u32 = ListMatch::Trusted as u32;
 
     let (target, source, is_ipv6) = (Target(target), RawAddress { front, back }, is_ipv6 != 0);
     if has_lists != 0
@@ -58,17 +58,17 @@ extern "C" fn felis_judge_source(
         // The bank that the target came from, which may no longer be the one in use.
         let lists = &root().banks[usize::from(position >= MAX_VIP_FILTERS)].lists;
         match lists.lookup(&SourcePages, Scope(position), source, is_ipv6) {
-            DENIED => return Listed::Denied,
-            TRUSTED => return Listed::Trusted,
+            DENIED => return ListMatch::Denied,
+            TRUSTED => return ListMatch::Trusted,
             _ => {}
         }
     }
     match find_block(target.slot(), source, is_ipv6) {
         Some(number) => {
             count_blocked(number);
-            Listed::Denied
+            ListMatch::Denied
         }
-        None => Listed::No,
+        None => ListMatch::No,
     }
 }
 

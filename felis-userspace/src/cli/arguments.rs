@@ -379,7 +379,7 @@ pub(super) struct Weight {
 }
 
 #[derive(Args)]
-pub(super) struct Sources {
+pub(super) struct BlockArguments {
     #[command(flatten)]
     pub daemon: Daemon,
     /// Addresses or prefixes; `-` reads more from standard input
@@ -393,7 +393,7 @@ pub(super) struct Sources {
 #[derive(Args)]
 pub(super) struct Block {
     #[command(flatten)]
-    pub sources: Sources,
+    pub sources: BlockArguments,
     /// Only to this VIP. Default: to all, except the node's own address
     #[arg(long, value_name = "NAME")]
     pub vip: Option<String>,
@@ -411,7 +411,7 @@ pub(super) struct Block {
 #[derive(Args)]
 pub(super) struct Unblock {
     #[command(flatten)]
-    pub sources: Sources,
+    pub sources: BlockArguments,
     /// Only the blocks that were made for this VIP
     #[arg(long, value_name = "NAME")]
     pub vip: Option<String>,

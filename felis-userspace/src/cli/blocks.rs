@@ -82,7 +82,7 @@ fn prefixes(arguments: &[String]) -> Result<Vec<SourcePrefix>> {
 
 /// Sends a change, and prints what has come of it. `done` says what so many changes are.
 fn send(
-    sources: &arguments::Sources,
+    sources: &arguments::BlockArguments,
     method: Method,
     request: &impl Serialize,
     done: impl Fn(usize) -> String,

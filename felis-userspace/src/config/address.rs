@@ -72,6 +72,11 @@ pub fn host_address(prefix: &IpNet) -> Option<IpAddr> {
     (prefix.prefix_len() == prefix.max_prefix_len()).then(|| prefix.addr())
 }
 
+/// The prefix, and then each that is wider.
+pub fn covering_prefixes(prefix: IpNet) -> impl Iterator<Item = IpNet> {
+    std::iter::successors(Some(prefix), IpNet::supernet)
+}
+
 /// A VIP's prefixes, in the file's order. Only the default target of its checks depends on that
 /// order.
 #[derive(Clone, Debug)]

@@ -61,8 +61,8 @@ mod weight;
 
 pub use self::{
     address::{
-        Endpoint, Host, Interface, Prefixes, ScopedAddress, host_address, is_link_local,
-        parse_listen_address,
+        Endpoint, Host, Interface, Prefixes, ScopedAddress, covering_prefixes, host_address,
+        is_link_local, parse_listen_address,
     },
     bfd::Bfd,
     bgp::Bgp,

@@ -1,17 +1,18 @@
 //! The source prefixes of a VIP's `filter`: `deny` and `trust`.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     hash::{Hash, Hasher},
     str::FromStr,
 };
 
-use felis_ebpf::sources::Listed;
+use felis_ebpf::sources::ListMatch;
 use ipnet::IpNet;
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 
 use super::{
+    address::covering_prefixes,
     reader::Reader,
     value::{At, Scalar},
 };
@@ -52,11 +53,12 @@ impl Scalar for SourcePrefix {
     }
 }
 
-/// Both lists as one. They may be long, and are compared once for each prefix of a VIP, so equality
-/// goes by a digest.
-#[derive(Clone, Debug)]
+/// Both lists, which have no prefix in common. They may be long, and are compared once for each
+/// prefix of a VIP, so equality goes by a digest.
+#[derive(Clone, Debug, Default)]
 pub struct SourceLists {
-    prefixes: BTreeMap<IpNet, Listed>,
+    deny: BTreeSet<IpNet>,
+    trust: BTreeSet<IpNet>,
     digest: Vec<u8>,
 }
 
@@ -66,45 +68,54 @@ impl SourceLists {
         trust: &[At<SourcePrefix>],
         reader: &mut Reader,
     ) -> Self {
-        let denied = deny.iter().map(|prefix| (prefix.value.0, Listed::Denied));
-        let mut prefixes: BTreeMap<_, _> = denied.collect();
+        let mut lists = Self::default();
+        lists.deny.extend(deny.iter().map(|prefix| prefix.value.0));
         for prefix in trust {
-            if prefixes.insert(prefix.value.0, Listed::Trusted) == Some(Listed::Denied) {
+            lists.trust.insert(prefix.value.0);
+            if lists.deny.remove(&prefix.value.0) {
                 reader.error(prefix.span, "this prefix is in `deny` too");
             }
         }
 
         let mut digest = Context::new(&SHA256);
-        for (prefix, listed) in &prefixes {
+        for (prefix, listed) in lists.merged() {
             digest.update(format!("{prefix} {listed:?}\n").as_bytes());
         }
-        let digest = digest.finish().as_ref().into();
-        Self { prefixes, digest }
+        lists.digest = digest.finish().as_ref().into();
+        lists
+    }
+
+    pub fn deny(&self) -> &BTreeSet<IpNet> {
+        &self.deny
+    }
+
+    pub fn trust(&self) -> &BTreeSet<IpNet> {
+        &self.trust
     }
 
     pub fn len(&self) -> usize {
-        self.prefixes.len()
+        self.deny.len() + self.trust.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.prefixes.is_empty()
+        self.len() == 0
     }
 
     /// The prefixes in order, each with its list.
-    pub fn iter(&self) -> impl Iterator<Item = (IpNet, Listed)> {
-        self.prefixes.iter().map(|(prefix, list)| (*prefix, *list))
+    pub fn merged(&self) -> BTreeMap<IpNet, ListMatch> {
+        let denied = self.deny.iter().map(|prefix| (*prefix, ListMatch::Denied));
+        let trusted = self
+            .trust
+            .iter()
+            .map(|prefix| (*prefix, ListMatch::Trusted));
+        denied.chain(trusted).collect()
     }
 
-    pub fn in_list(&self, wanted: Listed) -> impl Iterator<Item = IpNet> {
-        let listed = self.iter().filter(move |(_, list)| *list == wanted);
-        listed.map(|(prefix, _)| prefix)
-    }
-
-    /// The list of the longest prefix that covers all of `source`.
-    pub fn list_of(&self, source: IpNet) -> Listed {
-        let mut covering = std::iter::successors(Some(source), IpNet::supernet);
-        let found = covering.find_map(|prefix| self.prefixes.get(&prefix));
-        found.copied().unwrap_or(Listed::No)
+    /// Whether the longest prefix that covers all of `source` is in `trust`.
+    pub fn trusts(&self, source: IpNet) -> bool {
+        covering_prefixes(source)
+            .take_while(|prefix| !self.deny.contains(prefix))
+            .any(|prefix| self.trust.contains(&prefix))
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! [`xdp`] is the filter itself. [`Interfaces`] keeps it attached, where the file says or where the
 //! [`UplinkFinder`] finds the neighbors, and works out which addresses are the host's own.
-//! The [`AttachedFilter`] is what the daemon's threads share of both. [`Blocks`] are the sources that it drops on command.
+//! The [`AttachedFilter`] is what the daemon's threads share of both.
+//! [`Blocks`] are the sources that the filter drops on command.
 //! [`ManagedAddresses`] keeps VIPs' addresses on the host, [`DiscardRoutes`] keeps the unused ones
 //! from looping, and [`site`] keeps in touch with the other nodes.
 

@@ -29,6 +29,7 @@ pub mod privileges;
 pub mod socket;
 mod socket_filter;
 pub mod socket_table;
+pub mod state_file;
 pub mod systemd;
 pub mod threads;
 mod xdp_refusal;

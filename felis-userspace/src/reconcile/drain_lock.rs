@@ -2,7 +2,6 @@
 
 use std::{
     fs::File,
-    io,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard},
 };
@@ -19,7 +18,7 @@ use super::{
 use crate::{
     config::{Name, Percent},
     engine::{Command, Drain, Drains},
-    host::{self, StagedFile},
+    host::{self, StagedFile, state_file},
     lifecycle::{Fault, Lifecycle},
     status::{Events, view::EventKind},
     sync::lock,
@@ -28,7 +27,7 @@ use crate::{
 const FILE_NAME: &str = "drain.json";
 const VERSION: u32 = 1;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 struct Stored<T> {
     version: u32,
     #[serde(flatten)]
@@ -252,25 +251,12 @@ fn rename(drains: &mut Drains, plan: &Plan) {
 }
 
 fn read_file(path: &Path) -> Result<Drains> {
-    match std::fs::read(path) {
-        Ok(content) => decode(&content),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Drains::default()),
-        Err(error) => Err(error.into()),
-    }
-}
-
-fn decode(content: &[u8]) -> Result<Drains> {
-    #[derive(Deserialize)]
-    struct Anything {}
-
-    match serde_json::from_slice::<Stored<Anything>>(content)?.version {
-        VERSION => Ok(serde_json::from_slice::<Stored<Drains>>(content)?.drains),
-        other => bail!("it has format version {other}, and this felis reads version {VERSION}"),
-    }
+    let stored = state_file::read::<Stored<Drains>>(path, VERSION)?;
+    Ok(stored.map(|stored| stored.drains).unwrap_or_default())
 }
 
 #[test]
 fn a_later_format_is_refused_by_its_version() {
-    let error = decode(br#"{"version": 2}"#).unwrap_err();
+    let error = state_file::decode::<Stored<Drains>>(br#"{"version": 2}"#, VERSION).unwrap_err();
     assert!(error.to_string().contains("format version 2"));
 }

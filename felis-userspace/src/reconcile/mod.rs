@@ -5,9 +5,9 @@
 //! through an [`EngineHandle`]. The
 //! [`TableKeeper`] keeps the filter's table in line with the VIPs and with the host's own
 //! addresses, and the [`DrainLock`] keeps `drain.json` in line with the engine, once the
-//! [`DrainGuard`] has asked the site. The [`BlockKeeper`] does as much for the blocks. The
-//! VIPs of [`WantedServices`] are merged with the file's before any plan is made. The
-//! [`History`] has what a successor needs to read again.
+//! [`DrainGuard`] has asked the site. The [`BlockKeeper`] keeps the filter and `blocks.json`
+//! in line with the blocks. The VIPs of [`WantedServices`] are merged with the file's before
+//! any plan is made. The [`History`] has what a successor needs to read again.
 
 mod blocks;
 mod drain_guard;

@@ -3,17 +3,14 @@
 //! It has the files, which the daemon's user could read anyway. It lacks the variables' values, since
 //! a secret in the environment must stay hidden from the commands that run as that user.
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::recording::Recording;
-use crate::host::StagedFile;
+use crate::host::{StagedFile, state_file};
 
 const FILE_NAME: &str = "last-good.json";
 const VERSION: u32 = 1;
@@ -51,33 +48,17 @@ impl LastGood {
     /// directory has no such copy.
     pub fn read(state_dir: &Path, of: &Path) -> Result<Option<Self>> {
         let path = Self::path_in(state_dir);
-        let stored = match std::fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            content => content
-                .map_err(Into::into)
-                .and_then(|content| Self::decode(&content)),
+        let stored = state_file::read::<Self>(&path, VERSION)
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        let Some(mut stored) = stored else {
+            return Ok(None);
         };
-        let mut stored = stored.with_context(|| format!("cannot read {}", path.display()))?;
         let values = stored
             .variables
             .iter()
             .filter_map(|name| Some((name.clone(), std::env::var(name).ok()?)));
         stored.recording.variables = values.collect();
         Ok((stored.recording.path == of).then_some(stored))
-    }
-
-    fn decode(content: &[u8]) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Header {
-            version: u32,
-        }
-
-        let Header { version } = serde_json::from_slice(content)?;
-        ensure!(
-            version == VERSION,
-            "it has format version {version}, and this felis reads version {VERSION}"
-        );
-        Ok(serde_json::from_slice(content)?)
     }
 }
 
@@ -86,7 +67,7 @@ fn version_1_is_read() {
     let stored = br#"{"version": 1, "stored_at": "2026-01-02T03:04:05Z", "variables": ["NODE"],
         "recording": {"path": "/etc/felis/felis.toml", "format": null, "variables": {},
         "files": {"/etc/felis/felis.toml": "c2NoZW1hID0gMQ=="}, "matches": {}, "same_files": []}}"#;
-    let error = LastGood::decode(stored)
+    let error = state_file::decode::<LastGood>(stored, VERSION)
         .unwrap()
         .recording
         .replay(None)

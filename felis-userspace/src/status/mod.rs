@@ -7,6 +7,7 @@
 
 pub mod blocks;
 pub mod capture;
+mod categories;
 mod cluster;
 mod concerns;
 mod counters;
@@ -27,7 +28,6 @@ pub mod snapshot;
 pub mod sources;
 mod store;
 mod summary;
-mod survey;
 pub mod telemetry;
 pub mod traffic;
 mod unheld;

@@ -40,7 +40,7 @@ impl NodeRequest {
 }
 
 /// Why a node has not replied.
-pub enum Unanswered {
+pub enum NodeRequestError {
     /// It does not answer greetings, perhaps for a known reason.
     Silent(Option<String>),
     Outdated,
@@ -48,7 +48,7 @@ pub enum Unanswered {
     Unreadable(String),
 }
 
-impl fmt::Display for Unanswered {
+impl fmt::Display for NodeRequestError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Silent(why) => f.write_str(why.as_deref().unwrap_or("it does not answer")),
@@ -76,15 +76,15 @@ pub async fn encode_reply(reply: Option<impl Serialize + Send + 'static>) -> Vec
 pub fn decode_replies<T: DeserializeOwned>(
     nodes: Vec<SiteNode>,
     mut replies: Replies,
-) -> Vec<(IpAddr, Result<T, Unanswered>)> {
+) -> Vec<(IpAddr, Result<T, NodeRequestError>)> {
     let with_reply = |node: SiteNode| {
         let reply = match replies.remove(&node.address) {
             Some(Ok(reply)) => {
-                decode(&reply).map_err(|error| Unanswered::Unreadable(error.to_string()))
+                decode(&reply).map_err(|error| NodeRequestError::Unreadable(error.to_string()))
             }
-            None | Some(Err(NoReply::Silent)) => Err(Unanswered::Silent(node.problem)),
-            Some(Err(NoReply::Outdated)) => Err(Unanswered::Outdated),
-            Some(Err(NoReply::TimedOut)) => Err(Unanswered::TimedOut),
+            None | Some(Err(NoReply::Silent)) => Err(NodeRequestError::Silent(node.problem)),
+            Some(Err(NoReply::Outdated)) => Err(NodeRequestError::Outdated),
+            Some(Err(NoReply::TimedOut)) => Err(NodeRequestError::TimedOut),
         };
         (node.address, reply)
     };

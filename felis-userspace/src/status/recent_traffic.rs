@@ -8,7 +8,7 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::dataplane::xdp::{Counter, TrafficReading};
+use crate::dataplane::xdp::TrafficReading;
 
 /// Rates are over the last one or two such periods.
 const PERIOD: Duration = Duration::from_secs(2);
@@ -21,14 +21,14 @@ pub(super) struct RecentTraffic(Vec<(Instant, Arc<TrafficReading>)>);
 
 impl RecentTraffic {
     /// Takes a reading that has just been made. Returns the rates, if there is one to compare it to.
-    pub fn add(&mut self, reading: &Arc<TrafficReading>) -> Option<Rates> {
+    pub fn add(&mut self, reading: &Arc<TrafficReading>) -> Option<PacketRates> {
         self.forget_old();
         if self.0.last().is_none_or(|(at, _)| at.elapsed() >= PERIOD) {
             self.0.drain(..self.0.len().saturating_sub(1));
             self.0.push((Instant::now(), reading.clone()));
         }
         let (at, earlier) = self.0.first().filter(|(at, _)| at.elapsed() >= MIN_AGE)?;
-        Some(Rates {
+        Some(PacketRates {
             earlier: earlier.clone(),
             later: reading.clone(),
             seconds: at.elapsed().as_secs_f64(),
@@ -40,13 +40,13 @@ impl RecentTraffic {
     }
 }
 
-pub(super) struct Rates {
+pub(super) struct PacketRates {
     earlier: Arc<TrafficReading>,
     later: Arc<TrafficReading>,
     seconds: f64,
 }
 
-impl Rates {
+impl PacketRates {
     /// The packets a second that are filtered.
     pub fn filtered(&self, prefixes: &[IpNet]) -> f64 {
         self.of(|reading| reading.sum(prefixes).filtered_packets())
@@ -54,15 +54,7 @@ impl Rates {
 
     /// The packets a second that arrive, whatever becomes of them.
     pub fn all(&self, prefixes: &[IpNet]) -> f64 {
-        self.of(|reading| {
-            let counts = reading.sum(prefixes);
-            let others = [
-                Counter::PassedPackets,
-                Counter::DroppedPackets,
-                Counter::RelayedOut,
-            ];
-            counts.filtered_packets() + others.map(|counter| counts[counter]).iter().sum::<u64>()
-        })
+        self.of(|reading| reading.sum(prefixes).all_packets())
     }
 
     fn of(&self, count: impl Fn(&TrafficReading) -> u64) -> f64 {

@@ -5,14 +5,11 @@ use std::{fmt, net::IpAddr};
 use ipnet::IpNet;
 
 use super::store::StatusStore;
-use crate::{
-    config::{Name, Service, host_address},
-    dataplane::xdp::Listed,
-};
+use crate::config::{Name, Service, host_address};
 
 /// What some packets have in common.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Sender {
+pub enum SourceGroup {
     Prefix(IpNet),
     Port(Service),
     /// The fragments after the first, which have no port.
@@ -21,7 +18,7 @@ pub enum Sender {
     Other(Service),
 }
 
-impl fmt::Display for Sender {
+impl fmt::Display for SourceGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Prefix(prefix) => match host_address(prefix) {
@@ -35,11 +32,11 @@ impl fmt::Display for Sender {
 }
 
 /// `vip` is the only one that the sender sends to, if there is one.
-pub fn against(sender: Sender, vip: Option<&Name>, store: &StatusStore) -> Option<String> {
+pub fn against(sender: SourceGroup, vip: Option<&Name>, store: &StatusStore) -> Option<String> {
     let place = vip.map_or("the flooded VIPs".into(), |vip| format!("VIP {vip}"));
     match sender {
-        Sender::Prefix(prefix) if is_spared(prefix, vip, store) => None,
-        Sender::Prefix(_) => {
+        SourceGroup::Prefix(prefix) if is_spared(prefix, vip, store) => None,
+        SourceGroup::Prefix(_) => {
             let mut words = vec!["felis".into(), "block".into(), sender.to_string()];
             if let Some(vip) = vip {
                 words.extend(["--vip".into(), shlex::try_quote(vip).ok()?.into_owned()]);
@@ -47,11 +44,11 @@ pub fn against(sender: Sender, vip: Option<&Name>, store: &StatusStore) -> Optio
             words.extend(store.feeds.site.as_ref().map(|_| "--site".into()));
             Some(words.join(" "))
         }
-        Sender::Port(port) => Some(format!(
+        SourceGroup::Port(port) => Some(format!(
             "filter.deny_source_ports = [\"{port}\"] in {place}"
         )),
-        Sender::Fragments => Some(format!("filter.fragments = \"drop\" in {place}")),
-        Sender::Other(_) => None,
+        SourceGroup::Fragments => Some(format!("filter.fragments = \"drop\" in {place}")),
+        SourceGroup::Other(_) => None,
     }
 }
 
@@ -59,7 +56,7 @@ pub fn against(sender: Sender, vip: Option<&Name>, store: &StatusStore) -> Optio
 fn is_spared(prefix: IpNet, vip: Option<&Name>, store: &StatusStore) -> bool {
     let status = vip.and_then(|name| store.feeds.vips.get(name));
     let filter = status.and_then(|status| status.latest().filter.clone());
-    if filter.is_some_and(|filter| filter.sources.list_of(prefix) == Listed::Trusted) {
+    if filter.is_some_and(|filter| filter.sources.trusts(prefix)) {
         return true;
     }
 

@@ -7,7 +7,7 @@ use http::Uri;
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::{recent_traffic::Rates, view::Category};
+use super::{categories::CategorizedVip, recent_traffic::PacketRates, view::Category};
 use crate::engine::{Health, VipState, VipStatus};
 
 #[derive(Debug, Default, Deserialize)]
@@ -18,7 +18,7 @@ pub struct Selection {
     #[serde(default)]
     pending: bool,
     category: Option<Category>,
-    sort: Option<Sort>,
+    sort: Option<SortOrder>,
     /// With a limit, the VIPs that are worst off come first.
     limit: Option<usize>,
     #[serde(default)]
@@ -27,17 +27,12 @@ pub struct Selection {
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Sort {
+enum SortOrder {
     Traffic,
 }
 
-pub(super) struct Candidate<'a> {
-    pub vip: &'a VipStatus,
-    pub categories: Vec<Category>,
-}
-
-pub(super) struct Selected<'a> {
-    pub page: Vec<&'a VipStatus>,
+pub(super) struct SelectedVips<'a> {
+    pub page: Vec<&'a CategorizedVip<'a>>,
     /// How many there are without the offset and the limit.
     pub matched: usize,
     /// How many more `q` finds, in other states and categories.
@@ -54,7 +49,11 @@ enum Match {
 }
 
 impl Selection {
-    pub(super) fn choose<'a>(&self, all: &[Candidate<'a>], rates: Option<&Rates>) -> Selected<'a> {
+    pub(super) fn choose<'a>(
+        &self,
+        all: &'a [CategorizedVip<'a>],
+        rates: Option<&PacketRates>,
+    ) -> SelectedVips<'a> {
         let text = self.q.as_deref().unwrap_or_default().trim().to_lowercase();
         let sought = address_in(&text).map(IpNet::from).or(text.parse().ok());
 
@@ -77,14 +76,14 @@ impl Selection {
             .iter()
             .skip(self.offset)
             .take(self.limit.unwrap_or(usize::MAX));
-        Selected {
-            page: page.map(|(_, candidate)| candidate.vip).collect(),
+        SelectedVips {
+            page: page.map(|(_, candidate)| *candidate).collect(),
             matched: found.len(),
             hidden,
         }
     }
 
-    fn admits(&self, Candidate { vip, categories }: &Candidate) -> bool {
+    fn admits(&self, CategorizedVip { vip, categories }: &CategorizedVip) -> bool {
         self.state.is_none_or(|state| state == vip.state)
             && (!self.pending || vip.shadow.is_some())
             && self
@@ -93,7 +92,7 @@ impl Selection {
     }
 }
 
-impl Candidate<'_> {
+impl CategorizedVip<'_> {
     /// How badly off the VIP is, the worst first: one that has failed and is withdrawn, and then by
     /// category, with those that fail first in each.
     fn urgency(&self) -> impl Ord + use<> {

@@ -10,11 +10,11 @@ use std::{
 use ipnet::IpNet;
 
 use super::{
+    categories::{CategorizedVip, SessionsAndTraffic},
     cluster::ClusterFeed,
     counters::VipCounters,
-    selection::{Candidate, Selection},
+    selection::Selection,
     store::StatusStore,
-    survey::Survey,
     unheld::holders,
     view::{self, Category},
 };
@@ -33,20 +33,16 @@ use crate::{
 
 pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
     let all = store.feeds.vips.all();
-    let mut survey = Survey::of(store);
+    let mut observed = SessionsAndTraffic::of(store);
     let read_at = Instant::now();
     let routes_version = store.feeds.routes.wanted().borrow().version;
 
-    let candidates = all.iter().map(|vip| Candidate {
-        vip,
-        categories: survey.categories(vip),
-    });
-    let candidates: Vec<_> = candidates.collect();
-    let selected = selection.choose(&candidates, survey.rates.as_ref());
+    let categorized: Vec<_> = all.iter().map(|vip| observed.categorize(vip)).collect();
+    let selected = selection.choose(&categorized, observed.rates.as_ref());
 
-    let reading = survey.reading.as_deref();
+    let reading = observed.reading.as_deref();
     let counts = reading.map(|reading| reading.sum(reading.prefixes()));
-    let categories = members(&candidates);
+    let categories = count_categories(&categorized);
     let count = |state| all.iter().filter(|vip| vip.state == state).count();
     let totals = view::Totals {
         announced: count(VipState::Announced),
@@ -62,7 +58,7 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
         counted: reading.map(fingerprint),
         blind_spot: store.blind_spot(),
         traffic: counts.map(|counts| Counters::from(counts).into()),
-        diverted: counts.and_then(view::Diverted::of),
+        diverted: counts.and_then(view::FilteredAndRelayed::of),
     };
     let drains = store.feeds.drains.borrow().clone();
     let mut config = lock(&store.config).clone();
@@ -90,7 +86,7 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
         vips: selected
             .page
             .iter()
-            .map(|status| vip(store, status, &mut survey))
+            .map(|categorized| vip(store, categorized, &mut observed))
             .collect(),
         peers: store
             .neighbors()
@@ -105,10 +101,10 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
     }
 }
 
-fn members(candidates: &[Candidate]) -> BTreeMap<Category, view::Members> {
+fn count_categories(categorized: &[CategorizedVip]) -> BTreeMap<Category, view::CategoryCount> {
     const NAMED: usize = 3;
-    let mut all = BTreeMap::<_, view::Members>::new();
-    for Candidate { vip, categories } in candidates {
+    let mut all = BTreeMap::<_, view::CategoryCount>::new();
+    for CategorizedVip { vip, categories } in categorized {
         for category in categories {
             let members = all.entry(*category).or_default();
             members.count += 1;
@@ -133,10 +129,18 @@ pub fn hostname() -> String {
         .into_owned()
 }
 
-pub(super) fn vip(store: &StatusStore, status: &VipStatus, survey: &mut Survey) -> view::Vip {
-    let categories = survey.categories(status);
-    let (reading, reach) = (survey.reading.as_deref(), &mut survey.reach);
+pub(super) fn vip(
+    store: &StatusStore,
+    categorized: &CategorizedVip,
+    observed: &mut SessionsAndTraffic,
+) -> view::Vip {
+    let CategorizedVip {
+        vip: status,
+        categories,
+    } = categorized;
+    let (reading, reach) = (observed.reading.as_deref(), &mut observed.reach);
     let prefixes = &status.latest().prefixes;
+    let counts = reading.map(|reading| reading.sum(prefixes.iter()));
     let closed = status.groups.iter().filter(|group| group.dropping);
     let mut closed = closed.flat_map(|group| group.prefixes.iter());
     let governing = status.runs.iter().map(|run| check(run, false));
@@ -173,12 +177,12 @@ pub(super) fn vip(store: &StatusStore, status: &VipStatus, survey: &mut Survey) 
         on_change: status.hook_record(),
         neighbors: holders(status, reach),
         unheld_since,
-        categories,
+        categories: categories.clone(),
         weight: status.weight().map(Weight::number),
         notes,
         checks: governing.chain(in_shadow).collect(),
-        traffic: reading.map(|reading| reading.total(prefixes.iter()).into()),
-        diverted: reading.and_then(|reading| view::Diverted::of(reading.sum(prefixes.iter()))),
+        traffic: counts.map(|counts| Counters::from(counts).into()),
+        diverted: counts.and_then(view::FilteredAndRelayed::of),
         counters: reading
             .map(|reading| VipCounters::of(reading, prefixes))
             .unwrap_or_default(),

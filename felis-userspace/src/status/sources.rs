@@ -6,7 +6,7 @@ use felis_ebpf::transport::Start;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::remedy::Sender;
+use super::remedy::SourceGroup;
 use crate::{
     config::{Name, Service},
     dataplane::xdp::{Headers, SampledPacket},
@@ -77,9 +77,9 @@ impl Sources {
 pub struct Tally {
     all: Count,
     /// The counts by source, as `per_source_pps` defines one.
-    addresses: HashMap<Sender, Count>,
-    networks: HashMap<Sender, Count>,
-    source_ports: HashMap<Sender, Count>,
+    addresses: HashMap<SourceGroup, Count>,
+    networks: HashMap<SourceGroup, Count>,
+    source_ports: HashMap<SourceGroup, Count>,
     services: HashMap<Service, Count>,
 }
 
@@ -145,16 +145,16 @@ impl Tally {
         };
         let prefix = |ipv4, ipv6| {
             let length = if headers.source.is_ipv4() { ipv4 } else { ipv6 };
-            Sender::Prefix(IpNet::new_assert(headers.source, length).trunc())
+            SourceGroup::Prefix(IpNet::new_assert(headers.source, length).trunc())
         };
         let protocol = headers.service.protocol;
         let port = match headers.source_port {
             Some(port) if SYMMETRIC_PORTS.contains(&port) && port == headers.service.first_port => {
-                Sender::Other(headers.service)
+                SourceGroup::Other(headers.service)
             }
-            Some(port) => Sender::Port(Service::port(protocol, port)),
-            None if headers.transport.start == Start::LaterFragment => Sender::Fragments,
-            None => Sender::Other(headers.service),
+            Some(port) => SourceGroup::Port(Service::port(protocol, port)),
+            None if headers.transport.start == Start::LaterFragment => SourceGroup::Fragments,
+            None => SourceGroup::Other(headers.service),
         };
 
         let count = Count::of(sampled);
@@ -176,12 +176,12 @@ impl Tally {
         self,
         window: Duration,
         blind_spot: Option<String>,
-        remedy: impl Fn(Sender, Option<&Name>) -> Option<String>,
+        remedy: impl Fn(SourceGroup, Option<&Name>) -> Option<String>,
     ) -> Sources {
         let seconds = window.as_secs_f64();
         let floor = (MIN_SHARE * self.all.packets() as f64).max(MIN_PPS * seconds);
         let senders = |counts| {
-            busiest(counts, seconds, |sender: &Sender, count| {
+            busiest(counts, seconds, |sender: &SourceGroup, count| {
                 let stands_out = count.passed as f64 >= floor;
                 stands_out.then(|| remedy(*sender, count.vip.as_ref()))?
             })
@@ -212,7 +212,7 @@ impl Tally {
         ] {
             let senders = counts
                 .iter()
-                .filter(|(sender, _)| !matches!(sender, Sender::Other(_)));
+                .filter(|(sender, _)| !matches!(sender, SourceGroup::Other(_)));
             let most = senders.map(|(_, count)| packets(count)).max().unwrap_or(0) as f64;
             if most >= to_beat {
                 (best, to_beat) = (Some(grouping), 1.5 * most);

@@ -17,7 +17,7 @@ use crate::{
     config::{self, Name, Origin, Percent, Priority},
     dataplane::{
         InterfaceStatus,
-        xdp::{Counter, Counters, Counts, Listed},
+        xdp::{Counter, Counters, Counts},
     },
     engine::{Drain, Drains, Health, HookRecord, Report, VipState},
     routing::{bfd, bgp::SessionState, default_route::DefaultStatus},
@@ -115,9 +115,9 @@ pub struct Totals {
     pub hidden: usize,
     /// The categories that have a VIP.
     #[serde(skip_deserializing)]
-    pub categories: BTreeMap<Category, Members>,
+    pub categories: BTreeMap<Category, CategoryCount>,
     pub traffic: Option<Traffic>,
-    pub diverted: Option<Diverted>,
+    pub diverted: Option<FilteredAndRelayed>,
 }
 
 /// What kind of attention a VIP needs, in order of urgency. It may be in several.
@@ -135,7 +135,7 @@ pub enum Category {
 }
 
 #[derive(Debug, Default, Serialize)]
-pub struct Members {
+pub struct CategoryCount {
     pub count: usize,
     /// The first few.
     pub names: Vec<Name>,
@@ -174,7 +174,7 @@ pub struct Vip {
     pub checks: Vec<Check>,
     /// The VIP's counters. `None` without the filter.
     pub traffic: Option<Traffic>,
-    pub diverted: Option<Diverted>,
+    pub diverted: Option<FilteredAndRelayed>,
     pub filter: Option<Filter>,
     #[serde(flatten)]
     pub counters: VipCounters,
@@ -248,14 +248,14 @@ impl From<Counters> for Traffic {
 
 /// The traffic that has been neither passed nor dropped for a withdrawal.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Diverted {
+pub struct FilteredAndRelayed {
     pub filtered_packets: u64,
     pub filtered_bytes: u64,
     pub relayed_packets: u64,
     pub relayed_bytes: u64,
 }
 
-impl Diverted {
+impl FilteredAndRelayed {
     /// `None` if there has been none.
     pub fn of(counts: Counts) -> Option<Self> {
         let diverted = Self {
@@ -300,13 +300,12 @@ impl From<&config::VipFilter> for Filter {
         } = filter;
         let words =
             |services: &Vec<config::Service>| services.iter().map(ToString::to_string).collect();
-        let deny_count = sources.in_list(Listed::Denied).count();
         Self {
             allow: allow.as_ref().map(words),
-            deny: sources.in_list(Listed::Denied).take(SHOWN).collect(),
-            deny_count,
-            trust: sources.in_list(Listed::Trusted).take(SHOWN).collect(),
-            trust_count: sources.len() - deny_count,
+            deny: sources.deny().iter().copied().take(SHOWN).collect(),
+            deny_count: sources.deny().len(),
+            trust: sources.trust().iter().copied().take(SHOWN).collect(),
+            trust_count: sources.trust().len(),
             deny_source_ports: words(deny_source_ports),
             fragments: Some(fragments.as_str().into()),
             per_source_pps: limit.as_ref().map(|limit| limit.per_second),

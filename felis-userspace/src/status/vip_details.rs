@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::{
+    categories::SessionsAndTraffic,
     routes::{self, Advertised},
     snapshot,
     store::StatusStore,
-    survey::Survey,
     view::{self, EventKind},
 };
 use crate::{
@@ -35,8 +35,9 @@ pub fn of_vip(
     events.drain(..events.len().saturating_sub(MAX_EVENTS));
 
     let (list, routes_omitted) = routes::of_vip(store, status, neighbors);
+    let mut observed = SessionsAndTraffic::of(store);
     view::VipDetails {
-        vip: snapshot::vip(store, status, &mut Survey::of(store)),
+        vip: snapshot::vip(store, &observed.categorize(status), &mut observed),
         now: clock::wall(Instant::now()),
         settings: settings(&status.definition),
         events,

@@ -257,7 +257,7 @@ impl Description<'_> {
             let rate = filter.limit.as_ref();
             self.note("allows", filter.allow.as_ref().map(words))
                 .note("rate", rate.map(|rate| (rate.per_second, rate.burst)))
-                .note("sources", filter.sources.iter().collect::<Vec<_>>())
+                .note("sources", Vec::from_iter(filter.sources.merged()))
                 .note("denied source ports", words(&filter.deny_source_ports))
                 .note("fragments", filter.fragments.as_str());
         }

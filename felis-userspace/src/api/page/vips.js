@@ -8,7 +8,8 @@ import { followSources } from "./sources.js";
 
 /** @typedef {import("./common.js").Json} Json */
 /** `vip` is its entry in the list, until a change of state takes it off.
- * @typedef {{details: HTMLDetailsElement, answer: import("./details.js").Answer, vip?: Json,
+ * @typedef {{details: HTMLDetailsElement, sources: Element,
+ *   answer: import("./details.js").Answer, vip?: Json,
  *   series?: import("./graphs.js").Series}} Row */
 
 const NOT_FOUND = 404;
@@ -53,7 +54,7 @@ export function showVips(status, isSameList) {
 
   for (const [name, row] of rows) {
     const vip = listed.get(name);
-    if (row.vip?.state_name !== vip?.state_name) fill(row.details.children[2], []);
+    if (row.vip?.state_name !== vip?.state_name) fill(row.sources, []);
     if (!isInUse(row) || (row.vip && !vip)) row.answer = {};
     row.vip = vip;
     const at = status.uptime_seconds;
@@ -74,13 +75,10 @@ function newRow(name) {
     element("canvas", ""),
     element("div", "rate"),
   ];
-  const parts = [
-    element("summary", "", ...cells),
-    element("div", "vip-details"),
-    element("div", "sources"),
-  ];
+  const sources = element("div", "sources");
+  const parts = [element("summary", "", ...cells), element("div", "vip-details"), sources];
   const details = /** @type {HTMLDetailsElement} */ (element("details", "", ...parts));
-  const row = { details, answer: {} };
+  const row = { details, sources, answer: {} };
   details.addEventListener("toggle", () => {
     followSources(name, details);
     showRow(name, row);

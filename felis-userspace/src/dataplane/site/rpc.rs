@@ -1,5 +1,5 @@
-//! Requests to every other node, which like their replies may take many packets. There is no I/O here, and what
-//! the bytes mean is the caller's business.
+//! Requests to every other node, which like their replies may take many packets. There is no I/O
+//! here, and what the bytes mean is the caller's business.
 //!
 //! The caller drives a transfer. It asks for a window of chunks at a time, and asks again each round
 //! from the first that it lacks. A server makes each reply once, and keeps it for as long as a

@@ -4,12 +4,12 @@ use anyhow::{Context, Result};
 use aya::maps::{Array, ArrayOfMaps, MapData};
 
 /// A write to a map of maps returns only when every running program has finished.
-pub(super) struct Barrier {
+pub(super) struct RcuBarrier {
     pub directory: ArrayOfMaps<MapData, Array<MapData, u32>>,
     pub token: Array<MapData, u32>,
 }
 
-impl Barrier {
+impl RcuBarrier {
     pub fn wait(&mut self) -> Result<()> {
         self.directory
             .set(0, &self.token, 0)

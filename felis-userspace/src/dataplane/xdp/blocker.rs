@@ -10,7 +10,7 @@ use felis_ebpf::{
 use ipnet::IpNet;
 
 use super::{
-    barrier::Barrier,
+    barrier::RcuBarrier,
     layout::Layout,
     meter::Meter,
     root::{BankId, SharedRoot},
@@ -31,7 +31,7 @@ pub struct Blocker {
     root: SharedRoot,
     tables: [SourcePages; 2],
     idle: BankId,
-    barrier: Barrier,
+    barrier: RcuBarrier,
     meter: Arc<Meter>,
     /// The layout that the table in use was made for.
     layout: Arc<Layout>,
@@ -41,7 +41,7 @@ impl Blocker {
     pub(super) fn new(
         root: SharedRoot,
         tables: [SourcePages; 2],
-        barrier: Barrier,
+        barrier: RcuBarrier,
         meter: Arc<Meter>,
     ) -> Self {
         Self {

@@ -52,6 +52,14 @@ impl Counts {
         let counters = Verdict::ALL.into_iter().filter_map(Verdict::filter_counter);
         counters.map(|counter| self[counter]).sum()
     }
+
+    /// The packets that have arrived, whatever became of them.
+    pub fn all_packets(&self) -> u64 {
+        self[Counter::PassedPackets]
+            + self[Counter::DroppedPackets]
+            + self[Counter::RelayedOut]
+            + self.filtered_packets()
+    }
 }
 
 impl From<Counts> for Counters {

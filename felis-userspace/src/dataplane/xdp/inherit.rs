@@ -19,7 +19,7 @@ use felis_ebpf::{
 use ipnet::IpNet;
 
 use super::{
-    barrier::Barrier,
+    barrier::RcuBarrier,
     counters::{CounterMaps, PageId},
     meter::Meter,
 };
@@ -28,7 +28,7 @@ use crate::sync::lock;
 pub struct CounterImporter {
     /// The object, with the program `PROGRAM` loaded.
     pub(super) object: Arc<Mutex<Ebpf>>,
-    pub(super) barrier: Barrier,
+    pub(super) barrier: RcuBarrier,
 }
 
 impl CounterImporter {

@@ -21,7 +21,7 @@ use ipnet::IpNet;
 
 use super::{
     attach::Program,
-    barrier::Barrier,
+    barrier::RcuBarrier,
     block_counters::BlockCounters,
     blocker::Blocker,
     counters::{self, CounterMaps},
@@ -111,8 +111,8 @@ impl KernelObjects {
         Ok(OnDemand::new(self.map(name)?.try_into()?))
     }
 
-    fn barrier(&self) -> Result<Barrier> {
-        Ok(Barrier {
+    fn barrier(&self) -> Result<RcuBarrier> {
+        Ok(RcuBarrier {
             directory: self.map("felis_barrier")?.try_into()?,
             token: self.map("felis_token")?.try_into()?,
         })

@@ -40,7 +40,6 @@ mod vip_filters;
 pub use felis_ebpf::{
     counters::{Counter, Group},
     maps::Counters,
-    sources::Listed,
     tap::{SNAP_LENGTH, Verdict},
 };
 

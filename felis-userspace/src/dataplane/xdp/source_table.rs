@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 use felis_ebpf::{
     ip::RawAddress,
-    sources::{Entry, Key, LENGTHS, Length, Scope, SourceIndex},
+    sources::{Entry, Key, LENGTHS, Scope, SearchStep, SourceIndex},
 };
 use ipnet::IpNet;
 
@@ -31,7 +31,7 @@ impl SourceTable {
         scopes: &[ScopedPrefixes],
         other_keys: impl Fn(&SourceIndex) -> Vec<(Key, u32)>,
     ) -> Result<Self> {
-        let steps = Steps::of(scopes);
+        let steps = SearchTree::of(scopes);
         let random = RandomState::new();
         let attempt = |number| {
             let index = steps.index(random.hash_one(number));
@@ -68,14 +68,14 @@ impl SourceTable {
 }
 
 /// The steps of the search: a balanced tree of each family's lengths.
-struct Steps {
+struct SearchTree {
     /// The netmask of each family and length that is in use, in order. A step is a position here.
     masks: Vec<IpNet>,
     first: [u8; 2],
     next: [[u8; 2]; LENGTHS],
 }
 
-impl Steps {
+impl SearchTree {
     fn of(scopes: &[ScopedPrefixes]) -> Self {
         let prefixes = scopes.iter().flat_map(|(_, prefixes)| prefixes);
         let masks: BTreeSet<_> = prefixes
@@ -110,7 +110,7 @@ impl Steps {
         };
         for ((length, mask), next) in index.lengths.iter_mut().zip(&self.masks).zip(self.next) {
             let mask = mask.addr().into();
-            *length = Length { mask, next };
+            *length = SearchStep { mask, next };
         }
         index
     }

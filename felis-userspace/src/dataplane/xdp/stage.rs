@@ -12,7 +12,7 @@ use felis_ebpf::{
 use ipnet::IpNet;
 
 use super::{
-    barrier::Barrier,
+    barrier::RcuBarrier,
     layout::{FilterPrefix, HostAddresses, Layout, Slot},
     meter::Meter,
     relay::Relay,
@@ -80,7 +80,7 @@ pub(super) struct StagerMaps {
 
     pub vip_filters: VipFilters,
     pub labels: HashMap<MapData, u32, Vip>,
-    pub barrier: Barrier,
+    pub barrier: RcuBarrier,
 }
 
 pub struct Stager {

@@ -10,7 +10,7 @@ use felis_ebpf::{
     ip::ICMPV6,
     rate::{BUCKETS, Bucket, Rate},
     sources::{Scope, SourceIndex},
-    vip_filter::{MAX_VIP_FILTERS, Rule, Rules, VipFilter},
+    vip_filter::{MAX_VIP_FILTERS, PortRules, Rule, VipFilter},
 };
 
 use super::{
@@ -89,7 +89,8 @@ impl VipFilters {
         {
             let prefixes = filter
                 .sources
-                .iter()
+                .merged()
+                .into_iter()
                 .map(|(prefix, listed)| (prefix, listed as u32));
             scopes.push((Scope(*position), prefixes.collect()));
         }
@@ -109,7 +110,7 @@ impl VipFilters {
                 limit.shared_by.is_none(),
             )
         });
-        let everything = || Rules::from_iter([Rule::EVERYTHING]);
+        let everything = || PortRules::from_iter([Rule::EVERYTHING]);
         VipFilter {
             rate: rate.unwrap_or_default(),
             local_ports,
@@ -121,7 +122,7 @@ impl VipFilters {
     }
 }
 
-fn rules_for(services: &[Service]) -> Rules {
+fn rules_for(services: &[Service]) -> PortRules {
     let mut rules = Vec::new();
     for service in services {
         rules.push(Rule::new(

@@ -15,7 +15,7 @@ use crate::{
     sync::lock,
 };
 
-pub(super) struct Enforcer {
+pub(super) struct BlockEnforcer {
     /// `None` without the filter.
     pub blocker: Option<Blocker>,
     /// The configuration whose VIPs the blocks name. `None` until the first is applied.
@@ -25,7 +25,7 @@ pub(super) struct Enforcer {
     pub spared: BTreeMap<IpAddr, String>,
 }
 
-impl Enforcer {
+impl BlockEnforcer {
     pub fn new(blocker: Option<Blocker>, network: SharedNetwork) -> Self {
         Self {
             blocker,

@@ -1,27 +1,27 @@
 //! `blocks.json`.
 
 use std::{
-    fs, io,
+    fs,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 
 use crate::{
     dataplane::{BlockGroup, Blocks},
-    host::StagedFile,
+    host::{StagedFile, state_file},
 };
 
 const FILE_NAME: &str = "blocks.json";
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-struct Stored<T> {
+struct Stored {
     version: u32,
     #[serde(default)]
-    blocks: T,
+    blocks: Vec<BlockGroup>,
 }
 
 pub(super) struct BlockFile {
@@ -44,10 +44,7 @@ impl BlockFile {
     /// Reads the file. After an error it counts as empty, since a node serves better without its
     /// blocks than not at all.
     pub fn read(&mut self) -> Result<()> {
-        let blocks = match fs::read(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Blocks::default()),
-            content => content.map_err(Into::into).and_then(|bytes| decode(&bytes)),
-        };
+        let blocks = read_file(&self.path);
         self.is_unreadable = blocks.is_err();
         let blocks = blocks.with_context(|| format!("cannot read {}", self.path.display()))?;
         self.blocks = Arc::new(blocks);
@@ -84,12 +81,8 @@ impl BlockFile {
     }
 }
 
-fn decode(content: &[u8]) -> Result<Blocks> {
-    let version = serde_json::from_slice::<Stored<IgnoredAny>>(content)?.version;
-    ensure!(
-        version == VERSION,
-        "it has format version {version}, and this felis reads version {VERSION}"
-    );
-    let stored: Stored<Vec<BlockGroup>> = serde_json::from_slice(content)?;
-    Ok(Blocks::default().with(stored.blocks)?)
+fn read_file(path: &Path) -> Result<Blocks> {
+    let stored = state_file::read::<Stored>(path, VERSION)?;
+    let groups = stored.map(|stored| stored.blocks).unwrap_or_default();
+    Ok(Blocks::default().with(groups)?)
 }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    iter::successors,
     net::IpAddr,
     sync::Arc,
 };
@@ -10,8 +9,8 @@ use std::{
 use ipnet::IpNet;
 
 use crate::{
-    config::{Config, Name, Vip, VipFilter},
-    dataplane::xdp::{Listed, Meter},
+    config::{Config, Name, Vip, VipFilter, covering_prefixes},
+    dataplane::xdp::Meter,
     host::SharedNetwork,
     status::blocks::{BlockRefusal, BlockRequest},
     text::some_of,
@@ -62,8 +61,8 @@ fn sources_of(request: &BlockRequest) -> BTreeSet<IpNet> {
 }
 
 fn trusts_any(filter: &VipFilter, sources: &BTreeSet<IpNet>) -> bool {
-    let mut trusted = filter.sources.in_list(Listed::Trusted);
-    trusted.any(|prefix| overlaps(sources, prefix))
+    let mut trusted = filter.sources.trust().iter();
+    trusted.any(|prefix| overlaps(sources, *prefix))
 }
 
 /// A sentence for each kind of traffic that a block seems to cover, and does not.
@@ -118,13 +117,8 @@ pub(super) fn exceptions(
         .collect()
 }
 
-/// The prefix, and then each that is wider.
-pub(super) fn covering(prefix: IpNet) -> impl Iterator<Item = IpNet> {
-    successors(Some(prefix), IpNet::supernet)
-}
-
 fn overlaps(set: &BTreeSet<IpNet>, prefix: IpNet) -> bool {
     let next = set.range(prefix..).next();
     next.is_some_and(|next| prefix.contains(next))
-        || covering(prefix).any(|wide| set.contains(&wide))
+        || covering_prefixes(prefix).any(|wide| set.contains(&wide))
 }

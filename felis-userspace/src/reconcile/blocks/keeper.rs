@@ -14,13 +14,13 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{
-    enforcer::Enforcer,
+    enforcer::BlockEnforcer,
     file::BlockFile,
     guard,
-    messages::{self, Ending},
+    messages::{self, BlockEnd},
 };
 use crate::{
-    config::{Config, Name},
+    config::{Config, Name, covering_prefixes},
     dataplane::{BlockGroup, BlockTerms, Blocks, xdp::Blocker},
     host::SharedNetwork,
     lifecycle::{Fault, Faults, Lifecycle},
@@ -42,7 +42,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(1);
 pub struct BlockKeeper {
     blocks: watch::Sender<Arc<Blocks>>,
     /// Held for each change.
-    enforcer: Mutex<Enforcer>,
+    enforcer: Mutex<BlockEnforcer>,
     /// Apart from that, so that no block waits for the disk.
     file: Mutex<BlockFile>,
     lifecycle: Arc<Lifecycle>,
@@ -68,7 +68,7 @@ impl BlockKeeper {
     ) -> Result<Self> {
         let mut file = BlockFile::new(state_dir);
         lifecycle.faults.note(&Fault::UnreadBlocks, &file.read());
-        let mut enforcer = Enforcer::new(blocker, network);
+        let mut enforcer = BlockEnforcer::new(blocker, network);
         if !file.blocks.is_empty() {
             enforcer.enforce(&file.blocks)?;
         }
@@ -102,7 +102,7 @@ impl BlockKeeper {
         Ok(outcome)
     }
 
-    fn take_turn(&self) -> Result<MutexGuard<'_, Enforcer>> {
+    fn take_turn(&self) -> Result<MutexGuard<'_, BlockEnforcer>> {
         let enforcer = lock(&self.enforcer);
         ensure!(
             !self.lifecycle.is_replaced(),
@@ -154,10 +154,12 @@ impl BlockKeeper {
             .by_vip()
             .filter(|(vip, _)| vip.is_none() || is_meant(*vip))
         {
-            let wider = prefixes.iter().flat_map(|prefix| guard::covering(*prefix));
+            let wider = prefixes
+                .iter()
+                .flat_map(|prefix| covering_prefixes(*prefix));
             remaining.extend(wider.filter(|wide| blocks.contains_key(wide)));
         }
-        self.end(&mut enforcer, blocks, &lifted, Ending::Lifted { by })?;
+        self.end(&mut enforcer, blocks, &lifted, BlockEnd::Lifted { by })?;
 
         let were_blocked = lifted.iter().map(|(_, prefix, _)| prefix).collect();
         let sentence = |what: &str, prefixes: &BTreeSet<IpNet>| {
@@ -174,10 +176,10 @@ impl BlockKeeper {
     /// Puts `blocks` in force, which lack those that have `ended`.
     fn end(
         &self,
-        enforcer: &mut Enforcer,
+        enforcer: &mut BlockEnforcer,
         blocks: Blocks,
         ended: &Blocks,
-        ending: Ending,
+        ending: BlockEnd,
     ) -> Result<()> {
         if ended.is_empty() {
             return Ok(());
@@ -192,7 +194,7 @@ impl BlockKeeper {
         Ok(())
     }
 
-    fn put_in_force(&self, enforcer: &mut Enforcer, blocks: Blocks) -> Result<()> {
+    fn put_in_force(&self, enforcer: &mut BlockEnforcer, blocks: Blocks) -> Result<()> {
         enforcer.enforce(&blocks)?;
         self.blocks.send_replace(Arc::new(blocks));
         Ok(())
@@ -246,7 +248,7 @@ impl BlockKeeper {
     }
 
     /// `has_changed` says that the filter has not been given the current blocks.
-    fn catch_up(&self, enforcer: &mut Enforcer, has_changed: bool) {
+    fn catch_up(&self, enforcer: &mut BlockEnforcer, has_changed: bool) {
         let is_outdated =
             has_changed || self.lifecycle.faults.has(&Fault::Blocks) || enforcer.is_outdated();
         let (current, now) = (self.current(), Timestamp::now());
@@ -254,7 +256,7 @@ impl BlockKeeper {
             let mut blocks = Blocks::clone(&current);
             let ended =
                 blocks.extract(|_, _, block| block.terms.until.is_some_and(|end| end <= now));
-            self.end(enforcer, blocks, &ended, Ending::Expired)
+            self.end(enforcer, blocks, &ended, BlockEnd::Expired)
         } else if is_outdated && !current.is_empty() {
             enforcer.enforce(&current)
         } else {

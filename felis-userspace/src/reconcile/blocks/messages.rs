@@ -7,7 +7,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy)]
-pub(super) enum Ending<'a> {
+pub(super) enum BlockEnd<'a> {
     Expired,
     Lifted { by: Option<&'a str> },
 }
@@ -22,11 +22,11 @@ pub(super) fn blocked(request: &BlockRequest, by: Option<&str>) -> String {
     }
 }
 
-pub(super) fn ended(blocks: &Blocks, ending: Ending, dropped: Option<u64>) -> String {
+pub(super) fn ended(blocks: &Blocks, ending: BlockEnd, dropped: Option<u64>) -> String {
     let prefixes = some_of(blocks.iter().map(|(_, prefix, _)| prefix.to_string()));
     let what = match ending {
-        Ending::Expired => format!("the block of {prefixes} has ended"),
-        Ending::Lifted { by } => format!("the block of {prefixes} was lifted{}", by_whom(by)),
+        BlockEnd::Expired => format!("the block of {prefixes} has ended"),
+        BlockEnd::Lifted { by } => format!("the block of {prefixes} was lifted{}", by_whom(by)),
     };
     match dropped.and_then(|sum| sum.try_into().ok()) {
         Some(sum) => format!("{what}, after dropping {}", count(sum, "packet")),

@@ -1,7 +1,8 @@
 //! The node's blocks, from a command to the kernel and the disk.
 //!
-//! The [`BlockKeeper`] owns them. It has `guard` judge each change, the `Enforcer` put the result in
-//! force, and then the `BlockFile` store it. In a take-over they travel as [`SavedBlocks`].
+//! The [`BlockKeeper`] owns them. It has `guard` judge each change, the `BlockEnforcer` put the
+//! result in force, and then the `BlockFile` store it. In a take-over they travel as
+//! [`SavedBlocks`].
 
 mod enforcer;
 mod file;

@@ -10,10 +10,10 @@ use super::{
 use crate::{
     clock,
     config::{Name, Priority},
-    status::node_request::Unanswered,
+    status::node_request::NodeRequestError,
 };
 
-type NodeReport = (IpAddr, Result<Report, Unanswered>);
+type NodeReport = (IpAddr, Result<Report, NodeRequestError>);
 
 pub(super) fn merge(
     reports: &[NodeReport],
@@ -63,7 +63,7 @@ fn node((address, report): &NodeReport, total: u64) -> Node {
     let rates = known.map_or_else(Rates::default, |report| report.rates);
     Node {
         address: *address,
-        up: !matches!(report, Err(Unanswered::Silent(_))),
+        up: !matches!(report, Err(NodeRequestError::Silent(_))),
         problem: match report {
             Ok(report) => report.not_ready.clone().or(report.blind_spot.clone()),
             Err(unknown) => Some(unknown.to_string()),
@@ -71,7 +71,7 @@ fn node((address, report): &NodeReport, total: u64) -> Node {
         hostname: known.map(|report| report.hostname.clone()),
         version: match report {
             Ok(report) => Some(report.version.clone()),
-            Err(Unanswered::Outdated) => Some("0.2.0".into()),
+            Err(NodeRequestError::Outdated) => Some("0.2.0".into()),
             Err(_) => None,
         },
         config_digest: known.map(|report| report.config_digest.clone()),

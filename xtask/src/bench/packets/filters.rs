@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 use felis::{
     config,
-    dataplane::xdp::{self, Counter, Filter, FilterPrefix, HostAddresses, LiveNodes, RelayOptions},
+    dataplane::xdp::{self, Filter, FilterPrefix, HostAddresses, LiveNodes, RelayOptions},
 };
 use felis_lab::Site;
 use ipnet::IpNet;
@@ -100,7 +100,5 @@ impl<'a> Setup<'a> {
 /// How many packets it has counted, whatever became of them.
 pub fn counted(filter: &Filter) -> Result<u64> {
     let reading = filter.meter.read()?;
-    let counts = reading.sum(reading.prefixes());
-    let others = counts.filtered_packets() + counts[Counter::RelayedOut];
-    Ok(counts[Counter::PassedPackets] + counts[Counter::DroppedPackets] + others)
+    Ok(reading.sum(reading.prefixes()).all_packets())
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{recent_traffic::Rates, store::StatusStore, unheld::is_unheld, view::Category};
+use super::{recent_traffic::PacketRates, store::StatusStore, unheld::is_unheld, view::Category};
 use crate::{
     dataplane::xdp::TrafficReading,
     engine::{VipState, VipStatus},
@@ -13,15 +13,21 @@ use crate::{
 /// A VIP is flooded while its `filter` and the blocks drop this many packets a second.
 const FLOOD_PPS: f64 = 1000.0;
 
+pub(super) struct CategorizedVip<'a> {
+    pub vip: &'a VipStatus,
+    /// In order of urgency.
+    pub categories: Vec<Category>,
+}
+
 /// The sessions and the counters at one moment, by which VIPs are judged.
-pub(super) struct Survey {
+pub(super) struct SessionsAndTraffic {
     pub reach: Reach,
     /// `None` without the filter.
     pub reading: Option<Arc<TrafficReading>>,
-    pub rates: Option<Rates>,
+    pub rates: Option<PacketRates>,
 }
 
-impl Survey {
+impl SessionsAndTraffic {
     pub fn of(store: &StatusStore) -> Self {
         store.update_unheld();
         let reading = store.traffic().map(Arc::new);
@@ -34,8 +40,7 @@ impl Survey {
         }
     }
 
-    /// The VIP's categories, in order.
-    pub fn categories(&mut self, vip: &VipStatus) -> Vec<Category> {
+    pub fn categorize<'a>(&mut self, vip: &'a VipStatus) -> CategorizedVip<'a> {
         let rates = self.rates.as_ref();
         let is_flooded =
             rates.is_some_and(|rates| rates.filtered(&vip.latest().prefixes) >= FLOOD_PPS);
@@ -56,9 +61,11 @@ impl Survey {
                 vip.state == VipState::Announced && !is_troubled,
             ),
         ];
-        all.into_iter()
+        let categories = all
+            .into_iter()
             .filter(|(_, applies)| *applies)
             .map(|(category, _)| category)
-            .collect()
+            .collect();
+        CategorizedVip { vip, categories }
     }
 }
