@@ -26,6 +26,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         name: "a/b".into(),
         created: Default::default(),
         addresses: vec![[198, 51, 100, 1].into()],
+        ports: Vec::new(),
+        sharing: None,
         annotation: Some(Arc::new(Annotation {
             text: text.into(),
             secrets,

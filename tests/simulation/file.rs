@@ -111,6 +111,7 @@ impl Sketch {
             keeps_connections: false,
             quic_ports: [0; 8],
             is_service: false,
+            shared_with: Vec::new(),
             filter: None,
             policy: Policy {
                 fail_action: if self.withdraws {

@@ -1,6 +1,6 @@
-//! Kubernetes' own control plane, with no kubelet: the lab says what has become of each pod.
+//! Kubernetes' own control plane.
 
-use std::{fs, net::IpAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use serde_json::{Value, json};
 
@@ -8,6 +8,7 @@ use crate::{Finished, Host, Process, http, wait_for, wait_until};
 
 /// `kubectl proxy`, which makes every request the administrator's.
 const PROXY: &str = "127.0.0.1:8001";
+const PORT: u16 = 6443;
 const ADMIN_TOKEN: &str = "only-in-the-lab";
 
 pub struct ControlPlane {
@@ -18,8 +19,6 @@ pub struct ControlPlane {
 }
 
 impl ControlPlane {
-    pub const PORT: u16 = 6443;
-
     /// Starts etcd and the API server. There are no controllers until `start_controllers`.
     pub fn start(host: &Host, address: &str) -> Self {
         host.run("openssl genrsa -out accounts.key 2048");
@@ -47,15 +46,20 @@ impl ControlPlane {
 
     fn spawn_api_server(&mut self) {
         let address = self.address;
+        let cluster_ips = if address.is_ipv4() {
+            "10.96.0.0/16,fd00:96::/112"
+        } else {
+            "fd00:96::/112"
+        };
         let line = format!(
             "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir=certs \
              --bind-address={address} --advertise-address={address} \
              --authorization-mode=Node,RBAC --token-auth-file=tokens.csv \
-             --disable-admission-plugins=ServiceAccount \
+             --allow-privileged --kubelet-preferred-address-types=InternalIP \
              --service-account-issuer=https://kubernetes.default.svc \
              --service-account-key-file=accounts.key \
              --service-account-signing-key-file=accounts.key \
-             --service-cluster-ip-range=10.96.0.0/16,fd00:96::/112 \
+             --service-cluster-ip-range={cluster_ips} \
              --service-node-port-range=20000-32767"
         );
         self.api_server = Some(self.host.start("kube-apiserver", &line));
@@ -79,22 +83,26 @@ impl ControlPlane {
         self.wait_until_ready();
     }
 
-    /// Starts the controllers that turn pods into `EndpointSlices`.
+    /// Starts the scheduler, and the controllers that the chart and its Services need.
     pub fn start_controllers(&mut self) {
-        let line = "kube-controller-manager --kubeconfig=admin.conf --leader-elect=false \
-                    --secure-port=0 --controllers=endpointslice";
-        self.others
-            .push(self.host.start("kube-controller-manager", line));
-    }
-
-    pub fn certificate(&self) -> Vec<u8> {
-        fs::read(self.host.path("certs/apiserver.crt")).expect("the API server's certificate")
+        let flags = "--kubeconfig=admin.conf --leader-elect=false --secure-port=0";
+        let manager = format!(
+            "kube-controller-manager {flags} --root-ca-file=certs/apiserver.crt \
+             --flex-volume-plugin-dir=plugins \
+             --controllers=daemonset,deployment,endpointslice,garbagecollector,job,nodelifecycle,\
+             replicaset,root-ca-cert-publisher,serviceaccount"
+        );
+        self.others.extend([
+            self.host.start("kube-controller-manager", &manager),
+            self.host
+                .start("kube-scheduler", &format!("kube-scheduler {flags}")),
+        ]);
     }
 
     /// Writes the administrator's kubeconfig.
     pub fn write_kubeconfig(&self, host: &Host, name: &str) {
         let cluster = json!({
-            "server": format!("https://{}:{}", self.address, Self::PORT),
+            "server": format!("https://{}", SocketAddr::new(self.address, PORT)),
             "certificate-authority": self.host.path("certs/apiserver.crt"),
         });
         let config = json!({
@@ -109,12 +117,18 @@ impl ControlPlane {
     }
 
     /// Runs kubectl or helm as the administrator, with their caches in the lab.
-    #[track_caller]
-    pub fn run(&self, line: &str) {
+    pub fn try_run(&self, line: &str) -> Finished {
         let home = self.host.path("");
         let mut command = self.host.line(line);
-        let finished = Finished::of(command.env("HOME", home).env("KUBECONFIG", "admin.conf"));
+        Finished::of(command.env("HOME", home).env("KUBECONFIG", "admin.conf"))
+    }
+
+    /// Like `try_run`, for a command that must succeed. Returns its output.
+    #[track_caller]
+    pub fn run(&self, line: &str) -> String {
+        let finished = self.try_run(line);
         finished.expect(0, "");
+        finished.text
     }
 
     /// Calls the API. `request` is a method and a path. A PATCH is a merge patch.

@@ -117,6 +117,18 @@ pub struct Host {
 }
 
 impl Host {
+    /// The network namespace of a process, such as a container, as a host.
+    pub fn of_process(name: &str, process: u32) -> Self {
+        let namespace = File::open(format!("/proc/{process}/ns/net")).expect("a process");
+        let host = Self {
+            name: name.into(),
+            namespace: namespace.into(),
+            has_hostname: false,
+        };
+        fs::create_dir_all(host.path("")).expect("a host's directory");
+        host
+    }
+
     pub fn namespace(&self) -> PathBuf {
         format!(
             "/proc/{}/fd/{}",

@@ -13,6 +13,7 @@
 //! A step that does not work panics, with what it was waiting for.
 
 mod bird;
+mod cgroup;
 mod connections;
 mod control_plane;
 mod crowd;
@@ -22,6 +23,7 @@ pub mod frame;
 mod frr;
 mod host;
 pub mod http;
+mod kubelet;
 mod manual;
 mod nginx;
 mod process;
@@ -48,6 +50,7 @@ pub use self::{
     fleet::{Fleet, FleetPlan},
     frr::Frr,
     host::{Host, Lab},
+    kubelet::Kubelet,
     manual::{documented, samples},
     nginx::nginx,
     process::{Process, Signal, Usage},

@@ -370,3 +370,19 @@ fn extended_next_hop_outlasts_a_misconfigured_router() {
         "2001:db8::2",
     );
 }
+
+#[test]
+fn automatic_router_id_is_the_hosts_own() {
+    let mut site = Site::new();
+    let _bird = site.bird();
+    let config = format!("vips = []\n{}", HEAD.replace("'192.0.2.2'", "'auto'"));
+    let id_of = |site: &Site| {
+        let felis = start(site, &config);
+        felis.wait_until_ready();
+        felis.status()["router_id"].take()
+    };
+    let first = id_of(&site);
+    assert_eq!(id_of(&site), first);
+    site.edge.has_hostname = true;
+    assert_ne!(id_of(&site), first);
+}

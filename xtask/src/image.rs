@@ -1,5 +1,5 @@
 //! The OCI image: for each architecture, one layer with the binary, the C library and the CA
-//! certificates. No container engine is needed to make it.
+//! certificates.
 
 use std::{
     fs,
@@ -8,12 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::{
     architecture::Architecture,
     debian::Release,
     install::{self, Package},
+    oci::Layout,
     shell::{Run, as_root, root},
 };
 
@@ -28,20 +29,19 @@ const LICENCES: [&str; 2] = [
     "usr/share/doc/libgcc-s1/copyright",
 ];
 
-/// An image in the making, laid out as
-/// <https://github.com/opencontainers/image-spec/blob/main/image-layout.md> says.
 pub struct Image {
-    archive: PathBuf,
+    pub archive: PathBuf,
     work: PathBuf,
-    manifests: Vec<Value>,
+    layout: Layout,
 }
 
 impl Image {
     pub fn new(out: &Path) -> Self {
+        let work = out.join("image");
         Self {
             archive: out.join(format!("felis-{VERSION}.oci.tar")),
-            work: out.join("image"),
-            manifests: Vec::new(),
+            layout: Layout::new(work.clone()),
+            work,
         }
     }
 
@@ -55,74 +55,16 @@ impl Image {
         }
         .unpack(&["libgcc-s1"], &debian)?;
         lay_out(architecture, binary, &debian, &work.join("root"))?;
-
-        pack(&work.join("root"), &work.join("layer"))?;
-        let unpacked = format!("sha256:{}", digest(&work.join("layer"))?);
-        Command::new("gzip")
-            .arg("-n")
-            .arg(work.join("layer"))
-            .run()?;
-        let config = json!({
-            "os": "linux",
-            "architecture": architecture.debian(),
-            "config": { "Entrypoint": [BINARY], "Env": ["PATH=/usr/bin"] },
-            "rootfs": { "type": "layers", "diff_ids": [unpacked] },
-        });
-        let manifest = json!({
-            "schemaVersion": 2,
-            "mediaType": "application/vnd.oci.image.manifest.v1+json",
-            "config": self.store_json(&config, "config.v1+json")?,
-            "layers": [self.store(&work.join("layer.gz"), "layer.v1.tar+gzip")?],
-        });
-        let mut manifest = self.store_json(&manifest, "manifest.v1+json")?;
-        manifest["platform"] = json!({ "os": "linux", "architecture": architecture.debian() });
-        self.manifests.push(manifest);
-        Ok(())
+        self.layout.add(architecture, &work.join("root"), &[BINARY])
     }
 
-    /// Writes the archive, and tries each architecture of it.
-    pub fn finish(self) -> Result<()> {
-        let platforms = json!({
-            "schemaVersion": 2,
-            "mediaType": "application/vnd.oci.image.index.v1+json",
-            "manifests": self.manifests,
-        });
-        let mut image = self.store_json(&platforms, "index.v1+json")?;
-        image["annotations"] = json!({ "org.opencontainers.image.ref.name": VERSION });
-
-        let layout = self.work.join("layout");
-        let index = json!({ "schemaVersion": 2, "manifests": [image] });
-        fs::write(layout.join("index.json"), index.to_string())?;
-        fs::write(
-            layout.join("oci-layout"),
-            r#"{"imageLayoutVersion":"1.0.0"}"#,
-        )?;
-        pack(&layout, &self.archive)?;
-        Architecture::ALL
-            .into_iter()
-            .try_for_each(|architecture| self.try_out(architecture))
-    }
-
-    /// Moves a file among the blobs, and returns its descriptor.
-    fn store(&self, file: &Path, kind: &str) -> Result<Value> {
-        let blobs = self.work.join("layout/blobs/sha256");
-        fs::create_dir_all(&blobs)?;
-        let digest = digest(file)?;
-        let size = file.metadata()?.len();
-        fs::rename(file, blobs.join(&digest))?;
-        let kind = format!("application/vnd.oci.image.{kind}");
-        Ok(json!({ "mediaType": kind, "digest": format!("sha256:{digest}"), "size": size }))
-    }
-
-    fn store_json(&self, value: &Value, kind: &str) -> Result<Value> {
-        let file = self.work.join("blob");
-        fs::write(&file, value.to_string())?;
-        self.store(&file, kind)
+    pub fn write(&self) -> Result<()> {
+        self.layout.write(&self.archive, VERSION)
     }
 
     /// skopeo checks every digest as it copies. The binary then runs from that copy in an emulator,
     /// as the operator's user, with nothing of this machine's to fall back on.
-    fn try_out(&self, architecture: Architecture) -> Result<()> {
+    pub fn try_out(&self, architecture: Architecture) -> Result<()> {
         install::packages(&[Package::new("skopeo", "skopeo")])?;
         let copy = self.work.join(architecture.debian()).join("copy");
         Command::new("skopeo")
@@ -190,27 +132,4 @@ fn lay_out(architecture: Architecture, binary: &Path, debian: &Path, tree: &Path
         copy(&debian.join(path), path)?;
     }
     Ok(())
-}
-
-/// Packs a folder, so that the same files give the same archive.
-fn pack(folder: &Path, archive: &Path) -> Result<()> {
-    Command::new("tar")
-        .args([
-            "--sort=name",
-            "--mtime=@0",
-            "--owner=0",
-            "--group=0",
-            "--numeric-owner",
-        ])
-        .args(["--mode=go=rX", "-cf"])
-        .arg(archive)
-        .arg("-C")
-        .arg(folder)
-        .arg(".")
-        .run()
-}
-
-fn digest(file: &Path) -> Result<String> {
-    let line = Command::new("sha256sum").arg(file).read()?;
-    Ok(line.split(' ').next().unwrap_or_default().to_owned())
 }

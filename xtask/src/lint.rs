@@ -9,11 +9,12 @@ use crate::{
     shell::{Run, root, tools},
 };
 
-const SHELL_SCRIPTS: [&str; 7] = [
+const SHELL_SCRIPTS: [&str; 8] = [
     ".ci/run",
     "felis-userspace/dist/debian/postinst",
     "felis-userspace/dist/debian/postrm",
     "felis-userspace/dist/debian/prerm",
+    "tests/src/kubelet.sh",
     "vagrant/client.sh",
     "vagrant/edge.sh",
     "vagrant/router.sh",

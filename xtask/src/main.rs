@@ -14,6 +14,7 @@ mod kernels;
 mod kube;
 mod lint;
 mod mutants;
+mod oci;
 mod package;
 mod shell;
 mod soak;
@@ -33,7 +34,7 @@ enum Task {
     /// Run every test
     Test(test::Options),
     /// Run the tests that need Kubernetes' own binaries
-    Kube,
+    Kube(test::Options),
     /// Run the XDP program's tests on Debian's kernels, in QEMU
     Kernels,
     /// Run a node of a site on real drivers, on a bond and on arm64, in QEMU
@@ -64,7 +65,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Run(options) => demo::run(&options),
         Task::Test(options) => test::run(&options),
-        Task::Kube => kube::run(),
+        Task::Kube(options) => kube::run(&options),
         Task::Kernels => kernels::run(),
         Task::Cards(options) => cards::run(&options),
         Task::Mutants(options) => mutants::run(&options),

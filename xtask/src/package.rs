@@ -68,7 +68,10 @@ pub fn run() -> Result<()> {
             .run()?;
         image.add(architecture, &tree().join("usr/bin/felis"))?;
     }
-    image.finish()?;
+    image.write()?;
+    for architecture in Architecture::ALL {
+        image.try_out(architecture)?;
+    }
     tar(&format!("felis-chart-{VERSION}.tgz"))
         .args(["--transform=s/^chart/felis/", "chart"])
         .current_dir(root().join("felis-userspace/dist"))

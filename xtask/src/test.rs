@@ -12,7 +12,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Options {
     /// Only the tests whose names contain one of these
-    filters: Vec<String>,
+    pub filters: Vec<String>,
 }
 
 pub fn run(options: &Options) -> Result<()> {

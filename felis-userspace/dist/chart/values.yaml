@@ -7,10 +7,11 @@ image:
   pullSecrets: []
 
 # felis's own file. You must add router.asn, bgp.neighbors, kubernetes.namespaces and kubernetes.pools.
+# With `site` or kubernetes.keep_connections, the chart fills in site.key and site.node_selector.
 config:
   schema: v1
   router:
-    # A node whose first address is IPv6 needs another.
+    # From an IPv6 address, felis derives an ID.
     router_id: "%{NODE_IP}"
   kubernetes:
     node_name: "%{NODE_NAME}"
@@ -28,12 +29,27 @@ node:
   metricsAddress: ""
   nodeSelector:
     kubernetes.io/os: linux
-  tolerations: []
+  tolerations:
+    - { key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule }
+    - { key: node-role.kubernetes.io/master, operator: Exists, effect: NoSchedule }
+  dnsPolicy: ClusterFirstWithHostNet
   priorityClassName: system-node-critical
   resources:
     requests: { cpu: 50m, memory: 80Mi }
   # How many nodes are upgraded at once.
   maxSurge: 1
+  # Lets an upgrade go on although it loses routes, or some of the sessions.
+  force: false
+  securityContext:
+    # Kubernetes gives capabilities to no other user.
+    runAsUser: 0
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    seccompProfile: { type: RuntimeDefault }
+    capabilities:
+      drop: [ALL]
+      # felis gives up DAC_OVERRIDE unless its folders on the host belong to another user.
+      add: [BPF, PERFMON, NET_ADMIN, NET_RAW, NET_BIND_SERVICE, DAC_OVERRIDE]
 
 operator:
   replicas: 2
@@ -42,3 +58,12 @@ operator:
   tolerations: []
   resources:
     requests: { cpu: 10m, memory: 40Mi }
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    seccompProfile: { type: RuntimeDefault }
+    capabilities:
+      drop: [ALL]

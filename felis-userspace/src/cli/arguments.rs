@@ -38,9 +38,15 @@ pub(super) enum Command {
         /// Take the place of the daemon that runs on the same paths, unseen by the routers
         #[arg(long)]
         take_over: bool,
-        /// In Kubernetes: a folder of this pod's own. It then never takes over from a newer pod
+        /// In Kubernetes: a folder of this pod's own. It then stands by while a newer pod serves
         #[arg(long, value_name = "FOLDER", requires = "take_over")]
         pod_dir: Option<PathBuf>,
+        /// Let this pod be Ready although it has lost sessions or routes that the old one had
+        #[arg(long, requires = "pod_dir")]
+        force: bool,
+        /// Be the daemon, and not the pod's first process
+        #[arg(long, hide = true, requires = "pod_dir")]
+        under_init: bool,
         /// If the file is unusable at start-up, run the last one that ran
         #[arg(long, conflicts_with = "pod_dir")]
         last_good: bool,
@@ -424,7 +430,7 @@ pub(super) struct Healthcheck {
     /// Ask only whether it is alive
     #[arg(long)]
     pub live: bool,
-    /// That of `felis run`. Then only this pod's own daemon can be ready
+    /// That of `felis run`. Ready then means that a rolling update may go on
     #[arg(long, value_name = "FOLDER")]
     pub pod_dir: Option<PathBuf>,
     /// Print nothing, and only set the exit status
@@ -447,6 +453,13 @@ pub(super) enum Import {
     /// A file to include, from anycast-healthchecker's
     AnycastHealthchecker {
         /// Its INI files, and folders of *.conf
+        #[arg(value_name = "PATH", required = true)]
+        paths: Vec<PathBuf>,
+    },
+    /// The Helm chart's values, from MetalLB's resources
+    #[cfg(feature = "kubernetes")]
+    Metallb {
+        /// YAML files, and folders of *.yaml and *.yml; `-` is standard input
         #[arg(value_name = "PATH", required = true)]
         paths: Vec<PathBuf>,
     },

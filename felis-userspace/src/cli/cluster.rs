@@ -83,6 +83,7 @@ async fn list_services(section: &Kubernetes) -> Result<(Vec<Arc<ServiceSpec>>, C
     let mut follower = Follower::start(
         &client,
         section,
+        None,
         &contact,
         ClusterState::default(),
         is_host_address,

@@ -1,6 +1,6 @@
 //! `felis healthcheck`.
 
-use std::io::Write;
+use std::{io::Write, path::Path};
 
 use anyhow::Result;
 
@@ -9,13 +9,12 @@ use crate::daemon::Pod;
 
 pub fn run(options: &arguments::Healthcheck, out: &mut impl Write) -> Result<Answer> {
     if let Some(folder) = &options.pod_dir
-        && !Pod::is_serving(folder)?
+        && let Some((answer, text)) = answer_for_pod(folder, options.live)?
     {
         if !options.quiet {
-            writeln!(out, "this pod's felis is starting, or stands by")?;
+            writeln!(out, "{text}")?;
         }
-        // Killing the container would cure neither case.
-        return Ok(options.live.into());
+        return Ok(answer);
     }
 
     let path = if options.live { "/healthz" } else { "/readyz" };
@@ -27,4 +26,19 @@ pub fn run(options: &arguments::Healthcheck, out: &mut impl Write) -> Result<Ans
     let (status, body) = reply?;
     out.write_all(&body)?;
     Ok(status.is_success().into())
+}
+
+/// What the pod's folder says. `None` if the daemon is to be asked.
+fn answer_for_pod(folder: &Path, live: bool) -> Result<Option<(Answer, String)>> {
+    Ok(if !live {
+        Some(Pod::why_not_ready(folder).map_or((Answer::Yes, "ok".into()), |why| (Answer::No, why)))
+    } else if Pod::is_serving(folder)? {
+        None
+    } else {
+        // Killing the container would cure neither case.
+        Some((
+            Answer::Yes,
+            "this pod's felis is starting, or stands by".into(),
+        ))
+    })
 }

@@ -2,11 +2,11 @@
 
 use std::{
     cell::Cell,
-    io::{self, Write},
+    io::{self, Read, Write},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 
 use super::{
     answer::{Answer, UsageError},
@@ -14,7 +14,7 @@ use super::{
     table::printable,
 };
 use crate::{
-    config::{self, Context, Format, Inputs, document::decode, limits},
+    config::{self, Context, Format, Inputs, InvalidConfig, document::decode, limits},
     import::{Draft, healthchecker, pathosd},
     source::Disk,
 };
@@ -37,14 +37,15 @@ pub fn run(import: &Import, out: &mut impl Write) -> Result<Answer> {
             *config_format,
             &mut Disk::default(),
         )?),
-        Import::AnycastHealthchecker { paths } => from_healthchecker(paths)
-            .map_err(|error| UsageError(printable(&format!("{error:#}"))))?,
+        Import::AnycastHealthchecker { paths } => {
+            from_healthchecker(paths).map_err(|error| unusable(&error))?
+        }
+        #[cfg(feature = "kubernetes")]
+        Import::Metallb { paths } => return from_metallb(paths, out),
     };
     let text = draft.to_string();
     out.write_all(text.as_bytes())?;
-    for note in &draft.notes {
-        writeln!(io::stderr(), "note: {}", printable(note))?;
-    }
+    print_notes(&draft.notes)?;
     let main = if matches!(import, Import::Pathosd { .. }) {
         RESULT
     } else {
@@ -53,24 +54,70 @@ pub fn run(import: &Import, out: &mut impl Write) -> Result<Answer> {
     try_out(text, main.as_ref())
 }
 
-fn from_healthchecker(paths: &[PathBuf]) -> Result<Draft> {
+fn unusable(error: &anyhow::Error) -> UsageError {
+    UsageError(printable(&format!("{error:#}")))
+}
+
+fn print_notes(notes: &[String]) -> io::Result<()> {
+    let print = |note: &String| writeln!(io::stderr(), "note: {}", printable(note));
+    notes.iter().try_for_each(print)
+}
+
+/// Gives `add` the text of each file, and of those in each folder that match a glob.
+fn read_all(
+    paths: &[PathBuf],
+    globs: &[&str],
+    mut add: impl FnMut(&str) -> Result<()>,
+) -> Result<()> {
     let mut disk = Disk::default();
-    let mut sections = healthchecker::Sections::default();
+    let mut files = Vec::new();
     for path in paths {
-        let files = if path.is_dir() {
-            disk.expand(path, "*.conf")?
-        } else {
-            vec![path.clone()]
-        };
-        for file in files {
-            let mut add = || {
-                let bytes = disk.read(&file, limits::NAMED_FILE_BYTES)?;
-                sections.add_file(&decode(&bytes).map_err(anyhow::Error::msg)?)
-            };
-            add().with_context(|| format!("cannot read {}", file.display()))?;
+        if !path.is_dir() {
+            files.push(path.clone());
+            continue;
+        }
+        for glob in globs {
+            files.extend(disk.expand(path, glob)?);
         }
     }
+    for file in files {
+        let mut read = || {
+            let mut bytes = Vec::new();
+            if file == Path::new("-") {
+                let limit = limits::NAMED_FILE_BYTES;
+                io::stdin().take(limit as u64 + 1).read_to_end(&mut bytes)?;
+                ensure!(bytes.len() <= limit, "past the limit of 4 MiB");
+            } else {
+                bytes = disk.read(&file, limits::NAMED_FILE_BYTES)?;
+            }
+            add(&decode(&bytes).map_err(anyhow::Error::msg)?)
+        };
+        read().with_context(|| format!("cannot read {}", file.display()))?;
+    }
+    Ok(())
+}
+
+fn from_healthchecker(paths: &[PathBuf]) -> Result<Draft> {
+    let mut sections = healthchecker::Sections::default();
+    read_all(paths, &["*.conf"], |text| sections.add_file(text))?;
     healthchecker::import(sections)
+}
+
+#[cfg(feature = "kubernetes")]
+fn from_metallb(paths: &[PathBuf], out: &mut impl Write) -> Result<Answer> {
+    use crate::import::metallb;
+
+    let mut resources = metallb::Resources::default();
+    let imported = read_all(paths, &["*.yaml", "*.yml"], |text| resources.add_file(text))
+        .and_then(|()| metallb::import(&resources))
+        .map_err(|error| unusable(&error))?;
+    out.write_all(serde_saphyr::to_string(&imported.values)?.as_bytes())?;
+    print_notes(&imported.notes)?;
+    let file = serde_saphyr::to_string(&imported.file_of_a_node())?;
+    match config::parse("felis.yaml", file) {
+        Ok(_) => Ok(Answer::Yes),
+        Err(invalid) => refuse(&invalid),
+    }
 }
 
 /// Says whether felis would take the result, as far as this host can tell.
@@ -96,6 +143,10 @@ fn try_out(text: String, main: &Path) -> Result<Answer> {
         )?;
         return Ok(Answer::Yes);
     }
+    refuse(&invalid)
+}
+
+fn refuse(invalid: &InvalidConfig) -> Result<Answer> {
     writeln!(
         io::stderr(),
         "felis would refuse the result:\n{}",

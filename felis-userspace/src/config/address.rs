@@ -148,6 +148,14 @@ pub struct ScopedAddress {
     pub interface: Option<Interface>,
 }
 
+/// Whether another host could be reached at this address, on any link.
+pub fn is_routable(address: IpAddr) -> bool {
+    !(address.is_unspecified()
+        || address.is_multicast()
+        || address.is_loopback()
+        || is_link_local(address))
+}
+
 pub fn is_link_local(address: IpAddr) -> bool {
     matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
 }

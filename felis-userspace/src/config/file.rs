@@ -6,6 +6,7 @@ use ipnet::IpNet;
 use serde_json::{Value as Json, json};
 
 use super::{
+    address_range::AddressRange,
     bgp::{Bgp, BgpTable},
     check::{GivenCheck, Verify},
     declare::{keywords, table},
@@ -47,6 +48,13 @@ impl Config {
         self.vips
             .values()
             .flat_map(|vip| vip.prefixes.iter().copied())
+    }
+
+    /// The prefixes that the Services' pools are made of.
+    pub fn pool_prefixes(&self) -> Vec<IpNet> {
+        let pools = self.kubernetes.iter().flat_map(|section| &section.pools);
+        let ranges = pools.flat_map(|pool| &pool.ranges);
+        ranges.flat_map(AddressRange::prefixes).collect()
     }
 
     /// The addresses that the host must have, each with the key that gives it.
@@ -188,6 +196,12 @@ impl FileTable {
         reader: &mut Reader,
     ) -> Option<Config> {
         let relay_lacks = self.relay_lacks();
+        if let Some(span) =
+            (self.site.value.as_ref()).and_then(|site| site.node_selector.given_at())
+            && !self.kubernetes.given
+        {
+            reader.error(span, "`node_selector` needs `kubernetes`");
+        }
         // A file that was cut short must not read as a wish to withdraw everything.
         if !self.vips.given && !self.include.given && !self.kubernetes.given {
             let message =
@@ -195,7 +209,11 @@ impl FileTable {
             reader.error(self.vips.span, message);
         }
 
-        let router = self.router.value.and_then(|router| router.resolve(reader));
+        let running_router = running.map(|running| &running.router);
+        let router = self
+            .router
+            .value
+            .and_then(|router| router.resolve(running_router, reader));
         let neighbors = self
             .bgp
             .value

@@ -1,16 +1,16 @@
 //! The `kubernetes` section.
 
-use std::{collections::BTreeSet, fmt, net::IpAddr, path::PathBuf};
+use std::path::PathBuf;
 
 use super::{
     address::host_address,
     declare::table,
     family::Family,
+    namespace::{Namespace, Namespaces},
     neighbor::NeighborSummary,
     policy::{FailAction, Policy, PolicyTable},
-    pool::Pool,
+    pool::{Pool, PoolItem, resolve_pools},
     reader::{Key, Reader},
-    value::{At, Scalar},
     vip::VipContext,
     vip_set::Vips,
 };
@@ -20,25 +20,41 @@ table!(KubernetesTable {
     namespaces: Vec<Namespace> = required,
     /// This node's name in the cluster. `felis run` needs it.
     node_name: String,
-    /// The addresses for Services: prefixes, or ranges such as 198.51.100.10-198.51.100.20.
-    pools: Vec<At<Pool>> = required,
+    /// The addresses for Services. Each is a prefix, a range such as 198.51.100.10-198.51.100.20, or
+    /// a table.
+    pools: Vec<PoolItem> = required,
     /// Take only the Services of this class. Default: only those of none.
     load_balancer_class: String,
     /// Default: the file that KUBECONFIG names, or else the pod's service account.
     kubeconfig: PathBuf,
-    /// Announce only while this node's kube-proxy says that it is ready. Default true.
+    /// Announce an address only once this node's kube-proxy has rules for it. Default true.
     wait_for_proxy: bool,
+    /// Announce even if the Node has the label
+    /// node.kubernetes.io/exclude-from-external-load-balancers.
+    ignore_exclude_label: bool,
+    /// Let Services of different namespaces share an address.
+    share_across_namespaces: bool,
+    /// The default of `keep_connections` for Services. Needs `site`.
+    keep_connections: bool,
     /// The defaults of the Services' VIPs. Here `fail_action` is `withdraw` by default.
     policy: PolicyTable,
 });
 
 #[derive(Clone, Debug, PartialEq)]
+#[allow(
+    clippy::struct_excessive_bools,
+    reason = "each is a switch of its own in the file"
+)]
 pub struct Kubernetes {
     pub access: ClusterAccess,
     pub node_name: Option<String>,
     pub pools: Vec<Pool>,
     pub wait_for_proxy: bool,
-    pub policy: Policy,
+    pub ignores_exclude_label: bool,
+    pub shares_across_namespaces: bool,
+    pub keeps_connections: bool,
+    /// What the node lacks for `keep_connections`, if anything.
+    pub(super) relay_lacks: Option<&'static str>,
     /// The neighbors that a Service's own policy may name.
     pub(super) neighbors: Vec<NeighborSummary>,
 }
@@ -51,29 +67,15 @@ pub struct ClusterAccess {
     pub kubeconfig: Option<PathBuf>,
 }
 
-/// A namespace's name, or `*`.
-#[derive(Clone, Debug)]
-pub struct Namespace(String);
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Namespaces {
-    All,
-    Only(BTreeSet<String>),
-}
-
 impl Kubernetes {
     pub const NEEDS_NODE_NAME: &str = "`felis run` needs `kubernetes.node_name`";
-
-    pub fn is_in_a_pool(&self, address: IpAddr) -> bool {
-        self.pools.iter().any(|pool| pool.contains(address))
-    }
 
     /// How many addresses the filter makes room for, unless `xdp.max_prefixes` says.
     pub fn expected_addresses(&self) -> usize {
         const MAX_PER_FAMILY: usize = 8192;
         let of_family = |family| {
-            let pools = self.pools.iter().filter(|pool| pool.family() == family);
-            let size = pools.map(Pool::size).fold(0, u128::saturating_add);
+            let sizes = self.pools.iter().map(|pool| pool.size(family));
+            let size = sizes.fold(0, u128::saturating_add);
             usize::try_from(size).map_or(MAX_PER_FAMILY, |size| size.min(MAX_PER_FAMILY))
         };
         Family::BOTH.into_iter().map(of_family).sum()
@@ -86,7 +88,9 @@ impl Kubernetes {
         }
         for vip in vips.values() {
             let mut addresses = vip.prefixes.iter().filter_map(host_address);
-            if let Some(address) = addresses.find(|address| self.is_in_a_pool(*address)) {
+            if let Some(address) =
+                addresses.find(|address| Pool::holding(&self.pools, *address).is_some())
+            {
                 warnings.push(format!(
                     "a pool holds {address} of VIP {}; a Service that is given it gets no route",
                     vip.name
@@ -102,11 +106,14 @@ impl Kubernetes {
             access,
             node_name,
             wait_for_proxy,
+            ignores_exclude_label,
             pools: _,
-            policy: _,
+            shares_across_namespaces: _,
+            keeps_connections: _,
+            relay_lacks: _,
             neighbors: _,
         } = self;
-        (access, node_name, wait_for_proxy)
+        (access, node_name, wait_for_proxy, ignores_exclude_label)
     }
 }
 
@@ -116,35 +123,27 @@ impl KubernetesTable {
             let message = "this felis was built without the feature `kubernetes`";
             return reader.refuse(self.span, message);
         }
-        let pools = pools(self.pools, reader);
-
         let mut policy = self.policy.or_empty(reader)?;
-        if let Some(span) = policy.withdraw_unless.given_at() {
-            reader.error(
-                span,
-                "this names checks, and so belongs in a Service's `felis/vip`",
-            );
-        }
+        policy.refuse_checks(reader);
         policy.fail_action.value.get_or_insert(FailAction::Withdraw);
         let policy = context.policy(policy, Policy::usual(), None, None, reader);
+        let defaults = policy.as_ref().unwrap_or(Policy::usual());
+        let pools = resolve_pools(self.pools, defaults, context, reader);
+        let keeps_connections = context.keeps_connections(&self.keep_connections, reader);
 
-        let namespaces = self.namespaces.value?;
-        if namespaces.is_empty() {
-            return reader.refuse(
-                self.namespaces.span,
-                r#"`namespaces` is empty; all is ["*"]"#,
-            );
-        }
         Some(Kubernetes {
             access: ClusterAccess {
-                namespaces: Namespaces::of(namespaces),
+                namespaces: Namespaces::resolve(self.namespaces, reader)?,
                 load_balancer_class: trimmed(self.load_balancer_class),
                 kubeconfig: self.kubeconfig.value,
             },
             node_name: trimmed(self.node_name),
             pools,
             wait_for_proxy: self.wait_for_proxy.or(true),
-            policy: policy?,
+            ignores_exclude_label: self.ignore_exclude_label.is_on(),
+            shares_across_namespaces: self.share_across_namespaces.is_on(),
+            keeps_connections: keeps_connections.unwrap_or(false),
+            relay_lacks: context.relay_lacks,
             neighbors: context.neighbors.clone(),
         })
     }
@@ -152,74 +151,4 @@ impl KubernetesTable {
 
 fn trimmed(key: Key<String>) -> Option<String> {
     key.value.map(|text| text.trim().to_owned())
-}
-
-fn pools(key: Key<Vec<At<Pool>>>, reader: &mut Reader) -> Vec<Pool> {
-    const MAX_NAMESPACES: usize = 1024;
-    if key.value.as_ref().is_some_and(Vec::is_empty) {
-        reader.error(key.span, "`pools` is empty");
-    }
-    let mut pools: Vec<Pool> = Vec::new();
-    for At { value: pool, span } in key.value.into_iter().flatten() {
-        if pools.len() == MAX_NAMESPACES {
-            reader.error(span, "past the limit of 1,024 pools");
-            break;
-        }
-        if let Some(other) = pools.iter().find(|other| other.overlaps(&pool)) {
-            reader.error(span, format!("this overlaps {other}"));
-        }
-        pools.push(pool);
-    }
-    pools
-}
-
-impl Scalar for Namespace {
-    fn parse(text: &str) -> Result<Self, String> {
-        let is_allowed = |c: u8| c.is_ascii_lowercase() || c.is_ascii_digit() || c == b'-';
-        if text == "*" || (1..64).contains(&text.len()) && text.bytes().all(is_allowed) {
-            Ok(Self(text.into()))
-        } else {
-            Err("a namespace has up to 63 small letters, digits and hyphens; all is *".into())
-        }
-    }
-}
-
-impl std::str::FromStr for Namespace {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        Self::parse(text.trim())
-    }
-}
-
-impl Namespaces {
-    pub fn of(list: Vec<Namespace>) -> Self {
-        let names: BTreeSet<_> = list.into_iter().map(|name| name.0).collect();
-        if names.contains("*") {
-            Self::All
-        } else {
-            Self::Only(names)
-        }
-    }
-
-    /// The namespace of each list to ask for. `None` is all namespaces.
-    pub fn scopes(&self) -> Vec<Option<&str>> {
-        match self {
-            Self::All => vec![None],
-            Self::Only(names) => names.iter().map(|name| Some(name.as_str())).collect(),
-        }
-    }
-}
-
-impl fmt::Display for Namespaces {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::All => f.write_str("all namespaces"),
-            Self::Only(names) => {
-                let names: Vec<_> = names.iter().map(String::as_str).collect();
-                let plural = if names.len() == 1 { "" } else { "s" };
-                write!(f, "the namespace{plural} {}", names.join(", "))
-            }
-        }
-    }
 }

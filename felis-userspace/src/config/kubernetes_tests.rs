@@ -166,7 +166,11 @@ fn pools_are_prefixes_or_ranges_that_do_not_overlap() {
         parse("felis.yaml", text).map(|loaded| loaded.config.kubernetes.unwrap())
     };
     let section = read("198.51.100.0/30, 198.51.100.9 - 198.51.100.11, '2001:db8::/32'").unwrap();
-    let sizes: Vec<_> = section.pools.iter().map(Pool::size).collect();
+    let sizes: Vec<_> = section
+        .pools
+        .iter()
+        .map(|pool| pool.ranges[0].size())
+        .collect();
     assert_eq!(sizes, [4, 3, 1 << 96]);
     assert_eq!(section.expected_addresses(), 7 + 8192);
 
@@ -182,4 +186,117 @@ fn pools_are_prefixes_or_ranges_that_do_not_overlap() {
             "{pools}"
         );
     }
+}
+
+/// A file with these top-level keys, and these more in `kubernetes`.
+fn file(top: &str, section: &str) -> Result<Config, String> {
+    let text = format!(
+        "schema: v1\nrouter: {{ asn: 1, router_id: 192.0.2.2 }}\nbgp: {{ neighbors: [\
+         {{ name: a, address: 192.0.2.1, peer_asn: 2 }}, \
+         {{ name: b, address: 192.0.2.9, peer_asn: 2 }}] }}\n{top}\n\
+         kubernetes: {{ namespaces: '*', {section} }}"
+    );
+    let loaded = parse("felis.yaml", text).map_err(|error| error.to_string())?;
+    Ok(loaded.config)
+}
+
+const NAMED_POOLS: &str =
+    "policy: { announce: { med: 3 } }, pools: [198.51.100.0/28, '2001:db8::/64',
+    { name: inner, addresses: 198.18.0.0/28, namespaces: shop, neighbors: b,
+      policy: { announce: { communities: no-export } } }]";
+
+#[test]
+fn service_has_the_routes_of_its_pool() {
+    let file = file("", NAMED_POOLS).unwrap();
+    let text = "policy: { announce: { communities: '65000:7' } }";
+    let vip = service_vip(&file, &service("shop/a", "198.18.0.1", Some(text))).unwrap();
+    let route = &vip.policy.routes[Priority::Normal];
+    assert_eq!(
+        (route.attributes.med, route.attributes.communities.len()),
+        (Some(3), 2)
+    );
+    assert!(route.is_for("b") && !route.is_for("a"));
+
+    for (name, addresses, complaint) in [
+        ("other/a", "198.18.0.1", "not for its namespace"),
+        ("shop/a", "198.18.0.1 2001:db8::1", "of two pools"),
+    ] {
+        let error = service_vip(&file, &service(name, addresses, None)).unwrap_err();
+        assert!(error.contains(complaint), "{error}");
+    }
+}
+
+#[test]
+fn operator_reads_no_policy() {
+    let pools = NAMED_POOLS.replace("no-export", "'%{ONLY_ON_NODES}'");
+    let mut inputs = InMemory::default();
+    let text = format!("kubernetes: {{ namespaces: '*', keep_connections: true, {pools} }}");
+    inputs.files.insert("felis.yaml".into(), text.into());
+    let config = load_for_operator("felis.yaml".as_ref(), None, &mut inputs).unwrap();
+    let [first, second, inner] = &config.pools[..] else {
+        panic!("{:?}", config.pools);
+    };
+    assert!(first.pairs_with(second) && !inner.pairs_with(second));
+}
+
+#[test]
+fn section_mistakes_are_named() {
+    let site = |keys: &str| format!("site: {{ key: sixteen-bytes-or-more, {keys} }}");
+    let named = "pools: [{ name: a, addresses: 198.18.0.1 }, { name: a, addresses: 198.18.0.2 }]";
+    let pool = "pools: 198.18.0.1";
+    for (top, section, complaint) in [
+        (String::new(), named, "another pool has this name"),
+        (String::new(), "pools: [{ addresses: [] }]", "is empty"),
+        (
+            String::new(),
+            "pools: [{ addresses: 198.18.0.1, neighbors: c }]",
+            "neighbor",
+        ),
+        (
+            String::new(),
+            "pools: 198.18.0.1, keep_connections: true",
+            "needs `site`",
+        ),
+        (site(""), pool, "`nodes` is required"),
+        (site("nodes: 192.0.2.2, node_selector: a"), pool, "not both"),
+        (
+            site("node_selector: 'a: b'"),
+            pool,
+            "expected a label selector",
+        ),
+        (
+            site("node_selector: 'a in b'"),
+            pool,
+            "expected a label selector",
+        ),
+    ] {
+        let error = file(&top, section).unwrap_err();
+        assert!(error.contains(complaint), "{error}");
+    }
+}
+
+#[test]
+fn site_is_picked_by_labels() {
+    for (given, meant) in [
+        (
+            "'zone in (a, b), !spare, x != 1'",
+            "zone in (a, b), !spare, x != 1",
+        ),
+        (
+            "{ kubernetes.io/os: linux, edge: '' }",
+            "edge=,kubernetes.io/os=linux",
+        ),
+    ] {
+        let site = format!("site: {{ key: sixteen-bytes-or-more, node_selector: {given} }}");
+        let file = file(&site, "pools: 198.18.0.1, keep_connections: true").unwrap();
+        let selector = file.site.as_ref().unwrap().node_selector.as_ref();
+        assert_eq!(selector.unwrap().to_string(), meant);
+
+        let vip = |text| service_vip(&file, &service("a/b", "198.18.0.1", text)).unwrap();
+        assert!(vip(None).keeps_connections && vip(None).quic_ports[0] == 443);
+        assert_eq!(vip(Some("quic_ports: 8443")).quic_ports[..2], [8443, 0]);
+        assert!(!vip(Some("keep_connections: false")).keeps_connections);
+    }
+    let error = annotated("keep_connections: true").unwrap_err();
+    assert!(error.contains("needs `site`"), "{error}");
 }

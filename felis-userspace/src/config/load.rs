@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::{
     check::Verify,
-    document::{Document, Format, Kind, Node, Span},
+    document::{Document, Entry, Format, Kind, Node, Span},
     file::{Config, FileTable, HARMLESS_KEYS},
     inputs::{InMemory, Inputs},
     kubernetes::{ClusterAccess, KubernetesTable},
@@ -122,6 +122,7 @@ pub fn possible_state_dirs(
 pub struct OperatorConfig {
     pub access: ClusterAccess,
     pub pools: Vec<Pool>,
+    pub shares_across_namespaces: bool,
     pub logging: Logging,
 }
 
@@ -142,13 +143,7 @@ pub fn load_for_operator(
         let Some(section) = root.get("kubernetes") else {
             return reader.refuse(Span::default(), "`kubernetes` is required");
         };
-        let entries = reader.entries(section)?.iter();
-        let entries =
-            entries.filter(|entry| !matches!(entry.key.raw(), Some("node_name" | "policy")));
-        let section = Node {
-            span: section.span,
-            kind: Kind::Table(entries.cloned().collect()),
-        };
+        let section = without_node_values(section);
         let verify: Verify = &mut |_| Ok(());
         let mut context = VipContext::new(Vec::new(), None, verify);
         let kubernetes = KubernetesTable::read(&section, reader)?.resolve(&mut context, reader)?;
@@ -156,6 +151,7 @@ pub fn load_for_operator(
         Some(OperatorConfig {
             access: kubernetes.access,
             pools: kubernetes.pools,
+            shares_across_namespaces: kubernetes.shares_across_namespaces,
             logging: logging.resolve(),
         })
     }
@@ -166,6 +162,33 @@ pub fn load_for_operator(
     });
     let (config, _warnings) = finish(config, reader)?;
     Ok(config)
+}
+
+/// `kubernetes`, with the keys that only a node can read left empty.
+fn without_node_values<'a>(node: &Node<'a>) -> Node<'a> {
+    let emptied = |entry: &Entry<'a>| {
+        let mut value = without_node_values(&entry.value);
+        match (entry.key.raw(), &value.kind) {
+            (_, Kind::Null) => {}
+            (Some("node_name"), _) => value.kind = Kind::Null,
+            (Some("policy"), _) => value.kind = Kind::Table([].into()),
+            (Some("neighbors"), _) => value.kind = Kind::List([].into()),
+            _ => {}
+        }
+        Entry {
+            key: entry.key.clone(),
+            value,
+        }
+    };
+    let kind = match &node.kind {
+        Kind::List(items) => Kind::List(items.iter().map(without_node_values).collect()),
+        Kind::Table(entries) => Kind::Table(entries.iter().map(emptied).collect()),
+        other => other.clone(),
+    };
+    Node {
+        span: node.span,
+        kind,
+    }
 }
 
 fn absent() -> Node<'static> {

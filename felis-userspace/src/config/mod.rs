@@ -8,6 +8,7 @@
 //! all share collects the errors.
 
 mod address;
+mod address_range;
 mod bfd;
 mod bgp;
 mod check;
@@ -27,9 +28,11 @@ mod inputs;
 mod kubernetes;
 #[cfg(test)]
 mod kubernetes_tests;
+mod label_selector;
 pub mod limits;
 mod load;
 mod locator;
+mod namespace;
 mod neighbor;
 mod node;
 mod otel;
@@ -45,6 +48,7 @@ mod schema;
 mod secret_key;
 mod service_spec;
 mod service_vip;
+mod sharing;
 mod site;
 mod source_lists;
 #[cfg(test)]
@@ -62,8 +66,9 @@ mod weight;
 pub use self::{
     address::{
         Endpoint, Host, Interface, Prefixes, ScopedAddress, covering_prefixes, host_address,
-        is_link_local, parse_listen_address,
+        is_link_local, is_routable, parse_listen_address,
     },
+    address_range::AddressRange,
     bfd::Bfd,
     bgp::Bgp,
     check::*,
@@ -74,18 +79,20 @@ pub use self::{
     file::{Config, schema},
     hook::Hook,
     inputs::{InMemory, Inputs},
-    kubernetes::{ClusterAccess, Kubernetes, Namespace, Namespaces},
+    kubernetes::{ClusterAccess, Kubernetes},
+    label_selector::LabelSelector,
     load::{
         Context, DEFAULT_PATH, Loaded, OperatorConfig, load, load_api, load_for_operator, parse,
         possible_state_dirs,
     },
     locator::Locator,
+    namespace::{Namespace, Namespaces, namespace_of},
     neighbor::{Neighbor, PeerAsn},
     node::{Api, DEFAULT_SOCKET, LogFormat, LogLevel, Logging, Paths, Timeouts, Xdp, XdpMode},
     otel::{Collector, Otel, Signal},
     pattern::Pattern,
     policy::{DropAfter, FailAction, HoldDown, Policy},
-    pool::Pool,
+    pool::{MAX_RANGES, Pool},
     priority::{Priority, PriorityRoutes},
     problem::{InvalidConfig, Problem},
     reader::ValidationOptions,
@@ -94,6 +101,7 @@ pub use self::{
     secret_key::{SecretKey, SecretValues},
     service_spec::{Annotation, ClusterIps, ProbeTarget, ProbeTargets, ServiceSpec},
     service_vip::{ServiceVips, VIP_ANNOTATION},
+    sharing::{Sharing, SharingConflict, SharingTerms},
     site::{Site, SiteSettings},
     source_lists::{SourceLists, SourcePrefix},
     transcribe::transcribe,

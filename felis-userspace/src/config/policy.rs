@@ -260,6 +260,16 @@ pub(super) struct PolicyContext<'a> {
 }
 
 impl PolicyTable {
+    /// Refuses the keys that name checks, in a policy that is the default of many Services.
+    pub fn refuse_checks(&self, reader: &mut Reader) {
+        if let Some(span) = self.withdraw_unless.given_at() {
+            reader.error(
+                span,
+                "this names checks, and so belongs in a Service's `felis/vip`",
+            );
+        }
+    }
+
     #[allow(clippy::needless_pass_by_value, reason = "it holds only references")]
     pub fn resolve(self, context: PolicyContext, reader: &mut Reader) -> Option<Policy> {
         let defaults = context.defaults;

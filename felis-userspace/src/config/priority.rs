@@ -19,8 +19,8 @@ use super::{
 #[serde(rename_all = "snake_case")]
 pub enum Priority {
     Normal,
-    /// The VIP serves, and would rather not: its `lower_priority_file` exists, or its endpoints are
-    /// terminating.
+    /// The VIP serves, and would rather not: its `lower_priority_file` exists, its endpoints are
+    /// terminating, or kube-proxy is not ready.
     Lower,
     Drained,
     Failed,

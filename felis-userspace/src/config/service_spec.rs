@@ -8,7 +8,9 @@ use super::{
     document::placeholder::{self, Placeholder},
     limits,
     secret_key::{SecretKey, SecretValues},
+    sharing::{Sharing, SharingTerms},
     value::Name,
+    vip_filter::Service,
 };
 
 #[derive(Clone, PartialEq)]
@@ -18,6 +20,9 @@ pub struct ServiceSpec {
     pub created: Timestamp,
     /// The Service's addresses, at most one of each family.
     pub addresses: Vec<IpAddr>,
+    /// The ports at those addresses. Empty if they are not known, as after a take-over from 0.2.0.
+    pub ports: Vec<Service>,
+    pub sharing: Option<Arc<Sharing>>,
     pub annotation: Option<Arc<Annotation>>,
     /// The Service's cluster IPs. Empty without an annotation.
     pub cluster_ips: ClusterIps,
@@ -70,6 +75,15 @@ impl Annotation {
 }
 
 impl ServiceSpec {
+    pub fn sharing_terms(&self) -> SharingTerms<'_> {
+        SharingTerms {
+            name: &self.name,
+            sharing: self.sharing.as_deref(),
+            ports: &self.ports,
+            annotation: self.annotation.as_ref().map(|annotation| &*annotation.text),
+        }
+    }
+
     pub fn awaits_a_secret(&self) -> bool {
         self.annotation.as_ref().is_some_and(|annotation| {
             annotation.secrets.len() < Annotation::secret_keys(&annotation.text).len()

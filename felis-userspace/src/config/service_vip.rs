@@ -2,8 +2,6 @@
 
 use std::path::Path;
 
-use felis_ebpf::maps::QuicPorts;
-
 use super::{
     address::Prefixes,
     check::{CheckedVip, Verify},
@@ -14,9 +12,12 @@ use super::{
     kubernetes::Kubernetes,
     limits, load,
     policy::PolicyTable,
+    pool::Pool,
+    priority::Priority,
     reader::{Reader, Value},
     service_spec::{Annotation, ServiceSpec},
-    vip::{Vip, VipContext},
+    value::Port,
+    vip::{self, Vip, VipContext},
     vip_checks::{CheckItem, VipChecks},
     vip_filter::VipFilterTable,
 };
@@ -31,7 +32,11 @@ table!(AnnotationTable {
     checks: Vec<CheckItem>,
     /// How the checks combine, as in a file.
     checks_policy: String,
-    /// Keys that override those of `kubernetes.policy`.
+    /// Default: `kubernetes.keep_connections`.
+    keep_connections: bool,
+    /// With `keep_connections`: the UDP ports that carry QUIC. Default: [443].
+    quic_ports: Vec<Port>,
+    /// Keys that override those of its pool's policy.
     policy: PolicyTable,
     /// The VIP's filter, as in a file.
     filter: VipFilterTable,
@@ -47,12 +52,14 @@ impl<'a> ServiceVips<'a> {
     pub fn new(section: &'a Kubernetes, verify: Verify<'a>) -> Self {
         Self {
             section,
-            context: VipContext::new(section.neighbors.clone(), None, verify),
+            context: VipContext::new(section.neighbors.clone(), section.relay_lacks, verify),
         }
     }
 
-    /// Makes a Service's VIP. The error says what is wrong with the annotation, and where.
+    /// Makes a Service's VIP. The error says what is wrong with its addresses or its annotation.
     pub fn resolve(&mut self, spec: &ServiceSpec) -> Result<Vip, String> {
+        let pool = self.pool_of(spec)?;
+        let keeps_connections = self.section.keeps_connections;
         let plain = Vip {
             name: spec.name.clone(),
             prefixes: Prefixes(
@@ -64,11 +71,12 @@ impl<'a> ServiceVips<'a> {
             checks: Vec::new(),
             checks_policy: Expression::ALWAYS,
             managed_on: None,
-            keeps_connections: false,
-            quic_ports: QuicPorts::default(),
+            keeps_connections,
+            quic_ports: vip::usual_quic_ports(keeps_connections),
             is_service: true,
+            shared_with: Vec::new(),
             filter: None,
-            policy: self.section.policy.clone(),
+            policy: pool.policy.clone(),
         };
         let Some(annotation) = &spec.annotation else {
             return Ok(plain);
@@ -98,6 +106,21 @@ impl<'a> ServiceVips<'a> {
         }
     }
 
+    /// The pool whose policy applies.
+    fn pool_of(&self, spec: &ServiceSpec) -> Result<&'a Pool, String> {
+        let mut first: Option<&Pool> = None;
+        for &address in &spec.addresses {
+            let pool = Pool::holding(&self.section.pools, address)
+                .ok_or_else(|| format!("{address} is in none of the pools"))?;
+            if !pool.namespaces.has(&spec.name) {
+                return Err(format!("the pool of {address} is not for its namespace"));
+            } else if !first.get_or_insert(pool).pairs_with(pool) {
+                return Err("its addresses are of two pools, and one has its own policy".into());
+            }
+        }
+        first.ok_or_else(|| "it has no address".into())
+    }
+
     fn annotate(
         &mut self,
         mut vip: Vip,
@@ -113,6 +136,10 @@ impl<'a> ServiceVips<'a> {
         vip.filter = table.filter.value.and_then(|filter| {
             filter.resolve(&vip.name, &vip.prefixes, &mut context.vip_filters, reader)
         });
+
+        let keeps_connections = context.keeps_connections(&table.keep_connections, reader);
+        vip.keeps_connections = keeps_connections.unwrap_or(vip.keeps_connections);
+        vip.quic_ports = vip::quic_ports(table.quic_ports, vip.keeps_connections, reader);
 
         let mut items = table.checks.or(Vec::new());
         items.extend(table.check.value);
@@ -150,7 +177,8 @@ impl<'a> ServiceVips<'a> {
         if let Some(span) = policy.lower_priority_file.given_at() {
             return reader.refuse(span, "a Service cannot name a file");
         }
-        vip.policy = context.policy(policy, &vip.policy, None, checks.as_ref(), reader)?;
+        let audience = vip.policy.routes[Priority::Normal].neighbors.as_ref();
+        vip.policy = context.policy(policy, &vip.policy, audience, checks.as_ref(), reader)?;
 
         let checks = checks?;
         let expression = table.checks_policy.value.as_deref().unwrap_or("all");

@@ -5,9 +5,10 @@ use std::{collections::BTreeSet, net::IpAddr};
 use felis_ebpf::site::{KEYS, NODES};
 
 use super::{
-    address::is_link_local,
+    address::is_routable,
     declare::table,
     digest::Digest,
+    label_selector::LabelSelector,
     reader::Reader,
     value::{At, Number, Secret},
 };
@@ -17,7 +18,9 @@ const MIN_KEY_BYTES: usize = 16;
 
 table!(SiteTable {
     /// An address of each node, this one included, all of one family. Up to 64.
-    nodes: Vec<At<IpAddr>> = required,
+    nodes: Vec<At<IpAddr>>,
+    /// With `kubernetes`, in place of `nodes`: the Nodes that this label selector picks.
+    node_selector: LabelSelector,
     /// The nodes' shared secret, of 16 bytes or more. Of a list of up to four, the first signs and
     /// any is accepted.
     key: Vec<At<Secret>> = required,
@@ -29,8 +32,9 @@ table!(SiteTable {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Site {
-    /// The nodes' addresses: sorted, of one family, and at least one.
+    /// The nodes' addresses: sorted, and of one family. Empty only with a `node_selector`.
     pub nodes: Vec<IpAddr>,
+    pub node_selector: Option<LabelSelector>,
     /// The keys, of which the first signs. There is at least one.
     pub keys: Vec<Secret>,
     pub port: u16,
@@ -46,24 +50,27 @@ pub struct SiteSettings {
 }
 
 impl Site {
-    pub fn is_ipv6(&self) -> bool {
-        self.nodes.iter().any(IpAddr::is_ipv6)
-    }
-
     /// What only a restart can change.
     pub(super) fn fixed_part(&self) -> impl PartialEq {
         let Self {
             nodes,
+            node_selector,
             keys,
             port,
             settings: _,
         } = self;
-        (nodes, keys, port)
+        (nodes, node_selector, keys, port)
     }
 }
 
 impl SiteTable {
     pub fn resolve(self, digest: Digest, reader: &mut Reader) -> Option<Site> {
+        if self.nodes.given && self.node_selector.given {
+            let message = "give `nodes` or `node_selector`, not both";
+            reader.error(self.node_selector.span, message);
+        } else if !self.nodes.given && !self.node_selector.given {
+            reader.error(self.span, "`nodes` is required, or else `node_selector`");
+        }
         let nodes = self.nodes.value.map(|nodes| {
             if nodes.is_empty() {
                 reader.error(
@@ -79,9 +86,9 @@ impl SiteTable {
             }
             resolve_keys(keys, reader)
         });
-        let (nodes, keys) = nodes.zip(keys)?;
+        let (nodes, keys) = (nodes.unwrap_or_default(), keys?);
         let min_serving = self.min_serving.value.map_or(1, |number| number.0.into());
-        if min_serving > 1 && min_serving >= nodes.len() {
+        if min_serving > 1 && (1..=min_serving).contains(&nodes.len()) {
             let message = format!(
                 "with {}, this would refuse every drain",
                 count(nodes.len(), "node")
@@ -91,6 +98,7 @@ impl SiteTable {
         let config_digest = digest.finish(keys.first()?);
         Some(Site {
             nodes,
+            node_selector: self.node_selector.value,
             keys,
             settings: SiteSettings {
                 min_serving,
@@ -108,8 +116,7 @@ fn resolve_nodes(given: &[At<IpAddr>], reader: &mut Reader) -> Vec<IpAddr> {
 
     let mut nodes = BTreeSet::new();
     for &At { value: node, span } in given.iter().take(NODES) {
-        if node.is_unspecified() || node.is_multicast() || node.is_loopback() || is_link_local(node)
-        {
+        if !is_routable(node) {
             reader.error(
                 span,
                 "expected an address at which the other nodes reach this one",

@@ -66,6 +66,8 @@ pub fn service(name: &str, addresses: &str, annotation: Option<&str>) -> Service
             .split(' ')
             .map(|text| text.parse().unwrap())
             .collect(),
+        ports: vec![Service::port(Service::TCP, 80)],
+        sharing: None,
         annotation: annotation.map(Arc::new),
         cluster_ips: ClusterIps {
             addresses: vec![[10, 96, 0, 5].into()],

@@ -11,6 +11,7 @@ use super::{
     declare::table,
     document::Span,
     expression::Expression,
+    family::Family,
     neighbor::NeighborSummary,
     policy::{Policy, PolicyContext, PolicyTable},
     priority::SharedRoutes,
@@ -66,6 +67,9 @@ pub struct Vip {
     /// Whether this is a Kubernetes Service's VIP, which has a route only while the Service has
     /// endpoints.
     pub is_service: bool,
+    /// The other Services that have its address of a family too. Their endpoints also earn that
+    /// address its route.
+    pub shared_with: Vec<(Family, Name)>,
     pub filter: Option<Arc<VipFilter>>,
     pub policy: Policy,
 }
@@ -74,6 +78,11 @@ pub struct Vip {
 impl Eq for Vip {}
 
 impl Vip {
+    /// The other Services that have any of its addresses.
+    pub fn sharers(&self) -> BTreeSet<&Name> {
+        self.shared_with.iter().map(|(_, name)| name).collect()
+    }
+
     /// Whether the VIP is healthy, which takes `checks_policy` and `withdraw_unless` both. `check`
     /// is as for `Expression::evaluate`.
     pub fn verdict(&self, check: &impl Fn(usize, bool) -> Option<bool>) -> Option<bool> {
@@ -99,7 +108,7 @@ impl Vip {
 pub(super) struct VipContext<'a> {
     pub neighbors: Vec<NeighborSummary>,
     /// What the node lacks for `keep_connections`, if anything.
-    relay_lacks: Option<&'static str>,
+    pub relay_lacks: Option<&'static str>,
     pub verify: Verify<'a>,
     routes: SharedRoutes,
     pub vip_filters: SharedVipFilters,
@@ -120,6 +129,16 @@ impl<'a> VipContext<'a> {
             vip_filters: SharedVipFilters::default(),
             top_level: TopLevelChecks::default(),
         }
+    }
+
+    /// The value of a `keep_connections`, which is an error on a node that cannot relay.
+    pub fn keeps_connections(&self, key: &Key<bool>, reader: &mut Reader) -> Option<bool> {
+        if key.is_on()
+            && let Some(missing) = self.relay_lacks
+        {
+            reader.error(key.span, format!("`keep_connections` needs {missing}"));
+        }
+        key.value
     }
 
     pub fn add_checks(&mut self, list: Key<Vec<GivenCheck>>, reader: &mut Reader) {
@@ -186,14 +205,8 @@ impl VipTable {
 
         let audience = audience(self.neighbors, &context.neighbors, reader);
 
-        let keeps_connections = self.keep_connections.is_on();
-        if keeps_connections && let Some(missing) = context.relay_lacks {
-            reader.error(
-                self.keep_connections.span,
-                format!("`keep_connections` needs {missing}"),
-            );
-        }
-
+        let keeps_connections = context.keeps_connections(&self.keep_connections, reader);
+        let keeps_connections = keeps_connections.unwrap_or(false);
         let quic_ports = quic_ports(self.quic_ports, keeps_connections, reader);
 
         let filter = self
@@ -260,6 +273,7 @@ impl VipTable {
             keeps_connections,
             quic_ports,
             is_service: false,
+            shared_with: Vec::new(),
             filter,
             policy: policy?,
         };
@@ -295,30 +309,40 @@ fn is_unicast(prefix: IpNet) -> bool {
     !prefix.addr().is_multicast() && prefix.addr() != Ipv4Addr::BROADCAST
 }
 
-fn quic_ports(key: Key<Vec<Port>>, keeps_connections: bool, reader: &mut Reader) -> QuicPorts {
-    let mut ports = BTreeSet::from([443]);
-    if let Some(given) = key.value {
-        ports = given.iter().map(|port| port.0).collect();
-        if ports.len() > MAX_QUIC_PORTS {
-            reader.error(
-                key.span,
-                format!("`quic_ports` is past the limit of {MAX_QUIC_PORTS} ports"),
-            );
-        } else if !keeps_connections {
-            reader.warn(
-                key.span,
-                "`quic_ports` has no effect without `keep_connections`",
-            );
-        }
-    }
-    if !keeps_connections {
+pub(super) fn quic_ports(
+    key: Key<Vec<Port>>,
+    keeps_connections: bool,
+    reader: &mut Reader,
+) -> QuicPorts {
+    let Some(given) = key.value else {
+        return usual_quic_ports(keeps_connections);
+    };
+    let mut ports: BTreeSet<_> = given.iter().map(|port| port.0).collect();
+    if ports.len() > MAX_QUIC_PORTS {
+        reader.error(
+            key.span,
+            format!("`quic_ports` is past the limit of {MAX_QUIC_PORTS} ports"),
+        );
+    } else if !keeps_connections {
+        reader.warn(
+            key.span,
+            "`quic_ports` has no effect without `keep_connections`",
+        );
         ports.clear();
     }
     std::array::from_fn(|_| ports.pop_first().unwrap_or(0))
 }
 
+pub(super) fn usual_quic_ports(keeps_connections: bool) -> QuicPorts {
+    let mut ports = QuicPorts::default();
+    if keeps_connections {
+        ports[0] = 443;
+    }
+    ports
+}
+
 /// The neighbors that a VIP is announced to. `None` is all of them.
-fn audience(
+pub(super) fn audience(
     key: Key<Vec<At<Name>>>,
     neighbors: &[NeighborSummary],
     reader: &mut Reader,

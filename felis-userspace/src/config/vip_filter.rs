@@ -4,6 +4,8 @@ use std::{collections::HashSet, fmt, sync::Arc};
 
 use felis_ebpf::{rate::MAX_BURST_SECONDS, sources::MAX_PREFIXES, vip_filter::MAX_VIP_FILTERS};
 
+use serde::{Deserialize, Serialize};
+
 use super::{
     address::Prefixes,
     declare::{keywords, table},
@@ -48,9 +50,34 @@ pub struct VipFilter {
     /// The denied source ports, sorted.
     pub deny_source_ports: Vec<Service>,
     pub fragments: Fragments,
+    /// Whether nobody has written it, and it only allows a Service's ports.
+    pub is_implicit: bool,
 }
 
 impl VipFilter {
+    /// `written` or an implicit filter, with these as its `allow`. If they are too many even as
+    /// ranges, each protocol has one range, from its first port to its last.
+    pub fn allowing(written: Option<&Self>, mut allow: Vec<Service>) -> Self {
+        allow.sort();
+        join_ranges(&mut allow, 1);
+        if allow.len() > MAX_SERVICES {
+            join_ranges(&mut allow, u16::MAX);
+            allow.truncate(MAX_SERVICES);
+        }
+        let implicit = || Self {
+            allow: None,
+            limit: None,
+            sources: SourceLists::default(),
+            deny_source_ports: Vec::new(),
+            fragments: Fragments::Pass,
+            is_implicit: true,
+        };
+        Self {
+            allow: Some(allow),
+            ..written.cloned().unwrap_or_else(implicit)
+        }
+    }
+
     fn does_nothing(&self) -> bool {
         let Self {
             allow,
@@ -58,6 +85,7 @@ impl VipFilter {
             sources,
             deny_source_ports,
             fragments,
+            is_implicit: _,
         } = self;
         allow.is_none()
             && limit.is_none()
@@ -65,6 +93,18 @@ impl VipFilter {
             && deny_source_ports.is_empty()
             && *fragments == Fragments::Pass
     }
+}
+
+/// Joins the sorted ranges of a protocol that are at most `distance` apart.
+fn join_ranges(services: &mut Vec<Service>, distance: u16) {
+    services.dedup_by(|next, range| {
+        let joins = next.protocol == range.protocol
+            && next.first_port <= range.last_port.saturating_add(distance);
+        if joins {
+            range.last_port = range.last_port.max(next.last_port);
+        }
+        joins
+    });
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -76,7 +116,7 @@ pub struct Limit {
 }
 
 /// An IP protocol, or some of its ports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Service {
     pub protocol: u8,
     pub first_port: u16,
@@ -130,7 +170,8 @@ impl Service {
             && other.last_port <= self.last_port
     }
 
-    fn named(word: &str) -> Option<Self> {
+    /// The whole of a protocol, by its name.
+    pub fn named(word: &str) -> Option<Self> {
         let found = Self::NAMES
             .iter()
             .find(|(name, _)| name.eq_ignore_ascii_case(word));
@@ -241,6 +282,7 @@ impl VipFilterTable {
             fragments: self.fragments.or(Fragments::Pass),
             allow,
             limit,
+            is_implicit: false,
         };
         if filter.does_nothing() {
             return None;

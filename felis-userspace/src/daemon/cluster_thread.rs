@@ -9,7 +9,7 @@ use kube::Client;
 use super::shared::Daemon;
 use crate::{
     clock::Heartbeat,
-    config::{Config, Kubernetes},
+    config::{Config, Kubernetes, LabelSelector},
     engine::{ClusterState, VipState},
     host::threads::{self, Reserved},
     reconcile::{EngineHandle, EngineRequest},
@@ -25,6 +25,7 @@ pub struct ClusterThread {
     thread: Reserved,
     client: Client,
     section: Kubernetes,
+    node_selector: Option<LabelSelector>,
     /// What a predecessor has told the engine.
     pub told: ClusterState,
 }
@@ -47,6 +48,10 @@ impl ClusterThread {
             thread,
             client,
             section,
+            node_selector: config
+                .site
+                .as_ref()
+                .and_then(|site| site.node_selector.clone()),
             told: ClusterState::default(),
         }))
     }
@@ -66,6 +71,7 @@ impl ClusterThread {
             let follower = Follower::start(
                 &self.client,
                 &self.section,
+                self.node_selector.as_ref(),
                 &feed.contact,
                 self.told,
                 is_host_address,
@@ -109,6 +115,9 @@ impl Driver<'_> {
     }
 
     async fn carry_out(&mut self, decisions: Decisions) {
+        if let Some(members) = decisions.site {
+            self.daemon.node.network.set_site(members);
+        }
         for commands in decisions.commands.chunks(EngineHandle::BATCH) {
             self.daemon
                 .node
@@ -120,6 +129,7 @@ impl Driver<'_> {
         let told = self.follower.told();
         lock(&self.feed.cordon).clone_from(&told.cordon);
         lock(&self.feed.exclusion).clone_from(&told.exclusion);
+        lock(&self.feed.proxy_problem).clone_from(&told.proxy_problem);
         if let Some(services) = decisions.services {
             self.daemon.reloads.set_services(services);
         }
@@ -127,18 +137,20 @@ impl Driver<'_> {
 
     fn post_transitions(&self, events: &[view::Event]) {
         for event in events {
-            if let Some(name) = &event.subject
-                && let Some(notice) = notice_of_transition(event, &self.feed.node_name)
-                && self
-                    .daemon
-                    .node
-                    .engine
-                    .vips
-                    .get(name)
-                    .is_none_or(|vip| vip.definition.is_service)
-            {
-                self.follower.post(name, notice);
+            let notice = notice_of_transition(event, &self.feed.node_name);
+            let Some((name, notice)) = event.subject.as_ref().zip(notice) else {
+                continue;
+            };
+            match self.daemon.node.engine.vips.get(name) {
+                Some(vip) if !vip.definition.is_service => continue,
+                Some(vip) => {
+                    for sharer in vip.latest().sharers() {
+                        self.follower.post(sharer, notice.clone());
+                    }
+                }
+                None => {}
             }
+            self.follower.post(name, notice);
         }
     }
 

@@ -59,7 +59,9 @@ pub async fn set_up(
         debug: options.log_level(config.logging.level) == LogLevel::Debug,
         multi_buffer: true,
         is_successor: inherited.is_some(),
-        relay: config.site.as_ref().map(Keys::relay_options),
+        relay: config.site.as_ref().map(|site| {
+            Keys::relay_options(site, network.read(|network| network.site.nodes.clone()))
+        }),
     })?;
 
     let events = events.clone();
@@ -80,7 +82,7 @@ pub async fn set_up(
         .and_then(|()| resources.pin_maps())
     {
         // The pinned maps are only for bpftool, and not worth the routes.
-        Err(error) if is_read_only(&error) => {
+        Err(error) if is_beyond_our_rights(&error) => {
             tracing::warn!("{error:#}; running without pinned maps, which only bpftool needs");
         }
         pinned => pinned?,
@@ -116,9 +118,18 @@ fn is_wanted(config: &Config, finder: &UplinkFinder) -> bool {
     true
 }
 
-fn is_read_only(error: &anyhow::Error) -> bool {
+/// Whether the file system refuses a change. sysfs, where no BPF file system is mounted on it, says
+/// that a new folder is not found.
+fn is_beyond_our_rights(error: &anyhow::Error) -> bool {
     let mut causes = error
         .chain()
         .filter_map(|cause| cause.downcast_ref::<io::Error>());
-    causes.any(|cause| cause.kind() == io::ErrorKind::ReadOnlyFilesystem)
+    causes.any(|cause| {
+        matches!(
+            cause.kind(),
+            io::ErrorKind::ReadOnlyFilesystem
+                | io::ErrorKind::PermissionDenied
+                | io::ErrorKind::NotFound
+        )
+    })
 }

@@ -95,6 +95,7 @@ impl PreparedDaemon {
             engine,
             status,
             remainder,
+            ..
         }) = inherited
         {
             daemon.status.inherit(status);

@@ -8,6 +8,7 @@
 
 mod actuators;
 mod api_commands;
+mod baseline;
 mod closings;
 #[cfg(feature = "kubernetes")]
 mod cluster_thread;

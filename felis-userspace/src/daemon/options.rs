@@ -18,6 +18,10 @@ pub struct Options {
     /// Whether `felis restart` reads standard error until the take-over is done.
     pub is_awaited: bool,
     pub pod_dir: Option<PathBuf>,
+    /// Whether the pod's first process has started this one.
+    pub is_under_init: bool,
+    /// Whether the pod may be Ready although it is worse than its predecessor.
+    pub force: bool,
     pub metrics_address: Option<SocketAddr>,
     pub health_address: Option<SocketAddr>,
 }

@@ -33,7 +33,7 @@ use crate::{
     config::Config,
     dataplane::{DiscardRoutes, ManagedAddresses, site::Greeter},
     host::{
-        AddressManager, FoundRouter, InUse, Netlink, NetworkMonitor, SharedNetwork,
+        AddressManager, FoundRouter, InUse, Netlink, NetworkMonitor, SharedNetwork, SiteMembers,
         logging::LevelControl,
         privileges, systemd,
         threads::{self, Reserved},
@@ -287,6 +287,16 @@ async fn survey_network(
     let monitor = NetworkMonitor::start(netlink.clone(), network.clone()).await?;
     tokio::spawn(monitor.run());
 
+    if let Some(site) = &config.site {
+        network.set_site(match (&site.node_selector, offer) {
+            (None, _) => SiteMembers::of(site.nodes.clone()),
+            (_, Some(offer)) if !offer.site_nodes.is_empty() => {
+                SiteMembers::of(offer.site_nodes.clone())
+            }
+            _ => SiteMembers::outside("the Nodes have not been listed yet"),
+        });
+    }
+
     let neighbors = &config.bgp.neighbors;
     for locator in neighbors.iter().map(|neighbor| &neighbor.address) {
         if let Some(router) = offer.and_then(|offer| offer.found_routers.get(&locator.to_string()))
@@ -321,6 +331,14 @@ fn lock_out_others(options: &Options, config: &Config, offer: Option<&Offer>) ->
 
 fn reduce_privileges(source: &FileSource, config: &Config, filter: bool) -> Result<()> {
     let mut files = vec![(&*config.paths.state_dir, Access::WRITE_OK)];
+    files.extend(
+        config
+            .api
+            .socket
+            .parent()
+            .map(|path| (path, Access::WRITE_OK)),
+    );
+    files.extend(filter.then_some((&*config.xdp.pin_path, Access::WRITE_OK)));
     files.extend(source.dependencies().map(|path| (path, Access::READ_OK)));
     for vip in config.vips.values() {
         if let Some(path) = &vip.policy.lower_priority_file {

@@ -1,13 +1,16 @@
 //! The daemon's life from end to end: read the file, prepare, take over, start, serve.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    sync::Arc,
+};
 
 use anyhow::Result;
 
 use super::{
     last_good::LastGoodConfig,
     options::Options,
-    pod::Pod,
+    pod::{Pod, init, readiness, stand_by},
     prepare::{self, InitialConfig},
     signals::Signals,
     take_over::{HandoverSocket, Predecessor, Successor},
@@ -24,6 +27,11 @@ use crate::{
 pub fn run(options: &Options) -> Result<()> {
     memory::fix_trim_threshold();
     let runtime = threads::runtime()?;
+    if let Some(folder) = &options.pod_dir
+        && !options.is_under_init
+    {
+        std::process::exit(runtime.block_on(init::run(folder))?);
+    }
     let result = runtime.block_on(start_and_serve(options));
     logging::flush();
     // A task may be stuck in a file system.
@@ -34,12 +42,18 @@ pub fn run(options: &Options) -> Result<()> {
 async fn start_and_serve(options: &Options) -> Result<()> {
     // First of all, or a SIGHUP during start-up would be fatal.
     let mut signals = Signals::listen()?;
-    let pod = options.pod_dir.as_deref().map(Pod::open).transpose()?;
+    let pod = options
+        .pod_dir
+        .as_deref()
+        .map(Pod::open)
+        .transpose()?
+        .map(Arc::new);
+    let mut turn = None;
     if let Some(pod) = &pod {
         let mut source = FileSource::new(options.path.clone(), options.format);
         let config = source.load(None, &mut |_| Ok(()))?.config;
         tokio::select! {
-            result = pod.stand_by(&config) => result?,
+            held = stand_by::wait_for_turn(&config, pod.first_start) => turn = Some(held?),
             () = signals.until_stop(|| {}) => return Ok(()),
         }
     }
@@ -49,19 +63,25 @@ async fn start_and_serve(options: &Options) -> Result<()> {
         options,
         initial,
         successor.as_ref(),
-        pod.as_ref(),
+        pod.as_deref(),
     ))
     .await?;
-    let inherited = match successor {
+    let mut inherited = match successor {
         Some(successor) => Some(prepared.take_over(successor, &signals)?),
         None => None,
     };
 
     // Any predecessor is gone now, so nothing may fail from here on.
+    let baseline = inherited.as_mut().and_then(|state| state.baseline.take());
     let running = Box::pin(prepared.start(inherited, options)).await;
-    if let Some(pod) = &pod {
+    if let Some(pod) = pod.clone() {
         pod.mark_as_serving();
+        let baseline = if options.force { None } else { baseline };
+        running
+            .daemon
+            .spawn(|daemon| readiness::watch(daemon, pod, baseline));
     }
+    drop(turn);
     running.serve(&mut signals).await
 }
 

@@ -1,5 +1,6 @@
 //! Keeps a forwarding host from sending the unused addresses of its prefixes back to the router,
-//! which would return them until their TTL ends (RFC 4632, section 5.1).
+//! which would return them until their TTL ends (RFC 4632, section 5.1). A Service's address is as
+//! good as unused for a packet that kube-proxy does not translate.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,7 +9,7 @@ use tokio::sync::Mutex;
 
 use crate::{
     config::{Family, Locator, PerFamily},
-    host::{self, DiscardTable, Discards, Netlink, SharedNetwork},
+    host::{self, DiscardTable, Discards, Netlink, Network, SharedNetwork},
     lifecycle::{Fault, Lifecycle},
 };
 
@@ -54,15 +55,9 @@ impl DiscardRoutes {
             };
             self.lifecycle.faults.note(&Fault::DiscardRoutes, &result);
 
-            if result.is_ok()
-                && self
-                    .network
-                    .read(|network| network.covering_vips().is_empty())
-            {
-                changes
-                    .wait_for(|network| !network.covering_vips().is_empty())
-                    .await
-                    .ok();
+            let has_any = |network: &Network| network.partly_used_prefixes().next().is_some();
+            if result.is_ok() && !self.network.read(has_any) {
+                changes.wait_for(has_any).await.ok();
             } else {
                 tokio::time::sleep(POLL_INTERVAL).await;
             }
@@ -104,10 +99,10 @@ impl DiscardRoutes {
     async fn wanted(&self, family: Family) -> Discards {
         let mut wanted = Discards::default();
         self.network.read(|network| {
-            let covering = network.covering_vips().iter();
+            let prefixes = network.partly_used_prefixes();
             wanted
                 .prefixes
-                .extend(covering.filter(|prefix| Family::of(prefix) == family));
+                .extend(prefixes.filter(|prefix| Family::of(prefix) == family));
         });
         if wanted.prefixes.is_empty() {
             return wanted;

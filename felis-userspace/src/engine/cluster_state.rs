@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::drain::Drain;
-use crate::config::{Family, Name, PerFamily, ProbeTargets};
+use crate::config::{Name, PerFamily, ProbeTargets, Vip};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ClusterState {
@@ -14,6 +14,8 @@ pub struct ClusterState {
     /// Why no Service may have a route from this node.
     #[serde(rename = "embargo")]
     pub exclusion: Option<Arc<str>>,
+    /// Why kube-proxy is not ready. The rules that it has written still work, but may be stale.
+    pub proxy_problem: Option<Arc<str>>,
     #[serde(rename = "backings")]
     pub endpoint_states: BTreeMap<Name, EndpointState>,
 }
@@ -23,6 +25,9 @@ pub struct ClusterState {
 pub struct EndpointState {
     /// Whether only this node's endpoints count.
     pub is_local: bool,
+    /// Whether the Service allows its addresses to be shared, and so may bear on another's VIP.
+    #[serde(default)]
+    pub may_share: bool,
     pub endpoints: PerFamily<Endpoints>,
     /// Where the Service's checks go. `None` if nowhere. A take-over hands these on with the
     /// Service.
@@ -43,15 +48,22 @@ pub enum Endpoints {
     Ready,
 }
 
-impl EndpointState {
-    pub fn describe(&self, family: Family) -> String {
-        let place = if self.is_local { " on this node" } else { "" };
-        let endpoint = format!("{} endpoint", family.name());
-        match self.endpoints[family] {
-            Endpoints::None => format!("no {endpoint}{place} serves"),
-            Endpoints::Unreachable => format!("kube-proxy has no path to an {endpoint} yet"),
-            Endpoints::Terminating => format!("every {endpoint}{place} is terminating"),
-            Endpoints::Ready => format!("an {endpoint}{place} is ready"),
+impl ClusterState {
+    /// The best endpoints of the other Services that have a VIP's addresses.
+    pub(super) fn endpoints_of_sharers(&self, vip: &Vip) -> PerFamily<Endpoints> {
+        let mut best = PerFamily::<Endpoints>::default();
+        for (family, name) in &vip.shared_with {
+            if let Some(state) = self.endpoint_states.get(name) {
+                best[*family] = best[*family].max(state.endpoints[*family]);
+            }
         }
+        best
+    }
+}
+
+impl Endpoints {
+    /// Whether a packet that this node is sent would reach one.
+    pub fn serve(self) -> bool {
+        self >= Self::Terminating
     }
 }

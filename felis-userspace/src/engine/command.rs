@@ -36,6 +36,8 @@ pub enum Command {
     Cordon(Option<Arc<Drain>>),
     /// Why no Service may have a route, if none may.
     Exclusion(Option<Arc<str>>),
+    /// Why kube-proxy is not ready, if it is not.
+    ProxyProblem(Option<Arc<str>>),
     /// A lower-priority file that the engine has claimed is there, or is not.
     PriorityFile {
         path: PathBuf,

@@ -72,6 +72,10 @@ impl Engine {
         self.vips.get(name)
     }
 
+    pub fn vips(&self) -> impl Iterator<Item = &VipStatus> {
+        self.vips.values()
+    }
+
     pub fn cluster(&self) -> &ClusterState {
         &self.conditions.cluster
     }
@@ -129,6 +133,11 @@ impl Engine {
             }
             Command::Exclusion(reason) => {
                 self.conditions.cluster.exclusion = reason;
+                self.stale
+                    .extend(self.conditions.cluster.endpoint_states.keys().cloned());
+            }
+            Command::ProxyProblem(problem) => {
+                self.conditions.cluster.proxy_problem = problem;
                 self.stale
                     .extend(self.conditions.cluster.endpoint_states.keys().cloned());
             }
@@ -349,6 +358,15 @@ impl Engine {
 
     fn set_endpoint_state(&mut self, vip: Name, endpoint_state: Option<EndpointState>) {
         let endpoint_states = &mut self.conditions.cluster.endpoint_states;
+        let may_share = |state: Option<&EndpointState>| state.is_some_and(|state| state.may_share);
+        if may_share(endpoint_state.as_ref()) || may_share(endpoint_states.get(&vip)) {
+            let shares = |status: &&VipStatus| {
+                let mut sharers = status.latest().shared_with.iter();
+                sharers.any(|(_, name)| *name == vip)
+            };
+            let sharing = self.vips.values().filter(shares);
+            self.stale.extend(sharing.map(|status| status.name.clone()));
+        }
         match endpoint_state {
             Some(endpoint_state) => endpoint_states.insert(vip.clone(), endpoint_state),
             None => endpoint_states.remove(&vip),

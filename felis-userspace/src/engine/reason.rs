@@ -4,6 +4,7 @@ use super::{
     cluster_state::Endpoints,
     health::{CheckRun, Health},
     hold::RouteLevel,
+    prefix_group::PrefixGroup,
     vip::{Cause, VipStatus},
 };
 use crate::{
@@ -22,6 +23,7 @@ impl VipStatus {
             (Cause::DefaultRoute, ..) => describe_missing_defaults(self.lacks_default_route),
             (Cause::Exclusion, ..) => self.exclusion.as_deref().unwrap_or_default().into(),
             (Cause::Endpoints, ..) => self.describe_endpoints(),
+            (Cause::Proxy, ..) => self.proxy_problem.as_deref().unwrap_or_default().into(),
             (Cause::Hold, ..) => "held down, because it failed again soon after recovering".into(),
             (Cause::NewPrefixes, ..) => {
                 "its prefixes are new, and have yet to earn their route".into()
@@ -29,7 +31,7 @@ impl VipStatus {
             (Cause::LowerPriorityFile, _, Some(path)) => {
                 format!("{} exists", one_line(&path.to_string_lossy()))
             }
-            _ if self.runs.is_empty() => self.describe_endpoints(),
+            _ if self.runs.is_empty() || self.relies_on_sharers => self.describe_endpoints(),
             _ => self.blame_checks(),
         }
     }
@@ -60,14 +62,29 @@ impl VipStatus {
     }
 
     fn describe_endpoints(&self) -> String {
-        let Some(endpoint_state) = &self.endpoint_state else {
+        if let Some(problem) = &self.proxy_problem
+            && self.best_endpoints() == Endpoints::Unreachable
+        {
+            return problem.to_string();
+        } else if self.endpoint_state.is_none() && self.best_endpoints() == Endpoints::None {
             return "its Service is gone, or has no address".into();
-        };
-        let of_each = self
-            .groups
-            .iter()
-            .map(|group| endpoint_state.describe(group.family()));
+        }
+        let families = self.groups.iter().map(PrefixGroup::family);
+        let of_each = families.map(|family| self.describe_endpoints_of(family));
         of_each.collect::<Vec<_>>().join("; ")
+    }
+
+    pub fn describe_endpoints_of(&self, family: Family) -> String {
+        let is_local = self.endpoint_state.as_ref().is_some_and(|own| own.is_local);
+        let place = if is_local { " on this node" } else { "" };
+        let endpoint = format!("{} endpoint", family.name());
+        match self.endpoints(family) {
+            Endpoints::None if self.relies_on_sharers => self.blame_checks(),
+            Endpoints::None => format!("no {endpoint}{place} serves"),
+            Endpoints::Unreachable => format!("kube-proxy has no path to an {endpoint} yet"),
+            Endpoints::Terminating => format!("every {endpoint}{place} is terminating"),
+            Endpoints::Ready => format!("an {endpoint}{place} is ready"),
+        }
     }
 
     /// Describes the checks whose health is the VIP's. If a negated check bears on that, it

@@ -294,6 +294,7 @@ impl Bench {
     fn back(&mut self, endpoints: [Endpoints; 2]) {
         let endpoint_state = EndpointState {
             is_local: true,
+            may_share: false,
             targets: None,
             endpoints: PerFamily::from_fn(|family| endpoints[usize::from(family == Family::Ipv6)]),
         };
@@ -414,5 +415,53 @@ fn ramp_is_timed_from_a_session() {
             weight_after(has_session, seconds),
             Some(Weight::new(weight))
         );
+    }
+}
+
+#[test]
+fn shared_address_needs_any_endpoint() {
+    use Endpoints::{None as No, Ready};
+    let endpoints = |bench: &mut Bench, vip: &str, is_local, endpoints| {
+        let endpoint_state = Some(EndpointState {
+            is_local,
+            may_share: true,
+            endpoints: PerFamily::from_fn(|_| endpoints),
+            targets: None,
+        });
+        let vip = vip.into();
+        bench.command(Command::EndpointState {
+            vip,
+            endpoint_state,
+        });
+        bench.prepends()
+    };
+    // With `Local`, the pods that the check has yet to pass are the other Service's too.
+    for (is_local, unchecked) in [(false, Some(0)), (true, None)] {
+        let mut bench = Bench {
+            engine: Engine::default(),
+            now: Instant::now(),
+        };
+        let check = Some("check: { type: always, fall: 1 }");
+        let spec = service("v", "198.51.100.1 2001:db8:f::1", check);
+        let mut vip = service_vip(&with_kubernetes("", "[]"), &spec).unwrap();
+        vip.shared_with = vec![(Family::Ipv4, "w".into())];
+        bench.command(Command::Edit(Edit::Put {
+            vip: vip.into(),
+            priority_file_exists: false,
+        }));
+
+        assert_eq!(endpoints(&mut bench, "v", is_local, No), [None, None]);
+        assert_eq!(
+            endpoints(&mut bench, "w", is_local, Ready),
+            [unchecked, None]
+        );
+        assert_eq!(
+            endpoints(&mut bench, "v", is_local, Ready),
+            [unchecked, None]
+        );
+        bench.report(1, Outcome::Pass);
+        assert_eq!(endpoints(&mut bench, "w", is_local, No), [Some(0), Some(0)]);
+        bench.report(1, Outcome::Fail);
+        assert_eq!(endpoints(&mut bench, "w", is_local, Ready), [None, None]);
     }
 }

@@ -45,6 +45,7 @@ pub(super) enum Cause {
     Drain,
     Exclusion,
     Endpoints,
+    Proxy,
     Checks,
     Hold,
     NewPrefixes,
@@ -88,7 +89,13 @@ pub struct VipStatus {
     priorities: PerFamily<Option<Priority>>,
     /// The state of its endpoints, if it is a Service's.
     pub endpoint_state: Option<EndpointState>,
-    pub(super) exclusion: Option<Arc<str>>,
+    /// The best endpoints of the Services that share its addresses.
+    sharers_endpoints: PerFamily<Endpoints>,
+    /// Whether only those count, because its checks have no verdict, as while its own pods are
+    /// replaced. With `Local` they are the same pods, so the sharers wait for the checks too.
+    pub(super) relies_on_sharers: bool,
+    pub exclusion: Option<Arc<str>>,
+    pub(super) proxy_problem: Option<Arc<str>>,
     pub since: Instant,
     pub transition_reason: Arc<str>,
     /// How often the VIP has entered each of `VipState::ALL`.
@@ -119,7 +126,10 @@ impl VipStatus {
             lacks_default_route: PerFamily::default(),
             priorities: PerFamily::default(),
             endpoint_state: None,
+            sharers_endpoints: PerFamily::default(),
+            relies_on_sharers: false,
             exclusion: None,
+            proxy_problem: None,
             since: now,
             transition_reason: "not yet healthy".into(),
             transitions: [0; 3],
@@ -328,16 +338,22 @@ impl VipStatus {
         let verdict = self.definition.verdict(&self.verdicts());
         let cluster = &conditions.cluster;
 
-        (self.endpoint_state, self.exclusion) = if self.definition.is_service {
-            (
-                cluster.endpoint_states.get(&self.name).cloned(),
-                cluster.exclusion.clone(),
-            )
+        if self.definition.is_service {
+            self.endpoint_state = cluster.endpoint_states.get(&self.name).cloned();
+            self.sharers_endpoints = cluster.endpoints_of_sharers(self.latest());
+            self.exclusion.clone_from(&cluster.exclusion);
+            self.proxy_problem.clone_from(&cluster.proxy_problem);
         } else {
-            (None, None)
-        };
+            (self.endpoint_state, self.exclusion, self.proxy_problem) = (None, None, None);
+        }
+        self.relies_on_sharers = verdict.is_none()
+            && Family::BOTH
+                .into_iter()
+                .any(|family| self.sharers_endpoints[family].serve())
+            && (self.endpoint_state.as_ref()).is_none_or(|own| !own.is_local);
         self.health = match self.best_endpoints() {
             Endpoints::None => Health::Unhealthy,
+            _ if self.relies_on_sharers => Health::Healthy,
             _ => Health::of(verdict),
         };
 
@@ -367,12 +383,14 @@ impl VipStatus {
     }
 
     /// The state of one family's endpoints. A VIP from a file needs none, and counts as ready.
-    fn endpoints(&self, family: Family) -> Endpoints {
-        match &self.endpoint_state {
+    pub fn endpoints(&self, family: Family) -> Endpoints {
+        let own = match &self.endpoint_state {
+            _ if self.relies_on_sharers => Endpoints::None,
             Some(endpoint_state) => endpoint_state.endpoints[family],
             None if self.definition.is_service => Endpoints::None,
             None => Endpoints::Ready,
-        }
+        };
+        own.max(self.sharers_endpoints[family])
     }
 
     pub(super) fn best_endpoints(&self) -> Endpoints {
@@ -400,6 +418,9 @@ impl VipStatus {
         self.assess(conditions);
         self.apply_hold_down(now, effects);
         for group in &mut self.groups {
+            if self.relies_on_sharers && self.sharers_endpoints[group.family()].serve() {
+                group.probation = None;
+            }
             group.try_to_earn(&self.definition, &self.runs, self.health);
         }
 
@@ -473,7 +494,7 @@ impl VipStatus {
             (VipState::Withdrawn, Cause::Drain)
         } else if self.exclusion.is_some() {
             (VipState::Withdrawn, Cause::Exclusion)
-        } else if endpoints < Endpoints::Terminating {
+        } else if !endpoints.serve() {
             (VipState::Withdrawn, Cause::Endpoints)
         } else if !self.groups.iter().any(PrefixGroup::has_earned) {
             let cause = if is_healthy {
@@ -496,6 +517,8 @@ impl VipStatus {
             (VipState::Pessimized, Cause::Drain)
         } else if self.lacks_default_route.any() {
             (VipState::Pessimized, Cause::DefaultRoute)
+        } else if self.proxy_problem.is_some() {
+            (VipState::Pessimized, Cause::Proxy)
         } else if endpoints == Endpoints::Terminating {
             (VipState::Pessimized, Cause::Endpoints)
         } else if self.has_priority_file(conditions) {
@@ -511,8 +534,7 @@ impl VipStatus {
         conditions: &NodeConditions,
     ) -> PerFamily<Option<Arc<Route>>> {
         self.priorities = PerFamily::from_fn(|family| {
-            let has_route =
-                state != VipState::Withdrawn && self.endpoints(family) >= Endpoints::Terminating;
+            let has_route = state != VipState::Withdrawn && self.endpoints(family).serve();
             has_route.then(|| self.choose_priority(family, conditions))
         });
         let routes = &self.definition.policy.routes;
@@ -528,8 +550,9 @@ impl VipStatus {
 
     fn choose_priority(&self, family: Family, conditions: &NodeConditions) -> Priority {
         let has_failed = self.held_level() < RouteLevel::Full || self.lacks_default_route[family];
-        let is_lowered =
-            self.endpoints(family) == Endpoints::Terminating || self.has_priority_file(conditions);
+        let is_lowered = self.endpoints(family) == Endpoints::Terminating
+            || self.proxy_problem.is_some()
+            || self.has_priority_file(conditions);
         match self.effective_drain() {
             Some(_) if has_failed => Priority::FailedAndDrained,
             None if has_failed => Priority::Failed,

@@ -26,6 +26,7 @@ mod netlink_dump;
 mod network;
 mod next_hop;
 pub mod privileges;
+mod site_members;
 pub mod socket;
 mod socket_filter;
 pub mod socket_table;
@@ -45,6 +46,7 @@ pub use self::{
     netlink::{Netlink, NetworkMonitor},
     network::{Endpoints, FoundRouter, Network, SharedNetwork},
     next_hop::{NextHop, default_source, distant_address},
+    site_members::SiteMembers,
     socket_filter::SocketFilter,
     xdp_refusal::why_native_xdp_is_refused,
 };

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::link::Link;
+use super::{link::Link, site_members::SiteMembers};
 use crate::config::{Family, Interface, Locator, ScopedAddress, host_address, is_link_local};
 
 /// An address on an interface.
@@ -79,6 +79,9 @@ pub struct Network {
     vip_lengths: BTreeSet<u8>,
     /// The VIP prefixes that are more than one address.
     covering_vips: Vec<IpNet>,
+    /// The prefixes from which Kubernetes Services are given addresses.
+    pools: Vec<IpNet>,
+    pub site: SiteMembers,
 }
 
 impl Network {
@@ -179,8 +182,13 @@ impl Network {
         self.vip_of(address).is_some()
     }
 
-    pub fn covering_vips(&self) -> &[IpNet] {
-        &self.covering_vips
+    /// The prefixes in which the routers may send this host a packet that it has no use for.
+    pub fn partly_used_prefixes(&self) -> impl Iterator<Item = IpNet> {
+        self.covering_vips.iter().chain(&self.pools).copied()
+    }
+
+    pub fn is_in_a_pool(&self, address: IpAddr) -> bool {
+        self.pools.iter().any(|prefix| prefix.contains(&address))
     }
 
     pub fn is_host_vip(&self, address: IpAddr) -> bool {
@@ -400,9 +408,14 @@ impl SharedNetwork {
         before
     }
 
+    pub fn set_site(&self, site: SiteMembers) {
+        self.0
+            .send_if_modified(|network| std::mem::replace(&mut network.site, site) != network.site);
+    }
+
     /// Says which prefixes are VIPs, so that none of their addresses is taken for a next hop or a
-    /// probe's source.
-    pub fn set_vips(&self, prefixes: impl Iterator<Item = IpNet>) {
+    /// probe's source; and which are those of the Services' pools.
+    pub fn set_vips(&self, prefixes: impl Iterator<Item = IpNet>, pools: Vec<IpNet>) {
         let mut vips: HashSet<_> = prefixes.collect();
         let lengths = vips.iter().map(IpNet::prefix_len).collect();
         let covering = vips
@@ -415,6 +428,7 @@ impl SharedNetwork {
             std::mem::swap(&mut network.vips, &mut vips);
             network.vip_lengths = lengths;
             network.covering_vips = covering;
+            network.pools = pools;
         });
     }
 }

@@ -27,9 +27,13 @@ pub fn reduce(needs: &Needs) -> io::Result<CapabilitySet> {
     keep.set(CapabilitySet::BPF, needs.filter);
     keep.set(CapabilitySet::NET_BIND_SERVICE, needs.low_port);
 
+    let held = thread::capabilities(None)?;
+    // An older container runtime does not know CAP_BPF, and can give only this in its place.
+    let lacks_bpf = !held.permitted.contains(CapabilitySet::BPF);
+    keep.set(CapabilitySet::SYS_ADMIN, needs.filter && lacks_bpf);
+
     // Root without CAP_DAC_OVERRIDE cannot open another user's private files, so see whether it has
     // to.
-    let held = thread::capabilities(None)?;
     thread::set_capabilities(
         None,
         CapabilitySets {
@@ -49,6 +53,20 @@ pub fn reduce(needs: &Needs) -> io::Result<CapabilitySet> {
     // Keeps `exec` checks, which run as the same user, out of our memory and environment.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     keep_only(keep)
+}
+
+/// Whether this thread has the capabilities that it takes to load the filter.
+pub fn may_load_filter() -> bool {
+    let enough = [
+        CapabilitySet::NET_ADMIN | CapabilitySet::BPF | CapabilitySet::PERFMON,
+        CapabilitySet::SYS_ADMIN,
+    ];
+    thread::capabilities(None)
+        .is_ok_and(|held| enough.iter().any(|set| held.effective.contains(*set)))
+}
+
+pub fn has_seccomp_filter() -> bool {
+    thread::secure_computing_mode() == Ok(thread::SecureComputingMode::Filter)
 }
 
 /// Gives up every capability, in a helper process. It leaves the bounding set alone: the kernel

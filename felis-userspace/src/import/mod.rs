@@ -2,11 +2,13 @@
 //!
 //! [`pathosd::import`] and [`healthchecker::import`] each give a [`Draft`]: the TOML, and a note
 //! for whatever could not be carried over. Neither expands a placeholder. `commands` recognises the
-//! `curl` and `dig` lines that a native check can replace.
+//! `curl` and `dig` lines that a native check can replace. `metallb` gives a chart's values instead.
 
 mod commands;
 mod draft;
 pub mod healthchecker;
+#[cfg(feature = "kubernetes")]
+pub mod metallb;
 pub mod pathosd;
 
 pub use self::draft::Draft;

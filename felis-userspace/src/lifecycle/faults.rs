@@ -20,6 +20,7 @@ pub enum Fault {
     DefaultRoutes,
     ConnectionList,
     Linger,
+    PodFolder,
     /// A listening socket, by its address.
     Listener(String),
 }
@@ -39,6 +40,7 @@ impl fmt::Display for Fault {
             Self::DefaultRoutes => f.write_str("the host's default routes are not known"),
             Self::ConnectionList => f.write_str("idle connections may not be kept"),
             Self::Linger => f.write_str("a crash would reset the relayed connections"),
+            Self::PodFolder => f.write_str("the pod's readiness is out of date"),
             Self::Listener(address) => write!(f, "nothing listens on {address}"),
         }
     }

@@ -1,20 +1,21 @@
 //! Which addresses each Service should have.
+//!
+//! Every operator is given a new file at once. So a mistake in it takes no Service's address: the
+//! nodes refuse the route, and their upgrade stops.
 
-use std::{
-    collections::{BTreeMap, HashMap, hash_map::Entry},
-    net::IpAddr,
-};
+use std::{collections::BTreeMap, net::IpAddr};
 
-use ipnet::IpAddrRange;
-
+use super::holders::Holders;
 use crate::{
-    config::{Family, Name, PerFamily, Pool},
-    source::kubernetes::Service,
+    config::{Family, Name, PerFamily, Pool, SharingConflict, SharingTerms},
+    source::kubernetes::{AddressRequest, Service},
+    text::one_line,
 };
 
 pub struct Rules {
     pub pools: Vec<Pool>,
     pub class: Option<String>,
+    pub shares_across_namespaces: bool,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -39,86 +40,50 @@ impl Rules {
         services: &BTreeMap<Name, Service>,
         promised: &BTreeMap<Name, Vec<IpAddr>>,
     ) -> Allocation {
-        let mut owners = AddressOwners {
-            pools: &self.pools,
-            unseen: self.pools.iter().map(Pool::addresses).collect(),
-            by_address: HashMap::new(),
-        };
-        for (name, addresses) in promised {
-            owners.claim_all(addresses, name);
-        }
+        let mut holders = Holders::new(self.shares_across_namespaces);
         // We cannot move another's Service, so those come first. Then the oldest.
         let mut in_order: Vec<_> = services.iter().collect();
         in_order.sort_by_key(|(_, service)| (service.class == self.class, service.created));
         for (name, service) in &in_order {
-            owners.claim_all(&service.addresses, name);
+            let mut terms = service.sharing_terms(name);
+            if service.class != self.class {
+                terms.sharing = None;
+            }
+            for &address in &service.addresses {
+                // The nodes deal with the lesser conflicts, which are easily mended.
+                let conflict = holders.conflict(address, terms);
+                if conflict.is_none_or(|conflict| conflict >= SharingConflict::Namespace) {
+                    holders.add(address, terms);
+                }
+            }
+        }
+        for (name, service) in &in_order {
+            for &address in promised.get(*name).into_iter().flatten() {
+                holders.add(address, service.sharing_terms(name));
+            }
         }
 
         in_order
             .retain(|(name, service)| service.class == self.class && !promised.contains_key(*name));
         let mut cases: Vec<_> = in_order
             .into_iter()
-            .map(|(name, service)| ServiceAllocation::new(name, service, &owners))
+            .map(|(name, service)| ServiceAllocation::new(name, service, &self.pools, &holders))
             .collect();
         // Nobody is given by chance what another has asked for.
         for case in &mut cases {
-            case.grant_requests(&mut owners);
+            case.grant_requests(&mut holders);
         }
         for case in &mut cases {
-            case.fill_in(&mut owners);
+            case.fill_in(&mut holders);
         }
-
-        let count = |pool: &Pool| {
-            owners
-                .by_address
-                .keys()
-                .filter(|address| pool.contains(**address))
-                .count()
-        };
         Allocation {
-            used: self.pools.iter().map(count).collect(),
-            assignments: cases
-                .into_iter()
-                .map(|case| case.conclude(&owners))
+            used: self
+                .pools
+                .iter()
+                .map(|pool| holders.count_in(pool))
                 .collect(),
+            assignments: cases.into_iter().map(ServiceAllocation::conclude).collect(),
         }
-    }
-}
-
-/// Who has which address. One that a Service is leaving stays its own until it is seen to have.
-struct AddressOwners<'a> {
-    pools: &'a [Pool],
-    /// For each pool, the addresses that have not been looked at.
-    unseen: Vec<IpAddrRange>,
-    by_address: HashMap<IpAddr, &'a Name>,
-}
-
-impl<'a> AddressOwners<'a> {
-    /// Gives an address to a Service if it is free. Returns whether it is now that Service's.
-    fn claim(&mut self, address: IpAddr, name: &'a Name) -> bool {
-        *self.by_address.entry(address).or_insert(name) == name
-    }
-
-    fn claim_all(&mut self, addresses: &[IpAddr], name: &'a Name) {
-        for address in addresses {
-            self.claim(*address, name);
-        }
-    }
-
-    fn claim_lowest_free(&mut self, family: Family, name: &'a Name) -> Option<IpAddr> {
-        let pools = self.pools.iter().zip(&mut self.unseen);
-        let unseen = pools.filter(|(pool, _)| pool.family() == family);
-        for address in unseen.flat_map(|(_, unseen)| unseen) {
-            if let Entry::Vacant(free) = self.by_address.entry(address) {
-                free.insert(name);
-                return Some(address);
-            }
-        }
-        None
-    }
-
-    fn is_in_a_pool(&self, address: IpAddr) -> bool {
-        self.pools.iter().any(|pool| pool.contains(address))
     }
 }
 
@@ -126,76 +91,174 @@ impl<'a> AddressOwners<'a> {
 struct ServiceAllocation<'a> {
     name: &'a Name,
     service: &'a Service,
+    pools: &'a [Pool],
+    /// What it asks for. `None` if that cannot be had, and it is then given nothing new.
+    request: Option<&'a AddressRequest>,
+    /// The pool that it asks for.
+    pool: Option<&'a Pool>,
     addresses: PerFamily<Option<IpAddr>>,
     problems: Vec<String>,
 }
 
 impl<'a> ServiceAllocation<'a> {
-    /// Starts from the addresses that the Service has, unless another has a better right to them.
-    fn new(name: &'a Name, service: &'a Service, owners: &AddressOwners) -> Self {
-        let is_own = |address: &IpAddr| owners.by_address.get(address) == Some(&name);
+    /// Starts from the addresses that the Service has, unless another has a better right to them,
+    /// or they are of another pool than it asks for.
+    fn new(name: &'a Name, service: &'a Service, pools: &'a [Pool], holders: &Holders) -> Self {
+        let request = service.requested.as_ref();
+        let pool_name = request.ok().and_then(|request| request.pool.as_deref());
+        let pool = pools.iter().find(|pool| Some(&*pool.name) == pool_name);
+        let problem = match (pool_name.map(one_line), pool) {
+            (Some(asked), None) => Some(format!("it asks for the pool {asked}, and there is none")),
+            (Some(asked), Some(pool)) if !pool.namespaces.has(name) => Some(format!(
+                "it asks for the pool {asked}, which is not for its namespace"
+            )),
+            _ => request.err().cloned(),
+        };
+
+        let stays = |address: &IpAddr| {
+            let both = pool.zip(Pool::holding(pools, *address));
+            holders.holds(*address, name) && both.is_none_or(|(asked, has)| asked.name == has.name)
+        };
         Self {
             name,
             service,
-            addresses: PerFamily::from_fn(|family| service.address(family).filter(is_own)),
-            problems: Vec::from_iter(service.requested.clone().err()),
-        }
-    }
-
-    fn grant_requests(&mut self, owners: &mut AddressOwners<'a>) {
-        let Ok(requested) = &self.service.requested else {
-            return;
-        };
-        for family in Family::BOTH {
-            let Some(address) = requested[family] else {
-                continue;
-            };
-            let obstacle = if !self.service.families.contains(&family) {
-                "its `ipFamilies` lack that family"
-            } else if !owners.is_in_a_pool(address) {
-                "that is in none of the pools"
-            } else if !owners.claim(address, self.name) {
-                "another Service has that"
+            pools,
+            request: if problem.is_some() {
+                None
             } else {
-                self.addresses[family] = Some(address);
-                continue;
-            };
-            self.problems
-                .push(format!("it asks for {address}, and {obstacle}"));
+                request.ok()
+            },
+            pool,
+            addresses: PerFamily::from_fn(|family| service.address(family).filter(stays)),
+            problems: Vec::from_iter(problem),
         }
     }
 
-    fn fill_in(&mut self, owners: &mut AddressOwners<'a>) {
-        let Ok(requested) = &self.service.requested else {
+    fn terms(&self) -> SharingTerms<'a> {
+        self.service.sharing_terms(self.name)
+    }
+
+    /// Whether an address of `family` from this pool would go with the Service's other address.
+    fn pairs_with(&self, pool: &Pool, family: Family) -> bool {
+        let other = match family {
+            Family::Ipv4 => Family::Ipv6,
+            Family::Ipv6 => Family::Ipv4,
+        };
+        let requested = self.request.and_then(|request| request.addresses[other]);
+        let other = requested.or(self.addresses[other]);
+        other
+            .and_then(|address| Pool::holding(self.pools, address))
+            .is_none_or(|other| other.pairs_with(pool))
+    }
+
+    fn grant_requests(&mut self, holders: &mut Holders<'a>) {
+        for family in Family::BOTH {
+            let Some(address) = self.request.and_then(|request| request.addresses[family]) else {
+                continue;
+            };
+            if let Some(obstacle) = self.obstacle_to(address, holders) {
+                self.problems
+                    .push(format!("it asks for {address}, and {obstacle}"));
+            } else {
+                holders.add(address, self.terms());
+                self.addresses[family] = Some(address);
+            }
+        }
+    }
+
+    fn obstacle_to(&self, address: IpAddr, holders: &Holders) -> Option<String> {
+        let family = Family::of_address(address);
+        let obstacle = match Pool::holding(self.pools, address) {
+            _ if !self.service.families.contains(&family) => "its `ipFamilies` lack that family",
+            None => "that is in none of the pools",
+            Some(pool) if self.pool.is_some_and(|asked| asked.name != pool.name) => {
+                "that is not in the pool that it asks for"
+            }
+            Some(pool) if !pool.namespaces.has(self.name) => "that pool is not for its namespace",
+            Some(pool) if !self.pairs_with(pool, family) => {
+                "its other address is of another pool, and one of the two has its own policy"
+            }
+            Some(_) => match holders.conflict(address, self.terms())? {
+                _ if self.service.sharing.is_none() => "another Service has that",
+                conflict => return Some(format!("another Service has that: {conflict}")),
+            },
+        };
+        Some(obstacle.into())
+    }
+
+    fn fill_in(&mut self, holders: &mut Holders<'a>) {
+        let Some(request) = self.request else {
             return;
         };
         for &family in &self.service.families {
-            if requested[family].is_some() || self.addresses[family].is_some() {
+            if request.addresses[family].is_some() || self.addresses[family].is_some() {
                 continue;
             }
-            self.addresses[family] = owners.claim_lowest_free(family, self.name);
-            let has_pool = owners.pools.iter().any(|pool| pool.family() == family);
-            let is_optional = self.service.prefers_dual_stack && self.service.families.len() > 1;
-            let name = family.name();
-            match self.addresses[family] {
-                None if has_pool => self.problems.push(format!("every {name} pool is full")),
-                None if !is_optional => self.problems.push(format!("no pool has {name} addresses")),
-                _ => {}
+            let pools = self.pools_for(family);
+            let address = holders.shareable(&pools, family, self.terms()).or_else(|| {
+                let mut pools = pools.iter();
+                pools.find_map(|pool| holders.next_free(pool, family))
+            });
+            match address {
+                Some(address) => holders.add(address, self.terms()),
+                None => self.problems.extend(self.why_none(family, &pools)),
             }
+            self.addresses[family] = address;
         }
     }
 
-    fn conclude(mut self, owners: &AddressOwners) -> (Name, Assignment) {
+    fn may_use(&self, pool: &Pool) -> bool {
+        match self.pool {
+            Some(asked) => asked.name == pool.name,
+            None => pool.auto_assign && pool.namespaces.has(self.name),
+        }
+    }
+
+    /// The pools to take an address from, in order. One that would leave a dual-stack Service
+    /// without its other family comes last.
+    fn pools_for(&self, family: Family) -> Vec<&'a Pool> {
+        let with = |family| {
+            let pools = self.pools.iter();
+            pools.filter(move |pool| pool.size(family) > 0 && self.may_use(pool))
+        };
+        let mut pools: Vec<_> = with(family)
+            .filter(|pool| self.pairs_with(pool, family))
+            .collect();
+        if let Some(&other) = self.service.families.iter().find(|other| **other != family) {
+            pools.sort_by_cached_key(|pool| !with(other).any(|other| other.pairs_with(pool)));
+        }
+        pools
+    }
+
+    fn why_none(&self, family: Family, pools: &[&Pool]) -> Option<String> {
+        let is_optional = self.service.prefers_dual_stack && self.service.families.len() > 1;
+        let is_in_any = self.pools.iter().any(|pool| pool.size(family) > 0);
+        let family = family.name();
+        Some(match (self.pool, pools.is_empty()) {
+            (_, true) if is_optional => return None,
+            (Some(pool), false) => format!("the pool {} has no free {family} address", pool.name),
+            (Some(pool), true) => format!("the pool {} has no {family} addresses", pool.name),
+            (None, false) => format!("every {family} pool is full"),
+            (None, true) if is_in_any => {
+                format!("no {family} pool is open to it; `felis/pool` asks for one by name")
+            }
+            (None, true) => format!("no pool has {family} addresses"),
+        })
+    }
+
+    fn conclude(mut self) -> (Name, Assignment) {
         let families = self.service.families.iter();
         let addresses: Vec<_> = families
             .filter_map(|family| self.addresses[*family])
             .collect();
-        for address in addresses
-            .iter()
-            .filter(|address| !owners.is_in_a_pool(**address))
-        {
+        for &address in &addresses {
+            let place = match Pool::holding(self.pools, address) {
+                None => "none of the pools",
+                Some(pool) if !pool.namespaces.has(self.name) => "a pool of other namespaces",
+                Some(_) => continue,
+            };
             self.problems.push(format!(
-                "it keeps {address}, which is in none of the pools and so gets no route"
+                "it keeps {address}, which is in {place} and so gets no route"
             ));
         }
         let assignment = Assignment {

@@ -5,6 +5,7 @@
 
 mod allocation;
 mod controller;
+mod holders;
 mod lease;
 mod servers;
 mod startup;

@@ -16,7 +16,7 @@ use tokio::{net::TcpListener, task::JoinSet};
 
 use crate::{
     clock::Heartbeat,
-    config::Pool,
+    config::{Family, Pool},
     source::Contact,
     status::{Exposition, TextFormat},
     sync::lock,
@@ -132,13 +132,14 @@ impl Gauges {
 
         let mut family = page.gauge("pool_addresses", "Each pool's addresses.");
         for (pool, used) in &self.pools {
-            let name = pool.to_string();
+            let name = &*pool.name;
+            let size: f64 = Family::BOTH
+                .map(|family| pool.size(family) as f64)
+                .iter()
+                .sum();
             let used = *used as f64;
-            family.add(&[("pool", &name), ("state", "used")], used);
-            family.add(
-                &[("pool", &name), ("state", "free")],
-                pool.size() as f64 - used,
-            );
+            family.add(&[("pool", name), ("state", "used")], used);
+            family.add(&[("pool", name), ("state", "free")], size - used);
         }
     }
 }

@@ -70,6 +70,7 @@ async fn operate(config: OperatorConfig, addresses: Addresses) -> Result<()> {
     let rules = Rules {
         pools: config.pools,
         class,
+        shares_across_namespaces: config.shares_across_namespaces,
     };
     let controller = Controller::new(
         client,

@@ -68,6 +68,8 @@ impl Environment {
     pub(super) fn is_anycast(&self, address: IpAddr, network: &Network) -> bool {
         let is_exempt = || self.exempt.iter().any(|prefix| prefix.contains(&address));
         match network.vip_of(address) {
+            // This node's kube-proxy takes those, and may choose a pod on any node.
+            Some(_) if network.is_in_a_pool(address) => false,
             Some(prefix) if config::host_address(&prefix).is_some() => true,
             // A default route is no claim to serve every address.
             Some(prefix) => prefix.prefix_len() > 0 && !is_exempt(),

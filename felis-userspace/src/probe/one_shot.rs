@@ -61,7 +61,7 @@ pub fn with_counted<'a>(
 pub async fn survey(config: &Config) -> Result<SharedNetwork> {
     let network = SharedNetwork::default();
     Netlink::open()?.survey(&network).await?;
-    network.set_vips(config.prefixes());
+    network.set_vips(config.prefixes(), config.pool_prefixes());
     Ok(network)
 }
 

@@ -9,12 +9,15 @@
 //! in line with the blocks. The VIPs of [`WantedServices`] are merged with the file's before
 //! any plan is made. The [`History`] has what a successor needs to read again.
 
+mod admission;
 mod blocks;
 mod drain_guard;
 mod drain_lock;
 mod handle;
 mod history;
 mod merge;
+#[cfg(test)]
+mod merge_tests;
 mod node;
 mod plan;
 mod reconciler;

@@ -1,7 +1,7 @@
 //! What differs between two sets of VIPs.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -43,9 +43,13 @@ impl Redefinition {
 impl Plan {
     /// The plan from `old` to `new`. A VIP that goes and one that comes with the same prefixes are
     /// one VIP, renamed. That does not hold for Services: one that is given another's address must
-    /// earn its route.
+    /// earn its route, unless the two have shared it.
     pub fn between(old: &Vips, new: &Vips) -> Self {
-        let going = old.values().filter(|vip| !new.contains_key(&vip.name));
+        let heirs = heirs_of_shared_addresses(old, new);
+        let passed_on: HashSet<_> = heirs.values().map(|vip| &vip.name).collect();
+        let going = old
+            .values()
+            .filter(|vip| !new.contains_key(&vip.name) && !passed_on.contains(&vip.name));
         let (services, going): (Vec<_>, Vec<_>) = going.partition(|vip| vip.is_service);
         let mut going: HashMap<BTreeSet<IpNet>, &Arc<Vip>> = going
             .into_iter()
@@ -54,7 +58,10 @@ impl Plan {
 
         let mut plan = Self::default();
         for vip in new.values() {
-            let mut before = old.get(&vip.name);
+            let namesake = old
+                .get(&vip.name)
+                .filter(|old| !passed_on.contains(&old.name));
+            let mut before = namesake.or_else(|| heirs.get(&vip.name).copied());
             if before.is_none() && !vip.is_service {
                 before = going.remove(&vip.prefixes.to_set());
             }
@@ -139,6 +146,37 @@ impl Plan {
             .flat_map(|vip| vip.checks.iter().map(|check| (&**vip, check)));
         of_changed.chain(of_added)
     }
+}
+
+/// The new VIPs that carry on a shared address under another of its Services' names, each with the
+/// VIP that has had it.
+fn heirs_of_shared_addresses<'a>(old: &'a Vips, new: &'a Vips) -> HashMap<&'a Name, &'a Arc<Vip>> {
+    let overlap = |a: &Vip, b: &Vip| a.prefixes.iter().any(|prefix| b.prefixes.contains(prefix));
+    let when_one_leaves = old.values().flat_map(|before| {
+        let sharers = before.shared_with.iter();
+        sharers.filter_map(move |(_, name)| Some((before, new.get(name)?)))
+    });
+    let when_one_joins = new.values().flat_map(|after| {
+        let sharers = after.shared_with.iter();
+        sharers.filter_map(move |(_, name)| Some((old.get(name)?, after)))
+    });
+
+    let mut heirs = HashMap::new();
+    let mut passed_on = HashSet::new();
+    for (before, after) in when_one_leaves.chain(when_one_joins) {
+        let carries_on = new
+            .get(&before.name)
+            .is_some_and(|same| overlap(before, same));
+        if overlap(before, after)
+            && !carries_on
+            && !old.contains_key(&after.name)
+            && !heirs.contains_key(&after.name)
+            && passed_on.insert(&before.name)
+        {
+            heirs.insert(&after.name, before);
+        }
+    }
+    heirs
 }
 
 #[cfg(test)]

@@ -83,8 +83,9 @@ impl Reconciler {
         self.services.specs = specs;
         let prepared = self.prepare(&running, ProbeBuilder::default())?;
         let mut report = self.new_report(false);
-        // A Service is never renamed, so no drain has to move.
-        self.commit(prepared, &mut report, || {});
+        let node = self.node.clone();
+        let drains_turn = node.drains.follow_renames(&prepared.plan)?;
+        self.commit(prepared, &mut report, || drop(drains_turn));
         report.error.map_or(Ok(()), |error| Err(anyhow!(error)))
     }
 
@@ -284,7 +285,8 @@ impl Reconciler {
         if let Some((guard, site)) = node.drains.guard.as_ref().zip(wanted.config.site.as_ref()) {
             guard.settings.send_replace(site.settings.clone());
         }
-        node.network.set_vips(wanted.config.prefixes());
+        node.network
+            .set_vips(wanted.config.prefixes(), wanted.config.pool_prefixes());
         let new_checks = plan.new_checks().filter(|(_, check)| check.has_own_probe());
         node.engine.send(EngineRequest::ExpectChecks(
             new_checks.count(),

@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     config::{
-        Annotation, ClusterIps, Config, Name, ProbeTarget, ProbeTargets, SecretValues, ServiceSpec,
-        Vips,
+        Annotation, ClusterIps, Config, Name, ProbeTarget, ProbeTargets, SecretValues, Service,
+        ServiceSpec, Sharing, Vips,
     },
     engine::{Definitions, PublishedVips},
     host::MemoryFile,
@@ -28,6 +28,9 @@ pub struct SavedService {
     name: Name,
     created: Timestamp,
     addresses: Vec<IpAddr>,
+    #[serde(default)]
+    ports: Vec<Service>,
+    sharing: Option<Arc<Sharing>>,
     annotation: Option<SavedAnnotation>,
     targets: SavedTargets,
 }
@@ -55,6 +58,8 @@ impl SavedService {
             name,
             created,
             addresses,
+            ports,
+            sharing,
             annotation,
             cluster_ips,
         } = spec;
@@ -65,6 +70,8 @@ impl SavedService {
             name: name.clone(),
             created: *created,
             addresses: addresses.clone(),
+            ports: ports.clone(),
+            sharing: sharing.clone(),
             annotation: annotation
                 .as_deref()
                 .map(|Annotation { text, secrets }| SavedAnnotation {
@@ -95,6 +102,8 @@ impl SavedService {
             name: self.name.clone(),
             created: self.created,
             addresses: self.addresses.clone(),
+            ports: self.ports.clone(),
+            sharing: self.sharing.clone(),
             annotation: annotation.map(Arc::new),
             cluster_ips: ClusterIps {
                 addresses: targets.cluster_ips.clone(),
@@ -102,7 +111,7 @@ impl SavedService {
                 are_default_target: targets
                     .usual
                     .iter()
-                    .any(|one| targets.cluster_ips.contains(one)),
+                    .any(|one| targets.cluster_ips.contains(one) || self.addresses.contains(one)),
             },
         })
     }

@@ -56,7 +56,8 @@ impl Plan {
                     from: change.old.name.clone(),
                     to: change.new.name.clone(),
                 });
-            } else if change.old.prefixes != change.new.prefixes {
+            }
+            if change.old.prefixes != change.new.prefixes {
                 edits.push(Edit::Trim(change.new.clone()));
             }
         }

@@ -180,6 +180,7 @@ fn neighbors_reason(
 fn nodes_reason(old: &Config, new: &Config, session: Option<&LiveSession>) -> Option<&'static str> {
     let Router {
         id,
+        is_id_auto: _,
         // Each neighbor has its own copy of these.
         asn: _,
         local_ipv4: _,

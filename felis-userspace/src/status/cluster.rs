@@ -16,6 +16,7 @@ pub struct ClusterFeed {
     /// What the engine has last been told of the node.
     pub cordon: Mutex<Option<Arc<Drain>>>,
     pub exclusion: Mutex<Option<Arc<str>>>,
+    pub proxy_problem: Mutex<Option<Arc<str>>>,
     /// How the last Services were applied. `None` until the first full lists have been.
     applied: Mutex<Option<Result<(), String>>>,
     refusals: watch::Receiver<Vec<view::Refusal>>,
@@ -28,6 +29,7 @@ impl ClusterFeed {
             contact: Arc::default(),
             cordon: Mutex::default(),
             exclusion: Mutex::default(),
+            proxy_problem: Mutex::default(),
             applied: Mutex::default(),
             refusals,
         }
@@ -77,6 +79,11 @@ impl ClusterFeed {
         }
         if let Some(exclusion) = &*lock(&self.exclusion) {
             warnings.push(format!("no Service is announced: {exclusion}"));
+        }
+        if let Some(problem) = &*lock(&self.proxy_problem) {
+            warnings.push(format!(
+                "the Services' routes have a lower priority, and new ones wait: {problem}"
+            ));
         }
         warnings
     }

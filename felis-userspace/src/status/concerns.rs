@@ -4,17 +4,23 @@ use std::time::Duration;
 
 use super::{cluster::ClusterFeed, store::StatusStore};
 use crate::{
-    config::{Family, PerFamily, XdpMode},
+    config::{Family, Neighbor, PerFamily, XdpMode},
     dataplane::InterfaceStatus,
     engine::describe_missing_defaults,
     host,
     lifecycle::Fault,
+    routing::NeighborFeed,
     text,
 };
 
 impl StatusStore {
     /// Why the node is not ready.
     pub fn not_ready(&self) -> Vec<String> {
+        self.not_ready_with(|neighbor| neighbor.required)
+    }
+
+    /// Why the node is not ready, if it needs just the sessions that `is_needed` picks.
+    pub fn not_ready_with(&self, is_needed: impl Fn(&Neighbor) -> bool) -> Vec<String> {
         let mut reasons = self.feeds.lifecycle.heartbeats.stuck_loops();
         if self.feeds.lifecycle.is_stopping() {
             reasons.push("felis is stopping".into());
@@ -28,7 +34,7 @@ impl StatusStore {
             let (name, detail) = (interface.name, interface.detail.unwrap_or_default());
             reasons.push(format!("the filter is not attached to {name}: {detail}"));
         }
-        for feed in self.neighbors().filter(|feed| feed.neighbor.required) {
+        for feed in self.neighbors().filter(|feed| is_needed(&feed.neighbor)) {
             if let Some(reason) = feed
                 .bgp
                 .borrow()
@@ -43,12 +49,7 @@ impl StatusStore {
         }
         reasons.extend(self.faults(|fault| *fault == Fault::FilterTable));
 
-        reasons.extend(
-            self.feeds
-                .cluster
-                .iter()
-                .filter_map(ClusterFeed::why_not_ready),
-        );
+        reasons.extend(self.why_no_services());
 
         let unprobed = self.feeds.vips.read(|vips| {
             let unprobed = vips
@@ -61,16 +62,7 @@ impl StatusStore {
             reasons.push(format!("no first check result for {unprobed}"));
         }
 
-        for feed in self
-            .neighbors()
-            .filter(|feed| feed.neighbor.required && !feed.is_established())
-        {
-            let name = &feed.neighbor.name;
-            reasons.push(match &feed.bgp.borrow().last_failure {
-                Some(failure) => format!("neighbor {name} is not established: {failure}"),
-                None => format!("neighbor {name} is not established"),
-            });
-        }
+        reasons.extend(self.missing_sessions(is_needed));
 
         let missing = self.feeds.vips.read(|vips| {
             PerFamily::from_fn(|family| vips.values().any(|vip| vip.lacks_default_route[family]))
@@ -79,6 +71,26 @@ impl StatusStore {
             reasons.push(describe_missing_defaults(missing));
         }
         reasons
+    }
+
+    /// Why the first Services have not been applied yet.
+    pub fn why_no_services(&self) -> Option<String> {
+        self.feeds.cluster.as_ref()?.why_not_ready()
+    }
+
+    /// Why each neighbor that `is_needed` picks has no session.
+    pub fn missing_sessions(&self, is_needed: impl Fn(&Neighbor) -> bool) -> Vec<String> {
+        let missing = self
+            .neighbors()
+            .filter(|feed| is_needed(&feed.neighbor) && !feed.is_established());
+        let describe = |feed: &NeighborFeed| {
+            let name = &feed.neighbor.name;
+            match &feed.bgp.borrow().last_failure {
+                Some(failure) => format!("neighbor {name} is not established: {failure}"),
+                None => format!("neighbor {name} is not established"),
+            }
+        };
+        missing.map(describe).collect()
     }
 
     /// What an operator should mend, although the node serves.

@@ -59,6 +59,9 @@ impl FilterBaselines {
 
     /// A sentence for a VIP whose `filter` has lately dropped nearly all its packets.
     pub fn describe_loss(&self, vip: &Vip, reading: &TrafficReading) -> Option<String> {
+        if !has_written_filter(vip) {
+            return None;
+        }
         let now = FilterCounts::of(vip, reading)?;
         let before = self.older.get(&vip.name).copied().unwrap_or_default();
         let filtered = now.filtered.saturating_sub(before.filtered);
@@ -70,13 +73,23 @@ impl FilterBaselines {
     }
 }
 
+/// An idle Service gets little but scans of the ports that it lacks, and that is no mistake.
+fn has_written_filter(vip: &Vip) -> bool {
+    vip.filter
+        .as_ref()
+        .is_some_and(|filter| !filter.is_implicit)
+}
+
 fn count(
     vips: &PublishedVips,
     read: impl FnOnce() -> Option<TrafficReading>,
 ) -> HashMap<Name, FilterCounts> {
     let filtered: Vec<_> = vips.read(|vips| {
         let latest = vips.values().map(|vip| vip.latest());
-        latest.filter(|vip| vip.filter.is_some()).cloned().collect()
+        latest
+            .filter(|vip| has_written_filter(vip))
+            .cloned()
+            .collect()
     });
     if !filtered.is_empty()
         && let Some(reading) = read()

@@ -114,10 +114,8 @@ fn why_not(
         format!("withdrawn: {}", vip.reason())
     } else if !group.has_earned() {
         "new, and yet to earn a route".into()
-    } else if let Some(endpoint_state) = &vip.endpoint_state
-        && group.route.is_none()
-    {
-        endpoint_state.describe(group.family())
+    } else if vip.definition.is_service && group.route.is_none() {
+        vip.describe_endpoints_of(group.family())
     } else if session.is_some_and(|session| !session.wanted[Family::of(prefix)]) {
         "its family is not among the neighbor's `families`".into()
     } else if let Some(session) = session {

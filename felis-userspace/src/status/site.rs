@@ -22,6 +22,7 @@ impl StatusStore {
             address: status.own,
             port: status.port,
             problem: status.problem,
+            left_out: status.left_out,
             mtu_notice: if must_relay {
                 mtu_notice(&status.nodes)
             } else {
@@ -40,6 +41,7 @@ impl StatusStore {
             return Vec::new();
         };
         let mut warnings = Vec::from_iter(site.problem);
+        warnings.extend(site.left_out);
         for view::SiteNode {
             address, problem, ..
         } in site.nodes

@@ -173,6 +173,7 @@ pub(super) fn vip(
         pending: status.shadow.is_some(),
         dropping: reading.is_some_and(|reading| closed.any(|prefix| reading.drops(prefix))),
         drain: status.drain.clone(),
+        shared_with: status.latest().sharers().into_iter().cloned().collect(),
         held_until: status.held_until().map(wall),
         on_change: status.hook_record(),
         neighbors: holders(status, reach),
@@ -208,11 +209,10 @@ fn notes(status: &VipStatus, sessions: &[EstablishedSession]) -> Vec<String> {
 
     for group in &status.groups {
         // One family may be worse off than the VIP.
-        if let Some(endpoint_state) = &status.endpoint_state
-            && status.state == VipState::Announced
-            && endpoint_state.endpoints[group.family()] != Endpoints::Ready
+        if status.state == VipState::Announced
+            && status.endpoints(group.family()) != Endpoints::Ready
         {
-            notes.push(endpoint_state.describe(group.family()));
+            notes.push(status.describe_endpoints_of(group.family()));
         }
         if status.state != VipState::Withdrawn && !group.has_earned() {
             let prefixes = text::some_of(group.prefixes.iter().map(ToString::to_string));
@@ -271,6 +271,10 @@ fn unsent_notes(status: &VipStatus, sessions: &[EstablishedSession]) -> Vec<Stri
 fn policy_notes(status: &VipStatus) -> Vec<String> {
     let now = Instant::now();
     let mut notes = Vec::new();
+    let sharers = text::some_of(status.latest().sharers());
+    if !sharers.is_empty() {
+        notes.push(format!("its address is shared with {sharers}"));
+    }
     if let Some(until) = status.held_until() {
         notes.push(format!(
             "held until {:.0} ({} more), or `felis undrain`",

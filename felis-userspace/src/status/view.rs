@@ -146,6 +146,9 @@ pub struct Vip {
     pub name: Name,
     pub prefix: Option<IpNet>,
     pub prefixes: Vec<IpNet>,
+    /// The other Services that have its addresses.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shared_with: Vec<Name>,
     pub state_name: VipState,
     pub health_name: Health,
     /// The priority of its worst route. `None` while it is withdrawn.
@@ -297,6 +300,7 @@ impl From<&config::VipFilter> for Filter {
             sources,
             deny_source_ports,
             fragments,
+            is_implicit: _,
         } = filter;
         let words =
             |services: &Vec<config::Service>| services.iter().map(ToString::to_string).collect();
@@ -328,6 +332,9 @@ pub struct Site {
     pub port: u16,
     /// Why this node cannot take part.
     pub problem: Option<String>,
+    /// Which Nodes `site.node_selector` picks in vain, and why.
+    #[serde(default)]
+    pub left_out: Vec<String>,
     /// A warning, if full-size segments do not fit once they are encapsulated.
     pub mtu_notice: Option<String>,
     /// The other nodes.

@@ -1,229 +1,164 @@
-//! A client, a router and two nodes with kube-proxy, and the chart installed as the manual says.
+//! A client, a router, a control plane, and nodes with a kubelet and kube-proxy, all on one link.
 
-use std::{cell::Cell, io, net::TcpStream, time::Duration};
+use std::{
+    fmt::Write,
+    io,
+    net::{IpAddr, TcpStream},
+    time::Duration,
+};
 
-use felis_lab::{Bird, ControlPlane, Host, Lab, Process, Service, http, wait_until};
-use serde_json::{Value, json};
+use felis_lab::{Bird, ControlPlane, Host, Kubelet, Lab, Process, Signal, http, wait_until};
+use rustix::process::{Pid, kill_process};
+use serde_json::Value;
 
-use super::container::Pod;
-use crate::repository;
+use super::chart;
 
-pub const ASN: &str = "4200000001";
+pub const ASN: u32 = 4_200_000_001;
+/// The nodes' names. Each one's addresses end in its position plus two.
+const NAMES: [&str; 4] = ["one", "two", "three", "four"];
+/// Room for a relayed packet.
+const MTU: u16 = 1600;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stack {
+    Dual,
+    Ipv6Only,
+}
 
 pub struct Cluster {
-    lab: Lab,
+    pub nodes: Vec<Node>,
     pub plane: ControlPlane,
     pub bird: Bird,
-    client: Host,
-    pub nodes: [Node; 2],
-    pods_made: Cell<u8>,
+    pub client: Host,
+    pub stack: Stack,
+    lab: Lab,
 }
 
 pub struct Node {
     pub host: Host,
-    /// The last part of its addresses.
-    number: u8,
+    pub kubelet: Kubelet,
     pub proxy: Option<Process>,
 }
 
-/// A namespace that answers HTTP on port 8080 with its name.
-pub struct Workload {
-    pub host: Host,
-    pub server: Service,
-    path: String,
+impl Stack {
+    /// Keeps those of an IPv4 and an IPv6 value that apply.
+    fn pick(self, both: [String; 2]) -> Vec<String> {
+        both.into_iter()
+            .skip((self == Self::Ipv6Only).into())
+            .collect()
+    }
+
+    /// The addresses of a host on the link, the primary one first.
+    pub fn addresses(self, last: usize) -> Vec<String> {
+        self.pick([format!("192.0.2.{last}"), format!("2001:db8::{last}")])
+    }
 }
 
-const BIRD: &str = "
-router id 192.0.2.1;
-protocol device {}
-protocol kernel { ipv4 { export all; }; merge paths on; }
-protocol kernel { ipv6 { export all; }; merge paths on; }
-template bgp node {
-    local 192.0.2.1 as 65000; passive on;
-    ipv4 { import all; export none; };
-    ipv6 { import all; export none; };
+fn plug_in(lab: &Lab, router: &Host, stack: Stack, name: &str, last: usize) -> Host {
+    let host = lab.host(name);
+    let addresses = stack.pick([format!("192.0.2.{last}/24"), format!("2001:db8::{last}/64")]);
+    lab.cable((router, name, ""), (&host, "eth0", &addresses.join(" ")));
+    router.run(&format!("ip link set {name} mtu {MTU} master lan"));
+    host.run(&format!("ip link set eth0 mtu {MTU}"));
+    router.act_as_wire(name);
+    host.act_as_wire("eth0");
+    for gateway in stack.addresses(1) {
+        host.run(&format!("ip route add default via {gateway}"));
+    }
+    host
 }
-protocol bgp one from node { neighbor 192.0.2.2 as 4200000001; }
-protocol bgp two from node { neighbor 192.0.2.3 as 4200000001; }
-";
 
-fn forward(host: &Host) {
-    host.sysctl("ipv4/ip_forward", "1");
-    host.sysctl("ipv6/conf/all/forwarding", "1");
+fn start_bird(host: &Host, stack: Stack, last: usize) -> Bird {
+    let mut config = format!(
+        "router id 192.0.2.{last}; protocol device {{}}
+         protocol kernel {{ ipv4 {{ export all; }}; merge paths on; }}
+         protocol kernel {{ ipv6 {{ export all; }}; merge paths on; }}
+         template bgp node {{
+             local as 65000; passive on; error wait time 1, 1;
+             ipv4 {{ import all; export none; }}; ipv6 {{ import all; export none; }};
+         }}"
+    );
+    for (last, name) in (2..).zip(NAMES) {
+        let address = &stack.addresses(last)[0];
+        write!(
+            config,
+            "protocol bgp {name} from node {{ neighbor {address} as {ASN}; }}"
+        )
+        .unwrap();
+    }
+    Bird::start(host, &config)
 }
 
 impl Cluster {
-    pub fn new(pools: &[&str]) -> Self {
+    /// Returns once the nodes are Ready. felis is not installed yet.
+    pub fn new(nodes: usize, stack: Stack) -> Self {
         let lab = Lab::new();
         let router = lab.host("router");
-        forward(&router);
-        router.run("ip link add lan up type bridge");
+        router.act_as_router();
+        router.run("ip link add lan up address 02:00:00:00:00:01 type bridge");
         router.run("ip address add 192.0.2.1/24 dev lan");
         router.run("ip address add 2001:db8::1/64 dev lan");
-        let plug_in = |name: &str, number: u8| {
-            let host = lab.host(name);
-            let addresses = format!("192.0.2.{number}/24 2001:db8::{number}/64");
-            lab.cable((&router, name, ""), (&host, "eth0", &addresses));
-            router.run(&format!("ip link set {name} master lan"));
-            host.run("ip route add default via 192.0.2.1");
-            host.run("ip route add default via 2001:db8::1");
-            host
-        };
-
-        let plane = ControlPlane::start(&plug_in("control", 10), "192.0.2.10");
-        let nodes = [("one", 2), ("two", 3)].map(|(name, number)| {
-            let host = plug_in(name, number);
-            forward(&host);
-            router.run(&format!(
-                "ip route add 10.244.{number}.0/24 via 192.0.2.{number}"
-            ));
-            router.run(&format!(
-                "ip route add fd00:244:{number}::/64 via 2001:db8::{number}"
-            ));
-            plane.write_kubeconfig(&host, "admin.conf");
-            let addresses = [format!("192.0.2.{number}"), format!("2001:db8::{number}")]
-                .map(|address| json!({ "type": "InternalIP", "address": address }));
-            let node =
-                json!({ "metadata": { "name": name }, "status": { "addresses": addresses } });
-            plane.call("POST /api/v1/nodes", &node);
-            Node {
-                host,
-                number,
-                proxy: None,
-            }
-        });
-
         let client = lab.host("client");
         lab.cable(
             (&router, "outside", "203.0.113.1/24 2001:db8:c::1/64"),
             (&client, "eth0", "203.0.113.2/24 2001:db8:c::2/64"),
         );
+        client.act_as_wire("eth0");
         client.run("ip route add default via 203.0.113.1");
         client.run("ip route add default via 2001:db8:c::1");
 
-        let cluster = Self {
-            lab,
+        let control = plug_in(&lab, &router, stack, "control", 10);
+        let mut plane = ControlPlane::start(&control, &stack.addresses(10)[0]);
+        plane.start_controllers();
+        for name in ["shop", "other"] {
+            plane.run(&format!("kubectl create namespace {name}"));
+        }
+        let mut cluster = Self {
+            nodes: Vec::new(),
             plane,
-            bird: Bird::start(&router, BIRD),
+            bird: start_bird(&router, stack, 1),
             client,
-            nodes,
-            pods_made: Cell::new(0),
+            stack,
+            lab,
         };
-        cluster.install_chart(pools);
+        cluster.add_nodes(nodes);
         cluster
     }
 
-    fn install_chart(&self, pools: &[&str]) {
-        for name in ["felis", "shop", "other"] {
-            self.plane.call(
-                "POST /api/v1/namespaces",
-                &json!({ "metadata": { "name": name } }),
-            );
+    pub fn add_nodes(&mut self, count: usize) {
+        let router = &self.bird.host;
+        for (last, name) in (2..).zip(NAMES).skip(self.nodes.len()).take(count) {
+            let host = plug_in(&self.lab, router, self.stack, name, last);
+            host.act_as_router();
+            let subnets = [
+                format!("10.244.{last}.0/24"),
+                format!("fd00:244:{last}::/64"),
+            ];
+            let (subnets, addresses) = (self.stack.pick(subnets), self.stack.addresses(last));
+            for (subnet, address) in subnets.iter().zip(&addresses) {
+                router.run(&format!("ip route add {subnet} via {address}"));
+            }
+            let addresses: Vec<IpAddr> = addresses.iter().flat_map(|text| text.parse()).collect();
+            self.nodes.push(Node {
+                kubelet: Kubelet::start(&host, &self.plane, &addresses, &subnets),
+                host,
+                proxy: None,
+            });
         }
-        let neighbor = json!({
-            "name": "tor", "address": "192.0.2.1", "peer_asn": 65000, "families": ["ipv4", "ipv6"],
-        });
-        let config = json!({
-            "router": { "asn": ASN.parse::<u32>().unwrap() },
-            "bgp": { "neighbors": [neighbor], "shutdown_wait": "1s" },
-            "kubernetes": { "namespaces": ["shop"], "pools": pools },
-        });
-        self.plane
-            .host
-            .write("values.json", json!({ "config": config }).to_string());
-        let chart = repository().join("felis-userspace/dist/chart");
-        self.plane.run(&format!(
-            "helm install felis {} --namespace felis --values values.json",
-            chart.display()
-        ));
-    }
-
-    pub fn felis_pod(&self, node: usize, name: &str) -> Pod {
-        let Node { host, number, .. } = &self.nodes[node];
-        Pod::new(
-            &self.plane,
-            "daemonsets/felis-node",
-            host,
-            &format!("192.0.2.{number}"),
-            name,
-        )
-    }
-
-    /// Starts an operator. One host has room for one.
-    pub fn start_operator(&self, host: &Host, name: &str) -> Process {
-        let operator = Pod::new(&self.plane, "deployments/felis-operator", host, "", name).start();
-        wait_until("the operator to be ready", || {
-            get(host, "127.0.0.1:8081", "/readyz").is_some()
-        });
-        operator
-    }
-
-    /// A ready pod of the Service `shop/APP`.
-    pub fn add_workload(&self, app: &str, node: usize) -> Workload {
-        let Node {
-            host: node, number, ..
-        } = &self.nodes[node];
-        let last = self.pods_made.replace(self.pods_made.get() + 1) + 2;
-        let name = format!("{app}{last}");
-        let host = self.lab.host(&name);
-        let addresses = [
-            format!("10.244.{number}.{last}"),
-            format!("fd00:244:{number}::{last}"),
-        ];
-        let own = format!("{}/32 {}/128", addresses[0], addresses[1]);
-        self.lab.cable(
-            (node, &name, "169.254.1.1/32 fe80::1/64"),
-            (&host, "eth0", &own),
-        );
-        host.run("ip route add default via 169.254.1.1 dev eth0 onlink");
-        host.run("ip route add default via fe80::1 dev eth0");
-        for address in &addresses {
-            node.run(&format!("ip route add {address} dev {name}"));
+        for node in self.nodes.iter_mut().rev().take(count) {
+            let line = format!("kubectl get node {} --no-headers", node.host.name);
+            wait_until("a node to be Ready", || {
+                self.plane.try_run(&line).text.contains(" Ready ")
+            });
+            node.kubelet.run("mount -t bpf bpf /sys/fs/bpf");
+            node.start_proxy("");
         }
-
-        let pod = json!({
-            "metadata": { "name": name, "labels": { "app": app } },
-            "spec": { "nodeName": node.name, "containers": [{ "name": "app", "image": "none" }] },
-        });
-        self.plane.call("POST /api/v1/namespaces/shop/pods", &pod);
-        let workload = Workload {
-            server: Service::http(&host, 8080),
-            host,
-            path: format!("/api/v1/namespaces/shop/pods/{name}"),
-        };
-        let status = json!({
-            "phase": "Running",
-            "podIP": addresses[0],
-            "podIPs": addresses.each_ref().map(|address| json!({ "ip": address })),
-            "conditions": [{ "type": "Ready", "status": "True" }],
-        });
-        self.plane.call(
-            &format!("PATCH {}/status", workload.path),
-            &json!({ "status": status }),
-        );
-        workload
     }
 
-    pub fn set_ready(&self, workload: &Workload, is_ready: bool) {
-        let conditions =
-            [json!({ "type": "Ready", "status": if is_ready { "True" } else { "False" } })];
-        self.plane.call(
-            &format!("PATCH {}/status", workload.path),
-            &json!({ "status": { "conditions": conditions } }),
-        );
-    }
-
-    /// Has a pod terminate. It serves on, and stays until `remove`.
-    pub fn terminate(&self, workload: &Workload) {
-        self.plane
-            .call(&format!("DELETE {}", workload.path), &Value::Null);
-    }
-
-    pub fn remove(&self, workload: &Workload) {
-        self.plane.call(
-            &format!("DELETE {}?gracePeriodSeconds=0", workload.path),
-            &Value::Null,
-        );
+    /// Starts another router, at the address that ends in 9. It carries no traffic.
+    pub fn add_router(&self) -> Bird {
+        let host = plug_in(&self.lab, &self.bird.host, self.stack, "router2", 9);
+        start_bird(&host, self.stack, 9)
     }
 
     /// The name of the pod that answers the client.
@@ -236,23 +171,54 @@ impl Cluster {
     }
 
     /// For each node, the length of its route's AS path. 0 is no route.
-    pub fn routes(&self, prefix: &str) -> [usize; 2] {
-        ["one", "two"].map(|node| {
-            let route = self.bird.routes(node).remove(prefix);
-            route.map_or(0, |route| route.path.matches(ASN).count())
-        })
+    pub fn routes(&self, prefix: &str) -> Vec<usize> {
+        let length = |node: &Node| {
+            let route = self.bird.routes(&node.host.name).remove(prefix);
+            route.map_or(0, |route| route.path.matches(&ASN.to_string()).count())
+        };
+        self.nodes.iter().map(length).collect()
+    }
+
+    /// For each node, how many announcements and withdrawals the router has had, and what it has
+    /// logged.
+    pub fn bgp_history(&self) -> Vec<((u64, u64), String)> {
+        let history = |node: &Node| {
+            let name = &node.host.name;
+            let log = self.bird.process.log();
+            let errors = log
+                .lines()
+                .filter(|line| line.contains(&format!(" {name}: ")));
+            (self.bird.changes(name), errors.collect())
+        };
+        self.nodes.iter().map(history).collect()
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            chart::explain(&self.plane);
+        }
     }
 }
 
 impl Node {
-    pub fn start_proxy(&mut self) {
+    pub fn start_proxy(&mut self, flags: &str) {
+        self.proxy = None;
         let line = format!(
             "kube-proxy --kubeconfig=admin.conf --hostname-override={} --proxy-mode=nftables \
              --conntrack-max-per-core=0 --conntrack-tcp-timeout-established=0 \
-             --conntrack-tcp-timeout-close-wait=0 --oom-score-adj=0",
+             --conntrack-tcp-timeout-close-wait=0 --oom-score-adj=0 {flags}",
             self.host.name
         );
         self.proxy = Some(self.host.start("kube-proxy", &line));
+    }
+
+    /// Signals each process of the node whose command line has these words.
+    pub fn signal(&self, words: &str, signal: Signal) {
+        for id in self.kubelet.processes(words) {
+            kill_process(Pid::from_raw(id.cast_signed()).unwrap(), signal).ok();
+        }
     }
 
     pub fn status(&self) -> Value {

@@ -1,7 +1,12 @@
-//! felis on Kubernetes' own binaries, under the chart's RBAC. `cargo xtask kube` installs those,
-//! and runs these tests. A control plane is slow to start, so each test has several steps.
+//! The chart and the image, on real kubelets. `cargo xtask kube` installs those, and runs these
+//! tests. A cluster is slow to start, so each test has several steps.
 
+mod chart;
 mod cluster;
-mod container;
+mod connections;
+mod hosts;
 mod nodes;
 mod operator;
+mod pools;
+mod upgrades;
+mod workload;

@@ -1,13 +1,16 @@
 //! `felis run` with `kubernetes`.
 
-use std::io::{Read, Write};
+use std::{
+    io::{Read, Write},
+    net::UdpSocket,
+};
 
-use felis_lab::{ControlPlane, Process, Service, wait_eq, wait_until};
+use felis_lab::{ControlPlane, Service, Signal, wait_eq, wait_until};
 use serde_json::{Value, json};
 
 use super::{
-    cluster::{Cluster, Workload, get},
-    container::{Pod, terminate},
+    cluster::{Cluster, Stack, get},
+    workload::Workload,
 };
 use crate::{assert_has, repository};
 
@@ -20,30 +23,24 @@ const LOWER: usize = 7;
 
 struct Scenario {
     cluster: Cluster,
-    pods: [Pod; 2],
-    containers: [Process; 2],
-    _operator: Process,
 }
 
 #[test]
 #[ignore = "`cargo xtask kube` runs it"]
 fn routes_follow_the_cluster() {
-    let mut cluster = Cluster::new(&["198.51.100.1-198.51.100.9", "2001:db8:f::/120"]);
-    cluster.plane.start_controllers();
-    let pods = [0, 1].map(|node| cluster.felis_pod(node, "old"));
-    let mut scenario = Scenario {
-        containers: pods.each_ref().map(Pod::start),
-        pods,
-        _operator: cluster.start_operator(&cluster.plane.host, "operator"),
-        cluster,
-    };
+    let cluster = Cluster::new(2, Stack::Dual);
+    cluster.deploy(&cluster.values());
+    let mut scenario = Scenario { cluster };
 
     let first = scenario.a_route_waits_for_kube_proxy();
     let _web = scenario.a_pod_is_replaced(&first);
+    scenario.a_working_route_outlasts_kube_proxy();
+    scenario.no_packet_loops();
     scenario.the_nodes_own_state_counts();
     let game = scenario.a_service_has_checks_and_a_filter();
     scenario.a_flapping_pod_keeps_its_hold_down();
     scenario.a_bad_service_costs_only_itself();
+    scenario.a_check_passes_where_no_pod_is();
     scenario.a_reload_reaches_the_services();
     scenario.an_upgrade_is_unseen();
     scenario.the_api_server_is_lost();
@@ -68,6 +65,9 @@ impl Scenario {
 
     fn a_route_waits_for_kube_proxy(&mut self) -> Workload {
         let cluster = &mut self.cluster;
+        for node in &mut cluster.nodes {
+            node.proxy = None;
+        }
         let spec =
             json!({ "externalTrafficPolicy": "Local", "ipFamilyPolicy": "RequireDualStack" });
         cluster.plane.add_service("shop/web", &Value::Null, &spec);
@@ -82,7 +82,7 @@ impl Scenario {
         assert_eq!(cluster.routes(WEB), [0, 0]);
 
         for node in &mut cluster.nodes {
-            node.start_proxy();
+            node.start_proxy("");
         }
         for (prefix, server) in [(WEB, "198.51.100.1:80"), (WEB_V6, "[2001:db8:f::]:80")] {
             wait_eq(|| cluster.routes(prefix), [FULL, 0]);
@@ -136,13 +136,72 @@ impl Scenario {
         new
     }
 
+    fn a_working_route_outlasts_kube_proxy(&mut self) {
+        let cluster = &mut self.cluster;
+        cluster.nodes[0].proxy = None;
+        wait_eq(|| cluster.routes(WEB), [LOWER, FULL]);
+        cluster.nodes[1].proxy = None;
+        wait_eq(|| cluster.routes(WEB), [LOWER, LOWER]);
+        assert!(cluster.ask("198.51.100.1:80").is_some());
+        cluster
+            .cli(0, "status")
+            .expect(0, "kube-proxy is not ready");
+        for node in &mut cluster.nodes {
+            node.start_proxy("");
+        }
+        wait_eq(|| cluster.routes(WEB), [FULL, FULL]);
+    }
+
+    fn no_packet_loops(&self) {
+        let cluster = &self.cluster;
+        let router = &cluster.bird.host;
+        router.load_rules(
+            "table ip count { chain c { type filter hook forward priority 0; \
+             ip daddr 198.51.100.1 meta l4proto != tcp counter; }; }",
+        );
+        let filtered = || -> u64 {
+            let nodes = cluster.nodes.iter();
+            let counts = nodes.map(|node| node.vip("shop/web")["filtered"]["port_packets"].take());
+            counts.filter_map(|count| count.as_u64()).sum()
+        };
+        let socket = cluster
+            .client
+            .enter(|| UdpSocket::bind("0.0.0.0:0"))
+            .unwrap();
+        for _ in 0..50 {
+            socket.send_to(b"stray", "198.51.100.1:80").unwrap();
+        }
+        wait_eq(filtered, 50);
+
+        // The filter lets an echo reply pass, and kube-proxy has no rule for it.
+        let icmp = Some(socket2::Protocol::ICMPV4);
+        let raw = || socket2::Socket::new(socket2::Domain::IPV4, libc::SOCK_RAW.into(), icmp);
+        let raw = cluster.client.enter(raw).unwrap();
+        let to: std::net::SocketAddr = "198.51.100.1:0".parse().unwrap();
+        raw.send_to(&[0, 0, 0xff, 0xff, 0, 0, 0, 0], &to.into())
+            .unwrap();
+        assert!(cluster.ask("198.51.100.1:80").is_some());
+        assert_has(router.run("nft list table ip count"), "counter packets 51 ");
+    }
+
+    fn a_check_passes_where_no_pod_is(&self) {
+        let cluster = &self.cluster;
+        let annotations = json!({
+            "felis/vip": "check: { type: http, interval: 1s, timeout: 990ms, fall: 5 }",
+            "felis/addresses": "198.51.100.9",
+        });
+        let spec = json!({ "internalTrafficPolicy": "Local", "selector": { "app": "web" } });
+        cluster.plane.add_service("shop/inner", &annotations, &spec);
+        wait_eq(|| cluster.routes("198.51.100.9/32"), [FULL, FULL]);
+    }
+
     fn the_nodes_own_state_counts(&self) {
         let cluster = &self.cluster;
         cluster.plane.run("kubectl cordon two");
         wait_eq(|| cluster.routes(WEB), [FULL, LOWER]);
         assert_has(&cluster.bird.routes("two")[WEB].communities, "(65535,0)");
-        self.pods[1]
-            .cli("status")
+        cluster
+            .cli(1, "status")
             .expect(0, "drained: the node is cordoned");
         // Through the other node.
         wait_until("an answer", || cluster.ask("198.51.100.1:80").is_some());
@@ -153,9 +212,8 @@ impl Scenario {
             .plane
             .run(&format!("kubectl label node one {label}="));
         wait_eq(|| cluster.routes(WEB), [0, FULL]);
-        cluster
-            .plane
-            .run(&format!("kubectl label node one {label}-"));
+        let unlabel = format!("kubectl label node one {label}=false --overwrite");
+        cluster.plane.run(&unlabel);
         for (status, route) in [("True", 0), ("False", FULL)] {
             let conditions = [json!({ "type": "NetworkUnavailable", "status": status })];
             self.patch(
@@ -165,11 +223,11 @@ impl Scenario {
             wait_eq(|| cluster.routes(WEB), [FULL, route]);
         }
 
-        self.pods[0].cli("drain --withdraw shop/web").expect(0, "");
+        cluster.cli(0, "drain --withdraw shop/web").expect(0, "");
         wait_eq(|| cluster.routes(WEB), [0, FULL]);
-        self.pods[0].cli("undrain --wait shop/web").expect(0, "");
-        self.pods[0].cli("routes").expect(0, WEB);
-        self.pods[0].cli("reload").expect(0, "unchanged");
+        cluster.cli(0, "undrain --wait shop/web").expect(0, "");
+        cluster.cli(0, "routes").expect(0, WEB);
+        cluster.cli(0, "reload").expect(0, "unchanged");
     }
 
     fn a_service_has_checks_and_a_filter(&self) -> (Workload, Service) {
@@ -215,9 +273,9 @@ policy: { announce: { communities: ['65000:7'] } }
             cluster.nodes[0].vip("shop/game")["filtered"]["port_packets"],
             0
         );
-        self.pods[0].cli("check --vip shop/game").expect(0, "rcon");
-        self.pods[1]
-            .cli("check --vip shop/game")
+        cluster.cli(0, "check --vip shop/game").expect(0, "rcon");
+        cluster
+            .cli(1, "check --vip shop/game")
             .expect(1, "no endpoint");
 
         game.server.fail("/up");
@@ -251,11 +309,11 @@ policy: { hold_down: { initial: 10m, max: 1h } }
         });
         pod.server.mend("/");
 
-        cluster.set_ready(&pod, false);
+        pod.server.fail("/ready");
         wait_until("no endpoint", || {
             vip()["reason"].to_string().contains("no IPv4 endpoint")
         });
-        cluster.set_ready(&pod, true);
+        pod.server.mend("/ready");
         wait_eq(|| vip()["checks"][0]["health_name"].clone(), "healthy");
         assert!(vip()["held_until"].is_string());
         assert_eq!(vip()["state_name"], "withdrawn");
@@ -277,8 +335,8 @@ policy: { hold_down: { initial: 10m, max: 1h } }
             .plane
             .wait_for_event("shop/game", "runs on with its previous settings");
 
-        self.pods[0]
-            .cli("status")
+        cluster
+            .cli(0, "status")
             .expect(0, "shop/bad is not announced");
         assert_eq!(
             cluster.nodes[0].vip("shop/game")["checks"][1]["name"],
@@ -288,37 +346,36 @@ policy: { hold_down: { initial: 10m, max: 1h } }
     }
 
     fn a_reload_reaches_the_services(&self) {
-        let pod = &self.pods[1];
-        pod.cli("status shop/web")
+        let cluster = &self.cluster;
+        let path = format!("/api/v1/namespaces/felis/pods/{}", cluster.pod_on(1).name);
+        let pod = cluster.plane.get(&path);
+        let file = pod["metadata"]["annotations"]["felis/config"]
+            .as_str()
+            .unwrap();
+        let reload = |old: &str, new: &str, outcome: &str| {
+            let annotations = json!({ "felis/config": file.replace(old, new) });
+            self.patch(
+                &path,
+                &json!({ "metadata": { "annotations": annotations } }),
+            );
+            wait_until(outcome, || cluster.cli(1, "reload").text.contains(outcome));
+        };
+        cluster
+            .cli(1, "status shop/web")
             .expect(0, "an IPv4 endpoint is ready");
-        pod.edit_config(
-            "kubernetes:\n",
-            "kubernetes:\n  policy: { announce: { med: 9 } }\n",
-        );
-        pod.cli("reload").expect(0, "shop/web");
-        wait_eq(|| self.cluster.bird.routes("two")[WEB].med.clone(), "9");
-        pod.edit_config("- shop", "- other");
-        pod.cli("reload")
-            .expect(1, "restart required: kubernetes changed");
-        pod.edit_config("- other", "- shop");
+        reload("- shop", "- other", "restart required: kubernetes changed");
+        let with_med = "kubernetes:\n  policy: { announce: { med: 9 } }\n";
+        reload("kubernetes:\n", with_med, "shop/web");
+        wait_eq(|| cluster.bird.routes("two")[WEB].med.clone(), "9");
     }
 
-    fn an_upgrade_is_unseen(&mut self) {
+    fn an_upgrade_is_unseen(&self) {
         let cluster = &self.cluster;
         let changes = cluster.bird.changes("one");
-        let old = &self.pods[0];
-        let new = cluster.felis_pod(0, "new");
-        assert!(old.passes("readinessProbe"));
-        assert!(!new.passes("readinessProbe"));
-
-        let container = new.start();
-        wait_until("the new pod to be ready", || new.passes("readinessProbe"));
-        assert_eq!(self.containers[0].wait().code(), Some(0));
-        // The kubelet starts the old container again, and then deletes its pod.
-        let mut again = old.start();
-        again.wait_for_log("standing by");
-        assert!(old.passes("livenessProbe") && !old.passes("readinessProbe"));
-        assert_eq!(terminate(&mut again), Some(0));
+        let mut values = cluster.values();
+        values["node"] = json!({ "maxSurge": 2 });
+        values["config"]["logging"] = json!({ "level": "debug" });
+        cluster.deploy(&values);
 
         let probes =
             || cluster.nodes[0].vip("shop/game")["checks"][1]["consecutive_passes"].as_u64();
@@ -326,9 +383,7 @@ policy: { hold_down: { initial: 10m, max: 1h } }
         wait_until("more probes", || probes() >= goal);
         assert_eq!(cluster.nodes[0].status()["take_overs"], 1);
         assert_eq!(cluster.bird.changes("one"), changes);
-        assert!(!container.log().contains("hunter22"));
-        self.containers[0] = container;
-        self.pods[0] = new;
+        assert!(!cluster.log(&cluster.pod_on(0)).contains("hunter22"));
     }
 
     fn the_api_server_is_lost(&mut self) {
@@ -336,28 +391,27 @@ policy: { hold_down: { initial: 10m, max: 1h } }
         let changes = cluster.bird.changes("one");
         let is_synced =
             |cluster: &Cluster| cluster.nodes[0].status()["kubernetes"]["synced"].clone();
+        let operator = format!("{}:8080", cluster.pods("operator")[0].address);
         cluster.plane.kill_api_server();
         wait_eq(|| is_synced(cluster), false);
-        self.pods[0]
-            .cli("status")
-            .expect(0, "old, and routes stay as they are");
+        let warnings = cluster.nodes[0].status()["warnings"].take();
+        assert_has(warnings, "old, and routes stay as they are");
         let metrics = get(&cluster.nodes[0].host, "127.0.0.1:59179", "/metrics").unwrap();
         assert_has(&metrics, "felis_kubernetes_synced 0");
-        let metrics = metrics + &get(&cluster.plane.host, "127.0.0.1:8080", "/metrics").unwrap();
+        let metrics = metrics + &get(&cluster.bird.host, &operator, "/metrics").unwrap();
         let manual = std::fs::read_to_string(repository().join("docs/kubernetes.md")).unwrap();
         for name in manual.split('`').filter(|word| word.starts_with("felis_")) {
             assert_has(&metrics, &format!("\n{name}"));
         }
-        assert!(self.pods[0].passes("readinessProbe"));
+        assert!(get(&cluster.nodes[0].host, "127.0.0.1:59179", "/readyz").is_some());
         assert!(cluster.ask("198.51.100.2:80").is_some());
 
         // One that starts now decides nothing.
-        assert_eq!(terminate(&mut self.containers[1]), Some(0));
-        self.containers[1] = self.pods[1].start();
+        let node = &cluster.nodes[1];
+        node.signal("--under-init", Signal::TERM);
         wait_until("the reason", || {
-            self.pods[1]
-                .cli("healthcheck")
-                .text
+            node.status()["not_ready"]
+                .to_string()
                 .contains("no full lists")
         });
         assert_eq!(cluster.routes(WEB), [FULL, 0]);

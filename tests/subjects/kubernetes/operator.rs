@@ -1,50 +1,79 @@
 //! `felis operator`.
 
-use felis_lab::{ControlPlane, Host, Lab, wait_eq, wait_until};
+use felis_lab::{ControlPlane, Lab, Signal, wait_eq, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use super::{
-    cluster::{Cluster, get},
-    container::terminate,
+    chart::Pod,
+    cluster::{Cluster, Stack, get},
 };
 use crate::{assert_has, binary, cli};
 
 const NONE: [&str; 0] = [];
 
-fn metrics(host: &Host) -> String {
-    get(host, "127.0.0.1:8080", "/metrics").unwrap()
+fn ask(cluster: &Cluster, operator: &Pod, port: u16, path: &str) -> Option<String> {
+    let server = format!("{}:{port}", operator.address);
+    get(&cluster.bird.host, &server, path)
+}
+
+fn has_metric(cluster: &Cluster, operator: &Pod, line: &str) -> bool {
+    let page = ask(cluster, operator, 8080, "/metrics").unwrap_or_default();
+    page.lines().any(|found| found == line)
 }
 
 #[track_caller]
-fn wait_for_metric(host: &Host, line: &str) {
-    wait_until(line, || metrics(host).lines().any(|found| found == line));
+fn wait_for_metric(cluster: &Cluster, operator: &Pod, line: &str) {
+    wait_until(line, || has_metric(cluster, operator, line));
+}
+
+fn leader(cluster: &Cluster, but: &str) -> Pod {
+    wait_for("a leader", || {
+        let mut pods = cluster.pods("operator").into_iter();
+        pods.find(|pod| {
+            pod.name != but && pod.is_ready && has_metric(cluster, pod, "felis_operator_leader 1")
+        })
+    })
 }
 
 #[test]
 #[ignore = "`cargo xtask kube` runs it"]
 fn addresses_survive_failover() {
-    let mut cluster = Cluster::new(&["198.51.100.1-198.51.100.3", "2001:db8:f::/127"]);
-    let [one, two] = cluster.nodes.each_ref().map(|node| node.host.clone());
-    let mut leader = cluster.start_operator(&one, "first");
-    leader.wait_for_log("this operator leads");
-    assert_has(leader.log(), "watching the Services of the namespace shop");
-    let second = cluster.start_operator(&two, "second");
-    wait_for_metric(&two, "felis_operator_leader 0");
-    assert_eq!(get(&one, "127.0.0.1:8080", "/healthz"), None);
-    assert_eq!(get(&one, "127.0.0.1:8081", "/metrics"), None);
+    let mut cluster = Cluster::new(1, Stack::Dual);
+    let mut values = cluster.values();
+    values["operator"]["replicas"] = json!(2);
+    values["config"]["kubernetes"]["pools"] =
+        json!(["198.51.100.1-198.51.100.3", "2001:db8:f::/127"]);
+    cluster.deploy(&values);
+    let first = leader(&cluster, "");
+    let log = cluster.log(&first);
+    assert_has(log, "watching the Services of the namespace shop");
+    for other in cluster.pods("operator").iter().filter(|pod| **pod != first) {
+        wait_for_metric(&cluster, other, "felis_operator_leader 0");
+    }
+    assert_eq!(ask(&cluster, &first, 8080, "/healthz"), None);
+    assert_eq!(ask(&cluster, &first, 8081, "/metrics"), None);
 
     give_out_a_whole_pool(&cluster.plane);
-    wait_for_metric(&one, "felis_services{state=\"assigned\"} 3");
-    wait_for_metric(&one, "felis_services{state=\"pending\"} 2");
-    wait_for_metric(
-        &one,
+    for line in [
+        "felis_services{state=\"assigned\"} 3",
+        "felis_services{state=\"pending\"} 2",
         "felis_pool_addresses{pool=\"2001:db8:f::/127\",state=\"free\"} 1",
-    );
+    ] {
+        wait_for_metric(&cluster, &first, line);
+    }
 
     // SIGTERM gives up the Lease.
-    assert_eq!(terminate(&mut leader), Some(0));
-    assert_has(leader.log(), "gave up the Lease");
-    second.wait_for_log("this operator leads");
+    let line = format!(
+        "kubectl --kubeconfig admin.conf -n felis logs -f {}",
+        first.name
+    );
+    let log = cluster.plane.host.start("leader", &line);
+    log.wait_for_log("this operator leads");
+    cluster
+        .plane
+        .run(&format!("kubectl -n felis delete pod {}", first.name));
+    log.wait_for_log("gave up the Lease");
+    let second = leader(&cluster, &first.name);
     let delete = format!("DELETE {}", ControlPlane::service_path("shop/asks"));
     cluster.plane.call(&delete, &Value::Null);
     wait_eq(|| cluster.plane.addresses("shop/rival"), ["198.51.100.2"]);
@@ -52,22 +81,21 @@ fn addresses_survive_failover() {
 
     // The loss of the API server fails neither probe.
     cluster.plane.kill_api_server();
-    wait_for_metric(&two, "felis_kubernetes_synced 0");
+    wait_for_metric(&cluster, &second, "felis_kubernetes_synced 0");
     for probe in ["/healthz", "/readyz"] {
-        assert_eq!(get(&two, "127.0.0.1:8081", probe).unwrap(), "ok\n");
+        assert_eq!(ask(&cluster, &second, 8081, probe).unwrap(), "ok\n");
     }
     cluster.plane.restart_api_server();
-    wait_for_metric(&two, "felis_kubernetes_synced 1");
+    wait_for_metric(&cluster, &second, "felis_kubernetes_synced 1");
 
     // After a crash, the Lease runs out.
-    drop(second);
+    cluster.nodes[0].signal("felis operator", Signal::KILL);
     let plane = &cluster.plane;
     let no_balancer = json!({ "spec": { "type": "ClusterIP" } });
     plane.call(
         &format!("PATCH {}", ControlPlane::service_path("shop/plain")),
         &no_balancer,
     );
-    let _third = cluster.start_operator(&one, "third");
     wait_eq(|| plane.addresses("shop/late"), ["198.51.100.1"]);
     assert_eq!(plane.addresses("shop/rival"), ["198.51.100.2"]);
     assert_eq!(

@@ -227,9 +227,12 @@ impl Description<'_> {
                 .note("class", &access.load_balancer_class)
                 .note("kubeconfig", &access.kubeconfig)
                 .note("node", &kubernetes.node_name)
-                .note("pools", words(&kubernetes.pools))
+                .note(
+                    "pools",
+                    words(kubernetes.pools.iter().map(|pool| &pool.name)),
+                )
                 .note("waits for kube-proxy", kubernetes.wait_for_proxy)
-                .policy(&kubernetes.policy);
+                .policy(&kubernetes.pools[0].policy);
         }
     }
 

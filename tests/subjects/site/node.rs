@@ -46,12 +46,12 @@ impl Node {
             debug: false,
             multi_buffer: own == 0,
             is_successor: false,
-            relay: Some(Keys::relay_options(&site)),
+            relay: Some(Keys::relay_options(&site, site.nodes.clone())),
         });
         let mut node = Self {
             host,
             filter: filter.unwrap(),
-            key: Keys::relay_options(&site).keys[0],
+            key: Keys::relay_options(&site, Vec::new()).keys[0],
         };
         let mut others = site.nodes.clone();
         others.remove(own);

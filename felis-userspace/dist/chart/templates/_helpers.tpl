@@ -12,12 +12,45 @@ labels:
   {{- include "felis.selector" . | nindent 2 }}
 {{- end }}
 
+{{/* A pod carries its file. A ConfigMap would change under it, or be deleted while it still runs. */}}
 {{- define "felis.podMetadata" -}}
 labels:
   {{- include "felis.selector" . | nindent 2 }}
 annotations:
-  # So that a change of the file rolls out.
-  felis/config-checksum: {{ toYaml (first .).Values.config | sha256sum | quote }}
+  felis/config: {{ include "felis.config" (first .) | toJson }}
+{{- end }}
+
+{{/* These take the root. */}}
+{{- define "felis.config" -}}
+{{- $config := deepCopy .Values.config }}
+{{- if include "felis.makesSiteKey" . }}
+{{- $_ := set $config "site" (merge (dict "key" "%{SITE_KEY}") ($config.site | default dict)) }}
+{{- end }}
+{{- if and $config.site (not $config.site.nodes) (not $config.site.node_selector) }}
+{{- $_ := set $config.site "node_selector" (.Values.node.nodeSelector | default "kubernetes.io/os=linux") }}
+{{- end }}
+{{- toYaml $config }}
+{{- end }}
+
+{{- define "felis.makesSiteKey" -}}
+{{- $config := .Values.config }}
+{{- $hasSite := or (hasKey $config "site") $config.kubernetes.keep_connections }}
+{{- if and $hasSite (not ($config.site).key) }}true{{ end }}
+{{- end }}
+
+{{- define "felis.configVolume" -}}
+name: config
+downwardAPI:
+  items: [{ path: felis.yaml, fieldRef: { fieldPath: "metadata.annotations['felis/config']" } }]
+{{- end }}
+
+{{/* The variables for a node's placeholders, but for the site's key. */}}
+{{- define "felis.nodeEnv" -}}
+- { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
+- { name: NODE_IP, valueFrom: { fieldRef: { fieldPath: status.hostIP } } }
+{{- range .Values.node.env }}
+- {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{- define "felis.image" -}}

@@ -6,8 +6,8 @@ spec:
   selector:
     matchLabels:
       {{- include "felis.selector" (list . "node") | nindent 6 }}
-  minReadySeconds: 5
-  # The new pod starts beside the old one, and takes its sessions.
+  # The new pod starts beside the old one, and takes its sessions. It is Ready once it has done as well
+  # for five seconds. With minReadySeconds, pods that had only just become Ready would all be replaced at once.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: { maxSurge: {{ .Values.node.maxSurge }}, maxUnavailable: 0 }
@@ -17,6 +17,7 @@ spec:
     spec:
       serviceAccountName: {{ .Release.Name }}-node
       hostNetwork: true
+      dnsPolicy: {{ .Values.node.dnsPolicy }}
       priorityClassName: {{ .Values.node.priorityClassName | quote }}
       nodeSelector: {{ toJson .Values.node.nodeSelector }}
       tolerations: {{ toJson .Values.node.tolerations }}
@@ -31,14 +32,16 @@ spec:
             - --config=/etc/felis/felis.yaml
             - --take-over
             - --pod-dir=/run/pod
+            {{- if .Values.node.force }}
+            - --force
+            {{- end }}
             {{- with .Values.node.metricsAddress }}
             - {{ printf "--metrics-bind-address=%s" . | quote }}
             {{- end }}
           env:
-            - { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
-            - { name: NODE_IP, valueFrom: { fieldRef: { fieldPath: status.hostIP } } }
-            {{- range .Values.node.env }}
-            - {{ toJson . }}
+            {{- include "felis.nodeEnv" . | nindent 12 }}
+            {{- if include "felis.makesSiteKey" . }}
+            - { name: SITE_KEY, valueFrom: { secretKeyRef: { name: {{ .Release.Name }}-site, key: key } } }
             {{- end }}
           # Over HTTP, the other pod might be the one that answers.
           readinessProbe:
@@ -46,6 +49,8 @@ spec:
               command: [/usr/bin/felis, healthcheck, --config=/etc/felis/felis.yaml, --pod-dir=/run/pod]
             periodSeconds: 5
             timeoutSeconds: 5
+            # A probe that a busy node cannot start in time must not let an upgrade go on.
+            failureThreshold: 12
           livenessProbe:
             exec:
               command: [/usr/bin/felis, healthcheck, --config=/etc/felis/felis.yaml, --pod-dir=/run/pod, --live]
@@ -53,15 +58,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           resources: {{ toJson .Values.node.resources }}
-          securityContext:
-            # Kubernetes gives capabilities to no other user.
-            runAsUser: 0
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            seccompProfile: { type: RuntimeDefault }
-            capabilities:
-              drop: [ALL]
-              add: [BPF, PERFMON, NET_ADMIN, NET_RAW, NET_BIND_SERVICE]
+          securityContext: {{ .Values.node.securityContext | required "node.securityContext is missing; use --reset-then-reuse-values in place of --reuse-values" | toJson }}
           volumeMounts:
             - { name: config, mountPath: /etc/felis, readOnly: true }
             - { name: state, mountPath: /var/lib/felis }
@@ -69,7 +66,7 @@ spec:
             - { name: bpf, mountPath: /run/bpf }
             - { name: pod, mountPath: /run/pod }
       volumes:
-        - { name: config, configMap: { name: {{ .Release.Name }}-config } }
+        - {{- include "felis.configVolume" . | nindent 10 }}
         - { name: state, hostPath: { path: /var/lib/felis, type: DirectoryOrCreate } }
         - { name: socket, hostPath: { path: /run/felis, type: DirectoryOrCreate } }
         - { name: bpf, hostPath: { path: /sys/fs/bpf, type: Directory } }

@@ -27,16 +27,8 @@ spec:
           livenessProbe:
             httpGet: { path: /healthz, port: probes }
           resources: {{ toJson .Values.operator.resources }}
-          securityContext:
-            runAsNonRoot: true
-            runAsUser: 65532
-            runAsGroup: 65532
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            seccompProfile: { type: RuntimeDefault }
-            capabilities:
-              drop: [ALL]
+          securityContext: {{ toJson .Values.operator.securityContext }}
           volumeMounts:
             - { name: config, mountPath: /etc/felis, readOnly: true }
       volumes:
-        - { name: config, configMap: { name: {{ .Release.Name }}-config } }
+        - {{- include "felis.configVolume" . | nindent 10 }}

@@ -4,7 +4,10 @@
 //! Every later release must read it: add fields with a default, and never rename or reinterpret
 //! one. `tests/released` holds each release's conversation.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -53,6 +56,9 @@ pub struct Offer {
     pub services: SavedServices,
     /// When the old daemon's pod first started, with `--pod-dir`.
     pub pod_start: Option<Timestamp>,
+    /// The site's nodes, which a successor with `site.node_selector` goes by until it has its lists.
+    #[serde(default)]
+    pub site_nodes: Vec<IpAddr>,
 }
 
 /// What the successor says.

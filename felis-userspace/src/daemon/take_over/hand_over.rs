@@ -97,6 +97,10 @@ impl HandOver {
             address_mark: daemon.node.addresses.mark,
             services: history.save_services(vips),
             pod_start: daemon.pod_start,
+            site_nodes: daemon
+                .node
+                .network
+                .read(|network| network.site.nodes.clone()),
         };
 
         let process = pidfd_open(getpid(), PidfdFlags::empty())?;

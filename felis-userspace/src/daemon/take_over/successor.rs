@@ -11,6 +11,7 @@ use super::{
 use crate::{
     config::Config,
     daemon::{
+        baseline::Baseline,
         engine_thread::InheritedEngine,
         fd_name::{self, NamedFds},
         routing_thread::RoutingThread,
@@ -46,6 +47,8 @@ pub struct Successor {
 pub struct InheritedState {
     pub engine: InheritedEngine,
     pub status: SavedStatus,
+    /// What a pod must match to be Ready. `None` outside a pod.
+    pub baseline: Option<Baseline>,
     pub remainder: TakeOverRemainder,
 }
 
@@ -121,8 +124,8 @@ impl Successor {
         // Growing the table is slow, so do it while nothing waits.
         ensure_descriptors(self.offer().fds.len() + 4 * running.bgp.neighbors.len())?;
         // No VIP's address may become a next hop, even for a moment.
-        node.network
-            .set_vips(self.wanted.prefixes().chain(running.prefixes()));
+        let prefixes = self.wanted.prefixes().chain(running.prefixes());
+        node.network.set_vips(prefixes, running.pool_prefixes());
 
         self.predecessor.send(&HandoverMessage::Prepared);
         let (state, _): (NodeState, _) = self.predecessor.receive()?;
@@ -138,6 +141,11 @@ impl Successor {
         }
         let rib = state.routes.restore()?;
         ensure_memory(&self.wanted)?;
+
+        let baseline = daemon.pod_start.map(|_| {
+            let (configs, sessions) = ([&**running, &*self.wanted], &self.offer().sessions);
+            Baseline::new(configs, &self.neighbor_changes, sessions, engine.vips())
+        });
 
         let mut fds = self.commit(daemon, routing, &rib, signals)?;
         lock(&daemon.resources).inherit(&mut fds);
@@ -162,6 +170,7 @@ impl Successor {
                     .map(|saved| (saved, fd_name::into_filter_fds(fds))),
             },
             status: state.status,
+            baseline,
         })
     }
 

@@ -31,7 +31,7 @@ use super::{
 use crate::{
     config::Site,
     dataplane::xdp::{LiveNodes, Relay},
-    host::{Netlink, SharedNetwork},
+    host::{Netlink, SharedNetwork, SiteMembers},
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -41,6 +41,8 @@ pub struct SiteStatus {
     pub port: u16,
     /// Why this node cannot take part.
     pub problem: Option<String>,
+    /// Which Nodes are left out of the site, and why.
+    pub left_out: Vec<String>,
     pub nodes: Vec<RemoteNodeStatus>,
 }
 
@@ -56,7 +58,8 @@ pub trait Responder {
 type Replying<'a> = FuturesUnordered<LocalBoxFuture<'a, (RequestId, Vec<u8>)>>;
 
 pub struct Greeter {
-    site: Site,
+    port: u16,
+    members: SiteMembers,
     keys: Keys,
     relay: Option<Arc<Relay>>,
     netlink: Netlink,
@@ -91,7 +94,8 @@ impl Greeter {
         let (rpc_client, new_calls) = RpcClient::channel();
         let (coverage_client, queries) = mpsc::unbounded_channel();
         let greeter = Self {
-            site: site.clone(),
+            port: site.port,
+            members: SiteMembers::default(),
             keys: Keys::of(site),
             relay,
             netlink,
@@ -124,21 +128,17 @@ impl Greeter {
 
     /// Runs for ever.
     pub async fn run(self, responder: &impl Responder) {
-        let (nodes, status, found) = (
-            self.site.nodes.clone(),
-            self.statuses(),
-            self.uplinks.clone(),
-        );
+        let (status, found) = (self.statuses(), self.uplinks.clone());
         let (netlink, network) = (self.netlink.clone(), self.network.clone());
         let own = || status.borrow().own;
         tokio::join!(
             self.serve(responder),
-            uplinks::follow(&nodes, own, &netlink, &network, &found)
+            uplinks::follow(own, &netlink, &network, &found)
         );
     }
 
     async fn serve(mut self, responder: &impl Responder) {
-        self.follow_own_address();
+        self.follow_members();
         self.inherit();
 
         let mut rounds = tokio::time::interval(ROUND);
@@ -191,8 +191,17 @@ impl Greeter {
     }
 
     fn find_own_address(&self) -> Result<IpAddr, String> {
+        if let Some(problem) = &self.members.problem {
+            return Err(problem.clone());
+        }
         let is_local = |node: &IpAddr| self.network.read(|network| network.is_local(*node));
-        let local: Vec<_> = self.site.nodes.iter().copied().filter(is_local).collect();
+        let local: Vec<_> = self
+            .members
+            .nodes
+            .iter()
+            .copied()
+            .filter(is_local)
+            .collect();
         match local[..] {
             [] => {
                 Err("this host has none of the addresses in site.nodes; felis waits for one".into())
@@ -204,25 +213,45 @@ impl Greeter {
         }
     }
 
-    fn follow_own_address(&mut self) {
-        let own = self.find_own_address();
-        if own.as_ref().is_ok_and(|own| Some(*own) == self.own()) {
-            return;
+    /// Follows who is in the site, and which of them this host is.
+    fn follow_members(&mut self) {
+        self.members = self.network.read(|network| network.site.clone());
+        let own = self
+            .give_the_filter_the_nodes()
+            .and_then(|()| self.find_own_address());
+        if !own.as_ref().is_ok_and(|own| Some(*own) == self.own()) {
+            self.nodes.clear();
+            self.sockets = own.and_then(|own| {
+                let address = SocketAddr::new(own, self.port);
+                Sockets::open(address).map_err(|error| {
+                    format!(
+                        "cannot listen for the other nodes on {address}: {error}; felis keeps trying"
+                    )
+                })
+            });
         }
 
-        self.nodes.clear();
-        self.sockets = own.and_then(|own| {
-            let others = self.site.nodes.iter().copied().filter(|node| *node != own);
-            let address = SocketAddr::new(own, self.site.port);
-            let sockets = Sockets::open(address).map_err(|error| {
-                format!(
-                    "cannot listen for the other nodes on {address}: {error}; felis keeps trying"
-                )
-            })?;
+        let Ok(sockets) = &mut self.sockets else {
+            return;
+        };
+        let members = &self.members.nodes;
+        for (gone, _) in self.nodes.extract_if(.., |node, _| !members.contains(node)) {
+            sockets.close_to(gone);
+        }
+        for &node in members.iter().filter(|node| **node != sockets.own.ip()) {
             self.nodes
-                .extend(others.map(|node| (node, RemoteNode::new(node))));
-            Ok(sockets)
-        });
+                .entry(node)
+                .or_insert_with(|| RemoteNode::new(node));
+        }
+    }
+
+    fn give_the_filter_the_nodes(&self) -> Result<(), String> {
+        let Some(relay) = &self.relay else {
+            return Ok(());
+        };
+        relay.set_nodes(&self.members.nodes).map_err(|error| {
+            format!("cannot give the filter the site's nodes: {error:#}; felis keeps trying")
+        })
     }
 
     fn own(&self) -> Option<IpAddr> {
@@ -230,7 +259,7 @@ impl Greeter {
     }
 
     fn begin_round(&mut self) {
-        self.follow_own_address();
+        self.follow_members();
         if let Some(relay) = &self.relay {
             relay.set_clock(Instant::now());
             if let Some(rings) = relay.maps.take_rings() {
@@ -266,7 +295,7 @@ impl Greeter {
     }
 
     fn publish(&mut self) {
-        let port = self.site.port;
+        let port = self.port;
         let nodes: Vec<_> = self.nodes.values().map(|node| node.status(port)).collect();
         let live = nodes.iter().filter(|node| node.mtu.is_some());
         let live: Vec<_> = live.map(|node| node.address).collect();
@@ -281,7 +310,7 @@ impl Greeter {
                 own: self.own(),
                 mtu: nodes.iter().filter_map(|node| node.mtu).min().unwrap_or(0),
                 is_settled: self.rounds_with_live_node > DOUBT_ROUNDS
-                    || live.len() + 1 == self.site.nodes.len(),
+                    || live.len() + 1 == self.members.nodes.len(),
                 has_silent_node: self.nodes.values().any(RemoteNode::is_silent),
                 current: live
                     .iter()
@@ -296,6 +325,7 @@ impl Greeter {
             own: self.own(),
             port,
             problem: self.sockets.as_ref().err().cloned(),
+            left_out: self.members.warnings.clone(),
             nodes,
         };
         self.status

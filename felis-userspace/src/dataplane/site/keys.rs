@@ -52,9 +52,9 @@ impl Keys {
         )
     }
 
-    pub fn relay_options(site: &Site) -> RelayOptions {
+    pub fn relay_options(site: &Site, nodes: Vec<IpAddr>) -> RelayOptions {
         RelayOptions {
-            nodes: site.nodes.clone(),
+            nodes,
             port: site.port,
             keys: Self::of(site).0.iter().map(|key| key.filters).collect(),
         }

@@ -62,7 +62,7 @@ impl Sockets {
         }
     }
 
-    /// Closes the sockets to a node whose uplinks have changed.
+    /// Closes the sockets to a node that has left, or whose uplinks have changed.
     pub fn close_to(&mut self, node: IpAddr) {
         self.senders.retain(|(address, _), _| *address != node);
     }

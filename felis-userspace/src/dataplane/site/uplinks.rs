@@ -20,7 +20,6 @@ pub type Uplinks = BTreeMap<IpAddr, Vec<Uplink>>;
 
 /// Polls the routes for ever. `own` gives this node's address.
 pub async fn follow(
-    nodes: &[IpAddr],
     own: impl Fn() -> Option<IpAddr>,
     netlink: &Netlink,
     network: &SharedNetwork,
@@ -28,7 +27,7 @@ pub async fn follow(
 ) {
     loop {
         let mut all = Uplinks::new();
-        for &node in nodes {
+        for node in network.read(|network| network.site.nodes.clone()) {
             let egress = netlink.egress_to(node, own()).await;
             let hops = egress.iter().flat_map(|egress| &egress.next_hops);
             let uplinks: Vec<_> = hops

@@ -16,7 +16,7 @@ use aya::{
     sys::{is_map_supported, is_program_supported},
 };
 use aya_log::EbpfLogger;
-use felis_ebpf::counters::Group;
+use felis_ebpf::{counters::Group, site::NODES};
 use ipnet::IpNet;
 
 use super::{
@@ -40,7 +40,7 @@ use super::{
     tap::Tap,
     vip_filters::VipFilters,
 };
-use crate::config::limits;
+use crate::{config::limits, host::privileges};
 
 /// Built from `felis-ebpf` by `cargo xtask ebpf`.
 static OBJECT: &[u8] = include_bytes!("../../../bpf/felis.o");
@@ -313,10 +313,10 @@ fn create_maps(object: &[u8], options: &Options, sizes: Sizes, multi_buffer: boo
         .map_max_entries("felis_ipv6", 2 * sizes.bank)
         .map_max_entries("felis_counters", sizes.slots)
         .map_max_entries("felis_vips", sizes.slots);
-    if let Some(relay) = &options.relay {
+    if options.relay.is_some() {
         loader
             .map_max_entries("felis_relayed", sizes.slots)
-            .map_max_entries("felis_nodes", relay.nodes.len().try_into()?)
+            .map_max_entries("felis_nodes", NODES.try_into()?)
             .map_max_entries("felis_quic_ports", sizes.slots);
     }
     loader
@@ -371,10 +371,20 @@ fn errno(error: &anyhow::Error) -> Option<i32> {
 /// Asks the kernel which feature it lacks.
 fn explain(action: &str, error: &anyhow::Error) -> anyhow::Error {
     let cause = match errno(error) {
-        Some(libc::ENOSYS) => "this kernel has no bpf() system call (CONFIG_BPF_SYSCALL)".into(),
-        Some(libc::EPERM) => {
+        Some(libc::EPERM) if !privileges::may_load_filter() => {
             "not permitted; run felis as root or with CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON".into()
         }
+        Some(libc::EPERM | libc::ENOSYS) if privileges::has_seccomp_filter() => {
+            "felis runs under a seccomp filter, which must allow bpf(); in the chart, that is \
+             node.securityContext.seccompProfile"
+                .into()
+        }
+        Some(libc::EPERM) => {
+            "not permitted, although felis has the capabilities; a security module, the kernel's \
+             lockdown or a user namespace may forbid it"
+                .into()
+        }
+        Some(libc::ENOSYS) => "this kernel has no bpf() system call (CONFIG_BPF_SYSCALL)".into(),
         _ if matches!(is_program_supported(ProgramType::Xdp), Ok(false)) => {
             "this kernel lacks XDP".into()
         }

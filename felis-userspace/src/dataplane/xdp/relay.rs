@@ -3,16 +3,16 @@
 use std::{
     hash::{BuildHasher, RandomState},
     net::IpAddr,
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::Instant,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use aya::maps::{HashMap, Map, MapData};
 use felis_ebpf::{
     encap::{Echo, REVISION},
     ip::RawAddress,
-    site::{NodeSet, SEARCH_TIME, Site},
+    site::{NODES, Node, NodeSet, SEARCH_TIME, Site},
     word::Word,
 };
 use serde::{Deserialize, Serialize};
@@ -21,11 +21,11 @@ use super::{
     relay_maps::{OuterMaps, RelayMaps},
     root::SharedWords,
 };
-use crate::clock::Moment;
+use crate::{clock::Moment, sync::lock};
 
 #[derive(Clone)]
 pub struct RelayOptions {
-    /// The site's nodes. A node's number is its position here.
+    /// The nodes to begin with. Each one's number is its position here.
     pub nodes: Vec<IpAddr>,
     pub port: u16,
     pub keys: Vec<[u64; 2]>,
@@ -33,7 +33,9 @@ pub struct RelayOptions {
 
 pub struct Relay {
     root: Arc<SharedWords>,
-    nodes: Vec<IpAddr>,
+    /// The node that has each number. It keeps that for as long as it is in the site.
+    nodes: Mutex<[Option<IpAddr>; NODES]>,
+    numbers: Mutex<HashMap<MapData, RawAddress, u64>>,
     pub maps: RelayMaps,
 }
 
@@ -87,25 +89,19 @@ impl Relay {
         let RelayOptions { nodes, port, keys } = options;
         let root = Arc::new(SharedWords::map(root)?);
         let site = root.site();
-        site.is_ipv6.set(nodes.iter().any(IpAddr::is_ipv6).into());
         site.port.set(port.into());
         site.salt.set(RandomState::new().hash_one(0) | 1);
         for (place, key) in site.keys.iter().zip(keys.iter().cycle()) {
             place.set(*key);
         }
 
-        let mut numbers = HashMap::<_, RawAddress, u64>::try_from(numbers)?;
-        for (number, (node, address)) in (0..).zip(site.nodes.iter().zip(&nodes)) {
-            let address = RawAddress::from(*address);
-            node.address.set_address(address);
-            numbers.insert(address, number, 0)?;
-        }
-
         let relay = Self {
             maps: RelayMaps::new(root.clone(), maps),
             root,
-            nodes,
+            nodes: Mutex::new([None; NODES]),
+            numbers: Mutex::new(numbers.try_into()?),
         };
+        relay.set_nodes(&nodes)?;
         relay.set_clock(Instant::now());
         relay.set_live_nodes(&LiveNodes::default());
         Ok(relay)
@@ -115,20 +111,44 @@ impl Relay {
         self.root.site()
     }
 
+    /// Makes these the site's nodes. The flow table may still name a number that has gone to another
+    /// node, which then returns the packet, and the search begins again.
+    pub fn set_nodes(&self, wanted: &[IpAddr]) -> Result<()> {
+        let (site, mut numbers) = (self.site(), lock(&self.numbers));
+        let mut nodes = lock(&self.nodes);
+        for (number, place) in nodes.iter_mut().enumerate() {
+            if let Some(gone) = place.filter(|node| !wanted.contains(node)) {
+                site.live.set(site.live.get() & !(1 << number));
+                numbers.remove(&gone.into())?;
+                *place = None;
+            }
+        }
+        site.is_ipv6.set(wanted.iter().any(IpAddr::is_ipv6).into());
+        for &address in wanted {
+            if !nodes.contains(&Some(address)) {
+                let number = nodes.iter().position(Option::is_none);
+                let number = number.context("past the limit of 64 nodes in a site")?;
+                reset(&site.nodes[number], address);
+                numbers.insert(RawAddress::from(address), number as u64, 0)?;
+                nodes[number] = Some(address);
+            }
+        }
+        Ok(())
+    }
+
     /// Tells the filter the time, by which its entries expire and its budget grows.
     pub fn set_clock(&self, now: Instant) {
         self.site().clock.set(Moment::from(now).nanoseconds());
     }
 
     pub fn address_of(&self, number: u64) -> Option<IpAddr> {
-        self.nodes.get(usize::try_from(number).ok()?).copied()
+        *lock(&self.nodes).get(usize::try_from(number).ok()?)?
     }
 
     /// The nodes in a set, each with its number.
     pub fn nodes_in(&self, set: NodeSet) -> impl Iterator<Item = (u64, IpAddr)> {
-        (0..)
-            .zip(self.nodes.iter().copied())
-            .filter(move |(number, _)| set.contains(*number))
+        let nodes = (0..).zip(*lock(&self.nodes));
+        nodes.filter_map(move |(number, node)| set.contains(number).then_some((number, node?)))
     }
 
     fn set_of(&self, nodes: &[IpAddr]) -> NodeSet {
@@ -137,7 +157,9 @@ impl Relay {
     }
 
     pub fn number_of(&self, address: IpAddr) -> Option<usize> {
-        self.nodes.iter().position(|node| *node == address)
+        lock(&self.nodes)
+            .iter()
+            .position(|node| *node == Some(address))
     }
 
     pub fn take_evidence(&self, address: IpAddr) -> Option<EchoRecord> {
@@ -194,8 +216,9 @@ impl Relay {
         let site = self.site();
         let is_own = |address: &IpAddr| RawAddress::from(*address) == site.own.address();
         let addresses = |set| self.nodes_in(set).map(|(_, address)| address).collect();
+        let own = lock(&self.nodes).iter().flatten().copied().find(is_own);
         LiveNodes {
-            own: self.nodes.iter().copied().find(is_own),
+            own,
             live: addresses(site.nodes_to_ask(false)),
             current: addresses(site.nodes_to_ask(true)),
             has_silent_node: site.has_silent_node.is_set(),
@@ -205,12 +228,13 @@ impl Relay {
     }
 
     pub fn save(&self) -> SavedRelay {
-        let nodes = self.nodes.iter().zip(&self.site().nodes);
+        let addresses = *lock(&self.nodes);
+        let nodes = addresses.into_iter().zip(&self.site().nodes);
         SavedRelay {
             live_nodes: self.live_nodes(),
             salt: Some(self.site().salt.get()),
             nodes: nodes
-                .map(|(address, node)| (*address, node.path.get()))
+                .filter_map(|(address, node)| Some((address?, node.path.get())))
                 .collect(),
         }
     }
@@ -230,9 +254,27 @@ impl Relay {
         if saved
             .live_nodes
             .own
-            .is_some_and(|own| self.nodes.contains(&own))
+            .is_some_and(|own| self.number_of(own).is_some())
         {
             self.set_live_nodes(&saved.live_nodes);
         }
+    }
+}
+
+/// Gives a record to a node of which nothing is known.
+fn reset(node: &Node, new_address: IpAddr) {
+    let Node {
+        address,
+        confirmed_at,
+        path,
+        largest_echo,
+        auth_failures,
+        revision,
+        uplinks,
+    } = node;
+    address.set_address(new_address.into());
+    let words = [confirmed_at, path, largest_echo, auth_failures, revision];
+    for word in words.into_iter().chain(uplinks) {
+        word.set(0);
     }
 }

@@ -18,9 +18,15 @@ use crate::{
 
 /// The sources that no block touches, each with what it is.
 pub(super) fn spared_sources(config: &Config, network: &SharedNetwork) -> BTreeMap<IpAddr, String> {
-    let nodes = config.site.iter().flat_map(|site| &site.nodes);
-    let mut spared: BTreeMap<_, _> = nodes.map(|node| (*node, "a node".into())).collect();
+    let mut spared = BTreeMap::new();
     network.read(|network| {
+        spared.extend(
+            network
+                .site
+                .nodes
+                .iter()
+                .map(|node| (*node, "a node".into())),
+        );
         for neighbor in &config.bgp.neighbors {
             if let Some(router) = network.locate(&neighbor.address) {
                 spared.insert(router.ip, format!("neighbor {}", neighbor.name));

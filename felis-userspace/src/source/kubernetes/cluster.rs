@@ -10,6 +10,7 @@ use std::{
 
 use super::{
     endpoints::{InUse, Slice},
+    members::{self, SelectedNode},
     node::Node,
     proxy::{AwaitedPath, ProxyUpdate, Questions},
     secrets::{SecretUpdate, WantedSecret},
@@ -20,15 +21,18 @@ use crate::{
     clock,
     config::{
         Annotation, ClusterIps, Family, Kubernetes, Name, PerFamily, ProbeTarget, ProbeTargets,
-        ServiceSpec, limits,
+        ServiceSpec, limits, namespace_of,
     },
     engine::{ClusterState, Command, Drain, EndpointState, Endpoints},
+    host::SiteMembers,
 };
 
+#[allow(clippy::large_enum_variant, reason = "few wait at once")]
 pub enum Update {
     Service(Change<Service>),
     Slice(Change<Slice>),
     Node(Change<Node>),
+    SelectedNode(Change<SelectedNode>),
     Proxy(ProxyUpdate),
     Secret(SecretUpdate),
 }
@@ -46,6 +50,7 @@ update_from!(
     Service(Change<Service>),
     Slice(Change<Slice>),
     Node(Change<Node>),
+    SelectedNode(Change<SelectedNode>),
     Proxy(ProxyUpdate),
     Secret(SecretUpdate)
 );
@@ -53,6 +58,8 @@ update_from!(
 /// What has changed since the last decisions.
 #[derive(Default)]
 pub struct Decisions {
+    /// With `site.node_selector`, the site's nodes, if any Node has changed.
+    pub site: Option<SiteMembers>,
     /// Commands for the engine. They go first, and need not wait for a reload.
     pub commands: Vec<Command>,
     /// Every Service that should be a VIP, if any has changed.
@@ -67,10 +74,12 @@ pub struct Cluster {
     node_name: String,
     class: Option<String>,
     wait_for_proxy: bool,
+    ignores_exclude_label: bool,
     is_host_address: Box<dyn Fn(IpAddr) -> bool + Send>,
 
     missing_lists: usize,
     node: Option<Node>,
+    selected_nodes: BTreeMap<Name, SelectedNode>,
     /// kube-proxy's readiness; `Err` gives the reason. `None` until there is a verdict.
     proxy: Option<Result<(), String>>,
     services: BTreeMap<Name, Service>,
@@ -78,6 +87,7 @@ pub struct Cluster {
     slices_of: BTreeMap<Name, BTreeSet<Name>>,
     secrets: BTreeMap<WantedSecret, Result<String, String>>,
 
+    is_site_stale: bool,
     /// The Services that are yet to be decided on.
     stale: BTreeSet<Name>,
     /// What the engine has been told, by us or by a predecessor.
@@ -90,8 +100,10 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    /// `lists` is how many watches there are, each of which begins with a list.
     pub fn new(
         section: &Kubernetes,
+        lists: usize,
         told: ClusterState,
         is_host_address: Box<dyn Fn(IpAddr) -> bool + Send>,
     ) -> Self {
@@ -99,9 +111,12 @@ impl Cluster {
             node_name: section.node_name.clone().unwrap_or_default(),
             class: section.access.load_balancer_class.clone(),
             wait_for_proxy: section.wait_for_proxy,
+            ignores_exclude_label: section.ignores_exclude_label,
             is_host_address,
-            missing_lists: 2 * section.access.namespaces.scopes().len() + 1,
+            missing_lists: lists,
             node: None,
+            selected_nodes: BTreeMap::new(),
+            is_site_stale: false,
             proxy: (!section.wait_for_proxy).then_some(Ok(())),
             services: BTreeMap::new(),
             slices: BTreeMap::new(),
@@ -132,6 +147,7 @@ impl Cluster {
                 let edit = change.into_edits([].iter()).pop();
                 self.node = edit.and_then(|(_, node)| node);
             }
+            Update::SelectedNode(change) => self.learn_of_selected_nodes(change),
             Update::Proxy(ProxyUpdate::Ready(verdict)) => self.proxy = Some(verdict),
             Update::Proxy(ProxyUpdate::HasPath(service, path)) => {
                 let key = (service.clone(), Family::of_address(path.address));
@@ -142,6 +158,17 @@ impl Cluster {
             }
             Update::Secret(update) => self.learn_of_a_secret(update),
         }
+    }
+
+    fn learn_of_selected_nodes(&mut self, change: Change<SelectedNode>) {
+        self.missing_lists -= usize::from(change.is_first_list());
+        for (name, node) in change.into_edits(self.selected_nodes.keys()) {
+            match node {
+                Some(node) => self.selected_nodes.insert(name, node),
+                None => self.selected_nodes.remove(&name),
+            };
+        }
+        self.is_site_stale = true;
     }
 
     fn learn_of_services(&mut self, change: Change<Service>) {
@@ -195,6 +222,9 @@ impl Cluster {
             return decisions;
         }
         self.decide_on_the_node(now, &mut decisions.commands);
+        if std::mem::take(&mut self.is_site_stale) {
+            decisions.site = Some(members::choose(&self.selected_nodes, &self.node_name));
+        }
 
         let mut has_changed = self.specs.is_none();
         let mut specs = self.specs.take().unwrap_or_default();
@@ -240,18 +270,21 @@ impl Cluster {
             commands.push(Command::Cordon(self.told.cordon.clone()));
         }
 
-        let exclusion_reason = match &self.node {
-            Some(node) => node.exclusion_reason.clone(),
+        let exclusion = match &self.node {
+            Some(node) => node.exclusion_reason(self.ignores_exclude_label),
             None => Some(format!("the cluster has no node named {}", self.node_name)),
         };
-        let exclusion = match (exclusion_reason, &self.proxy) {
-            (Some(exclusion_reason), _) => Some(exclusion_reason.into()),
-            (None, Some(verdict)) => verdict.clone().err().map(Into::into),
-            (None, None) => return,
-        };
-        if exclusion != self.told.exclusion {
-            self.told.exclusion.clone_from(&exclusion);
-            commands.push(Command::Exclusion(exclusion));
+        if exclusion.as_deref() != self.told.exclusion.as_deref() {
+            self.told.exclusion = exclusion.map(Into::into);
+            commands.push(Command::Exclusion(self.told.exclusion.clone()));
+        }
+
+        if let Some(verdict) = &self.proxy
+            && let problem = verdict.as_ref().err().map(String::as_str)
+            && problem != self.told.proxy_problem.as_deref()
+        {
+            self.told.proxy_problem = problem.map(Into::into);
+            commands.push(Command::ProxyProblem(self.told.proxy_problem.clone()));
         }
     }
 
@@ -302,6 +335,8 @@ impl Cluster {
             name: name.clone(),
             created: service.created,
             addresses: addresses.collect(),
+            ports: service.ports.clone(),
+            sharing: service.sharing.clone(),
             annotation: None,
             cluster_ips: ClusterIps::default(),
         };
@@ -310,13 +345,14 @@ impl Cluster {
             spec.annotation = Some(Arc::new(self.with_secrets(name, text)));
             spec.cluster_ips = ClusterIps {
                 addresses: service.cluster_ips.clone(),
-                ports: service.ports.clone(),
+                ports: service.port_numbers(),
                 are_default_target: !service.is_local,
             };
             targets = self.targets(name, &service, &in_use);
         }
         let endpoint_state = EndpointState {
             is_local: service.is_local,
+            may_share: service.sharing.is_some(),
             endpoints,
             targets,
         };
@@ -346,7 +382,7 @@ impl Cluster {
             .endpoint_states
             .get(name)
             .map(|endpoint_state| endpoint_state.endpoints[*family]);
-        let predecessor_had_it = is_new && told >= Some(Endpoints::Terminating);
+        let predecessor_had_it = is_new && told.is_some_and(Endpoints::serve);
         if made == Some(wanted.address) || predecessor_had_it {
             self.paths.insert(key, wanted.address);
             return false;
@@ -395,17 +431,32 @@ impl Cluster {
                 }
             }
         } else {
-            for &address in &service.cluster_ips {
-                if !in_use[Family::of_address(address)].addresses.is_empty() {
-                    let allowed_ports = Some(service.ports.clone());
-                    targets.push(ProbeTarget {
-                        address,
-                        allowed_ports,
-                    });
+            for &cluster_ip in &service.cluster_ips {
+                let family = Family::of_address(cluster_ip);
+                if !in_use[family].addresses.is_empty() {
+                    targets.extend(
+                        self.probed_address(name, service, cluster_ip)
+                            .map(|address| ProbeTarget {
+                                address,
+                                allowed_ports: Some(service.port_numbers()),
+                            }),
+                    );
                 }
             }
         }
         (!targets.is_empty()).then(|| targets.into())
+    }
+
+    /// The address at which kube-proxy takes this node's probes of a `Cluster` Service. With
+    /// `internalTrafficPolicy: Local` and no endpoint here, it drops those to the cluster IP.
+    fn probed_address(&self, name: &Name, service: &Service, cluster_ip: IpAddr) -> Option<IpAddr> {
+        let family = Family::of_address(cluster_ip);
+        let here = || InUse::among(&self.slices_of(name), family, Some(&self.node_name));
+        if service.is_local_inside && here().addresses.is_empty() {
+            service.address(family)
+        } else {
+            Some(cluster_ip)
+        }
     }
 
     pub fn questions_for_the_proxy(&self) -> Questions {
@@ -433,7 +484,7 @@ impl Cluster {
 }
 
 fn secrets_in(service: &str, annotation: &str) -> impl Iterator<Item = WantedSecret> {
-    let (namespace, _) = service.split_once('/').unwrap_or_default();
+    let namespace = namespace_of(service);
     let keys = Annotation::secret_keys(annotation).into_iter();
     keys.map(move |key| WantedSecret {
         namespace: namespace.into(),

@@ -7,7 +7,7 @@ use kube::{Api, Client};
 
 use super::watch::Summary;
 use crate::{
-    config::{Family, Name, is_link_local},
+    config::{Family, Name, is_routable},
     engine::Endpoints,
 };
 
@@ -29,13 +29,16 @@ pub struct Endpoint {
 
 impl Summary for Slice {
     type Object = v1::EndpointSlice;
-    const LABELS: Option<&'static str> = Some("!service.kubernetes.io/headless");
 
     fn api(client: Client, namespace: Option<&str>) -> Api<v1::EndpointSlice> {
         match namespace {
             Some(namespace) => Api::namespaced(client, namespace),
             None => Api::all(client),
         }
+    }
+
+    fn labels(_namespace: Option<&str>) -> Option<String> {
+        Some("!service.kubernetes.io/headless".into())
     }
 
     fn of(slice: v1::EndpointSlice) -> Option<Self> {
@@ -90,10 +93,7 @@ impl Endpoint {
             .parse::<IpAddr>()
             .ok()?
             .to_canonical();
-        let is_special = address.is_loopback()
-            || address.is_unspecified()
-            || address.is_multicast()
-            || is_link_local(address)
+        let is_special = !is_routable(address)
             || matches!(address, IpAddr::V4(address) if address.is_link_local());
         (!is_special).then(|| Self {
             address,

@@ -11,6 +11,7 @@ use tokio::{
 use super::{
     cluster::{Cluster, Decisions, Update},
     endpoints::Slice,
+    members::SelectedNode,
     node::Node,
     proxy::{self, Questions},
     recorder::{Notice, Recorder},
@@ -19,7 +20,7 @@ use super::{
     watch::follow,
 };
 use crate::{
-    config::{Kubernetes, Name},
+    config::{Kubernetes, LabelSelector, Name},
     engine::ClusterState,
     source::Contact,
 };
@@ -41,6 +42,7 @@ impl Follower {
     pub fn start(
         client: &Client,
         section: &Kubernetes,
+        site: Option<&LabelSelector>,
         contact: &Arc<Contact>,
         told: ClusterState,
         is_host_address: impl Fn(IpAddr) -> bool + Send + 'static,
@@ -53,6 +55,13 @@ impl Follower {
             tasks.spawn(follow::<Service, Update>(client, scope, contact, &sender));
             tasks.spawn(follow::<Slice, Update>(client, scope, contact, &sender));
         }
+        if let Some(selector) = site.map(LabelSelector::to_string) {
+            let selector = Some(selector.as_str());
+            tasks.spawn(follow::<SelectedNode, Update>(
+                client, selector, contact, &sender,
+            ));
+        }
+        let lists = tasks.len();
 
         let questions = watch::Sender::default();
         if section.wait_for_proxy {
@@ -67,7 +76,7 @@ impl Follower {
         let recorder = Recorder::new(client.clone(), "felis", node);
         tasks.spawn(recorder.clone().run());
         Self {
-            cluster: Cluster::new(section, told, Box::new(is_host_address)),
+            cluster: Cluster::new(section, lists, told, Box::new(is_host_address)),
             update,
             questions,
             secrets,

@@ -5,10 +5,12 @@
 //! I/O. The [`Follower`] feeds it, also with Secrets and with what kube-proxy says. The
 //! [`Recorder`] posts Events.
 
+mod annotations;
 mod client;
 mod cluster;
 mod endpoints;
 mod follower;
+mod members;
 mod node;
 mod proxy;
 mod recorder;
@@ -19,6 +21,7 @@ pub mod tests;
 mod watch;
 
 pub use self::{
+    annotations::AddressRequest,
     client::{REQUEST_TIMEOUT, RequestError, answer_to, connect},
     cluster::Decisions,
     follower::Follower,

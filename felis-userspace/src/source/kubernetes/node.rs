@@ -11,9 +11,24 @@ const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers"
 
 pub struct Node {
     pub is_cordoned: bool,
-    /// Why the node must not be sent any Service's traffic.
-    pub exclusion_reason: Option<String>,
+    lacks_network: bool,
+    is_excluded: bool,
     pub addresses: Vec<IpAddr>,
+}
+
+impl Node {
+    /// Why the node must not be sent any Service's traffic.
+    pub fn exclusion_reason(&self, ignores_label: bool) -> Option<String> {
+        if self.lacks_network {
+            Some("the node's condition is NetworkUnavailable".into())
+        } else if self.is_excluded && !ignores_label {
+            Some(format!(
+                "the node has the label {EXCLUDED}; see kubernetes.ignore_exclude_label"
+            ))
+        } else {
+            None
+        }
+    }
 }
 
 impl Summary for Node {
@@ -33,22 +48,20 @@ impl Summary for Node {
         let lacks_network = conditions
             .any(|condition| condition.type_ == "NetworkUnavailable" && condition.status == "True");
         let labels = node.metadata.labels.unwrap_or_default();
-        let exclusion_reason = if lacks_network {
-            Some("the node's condition is NetworkUnavailable".into())
-        } else {
-            labels
-                .contains_key(EXCLUDED)
-                .then(|| format!("the node has the label {EXCLUDED}"))
-        };
-
-        let addresses = status.addresses.iter().flatten();
-        let internal = addresses.filter(|address| address.type_ == "InternalIP");
+        let is_false = |value: &String| ["false", "f", "0"].contains(&&*value.to_lowercase());
         Some(Self {
             is_cordoned: node.spec.and_then(|spec| spec.unschedulable) == Some(true),
-            exclusion_reason,
-            addresses: internal
-                .filter_map(|address| address.address.parse().ok())
-                .collect(),
+            lacks_network,
+            is_excluded: labels.get(EXCLUDED).is_some_and(|value| !is_false(value)),
+            addresses: internal_addresses(&status),
         })
     }
+}
+
+pub fn internal_addresses(status: &v1::NodeStatus) -> Vec<IpAddr> {
+    let addresses = status.addresses.iter().flatten();
+    let internal = addresses.filter(|address| address.type_ == "InternalIP");
+    internal
+        .filter_map(|address| address.address.parse().ok())
+        .collect()
 }

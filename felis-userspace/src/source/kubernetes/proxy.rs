@@ -2,11 +2,12 @@
 
 use std::{
     collections::BTreeMap,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, Empty, Limited};
@@ -63,7 +64,7 @@ pub async fn poll<Update: From<ProxyUpdate>>(
     let mut well_since = None;
     while !update.is_closed() {
         let asked = questions.borrow_and_update().clone();
-        let mut hosts = vec![Ipv4Addr::LOCALHOST.into()];
+        let mut hosts = vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
         hosts.extend(&asked.node_addresses);
 
         match get_from_any(&hosts, HEALTH_PORT).await {
@@ -166,18 +167,18 @@ impl Health {
     }
 }
 
-/// The body of the first 200, or else the first error.
+/// The body of the first 200. The error is that of a host that listens, if any does.
 async fn get_from_any(hosts: &[IpAddr], port: u16) -> Result<Bytes, String> {
-    let mut first_error = None;
+    let mut errors = Vec::new();
     for host in hosts {
-        let error = match tokio::time::timeout(INTERVAL, get((*host, port).into())).await {
+        match tokio::time::timeout(INTERVAL, get((*host, port).into())).await {
             Ok(Ok(body)) => return Ok(body),
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => "it does not answer".into(),
-        };
-        first_error.get_or_insert(error);
+            Ok(Err(error)) => errors.push(error),
+            Err(_) => errors.push(anyhow!("it does not answer")),
+        }
     }
-    Err(first_error.unwrap_or_default())
+    let error = errors.iter().min_by_key(|error| error.is::<io::Error>());
+    Err(error.map(ToString::to_string).unwrap_or_default())
 }
 
 async fn get(server: SocketAddr) -> Result<Bytes> {

@@ -36,6 +36,7 @@ pub enum Severity {
     Normal,
 }
 
+#[derive(Clone)]
 pub struct Notice {
     pub severity: Severity,
     /// One word, such as `AllocationFailed`.

@@ -6,19 +6,11 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1;
 use kube::{Api, Client};
 
-use super::watch::Summary;
-use crate::{
-    config::{Family, PerFamily, VIP_ANNOTATION},
-    text::one_line,
+use super::{
+    annotations::{AddressRequest, Annotations},
+    watch::Summary,
 };
-
-/// The annotations that ask for addresses. The first that is there counts, and
-/// `spec.loadBalancerIP` only without any.
-const ADDRESS_ANNOTATIONS: [&str; 3] = [
-    "felis/addresses",
-    "metallb.io/loadBalancerIPs",
-    "metallb.universe.tf/loadBalancerIPs",
-];
+use crate::config::{self, Family, Sharing, SharingTerms};
 
 #[derive(Clone, Debug)]
 pub struct Service {
@@ -30,18 +22,35 @@ pub struct Service {
     pub families: Vec<Family>,
     /// Whether it can do without its second family.
     pub prefers_dual_stack: bool,
-    pub requested: Result<PerFamily<Option<IpAddr>>, String>,
+    pub requested: Result<AddressRequest, String>,
+    pub sharing: Option<Arc<Sharing>>,
     /// The addresses in the Service's status.
     pub addresses: Vec<IpAddr>,
     /// Whether it has `externalTrafficPolicy: Local`.
     pub is_local: bool,
+    /// Whether it has `internalTrafficPolicy: Local`.
+    pub is_local_inside: bool,
     pub health_port: Option<u16>,
     pub cluster_ips: Vec<IpAddr>,
-    pub ports: Vec<u16>,
+    pub ports: Vec<config::Service>,
     pub annotation: Option<Arc<str>>,
 }
 
 impl Service {
+    pub fn sharing_terms<'a>(&'a self, name: &'a str) -> SharingTerms<'a> {
+        SharingTerms {
+            name,
+            sharing: self.sharing.as_deref(),
+            ports: &self.ports,
+            annotation: self.annotation.as_deref(),
+        }
+    }
+
+    /// The numbers of its ports, whatever their protocol.
+    pub fn port_numbers(&self) -> Vec<u16> {
+        self.ports.iter().map(|port| port.first_port).collect()
+    }
+
     /// The first address of this family in the Service's status.
     pub fn address(&self, family: Family) -> Option<IpAddr> {
         if !self.families.contains(&family) {
@@ -66,20 +75,13 @@ impl Summary for Service {
         let spec = service
             .spec
             .filter(|spec| spec.type_.as_deref() == Some("LoadBalancer"))?;
-        let annotations = service.metadata.annotations.unwrap_or_default();
-        let given = |name: &str| annotations.get(name).filter(|text| !text.trim().is_empty());
-        let request = ADDRESS_ANNOTATIONS
-            .into_iter()
-            .find_map(|name| Some((name, given(name)?)))
-            .or(spec
-                .load_balancer_ip
-                .as_ref()
-                .map(|text| ("spec.loadBalancerIP", text)));
-        let requested = match request {
-            Some((name, text)) => parse_request(text).map_err(|error| format!("{name}: {error}")),
-            None => Ok(PerFamily::default()),
-        };
-
+        let annotations = Annotations(service.metadata.annotations.unwrap_or_default());
+        let is_local = spec.external_traffic_policy.as_deref() == Some("Local");
+        let sharing = annotations.sharing_key().map(|key| Sharing {
+            key: key.into(),
+            is_local,
+            selector: spec.selector.unwrap_or_default(),
+        });
         let ingress = service
             .status
             .and_then(|status| status.load_balancer?.ingress);
@@ -99,20 +101,22 @@ impl Summary for Service {
                 .ok()?,
             families: families.collect(),
             prefers_dual_stack: spec.ip_family_policy.as_deref() == Some("PreferDualStack"),
-            requested,
+            requested: annotations.request(spec.load_balancer_ip.as_deref()),
+            sharing: sharing.map(Arc::new),
             addresses: parse_all(
                 ingress
                     .iter()
                     .flatten()
                     .filter_map(|entry| entry.ip.as_ref()),
             ),
-            is_local: spec.external_traffic_policy.as_deref() == Some("Local"),
+            is_local,
+            is_local_inside: spec.internal_traffic_policy.as_deref() == Some("Local"),
             health_port: spec
                 .health_check_node_port
                 .and_then(|port| port.try_into().ok()),
             cluster_ips: parse_all(spec.cluster_ips.iter().flatten()),
-            ports: ports.filter_map(|port| port.port.try_into().ok()).collect(),
-            annotation: given(VIP_ANNOTATION).map(|text| text.as_str().into()),
+            ports: ports.filter_map(port_of).collect(),
+            annotation: annotations.vip().map(Into::into),
             class: spec.load_balancer_class,
         })
     }
@@ -122,17 +126,7 @@ fn parse_all<'a>(texts: impl Iterator<Item = &'a String>) -> Vec<IpAddr> {
     texts.filter_map(|text| text.parse().ok()).collect()
 }
 
-fn parse_request(text: &str) -> Result<PerFamily<Option<IpAddr>>, String> {
-    let mut addresses = PerFamily::<Option<IpAddr>>::default();
-    let words = text.split(|c: char| c == ',' || c.is_whitespace());
-    for word in words.filter(|word| !word.is_empty()) {
-        let address = word
-            .parse()
-            .map_err(|_| format!("`{}` is not an IP address", one_line(word)))?;
-        let family = Family::of_address(address);
-        if addresses[family].replace(address).is_some() {
-            return Err(format!("a Service has only one {} address", family.name()));
-        }
-    }
-    Ok(addresses)
+fn port_of(port: &v1::ServicePort) -> Option<config::Service> {
+    let protocol = config::Service::named(port.protocol.as_deref().unwrap_or("tcp"))?.protocol;
+    Some(config::Service::port(protocol, port.port.try_into().ok()?))
 }

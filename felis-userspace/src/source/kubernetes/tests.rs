@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::{
     cluster::{Cluster, Decisions},
     endpoints::Slice,
+    members,
     node::Node,
     proxy::ProxyUpdate,
     secrets::SecretUpdate,
@@ -69,7 +70,7 @@ const LEFT: [bool; 3] = [false, false, true];
 
 fn listed<T>(name: &str, object: T) -> Change<T> {
     Change::Listed {
-        scope: None,
+        namespace: None,
         objects: vec![(name.into(), object)],
         is_first: true,
     }
@@ -88,7 +89,7 @@ fn web(policy: &str, annotation: &str) -> Service {
 /// A cluster whose lists have all come, with one ready endpoint here.
 fn cluster(keys: &str, service: Service, told: ClusterState) -> (Cluster, Decisions) {
     let section = with_kubernetes(keys, "[]").kubernetes.unwrap();
-    let mut cluster = Cluster::new(&section, told, Box::new(|_| false));
+    let mut cluster = Cluster::new(&section, 3, told, Box::new(|_| false));
     cluster.learn(listed("here", summary::<Node>(json!({}))).into());
     cluster.learn(listed("shop/web", service).into());
     let early = cluster.decide(Instant::now());
@@ -189,7 +190,7 @@ fn other_class_is_ignored() {
     let (mut cluster, _) = cluster("", web("Local", ""), ClusterState::default());
     for (scope, left) in [("sho", 1), ("shop", 0)] {
         let list = Change::<Service>::Listed {
-            scope: Some(scope.into()),
+            namespace: Some(scope.into()),
             objects: Vec::new(),
             is_first: false,
         };
@@ -204,4 +205,48 @@ fn other_class_is_ignored() {
         cluster.told().exclusion.as_deref(),
         Some("the cluster has no node named here")
     );
+}
+
+#[test]
+fn exclude_label_has_a_value() {
+    let label = "node.kubernetes.io/exclude-from-external-load-balancers";
+    for (value, ignores_label, is_excluded) in [
+        ("", false, true),
+        ("true", false, true),
+        ("False", false, false),
+        ("", true, false),
+    ] {
+        let node: Node = summary(json!({ "metadata": { "labels": { label: value } } }));
+        assert_eq!(node.exclusion_reason(ignores_label).is_some(), is_excluded);
+    }
+}
+
+#[test]
+fn site_has_the_oldest_nodes() {
+    let node = |minute: u8, addresses: &[String]| {
+        let internal = |address| json!({ "type": "InternalIP", "address": address });
+        summary(json!({
+            "metadata": { "creationTimestamp": format!("2026-01-01T{:02}:{:02}:00Z", minute / 60, minute % 60) },
+            "status": { "addresses": addresses.iter().map(internal).collect::<Value>() },
+        }))
+    };
+    let mut nodes = std::collections::BTreeMap::new();
+    for number in 0..66 {
+        let addresses = [format!("2001:db8::{number}"), format!("192.0.2.{number}")];
+        nodes.insert(format!("n{number}").into(), node(70 - number, &addresses));
+    }
+    nodes.insert("six".into(), node(0, &["2001:db8::600".into()]));
+
+    let members = members::choose(&nodes, "n9");
+    assert_eq!(members.nodes.len(), 64);
+    assert_eq!(members.nodes[0].to_string(), "192.0.2.2");
+    assert!(members.warnings[0].contains("n1, n0") && members.warnings[1].contains("lacks six"));
+    for (own, reason) in [("n0", "only the oldest 64"), ("other", "does not pick")] {
+        assert!(
+            members::choose(&nodes, own)
+                .problem
+                .unwrap()
+                .contains(reason)
+        );
+    }
 }

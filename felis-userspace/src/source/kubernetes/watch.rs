@@ -25,11 +25,14 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 /// What felis keeps of an object.
 pub trait Summary: Sized + Send + 'static {
     type Object: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync;
-    const LABELS: Option<&'static str> = None;
 
-    /// The API for these objects. `scope` is a namespace or, for what has none, a name. `None` is
-    /// everything.
+    /// The API for these objects. `scope` is a namespace or, for what has none, a name or a label
+    /// selector. `None` is everything.
     fn api(client: Client, scope: Option<&str>) -> Api<Self::Object>;
+
+    fn labels(_scope: Option<&str>) -> Option<String> {
+        None
+    }
 
     fn fields(_scope: Option<&str>) -> Option<String> {
         None
@@ -41,9 +44,9 @@ pub trait Summary: Sized + Send + 'static {
 
 /// A change to the objects, which are known as `NAMESPACE/NAME`.
 pub enum Change<T> {
-    /// A full list of the objects in the scope.
+    /// A full list of the objects in a namespace or, without one, of all.
     Listed {
-        scope: Option<String>,
+        namespace: Option<String>,
         objects: Vec<(Name, T)>,
         is_first: bool,
     },
@@ -57,8 +60,10 @@ impl<T> Change<T> {
         match self {
             Self::Put(name, object) => vec![(name, Some(object))],
             Self::Gone(name) => vec![(name, None)],
-            Self::Listed { scope, objects, .. } => {
-                let start = scope.map(|scope| scope + "/").unwrap_or_default();
+            Self::Listed {
+                namespace, objects, ..
+            } => {
+                let start = namespace.map(|name| name + "/").unwrap_or_default();
                 let old = known.filter(|name| name.starts_with(&start));
                 let new = objects
                     .into_iter()
@@ -137,7 +142,7 @@ impl<T: Summary, Update: From<Change<T>> + Send> Watcher<T, Update> {
     /// Lists the objects, and returns the version to watch from.
     async fn list(&mut self) -> Result<String, RequestError> {
         let mut parameters = ListParams {
-            label_selector: T::LABELS.map(Into::into),
+            label_selector: T::labels(self.scope.as_deref()),
             field_selector: T::fields(self.scope.as_deref()),
             limit: Some(PAGE),
             ..ListParams::default()
@@ -156,7 +161,7 @@ impl<T: Summary, Update: From<Change<T>> + Send> Watcher<T, Update> {
         };
 
         let listed = Change::Listed {
-            scope: self.scope.clone(),
+            namespace: self.api.namespace().map(Into::into),
             objects,
             is_first: !std::mem::replace(&mut self.has_listed, true),
         };
@@ -166,7 +171,7 @@ impl<T: Summary, Update: From<Change<T>> + Send> Watcher<T, Update> {
 
     async fn watch(&mut self, version: &mut String) -> Result<(), RequestError> {
         let parameters = WatchParams {
-            label_selector: T::LABELS.map(Into::into),
+            label_selector: T::labels(self.scope.as_deref()),
             field_selector: T::fields(self.scope.as_deref()),
             timeout: Some(WATCH_SECONDS),
             ..WatchParams::default()

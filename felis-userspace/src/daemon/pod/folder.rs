@@ -1,32 +1,31 @@
-//! `--pod-dir`: during a rolling update two pods share the node, its ports and its paths. A folder
-//! of each pod's own tells them apart.
+//! The pod's own folder, which its processes and its probes share.
 
 use std::{
     fs::{self, File, TryLockError},
     io,
-    os::fd::AsFd,
-    path::Path,
-    time::Instant,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 
-use super::take_over::{HandoverSocket, Predecessor};
-use crate::{clock::Heartbeat, config::Config, host::descriptors};
+use crate::host::StagedFile;
 
 const FIRST_START: &str = "first-start";
 /// The file that is locked for as long as this pod's daemon is the one that serves.
 const SERVING: &str = "serving";
+/// The file that says why the pod is not Ready. It is empty once it is.
+const NOT_READY: &str = "not-ready";
 
 pub struct Pod {
+    folder: PathBuf,
     serving: File,
     /// When the pod first started. A restart of the container does not change it.
     pub first_start: Timestamp,
 }
 
 impl Pod {
-    pub(super) fn open(folder: &Path) -> Result<Self> {
+    pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(FIRST_START);
         let known = fs::read_to_string(&path)
             .ok()
@@ -39,30 +38,36 @@ impl Pod {
         let serving = File::create(folder.join(SERVING))
             .with_context(|| format!("--pod-dir: cannot write in {}", folder.display()))?;
         Ok(Self {
+            folder: folder.into(),
             serving,
             first_start,
         })
     }
 
-    /// Waits for as long as a newer pod serves. The kubelet starts a container again when it has
-    /// handed over, and it must not take the node back.
-    pub(super) async fn stand_by(&self, config: &Config) -> Result<()> {
-        while let Some(serving) = Predecessor::find(&HandoverSocket::all_of(config))? {
-            if serving.offer.pod_start <= Some(self.first_start) {
-                break;
-            }
-            // The log's thread may not start before the user has changed.
-            println!("a newer pod serves this node; standing by for as long as it does");
-            let process = serving.into_process();
-            while !descriptors::wait_until_readable(process.as_fd(), Instant::now()) {
-                tokio::time::sleep(Heartbeat::INTERVAL).await;
-            }
-        }
-        Ok(())
+    pub fn set_not_ready(&self, reasons: &str) -> Result<()> {
+        let path = self.folder.join(NOT_READY);
+        StagedFile::write(&path, reasons.as_bytes())
+            .and_then(StagedFile::commit)
+            .with_context(|| format!("--pod-dir: cannot write {}", path.display()))
+    }
+
+    pub fn set_ready(&self) -> Result<()> {
+        self.set_not_ready("")
+    }
+
+    pub fn is_ready(&self) -> bool {
+        Self::why_not_ready(&self.folder).is_none()
+    }
+
+    pub fn why_not_ready(folder: &Path) -> Option<String> {
+        let path = folder.join(NOT_READY);
+        let reasons = fs::read_to_string(&path)
+            .unwrap_or_else(|error| format!("cannot read {}: {error}", path.display()));
+        (!reasons.is_empty()).then_some(reasons)
     }
 
     /// Marks this pod's daemon as the one that serves, for as long as `self` lasts.
-    pub(super) fn mark_as_serving(&self) {
+    pub fn mark_as_serving(&self) {
         if let Err(error) = self.serving.lock() {
             tracing::error!(%error, "--pod-dir: cannot lock a file, so this pod will not be ready");
         }
