@@ -1,4 +1,4 @@
-//! Control groups for a kubelet, beneath this process's own.
+//! Control groups for a kubelet.
 
 use std::{
     fs,
@@ -6,20 +6,50 @@ use std::{
     sync::atomic::{AtomicU32, Ordering},
 };
 
-use crate::wait_until;
+use crate::{Host, Process, wait_for, wait_until};
 
 const ROOT: &str = "/sys/fs/cgroup";
 
-/// A new group in each hierarchy of cgroup v1. They are removed when this is dropped.
-pub struct Cgroups(pub Vec<PathBuf>);
+/// A new group in each hierarchy. They are removed when this is dropped.
+pub struct Cgroups {
+    pub groups: Vec<PathBuf>,
+    /// With cgroup v2, the process for whose sake systemd keeps the group.
+    scope: Option<Process>,
+}
 
 impl Cgroups {
-    /// `None` with cgroup v2, where only systemd can give a group its controllers.
-    pub fn create() -> Option<Self> {
-        static COUNT: AtomicU32 = AtomicU32::new(0);
+    pub fn create(host: &Host) -> Self {
         if Path::new(ROOT).join("cgroup.controllers").exists() {
-            return None;
+            Self::from_systemd(host)
+        } else {
+            Self::beneath_our_own()
         }
+    }
+
+    /// With cgroup v2, a group that has processes cannot pass its controllers on. So this is not
+    /// beneath ours, and has a child, `init`, for its own processes.
+    fn from_systemd(host: &Host) -> Self {
+        // The lab's own /run hides systemd.
+        let line =
+            "nsenter --target 1 --mount systemd-run --scope --property=Delegate=yes sleep 1h";
+        let scope = host.start("scope", line);
+        let read = |file| fs::read_to_string(format!("/proc/{}/{file}", scope.id())).ok();
+        let group = wait_for("a scope from systemd", || {
+            let (name, line) = read("comm").zip(read("cgroup"))?;
+            let path = line.trim().strip_prefix("0::")?;
+            (name == "sleep\n").then(|| PathBuf::from(format!("{ROOT}{path}")))
+        });
+        fs::create_dir(group.join("init"))
+            .and_then(|()| fs::write(group.join("init/cgroup.procs"), scope.id().to_string()))
+            .expect("a delegated group");
+        Self {
+            groups: vec![group],
+            scope: Some(scope),
+        }
+    }
+
+    fn beneath_our_own() -> Self {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
         let number = COUNT.fetch_add(1, Ordering::Relaxed);
         let name = format!("felis-lab-{}-{number}", std::process::id());
         let own = fs::read_to_string("/proc/self/cgroup").expect("this process's groups");
@@ -40,14 +70,19 @@ impl Cgroups {
             }
             Some(group)
         };
-        Some(Self(own.lines().filter_map(create).collect()))
+        Self {
+            groups: own.lines().filter_map(create).collect(),
+            scope: None,
+        }
     }
 }
 
 impl Drop for Cgroups {
     fn drop(&mut self) {
-        for group in &self.0 {
-            wait_until("a cgroup to empty", || remove(group));
+        if self.scope.is_none() {
+            for group in &self.groups {
+                wait_until("a cgroup to empty", || remove(group));
+            }
         }
     }
 }

@@ -14,7 +14,7 @@ pub struct Kubelet {
     pub host: Host,
     process: Process,
     /// They can be removed only after the process has gone.
-    _cgroups: Option<Cgroups>,
+    _cgroups: Cgroups,
 }
 
 impl Kubelet {
@@ -41,11 +41,8 @@ impl Kubelet {
         configure_kubelet(host);
         host.write("node.sh", include_str!("kubelet.sh"));
 
-        let cgroups = Cgroups::create();
-        let mut command = host.line(match cgroups {
-            Some(_) => "bash node.sh",
-            None => "systemd-run --quiet --scope --property=Delegate=yes bash node.sh",
-        });
+        let cgroups = Cgroups::create(host);
+        let mut command = host.line("bash node.sh");
         let kubelet = which("kubelet").expect("a kubelet");
         let folders = [runtime.join("usr/bin"), runtime.join("usr/sbin")];
         let usual = ["/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(Path::new);
@@ -54,7 +51,7 @@ impl Kubelet {
             .chain(usual);
         let addresses: Vec<_> = addresses.iter().map(IpAddr::to_string).collect();
         command
-            .args(cgroups.iter().flat_map(|cgroups| &cgroups.0))
+            .args(&cgroups.groups)
             .env("PATH", env::join_paths(path).expect("plain folders"))
             .env("REPOSITORY", Self::REPOSITORY)
             .env("NODE_NAME", &host.name)

@@ -1,27 +1,23 @@
 #!/bin/bash
-# A Kubernetes node, in the current directory. The arguments are the cgroups (v1) to join. With
-# none, it has a cgroup v2 to itself.
+# A Kubernetes node, in the current directory. The arguments are the cgroups to join.
 set -eu
 
-if [ $$ != 1 ]; then
+if [ -z "${NODE_CGROUPS:-}" ]; then
     for group in "$@"; do
         echo $$ > "$group/cgroup.procs"
     done
-    leave=
-    if [ $# = 0 ]; then
-        # With cgroup v2, a group that has processes cannot pass its controllers on.
-        leaf=/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/init
-        mkdir "$leaf"
-        leave="echo \$\$ > '$leaf/cgroup.procs'"
+    NODE_CGROUPS=$(stat --file-system --format %T /sys/fs/cgroup) exec unshare --cgroup bash "$0" "$@"
+elif [ $$ != 1 ]; then
+    if [ "$NODE_CGROUPS" = cgroup2fs ]; then
+        echo $$ > "$1/init/cgroup.procs"
     fi
-    exec unshare --cgroup bash -ec "$leave"'
-        exec unshare --mount --pid --uts --ipc --fork --kill-child --mount-proc bash "$@"' - "$0" "$@"
+    exec unshare --mount --pid --uts --ipc --fork --kill-child --mount-proc bash "$0"
 fi
 
 hostname "$NODE_NAME"
 umount --recursive /sys
 mount -t sysfs sysfs /sys
-if [ $# = 0 ]; then
+if [ "$NODE_CGROUPS" = cgroup2fs ]; then
     mount -t cgroup2 cgroup2 /sys/fs/cgroup
 else
     mount -t tmpfs cgroups /sys/fs/cgroup

@@ -243,6 +243,8 @@ items:
 ---
 # Nothing but a comment.
 ---
+{ apiVersion: projectcalico.org/v3, kind: BGPPeer, metadata: { name: calico } }
+---
 kind: IPAddressPool
 metadata: { name: public, labels: { zone: dmz } }
 spec: { addresses: [198.18.0.7/23, '2001:db8:f::/64'], avoidBuggyIPs: true }
@@ -349,6 +351,11 @@ fn metallb_refusals_say_why() {
             "no BFDProfile quick",
         ),
         (METALLB.replace("hunter2,", "'hunter2,"), 2, "line"),
+        (
+            METALLB.replace(" hunter2", "\u{a0}hunter2"),
+            2,
+            "no-break space",
+        ),
         (METALLB.replace("[vpn]", "[vpm]"), 1, "felis would refuse"),
     ] {
         host.write("all.yaml", text);

@@ -31,7 +31,9 @@ pub fn print(vips: &[Vip], out: &mut impl Write) -> io::Result<()> {
 
 fn row(vip: &Vip) -> Option<[String; 7]> {
     let is_counted = vip.counters.has(Group::Filtered);
-    if vip.filter.is_none() && !is_counted {
+    // Every Service has such a filter.
+    let is_implicit = vip.filter.as_ref().is_some_and(|filter| filter.implicit);
+    if vip.filter.is_none() && !is_counted || is_implicit && vip.diverted.is_none() {
         return None;
     }
     let packets = |counter| {

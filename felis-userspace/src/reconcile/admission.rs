@@ -180,7 +180,11 @@ impl<'a> AdmittedServices<'a> {
         let mut allow = service.open_ports().to_vec();
         for &address in &service.spec.addresses {
             let holders = || self.holders_of(address);
-            let owner = holders().min_by_key(|holder| holder.spec.annotation.is_none());
+            // Not by who came first, or a successor and the other nodes might choose another.
+            let owner = holders().min_by_key(|holder| {
+                let spec = &holder.spec;
+                (spec.annotation.is_none(), spec.created, &spec.name)
+            });
             if !owner.is_some_and(is_it) {
                 continue;
             }
@@ -194,6 +198,7 @@ impl<'a> AdmittedServices<'a> {
         if prefixes.is_empty() {
             return None;
         }
+        vip.shared_with.sort();
         vip.prefixes = Prefixes(prefixes.into());
         if !allow.is_empty() {
             vip.filter = Some(Arc::new(VipFilter::allowing(vip.filter.as_deref(), allow)));

@@ -145,6 +145,16 @@ fn shared_address_is_one_vip() {
 }
 
 #[test]
+fn shared_vip_does_not_depend_on_history() {
+    let [a, b, c] = [("shop/a", 22), ("shop/b", 80), ("shop/c", 25)]
+        .map(|(name, port)| sharer(name, "198.51.100.2", port, None));
+    let first = merge(vec![c.clone()], None, 100);
+    let all = vec![a, b, c];
+    let [later, afresh] = [Some(&first), None].map(|running| merge(all.clone(), running, 100));
+    assert_eq!(later.generation.config, afresh.generation.config);
+}
+
+#[test]
 fn sharers_are_edited_one_at_a_time() {
     let both = |first, second| {
         vec![

@@ -289,6 +289,9 @@ pub struct Filter {
     #[serde(default)]
     pub deny_source_ports: Vec<String>,
     pub fragments: Option<String>,
+    /// Whether nobody has written it, and it only allows a Service's ports.
+    #[serde(default)]
+    pub implicit: bool,
 }
 
 impl From<&config::VipFilter> for Filter {
@@ -300,7 +303,7 @@ impl From<&config::VipFilter> for Filter {
             sources,
             deny_source_ports,
             fragments,
-            is_implicit: _,
+            is_implicit,
         } = filter;
         let words =
             |services: &Vec<config::Service>| services.iter().map(ToString::to_string).collect();
@@ -312,6 +315,7 @@ impl From<&config::VipFilter> for Filter {
             trust_count: sources.trust().len(),
             deny_source_ports: words(deny_source_ports),
             fragments: Some(fragments.as_str().into()),
+            implicit: *is_implicit,
             per_source_pps: limit.as_ref().map(|limit| limit.per_second),
             burst: limit.as_ref().map(|limit| limit.burst),
         }

@@ -69,7 +69,7 @@ impl Pod {
     /// Marks this pod's daemon as the one that serves, for as long as `self` lasts.
     pub fn mark_as_serving(&self) {
         if let Err(error) = self.serving.lock() {
-            tracing::error!(%error, "--pod-dir: cannot lock a file, so this pod will not be ready");
+            tracing::error!(%error, "--pod-dir: cannot lock a file, so the liveness probe will always pass");
         }
     }
 

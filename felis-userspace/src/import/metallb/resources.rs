@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -146,8 +146,12 @@ impl Resources {
         if let Some(items) = object["items"].as_array() {
             return items.iter().try_for_each(|item| self.add(item));
         }
+        let version = object["apiVersion"].as_str().unwrap_or("metallb.io");
+        let group = version.split('/').next().unwrap_or_default();
         let old_config = object["data"]["config"].as_str().unwrap_or_default();
         match object["kind"].as_str().unwrap_or_default() {
+            // Calico has a BGPPeer too.
+            _ if !["metallb.io", "v1"].contains(&group) => {}
             "BGPPeer" => self.peers.push(Resource::read(object)?),
             "IPAddressPool" => self.pools.push(Resource::read(object)?),
             "BGPAdvertisement" => self.bgp_advertisements.push(Resource::read(object)?),
@@ -178,6 +182,12 @@ impl<Spec: DeserializeOwned> Resource<Spec> {
         let title = format!("{kind} {name}");
 
         let mut spec = object["spec"].as_object().cloned().unwrap_or_default();
+        // Such a key is not shown, since it may have swallowed a password.
+        ensure!(
+            spec.keys()
+                .all(|key| key.chars().all(|c| c.is_ascii_alphanumeric())),
+            "{title}: a key lacks the space after its colon, or has a no-break space"
+        );
         spec.retain(|_, value| is_set(value) || value == false);
         let WithRest { spec, mut rest } =
             serde_json::from_value(spec.into()).with_context(|| title.clone())?;
