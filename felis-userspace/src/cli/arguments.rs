@@ -7,7 +7,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum, builder::ArgPredicate};
 use super::since::Since;
 use crate::{
     config::{self, DEFAULT_PATH, parse_duration, parse_listen_address},
-    status::{blocks::BlockDuration, sources::Grouping},
+    status::{blocks::BlockDuration, sources::SourceGrouping},
 };
 
 /// Announces anycast VIPs over BGP while their services are healthy, and counts and filters their
@@ -108,7 +108,7 @@ pub(super) enum Command {
         sources: Option<Vec<String>>,
         /// How to group the sources. Default: the way in which one stands out
         #[arg(long, value_enum, ignore_case = true, requires = "sources")]
-        by: Option<Grouping>,
+        by: Option<SourceGrouping>,
         /// Show every node's rates and share instead
         #[arg(long, conflicts_with = "sources")]
         site: bool,

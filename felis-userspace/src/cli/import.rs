@@ -107,7 +107,7 @@ fn from_healthchecker(paths: &[PathBuf]) -> Result<Draft> {
 fn from_metallb(paths: &[PathBuf], out: &mut impl Write) -> Result<Answer> {
     use crate::import::metallb;
 
-    let mut resources = metallb::Resources::default();
+    let mut resources = metallb::CustomResources::default();
     let imported = read_all(paths, &["*.yaml", "*.yml"], |text| resources.add_file(text))
         .and_then(|()| metallb::import(&resources))
         .map_err(|error| unusable(&error))?;

@@ -22,7 +22,7 @@ use super::{
     top,
 };
 use crate::{
-    status::sources::{Grouping, Share, Sources},
+    status::sources::{Share, SourceGrouping, Sources},
     text::quantity,
 };
 
@@ -34,12 +34,12 @@ fn headings(first: &str) -> [&str; 4] {
 }
 
 /// The senders as `by` groups them or, without it, as the daemon would; and their heading.
-fn senders(sources: &Sources, by: Option<Grouping>) -> (&'static str, &[Share]) {
+fn senders(sources: &Sources, by: Option<SourceGrouping>) -> (&'static str, &[Share]) {
     let by = by.unwrap_or(sources.by);
     let heading = match by {
-        Grouping::Address => "SOURCE",
-        Grouping::Network => "NETWORK",
-        Grouping::SourcePort => "SOURCE PORT",
+        SourceGrouping::Address => "SOURCE",
+        SourceGrouping::Network => "NETWORK",
+        SourceGrouping::SourcePort => "SOURCE PORT",
     };
     (heading, sources.grouped(by))
 }
@@ -54,7 +54,7 @@ fn remedies(senders: &[Share]) -> impl Iterator<Item = String> {
 pub fn run(
     client: Client,
     vips: &[String],
-    by: Option<Grouping>,
+    by: Option<SourceGrouping>,
     out: &mut impl Write,
 ) -> Result<()> {
     let path = format!("/api/v1/sources?seconds=1{}", client::choosing(vips));
@@ -130,7 +130,7 @@ fn basis(sources: &Sources) -> String {
 fn watch(
     terminal: &mut DefaultTerminal,
     mut last: Sources,
-    by: Option<Grouping>,
+    by: Option<SourceGrouping>,
     answers: &mpsc::Receiver<Result<Sources>>,
 ) -> Result<()> {
     let mut notice = String::new();
@@ -152,7 +152,7 @@ fn watch(
     }
 }
 
-fn draw(frame: &mut Frame, sources: &Sources, by: Option<Grouping>, notice: &str) {
+fn draw(frame: &mut Frame, sources: &Sources, by: Option<SourceGrouping>, notice: &str) {
     let (heading, senders) = senders(sources, by);
     let remedies = remedies(senders).collect::<Text>().bold();
     let lines = remedies.height().try_into().unwrap_or(0);

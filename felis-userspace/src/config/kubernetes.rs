@@ -9,7 +9,7 @@ use super::{
     namespace::{Namespace, Namespaces},
     neighbor::NeighborSummary,
     policy::{FailAction, Policy, PolicyTable},
-    pool::{Pool, PoolItem, resolve_pools},
+    pool::{Pool, PoolTableOrRange, resolve_pools},
     reader::{Key, Reader},
     vip::VipContext,
     vip_set::Vips,
@@ -22,7 +22,7 @@ table!(KubernetesTable {
     node_name: String,
     /// The addresses for Services. Each is a prefix, a range such as 198.51.100.10-198.51.100.20, or
     /// a table.
-    pools: Vec<PoolItem> = required,
+    pools: Vec<PoolTableOrRange> = required,
     /// Take only the Services of this class. Default: only those of none.
     load_balancer_class: String,
     /// Default: the file that KUBECONFIG names, or else the pod's service account.

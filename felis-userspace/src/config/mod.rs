@@ -101,7 +101,7 @@ pub use self::{
     secret_key::{SecretKey, SecretValues},
     service_spec::{Annotation, ClusterIps, ProbeTarget, ProbeTargets, ServiceSpec},
     service_vip::{ServiceVips, VIP_ANNOTATION},
-    sharing::{Sharing, SharingConflict, SharingTerms},
+    sharing::{AddressSharing, SharingConflict, SharingTerms},
     site::{Site, SiteSettings},
     source_lists::{SourceLists, SourcePrefix},
     transcribe::transcribe,

@@ -32,9 +32,9 @@ table!(PoolTable {
 });
 
 /// An entry of `pools`: a table, or a range that stands for a table with only that.
-pub(super) struct PoolItem(PoolTable);
+pub(super) struct PoolTableOrRange(PoolTable);
 
-impl Value for PoolItem {
+impl Value for PoolTableOrRange {
     fn read(node: &Node, reader: &mut Reader) -> Option<Self> {
         if !matches!(node.kind, Kind::Text(_)) {
             return PoolTable::read(node, reader).map(Self);
@@ -96,7 +96,7 @@ impl Pool {
 }
 
 pub(super) fn resolve_pools(
-    key: Key<Vec<PoolItem>>,
+    key: Key<Vec<PoolTableOrRange>>,
     defaults: &Policy,
     context: &mut VipContext,
     reader: &mut Reader,
@@ -106,7 +106,7 @@ pub(super) fn resolve_pools(
     }
     let mut pools: Vec<Pool> = Vec::new();
     let mut ranges: Vec<AddressRange> = Vec::new();
-    for PoolItem(table) in key.value.into_iter().flatten() {
+    for PoolTableOrRange(table) in key.value.into_iter().flatten() {
         for At { value: range, span } in table.addresses.value.iter().flatten() {
             if ranges.len() == MAX_RANGES {
                 reader.error(*span, "past the limit of 1,024 ranges in all pools");

@@ -8,7 +8,7 @@ use super::{
     document::placeholder::{self, Placeholder},
     limits,
     secret_key::{SecretKey, SecretValues},
-    sharing::{Sharing, SharingTerms},
+    sharing::{AddressSharing, SharingTerms},
     value::Name,
     vip_filter::Service,
 };
@@ -22,7 +22,7 @@ pub struct ServiceSpec {
     pub addresses: Vec<IpAddr>,
     /// The ports at those addresses. Empty if they are not known, as after a take-over from 0.2.0.
     pub ports: Vec<Service>,
-    pub sharing: Option<Arc<Sharing>>,
+    pub sharing: Option<Arc<AddressSharing>>,
     pub annotation: Option<Arc<Annotation>>,
     /// The Service's cluster IPs. Empty without an annotation.
     pub cluster_ips: ClusterIps,

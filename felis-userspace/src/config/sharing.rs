@@ -8,7 +8,7 @@ use super::{namespace::namespace_of, vip_filter::Service};
 
 /// What a Service with `felis/share` says of itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sharing {
+pub struct AddressSharing {
     pub key: String,
     /// Whether it has `externalTrafficPolicy: Local`.
     pub is_local: bool,
@@ -20,7 +20,7 @@ pub struct Sharing {
 pub struct SharingTerms<'a> {
     /// `NAMESPACE/NAME`.
     pub name: &'a str,
-    pub sharing: Option<&'a Sharing>,
+    pub sharing: Option<&'a AddressSharing>,
     pub ports: &'a [Service],
     pub annotation: Option<&'a str>,
 }
@@ -42,8 +42,18 @@ pub enum SharingConflict {
 }
 
 impl SharingTerms<'_> {
-    /// The gravest rule that the two break.
-    pub fn conflict_with(self, other: Self, across_namespaces: bool) -> Option<SharingConflict> {
+    /// The gravest rule that this Service would break by joining those that have an address.
+    pub fn conflict_with_any(
+        self,
+        holders: impl Iterator<Item = Self>,
+        across_namespaces: bool,
+    ) -> Option<SharingConflict> {
+        holders
+            .filter_map(|holder| self.conflict_with(holder, across_namespaces))
+            .min()
+    }
+
+    fn conflict_with(self, other: Self, across_namespaces: bool) -> Option<SharingConflict> {
         let both = self.sharing.zip(other.sharing);
         let Some((ours, theirs)) = both.filter(|(ours, theirs)| ours.key == theirs.key) else {
             return Some(SharingConflict::Key);

@@ -16,22 +16,22 @@ use crate::{
 };
 
 /// What worked for the predecessor.
-pub struct Baseline {
+pub struct UpgradeBaseline {
     /// The neighbors that had a session, and the required ones whose settings are untried.
     needed_neighbors: BTreeSet<Name>,
     all_neighbors: Vec<Neighbor>,
     /// The prefixes that healthy VIPs were announcing.
-    routes: BTreeMap<IpNet, AnnouncedBy>,
+    routes: BTreeMap<IpNet, AnnouncingVip>,
     /// The Services that both daemons watch.
     watched: Option<ClusterAccess>,
 }
 
-struct AnnouncedBy {
+struct AnnouncingVip {
     vip: Name,
     is_service: bool,
 }
 
-impl Baseline {
+impl UpgradeBaseline {
     pub fn new<'a>(
         [old, new]: [&Config; 2],
         changes: &[NeighborChange],
@@ -55,7 +55,7 @@ impl Baseline {
         let mut routes = BTreeMap::new();
         for vip in vips {
             for prefix in healthy_routes(vip, &old.bgp.neighbors) {
-                let announced_by = AnnouncedBy {
+                let announced_by = AnnouncingVip {
                     vip: vip.name.clone(),
                     is_service: vip.definition.is_service,
                 };
@@ -112,7 +112,7 @@ impl Baseline {
         let refused = daemon.node.refused_services.borrow();
         let prefixes = vips.iter().flat_map(|vip| vip.latest().prefixes.iter());
         let present: HashSet<_> = prefixes.collect();
-        let is_deleted = |prefix: &IpNet, by: &AnnouncedBy| {
+        let is_deleted = |prefix: &IpNet, by: &AnnouncingVip| {
             by.is_service
                 && (self.watched.as_ref()).is_some_and(|access| access.namespaces.has(&by.vip))
                 && !refused.iter().any(|refusal| refusal.service == by.vip)

@@ -10,14 +10,14 @@ use crate::{
     dataplane::{
         AttachedFilter, Interfaces, Sessions, UplinkFinder,
         site::Keys,
-        xdp::{self, Blocker, Filter, Gate, Stager},
+        xdp::{self, BlockTableWriter, Filter, Gate, Stager},
     },
     host::{Netlink, SharedNetwork, logging},
     status::{Events, view::EventKind},
 };
 
 /// The filter, with the handles that only the engine and the keepers of the table and the blocks have.
-type LoadedFilter = (AttachedFilter, Gate, Stager, Blocker);
+type LoadedFilter = (AttachedFilter, Gate, Stager, BlockTableWriter);
 
 /// Loads and attaches the filter, if one is wanted. Call it after all else that can be refused,
 /// since attaching may reset a link.
@@ -46,7 +46,7 @@ pub async fn set_up(
         objects,
         gate,
         stager,
-        blocker,
+        block_writer,
         meter,
         tap,
         importer,
@@ -100,7 +100,7 @@ pub async fn set_up(
         tokio::spawn(logging::relay(log));
     }
     let attached = AttachedFilter::new(interfaces, meter, tap, relay, importer);
-    Ok(Some((attached, gate, stager, blocker)))
+    Ok(Some((attached, gate, stager, block_writer)))
 }
 
 fn is_wanted(config: &Config, finder: &UplinkFinder) -> bool {

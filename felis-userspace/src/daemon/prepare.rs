@@ -117,8 +117,8 @@ pub async fn prepare(
 
     let lifecycle = Arc::new(Lifecycle::default());
     let (engine, requests) = EngineHandle::channel();
-    let (mut filter, mut gate, mut table, mut blocker) = (None, None, None, None);
-    if let Some((attached, its_gate, stager, its_blocker)) = loaded {
+    let (mut filter, mut gate, mut table, mut block_writer) = (None, None, None, None);
+    if let Some((attached, its_gate, stager, its_block_writer)) = loaded {
         let host = attached.host_addresses.borrow().clone();
         table = Some(TableKeeper::new(
             stager,
@@ -127,7 +127,7 @@ pub async fn prepare(
             lifecycle.clone(),
         ));
         (filter, gate) = (Some(Arc::new(attached)), Some(its_gate));
-        blocker = Some(its_blocker);
+        block_writer = Some(its_block_writer);
     }
     let (mut site, mut guard, mut site_feed) = (None, None, None);
     if let Some(section) = &config.site {
@@ -180,7 +180,7 @@ pub async fn prepare(
         ),
         blocks: BlockKeeper::new(
             state_dir,
-            blocker,
+            block_writer,
             network.clone(),
             lifecycle.clone(),
             events.clone(),

@@ -133,13 +133,11 @@ impl Engine {
             }
             Command::Exclusion(reason) => {
                 self.conditions.cluster.exclusion = reason;
-                self.stale
-                    .extend(self.conditions.cluster.endpoint_states.keys().cloned());
+                self.mark_services_stale();
             }
             Command::ProxyProblem(problem) => {
                 self.conditions.cluster.proxy_problem = problem;
-                self.stale
-                    .extend(self.conditions.cluster.endpoint_states.keys().cloned());
+                self.mark_services_stale();
             }
             Command::PriorityFile { path, exists } => self.set_priority_file(path, exists),
             Command::MissingDefaultRoutes(families) => {
@@ -354,6 +352,11 @@ impl Engine {
             }
             self.stale.insert(name);
         }
+    }
+
+    fn mark_services_stale(&mut self) {
+        let services = self.conditions.cluster.endpoint_states.keys();
+        self.stale.extend(services.cloned());
     }
 
     fn set_endpoint_state(&mut self, vip: Name, endpoint_state: Option<EndpointState>) {

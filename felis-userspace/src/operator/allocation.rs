@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use super::holders::Holders;
+use super::holders::AddressHolders;
 use crate::{
     config::{Family, Name, PerFamily, Pool, SharingConflict, SharingTerms},
     source::kubernetes::{AddressRequest, Service},
@@ -40,7 +40,7 @@ impl Rules {
         services: &BTreeMap<Name, Service>,
         promised: &BTreeMap<Name, Vec<IpAddr>>,
     ) -> Allocation {
-        let mut holders = Holders::new(self.shares_across_namespaces);
+        let mut holders = AddressHolders::new(self.shares_across_namespaces);
         // We cannot move another's Service, so those come first. Then the oldest.
         let mut in_order: Vec<_> = services.iter().collect();
         in_order.sort_by_key(|(_, service)| (service.class == self.class, service.created));
@@ -103,7 +103,12 @@ struct ServiceAllocation<'a> {
 impl<'a> ServiceAllocation<'a> {
     /// Starts from the addresses that the Service has, unless another has a better right to them,
     /// or they are of another pool than it asks for.
-    fn new(name: &'a Name, service: &'a Service, pools: &'a [Pool], holders: &Holders) -> Self {
+    fn new(
+        name: &'a Name,
+        service: &'a Service,
+        pools: &'a [Pool],
+        holders: &AddressHolders,
+    ) -> Self {
         let request = service.requested.as_ref();
         let pool_name = request.ok().and_then(|request| request.pool.as_deref());
         let pool = pools.iter().find(|pool| Some(&*pool.name) == pool_name);
@@ -151,7 +156,7 @@ impl<'a> ServiceAllocation<'a> {
             .is_none_or(|other| other.pairs_with(pool))
     }
 
-    fn grant_requests(&mut self, holders: &mut Holders<'a>) {
+    fn grant_requests(&mut self, holders: &mut AddressHolders<'a>) {
         for family in Family::BOTH {
             let Some(address) = self.request.and_then(|request| request.addresses[family]) else {
                 continue;
@@ -166,7 +171,7 @@ impl<'a> ServiceAllocation<'a> {
         }
     }
 
-    fn obstacle_to(&self, address: IpAddr, holders: &Holders) -> Option<String> {
+    fn obstacle_to(&self, address: IpAddr, holders: &AddressHolders) -> Option<String> {
         let family = Family::of_address(address);
         let obstacle = match Pool::holding(self.pools, address) {
             _ if !self.service.families.contains(&family) => "its `ipFamilies` lack that family",
@@ -186,7 +191,7 @@ impl<'a> ServiceAllocation<'a> {
         Some(obstacle.into())
     }
 
-    fn fill_in(&mut self, holders: &mut Holders<'a>) {
+    fn fill_in(&mut self, holders: &mut AddressHolders<'a>) {
         let Some(request) = self.request else {
             return;
         };

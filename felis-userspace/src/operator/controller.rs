@@ -312,12 +312,7 @@ impl Controller {
 impl TermState {
     fn learn(&mut self, change: Change<Service>) {
         self.missing_lists -= usize::from(change.is_first_list());
-        for (name, service) in change.into_edits(self.services.keys()) {
-            match service {
-                Some(service) => self.services.insert(name, service),
-                None => self.services.remove(&name),
-            };
-        }
+        change.apply_to(&mut self.services);
         self.writes.retain(|name, write| {
             self.services
                 .get(name)

@@ -7,7 +7,7 @@ use ipnet::IpAddrRange;
 use crate::config::{AddressRange, Family, Pool, SharingConflict, SharingTerms};
 
 /// An address that a Service is leaving stays its own until it is seen to have left.
-pub struct Holders<'a> {
+pub struct AddressHolders<'a> {
     shares_across_namespaces: bool,
     by_address: HashMap<IpAddr, Vec<SharingTerms<'a>>>,
     /// The addresses that are held under each sharing key, the earliest first.
@@ -16,7 +16,7 @@ pub struct Holders<'a> {
     unseen: HashMap<(&'a str, Family), Vec<IpAddrRange>>,
 }
 
-impl<'a> Holders<'a> {
+impl<'a> AddressHolders<'a> {
     pub fn new(shares_across_namespaces: bool) -> Self {
         Self {
             shares_across_namespaces,
@@ -36,10 +36,8 @@ impl<'a> Holders<'a> {
         if self.holds(address, service.name) {
             return None;
         }
-        let holders = self.by_address.get(&address)?.iter();
-        holders
-            .filter_map(|holder| service.conflict_with(*holder, self.shares_across_namespaces))
-            .min()
+        let holders = self.by_address.get(&address)?.iter().copied();
+        service.conflict_with_any(holders, self.shares_across_namespaces)
     }
 
     pub fn add(&mut self, address: IpAddr, service: SharingTerms<'a>) {

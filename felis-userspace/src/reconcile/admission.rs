@@ -117,13 +117,11 @@ impl<'a> AdmittedServices<'a> {
 
     /// The worst conflict with those that have an address.
     fn conflict_at(&self, address: IpAddr, spec: &ServiceSpec) -> Option<SharingConflict> {
-        let across_namespaces = self.section.shares_across_namespaces;
-        let conflict = |holder: &ResolvedService| {
-            let theirs = holder.spec.sharing_terms();
-            spec.sharing_terms()
-                .conflict_with(theirs, across_namespaces)
-        };
-        self.holders_of(address).filter_map(conflict).min()
+        let holders = self
+            .holders_of(address)
+            .map(|holder| holder.spec.sharing_terms());
+        spec.sharing_terms()
+            .conflict_with_any(holders, self.section.shares_across_namespaces)
     }
 
     /// The file with the Services' VIPs, and the Services that those are made from.

@@ -5,7 +5,7 @@ use super::{
     merge::{Merged, WantedServices},
 };
 use crate::config::{
-    Service, ServiceSpec, Sharing,
+    AddressSharing, Service, ServiceSpec,
     tests::{service, with_kubernetes},
 };
 
@@ -89,7 +89,7 @@ fn moved_address_is_no_rename() {
 
 /// A Service that may share, with one TCP port.
 fn sharer(name: &str, addresses: &str, port: u16, annotation: Option<&str>) -> ServiceSpec {
-    let sharing = Sharing {
+    let sharing = AddressSharing {
         key: "key".into(),
         is_local: false,
         selector: [].into(),

@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     config::{
-        Annotation, ClusterIps, Config, Name, ProbeTarget, ProbeTargets, SecretValues, Service,
-        ServiceSpec, Sharing, Vips,
+        AddressSharing, Annotation, ClusterIps, Config, Name, ProbeTarget, ProbeTargets,
+        SecretValues, Service, ServiceSpec, Vips,
     },
     engine::{Definitions, PublishedVips},
     host::MemoryFile,
@@ -30,7 +30,7 @@ pub struct SavedService {
     addresses: Vec<IpAddr>,
     #[serde(default)]
     ports: Vec<Service>,
-    sharing: Option<Arc<Sharing>>,
+    sharing: Option<Arc<AddressSharing>>,
     annotation: Option<SavedAnnotation>,
     targets: SavedTargets,
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{recent_traffic::PacketRates, store::StatusStore, unheld::is_unheld, view::Category};
+use super::{
+    recent_traffic::PacketRates, store::StatusStore, unheld::is_unheld, view::VipCategory,
+};
 use crate::{
     dataplane::xdp::TrafficReading,
     engine::{VipState, VipStatus},
@@ -16,7 +18,7 @@ const FLOOD_PPS: f64 = 1000.0;
 pub(super) struct CategorizedVip<'a> {
     pub vip: &'a VipStatus,
     /// In order of urgency.
-    pub categories: Vec<Category>,
+    pub categories: Vec<VipCategory>,
 }
 
 /// The sessions and the counters at one moment, by which VIPs are judged.
@@ -50,14 +52,14 @@ impl SessionsAndTraffic {
         let is_unheld = is_unheld(vip, &mut self.reach);
         let is_troubled = is_unheld || is_flooded || has_failed;
         let all = [
-            (Category::NoRouter, is_unheld),
-            (Category::Flooded, is_flooded),
-            (Category::OnChangeFailed, has_failed),
-            (Category::Withdrawn, vip.state == VipState::Withdrawn),
-            (Category::Pending, vip.shadow.is_some()),
-            (Category::Pessimized, vip.state == VipState::Pessimized),
+            (VipCategory::NoRouter, is_unheld),
+            (VipCategory::Flooded, is_flooded),
+            (VipCategory::OnChangeFailed, has_failed),
+            (VipCategory::Withdrawn, vip.state == VipState::Withdrawn),
+            (VipCategory::Pending, vip.shadow.is_some()),
+            (VipCategory::Pessimized, vip.state == VipState::Pessimized),
             (
-                Category::Announced,
+                VipCategory::Announced,
                 vip.state == VipState::Announced && !is_troubled,
             ),
         ];

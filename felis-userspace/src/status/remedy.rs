@@ -66,12 +66,8 @@ fn is_spared(prefix: IpNet, vip: Option<&Name>, store: &StatusStore) -> bool {
             .filter_map(|feed| network.locate(&feed.neighbor.address));
         routers.map(|router| router.ip).collect()
     });
-    hosts.extend(
-        store
-            .site()
-            .into_iter()
-            .flat_map(|site| site.nodes)
-            .map(|node| node.address),
-    );
+    if let Some(site) = &store.feeds.site {
+        hosts.extend(site.status.borrow().nodes.iter().map(|node| node.address));
+    }
     hosts.iter().any(|host| prefix.contains(host))
 }

@@ -7,7 +7,7 @@ use http::Uri;
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::{categories::CategorizedVip, recent_traffic::PacketRates, view::Category};
+use super::{categories::CategorizedVip, recent_traffic::PacketRates, view::VipCategory};
 use crate::engine::{Health, VipState, VipStatus};
 
 #[derive(Debug, Default, Deserialize)]
@@ -17,7 +17,7 @@ pub struct Selection {
     state: Option<VipState>,
     #[serde(default)]
     pending: bool,
-    category: Option<Category>,
+    category: Option<VipCategory>,
     sort: Option<SortOrder>,
     /// With a limit, the VIPs that are worst off come first.
     limit: Option<usize>,
@@ -103,7 +103,7 @@ impl CategorizedVip<'_> {
             !is_down,
             first,
             is_healthy,
-            second.unwrap_or(Category::Announced),
+            second.unwrap_or(VipCategory::Announced),
         )
     }
 }

@@ -16,7 +16,7 @@ use super::{
     selection::Selection,
     store::StatusStore,
     unheld::holders,
-    view::{self, Category},
+    view::{self, VipCategory},
 };
 use crate::{
     clock::wall,
@@ -50,7 +50,7 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
         withdrawn: count(VipState::Withdrawn),
         pending: all.iter().filter(|vip| vip.shadow.is_some()).count(),
         unheld: categories
-            .get(&Category::NoRouter)
+            .get(&VipCategory::NoRouter)
             .map_or(0, |members| members.count),
         categories,
         matched: selected.matched,
@@ -101,7 +101,7 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
     }
 }
 
-fn count_categories(categorized: &[CategorizedVip]) -> BTreeMap<Category, view::CategoryCount> {
+fn count_categories(categorized: &[CategorizedVip]) -> BTreeMap<VipCategory, view::CategoryCount> {
     const NAMED: usize = 3;
     let mut all = BTreeMap::<_, view::CategoryCount>::new();
     for CategorizedVip { vip, categories } in categorized {
@@ -148,7 +148,7 @@ pub(super) fn vip(
 
     let mut notes = notes(status, &reach.sessions);
     let mut unheld_since = None;
-    if categories.contains(&Category::NoRouter) {
+    if categories.contains(&VipCategory::NoRouter) {
         notes.push("no router holds its route".into());
         unheld_since = Some(wall(lock(&store.unheld).since(status)));
     }

@@ -34,13 +34,13 @@ pub struct Sources {
     pub source_ports: Vec<Share>,
     /// Which of those three lists shows best who sends.
     #[serde(default)]
-    pub by: Grouping,
+    pub by: SourceGrouping,
     pub ports: Vec<Share>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
-pub enum Grouping {
+pub enum SourceGrouping {
     /// An IPv4 address or an IPv6 /64
     #[default]
     Address,
@@ -64,11 +64,11 @@ pub struct Share {
 }
 
 impl Sources {
-    pub fn grouped(&self, by: Grouping) -> &[Share] {
+    pub fn grouped(&self, by: SourceGrouping) -> &[Share] {
         match by {
-            Grouping::Address => &self.sources,
-            Grouping::Network => &self.networks,
-            Grouping::SourcePort => &self.source_ports,
+            SourceGrouping::Address => &self.sources,
+            SourceGrouping::Network => &self.networks,
+            SourceGrouping::SourcePort => &self.source_ports,
         }
     }
 }
@@ -203,12 +203,12 @@ impl Tally {
 
     /// The narrowest grouping whose busiest sender reaches `floor`, unless a wider one's has half as
     /// many packets again.
-    fn best_grouping(&self, floor: f64, packets: fn(&Count) -> u64) -> Option<Grouping> {
+    fn best_grouping(&self, floor: f64, packets: fn(&Count) -> u64) -> Option<SourceGrouping> {
         let (mut best, mut to_beat) = (None, floor);
         for (grouping, counts) in [
-            (Grouping::Address, &self.addresses),
-            (Grouping::Network, &self.networks),
-            (Grouping::SourcePort, &self.source_ports),
+            (SourceGrouping::Address, &self.addresses),
+            (SourceGrouping::Network, &self.networks),
+            (SourceGrouping::SourcePort, &self.source_ports),
         ] {
             let senders = counts
                 .iter()

@@ -115,7 +115,7 @@ pub struct Totals {
     pub hidden: usize,
     /// The categories that have a VIP.
     #[serde(skip_deserializing)]
-    pub categories: BTreeMap<Category, CategoryCount>,
+    pub categories: BTreeMap<VipCategory, CategoryCount>,
     pub traffic: Option<Traffic>,
     pub diverted: Option<FilteredAndRelayed>,
 }
@@ -123,7 +123,7 @@ pub struct Totals {
 /// What kind of attention a VIP needs, in order of urgency. It may be in several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Category {
+pub enum VipCategory {
     NoRouter,
     Flooded,
     OnChangeFailed,
@@ -169,7 +169,7 @@ pub struct Vip {
     /// Since when it should have had a route, and no router has held it.
     pub unheld_since: Option<Timestamp>,
     #[serde(skip_deserializing)]
-    pub categories: Vec<Category>,
+    pub categories: Vec<VipCategory>,
     /// The weight that its routes carry now.
     pub weight: Option<f64>,
     /// What else is amiss, such as a neighbor that it cannot be sent to.

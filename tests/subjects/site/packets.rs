@@ -123,7 +123,7 @@ fn relayed_segments_are_judged_by_their_client() {
             };
             second
                 .filter
-                .blocker
+                .block_writer
                 .apply(vec![scope], &[].into())
                 .unwrap();
             assert_eq!(second.run(&delivery).0, expected, "{blocked}");

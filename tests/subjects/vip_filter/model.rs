@@ -229,7 +229,7 @@ fn random_rules_match_model() {
             .iter()
             .map(|vip| scope(Some(&vip.addresses), &vip.blocks));
         let scopes = scopes.chain([scope(None, &node.blocks)]).collect();
-        filter.blocker.apply(scopes, &node.spared).unwrap();
+        filter.block_writer.apply(scopes, &node.spared).unwrap();
 
         for _ in 0..500 {
             let (vip, family) = (random.usize(..2), random.usize(..2));
@@ -302,7 +302,7 @@ fn the_most_blocks_match_model() {
         blocks.entry(prefix.trunc()).or_insert(number);
     }
     filter
-        .blocker
+        .block_writer
         .apply(vec![scope(None, &blocks)], &[].into())
         .unwrap();
 
@@ -340,7 +340,7 @@ fn blocks_touch_only_vips() {
     );
     let everybody = BTreeMap::from([("0.0.0.0/0".parse().unwrap(), 0)]);
     filter
-        .blocker
+        .block_writer
         .apply(vec![scope(None, &everybody)], &[].into())
         .unwrap();
     for (from, to, expected) in [

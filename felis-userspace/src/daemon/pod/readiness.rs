@@ -7,7 +7,7 @@ use std::{
 
 use super::folder::Pod;
 use crate::{
-    daemon::{baseline::Baseline, shared::Daemon},
+    daemon::{baseline::UpgradeBaseline, shared::Daemon},
     lifecycle::Fault,
 };
 
@@ -25,7 +25,7 @@ fn why_not_serving(daemon: &Daemon) -> Vec<String> {
 }
 
 /// Keeps the pod's reasons current until it has none left, and then makes it Ready.
-pub async fn watch(daemon: Arc<Daemon>, pod: Arc<Pod>, baseline: Option<Baseline>) {
+pub async fn watch(daemon: Arc<Daemon>, pod: Arc<Pod>, baseline: Option<UpgradeBaseline>) {
     let settle_time = baseline.as_ref().map_or(Duration::ZERO, |_| SETTLE_TIME);
     let mut last_trouble = Instant::now();
     let mut last_reasons = String::new();

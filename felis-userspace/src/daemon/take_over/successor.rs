@@ -11,7 +11,7 @@ use super::{
 use crate::{
     config::Config,
     daemon::{
-        baseline::Baseline,
+        baseline::UpgradeBaseline,
         engine_thread::InheritedEngine,
         fd_name::{self, NamedFds},
         routing_thread::RoutingThread,
@@ -48,7 +48,7 @@ pub struct InheritedState {
     pub engine: InheritedEngine,
     pub status: SavedStatus,
     /// What a pod must match to be Ready. `None` outside a pod.
-    pub baseline: Option<Baseline>,
+    pub baseline: Option<UpgradeBaseline>,
     pub remainder: TakeOverRemainder,
 }
 
@@ -144,7 +144,7 @@ impl Successor {
 
         let baseline = daemon.pod_start.map(|_| {
             let (configs, sessions) = ([&**running, &*self.wanted], &self.offer().sessions);
-            Baseline::new(configs, &self.neighbor_changes, sessions, engine.vips())
+            UpgradeBaseline::new(configs, &self.neighbor_changes, sessions, engine.vips())
         });
 
         let mut fds = self.commit(daemon, routing, &rib, signals)?;

@@ -23,7 +23,7 @@ use super::{
     attach::Program,
     barrier::RcuBarrier,
     block_counters::BlockCounters,
-    blocker::Blocker,
+    block_writer::BlockTableWriter,
     counters::{self, CounterMaps},
     gap_guard::GapGuard,
     gate::Gate,
@@ -171,7 +171,7 @@ pub struct Filter {
     pub objects: KernelObjects,
     pub gate: Gate,
     pub stager: Stager,
-    pub blocker: Blocker,
+    pub block_writer: BlockTableWriter,
     pub meter: Arc<Meter>,
     pub tap: Arc<Tap>,
     pub importer: Option<CounterImporter>,
@@ -217,7 +217,7 @@ impl Filter {
             closed.clone(),
         );
         let meter = Arc::new(objects.meter(relay.is_some(), closed, &root)?);
-        let blocker = Blocker::new(
+        let block_writer = BlockTableWriter::new(
             SharedRoot::map(&root)?,
             objects.source_tables([2, 3])?,
             objects.barrier()?,
@@ -241,7 +241,7 @@ impl Filter {
             objects,
             gate,
             stager,
-            blocker,
+            block_writer,
             meter,
             tap,
             importer,

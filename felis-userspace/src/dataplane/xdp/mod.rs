@@ -1,8 +1,8 @@
 //! The packet filter, from userspace.
 //!
 //! Loading a [`Filter`] gives one handle for each job. The [`Program`] attaches to interfaces, the
-//! [`Gate`] opens and closes prefixes, the [`Stager`] builds the next table aside, the [`Blocker`]
-//! drops sources, and the [`Meter`] reads the counters.
+//! [`Gate`] opens and closes prefixes, the [`Stager`] builds the next table aside, the
+//! [`BlockTableWriter`] installs the blocks, and the [`Meter`] reads the counters.
 //! In a take-over, the [`CounterImporter`] brings the old ones along.
 //! In a site, the [`Relay`] says which nodes the filter may ask, and has its [`Flows`]. The [`Tap`] gives a
 //! [`SampledPacket`] for each sample.
@@ -10,7 +10,7 @@
 mod attach;
 mod barrier;
 mod block_counters;
-mod blocker;
+mod block_writer;
 mod counters;
 mod flows;
 mod gap_guard;
@@ -45,7 +45,7 @@ pub use felis_ebpf::{
 
 pub use self::{
     attach::{Attachment, Occupied, Program},
-    blocker::{BlockScope, Blocker},
+    block_writer::{BlockScope, BlockTableWriter},
     counters::{Counts, PageId},
     flows::Flows,
     gap_guard::GapGuard,

@@ -69,7 +69,7 @@ impl BankId {
 }
 
 /// The mapped root. Packets only read its table and flags, which the `Gate` writes, and its blocks,
-/// which the `Blocker` does. A write is a plain store: it cannot fail, or wait.
+/// which the `BlockTableWriter` does. A write is a plain store: it cannot fail, or wait.
 pub struct SharedRoot(Mapping<Root>);
 
 impl SharedRoot {

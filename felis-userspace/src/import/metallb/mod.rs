@@ -7,7 +7,7 @@ mod resources;
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
-pub use self::resources::Resources;
+pub use self::resources::CustomResources;
 use self::{pools::NO_LAYER_2, resources::Resource};
 
 pub struct ChartValues {
@@ -33,7 +33,7 @@ impl ChartValues {
     }
 }
 
-pub fn import(resources: &Resources) -> Result<ChartValues> {
+pub fn import(resources: &CustomResources) -> Result<ChartValues> {
     let mut notes = Vec::new();
     let pools = pools::import(resources, &mut notes)?;
     if pools.is_empty() || resources.peers.is_empty() {

@@ -3,16 +3,16 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::resources::{BfdProfile, Peer, Resource, Resources};
+use super::resources::{BfdProfile, BgpPeer, CustomResources, Resource};
 use crate::config::parse_duration;
 
-pub struct Peers {
+pub struct BgpValues {
     pub bgp: Value,
     /// The chart's `node.env`, if there are passwords.
     pub env: Option<Vec<Value>>,
 }
 
-pub fn import(resources: &Resources, notes: &mut Vec<String>) -> Result<Peers> {
+pub fn import(resources: &CustomResources, notes: &mut Vec<String>) -> Result<BgpValues> {
     let (mut neighbors, mut env) = (Vec::new(), Vec::new());
     for peer in &resources.peers {
         let mut neighbor = neighbor(peer, resources, notes)?;
@@ -26,7 +26,7 @@ pub fn import(resources: &Resources, notes: &mut Vec<String>) -> Result<Peers> {
     }
 
     // felis has one pair of timers for all, and the routers can still ask for a shorter hold time.
-    let hold_time = |peer: &&Resource<Peer>| {
+    let hold_time = |peer: &&Resource<BgpPeer>| {
         parse_duration(peer.spec.hold_time.as_deref().unwrap_or("90s")).ok()
     };
     let quickest = resources.peers.iter().min_by_key(hold_time);
@@ -37,7 +37,7 @@ pub fn import(resources: &Resources, notes: &mut Vec<String>) -> Result<Peers> {
             quickest.title
         ));
     }
-    Ok(Peers {
+    Ok(BgpValues {
         bgp: json!({
             "hold_time": quickest.spec.hold_time,
             "keepalive_time": quickest.spec.keepalive_time,
@@ -50,8 +50,8 @@ pub fn import(resources: &Resources, notes: &mut Vec<String>) -> Result<Peers> {
 }
 
 fn neighbor(
-    peer: &Resource<Peer>,
-    resources: &Resources,
+    peer: &Resource<BgpPeer>,
+    resources: &CustomResources,
     notes: &mut Vec<String>,
 ) -> Result<Value> {
     let Resource { title, spec, .. } = peer;
@@ -106,7 +106,7 @@ fn bfd(profile: &BfdProfile) -> Value {
 }
 
 /// The Secret that is to hold a peer's password. In the values, all who can read pods would see it.
-fn password_secret(peer: &Resource<Peer>, notes: &mut Vec<String>) -> Option<String> {
+fn password_secret(peer: &Resource<BgpPeer>, notes: &mut Vec<String>) -> Option<String> {
     let title = &peer.title;
     if let Some(name) = (peer.spec.password_secret.as_ref()).and_then(|secret| secret.name.clone())
     {

@@ -5,13 +5,13 @@ use std::{collections::BTreeSet, net::IpAddr};
 use anyhow::{Result, anyhow, ensure};
 use serde_json::{Value, json};
 
-use super::resources::{AddressPool, Advertisement, Resource, Resources};
+use super::resources::{AddressPool, Advertisement, CustomResources, Resource};
 use crate::config::{AddressRange, Family, MAX_RANGES};
 
 pub const NO_LAYER_2: &str =
     "layer 2 mode has no counterpart in felis, which announces only over BGP";
 
-pub fn import(resources: &Resources, notes: &mut Vec<String>) -> Result<Vec<Value>> {
+pub fn import(resources: &CustomResources, notes: &mut Vec<String>) -> Result<Vec<Value>> {
     // MetalLB tries the pools that are for particular Services first, and 0 is the last priority.
     let mut in_order: Vec<_> = resources.pools.iter().collect();
     in_order.sort_by_key(|pool| {
@@ -102,7 +102,7 @@ fn without_0_and_255(range: &AddressRange) -> Vec<String> {
 fn add_routes(
     table: &mut Value,
     mut advertisements: Vec<&Resource<Advertisement>>,
-    resources: &Resources,
+    resources: &CustomResources,
     notes: &mut Vec<String>,
 ) {
     for ad in advertisements.iter().filter(|ad| ad.spec.is_aggregate()) {
@@ -159,7 +159,7 @@ fn add_routes(
     }
 }
 
-fn community<'a>(text: &'a str, resources: &'a Resources) -> &'a str {
+fn community<'a>(text: &'a str, resources: &'a CustomResources) -> &'a str {
     let mut aliases = (resources.communities.iter()).flat_map(|list| &list.spec.communities);
     let alias = aliases.find(|alias| alias.name == text);
     alias

@@ -7,8 +7,8 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
 #[derive(Default)]
-pub struct Resources {
-    pub(super) peers: Vec<Resource<Peer>>,
+pub struct CustomResources {
+    pub(super) peers: Vec<Resource<BgpPeer>>,
     pub(super) pools: Vec<Resource<AddressPool>>,
     pub(super) bgp_advertisements: Vec<Resource<Advertisement>>,
     pub(super) l2_advertisements: Vec<Resource<Advertisement>>,
@@ -28,7 +28,7 @@ pub(super) struct Resource<Spec> {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Peer {
+pub(super) struct BgpPeer {
     #[serde(rename = "myASN")]
     pub my_asn: u32,
     #[serde(rename = "peerASN")]
@@ -51,7 +51,7 @@ pub(super) struct Peer {
     #[serde(default, rename = "disableMP")]
     pub disable_mp: bool,
     #[serde(default)]
-    pub node_selectors: Vec<Selector>,
+    pub node_selectors: Vec<LabelSelector>,
 }
 
 #[derive(Deserialize)]
@@ -74,15 +74,15 @@ pub(super) struct AddressPool {
 pub(super) struct ServiceAllocation {
     pub priority: u32,
     pub namespaces: Vec<String>,
-    pub namespace_selectors: Vec<Selector>,
-    pub service_selectors: Vec<Selector>,
+    pub namespace_selectors: Vec<LabelSelector>,
+    pub service_selectors: Vec<LabelSelector>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Advertisement {
     ip_address_pools: Vec<String>,
-    ip_address_pool_selectors: Vec<Selector>,
+    ip_address_pool_selectors: Vec<LabelSelector>,
     pub aggregation_length: Option<u8>,
     pub aggregation_length_v6: Option<u8>,
     pub communities: Vec<String>,
@@ -112,28 +112,28 @@ pub(super) struct CommunityAlias {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Selector {
+pub(super) struct LabelSelector {
     match_labels: BTreeMap<String, String>,
-    match_expressions: Vec<Requirement>,
+    match_expressions: Vec<SelectorRequirement>,
 }
 
 #[derive(Deserialize)]
-struct Requirement {
+struct SelectorRequirement {
     key: String,
-    operator: Operator,
+    operator: SelectorOperator,
     #[serde(default)]
     values: Vec<String>,
 }
 
 #[derive(Deserialize)]
-enum Operator {
+enum SelectorOperator {
     In,
     NotIn,
     Exists,
     DoesNotExist,
 }
 
-impl Resources {
+impl CustomResources {
     /// Adds the resources of a YAML or JSON file. Those of other programs are skipped.
     pub fn add_file(&mut self, text: &str) -> Result<()> {
         // An excerpt might show a password.
@@ -170,7 +170,7 @@ impl Resources {
 impl<Spec: DeserializeOwned> Resource<Spec> {
     fn read(object: &Value) -> Result<Self> {
         #[derive(Deserialize)]
-        struct WithRest<Spec> {
+        struct SpecAndOtherKeys<Spec> {
             #[serde(flatten)]
             spec: Spec,
             #[serde(flatten)]
@@ -189,7 +189,7 @@ impl<Spec: DeserializeOwned> Resource<Spec> {
             "{title}: a key lacks the space after its colon, or has a no-break space"
         );
         spec.retain(|_, value| is_set(value) || value == false);
-        let WithRest { spec, mut rest } =
+        let SpecAndOtherKeys { spec, mut rest } =
             serde_json::from_value(spec.into()).with_context(|| title.clone())?;
         rest.retain(|_, value| is_set(value));
         Ok(Self {
@@ -235,16 +235,16 @@ impl Advertisement {
     }
 }
 
-impl Selector {
+impl LabelSelector {
     fn picks(&self, labels: &BTreeMap<String, String>) -> bool {
-        let holds = |requirement: &Requirement| {
+        let holds = |requirement: &SelectorRequirement| {
             let value = labels.get(&requirement.key);
             let is_in = value.is_some_and(|value| requirement.values.contains(value));
             match requirement.operator {
-                Operator::In => is_in,
-                Operator::NotIn => !is_in,
-                Operator::Exists => value.is_some(),
-                Operator::DoesNotExist => value.is_none(),
+                SelectorOperator::In => is_in,
+                SelectorOperator::NotIn => !is_in,
+                SelectorOperator::Exists => value.is_some(),
+                SelectorOperator::DoesNotExist => value.is_none(),
             }
         };
         let mut wanted = self.match_labels.iter();

@@ -9,7 +9,7 @@ use crate::{
     config::{Config, Name},
     dataplane::{
         Blocks,
-        xdp::{BlockScope, Blocker},
+        xdp::{BlockScope, BlockTableWriter},
     },
     host::SharedNetwork,
     sync::lock,
@@ -17,7 +17,7 @@ use crate::{
 
 pub(super) struct BlockEnforcer {
     /// `None` without the filter.
-    pub blocker: Option<Blocker>,
+    pub block_writer: Option<BlockTableWriter>,
     /// The configuration whose VIPs the blocks name. `None` until the first is applied.
     pub config: Option<Arc<Config>>,
     network: SharedNetwork,
@@ -26,9 +26,9 @@ pub(super) struct BlockEnforcer {
 }
 
 impl BlockEnforcer {
-    pub fn new(blocker: Option<Blocker>, network: SharedNetwork) -> Self {
+    pub fn new(block_writer: Option<BlockTableWriter>, network: SharedNetwork) -> Self {
         Self {
-            blocker,
+            block_writer,
             config: None,
             network,
             spared: BTreeMap::new(),
@@ -44,7 +44,9 @@ impl BlockEnforcer {
 
     /// Whether the VIPs or the routers have changed since the filter was given the blocks.
     pub fn is_outdated(&self) -> bool {
-        self.blocker.as_ref().is_some_and(Blocker::is_outdated)
+        self.block_writer
+            .as_ref()
+            .is_some_and(BlockTableWriter::is_outdated)
             || self.spared != self.sources_to_spare()
     }
 
@@ -64,8 +66,8 @@ impl BlockEnforcer {
                 .map(|(prefix, block)| (*prefix, block.number))
                 .collect(),
         });
-        if let Some(blocker) = &mut self.blocker {
-            blocker.apply(scopes.collect(), &spared.keys().copied().collect())?;
+        if let Some(block_writer) = &mut self.block_writer {
+            block_writer.apply(scopes.collect(), &spared.keys().copied().collect())?;
         }
         self.spared = spared;
         Ok(())
@@ -74,7 +76,7 @@ impl BlockEnforcer {
     /// Frees the counters of blocks that have ended, and returns how many packets they dropped.
     pub fn release(&self, ended: &Blocks) -> Option<u64> {
         let numbers = ended.iter().map(|(.., block)| block.number).collect();
-        let cleared = lock(&self.blocker.as_ref()?.meter().blocked).clear(&numbers);
+        let cleared = lock(&self.block_writer.as_ref()?.meter().blocked).clear(&numbers);
         cleared
             .inspect_err(|error| tracing::warn!("cannot clear a block's counter: {error:#}"))
             .ok()

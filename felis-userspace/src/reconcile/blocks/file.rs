@@ -18,7 +18,7 @@ const FILE_NAME: &str = "blocks.json";
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredBlocks {
     version: u32,
     #[serde(default)]
     blocks: Vec<BlockGroup>,
@@ -73,7 +73,7 @@ impl BlockFile {
             tracing::warn!(path = %aside.display(), "kept the blocks that could not be read");
         }
         self.is_unreadable = false;
-        let content = serde_json::to_string_pretty(&Stored {
+        let content = serde_json::to_string_pretty(&StoredBlocks {
             version: VERSION,
             blocks: blocks.groups(),
         })? + "\n";
@@ -82,7 +82,7 @@ impl BlockFile {
 }
 
 fn read_file(path: &Path) -> Result<Blocks> {
-    let stored = state_file::read::<Stored>(path, VERSION)?;
+    let stored = state_file::read::<StoredBlocks>(path, VERSION)?;
     let groups = stored.map(|stored| stored.blocks).unwrap_or_default();
     Ok(Blocks::default().with(groups)?)
 }

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     config::{Config, Name, covering_prefixes},
-    dataplane::{BlockGroup, BlockTerms, Blocks, xdp::Blocker},
+    dataplane::{BlockGroup, BlockTerms, Blocks, xdp::BlockTableWriter},
     host::SharedNetwork,
     lifecycle::{Fault, Faults, Lifecycle},
     reconcile::plan::Plan,
@@ -61,14 +61,14 @@ impl BlockKeeper {
     /// Reads the stored blocks, and makes their maps.
     pub fn new(
         state_dir: &Path,
-        blocker: Option<Blocker>,
+        block_writer: Option<BlockTableWriter>,
         network: SharedNetwork,
         lifecycle: Arc<Lifecycle>,
         events: Arc<Events>,
     ) -> Result<Self> {
         let mut file = BlockFile::new(state_dir);
         lifecycle.faults.note(&Fault::UnreadBlocks, &file.read());
-        let mut enforcer = BlockEnforcer::new(blocker, network);
+        let mut enforcer = BlockEnforcer::new(block_writer, network);
         if !file.blocks.is_empty() {
             enforcer.enforce(&file.blocks)?;
         }
@@ -116,8 +116,11 @@ impl BlockKeeper {
         let Some(config) = enforcer.config.clone() else {
             bail!("felis is starting");
         };
-        let blocker = enforcer.blocker.as_ref().ok_or(BlockRefusal::NoFilter)?;
-        let meter = blocker.meter().clone();
+        let block_writer = enforcer
+            .block_writer
+            .as_ref()
+            .ok_or(BlockRefusal::NoFilter)?;
+        let meter = block_writer.meter().clone();
         guard::check(request, &config, &meter)?;
 
         let since = Timestamp::now();
@@ -285,8 +288,8 @@ impl BlockKeeper {
     /// The blocks for a successor. They do not change until the guard is dropped.
     pub fn save(&self) -> Result<(SavedBlocks, impl Sized)> {
         let (enforcer, file) = (lock(&self.enforcer), lock(&self.file));
-        let counts = match &enforcer.blocker {
-            Some(blocker) => lock(&blocker.meter().blocked).read()?,
+        let counts = match &enforcer.block_writer {
+            Some(block_writer) => lock(&block_writer.meter().blocked).read()?,
             None => Vec::new(),
         };
         let blocks = self.current();
@@ -308,9 +311,9 @@ impl BlockKeeper {
     pub fn restore(&self, saved: SavedBlocks) -> Result<()> {
         let blocks = Blocks::default().with(saved.groups)?;
         let mut enforcer = lock(&self.enforcer);
-        if let Some(blocker) = &enforcer.blocker {
+        if let Some(block_writer) = &enforcer.block_writer {
             let by_vip: HashMap<_, _> = blocks.by_vip().collect();
-            let mut counters = lock(&blocker.meter().blocked);
+            let mut counters = lock(&block_writer.meter().blocked);
             for (vip, prefix, count) in &saved.dropped {
                 if let Some(block) = by_vip
                     .get(&vip.as_ref())

@@ -31,9 +31,9 @@ pub struct AddressRequest {
     pub pool: Option<String>,
 }
 
-pub struct Annotations(pub BTreeMap<String, String>);
+pub struct ServiceAnnotations(pub BTreeMap<String, String>);
 
-impl Annotations {
+impl ServiceAnnotations {
     /// The name and the text of the first of these that is not blank.
     fn first_of(&self, names: &[&'static str]) -> Option<(&'static str, &str)> {
         names.iter().find_map(|name| {

@@ -162,12 +162,7 @@ impl Cluster {
 
     fn learn_of_selected_nodes(&mut self, change: Change<SelectedNode>) {
         self.missing_lists -= usize::from(change.is_first_list());
-        for (name, node) in change.into_edits(self.selected_nodes.keys()) {
-            match node {
-                Some(node) => self.selected_nodes.insert(name, node),
-                None => self.selected_nodes.remove(&name),
-            };
-        }
+        change.apply_to(&mut self.selected_nodes);
         self.is_site_stale = true;
     }
 
@@ -433,14 +428,13 @@ impl Cluster {
         } else {
             for &cluster_ip in &service.cluster_ips {
                 let family = Family::of_address(cluster_ip);
-                if !in_use[family].addresses.is_empty() {
-                    targets.extend(
-                        self.probed_address(name, service, cluster_ip)
-                            .map(|address| ProbeTarget {
-                                address,
-                                allowed_ports: Some(service.port_numbers()),
-                            }),
-                    );
+                if !in_use[family].addresses.is_empty()
+                    && let Some(address) = self.probed_address(name, service, cluster_ip)
+                {
+                    targets.push(ProbeTarget {
+                        address,
+                        allowed_ports: Some(service.port_numbers()),
+                    });
                 }
             }
         }
@@ -452,7 +446,7 @@ impl Cluster {
     fn probed_address(&self, name: &Name, service: &Service, cluster_ip: IpAddr) -> Option<IpAddr> {
         let family = Family::of_address(cluster_ip);
         let here = || InUse::among(&self.slices_of(name), family, Some(&self.node_name));
-        if service.is_local_inside && here().addresses.is_empty() {
+        if service.has_local_internal_policy && here().addresses.is_empty() {
             service.address(family)
         } else {
             Some(cluster_ip)

@@ -14,7 +14,6 @@ use crate::{
 };
 
 /// A Node that the selector picks.
-#[derive(PartialEq)]
 pub struct SelectedNode {
     created: Timestamp,
     addresses: Vec<IpAddr>,

@@ -7,10 +7,10 @@ use k8s_openapi::api::core::v1;
 use kube::{Api, Client};
 
 use super::{
-    annotations::{AddressRequest, Annotations},
+    annotations::{AddressRequest, ServiceAnnotations},
     watch::Summary,
 };
-use crate::config::{self, Family, Sharing, SharingTerms};
+use crate::config::{self, AddressSharing, Family, SharingTerms};
 
 #[derive(Clone, Debug)]
 pub struct Service {
@@ -23,13 +23,13 @@ pub struct Service {
     /// Whether it can do without its second family.
     pub prefers_dual_stack: bool,
     pub requested: Result<AddressRequest, String>,
-    pub sharing: Option<Arc<Sharing>>,
+    pub sharing: Option<Arc<AddressSharing>>,
     /// The addresses in the Service's status.
     pub addresses: Vec<IpAddr>,
     /// Whether it has `externalTrafficPolicy: Local`.
     pub is_local: bool,
     /// Whether it has `internalTrafficPolicy: Local`.
-    pub is_local_inside: bool,
+    pub has_local_internal_policy: bool,
     pub health_port: Option<u16>,
     pub cluster_ips: Vec<IpAddr>,
     pub ports: Vec<config::Service>,
@@ -75,9 +75,9 @@ impl Summary for Service {
         let spec = service
             .spec
             .filter(|spec| spec.type_.as_deref() == Some("LoadBalancer"))?;
-        let annotations = Annotations(service.metadata.annotations.unwrap_or_default());
+        let annotations = ServiceAnnotations(service.metadata.annotations.unwrap_or_default());
         let is_local = spec.external_traffic_policy.as_deref() == Some("Local");
-        let sharing = annotations.sharing_key().map(|key| Sharing {
+        let sharing = annotations.sharing_key().map(|key| AddressSharing {
             key: key.into(),
             is_local,
             selector: spec.selector.unwrap_or_default(),
@@ -110,7 +110,7 @@ impl Summary for Service {
                     .filter_map(|entry| entry.ip.as_ref()),
             ),
             is_local,
-            is_local_inside: spec.internal_traffic_policy.as_deref() == Some("Local"),
+            has_local_internal_policy: spec.internal_traffic_policy.as_deref() == Some("Local"),
             health_port: spec
                 .health_check_node_port
                 .and_then(|port| port.try_into().ok()),

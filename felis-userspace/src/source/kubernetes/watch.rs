@@ -1,6 +1,6 @@
 //! Lists one kind of object, and then watches it, for ever.
 
-use std::{fmt::Debug, pin::pin, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt::Debug, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
 use kube::{
@@ -70,6 +70,15 @@ impl<T> Change<T> {
                     .map(|(name, object)| (name, Some(object)));
                 old.map(|name| (name.clone(), None)).chain(new).collect()
             }
+        }
+    }
+
+    pub fn apply_to(self, objects: &mut BTreeMap<Name, T>) {
+        for (name, object) in self.into_edits(objects.keys()) {
+            match object {
+                Some(object) => objects.insert(name, object),
+                None => objects.remove(&name),
+            };
         }
     }
 

@@ -207,7 +207,7 @@ fn blocks(lab: &Lab, timer: &mut Timer) -> Result<()> {
             sources: sources.collect(),
         };
         let mut ours = Setup::default().load((0..1000).map(ipv4))?;
-        ours.blocker.apply(vec![scope], &[].into())?;
+        ours.block_writer.apply(vec![scope], &[].into())?;
 
         let blocked = |number| from(source(number % count.min(XDP_FILTER_LIMIT)), number);
         timer.compare(

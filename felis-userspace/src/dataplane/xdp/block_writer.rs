@@ -27,7 +27,7 @@ pub struct BlockScope<'a> {
     pub sources: Vec<(IpNet, u32)>,
 }
 
-pub struct Blocker {
+pub struct BlockTableWriter {
     root: SharedRoot,
     tables: [SourcePages; 2],
     idle: BankId,
@@ -37,7 +37,7 @@ pub struct Blocker {
     layout: Arc<Layout>,
 }
 
-impl Blocker {
+impl BlockTableWriter {
     pub(super) fn new(
         root: SharedRoot,
         tables: [SourcePages; 2],
