@@ -3,6 +3,7 @@
 use std::{fmt::Write as _, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use heck::ToShoutySnakeCase;
 use serde::{Deserialize, Serialize};
 
 /// The most characters of a service's or a router's words that felis repeats.
@@ -34,6 +35,11 @@ pub fn one_line(text: &str) -> String {
 pub fn count(number: usize, noun: &str) -> String {
     let ending = if noun.ends_with('x') { "es" } else { "s" };
     format!("{number} {noun}{}", if number == 1 { "" } else { ending })
+}
+
+/// A gRPC status code as its specification spells it: `NOT_FOUND`.
+pub fn grpc_code(code: tonic::Code) -> String {
+    format!("{code:?}").to_shouty_snake_case()
 }
 
 /// The first few names, and how many more there are.

@@ -20,7 +20,9 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         .files
         .insert("in.yaml".into(), text.as_bytes().into());
     if let Ok(root) = transcribe("in.yaml".as_ref(), None, &mut inputs) {
-        assert_is_toml(&pathosd::import(root));
+        for version in [pathosd::Version::Current, pathosd::Version::AsnTwice] {
+            assert_is_toml(&pathosd::import(root.clone(), version));
+        }
     }
 
     let mut sections = healthchecker::Sections::default();

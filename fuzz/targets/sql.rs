@@ -1,11 +1,14 @@
-//! What a database server sends.
+//! What a database server sends, at a login and after a query.
 #![no_main]
 
-use std::io::Cursor;
+use std::{io::Cursor, time::Duration};
 
 use felis::{
     config::{Endpoint, Host, Secret, Sql, SqlDriver},
-    probe::sql::{mysql, mysql_guard, postgres, rows::Rows},
+    probe::{
+        sql::{mysql, mysql_guard, postgres, rows::Rows},
+        stopwatch::Stopwatch,
+    },
 };
 use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -48,6 +51,11 @@ libfuzzer_sys::fuzz_target!(|parts: (&[u8], &[u8])| {
         .query("SELECT 1", &mut rows)
         .now_or_never();
     rows.to_json();
+
+    let stopwatch = Stopwatch::new(Duration::from_secs(1), None);
+    postgres::Connection::over(server(rest))
+        .log_in(&spec(), &mut postgres::credentials(&spec()), &stopwatch)
+        .now_or_never();
 
     let mut rows = Rows::new(3);
     postgres::Connection::over(server(rest))

@@ -39,6 +39,9 @@ pub fn run(options: &Options) -> Result<()> {
                            filter: { allow: tcp/80 }\npolicy: { hold_down: {} }";
             fs::write(corpus.join("example"), example)?;
         }
+        if target == "scram" {
+            fs::write(corpus.join("example"), "\x01\x01,s=c2FsdA==,i=2v=\x0f")?;
+        }
         // The parsers are safe Rust, so a sanitizer would find nothing, and without one stable Rust
         // will do.
         let limits = [

@@ -56,6 +56,7 @@ pub const TESTS: &[Package] = &[
     Package::new("postgresql-15", "/usr/lib/postgresql/15/bin/postgres"),
     Package::new("mariadb-server-core", "mariadbd"),
     Package::new("mariadb-client-core", "mariadb"),
+    Package::new("haproxy", "haproxy"),
     Package::new("kcat", "kcat"),
     Package::new(
         "monitoring-plugins-basic",
@@ -168,10 +169,16 @@ pub fn python_environment(name: &str, requirements: &[&str]) -> Result<PathBuf> 
     Ok(programs)
 }
 
-/// The Python that the tests' OpenTelemetry receiver runs on. Returns the folder of `otlp-python`.
-pub fn otlp_python() -> Result<PathBuf> {
-    let programs = python_environment("otlp", &["grpcio==1.86.1", "opentelemetry-proto==1.46.2"])?;
-    let link = programs.join("otlp-python");
+/// The Python that the tests' OpenTelemetry receiver and anycast-healthchecker run on. Returns the
+/// folder of `lab-python`.
+pub fn lab_python() -> Result<PathBuf> {
+    let requirements = [
+        "anycast-healthchecker==0.9.10",
+        "grpcio==1.86.1",
+        "opentelemetry-proto==1.46.2",
+    ];
+    let programs = python_environment("lab", &requirements)?;
+    let link = programs.join("lab-python");
     if !link.exists() {
         std::os::unix::fs::symlink("python", link)?;
     }

@@ -18,7 +18,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let install = || {
         install::packages(&[install::LAB, install::TESTS].concat())?;
-        install::otlp_python()
+        install::lab_python()
     };
     let build = || {
         cargo()

@@ -449,6 +449,9 @@ pub(super) enum Import {
         /// Its format, if its name does not tell
         #[arg(long, value_name = "FORMAT", value_enum, ignore_case = true)]
         config_format: Option<config::Format>,
+        /// For an older pathosd, whose healthy routes have your ASN twice on the router
+        #[arg(long)]
+        asn_twice: bool,
     },
     /// A file to include, from anycast-healthchecker's
     AnycastHealthchecker {

@@ -16,6 +16,7 @@ pub fn validate(options: &arguments::Validate, out: &mut impl Write) -> Result<(
     let validation = ValidationOptions {
         is_fragment: options.fragment,
         skips_files: options.skip_files,
+        skips_unset_variables: false,
     };
     let mut builder = ProbeBuilder::default();
     let validated =

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::{
     answer::{Answer, UsageError},
@@ -14,29 +14,29 @@ use super::{
     table::printable,
 };
 use crate::{
-    config::{self, Context, Format, Inputs, InvalidConfig, document::decode, limits},
+    config::{self, Format, Inputs, InvalidConfig, ValidationOptions, document::decode, limits},
     import::{Draft, healthchecker, pathosd},
     source::Disk,
 };
 
 /// The name by which errors refer to the imported file.
 const RESULT: &str = "imported.toml";
-/// A main file to try an included one with.
-const MAIN: &str = "felis.toml";
-const MAIN_KEYS: &str = "schema = 'v1'\nrouter = { asn = 65001, router_id = '192.0.2.2' }\n\
-                         bgp.neighbors = [{ name = 'tor', address = '192.0.2.1', peer_asn = 65000 }]\n\
-                         include = 'imported.toml'";
 
 pub fn run(import: &Import, out: &mut impl Write) -> Result<Answer> {
     let draft = match import {
         Import::Pathosd {
             file,
             config_format,
-        } => pathosd::import(config::transcribe(
-            file,
-            *config_format,
-            &mut Disk::default(),
-        )?),
+            asn_twice,
+        } => {
+            let root = config::transcribe(file, *config_format, &mut Disk::default())?;
+            let version = if *asn_twice {
+                pathosd::Version::AsnTwice
+            } else {
+                pathosd::Version::Current
+            };
+            pathosd::import(root, version)
+        }
         Import::AnycastHealthchecker { paths } => {
             from_healthchecker(paths).map_err(|error| unusable(&error))?
         }
@@ -46,12 +46,7 @@ pub fn run(import: &Import, out: &mut impl Write) -> Result<Answer> {
     let text = draft.to_string();
     out.write_all(text.as_bytes())?;
     print_notes(&draft.notes)?;
-    let main = if matches!(import, Import::Pathosd { .. }) {
-        RESULT
-    } else {
-        MAIN
-    };
-    try_out(text, main.as_ref())
+    try_out(text, matches!(import, Import::AnycastHealthchecker { .. }))
 }
 
 fn unusable(error: &anyhow::Error) -> UsageError {
@@ -121,29 +116,36 @@ fn from_metallb(paths: &[PathBuf], out: &mut impl Write) -> Result<Answer> {
 }
 
 /// Says whether felis would take the result, as far as this host can tell.
-fn try_out(text: String, main: &Path) -> Result<Answer> {
+fn try_out(text: String, is_fragment: bool) -> Result<Answer> {
     let mut inputs = Trial {
         text,
         disk: Disk::default(),
         lacks_something: Cell::new(false),
     };
-    let context = Context {
-        inputs: &mut inputs,
-        format: Some(Format::Toml),
-        running: None,
-        verify: &mut |_| Ok(()),
+    let validate = |inputs: &mut Trial, is_for_another_host| {
+        let options = ValidationOptions {
+            is_fragment,
+            skips_files: is_for_another_host,
+            skips_unset_variables: is_for_another_host,
+        };
+        config::validate(
+            RESULT.as_ref(),
+            options,
+            inputs,
+            Some(Format::Toml),
+            &mut |_| Ok(()),
+        )
     };
-    let Err(invalid) = config::load(main, context) else {
-        return Ok(Answer::Yes);
-    };
+
+    let mut result = validate(&mut inputs, false);
     if inputs.lacks_something.get() {
-        writeln!(
-            io::stderr(),
-            "note: it needs variables or files that are not here; run `felis validate` on the node"
-        )?;
-        return Ok(Answer::Yes);
+        print_notes(&[
+            "it needs variables or files that are not here; run `felis validate` on the node"
+                .into(),
+        ])?;
+        result = validate(&mut inputs, true);
     }
-    refuse(&invalid)
+    result.map_or_else(|invalid| refuse(&invalid), |_| Ok(Answer::Yes))
 }
 
 fn refuse(invalid: &InvalidConfig) -> Result<Answer> {
@@ -171,21 +173,14 @@ impl Inputs for Trial {
     }
 
     fn read(&mut self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-        match path.to_str() {
-            Some(RESULT) => Ok(self.text.clone().into()),
-            Some(MAIN) => Ok(MAIN_KEYS.into()),
-            _ => self
-                .disk
-                .read(path, limit)
-                .inspect_err(|_| self.lacks_something.set(true)),
+        if path == Path::new(RESULT) {
+            return Ok(self.text.clone().into());
         }
+        let content = self.disk.read(path, limit);
+        content.inspect_err(|_| self.lacks_something.set(true))
     }
 
     fn expand(&mut self, folder: &Path, glob: &str) -> io::Result<Vec<PathBuf>> {
-        if glob == RESULT {
-            Ok(vec![RESULT.into()])
-        } else {
-            self.disk.expand(folder, glob)
-        }
+        self.disk.expand(folder, glob)
     }
 }

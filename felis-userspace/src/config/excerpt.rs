@@ -3,7 +3,7 @@
 use std::{cell::OnceCell, collections::BTreeSet, ops::Range, path::PathBuf, rc::Rc};
 
 use super::{
-    document::Span,
+    document::{Kind, Node, Span},
     problem::{Place, Problem},
 };
 use crate::text::one_line;
@@ -25,6 +25,9 @@ pub(super) struct FileText {
     pub warnings: Vec<PendingProblem>,
     /// Values that are, or may be, secret.
     pub hidden: Vec<Span>,
+    /// The values of unknown keys, each with the keys that lead to it. They are hidden unless all of
+    /// those are harmless.
+    unknown: Vec<(Vec<String>, Span)>,
     /// Where parsing stopped, if it did.
     pub syntax_error_at: Option<usize>,
     /// The number of the line on which each chunk starts.
@@ -57,15 +60,46 @@ impl FileText {
         chunk_lines[chunk] + count_lines(&bytes[chunk * Self::CHUNK_BYTES..offset])
     }
 
+    /// Notes the value of an unknown key, which may be a misspelt `auth_password`.
+    pub fn note_unknown(&mut self, key: &Node, value: &Node) {
+        self.note_unknown_at(&[key.raw().unwrap_or_default()], value);
+    }
+
+    fn note_unknown_at(&mut self, keys: &[&str], value: &Node) {
+        match &value.kind {
+            Kind::Null => {}
+            // A URL may hold credentials.
+            Kind::Text(text) if text.contains(['@', '?']) => self.hidden.push(value.span),
+            Kind::Text(text) if matches!(&**text, "true" | "false") => {}
+            Kind::Text(_) => self
+                .unknown
+                .push((keys.iter().copied().map(String::from).collect(), value.span)),
+            Kind::List(items) => items
+                .iter()
+                .for_each(|item| self.note_unknown_at(keys, item)),
+            Kind::Table(entries) => {
+                for entry in entries.iter() {
+                    let key = entry.key.raw().unwrap_or_default();
+                    self.note_unknown_at(&[keys, &[key]].concat(), &entry.value);
+                }
+            }
+        }
+    }
+
     /// Returns the errors, and the warnings. `harmless_keys` are those under which nothing is
     /// secret.
     pub fn into_problems(
         mut self,
-        harmless_keys: impl FnOnce() -> &'static BTreeSet<String>,
+        harmless_keys: impl Fn() -> &'static BTreeSet<String>,
     ) -> [Vec<Problem>; 2] {
         if let Some(offset) = self.syntax_error_at {
             self.hidden
                 .push(doubtful_part(&self.text, offset, harmless_keys()));
+        }
+        for (keys, span) in &self.unknown {
+            if !keys.iter().all(|key| is_harmless(key, harmless_keys())) {
+                self.hidden.push(*span);
+            }
         }
         [
             std::mem::take(&mut self.errors),
@@ -127,6 +161,13 @@ impl FileText {
         }
         one_line(&text)
     }
+}
+
+/// Whether a key is a harmless one in the wrong table, or one typo away from such a key.
+fn is_harmless(key: &str, harmless: &BTreeSet<String>) -> bool {
+    const TYPO_LENGTHS: Range<usize> = 5..64;
+    let is_meant = |known: &String| strsim::damerau_levenshtein(key, known) == 1;
+    harmless.contains(key) || TYPO_LENGTHS.contains(&key.len()) && harmless.iter().any(is_meant)
 }
 
 /// Stands for a secret.

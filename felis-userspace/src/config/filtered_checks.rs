@@ -42,25 +42,33 @@ fn destination(spec: &CheckSpec) -> Option<(IpAddr, Service)> {
         Host::Address(address) => Some((address, Service::port(protocol, server.port))),
         Host::Name(_) => None,
     };
-    let (socket, is_udp) = match spec {
+    match spec {
         CheckSpec::Http(http) if http.version == HttpVersion::Http3 => {
-            return at(Service::UDP, &http.server);
+            at(Service::UDP, &http.server)
         }
-        CheckSpec::Http(http) if http.proxy.is_none() => return at(Service::TCP, &http.server),
-        CheckSpec::Tcp(tcp) => return at(Service::TCP, &tcp.server),
-        CheckSpec::Grpc(grpc) => return at(Service::TCP, &grpc.server),
-        CheckSpec::Sql(sql) => return at(Service::TCP, &sql.server),
-        CheckSpec::Kafka(kafka) => return at(Service::TCP, &kafka.server),
-        CheckSpec::Rcon(rcon) => return at(Service::TCP, &rcon.server),
-        CheckSpec::Udp(udp) => return at(Service::UDP, &udp.server),
-        CheckSpec::Dns(dns) => (dns.server, dns.transport == DnsTransport::Udp),
-        CheckSpec::Listen(listen) => (listen.address, listen.transport == Transport::Udp),
+        CheckSpec::Http(http) if http.proxy.is_none() => at(Service::TCP, &http.server),
+        CheckSpec::Tcp(tcp) => at(Service::TCP, &tcp.server),
+        CheckSpec::Grpc(grpc) => at(Service::TCP, &grpc.server),
+        CheckSpec::Sql(sql) => at(Service::TCP, &sql.server),
+        CheckSpec::Kafka(kafka) => at(Service::TCP, &kafka.server),
+        CheckSpec::Rcon(rcon) => at(Service::TCP, &rcon.server),
+        CheckSpec::Udp(udp) => at(Service::UDP, &udp.server),
+        CheckSpec::Dns(dns) if dns.transport == DnsTransport::Udp => at(Service::UDP, &dns.server),
+        CheckSpec::Dns(dns) => at(Service::TCP, &dns.server),
+        CheckSpec::Listen(listen) => {
+            let protocol = match listen.transport {
+                Transport::Tcp => Service::TCP,
+                Transport::Udp => Service::UDP,
+            };
+            Some((
+                listen.address.ip(),
+                Service::port(protocol, listen.address.port()),
+            ))
+        }
         CheckSpec::Http(_)
         | CheckSpec::Ping(_)
         | CheckSpec::Exec(_)
         | CheckSpec::Always(_)
-        | CheckSpec::Quorum(_) => return None,
-    };
-    let protocol = if is_udp { Service::UDP } else { Service::TCP };
-    Some((socket.ip(), Service::port(protocol, socket.port())))
+        | CheckSpec::Quorum(_) => None,
+    }
 }

@@ -117,10 +117,12 @@ impl OtelTable {
     pub fn resolve(self, reader: &mut Reader) -> Option<Otel> {
         let common_headers = resolve_headers(self.headers, reader);
         let mut collectors = BTreeMap::new();
+        let mut sharing_a_path = 0;
         let tables: [Key<SignalTable>; 3] = [self.traces, self.metrics, self.logs];
         for (signal, table) in Signal::ALL.iter().zip(tables) {
             let mut table = table.or_empty(reader)?;
             table.enabled.inherit(&self.enabled);
+            let is_shared = !table.endpoint.given;
             table.endpoint.inherit(&self.endpoint);
             table.insecure.inherit(&self.insecure);
             let mut headers = resolve_headers(table.headers, reader);
@@ -134,10 +136,18 @@ impl OtelTable {
             if let Some(url) = table.endpoint.value
                 && is_enabled
             {
+                sharing_a_path += usize::from(is_shared && url.path.is_some());
                 collectors.insert(*signal, url.with(table.insecure.is_on(), headers));
             }
         }
 
+        if sharing_a_path > 1 {
+            reader.warn(
+                self.endpoint.span,
+                "a path is used as it is, so every signal goes to this one; leave it out for \
+                 /v1/traces, /v1/metrics and /v1/logs, or give each signal its own `endpoint`",
+            );
+        }
         if collectors.is_empty() {
             return None;
         } else if !cfg!(feature = "otel") {

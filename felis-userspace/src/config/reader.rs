@@ -49,6 +49,8 @@ pub struct ValidationOptions {
     pub is_fragment: bool,
     /// The files that it names are not opened.
     pub skips_files: bool,
+    /// A variable that is not set here is taken to have a valid value.
+    pub skips_unset_variables: bool,
 }
 
 pub(super) struct Reader<'a> {
@@ -392,7 +394,9 @@ impl<'a> Reader<'a> {
             return self.refuse(span, "a Service cannot name a variable");
         }
         let value = self.inputs.variable(name);
-        if value.is_none() && !self.missing_variables.contains(name) {
+        if value.is_none() && self.validation.skips_unset_variables {
+            self.has_skipped_a_value = true;
+        } else if value.is_none() && !self.missing_variables.contains(name) {
             self.missing_variables.insert(name.to_owned());
             self.error(span, format!("the environment variable {name} is not set"));
         }
@@ -441,8 +445,7 @@ impl<'a> Reader<'a> {
     }
 
     pub fn unknown_key(&mut self, key: &Node, value: &Node, known: &[&str]) {
-        // The key may be a misspelt `auth_password`.
-        self.hide(value);
+        self.file().note_unknown(key, value);
         // In YAML, `token:secret` without its space is all key.
         let whole = key.raw().unwrap_or_default();
         let name = whole.split([':', '=']).next().unwrap_or_default();

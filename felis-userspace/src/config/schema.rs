@@ -40,15 +40,23 @@ pub(super) fn keywords(words: &[&str]) -> Json {
     json!({ "anyOf": [{ "enum": words }, { "type": "string", "pattern": pattern }] })
 }
 
-/// The keys, at any depth, under which nothing is secret.
+/// The keys, at any depth, under which nothing is secret in any table.
 pub(super) fn harmless_keys(schema: &Json) -> BTreeSet<String> {
+    let all = keys_with_secrecy(schema);
+    let is_secret = |name: &str| all.contains(&(name, true));
+    all.iter()
+        .filter(|(name, _)| !is_secret(name))
+        .map(|(name, _)| (*name).into())
+        .collect()
+}
+
+fn keys_with_secrecy(schema: &Json) -> BTreeSet<(&str, bool)> {
     let mut keys = BTreeSet::new();
     for (name, property) in schema["properties"].as_object().into_iter().flatten() {
-        if property["writeOnly"] != true && property["items"]["writeOnly"] != true {
-            keys.insert(name.clone());
-            keys.extend(harmless_keys(property));
-            keys.extend(harmless_keys(&property["items"]));
-        }
+        let is_secret = property["writeOnly"] == true || property["items"]["writeOnly"] == true;
+        keys.insert((name.as_str(), is_secret));
+        keys.extend(keys_with_secrecy(property));
+        keys.extend(keys_with_secrecy(&property["items"]));
     }
     keys
 }

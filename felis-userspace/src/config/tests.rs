@@ -264,6 +264,70 @@ fn no_error_shows_a_secret() {
 }
 
 #[test]
+fn only_a_possible_secret_is_hidden_under_an_unknown_key() {
+    for (keys, shown) in [
+        ("weight: 1000", "weight: 1000"),
+        ("intervall: '5s'", "intervall: '5s'"),
+        ("enable: true", "enable: true"),
+        (
+            "announce: { weight: 7, what: 'x' }",
+            "{ weight: 7, what: *** }",
+        ),
+        ("pasword: 1234", "pasword: ***"),
+        ("key: 'hunter2'", "key: ***"),
+        ("headers: { name: 'hunter2' }", "name: ***"),
+        ("url: 'http://a:hunter2@b/'", "url: ***"),
+    ] {
+        let text = format!("{HEAD}vips: [{{ {keys}, prefix: 1 }}]");
+        let refusal = refusal("felis.yaml", text);
+        assert!(refusal.contains(shown), "{refusal}");
+    }
+}
+
+#[test]
+fn a_shared_otlp_path_is_warned_of() {
+    let warnings = |keys| {
+        let loaded = read("felis.yaml", format!("{HEAD}vips: []\notel: {{ {keys} }}")).unwrap();
+        loaded
+            .warnings
+            .iter()
+            .filter(|warning| warning.message.contains("every signal"))
+            .count()
+    };
+    assert_eq!(warnings("endpoint: 'https://a/otlp'"), 1);
+    assert_eq!(warnings("endpoint: 'https://a/'"), 0);
+    assert_eq!(warnings("logs: { endpoint: 'https://a/otlp/v1/logs' }"), 0);
+    assert_eq!(
+        warnings(
+            "endpoint: 'https://a/v1/logs', traces: { enabled: false }, metrics: { enabled: false }"
+        ),
+        0
+    );
+}
+
+#[test]
+fn proxy_protocol_needs_tcp() {
+    for (check, complaint) in [
+        (
+            "type: 'dns', dns: { names: 'a', proxy_protocol: 2 }",
+            "needs a `transport`",
+        ),
+        (
+            "type: 'http', http: { proto: 'https', version: 3, proxy_protocol: 1 }",
+            "needs TCP",
+        ),
+        (
+            "type: 'tcp', tcp: { port: 1, proxy_protocol: true }",
+            "version, 1 or 2",
+        ),
+    ] {
+        let text =
+            format!("{HEAD}vips: [{{ name: 'a', prefix: '198.51.100.1', check: {{ {check} }} }}]");
+        assert!(refusal("felis.yaml", text).contains(complaint), "{check}");
+    }
+}
+
+#[test]
 fn a_mistake_in_otel_is_an_error() {
     let loads = |more: &str| read("a.yaml", format!("{HEAD}vips: []\n{more}")).is_ok();
     assert!(loads("otel: { endpoint: 'grpc://collector.example:4317' }"));

@@ -135,7 +135,7 @@ pub struct CheckRun {
     /// The last few failures that left the check healthy, oldest first. Nearly every check has
     /// none.
     pub(super) near_misses: Option<Arc<[Failure]>>,
-    pub(super) started: Instant,
+    pub started: Instant,
     pub(super) evidence_at: Instant,
 }
 

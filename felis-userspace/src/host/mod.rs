@@ -33,6 +33,7 @@ pub mod socket_table;
 pub mod state_file;
 pub mod systemd;
 pub mod threads;
+pub mod tls_error;
 mod xdp_refusal;
 
 pub use self::{

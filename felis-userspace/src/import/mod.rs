@@ -1,10 +1,9 @@
 //! Turns another program's configuration into a felis file that means the same.
 //!
 //! [`pathosd::import`] and [`healthchecker::import`] each give a [`Draft`]: the TOML, and a note
-//! for whatever could not be carried over. Neither expands a placeholder. `commands` recognises the
-//! `curl` and `dig` lines that a native check can replace. `metallb` gives a chart's values instead.
+//! for whatever could not be carried over. Neither expands a placeholder. `metallb` gives a chart's
+//! values instead.
 
-mod commands;
 mod draft;
 pub mod healthchecker;
 #[cfg(feature = "kubernetes")]

@@ -7,25 +7,22 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use bytes::{BufMut, Bytes};
-use http::{HeaderMap, Response, StatusCode, header};
+use http::{Response, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{
     body::Incoming,
     client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use opentelemetry_proto::tonic::collector::logs::v1::ExportLogsServiceResponse;
-use percent_encoding::percent_decode;
-use prost::Message;
 use tokio::{
     net::{TcpSocket, TcpStream},
     task::JoinSet,
 };
 
+use super::reply::{Failure, FailureKind, http_failure, judge_body, judge_grpc_status};
 use crate::{
     config::{Collector, Signal},
-    host::threads,
-    host::{SharedNetwork, socket},
+    host::{SharedNetwork, socket, threads, tls_error::Setting},
     probe::{Stream, TlsConfigs},
     text::one_line,
 };
@@ -35,13 +32,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_REPLY_BYTES: usize = 64 << 10;
 /// The length of a gRPC message's prefix: a flag and a length.
 const GRPC_PREFIX_BYTES: usize = 5;
-
-pub struct Failure {
-    pub reason: String,
-    /// How many of the request's items the collector will never take. `None` if trying again may
-    /// help.
-    pub rejected: Option<u64>,
-}
 
 pub struct Connection {
     collector: Collector,
@@ -77,7 +67,7 @@ impl Connection {
         let result = answer.unwrap_or_else(|error| {
             Err(Failure {
                 reason: error.root_cause().to_string(),
-                rejected: None,
+                kind: FailureKind::Retryable { delay: None },
             })
         });
         result.map_err(|failure| Failure {
@@ -98,13 +88,13 @@ impl Connection {
         self.open = Some(open);
 
         if !head.status.is_success() {
-            return Ok(Err(refusal_in_http(head.status)));
+            return Ok(Err(http_failure(head.status, &head.headers)));
         } else if !self.collector.is_grpc {
-            return Ok(judge_reply(&reply.to_bytes()));
+            return Ok(judge_body(&reply.to_bytes()));
         }
-        let status = judge_grpc(reply.trailers().unwrap_or(&head.headers));
+        let status = judge_grpc_status(reply.trailers().unwrap_or(&head.headers));
         let reply = reply.to_bytes();
-        Ok(status.and_then(|()| judge_reply(reply.get(GRPC_PREFIX_BYTES..).unwrap_or_default())))
+        Ok(status.and_then(|()| judge_body(reply.get(GRPC_PREFIX_BYTES..).unwrap_or_default())))
     }
 
     fn request(&self, body: Bytes) -> Result<http::Request<Full<Bytes>>> {
@@ -162,7 +152,7 @@ impl Connection {
         };
         let tls = TlsConfigs::default().client(self.collector.tls.as_ref(), Some(protocol));
         let stream: Box<dyn Stream> = match tls.map_err(|error| anyhow!(error.reason))? {
-            Some(tls) => Box::new(tls.connect(stream).await?),
+            Some(tls) => tls.connect(stream, key_name).await?,
             None => Box::new(stream),
         };
 
@@ -241,48 +231,11 @@ impl Sender {
     }
 }
 
-fn refusal_in_http(status: StatusCode) -> Failure {
-    let may_pass = matches!(status.as_u16(), 429 | 502..=504);
-    Failure {
-        reason: format!("it answers {status}"),
-        rejected: (!may_pass).then_some(u64::MAX),
-    }
-}
-
-fn judge_grpc(trailers: &HeaderMap) -> Result<(), Failure> {
-    use tonic::Code::{Aborted, Cancelled, DataLoss, DeadlineExceeded, OutOfRange, Unavailable};
-    let bytes = |name| {
-        trailers
-            .get(name)
-            .map_or(&b""[..], |value| value.as_bytes())
-    };
-    let code = tonic::Code::from_bytes(bytes("grpc-status"));
-    if code == tonic::Code::Ok {
-        return Ok(());
-    }
-    let message = percent_decode(bytes("grpc-message")).decode_utf8_lossy();
-    let may_pass = matches!(
-        code,
-        Aborted | Cancelled | DataLoss | DeadlineExceeded | OutOfRange | Unavailable
-    );
-    Err(Failure {
-        reason: format!("it answers {code:?}: {message}"),
-        rejected: (!may_pass).then_some(u64::MAX),
-    })
-}
-
-/// Reads a reply, whose success may be partial. The replies of all three signals are alike on the
-/// wire.
-fn judge_reply(reply: &[u8]) -> Result<(), Failure> {
-    let reply = ExportLogsServiceResponse::decode(reply).unwrap_or_default();
-    match reply
-        .partial_success
-        .filter(|partial| partial.rejected_log_records > 0)
-    {
-        Some(partial) => Err(Failure {
-            reason: format!("it rejects some: {}", partial.error_message),
-            rejected: Some(partial.rejected_log_records.unsigned_abs()),
-        }),
-        None => Ok(()),
+fn key_name(setting: Setting) -> Option<&'static str> {
+    match setting {
+        Setting::TrustedCas => Some("SSL_CERT_FILE"),
+        Setting::Insecure => Some("otel.insecure"),
+        Setting::ServerName => Some("otel.endpoint"),
+        Setting::ClientCertificate => None,
     }
 }

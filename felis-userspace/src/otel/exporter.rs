@@ -3,7 +3,7 @@
 use std::{
     cell::RefCell,
     sync::{Arc, Mutex, atomic::Ordering},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -13,7 +13,7 @@ use tokio::sync::watch;
 
 use super::{
     logs,
-    message::{self, BATCH, Clock},
+    message::{self, BATCH},
     metrics,
     outbox::Outbox,
     spans::{self, SpanMaker, WrittenVersions},
@@ -143,10 +143,19 @@ impl Rounds<'_> {
             .is_ok()
     }
 
+    /// Waits for the next round of spans or lines. The last is worth a try even during a backoff.
+    async fn wait_with(&self, outbox: &mut Outbox) -> bool {
+        let is_last = self.wait(INTERVAL).await;
+        if is_last {
+            outbox.backoff.end_own_delay();
+        }
+        is_last
+    }
+
     async fn export_logs(&self, mut outbox: Outbox) {
         let mut is_last = false;
         while !is_last {
-            is_last = self.wait(INTERVAL).await;
+            is_last = self.wait_with(&mut outbox).await;
             let lines = log_copies::LINES.take();
             outbox.count_dropped(lines.dropped);
             outbox.add(
@@ -166,7 +175,7 @@ impl Rounds<'_> {
             let mut maker = SpanMaker::new();
             let mut is_last = false;
             while !is_last {
-                is_last = self.wait(INTERVAL).await;
+                is_last = self.wait_with(&mut outbox).await;
                 let activities = self.store.telemetry.activities.take();
                 let spans = maker.make(
                     activities.items,
@@ -201,7 +210,6 @@ impl Rounds<'_> {
             .and_then(|text| text.parse().ok())
             .map(Duration::from_millis);
         let interval = interval.map_or(METRICS_INTERVAL, |interval| interval.max(INTERVAL));
-        let started = Clock::now().nanoseconds(self.store.started);
 
         let mut wait = INTERVAL;
         // There is no last round: after a take-over, these are no longer the node's.
@@ -209,9 +217,7 @@ impl Rounds<'_> {
             wait = interval;
             let store = self.store.clone();
             let resource = self.resource.clone();
-            let now = Clock::now().nanoseconds(Instant::now());
-            let requests =
-                threads::blocking(move || metrics::requests(&store, resource, started, now));
+            let requests = threads::blocking(move || metrics::requests(&store, resource));
             let mut is_taken = true;
             for request in requests.await.unwrap_or_default() {
                 outbox.add([request]);

@@ -1,5 +1,7 @@
 //! The metrics, as OTLP. They come from the same code as `/metrics`, so the two cannot differ.
 
+use std::time::{Instant, SystemTime};
+
 use opentelemetry_proto::tonic::{
     collector::metrics::v1::ExportMetricsServiceRequest,
     common::v1::KeyValue,
@@ -12,16 +14,16 @@ use opentelemetry_proto::tonic::{
 
 use super::message::{self, BATCH, Request};
 use crate::{
+    clock,
     engine::Latency,
     status::{self, Labels, MetricKind, MetricSink, StatusStore},
 };
 
-/// The metrics as requests. `started` and `now` are in nanoseconds since the Unix epoch.
-pub fn requests(store: &StatusStore, resource: Resource, started: u64, now: u64) -> Vec<Request> {
+pub fn requests(store: &StatusStore, resource: Resource) -> Vec<Request> {
     let mut encoder = Encoder {
         resource,
-        started,
-        now,
+        daemon_started: start_time(store.started),
+        now: message::nanoseconds(SystemTime::now()),
         ..Encoder::default()
     };
     status::metrics::write(store, &mut encoder);
@@ -29,10 +31,19 @@ pub fn requests(store: &StatusStore, resource: Resource, started: u64, now: u64)
     encoder.requests
 }
 
+/// When a series began, in nanoseconds since the Unix epoch. A change in this reads as a reset, and
+/// two daemons convert one instant a little differently, so it is cut to whole seconds.
+fn start_time(instant: Instant) -> u64 {
+    clock::wall(instant)
+        .as_second()
+        .cast_unsigned()
+        .saturating_mul(1_000_000_000)
+}
+
 #[derive(Default)]
 struct Encoder {
     resource: Resource,
-    started: u64,
+    daemon_started: u64,
     now: u64,
     /// The metric that is being written, with no points.
     heading: Metric,
@@ -99,10 +110,10 @@ impl MetricSink for Encoder {
         };
     }
 
-    fn value(&mut self, _: &str, labels: Labels, value: f64) {
+    fn value(&mut self, _: &str, labels: Labels, value: f64, since: Option<Instant>) {
         let point = NumberDataPoint {
             attributes: attributes(labels),
-            start_time_unix_nano: self.started,
+            start_time_unix_nano: since.map_or(self.daemon_started, start_time),
             time_unix_nano: self.now,
             value: Some(Value::AsDouble(value)),
             ..NumberDataPoint::default()
@@ -114,12 +125,12 @@ impl MetricSink for Encoder {
         }
     }
 
-    fn histogram(&mut self, _: &str, labels: Labels, latency: &Latency) {
+    fn histogram(&mut self, _: &str, labels: Labels, latency: &Latency, since: Option<Instant>) {
         // Prometheus's buckets add up, and OTLP's do not.
         let totals = [&[0][..], &latency.buckets, &[latency.count]].concat();
         let point = HistogramDataPoint {
             attributes: attributes(labels),
-            start_time_unix_nano: self.started,
+            start_time_unix_nano: since.map_or(self.daemon_started, start_time),
             time_unix_nano: self.now,
             count: latency.count,
             sum: Some(latency.seconds),

@@ -1,8 +1,8 @@
 //! The requests of one signal that the collector has yet to take.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, sync::Arc, time::Instant};
 
-use super::{connection::Connection, message::Request};
+use super::{backoff::Backoff, connection::Connection, message::Request, reply::FailureKind};
 use crate::{
     config::{Collector, Signal},
     status::{StatusStore, telemetry::ExportStatus},
@@ -14,6 +14,7 @@ const MAX_BYTES: usize = 4 << 20;
 pub struct Outbox {
     signal: Signal,
     connection: Connection,
+    pub backoff: Backoff,
     store: Arc<StatusStore>,
     waiting: VecDeque<Request>,
 }
@@ -23,6 +24,7 @@ impl Outbox {
         Self {
             signal,
             connection: Connection::new(collector.clone(), signal, store.feeds.network.clone()),
+            backoff: Backoff::default(),
             store: store.clone(),
             waiting: VecDeque::new(),
         }
@@ -43,15 +45,22 @@ impl Outbox {
     /// Sends what is queued, and returns whether nothing is left.
     pub async fn send_all(&mut self) -> bool {
         while let Some(request) = self.waiting.front().cloned() {
-            let result = self.connection.send(request.body).await;
-            let rejected = result
-                .as_ref()
-                .map_or_else(|failure| failure.rejected, |()| Some(0));
-            self.note(result.map_err(|failure| failure.reason));
-            let Some(rejected) = rejected else {
+            if !self.backoff.allows(Instant::now()) {
                 return false;
-            };
-            self.count_dropped(rejected.min(request.items as u64));
+            }
+            let result = self.connection.send(request.body).await;
+            let failure = result.as_ref().err().map(|failure| failure.kind);
+            self.note(result.map_err(|failure| failure.reason));
+            self.count_dropped(match failure {
+                None => 0,
+                Some(FailureKind::Rejected) => request.items as u64,
+                Some(FailureKind::PartlyRejected { items }) => items.min(request.items as u64),
+                Some(FailureKind::Retryable { delay }) => {
+                    self.backoff.note_failure(delay, Instant::now());
+                    return false;
+                }
+            });
+            self.backoff = Backoff::default();
             self.waiting.pop_front();
         }
         true

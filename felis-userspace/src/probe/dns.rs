@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::{
     cache::BuildCache,
+    dialer::Dialer,
     dns_answer,
     dns_client::Question,
     error::{Detail, ProbeError, failed},
-    net,
     prober::{Attempt, Built, Prober, Probing, Weight},
-    tls,
+    resolve, tls,
 };
 use crate::{
     config::{self, DnsTransport},
@@ -42,14 +42,22 @@ impl Dns {
         let spec = &*self.spec;
         let mut first_answer = None;
         for query in &spec.queries {
-            let question = Question::new(spec.server, query, spec.recursion_desired)?;
+            let question = Question::new(query, spec.recursion_desired)?;
             let reply = if spec.transport == DnsTransport::Udp {
-                question.ask(attempt).await?
+                let address = resolve::first(&spec.server.host, None, attempt).await?;
+                question
+                    .ask((address, spec.server.port).into(), attempt)
+                    .await?
             } else {
                 // A server need not take a second question on one connection.
-                let stream = net::connect_to(spec.server, attempt).await?;
-                let stream = tls::secure(self.tls.as_ref(), stream, attempt).await?;
-                question.ask_over(stream, attempt).await?
+                let dialer = Dialer {
+                    server: &spec.server,
+                    proxy_protocol: spec.proxy_protocol,
+                    tls: self.tls.as_ref(),
+                    is_http2: false,
+                };
+                let stream = dialer.open(attempt).await?;
+                question.ask_over(stream, &spec.server, attempt).await?
             };
 
             let subject = format!("{} {}", query.name(), query.query_type());

@@ -1,6 +1,6 @@
 //! One DNS question and its answer.
 
-use std::net::SocketAddr;
+use std::{fmt::Display, net::SocketAddr};
 
 use hickory_proto::{
     op::{Header, Message, MessageType, OpCode, Query, ResponseCode},
@@ -16,35 +16,30 @@ use super::{
 };
 
 pub struct Question {
-    server: SocketAddr,
     request: Message,
     bytes: Vec<u8>,
 }
 
 impl Question {
-    pub fn new(
-        server: SocketAddr,
-        query: &Query,
-        recursion_desired: bool,
-    ) -> Result<Self, ProbeError> {
+    pub fn new(query: &Query, recursion_desired: bool) -> Result<Self, ProbeError> {
         let mut request = Message::new(fastrand::u16(..), MessageType::Query, OpCode::Query);
         request.metadata.recursion_desired = recursion_desired;
         request.add_query(query.clone());
         let bytes = request
             .to_vec()
             .or_else(|error| failed(format!("cannot ask for {}: {error}", query.name())))?;
-        Ok(Self {
-            server,
-            request,
-            bytes,
-        })
+        Ok(Self { request, bytes })
     }
 
     /// Asks over UDP and, if the reply is truncated, over TCP. A datagram that does not answer this
     /// very question is passed over (RFC 5452, section 9.1).
-    pub async fn ask(&self, attempt: &mut Attempt) -> Result<Message, ProbeError> {
-        let broken = |error| ProbeError::io(format_args!("query {}", self.server), &error);
-        let (socket, _) = net::datagrams(self.server, attempt)?;
+    pub async fn ask(
+        &self,
+        server: SocketAddr,
+        attempt: &mut Attempt,
+    ) -> Result<Message, ProbeError> {
+        let broken = |error| ProbeError::io(format_args!("query {server}"), &error);
+        let (socket, _) = net::datagrams(server, attempt)?;
         socket.send(&self.bytes).await.map_err(broken)?;
         // Without EDNS a server may send 512 bytes; some send more.
         let mut datagram = Vec::with_capacity(4096);
@@ -59,8 +54,8 @@ impl Question {
                 header.metadata.id == self.request.metadata.id && header.metadata.truncation
             }) {
                 drop(socket);
-                let stream = Box::pin(net::connect_to(self.server, attempt)).await?;
-                return Box::pin(self.ask_over(stream, attempt)).await;
+                let stream = Box::pin(net::connect_to(server, attempt)).await?;
+                return Box::pin(self.ask_over(stream, server, attempt)).await;
             } else if let Some(reply) = answer_to(&self.request, &datagram) {
                 return Ok(reply);
             }
@@ -70,6 +65,7 @@ impl Question {
     pub async fn ask_over(
         &self,
         mut stream: impl Stream,
+        server: impl Display,
         attempt: &mut Attempt,
     ) -> Result<Message, ProbeError> {
         attempt.doing = "waiting for a reply over TCP";
@@ -82,9 +78,9 @@ impl Question {
             let mut reply = vec![0; stream.read_u16().await?.into()];
             stream.read_exact(&mut reply).await.map(|_| reply)
         };
-        let reply = reply.await.map_err(|error| {
-            ProbeError::io(format_args!("query {} over TCP", self.server), &error)
-        })?;
+        let reply = reply
+            .await
+            .map_err(|error| ProbeError::io(format_args!("query {server} over TCP"), &error))?;
         answer_to(&self.request, &reply).map_or_else(
             || failed("the reply over TCP does not answer the question"),
             Ok,
@@ -92,7 +88,8 @@ impl Question {
     }
 }
 
-fn answer_to(request: &Message, bytes: &[u8]) -> Option<Message> {
+/// The reply in `bytes`, if it is one to `request`.
+pub fn answer_to(request: &Message, bytes: &[u8]) -> Option<Message> {
     Message::from_vec(bytes).ok().filter(|reply| {
         // A refusal need not repeat the question.
         let is_bare_error =

@@ -20,11 +20,10 @@ impl ProbeError {
     pub fn io(action: impl std::fmt::Display, error: &io::Error) -> Self {
         use libc::{EADDRINUSE, EADDRNOTAVAIL, EAGAIN, EMFILE, ENFILE, ENOBUFS, ENOMEM};
         let text = error.to_string();
-        let cause = text
-            .split(" (os error")
-            .next()
-            .unwrap_or_default()
-            .to_lowercase();
+        let cause = match text.split_once(" (os error") {
+            Some((of_the_kernel, _)) => of_the_kernel.to_lowercase(),
+            None => text,
+        };
         match error.raw_os_error() {
             Some(EADDRINUSE | EADDRNOTAVAIL) => {
                 Self::Unmade(format!("cannot {action}: no local port or address is free"))
@@ -42,10 +41,4 @@ impl ProbeError {
 
 pub fn failed<T>(detail: impl Into<String>) -> Result<T, ProbeError> {
     Err(ProbeError::Failed(detail.into()))
-}
-
-/// The innermost error, which is the one that says something.
-pub fn cause(error: &(dyn std::error::Error + 'static)) -> String {
-    let chain = std::iter::successors(Some(error), |error| error.source());
-    chain.last().unwrap_or(error).to_string()
 }

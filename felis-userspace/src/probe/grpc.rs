@@ -7,7 +7,8 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use hyper::{body::Incoming, client::conn::http2::SendRequest};
+use http_body_util::BodyExt;
+use hyper::client::conn::http2::SendRequest;
 use tonic::{Code, Request, Status, body::Body, metadata::MetadataMap};
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
@@ -15,12 +16,15 @@ use tonic_health::pb::{
 
 use super::{
     cache::BuildCache,
-    error::{Detail, ProbeError, cause, failed},
+    dialer::Dialer,
+    error::{Detail, ProbeError, failed},
     http2,
     prober::{Attempt, Built, Prober, Probing, Weight},
-    resolve, tls,
+    tls,
 };
 use crate::config::{self, Endpoint, GrpcCall, limits};
+use crate::host::tls_error::root_cause;
+use crate::text::grpc_code;
 
 struct Grpc {
     spec: Arc<config::Grpc>,
@@ -44,9 +48,13 @@ impl Prober for Grpc {
 
 impl Grpc {
     async fn call(&self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
-        let stream = resolve::connect(&self.spec.server, attempt).await?;
-        stream.set_nodelay(true).ok();
-        let stream = tls::secure(self.tls.as_ref(), stream, attempt).await?;
+        let dialer = Dialer {
+            server: &self.spec.server,
+            proxy_protocol: self.spec.proxy_protocol,
+            tls: self.tls.as_ref(),
+            is_http2: true,
+        };
+        let stream = dialer.open(attempt).await?;
         attempt.doing = "waiting for the gRPC reply";
         let (sender, mut driver) = http2::handshake(stream).await?;
         driver.drive(self.exchange(sender, attempt)).await
@@ -82,7 +90,7 @@ impl Grpc {
                 let mut client = client.max_decoding_message_size(limits::REPLY_BYTES);
                 let reply = client.unary(self.request(()), path.clone(), codec).await;
                 accept(reply.as_ref().err(), ok_codes, attempt)
-                    .map(|code| format!("code {code:?}").into())
+                    .map(|code| format!("code {}", grpc_code(code)).into())
             }
         }
     }
@@ -116,7 +124,7 @@ fn accept(
 ) -> Result<Code, ProbeError> {
     // tonic dresses a broken connection as a status, which must not pass for the server's own.
     if let Some(source) = error.and_then(Status::source) {
-        return failed(format!("no gRPC reply: {}", cause(source)));
+        return failed(format!("no gRPC reply: {}", root_cause(source)));
     }
     let code = error.map_or(Code::Ok, Status::code);
     attempt.measurements.status_code = i32::from(code).try_into().ok();
@@ -124,13 +132,14 @@ fn accept(
         return Ok(code);
     }
 
-    let expected: Vec<_> = codes.iter().map(|code| format!("{code:?}")).collect();
+    let expected: Vec<_> = codes.iter().copied().map(grpc_code).collect();
     let message = error
         .map(Status::message)
         .filter(|text| !text.is_empty())
         .map(|text| format!(" ({text})"));
     failed(format!(
-        "code {code:?}{}, expected {}",
+        "code {}{}, expected {}",
+        grpc_code(code),
         message.unwrap_or_default(),
         expected.join(" or ")
     ))
@@ -140,7 +149,7 @@ fn accept(
 struct Channel(SendRequest<Body>);
 
 impl tower_service::Service<http::Request<Body>> for Channel {
-    type Response = http::Response<Incoming>;
+    type Response = http::Response<Body>;
     type Error = hyper::Error;
     type Future = BoxFuture<'static, hyper::Result<Self::Response>>;
 
@@ -149,6 +158,19 @@ impl tower_service::Service<http::Request<Body>> for Channel {
     }
 
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        Box::pin(self.0.send_request(request))
+        let response = self.0.send_request(request);
+        // tonic panics on details that are not base64, and a check has no use for them.
+        Box::pin(async {
+            let mut response = response.await?;
+            response.headers_mut().remove(Status::GRPC_STATUS_DETAILS);
+            Ok(response.map(|body| {
+                Body::new(body.map_frame(|mut frame| {
+                    if let Some(trailers) = frame.trailers_mut() {
+                        trailers.remove(Status::GRPC_STATUS_DETAILS);
+                    }
+                    frame
+                }))
+            }))
+        })
     }
 }

@@ -9,12 +9,13 @@ use hyper::body::Body;
 
 use super::{
     cache::BuildCache,
-    error::{Detail, ProbeError, cause, failed},
+    error::{Detail, ProbeError, failed},
     http_connection::{Connection, ResponseBody},
     prober::{Attempt, Built, Prober, Probing, Weight},
     tls,
 };
 use crate::config::{self, HttpVersion, Unbuildable, limits};
+use crate::host::tls_error::root_cause;
 
 struct Http {
     spec: Arc<config::Http>,
@@ -132,7 +133,7 @@ async fn collect(body: ResponseBody) -> Result<Bytes, ProbeError> {
         Err(error) if error.is::<LengthLimitError>() => {
             failed("the body is past the limit of 1 MiB")
         }
-        Err(error) => failed(format!("cannot read the body: {}", cause(&*error))),
+        Err(error) => failed(format!("cannot read the body: {}", root_cause(&*error))),
     }
 }
 
@@ -144,8 +145,9 @@ async fn discard(mut body: ResponseBody, attempt: &Attempt) -> Result<bool, Prob
     let reading = async {
         let mut total = 0;
         while let Some(frame) = body.frame().await {
-            let frame = frame
-                .or_else(|error| failed(format!("cannot read the body: {}", cause(&*error))))?;
+            let frame = frame.or_else(|error| {
+                failed(format!("cannot read the body: {}", root_cause(&*error)))
+            })?;
             total += frame.data_ref().map_or(0, Bytes::len);
             if total > limits::REPLY_BYTES {
                 return Ok(false);
@@ -197,6 +199,7 @@ async fn search(
     let body = body.clone();
     let copy = attempt.clone();
     attempt
+        .stopwatch
         .run_blocking(move || apply(&spec, &body, &copy))
         .await
 }

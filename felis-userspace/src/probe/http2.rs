@@ -8,10 +8,8 @@ use hyper::{body::Body, client::conn::http2, rt::Executor};
 use hyper_util::rt::TokioIo;
 use tokio::sync::mpsc;
 
-use super::{
-    error::{ProbeError, cause},
-    tls::Stream,
-};
+use super::{error::ProbeError, tls::Stream};
+use crate::host::tls_error::root_cause;
 
 /// Moves a connection's bytes, and never ends. It is polled only during a probe, so a timeout
 /// leaves nothing running.
@@ -62,8 +60,8 @@ where
     let handshake = driver
         .drive(http2::handshake(executor.clone(), TokioIo::new(stream)))
         .await;
-    let (sender, connection) =
-        handshake.map_err(|error| ProbeError::Failed(format!("no HTTP/2: {}", cause(&error))))?;
+    let (sender, connection) = handshake
+        .map_err(|error| ProbeError::Failed(format!("no HTTP/2: {}", root_cause(&error))))?;
     executor.execute(connection);
     Ok((sender, driver))
 }

@@ -15,13 +15,15 @@ use rustls::pki_types::CertificateDer;
 use tokio::{io::Interest, net::UdpSocket};
 
 use super::{
-    error::{ProbeError, cause, failed},
+    error::{ProbeError, failed},
     http2::Driver,
     net,
     prober::Attempt,
     resolve, tls,
+    tls_deferred::DeferredVerification,
 };
 use crate::config;
+use crate::host::tls_error::root_cause;
 
 pub type Sender = h3::client::SendRequest<h3_quinn::OpenStreams, Bytes>;
 pub type Body = UnsyncBoxBody<Bytes, h3::error::StreamError>;
@@ -38,13 +40,14 @@ pub async fn connect(
     let (socket, _) = net::datagrams(address, attempt)?;
     let endpoint =
         endpoint_on(&socket).map_err(|error| ProbeError::io("open a QUIC endpoint", &error))?;
+    let (verification, config) = DeferredVerification::begin(tls);
     let connecting = endpoint
-        .connect_with(client_config(tls)?, address, &tls.name.to_str())
+        .connect_with(client_config(config)?, address, &tls.name.to_str())
         .or_else(|error| failed(format!("cannot start QUIC: {error}")))?;
 
     attempt.doing = "in the QUIC handshake";
     let connection = tokio::select! {
-        connection = connecting => connection.map_err(|error| explain(&error))?,
+        connection = connecting => connection,
         // quinn ignores ICMP errors, and would wait for a closed port until the timeout.
         Ok(_) = socket.ready(Interest::ERROR) => {
             let error = socket.take_error().ok().flatten();
@@ -52,13 +55,15 @@ pub async fn connect(
             return Err(ProbeError::io(format_args!("reach UDP {address}"), &error));
         }
     };
+    verification.finish(attempt)?;
+    let connection = connection.map_err(|error| explain(&error, attempt))?;
     let chain = connection.peer_identity();
     let chain = chain.and_then(|chain| chain.downcast::<Vec<CertificateDer>>().ok());
     tls::note_expiry(chain.as_ref().and_then(|chain| chain.first()), attempt);
 
     let handshake = h3::client::new(h3_quinn::Connection::new(connection)).await;
     let (mut connection, sender) =
-        handshake.or_else(|error| failed(format!("no HTTP/3: {}", cause(&error))))?;
+        handshake.or_else(|error| failed(format!("no HTTP/3: {}", root_cause(&error))))?;
     Ok((
         sender,
         Driver::new(async move { connection.wait_idle().await }),
@@ -75,8 +80,8 @@ fn endpoint_on(socket: &UdpSocket) -> io::Result<Endpoint> {
     )
 }
 
-fn client_config(tls: &tls::Client) -> Result<ClientConfig, ProbeError> {
-    let crypto = QuicClientConfig::try_from(tls.config.clone());
+fn client_config(tls: Arc<rustls::ClientConfig>) -> Result<ClientConfig, ProbeError> {
+    let crypto = QuicClientConfig::try_from(tls);
     let crypto = crypto.map_err(|error| ProbeError::Unmade(error.to_string()))?;
     let mut transport = TransportConfig::default();
     // A probe of the MTU that is refused would look like a closed port.
@@ -86,11 +91,19 @@ fn client_config(tls: &tls::Client) -> Result<ClientConfig, ProbeError> {
     Ok(config)
 }
 
-fn explain(error: &ConnectionError) -> ProbeError {
-    ProbeError::Failed(match error {
-        ConnectionError::TransportError(ours) => format!("QUIC: {}", ours.reason),
-        other => format!("QUIC: {other}"),
-    })
+fn explain(error: &ConnectionError, attempt: &mut Attempt) -> ProbeError {
+    let code = match error {
+        ConnectionError::TransportError(ours) => ours.code,
+        ConnectionError::ConnectionClosed(theirs) => theirs.error_code,
+        other => return ProbeError::Failed(format!("QUIC: {other}")),
+    };
+    // Those from 0x100 are TLS alerts (RFC 9001, section 4.8).
+    match (u64::from(code).to_be_bytes(), error) {
+        ([0, 0, 0, 0, 0, 0, 1, alert], ConnectionError::ConnectionClosed(_)) => {
+            tls::explain(&rustls::Error::AlertReceived(alert.into()), attempt)
+        }
+        _ => ProbeError::Failed(format!("QUIC: {code}")),
+    }
 }
 
 pub async fn send_request(

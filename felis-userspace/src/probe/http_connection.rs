@@ -15,15 +15,17 @@ use tokio::{
 #[cfg(feature = "http3")]
 use super::http3;
 use super::{
-    error::{ProbeError, cause, failed},
+    dialer::Dialer,
+    error::{ProbeError, failed},
     http_stream::Lenient,
     http2::{self, Driver},
     keep_alive::KeepAliveExpiry,
     prober::Attempt,
-    resolve,
+    proxy_protocol,
     tls::{self, Stream},
 };
-use crate::config::{Endpoint, Http, HttpVersion, Proxy};
+use crate::config::{Endpoint, Http, HttpVersion, Proxy, ProxyProtocol};
+use crate::host::tls_error::root_cause;
 
 pub type ResponseBody = UnsyncBoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -110,7 +112,7 @@ where
     B: Body<Data = Bytes, Error = E> + Send + 'static,
     E: std::error::Error + Send + Sync + 'static,
 {
-    let response = response.map_err(|error| cause(&error))?;
+    let response = response.map_err(|error| root_cause(&error))?;
     Ok(response.map(|body| body.map_err(Into::into).boxed_unsync()))
 }
 
@@ -120,7 +122,7 @@ async fn open_stream(
     attempt: &mut Attempt,
 ) -> Result<(Sender, Driver), ProbeError> {
     let stream = Lenient::new(match &spec.unix_socket {
-        Some(path) => Box::pin(connect_locally(path, tls, attempt)).await?,
+        Some(path) => Box::pin(connect_locally(path, spec.proxy_protocol, tls, attempt)).await?,
         None => connect(spec, tls, attempt).await?,
     });
     if spec.version == HttpVersion::Http2 {
@@ -156,7 +158,7 @@ async fn http1_handshake(
         .max_buf_size(300 << 10)
         .handshake(TokioIo::new(stream))
         .await;
-    let (sender, connection) = handshake.map_err(|error| ProbeError::Failed(cause(&error)))?;
+    let (sender, connection) = handshake.map_err(|error| ProbeError::Failed(root_cause(&error)))?;
     Ok((sender, Driver::new(connection)))
 }
 
@@ -169,27 +171,31 @@ async fn connect(
         .proxy
         .as_ref()
         .map_or(&spec.server, |proxy| &proxy.server);
-    let mut stream = resolve::connect(first_hop, attempt).await?;
-    if let (Some(proxy), Some(_)) = (&spec.proxy, tls) {
-        attempt.doing = "waiting for the proxy's tunnel";
-        Box::pin(tunnel(&mut stream, proxy, &spec.server)).await?;
-    }
-    if spec.version == HttpVersion::Http2 {
-        // The preface and the request are written apart.
-        stream.set_nodelay(true).ok();
-    }
+    let dialer = Dialer {
+        server: first_hop,
+        proxy_protocol: spec.proxy_protocol,
+        tls,
+        is_http2: spec.version == HttpVersion::Http2,
+    };
+    let (Some(proxy), Some(_)) = (&spec.proxy, tls) else {
+        return dialer.open(attempt).await;
+    };
+    let mut stream = dialer.connect(attempt).await?;
+    attempt.doing = "waiting for the proxy's tunnel";
+    Box::pin(tunnel(&mut stream, proxy, &spec.server)).await?;
     tls::secure(tls, stream, attempt).await
 }
 
 async fn connect_locally(
     path: &Path,
+    proxy_protocol: Option<ProxyProtocol>,
     tls: Option<&tls::Client>,
     attempt: &mut Attempt,
 ) -> Result<Box<dyn Stream>, ProbeError> {
     attempt.doing = "connecting";
     attempt.is_local = true;
     let action = format!("connect to {}", path.display());
-    let stream = UnixStream::connect(path)
+    let mut stream = UnixStream::connect(path)
         .await
         .map_err(|error| match error.kind() {
             // Here that is the server's fault, and not this host's.
@@ -198,10 +204,15 @@ async fn connect_locally(
             }
             _ => ProbeError::io(&action, &error),
         })?;
-    match tls {
-        Some(tls) => tls.handshake(stream, attempt).await,
-        None => Ok(Box::new(stream)),
+    if let Some(version) = proxy_protocol {
+        let sent = async {
+            stream
+                .write_all(&proxy_protocol::header(version, None)?)
+                .await
+        };
+        sent.await.map_err(|error| proxy_protocol::unsent(&error))?;
     }
+    tls::secure(tls, stream, attempt).await
 }
 
 /// Opens a tunnel with CONNECT (RFC 9110, section 9.3.6). In TLS the client speaks first, so

@@ -6,10 +6,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
     cache::BuildCache,
+    dialer::Dialer,
     error::{Detail, ProbeError, failed},
     kafka_wire::{Metadata, Request, Response, error_name},
     prober::{Attempt, Built, Prober, Probing, Weight},
-    resolve,
     scram::{Credentials, Hash},
     tls::{self, Stream},
 };
@@ -19,6 +19,10 @@ use crate::{
 };
 
 const NOT_KAFKA: &str = "the reply is not Kafka's; see whether this port needs `tls`";
+/// The delay is the broker's `connection.failed.authentication.delay.ms`, whose default is also
+/// that of a check's timeout.
+const REFUSALS_ARE_LATE: &str = "the user or the password may be wrong, since Kafka delays a \
+                                 refusal by 100ms or more. A longer `timeout` would show it";
 
 struct Kafka {
     spec: Arc<config::Kafka>,
@@ -52,9 +56,14 @@ impl Prober for Kafka {
 impl Kafka {
     async fn start_query(&mut self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
         let spec = &*self.spec;
-        let stream = resolve::connect(&spec.server, attempt).await?;
+        let dialer = Dialer {
+            server: &spec.server,
+            proxy_protocol: None,
+            tls: self.tls.as_ref(),
+            is_http2: false,
+        };
         let mut broker = Broker {
-            stream: tls::secure(self.tls.as_ref(), stream, attempt).await?,
+            stream: dialer.open(attempt).await?,
             client: &spec.client_id,
             last_id: 0,
         };
@@ -73,7 +82,9 @@ impl Kafka {
         }
         if let Some(sasl) = &spec.sasl {
             attempt.doing = "logging in";
+            attempt.so_far = Some(REFUSALS_ARE_LATE.into());
             broker.log_in(sasl, self.scram.as_mut(), attempt).await?;
+            attempt.so_far = None;
         }
 
         attempt.doing = "asking for metadata";
@@ -201,7 +212,9 @@ impl Broker<'_> {
         let challenge = self
             .authenticate(&exchange.first_message(), attempt)
             .await?;
-        let proof = scram.prove(&exchange, &challenge, attempt).await?;
+        let proof = scram
+            .prove(&exchange, &challenge, &attempt.stopwatch)
+            .await?;
         proof.verify(&self.authenticate(&proof.message, attempt).await?)
     }
 

@@ -35,7 +35,11 @@ impl Prober for Arc<Listen> {
         attempt.doing = "reading the socket table";
         let spec = self.clone();
         let procfs = attempt.environment.procfs.clone();
-        Box::pin(attempt.run_blocking(move || search(&spec, &procfs)))
+        Box::pin(
+            attempt
+                .stopwatch
+                .run_blocking(move || search(&spec, &procfs)),
+        )
     }
 }
 

@@ -15,9 +15,10 @@ mod always;
 mod builder;
 mod cache;
 mod command_clock;
+mod dialer;
 mod dns;
-mod dns_answer;
-mod dns_client;
+pub mod dns_answer;
+pub mod dns_client;
 mod environment;
 mod error;
 mod exec;
@@ -48,18 +49,23 @@ mod pace;
 mod path;
 mod ping;
 mod prober;
+mod proxy_protocol;
 pub mod rcon;
 mod resolve;
 mod results;
 mod runner;
 mod scheduler;
 #[cfg(any(feature = "kafka", feature = "sql"))]
-mod scram;
+pub mod scram;
 #[cfg(feature = "sql")]
 pub mod sql;
-mod stopwatch;
+pub mod stopwatch;
 mod tcp;
 mod tls;
+#[cfg(any(feature = "http3", feature = "sql"))]
+mod tls_deferred;
+mod tls_diagnosis;
+mod tls_stream;
 mod tls_trust;
 mod udp;
 mod vips;

@@ -12,7 +12,6 @@ use super::{
 use crate::{
     config::{Check, Pattern, Unbuildable},
     engine::Measurements,
-    host::threads,
 };
 
 /// What a type's `build` gives.
@@ -114,15 +113,6 @@ impl Attempt {
     pub fn mismatch(&self, reply: &[u8], regex: &Pattern) -> String {
         let regex = self.quote(regex.as_str().as_bytes());
         format!("got {}, expected a match of {regex}", self.quote(reply))
-    }
-
-    /// Does work of felis's own that may block, in time that is not the service's.
-    pub async fn run_blocking<T: Send + 'static>(
-        &self,
-        work: impl FnOnce() -> Result<T, ProbeError> + Send + 'static,
-    ) -> Result<T, ProbeError> {
-        let done = self.stopwatch.excluding(threads::blocking(work)).await;
-        done.map_err(|error| ProbeError::Unmade(error.to_string()))?
     }
 
     /// Drops the caveat if the target has answered, be it with a refusal.

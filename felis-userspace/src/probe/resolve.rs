@@ -6,7 +6,7 @@
 
 use std::{
     fs, future, io,
-    net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6},
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -102,6 +102,10 @@ pub async fn first(
 async fn all(host: &Host, attempt: &mut Attempt) -> Result<Vec<IpAddr>, ProbeError> {
     match host {
         Host::Address(address) => Ok(vec![*address]),
+        // Many hosts list only one of these (RFC 6761, section 6.3).
+        Host::Name(name) if name == "localhost" => {
+            Ok(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()])
+        }
         // Boxed, so that the checks that name no host do not carry its state.
         Host::Name(name) => Box::pin(look_up(name, attempt)).await,
     }
@@ -111,7 +115,7 @@ async fn look_up(text: &str, attempt: &mut Attempt) -> Result<Vec<IpAddr>, Probe
     attempt.doing = "looking up the host's name";
     let name =
         Name::from_str_relaxed(text).or_else(|_| failed(format!("{text} is not a host name")))?;
-    let files = attempt.run_blocking(SystemFiles::read).await?;
+    let files = attempt.stopwatch.run_blocking(SystemFiles::read).await?;
 
     let listed = files.listed_addresses(&name);
     if !listed.is_empty() {
@@ -251,8 +255,8 @@ impl Transport {
             let stopwatch = self.attempt.stopwatch.clone();
             let share = stopwatch.time_left() / (servers_left + 1);
             let asking = async {
-                Question::new(*server, query, true)?
-                    .ask(&mut self.attempt)
+                Question::new(query, true)?
+                    .ask(*server, &mut self.attempt)
                     .await
             };
             let reply = stopwatch.within(share, asking);

@@ -10,7 +10,7 @@ use ring::{
 
 use super::{
     error::{ProbeError, failed},
-    prober::Attempt,
+    stopwatch::Stopwatch,
 };
 
 /// The most work that a server may ask for, since nothing can interrupt it.
@@ -106,7 +106,7 @@ impl Credentials {
         &mut self,
         exchange: &Exchange,
         challenge: &[u8],
-        attempt: &Attempt,
+        stopwatch: &Stopwatch,
     ) -> Result<Proof, ProbeError> {
         let challenge = String::from_utf8_lossy(challenge);
         let Some((nonce, salt)) = exchange.read(&challenge) else {
@@ -121,7 +121,7 @@ impl Credentials {
             Some(derived) if derived.0 == salt => derived,
             _ => {
                 let password = self.password.clone();
-                attempt
+                stopwatch
                     .run_blocking(move || Ok((salt.clone(), hash.derive(&password, &salt))))
                     .await?
             }

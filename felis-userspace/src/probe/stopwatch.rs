@@ -15,7 +15,8 @@ use std::{
 
 use tokio::{sync::OwnedSemaphorePermit, task::yield_now, time::sleep_until};
 
-use crate::sync::lock;
+use super::error::ProbeError;
+use crate::{host::threads, sync::lock};
 
 const FIRST_LOOK: Duration = Duration::from_millis(2);
 /// How late a timer may be on an idle host.
@@ -108,6 +109,15 @@ impl Stopwatch {
         lock(&self.0.state).pauses += 1;
         let _pause = Pause(&self.0);
         work.await
+    }
+
+    /// Does work of felis's own that may block, in time that is not the service's.
+    pub async fn run_blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, ProbeError> + Send + 'static,
+    ) -> Result<T, ProbeError> {
+        let done = self.excluding(threads::blocking(work)).await;
+        done.map_err(|error| ProbeError::Unmade(error.to_string()))?
     }
 
     /// Gives `work` part of the time that is left, and carries on when that is up.

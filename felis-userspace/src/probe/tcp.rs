@@ -6,9 +6,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
     cache::BuildCache,
+    dialer::Dialer,
     error::{Detail, ProbeError, failed},
     prober::{Attempt, Built, Prober, Probing, Weight},
-    resolve,
     tls::{self, Stream},
 };
 use crate::config::{self, Pattern};
@@ -38,8 +38,13 @@ impl Prober for Tcp {
 
 impl Tcp {
     async fn converse(&self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
-        let stream = resolve::connect(&self.spec.server, attempt).await?;
-        let mut stream = tls::secure(self.tls.as_ref(), stream, attempt).await?;
+        let dialer = Dialer {
+            server: &self.spec.server,
+            proxy_protocol: self.spec.proxy_protocol,
+            tls: self.tls.as_ref(),
+            is_http2: false,
+        };
+        let mut stream = dialer.open(attempt).await?;
         attempt.doing = "sending";
         let sent = async {
             stream.write_all(&self.spec.send).await?;

@@ -3,9 +3,9 @@
 use std::{collections::HashMap, io, sync::Arc};
 
 use rustls::{
-    AlertDescription, CertificateError, ClientConfig, PeerIncompatible,
+    CertificateError, ClientConfig,
     client::Resumption,
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -16,9 +16,13 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 use super::{
     error::ProbeError,
     prober::Attempt,
+    tls_stream::{KeyNames, WithPlainErrors, plain_error, plain_text},
     tls_trust::{PROVIDER, Verifier, validity},
 };
-use crate::config::{Host, Identity, Tls, Trust, Unbuildable};
+use crate::{
+    config::{Host, Identity, Tls, Trust, Unbuildable},
+    host::tls_error::{self, Setting},
+};
 
 /// A connection, with TLS or without.
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -27,7 +31,16 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 /// The TLS configurations. Each is shared by all the checks that use it.
 #[derive(Default)]
-pub struct Configs(HashMap<Settings, Arc<ClientConfig>>);
+pub struct Configs(HashMap<Settings, Arc<Shared>>);
+
+pub(super) struct Shared {
+    pub config: Arc<ClientConfig>,
+    #[cfg_attr(
+        not(any(feature = "http3", feature = "sql")),
+        allow(dead_code, reason = "only they defer verification")
+    )]
+    pub verifier: Arc<Verifier>,
+}
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Settings {
@@ -36,8 +49,9 @@ struct Settings {
     protocol: Option<&'static str>,
 }
 
+#[derive(Clone)]
 pub struct Client {
-    pub(super) config: Arc<ClientConfig>,
+    pub(super) shared: Arc<Shared>,
     pub(super) name: ServerName<'static>,
 }
 
@@ -61,10 +75,10 @@ impl Configs {
             protocol,
         };
         if !self.0.contains_key(&settings) {
-            self.0.insert(settings.clone(), settings.config()?.into());
+            self.0.insert(settings.clone(), settings.build()?.into());
         }
         Ok(Some(Client {
-            config: self.0[&settings].clone(),
+            shared: self.0[&settings].clone(),
             name,
         }))
     }
@@ -78,14 +92,15 @@ fn unbuildable(key: &'static str, reason: impl std::fmt::Display) -> Unbuildable
 }
 
 impl Settings {
-    fn config(&self) -> Result<ClientConfig, Unbuildable> {
+    fn build(&self) -> Result<Shared, Unbuildable> {
         let verifier =
             Verifier::new(&self.trust).map_err(|reason| unbuildable("tls_ca_cert", reason))?;
+        let verifier = Arc::new(verifier);
         let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
             .with_safe_default_protocol_versions()
             .map_err(|error| unbuildable("tls", error))?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(verifier));
+            .with_custom_certificate_verifier(verifier.clone());
         let mut config = match &self.identity {
             None => builder.with_no_client_auth(),
             Some(identity) => builder
@@ -107,7 +122,10 @@ impl Settings {
         config.alpn_protocols = Vec::from_iter(self.protocol.map(Vec::from));
         // A resumed session shows no certificate, so an expired one would go unnoticed.
         config.resumption = Resumption::disabled();
-        Ok(config)
+        Ok(Shared {
+            config: config.into(),
+            verifier,
+        })
     }
 }
 
@@ -136,39 +154,55 @@ fn private_key(identity: &Identity) -> Result<PrivateKeyDer<'static>, Unbuildabl
 /// Puts TLS on `stream` if there is a client for it.
 pub async fn secure(
     client: Option<&Client>,
-    stream: TcpStream,
+    stream: impl Stream + 'static,
     attempt: &mut Attempt,
 ) -> Result<Box<dyn Stream>, ProbeError> {
     let Some(client) = client else {
         return Ok(Box::new(stream));
     };
-    // Or the request would wait for the acknowledgement of the handshake's last flight.
-    stream.set_nodelay(true).ok();
-    client.handshake(stream, attempt).await
+    let secured = client
+        .handshake(client.shared.config.clone(), stream, attempt)
+        .await;
+    secured.map_err(|error| explain_handshake(&error, attempt))
 }
 
 impl Client {
-    pub async fn connect<S: Stream>(&self, stream: S) -> io::Result<TlsStream<S>> {
-        TlsConnector::from(self.config.clone())
+    /// Connects for a client that is not a check, and whose keys therefore have other names.
+    pub async fn connect(&self, stream: TcpStream, keys: KeyNames) -> io::Result<Box<dyn Stream>> {
+        match self.connect_with(self.shared.config.clone(), stream).await {
+            Ok(stream) => Ok(Box::new(WithPlainErrors { stream, keys })),
+            Err(error) => Err(plain_error(error, keys)),
+        }
+    }
+
+    pub(super) async fn connect_with<S: Stream>(
+        &self,
+        config: Arc<ClientConfig>,
+        stream: S,
+    ) -> io::Result<TlsStream<S>> {
+        TlsConnector::from(config)
             .connect(self.name.clone(), stream)
             .await
     }
 
     /// Completes the handshake, and notes when the server's certificate expires.
-    pub async fn handshake(
+    pub(super) async fn handshake(
         &self,
+        config: Arc<ClientConfig>,
         stream: impl Stream + 'static,
         attempt: &mut Attempt,
-    ) -> Result<Box<dyn Stream>, ProbeError> {
+    ) -> io::Result<Box<dyn Stream>> {
         attempt.doing = "in the TLS handshake";
         if attempt.is_local {
             attempt.stopwatch.keep_slot_while_waiting();
         }
-        let handshake = Box::pin(self.connect(stream));
-        let stream = handshake.await.map_err(|error| explain(&error, attempt))?;
+        let stream = Box::pin(self.connect_with(config, stream)).await?;
         let (_, session) = stream.get_ref();
         note_expiry(session.peer_certificates().and_then(<[_]>::first), attempt);
-        Ok(Box::new(stream))
+        Ok(Box::new(WithPlainErrors {
+            stream,
+            keys: check_key,
+        }))
     }
 }
 
@@ -178,50 +212,29 @@ pub(super) fn note_expiry(certificate: Option<&CertificateDer>, attempt: &mut At
         .map(|validity| validity.not_after.as_secs());
 }
 
-fn explain(error: &io::Error, attempt: &mut Attempt) -> ProbeError {
-    let date = |time: &UnixTime| {
-        jiff::Timestamp::from_second(time.as_secs().cast_signed()).unwrap_or_default()
-    };
-    let Some(error) = error.get_ref().and_then(|inner| inner.downcast_ref()) else {
-        return ProbeError::io("complete the TLS handshake", error);
-    };
-    ProbeError::Failed(match error {
-        rustls::Error::InvalidCertificate(CertificateError::ExpiredContext {
-            not_after, ..
-        }) => {
-            attempt.measurements.certificate_expiry = Some(not_after.as_secs());
-            format!("certificate expired on {}", date(not_after))
-        }
-        rustls::Error::InvalidCertificate(CertificateError::NotValidYetContext {
-            not_before,
-            ..
-        }) => {
-            format!("certificate is not valid until {}", date(not_before))
-        }
-        rustls::Error::InvalidCertificate(
-            CertificateError::UnknownIssuer | CertificateError::BadSignature,
-        ) => "certificate is not from a trusted CA; see `tls_ca_cert`".into(),
-        rustls::Error::InvalidCertificate(
-            CertificateError::UnsupportedSignatureAlgorithmContext { .. }
-            | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
-        ) => "the certificate's signature is unsupported: felis has RSA, P-256, \
-              P-384 and Ed25519 with SHA-2, and not P-521, Ed448 or SHA-1"
-            .into(),
-        // The server does not say which of these it missed.
-        rustls::Error::AlertReceived(
-            AlertDescription::HandshakeFailure | AlertDescription::InsufficientSecurity,
-        ) => "the server refused the TLS handshake. It may want a client certificate, \
-              or have only what is unsupported: a P-521 or Ed448 certificate, CBC ciphers, \
-              or RSA or DHE key exchange"
-            .into(),
-        rustls::Error::AlertReceived(AlertDescription::ProtocolVersion)
-        | rustls::Error::PeerIncompatible(PeerIncompatible::ServerDoesNotSupportTls12Or13) => {
-            "the server has neither TLS 1.2 nor 1.3, and older versions are unsupported".into()
-        }
-        rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol) => {
-            "the server does not offer this version of HTTP".into()
-        }
-        rustls::Error::InvalidMessage(_) => "the server does not speak TLS on this port".into(),
-        _ => format!("TLS: {error}"),
+fn check_key(setting: Setting) -> Option<&'static str> {
+    Some(match setting {
+        Setting::TrustedCas => "tls_ca_cert",
+        Setting::ServerName => "tls_server_name",
+        Setting::ClientCertificate => "tls_client_cert",
+        Setting::Insecure => "tls_insecure",
     })
+}
+
+/// Says why a handshake has failed.
+pub(super) fn explain_handshake(error: &io::Error, attempt: &mut Attempt) -> ProbeError {
+    match tls_error::inside(error) {
+        Some(error) => explain(error, attempt),
+        None => ProbeError::io("complete the TLS handshake", error),
+    }
+}
+
+pub(super) fn explain(error: &rustls::Error, attempt: &mut Attempt) -> ProbeError {
+    if let rustls::Error::InvalidCertificate(CertificateError::ExpiredContext {
+        not_after, ..
+    }) = error
+    {
+        attempt.measurements.certificate_expiry = Some(not_after.as_secs());
+    }
+    ProbeError::Failed(plain_text(error, check_key))
 }

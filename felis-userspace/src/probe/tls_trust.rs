@@ -23,6 +23,17 @@ use crate::config::Trust;
 pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| crypto::ring::default_provider().into());
 
+/// The signatures that felis cannot verify, each with the kind of certificate that makes it.
+pub const MISSING_SIGNATURES: [(SignatureScheme, &str); 6] = [
+    (SignatureScheme::ECDSA_NISTP521_SHA512, "P-521"),
+    (SignatureScheme::ED448, "Ed448"),
+    // rsa_pss_pss_sha256 (RFC 8446, section 4.2.3).
+    (SignatureScheme::Unknown(0x0809), "RSA-PSS"),
+    (SignatureScheme::ML_DSA_44, "ML-DSA"),
+    (SignatureScheme::ML_DSA_65, "ML-DSA"),
+    (SignatureScheme::ML_DSA_87, "ML-DSA"),
+];
+
 /// The system's CAs. They are loaded once, and only if a check needs them.
 static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> =
     LazyLock::new(|| roots(rustls_native_certs::load_native_certs().certs));
@@ -118,10 +129,7 @@ impl ServerCertVerifier for Verifier {
             .supported_schemes();
         // With `tls_insecure` no signature is checked, so any kind will do.
         if self.roots.is_none() {
-            schemes.extend([
-                SignatureScheme::ECDSA_NISTP521_SHA512,
-                SignatureScheme::ED448,
-            ]);
+            schemes.extend(MISSING_SIGNATURES.map(|(scheme, _)| scheme));
         }
         schemes
     }

@@ -1,7 +1,7 @@
 //! Writing metrics straight from a snapshot. A registry would first copy every label of what may be
 //! a million series.
 
-use std::fmt::Write;
+use std::{fmt::Write, time::Instant};
 
 use crate::engine::Latency;
 
@@ -19,8 +19,9 @@ pub enum MetricKind {
 pub trait MetricSink {
     /// Starts a metric. At least one series follows.
     fn begin(&mut self, kind: MetricKind, name: &str, help: &str);
-    fn value(&mut self, name: &str, labels: Labels, value: f64);
-    fn histogram(&mut self, name: &str, labels: Labels, latency: &Latency);
+    /// Adds a series. `since` is when it began to count, if that was after the daemon's start.
+    fn value(&mut self, name: &str, labels: Labels, value: f64, since: Option<Instant>);
+    fn histogram(&mut self, name: &str, labels: Labels, latency: &Latency, since: Option<Instant>);
 }
 
 /// Gives every name the prefix `felis_`, and leaves out a metric with no series.
@@ -32,6 +33,7 @@ pub struct MetricFamily<'a> {
     name: String,
     /// The kind and the help, until the first series.
     heading: Option<(MetricKind, &'a str)>,
+    since: Option<Instant>,
 }
 
 impl Exposition<'_> {
@@ -52,19 +54,27 @@ impl Exposition<'_> {
             sink: self.0,
             name: format!("felis_{name}"),
             heading: Some((kind, help)),
+            since: None,
         }
     }
 }
 
 impl MetricFamily<'_> {
+    /// Says that the series which follow have counted from zero since `start`.
+    pub fn since(&mut self, start: Instant) -> &mut Self {
+        self.since = Some(start);
+        self
+    }
+
     pub fn add(&mut self, labels: Labels, value: impl Into<f64>) {
         self.begin();
-        self.sink.value(&self.name, labels, value.into());
+        self.sink
+            .value(&self.name, labels, value.into(), self.since);
     }
 
     pub fn add_latency(&mut self, labels: Labels, latency: &Latency) {
         self.begin();
-        self.sink.histogram(&self.name, labels, latency);
+        self.sink.histogram(&self.name, labels, latency, self.since);
     }
 
     fn begin(&mut self) {
@@ -88,7 +98,7 @@ impl MetricSink for TextFormat {
         writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}").ok();
     }
 
-    fn value(&mut self, name: &str, labels: Labels, value: f64) {
+    fn value(&mut self, name: &str, labels: Labels, value: f64, _: Option<Instant>) {
         let text = &mut self.0;
         text.push_str(name);
         for (position, (label, value)) in labels.iter().enumerate() {
@@ -109,17 +119,22 @@ impl MetricSink for TextFormat {
         writeln!(text, " {value}").ok();
     }
 
-    fn histogram(&mut self, name: &str, labels: Labels, latency: &Latency) {
+    fn histogram(&mut self, name: &str, labels: Labels, latency: &Latency, _: Option<Instant>) {
         let bucket = format!("{name}_bucket");
         let mut add_bucket = |bound: &str, count: u64| {
-            self.value(&bucket, &[labels, &[("le", bound)]].concat(), count as f64);
+            self.value(
+                &bucket,
+                &[labels, &[("le", bound)]].concat(),
+                count as f64,
+                None,
+            );
         };
         for (bound, count) in Latency::BOUNDS.iter().zip(latency.buckets) {
             add_bucket(&bound.to_string(), count);
         }
         add_bucket("+Inf", latency.count);
-        self.value(&format!("{name}_sum"), labels, latency.seconds);
-        self.value(&format!("{name}_count"), labels, latency.count as f64);
+        self.value(&format!("{name}_sum"), labels, latency.seconds, None);
+        self.value(&format!("{name}_count"), labels, latency.count as f64, None);
     }
 }
 

@@ -3,6 +3,8 @@
 
 use std::sync::{Arc, atomic::Ordering};
 
+use std::time::Instant;
+
 use prometheus::{core::Collector, process_collector::ProcessCollector, proto::MetricType};
 
 use super::{
@@ -56,10 +58,10 @@ pub fn write(store: &StatusStore, sink: &mut dyn MetricSink) {
     store.telemetry.write_metrics(&mut page);
     write_config(&mut page, &vips, store);
 
-    write_process(sink);
+    write_process(sink, store.process_started);
 }
 
-fn write_process(sink: &mut dyn MetricSink) {
+fn write_process(sink: &mut dyn MetricSink, started: Instant) {
     for family in ProcessCollector::for_self().collect() {
         for metric in family.get_metric() {
             let (kind, value) = match family.get_field_type() {
@@ -67,7 +69,7 @@ fn write_process(sink: &mut dyn MetricSink) {
                 _ => (MetricKind::Gauge, metric.get_gauge().get_value()),
             };
             sink.begin(kind, family.name(), family.help());
-            sink.value(family.name(), &[], value);
+            sink.value(family.name(), &[], value, Some(started));
         }
     }
 }
@@ -259,7 +261,9 @@ fn write_checks(page: &mut Exposition, vips: Vips, store: &StatusStore) {
     );
     for ([vip, check], run) in checks(vips) {
         for (result, count) in Outcome::RESULTS.into_iter().zip(run.totals) {
-            family.add(&[vip, check, ("result", result)], count as f64);
+            family
+                .since(run.started)
+                .add(&[vip, check, ("result", result)], count as f64);
         }
     }
 
@@ -272,12 +276,15 @@ fn write_checks(page: &mut Exposition, vips: Vips, store: &StatusStore) {
     let help = "How long probes took, by type of check.";
     let mut family = page.histogram("check_duration_seconds", help);
     for (kind, latency) in &durations {
-        family.add_latency(&[("type", kind)], latency);
+        family
+            .since(store.process_started)
+            .add_latency(&[("type", kind)], latency);
     }
 
     let turns = &store.feeds.pace;
     let help = "Turns that checks lost because felis could not keep up.";
     page.counter("check_skipped_total", help)
+        .since(store.process_started)
         .add(&[], turns.skipped() as f64);
     let help = "The share of their turns that checks have had in the last five seconds.";
     page.gauge("check_pace_ratio", help).add(&[], turns.ratio());
@@ -323,7 +330,7 @@ fn write_check_details(page: &mut Exposition, vips: Vips) {
     );
     for (labels, run) in &detailed {
         if let Some(latency) = &run.latency {
-            family.add_latency(labels, latency);
+            family.since(run.started).add_latency(labels, latency);
         }
     }
 }

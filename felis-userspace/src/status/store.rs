@@ -64,6 +64,8 @@ pub struct StatusStore {
     pub check_durations: Mutex<BTreeMap<&'static str, Latency>>,
     /// When the daemon started. A take-over keeps it.
     pub started: Instant,
+    /// When this process started, and with it the counters that a take-over does not keep.
+    pub(super) process_started: Instant,
     pub(super) router: Router,
     pub(super) take_overs: AtomicU64,
     pub(super) config: Mutex<view::Config>,
@@ -98,6 +100,7 @@ impl StatusStore {
             telemetry: Telemetry::default(),
             check_durations: Mutex::default(),
             started,
+            process_started: Instant::now(),
             router,
             take_overs: AtomicU64::new(0),
             config: Mutex::new(config),

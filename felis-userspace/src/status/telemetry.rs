@@ -26,11 +26,21 @@ pub struct Telemetry {
     pub exports: Mutex<BTreeMap<Signal, ExportStatus>>,
 }
 
-#[derive(Default)]
 pub struct ExportStatus {
+    started: Instant,
     /// How the last request ended. `None` before the first.
     pub outcome: Option<Result<(), String>>,
     pub dropped: u64,
+}
+
+impl Default for ExportStatus {
+    fn default() -> Self {
+        Self {
+            started: Instant::now(),
+            outcome: None,
+            dropped: 0,
+        }
+    }
 }
 
 pub enum Activity {
@@ -132,7 +142,9 @@ impl Telemetry {
             "Spans, points and lines that were not exported.",
         );
         for (signal, status) in &*exports {
-            family.add(&[("signal", signal.as_str())], status.dropped as f64);
+            family
+                .since(status.started)
+                .add(&[("signal", signal.as_str())], status.dropped as f64);
         }
     }
 }

@@ -11,8 +11,11 @@ import socketserver
 import ssl
 import struct
 import threading
+import time
 
 PASSWORD = b"s3cret"
+# Kafka's own is 0.1 s, which is too short a timeout for a test on a busy machine.
+DELAY_OF_REFUSALS = 3
 LEADERS = {b"orders": [1, 1, 1], b"stuck": [1, -1, -1]}
 HASHES = {b"SCRAM-SHA-256": "sha256", b"SCRAM-SHA-512": "sha512"}
 VERSIONS = {3: (4, 4), 17: (0, 1), 18: (0, 0), 36: (0, 0)}
@@ -92,6 +95,7 @@ class Broker(socketserver.StreamRequestHandler):
     def log_in(self, request, _):
         reply = self.exchange.send(request.read(number(request, ">i")))
         if reply is None:
+            time.sleep(DELAY_OF_REFUSALS)
             return struct.pack(">h", 58) + string(b"invalid credentials") + struct.pack(">i", 0)
         self.is_logged_in = not reply.startswith(b"r=")
         return struct.pack(">hhi", 0, -1, len(reply)) + reply

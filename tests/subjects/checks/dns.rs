@@ -7,7 +7,7 @@ use felis_lab::{Host, Process, Site, wait_eq};
 use super::{expect, site};
 use crate::{HEAD, start};
 
-fn dnsmasq(host: &Host, records: &str) -> Process {
+pub(super) fn dnsmasq(host: &Host, records: &str) -> Process {
     let usual = "dnsmasq -d --no-resolv --no-hosts --conf-file=/dev/null --local=/example/ \
                  --bind-dynamic --listen-address=127.0.0.1";
     let dnsmasq = host.start("dnsmasq", &format!("{usual} {records}"));
@@ -56,6 +56,7 @@ fn dns_against_dnsmasq() {
                 "pass",
             ),
             ("dns", "names = 'a.example', resolver = '[::1]:53'", "pass"),
+            ("dns", "names = 'a.example', resolver = 'localhost'", "pass"),
             (
                 "dns",
                 "names = ['a.example', 'b.example'], resolver = '::1'",
@@ -79,7 +80,7 @@ fn dns_against_dnsmasq() {
             (
                 "dns",
                 "names = ['a.example'], port = 55",
-                "fail: cannot query 198.18.0.7:55: connection refused",
+                "fail: cannot query 198.18.0.8:55: connection refused",
             ),
         ],
     );

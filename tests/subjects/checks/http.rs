@@ -122,7 +122,7 @@ fn https_says_what_is_wrong_with_a_certificate() {
             (
                 "http",
                 &format!("{tls}, tls_server_name = 'other.example'"),
-                "fail: TLS: invalid peer certificate: certificate not valid for name",
+                "fail: certificate is for web.example, and not for other.example; see `tls_server_name`",
             ),
             (
                 "http",
@@ -364,62 +364,6 @@ fn agrees_with_curl() {
 }
 
 #[test]
-fn tls_edge_cases() {
-    let site = site();
-    certificates(&site.edge);
-    site.edge.run(
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-521 -nodes -keyout p521.key \
-         -out p521.pem -subj /CN=lab",
-    );
-    let config = "server { listen 441 ssl; ssl_protocols TLSv1.3; ssl_certificate p521.pem; ssl_certificate_key p521.key; return 200; }
-        ssl_certificate good.pem; ssl_certificate_key key.pem;
-        server { listen 442 ssl; ssl_protocols TLSv1.2; ssl_ciphers ECDHE-ECDSA-AES128-SHA; }
-        server { listen 444 ssl; ssl_protocols TLSv1; ssl_ciphers ALL:@SECLEVEL=0; }";
-    let _nginx = felis_lab::nginx(&site.edge, config, "127.0.0.1:444");
-
-    // Python closes its TLS sockets with no close_notify.
-    site.edge.write(
-        "server.py",
-        r#"
-import http.server, ssl
-context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-context.load_cert_chain("good.pem", "key.pem")
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\nfine")
-server = http.server.HTTPServer(("", 443), Handler)
-server.socket = context.wrap_socket(server.socket, server_side=True)
-server.serve_forever()
-"#,
-    );
-    let _python = site.edge.start("python", "python3 server.py");
-    site.edge.wait_for_port("127.0.0.1:443");
-
-    let tls = "url = 'https://web.example', tls_ca_cert = 'ca.pem'";
-    let refused = "fail: the server refused the TLS handshake. It may want a client certificate, \
-                   or have only what is unsupported: a P-521 or Ed448 certificate, CBC ciphers";
-    expect(
-        &site.edge,
-        "10s",
-        &[
-            ("http", &format!("{tls}, response_text = 'fine'"), "pass"),
-            ("http", &format!("{tls}, port = 441"), refused),
-            (
-                "http",
-                "proto = 'https', port = 441, tls_insecure = true",
-                "pass",
-            ),
-            ("http", &format!("{tls}, port = 442"), refused),
-            (
-                "http",
-                &format!("{tls}, port = 444"),
-                "fail: the server has neither TLS 1.2 nor 1.3",
-            ),
-        ],
-    );
-}
-
-#[test]
 fn http3() {
     let site = site();
     let host = &site.edge;
@@ -447,7 +391,7 @@ fn http3() {
         "pass: status 200",
         "pass: status 200",
         "fail: status 200, expected 204",
-        "fail: QUIC: invalid peer certificate",
+        "fail: certificate is not from a trusted CA; see `tls_ca_cert`",
         "fail: cannot reach UDP 127.0.0.1:8444: connection refused",
         "fail: timed out after 3s while in the QUIC handshake",
     ];

@@ -72,6 +72,9 @@ fn kafka_logs_in_as_librdkafka_does() {
     };
     let scram = format!("port = 9093, {}", login("scram-sha-256", "s3cret"));
     let tls = "port = 9094, tls = true, tls_ca_cert = 'ca.pem', tls_server_name = 'web.example'";
+    let wrong = format!("port = 9093, {}", login("scram-sha-256", "hunter2"));
+    let hint = "fail: timed out after 2s while logging in; the user or the password may be wrong";
+    expect(&site.edge, "2s", &[("kafka", &wrong, hint)]);
     expect(
         &site.edge,
         "10s",

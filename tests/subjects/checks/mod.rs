@@ -5,10 +5,13 @@ mod dns;
 mod http;
 mod in_common;
 mod kafka;
+mod mysql_blocking;
 mod mysql_login;
 mod others;
+mod proxy_protocol;
 mod sql;
 mod this_node;
+mod tls;
 
 use std::fmt::Write as _;
 

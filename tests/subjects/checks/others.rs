@@ -41,17 +41,17 @@ fn grpc_against_etcd() {
             (
                 "grpc",
                 "port = 2379, service = 'shop'",
-                "fail: code NotFound (unknown service), expected Ok",
+                "fail: code NOT_FOUND (unknown service), expected OK",
             ),
             (
                 "grpc",
                 "port = 2379, method = 'etcdserverpb.Maintenance/Status'",
-                "pass: code Ok",
+                "pass: code OK",
             ),
             (
                 "grpc",
                 "port = 2379, method = '/etcdserverpb.KV/Range'",
-                "fail: code InvalidArgument",
+                "fail: code INVALID_ARGUMENT",
             ),
             (
                 "grpc",
@@ -67,6 +67,18 @@ fn grpc_against_etcd() {
             ),
         ],
     );
+}
+
+#[test]
+fn malformed_grpc_details_are_ignored() {
+    let site = site();
+    let servers = "default_type application/grpc;
+        server { listen 81 http2; add_header grpc-status 8; add_header grpc-status-details-bin !; return 200 ''; }
+        server { listen 82 http2; add_trailer grpc-status 8; add_trailer grpc-status-details-bin !; return 200 ''; }";
+    let _nginx = felis_lab::nginx(&site.edge, servers, "127.0.0.1:82");
+    let cases =
+        ["port = 81", "port = 82"].map(|keys| ("grpc", keys, "fail: code RESOURCE_EXHAUSTED"));
+    expect(&site.edge, "10s", &cases);
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn query(sql: &str, jq: &str) -> String {
 }
 
 /// Returns what the client printed.
-fn administer(host: &Host, client: &str, sql: &str) -> String {
+pub(super) fn administer(host: &Host, client: &str, sql: &str) -> String {
     let ran = felis_lab::Finished::of(host.line(client).arg(sql));
     ran.expect(0, "");
     ran.text.trim().into()
@@ -229,20 +229,18 @@ fn sql_against_postgresql() {
     );
 }
 
-const MARIADB: &str = "mariadb --no-defaults -S maria.sock -NBe";
+pub(super) const MARIADB: &str = "mariadb --no-defaults -S maria.sock -NBe";
 
-fn mariadb(host: &Host) -> Process {
+pub(super) fn mariadb(host: &Host, options: &str) -> Process {
     let [data, socket, key, certificate, ca] =
         ["maria", "maria.sock", "key.pem", "good.pem", "ca.pem"]
             .map(|name| host.path(name).display().to_string());
-    let usual = format!(
-        "--no-defaults --user=root --datadir={data} --innodb-log-file-size=4M --skip-name-resolve"
-    );
+    let usual = format!("--no-defaults --user=root --datadir={data} --innodb-log-file-size=4M");
     host.run(&format!("mariadb-install-db {usual} --skip-test-db"));
     let tls = format!("--ssl-key={key} --ssl-cert={certificate} --ssl-ca={ca}");
     let server = host.start(
         "mariadb",
-        &format!("mariadbd {usual} --socket={socket} {tls}"),
+        &format!("mariadbd {usual} --socket={socket} {tls} {options}"),
     );
     server.wait_for_log("ready for connections");
     administer(
@@ -316,7 +314,7 @@ fn sql_against_mariadb() {
     let site = site();
     certificates(&site.edge);
     client_certificate(&site.edge, "prober");
-    let _server = mariadb(&site.edge);
+    let _server = mariadb(&site.edge, "--skip-name-resolve");
     mariadb_queries(&site.edge);
     wait_eq(
         || administer(&site.edge, MARIADB, "show global status like 'Aborted%'"),

@@ -1,6 +1,6 @@
 //! OpenTelemetry, against a receiver whose decoder and gRPC server are not ours.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use felis_lab::{Felis, Host, Process, Site, wait_eq, wait_for, wait_until};
 use serde_json::Value;
@@ -45,7 +45,7 @@ impl Collector {
             );
         }
         host.write("collector.py", include_str!("collector.py"));
-        let process = host.start("collector", "otlp-python collector.py");
+        let process = host.start("collector", "lab-python collector.py");
         host.wait_for_port("127.0.0.1:4318");
         Self(process)
     }
@@ -278,7 +278,7 @@ fn bad_collector_costs_no_route() {
 
     site.router.write("refuse", "");
     fail_over();
-    wait_for_warnings("Unauthenticated: who is this?", 3);
+    wait_for_warnings("UNAUTHENTICATED: who is this?", 3);
     wait_until("the loss to be counted", || {
         felis.metric("felis_otel_dropped_total{signal=\"logs\"") > Some(0.0)
     });
@@ -288,4 +288,75 @@ fn bad_collector_costs_no_route() {
     fail_over();
     assert_eq!(complaints(), 2);
     assert!(!felis.process.log().contains("hunter22"));
+}
+
+fn see_throttling_honoured(endpoint: &str) {
+    let site = Site::new();
+    let collector = Collector::start(&site.router);
+    site.router.write("busy", "");
+    let felis = start(&site, &config(endpoint, ""));
+    let tries = |signal: &str| -> Vec<f64> {
+        let log = std::fs::read_to_string(site.router.path("throttled")).unwrap_or_default();
+        log.lines()
+            .filter_map(|line| line.strip_prefix(signal)?.trim().parse().ok())
+            .collect()
+    };
+    for signal in ["logs", "metrics"] {
+        wait_until("a second try", || tries(signal).len() > 1);
+        let times = tries(signal);
+        assert!(times[1] - times[0] >= 3.0, "{signal}: {times:?}");
+    }
+
+    site.router.run("rm busy");
+    collector.wait_for("Logs", |line| {
+        line.body["body"].to_string().contains("started with")
+    });
+    assert_eq!(
+        felis.metric("felis_otel_dropped_total{signal=\"logs\""),
+        Some(0.0)
+    );
+}
+
+#[test]
+fn retry_after_is_honoured() {
+    see_throttling_honoured("http://192.0.2.1:4318");
+}
+
+#[test]
+fn retry_info_is_honoured() {
+    see_throttling_honoured("grpc://192.0.2.1:4317");
+}
+
+#[test]
+fn only_what_starts_again_has_a_new_start_time() {
+    let site = Site::new();
+    let collector = Collector::start(&site.router);
+    let mut felis = start(&site, &config("grpc://192.0.2.1:4317", ""));
+    let start_times = |name: &str, kind: &str| -> BTreeSet<u64> {
+        let metrics = collector
+            .items("Metrics")
+            .into_iter()
+            .filter(|metric| metric.body["name"] == name);
+        metrics
+            .map(|metric| number(&metric.body[kind]["dataPoints"][0]["startTimeUnixNano"]))
+            .collect()
+    };
+    let histogram = || start_times("felis_check_duration_seconds", "histogram").len();
+    wait_eq(histogram, 1);
+    felis.take_over();
+    wait_eq(histogram, 2);
+    wait_eq(|| start_times("process_cpu_seconds_total", "sum").len(), 2);
+    for kept in ["felis_check_total", "felis_vip_transitions_total"] {
+        assert_eq!(start_times(kept, "sum").len(), 1, "{kept}");
+    }
+}
+
+#[test]
+fn untrusted_collector_is_explained() {
+    let site = Site::new();
+    let _collector = Collector::start(&site.router);
+    let felis = crate::start(&site, &config("https://192.0.2.1:5318", ""));
+    felis
+        .process
+        .wait_for_log("certificate is not from a trusted CA; see `SSL_CERT_FILE`");
 }

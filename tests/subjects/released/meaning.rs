@@ -364,7 +364,7 @@ impl Description<'_> {
                     .queries
                     .iter()
                     .map(|query| format!("{} {}", query.name(), query.query_type()));
-                self.note("server", dns.server)
+                self.note("server", format_args!("{}", dns.server))
                     .note("questions", words(questions))
                     .note(
                         "classes",

@@ -121,11 +121,7 @@ fn spec_at(template: &CheckSpec, address: IpAddr) -> CheckSpec {
         CheckSpec::Udp(udp) => Arc::make_mut(udp).server.host = host.clone(),
         CheckSpec::Rcon(rcon) => Arc::make_mut(rcon).server.host = host.clone(),
         CheckSpec::Ping(ping) => Arc::make_mut(ping).destination = host.clone(),
-        CheckSpec::Dns(dns) => {
-            let dns = Arc::make_mut(dns);
-            dns.server.set_ip(address);
-            aim_tls(&mut dns.tls);
-        }
+        CheckSpec::Dns(dns) => aim!(dns),
         CheckSpec::Always(_) | CheckSpec::Exec(_) | CheckSpec::Listen(_) | CheckSpec::Quorum(_) => {
         }
     }
@@ -164,10 +160,7 @@ fn destination(spec: &CheckSpec) -> Result<Option<(Host, Option<u16>)>, &'static
         CheckSpec::Grpc(grpc) => server(&grpc.server),
         CheckSpec::Rcon(rcon) => server(&rcon.server),
         CheckSpec::Kafka(kafka) => server(&kafka.server),
-        CheckSpec::Dns(dns) => Ok(Some((
-            Host::Address(dns.server.ip()),
-            Some(dns.server.port()),
-        ))),
+        CheckSpec::Dns(dns) => server(&dns.server),
         CheckSpec::Ping(ping) if ping.source.is_some() => Err("a Service cannot choose `src_ip`"),
         CheckSpec::Ping(ping) => Ok(Some((ping.destination.clone(), None))),
         CheckSpec::Always(_) => Ok(None),

@@ -1,18 +1,17 @@
 //! The `dns` table.
 
-use std::net::{IpAddr, SocketAddr};
-
 use hickory_proto::{
     op::{Query, ResponseCode},
     rr::{DNSClass, Name, RecordType},
 };
 
 use super::{
+    proxy_protocol::ProxyProtocol,
     scope::Scope,
     tls::{Tls, table_with_tls},
 };
 use crate::config::{
-    Host, Pattern,
+    Endpoint, Host, Pattern,
     declare::keywords,
     reader::Reader,
     value::{Port, Positive, Scalar, same_word},
@@ -27,7 +26,7 @@ keywords!(DnsTransport {
 table_with_tls!(DnsTable {
     /// The names to ask for. Each must get an answer.
     names: Vec<Name> = required,
-    /// The server, as `ip` or `ip:port`. Default: the VIP.
+    /// The server: an address or a host name, with or without `:port`. Default: the VIP.
     resolver: Resolver,
     /// Default 53, or 853 for tls.
     port: Port,
@@ -47,12 +46,15 @@ table_with_tls!(DnsTable {
     expect: Vec<String>,
     /// A regular expression that the data of a record in the answer must match.
     expect_regex: Pattern,
+    /// Open the connection with a PROXY protocol header of this version, 1 or 2.
+    proxy_protocol: ProxyProtocol,
 });
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dns {
-    pub server: SocketAddr,
+    pub server: Endpoint,
     pub transport: DnsTransport,
+    pub proxy_protocol: Option<ProxyProtocol>,
     pub tls: Option<Tls>,
     pub queries: Vec<Query>,
     pub recursion_desired: bool,
@@ -71,25 +73,26 @@ pub struct DnsExpectation {
 
 #[derive(Clone)]
 pub(in crate::config) struct Resolver {
-    address: IpAddr,
-    port: Option<u16>,
+    host: Host,
+    port: Option<Port>,
 }
 
 impl Scalar for Resolver {
     fn parse(text: &str) -> Result<Self, String> {
-        if let Ok(address) = IpAddr::parse(text) {
-            return Ok(Self {
-                address,
-                port: None,
-            });
+        if let Ok(host) = Host::parse(text) {
+            return Ok(Self { host, port: None });
         }
-        match text.parse::<SocketAddr>() {
-            Ok(server) => Ok(Self {
-                address: server.ip(),
-                port: Some(server.port()),
+        // An IPv6 address with a port needs its brackets.
+        let parts = text
+            .rsplit_once(':')
+            .filter(|(host, _)| !host.contains(':') || host.ends_with(']'));
+        match parts.map(|(host, port)| (Host::parse(host), Port::parse(port))) {
+            Some((Ok(host), Ok(port))) => Ok(Self {
+                host,
+                port: Some(port),
             }),
-            Err(_) => Err(
-                "expected an address such as 192.0.2.53, 192.0.2.53:5353 or [2001:db8::53]:5353"
+            _ => Err(
+                "expected a server such as 192.0.2.53, localhost:5353 or [2001:db8::53]:5353"
                     .into(),
             ),
         }
@@ -141,14 +144,20 @@ impl DnsTable {
     pub fn resolve(mut self, scope: &mut Scope, reader: &mut Reader) -> Option<Dns> {
         let tls_keys = self.take_tls_keys();
         let without_port = |address| Resolver {
-            address,
+            host: Host::Address(address),
             port: None,
         };
-        let Resolver { address, port } =
+        let Resolver { host, port } =
             scope.target(self.resolver, "resolver", without_port, reader)?;
         let transport = self.transport.or(DnsTransport::Udp);
         let uses_tls = transport == DnsTransport::Tls;
-        let port = port.unwrap_or(self.port.or(Positive(if uses_tls { 853 } else { 53 })).0);
+        let port = port
+            .unwrap_or(self.port.or(Positive(if uses_tls { 853 } else { 53 })))
+            .0;
+        if self.proxy_protocol.given && transport == DnsTransport::Udp {
+            let message = "`proxy_protocol` needs a `transport` of tcp or tls";
+            return reader.refuse(self.proxy_protocol.span, message);
+        }
 
         let mut names = self.names.value?;
         if names.is_empty() {
@@ -168,9 +177,10 @@ impl DnsTable {
         data.sort();
         data.dedup();
         Some(Dns {
-            server: SocketAddr::new(address, port),
+            tls: tls_keys.resolve(uses_tls.then(|| host.clone()), scope, reader),
+            server: Endpoint { host, port },
             transport,
-            tls: tls_keys.resolve(uses_tls.then_some(Host::Address(address)), scope, reader),
+            proxy_protocol: self.proxy_protocol.value,
             queries: queries.collect(),
             recursion_desired: self.recursion_desired.or(true),
             expected: DnsExpectation {

@@ -7,6 +7,7 @@ use tonic::Code;
 
 use super::{
     headers::{self, Headers},
+    proxy_protocol::ProxyProtocol,
     scope::Scope,
     tls::{Tls, table_with_tls},
 };
@@ -31,11 +32,14 @@ table_with_tls!(GrpcTable {
     ok_codes: Vec<Code>,
     /// Metadata to send with the call.
     metadata: BTreeMap<String, At<Secret>>,
+    /// Open the connection with a PROXY protocol header of this version, 1 or 2.
+    proxy_protocol: ProxyProtocol,
 });
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Grpc {
     pub server: Endpoint,
+    pub proxy_protocol: Option<ProxyProtocol>,
     pub tls: Option<Tls>,
     pub call: GrpcCall,
     pub metadata: Headers,
@@ -122,6 +126,7 @@ impl GrpcTable {
         let tls = tls_keys.resolve(self.tls.is_on().then(|| server.host.clone()), scope, reader);
         Some(Grpc {
             server,
+            proxy_protocol: self.proxy_protocol.value,
             tls,
             call,
             metadata,

@@ -11,6 +11,7 @@ use http::{HeaderValue, Method, Uri, header};
 use super::{
     headers::{self, Headers, sensitive},
     payload::Payload,
+    proxy_protocol::ProxyProtocol,
     scope::Scope,
     tls::{Tls, table_with_tls},
     url::{Origin, Proxy, Scheme, Url},
@@ -53,6 +54,8 @@ table_with_tls!(HttpTable {
     keep_alive: bool,
     /// A forward proxy, such as `http://user:password@192.0.2.8:3128`. It needs a full `url`.
     proxy: Proxy,
+    /// Open the connection with a PROXY protocol header of this version, 1 or 2.
+    proxy_protocol: ProxyProtocol,
 });
 
 #[derive(Clone, Debug, PartialEq)]
@@ -60,6 +63,7 @@ pub struct Http {
     pub server: Endpoint,
     /// Where the connection goes in place of `server`.
     pub unix_socket: Option<PathBuf>,
+    pub proxy_protocol: Option<ProxyProtocol>,
     pub tls: Option<Tls>,
     pub proxy: Option<Proxy>,
     pub version: HttpVersion,
@@ -189,6 +193,7 @@ impl HttpTable {
         Some(Http {
             server,
             unix_socket: self.unix_socket.value,
+            proxy_protocol: self.proxy_protocol.value,
             tls: tls_keys.resolve(tls_name, scope, reader),
             proxy: self.proxy.value,
             version: self.version.or(HttpVersion::Http1),
@@ -230,6 +235,11 @@ impl HttpTable {
                 reader.error(
                     self.version.span,
                     "HTTP/3 cannot go through a `proxy` or a `unix_socket`",
+                );
+            } else if self.proxy_protocol.given {
+                reader.error(
+                    self.proxy_protocol.span,
+                    "`proxy_protocol` needs TCP, and HTTP/3 goes over UDP",
                 );
             }
         }

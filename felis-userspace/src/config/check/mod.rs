@@ -15,6 +15,7 @@ mod kafka;
 mod listen;
 mod payload;
 mod ping;
+mod proxy_protocol;
 mod rcon;
 mod redactions;
 mod scope;
@@ -39,6 +40,7 @@ pub use self::{
     kafka::{Kafka, Sasl, SaslMechanism},
     listen::{Listen, Transport},
     ping::Ping,
+    proxy_protocol::ProxyProtocol,
     rcon::Rcon,
     redactions::Redactions,
     scope::AddressGuard,

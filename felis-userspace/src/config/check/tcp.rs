@@ -4,6 +4,7 @@ use bytes::Bytes;
 
 use super::{
     payload::Payload,
+    proxy_protocol::ProxyProtocol,
     scope::Scope,
     tls::{Tls, table_with_tls},
 };
@@ -20,11 +21,14 @@ table_with_tls!(TcpTable {
     response_regex: Pattern,
     /// Whether to use TLS.
     tls: bool,
+    /// Open the connection with a PROXY protocol header of this version, 1 or 2.
+    proxy_protocol: ProxyProtocol,
 });
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tcp {
     pub server: Endpoint,
+    pub proxy_protocol: Option<ProxyProtocol>,
     pub tls: Option<Tls>,
     pub send: Bytes,
     pub regex: Option<Pattern>,
@@ -37,6 +41,7 @@ impl TcpTable {
         Some(Tcp {
             tls: tls_keys.resolve(self.tls.is_on().then(|| server.host.clone()), scope, reader),
             server,
+            proxy_protocol: self.proxy_protocol.value,
             send: self.send.or(Payload::default()).0,
             regex: self.response_regex.value,
         })

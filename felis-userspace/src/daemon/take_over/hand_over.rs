@@ -233,7 +233,7 @@ fn expect(channel: &Channel, word: &HandoverMessage, deadline: Instant) -> Resul
         .and_then(|message| message.body.read::<HandoverMessage>())
     {
         Ok(said) if said == *word => Ok(()),
-        Ok(said) => bail!("the successor said {said:?} out of turn"),
+        Ok(_) => bail!("the successor sent a message out of turn"),
         Err(error) if error.kind() == io::ErrorKind::TimedOut => {
             bail!("the successor took too long")
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{mysql, postgres, rows::Rows, wire::Error};
+use super::{mysql, mysql_backoff::Logins, postgres, rows::Rows, wire::Error};
 use crate::{
     config::{self, SqlDriver, SqlQuery},
     probe::{
@@ -21,6 +21,7 @@ struct Sql {
     spec: Arc<config::Sql>,
     tls: Option<tls::Client>,
     scram: Credentials,
+    mysql_logins: Logins,
     kept: Option<(Connection, KeepAliveExpiry)>,
 }
 
@@ -37,6 +38,7 @@ pub(in crate::probe) fn build(spec: Arc<config::Sql>, cache: &mut BuildCache) ->
         tls: cache.tls.client(spec.tls.as_ref(), None)?,
         scram: postgres::credentials(&spec),
         spec,
+        mysql_logins: Logins::default(),
         kept: None,
     }))
 }
@@ -47,7 +49,7 @@ impl Prober for Sql {
     }
 
     fn holds_connection(&self) -> bool {
-        self.kept.is_some()
+        self.kept.is_some() || self.mysql_logins.has_unfinished()
     }
 
     fn weight(&self) -> Weight {
@@ -97,12 +99,15 @@ impl Sql {
 
     async fn connect(&mut self, attempt: &mut Attempt) -> Result<Connection, ProbeError> {
         attempt.so_far = None;
+        self.mysql_logins.wait_for_turn(attempt).await?;
         let stream = resolve::connect(&self.spec.server, attempt).await?;
         stream.set_nodelay(true).ok();
         attempt.doing = "waiting for the server's first words";
         let tls = self.tls.as_ref();
         let opened = match self.spec.driver {
-            SqlDriver::Mysql => mysql::Connection::open(stream, &self.spec, tls, attempt)
+            SqlDriver::Mysql => self
+                .mysql_logins
+                .open(stream, self.spec.clone(), tls.cloned(), attempt)
                 .await
                 .map(Connection::Mysql),
             SqlDriver::Postgres => {

@@ -22,6 +22,7 @@ use crate::{
     probe::{
         prober::Attempt,
         scram::{Credentials, Hash},
+        stopwatch::Stopwatch,
         tls::{self, Stream},
     },
 };
@@ -36,7 +37,7 @@ fn malformed<E>(_: E) -> Error {
 
 /// The credentials for SCRAM. The server goes by the user of the first message, and normalises a
 /// password where it can.
-pub(super) fn credentials(spec: &Sql) -> Credentials {
+pub fn credentials(spec: &Sql) -> Credentials {
     let password = spec.password.expose();
     Credentials::new(
         Hash::Sha256,
@@ -77,15 +78,15 @@ impl Connection {
         connection
             .send(|bytes| frontend::startup_message(parameters, bytes))
             .await?;
-        connection.log_in(spec, scram, attempt).await?;
+        connection.log_in(spec, scram, &attempt.stopwatch).await?;
         Ok(connection)
     }
 
-    async fn log_in(
+    pub async fn log_in(
         &mut self,
         spec: &Sql,
         scram: &mut Credentials,
-        attempt: &Attempt,
+        stopwatch: &Stopwatch,
     ) -> Result<(), Error> {
         let password = spec.password.expose().as_bytes();
         loop {
@@ -107,7 +108,7 @@ impl Connection {
                         .any(|name| Ok(name == SCRAM))
                         .unwrap_or(false) =>
                 {
-                    self.prove(scram, attempt).await?;
+                    self.prove(scram, stopwatch).await?;
                 }
                 _ => {
                     return Err(Error::broken(
@@ -118,7 +119,7 @@ impl Connection {
         }
     }
 
-    async fn prove(&mut self, scram: &mut Credentials, attempt: &Attempt) -> Result<(), Error> {
+    async fn prove(&mut self, scram: &mut Credentials, stopwatch: &Stopwatch) -> Result<(), Error> {
         let exchange = scram.begin()?;
         let first = exchange.first_message();
         self.send(|bytes| frontend::sasl_initial_response(SCRAM, first.as_bytes(), bytes))
@@ -127,7 +128,7 @@ impl Connection {
             return Err(malformed(()));
         };
 
-        let proof = scram.prove(&exchange, challenge.data(), attempt).await?;
+        let proof = scram.prove(&exchange, challenge.data(), stopwatch).await?;
         self.send(|bytes| frontend::sasl_response(proof.message.as_bytes(), bytes))
             .await?;
         let Message::AuthenticationSaslFinal(reply) = self.receive().await? else {

@@ -1,6 +1,6 @@
 //! Reaching the API server.
 
-use std::{error::Error, path::Path, time::Duration};
+use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result};
 use kube::{
@@ -8,6 +8,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 
+use crate::host::tls_error::root_cause;
 use crate::text::one_line;
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -61,15 +62,10 @@ impl From<kube::Error> for RequestError {
                 message: one_line(&status.message),
             };
         }
-        // The outer errors only name the layers that it came through.
-        let mut cause: &dyn Error = &error;
-        while let Some(deeper) = cause.source() {
-            cause = deeper;
-        }
         Self {
             status: None,
             is_timeout: false,
-            message: one_line(&cause.to_string()),
+            message: one_line(&root_cause(&error)),
         }
     }
 }

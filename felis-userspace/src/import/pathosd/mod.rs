@@ -1,18 +1,22 @@
 //! pathosd's keys are felis's own. What differs is some of their defaults and meanings, and those
 //! are spelled out.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+mod as_path;
+mod http;
 
-use http::Uri;
+use std::net::IpAddr;
+
 use serde_json::Value as Json;
-use toml_edit::{Item, Table};
+use toml_edit::Table;
 
+use self::as_path::AsPath;
+pub use self::as_path::Version;
 use super::draft::{Draft, TableExt, keep_packets};
 use crate::config::{self, parse_duration};
 
 const AS_PATHOSD: &str = "pathosd's default";
 
-pub fn import(mut root: Table) -> Draft {
+pub fn import(mut root: Table, version: Version) -> Draft {
     let mut notes = Vec::new();
     drop_unknown_keys(&mut root, &config::schema(), "", &mut notes);
     drop_unused_sections(&mut root, &mut notes);
@@ -28,14 +32,16 @@ pub fn import(mut root: Table) -> Draft {
     }
     let router = root.child("router").clone();
     bgp(root.child("bgp"), &router);
+    let as_path = AsPath::of(version, &router, root.child("bgp"), &mut notes);
 
     for vip in root.tables_mut("vips") {
         let name = vip.text("name").unwrap_or_default();
+        let prefix = vip.text("prefix").unwrap_or_default();
         let mut remarks = Vec::new();
-        policy(vip.child("policy"), &mut remarks);
+        policy(vip.child("policy"), as_path, &mut remarks);
         for key in ["check", "checks"] {
             for table in vip.tables_mut(key) {
-                check(table, &mut remarks);
+                check(table, &prefix, &mut remarks);
             }
         }
         notes.extend(remarks.iter().map(|remark| format!("VIP {name}: {remark}")));
@@ -88,19 +94,27 @@ fn bgp(bgp: &mut Table, router: &Table) {
         bgp.spell_out("hold_time", "90s", "what 0 is in pathosd");
     }
 
-    let is_next_hop = |address: &String| {
-        address.parse::<Ipv6Addr>().is_err() && address.parse() != Ok(Ipv4Addr::UNSPECIFIED)
+    let local_address = router.text("local_address");
+    let next_hop = match local_address
+        .as_ref()
+        .map(|address| address.parse::<IpAddr>())
+    {
+        Some(Ok(address)) if address.is_ipv6() => router.text("router_id"),
+        Some(_) => local_address,
+        None => router.text("router_id"),
     };
-    let next_hop = router
-        .text("local_address")
-        .filter(is_next_hop)
-        .or(router.text("router_id"));
+    // A session from loopback has that as its next hop anyway, and GoBGP replaces 0.0.0.0.
+    let is_usable = |address: &String| {
+        !address
+            .parse()
+            .is_ok_and(|address: IpAddr| address.is_loopback() || address.is_unspecified())
+    };
     let defaults = bgp.child("neighbor_defaults");
     for (key, address) in [
         ("next_hop", next_hop),
         ("next_hop_ipv6", router.text("local_address_ipv6")),
     ] {
-        if let Some(address) = address
+        if let Some(address) = address.filter(is_usable)
             && !defaults.contains_key(key)
         {
             defaults.spell_out(key, address, "pathosd's, whatever a session's own address");
@@ -121,9 +135,9 @@ fn bgp(bgp: &mut Table, router: &Table) {
     }
 }
 
-fn policy(policy: &mut Table, notes: &mut Vec<String>) {
+fn policy(policy: &mut Table, as_path: AsPath, notes: &mut Vec<String>) {
     keep_packets(policy);
-    prepends(policy, notes);
+    as_path.keep(policy, notes);
     let lower = policy.child("lower_priority");
     if !lower.contains_key("local_pref") {
         lower.spell_out(
@@ -134,43 +148,7 @@ fn policy(policy: &mut Table, notes: &mut Vec<String>) {
     }
 }
 
-/// pathosd gives its BGP library a path with our ASN as often as the prepends add up to, and at
-/// least once. Over eBGP the library adds one more, as felis does.
-fn prepends(policy: &mut Table, notes: &mut Vec<String>) {
-    const KEY: &str = "as_path_prepend";
-    let mut given = |table, default| {
-        policy
-            .child(table)
-            .text(KEY)
-            .map_or(Ok(default), |text| text.parse::<u8>())
-    };
-    let (Ok(announce), Ok(lower)) = (given("announce", 0), given("lower_priority", 6)) else {
-        notes.push(format!(
-            "an `{KEY}` is not a plain number, and is kept. Where that of `announce` is 0, \
-             make it 1 and take 1 from that of `lower_priority`"
-        ));
-        return;
-    };
-    if announce > 0 {
-        return;
-    }
-
-    if lower == 1 {
-        notes.push(
-            "pathosd's pessimized path was no longer than its healthy one; now it is, by one"
-                .into(),
-        );
-    }
-    policy
-        .child("announce")
-        .spell_out(KEY, 1, "pathosd's healthy path has our ASN twice");
-    let why = "with that one, as long as pathosd's";
-    policy
-        .child("lower_priority")
-        .spell_out(KEY, i64::from(lower.max(2) - 1), why);
-}
-
-fn check(check: &mut Table, notes: &mut Vec<String>) {
+fn check(check: &mut Table, prefix: &str, notes: &mut Vec<String>) {
     let kind = check.text("type").unwrap_or_default().to_ascii_lowercase();
     // pathosd overlooks the tables of other types.
     check.retain(|key, item| !item.is_table() || key == kind || kind.contains("%{"));
@@ -185,8 +163,8 @@ fn check(check: &mut Table, notes: &mut Vec<String>) {
             table.spell_out("tls_system_roots", true, "pathosd trusts them as well");
         }
     }
-    for table in check.tables_mut("http") {
-        http(table, notes);
+    if kind == "http" {
+        http::keep_request(check.child("http"), prefix, notes);
     }
     let has_jq = |query: &mut Table| query.contains_key("result_jq");
     if check
@@ -198,33 +176,5 @@ fn check(check: &mut Table, notes: &mut Vec<String>) {
             "`result_jq` now gets dates and times as the server writes them, not as RFC 3339"
                 .into(),
         );
-    }
-}
-
-fn http(http: &mut Table, notes: &mut Vec<String>) {
-    if let Some(proxy) = http.text("proxy") {
-        if !proxy.starts_with("http://") && !proxy.starts_with("%{") {
-            notes.push("felis has only http:// proxies, and will refuse this one".into());
-        }
-        // pathosd overlooks this key here.
-        http.remove("tls_server_name");
-    }
-
-    let Some(name) = http.text("tls_server_name") else {
-        return;
-    };
-    let url = http.text("url").and_then(|url| url.parse::<Uri>().ok());
-    let url_port = url
-        .and_then(|url| url.port_u16())
-        .map(|port| port.to_string());
-    let port = http.text("port").filter(|port| port != "0").or(url_port);
-    let host = match port.filter(|port| port != "443") {
-        Some(port) => format!("{name}:{port}"),
-        None => name,
-    };
-    let headers = http.child("headers");
-    let is_host = |(key, _): (&str, &Item)| key.eq_ignore_ascii_case("host");
-    if !headers.iter().any(is_host) {
-        headers.spell_out("Host", host, "in pathosd, `tls_server_name` is this too");
     }
 }
