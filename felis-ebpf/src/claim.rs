@@ -198,7 +198,8 @@ pub fn quic_claim(table: &impl FlowTable, packet: &ClientPacket, keys: &FlowKeys
 #[inline(always)]
 pub fn record_tcp(table: &impl FlowTable, packet: &ClientPacket, keys: &FlowKeys) {
     let now = table.now();
-    let old = table.get(keys.tuple);
+    let position = table.find(keys.tuple);
+    let old = table.at(position);
     let is_open = matches!(old.state, State::Open | State::Listed) && old.expires > now;
     let is_same = is_same_connection(old.value, packet.identity);
     // A forged SYN or RST must not shorten the life of a connection's entry.
@@ -211,7 +212,8 @@ pub fn record_tcp(table: &impl FlowTable, packet: &ClientPacket, keys: &FlowKeys
         _ => (State::Open, old.expires.max(now + OPEN_LIFETIME)),
     };
     let value = packet.identity;
-    table.set(
+    table.set_at(
+        position,
         keys.tuple,
         Entry {
             state,

@@ -88,9 +88,10 @@ impl EncapHeader {
         }
     }
 
-    #[inline(always)]
-    pub fn is_signed_with(self, key: [u64; 2], tag_input: &TagInput) -> bool {
-        self.signed_with(key, tag_input).tag == self.tag
+    /// It is long, and is called for each key, so it is not inlined.
+    #[inline(never)]
+    pub fn is_signed_with(&self, key: &[u64; 2], tag_input: &TagInput) -> bool {
+        self.signed_with(*key, tag_input).tag == self.tag
     }
 
     /// The packet's kind. `None` for a version or a kind that is not for the filter.
@@ -121,8 +122,8 @@ impl EncapHeader {
     }
 }
 
-/// Computes the `SipHash` tag. It is long, so it is not inlined.
-#[inline(never)]
+/// Computes the `SipHash` tag.
+#[inline(always)]
 fn tag(key_front: u64, key_back: u64, head: u32, tag_input: &TagInput) -> u64 {
     let TagInput {
         sender,

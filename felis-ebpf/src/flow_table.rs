@@ -179,7 +179,12 @@ pub trait FlowTable {
 
     #[inline(always)]
     fn set(&self, key: FlowKey, entry: Entry) {
-        let mut position = self.find(key);
+        self.set_at(self.find(key), key, entry);
+    }
+
+    /// Like `set`, for a key that `find` has just given this position.
+    #[inline(always)]
+    fn set_at(&self, mut position: u32, key: FlowKey, entry: Entry) {
         if position >= CAPACITY {
             position = self.victim(key);
         }

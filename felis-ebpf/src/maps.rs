@@ -11,8 +11,7 @@ pub const SLOTS: u32 = 2 * 65_536;
 pub const HOLE: u32 = SLOTS;
 
 /// What the table holds for a prefix: its slot in the low bits, and above those its `VipFilter` if
-/// it has one. Such a value is out of every map's bounds, which takes it off the fast path at no
-/// cost to other prefixes.
+/// it has one.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
 pub struct Target(pub u32);
@@ -50,6 +49,8 @@ pub struct Root {
     /// never holds a stale one.
     pub flags: [Flags; SLOTS as usize],
     pub unreadable: Unreadable,
+    /// Always zero, which the verifier does not know.
+    pub zero: u16,
 }
 
 /// The frames that may be IP, and whose destination could not be found.
@@ -122,6 +123,13 @@ pub struct Counters {
     pub passed_bytes: u64,
     pub dropped_packets: u64,
     pub dropped_bytes: u64,
+}
+
+/// A debug line: a CPU has dropped this many of a slot's packets.
+#[repr(C)]
+pub struct LoggedDrop {
+    pub slot: u64,
+    pub number: u64,
 }
 
 /// bpftool prints an array as text only if BTF calls its elements characters. Rust has no such

@@ -4,7 +4,7 @@ use crate::{
     frame::{Frame, field},
     ip::{
         DESTINATION_OPTIONS, FRAGMENT, HOP_BY_HOP, ICMP, ICMPV6, IPV4_LENGTH, IPV6_LENGTH,
-        IpHeader, RawAddress, TCP, UDP,
+        RawAddress,
     },
     table::{Ipv4, Ipv6},
 };
@@ -42,49 +42,14 @@ impl Packet<'_> {
     }
 }
 
-/// Finds the IP header. Truncated and foreign frames have none.
-#[inline(always)]
-pub fn parse(frame: &(impl Frame + ?Sized)) -> Option<Packet<'_>> {
-    parse_behind(frame, vlan_tags(frame))
-}
-
-/// Counts the VLAN tags, up to one more than `MAX_VLAN_TAGS`.
-#[inline(always)]
-pub fn vlan_tags(frame: &(impl Frame + ?Sized)) -> usize {
-    let mut tags = 0;
-    while tags <= MAX_VLAN_TAGS && is_tag(frame, tags) {
-        tags += 1;
-    }
-    tags
-}
-
-/// Whether the frame is seen to have no tag.
-#[inline(always)]
-pub fn is_untagged(frame: &(impl Frame + ?Sized)) -> bool {
-    !matches!(
-        ether_type(frame, ETHERNET_LENGTH),
-        None | Some(ETHER_802_1Q | ETHER_802_1AD)
-    )
-}
-
-/// Whether what follows the tags is seen to be something else than IP, such as ARP.
-#[inline(always)]
-pub fn is_other_protocol(frame: &(impl Frame + ?Sized), tags: usize) -> bool {
-    let kind = frame
-        .bytes(link_length(tags) - 2)
-        .map(|bytes| u16::from_ne_bytes(*bytes));
-    !matches!(
-        kind,
-        None | Some(ETHER_IPV4 | ETHER_IPV6 | ETHER_802_1Q | ETHER_802_1AD)
-    )
-}
-
-#[inline(always)]
-fn is_tag(frame: &(impl Frame + ?Sized), nth: usize) -> bool {
-    matches!(
-        ether_type(frame, link_length(nth)),
-        Some(ETHER_802_1Q | ETHER_802_1AD)
-    )
+/// Why a frame has no `Packet`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoPacket {
+    /// It is seen to be something else than IP, such as ARP.
+    OtherProtocol,
+    /// It is cut short, or its IP version is not the one that its type says.
+    Malformed,
+    TooManyTags,
 }
 
 #[inline(always)]
@@ -92,49 +57,46 @@ pub const fn link_length(tags: usize) -> usize {
     ETHERNET_LENGTH + tags * VLAN_LENGTH
 }
 
+/// Where the Ethernet header ends, with up to `MAX_VLAN_TAGS` tags.
 #[inline(always)]
-pub fn parse_behind(frame: &(impl Frame + ?Sized), tags: usize) -> Option<Packet<'_>> {
-    if tags > MAX_VLAN_TAGS {
-        return None;
+pub fn end_of_link_header(frame: &(impl Frame + ?Sized)) -> usize {
+    let is_tag = |offset| {
+        matches!(
+            ether_type(frame, offset),
+            Some(ETHER_802_1Q | ETHER_802_1AD)
+        )
+    };
+    let mut offset = ETHERNET_LENGTH;
+    while offset < link_length(MAX_VLAN_TAGS) && is_tag(offset) {
+        offset += VLAN_LENGTH;
     }
-    parse_at(frame, link_length(tags)).filter(|packet| match packet {
-        Packet::Ipv4(packet) => matches!(packet.header[0], 0x45..=0x4f),
-        Packet::Ipv6(packet) => packet.header[0] >> 4 == 6,
-    })
+    offset
 }
 
-/// Like `parse`, but gives `None` for a tagged frame, and leaves the IP version for `is_plain` to
-/// check.
+/// Finds the IP header at the end of the Ethernet header.
 #[inline(always)]
-pub fn parse_untagged(frame: &(impl Frame + ?Sized)) -> Option<Packet<'_>> {
-    parse_at(frame, ETHERNET_LENGTH)
+pub fn parse(frame: &(impl Frame + ?Sized), offset: usize) -> Result<Packet<'_>, NoPacket> {
+    match ether_type(frame, offset) {
+        Some(ETHER_IPV4) => match frame.bytes::<IPV4_LENGTH>(offset) {
+            Some(header @ [0x45..=0x4f, ..]) => Ok(Packet::Ipv4(Ipv4Packet { header, offset })),
+            _ => Err(NoPacket::Malformed),
+        },
+        Some(ETHER_IPV6) => match frame.bytes::<IPV6_LENGTH>(offset) {
+            Some(header @ [0x60..=0x6f, ..]) => Ok(Packet::Ipv6(Ipv6Packet { header, offset })),
+            _ => Err(NoPacket::Malformed),
+        },
+        Some(ETHER_802_1Q | ETHER_802_1AD) => Err(NoPacket::TooManyTags),
+        Some(_) => Err(NoPacket::OtherProtocol),
+        None => Err(NoPacket::Malformed),
+    }
 }
 
-/// The type of what starts at `offset`. Nothing shorter than an IPv4 header matters, so one check
-/// of the bounds does for both.
+/// The type of what starts at `offset`.
 #[inline(always)]
 fn ether_type(frame: &(impl Frame + ?Sized), offset: usize) -> Option<u16> {
     frame
-        .bytes::<{ 2 + IPV4_LENGTH }>(offset - 2)
-        .map(|bytes| u16::from_ne_bytes(field::<0, _, _>(bytes)))
-}
-
-#[inline(always)]
-fn parse_at(frame: &(impl Frame + ?Sized), offset: usize) -> Option<Packet<'_>> {
-    let kind = ether_type(frame, offset)?;
-    if kind == ETHER_IPV4 {
-        Some(Packet::Ipv4(Ipv4Packet {
-            header: frame.bytes(offset)?,
-            offset,
-        }))
-    } else if kind == ETHER_IPV6 {
-        Some(Packet::Ipv6(Ipv6Packet {
-            header: frame.bytes(offset)?,
-            offset,
-        }))
-    } else {
-        None
-    }
+        .bytes(offset.wrapping_sub(2))
+        .map(|bytes| u16::from_ne_bytes(*bytes))
 }
 
 /// What the filter asks of either family.
@@ -142,12 +104,6 @@ pub trait IpPacket {
     type Address;
 
     fn destination(&self) -> Self::Address;
-
-    /// Whether the fixed header is well formed, and shows by itself that the packet is not spared.
-    fn is_plain(&self) -> bool;
-
-    /// The IP header. The packet must be plain.
-    fn plain_header(&self) -> IpHeader;
 
     /// The frame's length according to the IP header.
     fn claimed_length(&self) -> usize;
@@ -168,19 +124,6 @@ impl IpPacket for Ipv4Packet<'_> {
     #[inline(always)]
     fn destination(&self) -> Ipv4 {
         Ipv4(u32::from_be_bytes(field::<16, _, _>(self.header)))
-    }
-
-    #[inline(always)]
-    fn is_plain(&self) -> bool {
-        self.header[0] == 0x45 && self.header[9] != ICMP
-    }
-
-    #[inline(always)]
-    fn plain_header(&self) -> IpHeader {
-        IpHeader {
-            header_length: IPV4_LENGTH,
-            ..IpHeader::of_ipv4(self.header)
-        }
     }
 
     #[inline(always)]
@@ -225,16 +168,6 @@ impl IpPacket for Ipv6Packet<'_> {
             high: u64::from_be_bytes(field::<24, _, _>(self.header)),
             low: u64::from_be_bytes(field::<32, _, _>(self.header)),
         }
-    }
-
-    #[inline(always)]
-    fn is_plain(&self) -> bool {
-        self.header[0] >> 4 == 6 && matches!(self.header[6], TCP | UDP)
-    }
-
-    #[inline(always)]
-    fn plain_header(&self) -> IpHeader {
-        IpHeader::of_ipv6(self.header)
     }
 
     #[inline(always)]

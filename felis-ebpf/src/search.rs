@@ -25,6 +25,8 @@ pub struct Findings {
     /// That node's claim. It is `SURE` once a search has ended there.
     pub claim: Claim,
     pub is_unclaimed: bool,
+    /// Whether the claim was noted within this second, so that noting it again would change nothing.
+    pub is_fresh: bool,
 }
 
 impl Search {
@@ -48,6 +50,7 @@ impl Search {
             is_unclaimed: entry.state == State::Unclaimed
                 && entry.expires > table.now()
                 && is_same_connection(entry.value, self.identity),
+            is_fresh: entry.expires >= table.now() + REMOTE_LIFETIME,
         }
     }
 

@@ -170,9 +170,11 @@ impl SourceIndex {
             let Some(length) = self.lengths.get(usize::from(step)) else {
                 break;
             };
-            let found = self.get(pages, self.key(scope, step, address.and(length.mask)));
-            best = found.unwrap_or(best);
-            step = length.next[usize::from(found.is_some())];
+            let [after_miss, after_hit] = length.next;
+            (best, step) = match self.get(pages, self.key(scope, step, address.and(length.mask))) {
+                Some(value) => (value, after_hit),
+                None => (best, after_miss),
+            };
         }
         best
     }
@@ -192,6 +194,8 @@ pub struct BlockTable {
     pub index: SourceIndex,
     /// Whether some block is for one VIP.
     pub has_vip_scopes: bool,
+    /// Whether some block covers an address that is to be spared.
+    pub has_spared: bool,
 }
 
 impl BlockTables {

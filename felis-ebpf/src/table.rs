@@ -236,36 +236,19 @@ pub struct Index<A> {
     pub ranges: Ranges<A>,
 }
 
-/// What a lookup has found.
-#[derive(Clone, Copy)]
-pub enum Found {
-    Slot(u32),
-    Nothing,
-}
-
 impl<A: Address> Index<A> {
-    /// Looks up an address with one read of the table. `None` if it takes a full `lookup`.
-    #[inline(always)]
-    pub fn fast_lookup(&self, entries: &(impl Entries<A> + ?Sized), address: A) -> Option<Found> {
-        let level = &self.levels[0];
-        let prefix = address.and(level.mask);
-        let first = entries.at(level.first(prefix))?;
-        match first.slot_of(prefix) {
-            Some(slot) => Some(Found::Slot(slot)),
-            None => (!first.has_spilled() && !self.has_more).then_some(Found::Nothing),
-        }
-    }
-
     /// The slot of the longest prefix that covers `address`. Between two ranges, it is a hole's.
     #[inline(always)]
     pub fn lookup(&self, entries: &(impl Entries<A> + ?Sized), address: A) -> Option<u32> {
-        for (rank, level) in (0..).zip(&self.levels) {
+        let [first, others @ ..] = &self.levels;
+        let found = first.find(entries, address);
+        if found.is_some() || !self.has_more {
+            return found;
+        }
+        for (_, level) in (0..self.further).zip(others) {
             let found = level.find(entries, address);
             if found.is_some() {
                 return found;
-            }
-            if rank >= self.further {
-                break;
             }
         }
         self.ranges.find(entries, address)

@@ -152,7 +152,13 @@ impl Transport {
     /// section 6.1).
     #[inline(always)]
     pub fn is_neighbor_discovery(&self) -> bool {
-        self.is_ipv6 && self.hop_limit == 255 && matches!(self.icmp_type(), Some(133..=137))
+        self.may_be_neighbor_discovery() && matches!(self.icmp_type(), Some(133..=137))
+    }
+
+    /// The same, as far as the fixed header tells.
+    #[inline(always)]
+    pub fn may_be_neighbor_discovery(&self) -> bool {
+        self.is_ipv6 && self.hop_limit == 255
     }
 
     #[inline(always)]

@@ -53,7 +53,7 @@ impl Rule {
     }
 }
 
-/// Ranges of ports, sorted.
+/// Ranges of ports, sorted by both of their ends.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
 pub struct PortRules([Rule; RULES]);
@@ -65,19 +65,34 @@ impl FromIterator<Rule> for PortRules {
             *place = rule;
         }
         rules.sort_unstable();
+        // A range that lies inside an earlier one may as well end with it.
+        let mut last = 0;
+        for rule in &mut rules {
+            last = rule.last.max(last);
+            rule.last = last;
+        }
         Self(rules)
     }
 }
 
 impl PortRules {
+    /// Only the first rule that does not end before `wanted` can overlap it. Unless that is the very
+    /// first, a binary search finds it.
     #[inline(always)]
     fn overlap(&self, wanted: Rule) -> bool {
-        for rule in &self.0 {
-            if wanted.first <= rule.last {
-                return rule.first <= wanted.last;
+        let ends_before = |at: usize| self.0.get(at).is_some_and(|rule| rule.last < wanted.first);
+        let mut at = 0;
+        if ends_before(0) {
+            at = 1;
+            for power in (0..RULES.ilog2()).rev() {
+                if ends_before(at + (1 << power) - 1) {
+                    at += 1 << power;
+                }
             }
         }
-        false
+        self.0
+            .get(at)
+            .is_some_and(|rule| rule.first <= wanted.last && wanted.first <= rule.last)
     }
 }
 

@@ -3,12 +3,12 @@
 
 use felis_ebpf::{
     client_packet::{ClientPacket, EXCERPT},
-    packet::{IpPacket, Packet, parse},
+    packet::{IpPacket, Packet, end_of_link_header, parse},
     transport::{Start, Transport},
 };
 
 libfuzzer_sys::fuzz_target!(|frame: &[u8]| {
-    let read = |frame: &[u8]| match parse(frame)? {
+    let read = |frame: &[u8]| match parse(frame, end_of_link_header(frame)).ok()? {
         Packet::Ipv4(packet) => Some((
             packet.destination().0.into(),
             packet.claimed_length(),

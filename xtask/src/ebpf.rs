@@ -126,7 +126,7 @@ fn digests() -> Result<String> {
     }
     let lock = fs::read_to_string(root().join("Cargo.lock"))?;
     for package in lock.split("[[package]]\n") {
-        if ["aya-ebpf", "aya-log-", "siphasher"]
+        if ["aya-ebpf", "siphasher"]
             .iter()
             .any(|name| package.starts_with(&format!("name = \"{name}")))
         {

@@ -1,6 +1,6 @@
 //! `cargo xtask soak`: churn for a long time, and see that nothing grows.
 //!
-//! One node of a fleet of two is reloaded, drained, watched and cut off from its router, with most
+//! One node of a fleet of two is reloaded, drained, weighted, given blocks, watched and cut off from its router, with most
 //! features in use. It is never restarted, which would hide a leak.
 
 use std::{
@@ -90,7 +90,7 @@ fn config(round: u32) -> String {
         let rise = 1 + (number + round) / 100 % 2;
         let path = number % PATHS;
         let keep_alive = number % 4 == 0;
-        let feature = match number % 7 {
+        let feature = match number % 10 {
             0 => format!(
                 "filter = {{ allow = 'udp/53', per_source_pps = {} }}",
                 number + 1
@@ -99,6 +99,9 @@ fn config(round: u32) -> String {
             2 => "policy.on_change = ['true']".into(),
             3 => "policy.hold_down = { initial = '100ms', max = '1s' }".into(),
             4 => "manage_address = true".into(),
+            5 => format!("filter = {{ deny = '203.0.113.{}', trust = '198.51.100.0/24', fragments = 'drop' }}", number % 250),
+            6 => "policy.announce.weight = 100\npolicy.ramp_up = '1s'".into(),
+            7 => "filter.deny_source_ports = ['udp/123']\nkeep_connections = true\nquic_ports = [853]".into(),
             _ => String::new(),
         };
         writeln!(
@@ -123,7 +126,20 @@ fn churn(fleet: &Fleet, service: &Service, round: u32) -> Result<()> {
     let reload = felis.reload(&config(round));
     ensure!(reload["outcome"] == "applied", "a reload gave {reload}");
     wait_eq(routes, all_routes - u64::from(VIPS / PATHS));
+    // Some blocks expire, and the others are lifted.
+    let source = format!("10.0.{}.0/24", round % 250);
+    felis.cli(&format!("block {source} --for 2s")).expect(0, "");
     match round % 10 {
+        1 => {
+            felis
+                .cli("block 10.1.0.0/16 --site --vip web")
+                .expect(0, "");
+            felis.cli("unblock 10.1.0.0/16 --site").expect(0, "");
+        }
+        2 => felis
+            .cli(&format!("weight {}%", 50 + round % 50))
+            .expect(0, ""),
+        4 => felis.cli("status --site").expect(0, "web"),
         0 => {
             fleet.bird.ask("restart node1");
         }

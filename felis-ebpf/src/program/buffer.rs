@@ -1,7 +1,7 @@
 //! A frame's first buffer.
 
 use aya_ebpf::programs::XdpContext;
-use felis_ebpf::{frame::Frame, packet::IpPacket};
+use felis_ebpf::frame::Frame;
 
 /// No header lies 16 KiB into a frame.
 pub const MAX_OFFSET: usize = 0x3fff;
@@ -51,13 +51,6 @@ impl Buffer {
         self.end - self.start
     }
 
-    /// Whether to ask the kernel for the whole length. The small packets that make a flood are
-    /// spared the call.
-    #[inline(always)]
-    pub fn may_continue(&self, packet: &impl IpPacket) -> bool {
-        self.length() < packet.claimed_length() || self.length() > 1024
-    }
-
     #[inline(always)]
     fn bytes_from<const N: usize>(&self, at: usize) -> Option<&[u8; N]> {
         // SAFETY: the bytes lie inside the buffer, which outlives the program's run.
@@ -84,15 +77,5 @@ impl Frame for Buffer {
     #[inline(always)]
     fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
         self.bytes_from(advanced(self.start, offset))
-    }
-}
-
-/// A buffer that is read at constant offsets, where the compiler may merge the bounds checks.
-pub struct AtFixedOffsets<'a>(pub &'a Buffer);
-
-impl Frame for AtFixedOffsets<'_> {
-    #[inline(always)]
-    fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
-        self.0.bytes_from(self.0.start + offset)
     }
 }

@@ -5,69 +5,86 @@ use felis_ebpf::{
     client_packet::Flow,
     ip::{TCP, UDP},
     maps::Target,
-    packet::{ETHERNET_LENGTH, link_length},
     rate::Rate,
     sources::ListMatch,
     tap::Verdict,
-    transport::Transport,
+    transport::{Start, Transport},
     vip_filter::VipFilter,
 };
 
 use crate::{
-    buffer::Buffer,
     kernel::{Sockets, is_connected, now},
     maps::{felis_debts, filter_of},
     sources,
     whole_frame::WholeFrame,
 };
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn felis_apply_filter(context: *mut xdp_md, tags: usize, target: u32) -> Verdict {
-    let context = &XdpContext::new(context);
-    let target = Target(target);
-    let Some(packet) = Transport::at(&WholeFrame::of(context), link_length(tags)) else {
+/// Blocks alone, or rules alone, take no call. A VIP with both makes one, or the verifier would check
+/// the rules for every way through the lookup of the source.
+#[inline(always)]
+pub fn apply(context: &XdpContext, link_length: usize, target: Target) -> Verdict {
+    let Some(header) = Transport::behind(0, &WholeFrame::of(context), link_length) else {
         return Verdict::Passed;
     };
-    if packet.is_neighbor_discovery() {
+    if header.may_be_neighbor_discovery()
+        && felis_is_neighbor_discovery(context.ctx, link_length) != 0
+    {
         return Verdict::Passed;
     }
-    let filter = filter_of(target);
-    match (
-        sources::judge(target, filter, || Some((packet.source, packet.is_ipv6))),
-        filter,
-    ) {
-        (ListMatch::Denied, _) => Verdict::Source,
-        (_, None) => Verdict::Passed,
-        (listed, Some(filter)) => apply_rules(context, tags, target, filter, listed, &packet),
+    let Some(filter) = filter_of(target) else {
+        let is_blocked = sources::is_blocked(target.slot(), header.source, header.is_ipv6);
+        return if is_blocked {
+            Verdict::Source
+        } else {
+            Verdict::Passed
+        };
+    };
+    let listed = sources::judge(target, Some(filter), header.source, header.is_ipv6);
+    if listed == ListMatch::Denied {
+        return Verdict::Source;
     }
-}
-
-/// Like `felis_apply_filter`, for an untagged packet that is plain.
-#[inline(always)]
-pub fn apply_filter_to_plain(context: &XdpContext, target: Target) -> Verdict {
-    let filter = filter_of(target);
-    // Parsing again is cheap, and the stack has no room to keep the packet across a call.
-    let source = || parse_plain(context).map(|packet| (packet.source, packet.is_ipv6));
-    match (sources::judge(target, filter, source), filter) {
-        (ListMatch::Denied, _) => Verdict::Source,
-        (listed, Some(filter)) if let Some(packet) = parse_plain(context) => {
-            apply_rules(context, 0, target, filter, listed, &packet)
+    // One extension header is enough for a fragment. More would be too many ways for the verifier.
+    match Transport::behind(1, &WholeFrame::of(context), link_length) {
+        Some(packet) if packet.start != Start::Hidden => {
+            apply_rules(context, link_length, target, filter, listed, &packet)
         }
-        _ => Verdict::Passed,
+        _ => felis_apply_rules(context.ctx, link_length, target.0, listed),
     }
 }
 
-#[inline(always)]
-fn parse_plain(context: &XdpContext) -> Option<Transport> {
-    Transport::behind(0, &Buffer::of(context), ETHERNET_LENGTH)
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn felis_is_neighbor_discovery(context: *mut xdp_md, link_length: usize) -> u32 {
+    let packet = Transport::at(&WholeFrame::of(&XdpContext::new(context)), link_length);
+    packet
+        .is_some_and(|packet| packet.is_neighbor_discovery())
+        .into()
+}
+
+/// `apply_rules`, for a packet with any extension headers.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn felis_apply_rules(
+    context: *mut xdp_md,
+    link_length: usize,
+    target: u32,
+    listed: ListMatch,
+) -> Verdict {
+    let (context, target) = (&XdpContext::new(context), Target(target));
+    if let Some(filter) = filter_of(target)
+        && let Some(packet) = Transport::at(&WholeFrame::of(context), link_length)
+    {
+        apply_rules(context, link_length, target, filter, listed, &packet)
+    } else {
+        Verdict::Passed
+    }
 }
 
 /// Applies the rules other than `deny`.
 #[inline(always)]
 fn apply_rules(
     context: &XdpContext,
-    tags: usize,
+    link_length: usize,
     target: Target,
     filter: &VipFilter,
     listed: ListMatch,
@@ -86,7 +103,7 @@ fn apply_rules(
     } else {
         return Verdict::Passed;
     };
-    if answers_this_host(context, tags, filter, packet) {
+    if answers_this_host(context, link_length, filter, packet) {
         Verdict::Passed
     } else {
         by_port
@@ -105,7 +122,7 @@ fn admits(rate: &Rate, packet: &Transport, slot: u32) -> Option<bool> {
 #[inline(always)]
 fn answers_this_host(
     context: &XdpContext,
-    tags: usize,
+    link_length: usize,
     filter: &VipFilter,
     packet: &Transport,
 ) -> bool {
@@ -113,15 +130,15 @@ fn answers_this_host(
         && packet
             .ports()
             .is_some_and(|[_, port]| filter.is_local_port(port))
-        && felis_has_socket(context.ctx, tags) != 0
+        && felis_has_socket(context.ctx, link_length) != 0
 }
 
 /// Returns 1 if a TCP or UDP packet has a connected socket here.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn felis_has_socket(context: *mut xdp_md, tags: usize) -> u32 {
+extern "C" fn felis_has_socket(context: *mut xdp_md, link_length: usize) -> u32 {
     let context = &XdpContext::new(context);
-    let Some(packet) = Transport::at(&WholeFrame::of(context), link_length(tags)) else {
+    let Some(packet) = Transport::at(&WholeFrame::of(context), link_length) else {
         return 0;
     };
     let is_udp = packet.protocol == UDP;

@@ -1,7 +1,7 @@
 //! The flow table, for the packet in the scratch space.
 //!
-//! Each step is a global function, or the verifier would follow every way of every bucket through
-//! all that comes after.
+//! The steps are inline on the path that nearly every packet takes. Elsewhere they are global
+//! functions, which the verifier checks only once.
 
 use aya_ebpf::{bindings::xdp_md, programs::XdpContext};
 use felis_ebpf::{
@@ -13,7 +13,7 @@ use felis_ebpf::{
 
 use crate::{
     kernel::{Sockets, is_connected},
-    maps::{felis_flows, felis_quic_ports, root, scratch},
+    maps::{Scratch, felis_flows, felis_quic_ports, hidden, root, scratch},
     whole_frame::WholeFrame,
 };
 
@@ -38,7 +38,7 @@ impl FlowTable for Flows {
 
     #[inline(always)]
     fn find(&self, key: FlowKey) -> u32 {
-        felis_find_flow(key.0)
+        hidden(flow_table::find(self, key).unwrap_or(CAPACITY))
     }
 
     #[inline(always)]
@@ -49,32 +49,15 @@ impl FlowTable for Flows {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn felis_find_flow(key: u64) -> u32 {
-    flow_table::find(&Flows, FlowKey(key)).unwrap_or(CAPACITY)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
 extern "C" fn felis_find_victim(key: u64) -> u32 {
     flow_table::victim(&Flows, FlowKey(key)).unwrap_or(CAPACITY)
 }
 
 /// Parses the client's packet at `offset` into the scratch space, and returns whether there is one.
 #[inline(always)]
-pub fn read_packet(context: &XdpContext, offset: usize) -> bool {
-    felis_read_packet(context.ctx, offset) != 0
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn felis_read_packet(context: *mut xdp_md, offset: usize) -> u32 {
-    let context = &XdpContext::new(context);
-    let Some(scratch) = scratch() else { return 0 };
-    let Some(packet) = ClientPacket::at(&WholeFrame::of(context), offset) else {
-        return 0;
-    };
-    scratch.packet = packet;
-    1
+pub fn read_packet(context: &XdpContext, offset: usize, scratch: &mut Scratch) -> bool {
+    let packet = ClientPacket::at(&WholeFrame::of(context), offset);
+    packet.map(|packet| scratch.packet = packet).is_some()
 }
 
 /// Whether the packet is TCP, or is to a port on which the slot has QUIC.
@@ -86,21 +69,51 @@ pub fn is_kept(packet: &ClientPacket, slot: u32) -> bool {
 }
 
 /// Works out the packet's keys, which the functions below need.
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn felis_make_keys() -> u32 {
-    if let Some(scratch) = scratch() {
-        let ClientPacket { flow, identity, .. } = &scratch.packet;
-        scratch.search = Search {
-            keys: FlowKeys::of(flow, *identity),
-            identity: *identity,
-            is_quic: flow.is_udp.into(),
-        };
-    }
-    0
+#[inline(always)]
+pub fn make_keys(scratch: &mut Scratch) {
+    let ClientPacket { flow, identity, .. } = &scratch.packet;
+    scratch.search = Search {
+        keys: FlowKeys::of(flow, *identity),
+        identity: *identity,
+        is_quic: flow.is_udp.into(),
+    };
 }
 
-/// This node's `Claim` to the packet.
+/// This node's claim to the packet. `has_socket` is asked only where the table is not enough.
+#[inline(always)]
+pub fn claim(scratch: &Scratch, has_socket: impl FnOnce() -> bool) -> Claim {
+    let (packet, keys) = (&scratch.packet, &scratch.search.keys);
+    if packet.flow.is_udp {
+        claim::quic_claim(&Flows, packet, keys)
+    } else {
+        claim::tcp_claim(&Flows, packet, keys, has_socket)
+    }
+}
+
+/// Notes that the packet goes to this node's stack.
+#[inline(always)]
+pub fn record(scratch: &Scratch) {
+    let (packet, keys) = (&scratch.packet, &scratch.search.keys);
+    match packet.role {
+        Role::Error => {}
+        _ if packet.flow.is_udp => claim::record_quic(&Flows, packet, keys, scratch.slot),
+        _ => claim::record_tcp(&Flows, packet, keys),
+    }
+}
+
+/// `read_packet` and `make_keys`. Returns 1 if there is a packet.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn felis_read_packet(context: *mut xdp_md, offset: usize) -> u32 {
+    let Some(scratch) = scratch() else { return 0 };
+    if !read_packet(&XdpContext::new(context), offset, scratch) {
+        return 0;
+    }
+    make_keys(scratch);
+    1
+}
+
+/// This node's `Claim` to the packet, by its table and its sockets.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn felis_claim(context: *mut xdp_md) -> u32 {
@@ -108,25 +121,17 @@ pub extern "C" fn felis_claim(context: *mut xdp_md) -> u32 {
     let Some(scratch) = scratch() else {
         return Claim::NONE.0;
     };
-    let (packet, keys) = (&scratch.packet, &scratch.search.keys);
-    if packet.flow.is_udp {
-        claim::quic_claim(&Flows, packet, keys).0
-    } else {
-        let has_socket = || is_connected(context, Sockets::AnyTcp, &packet.flow);
-        claim::tcp_claim(&Flows, packet, keys, has_socket).0
-    }
+    claim(scratch, || {
+        is_connected(context, Sockets::AnyTcp, &scratch.packet.flow)
+    })
+    .0
 }
 
-/// Notes that the packet goes to this node's stack.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn felis_record() -> u32 {
-    let Some(scratch) = scratch() else { return 0 };
-    let (packet, keys) = (&scratch.packet, &scratch.search.keys);
-    match packet.role {
-        Role::Error => {}
-        _ if packet.flow.is_udp => claim::record_quic(&Flows, packet, keys, scratch.slot),
-        _ => claim::record_tcp(&Flows, packet, keys),
+    if let Some(scratch) = scratch() {
+        record(scratch);
     }
     0
 }

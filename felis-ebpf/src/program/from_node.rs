@@ -7,31 +7,32 @@ use felis_ebpf::{
     encap::{Echo, EncapHeader, Kind, REVISION, TagInput, UDP_LENGTH},
     frame::Frame,
     ip::{self, FRAGMENT, IpHeader, UDP},
-    packet,
     site::{NodeSet, Site},
     tap::Verdict,
 };
 
 use crate::{
     buffer::Buffer,
-    flows::{self, felis_claim, felis_make_keys, felis_record},
+    flows::{felis_claim, felis_read_packet, felis_record},
     kernel::now,
     maps::{EncapRequest, Scratch, felis_nodes, flags_of, root, scratch, target_of},
     outcome::Outcome,
     relay::felis_follow,
     relay_context::RelayContext,
-    rewrite::MAX_TAGS,
+    rewrite::MAX_LINK_LENGTH,
     whole_frame::WholeFrame,
 };
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn felis_from_node(context: *mut xdp_md, tags: usize) -> Outcome {
+pub extern "C" fn felis_from_node(context: *mut xdp_md, link_length: usize) -> Outcome {
     let context = &XdpContext::new(context);
     let Some(scratch) = scratch() else {
         return Outcome::Continue;
     };
-    if tags > MAX_TAGS || !parse_outer_headers(context, tags, &root().site, scratch) {
+    if link_length > MAX_LINK_LENGTH
+        || !parse_outer_headers(context, link_length, &root().site, scratch)
+    {
         return Outcome::Continue;
     }
     // A daemon's greeting. This node's address may be a VIP with a `filter`.
@@ -58,14 +59,12 @@ pub extern "C" fn felis_from_node(context: *mut xdp_md, tags: usize) -> Outcome 
 #[inline(never)]
 fn parse_outer_headers(
     context: &XdpContext,
-    tags: usize,
+    offset: usize,
     site: &Site,
     scratch: &mut Scratch,
 ) -> bool {
     let mut parse = || {
         let frame = WholeFrame::of(context);
-        packet::parse_behind(&frame, tags)?;
-        let offset = packet::link_length(tags);
         let header = IpHeader::at(&frame, offset)?;
         let header_length = ip::fixed_length(header.is_ipv6);
         let is_plain_udp = header.protocol == UDP && header.header_length == header_length;
@@ -79,7 +78,7 @@ fn parse_outer_headers(
         if u64::from(u16::from_be_bytes(*frame.bytes(udp + 2)?)) != site.port.get() {
             return None;
         }
-        scratch.tags = tags.try_into().ok()?;
+        scratch.link_length = offset.try_into().ok()?;
         scratch.outer_length = header.packet_length;
         let [ttl] = *frame.bytes(offset + if header.is_ipv6 { 7 } else { 8 })?;
         scratch.is_sender_on_link = ttl == ip::TTL;
@@ -102,7 +101,7 @@ fn is_authentic(site: &Site, scratch: &Scratch, words: &[u64; 5]) -> bool {
         words: *words,
     };
     for key in &site.keys {
-        if scratch.encap_header.is_signed_with(key.get(), &tag_input) {
+        if scratch.encap_header.is_signed_with(&key.get(), &tag_input) {
             return true;
         }
     }
@@ -158,7 +157,8 @@ fn answer_echo(RelayContext { frame, scratch }: &mut RelayContext) -> Option<Out
 #[inline(always)]
 fn take_packet(relay: &mut RelayContext) -> Option<Outcome> {
     let (context, overhead) = (relay.frame.context, relay.frame.overhead());
-    let has_packet = flows::read_packet(context, relay.frame.offset + usize::from(overhead));
+    let has_packet =
+        felis_read_packet(context.ctx, relay.frame.offset + usize::from(overhead)) != 0;
     let scratch = &mut *relay.scratch;
     if !has_packet
         || scratch.packet.role == Role::Opens
@@ -173,7 +173,6 @@ fn take_packet(relay: &mut RelayContext) -> Option<Outcome> {
     scratch.target = target_of(&scratch.packet.flow.vip, scratch.packet.flow.is_ipv6);
     scratch.slot = scratch.target.slot();
     let flags = flags_of(scratch.slot).filter(|flags| flags.keeps_connections());
-    felis_make_keys();
 
     Some(match scratch.encap_header.kind()? {
         Kind::Claim | Kind::Decline | Kind::Return => {

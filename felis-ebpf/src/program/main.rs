@@ -33,6 +33,7 @@ mod flows;
 mod from_node;
 mod gap_guard;
 mod kernel;
+mod log;
 mod maps;
 mod outcome;
 mod relay;

@@ -5,6 +5,8 @@
     reason = "the kernel names a map after its static"
 )]
 
+use core::ops::BitXor;
+
 use aya_ebpf::{
     bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
     btf_maps::{Array, ArrayOfMaps, HashMap, PerCpuArray, RingBuf},
@@ -15,7 +17,7 @@ use felis_ebpf::{
     encap::EncapHeader,
     flow_table,
     ip::RawAddress,
-    maps::{Flags, HOLE, QuicPorts, Root, Target, Vip},
+    maps::{Flags, HOLE, LoggedDrop, QuicPorts, Root, Target, Vip},
     rate::{BUCKETS, Bucket},
     search::Search,
     site::{OVERSIZE_RING_BYTES, SEARCH_RING_BYTES},
@@ -71,6 +73,10 @@ pub static felis_sources: ArrayOfMaps<
 pub static felis_samples: ArrayOfMaps<RingBuf<Sample, { RING_BYTES as usize }>, 1> =
     ArrayOfMaps::new();
 
+/// Its size is a whole number of pages, also where those have 64 KiB.
+#[btf_map]
+pub static felis_log: RingBuf<LoggedDrop, { 1 << 16 }> = RingBuf::new();
+
 #[btf_map]
 pub static felis_lanes: PerCpuArray<Lane, { LANES as usize }> = PerCpuArray::new();
 
@@ -122,6 +128,13 @@ pub fn root() -> &'static Root {
     }
 }
 
+/// The same number, whose value the verifier no longer knows. It then checks the code that follows
+/// once, and not once for each value.
+#[inline(always)]
+pub fn hidden<T: BitXor<Output = T> + From<u16>>(number: T) -> T {
+    number ^ root().zero.into()
+}
+
 /// A slot's flags, or `None` for a hole.
 #[inline(always)]
 pub fn flags_of(slot: u32) -> Option<Flags> {
@@ -157,7 +170,7 @@ pub fn target_of(address: &RawAddress, is_ipv6: bool) -> Target {
 }
 
 pub struct Scratch {
-    pub tags: u8,
+    pub link_length: u8,
     pub packet: ClientPacket,
     pub search: Search,
     pub slot: u32,

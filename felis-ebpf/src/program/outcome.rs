@@ -32,6 +32,8 @@ pub enum Outcome {
     Continue,
     /// The same, except that it passes a withdrawn VIP, since its connection is held here.
     Held,
+    /// The flow table is not sure who holds the connection.
+    FindHolder,
     /// The packet is the daemon's, and goes to the stack uncounted.
     Pass,
     /// The wrapped packet ends here, by the scratch space's verdict.
@@ -48,7 +50,7 @@ impl Outcome {
     #[inline(always)]
     pub fn action(self, context: &XdpContext) -> Option<u32> {
         match self {
-            Self::Continue | Self::Held => None,
+            Self::Continue | Self::Held | Self::FindHolder => None,
             Self::Pass => Some(XDP_PASS),
             Self::Encapsulate => Some(felis_encapsulate(context.ctx)),
             Self::Decapsulate => Some(felis_decapsulate(context.ctx)),
@@ -91,9 +93,7 @@ extern "C" fn felis_decapsulate(context: *mut xdp_md) -> u32 {
     if verdict == Verdict::RelayedIn {
         // The node that sent it has applied its own blocks, which need not be this node's.
         let (target, flow) = (relay.scratch.target, &relay.scratch.packet.flow);
-        if sources::judge(target, filter_of(target), || {
-            Some((flow.client, flow.is_ipv6))
-        }) == ListMatch::Denied
+        if sources::judge(target, filter_of(target), flow.client, flow.is_ipv6) == ListMatch::Denied
         {
             count_with_bytes(
                 slot,

@@ -10,7 +10,6 @@ use felis_ebpf::{
     client_packet::Role,
     counters::Counter,
     encap::Kind,
-    packet::link_length,
     search::Findings,
     site::{NO_NODE, NodeSet},
     tap::Verdict,
@@ -19,46 +18,66 @@ use felis_ebpf::{
 use crate::{
     counters::increment,
     deferred::defer_search,
-    flows::{self, Flows, felis_claim, felis_make_keys, felis_note_claim, felis_record},
+    flows::{self, Flows, felis_claim, felis_note_claim, felis_record},
     maps::scratch,
     outcome::Outcome,
     relay_context::RelayContext,
 };
 
-/// Decides where a packet from a client goes. `is_closed` is 1 if a withdrawal would drop it.
+/// Decides where a packet from a client goes. `is_closed` is whether a withdrawal would drop it.
+/// Neither step calls the other, since the stack has no room for both.
+#[inline(always)]
+pub fn route(context: &XdpContext, link_length: usize, slot: u32, is_closed: bool) -> Outcome {
+    match felis_route(context.ctx, link_length, slot, is_closed.into()) {
+        Outcome::FindHolder => felis_find_holder(context.ctx, is_closed.into()),
+        outcome => outcome,
+    }
+}
+
+/// Decides by the flow table alone. Nearly every packet ends here, so all its steps are inline.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn felis_route(
+extern "C" fn felis_route(
     context: *mut xdp_md,
-    tags: usize,
+    link_length: usize,
     slot: u32,
     is_closed: u32,
 ) -> Outcome {
     let context = &XdpContext::new(context);
-    if !flows::read_packet(context, link_length(tags)) {
-        return Outcome::Continue;
-    }
-    let Some(scratch) = scratch().filter(|scratch| flows::is_kept(&scratch.packet, slot)) else {
+    let Some(scratch) = scratch() else {
         return Outcome::Continue;
     };
-    scratch.tags = tags.to_le_bytes()[0];
+    if !flows::read_packet(context, link_length, scratch) || !flows::is_kept(&scratch.packet, slot)
+    {
+        return Outcome::Continue;
+    }
+    scratch.link_length = link_length.to_le_bytes()[0];
     scratch.slot = slot;
     let opens = scratch.packet.role == Role::Opens;
     if opens && is_closed != 0 {
         return Outcome::Continue;
     }
 
-    felis_make_keys();
-    let claim = if opens {
-        Claim::SURE
-    } else {
-        Claim(felis_claim(context.ctx))
+    let Some(mut relay) = RelayContext::of(context) else {
+        return Outcome::Drop;
     };
-    if claim == Claim::SURE {
-        hold()
-    } else {
-        felis_find_holder(context.ctx, claim.0, is_closed)
+    flows::make_keys(relay.scratch);
+    if opens || flows::claim(relay.scratch, || false) == Claim::SURE {
+        flows::record(relay.scratch);
+        return Outcome::Held;
     }
+
+    relay.scratch.hops = 0;
+    relay.scratch.is_trimmed = false;
+    relay.scratch.is_sender_on_link = false;
+    // A SYN makes this node forget the holder, so no newer socket here can have the connection.
+    let findings = relay.findings();
+    if findings.claim != Claim::SURE {
+        return Outcome::FindHolder;
+    } else if !findings.is_fresh {
+        felis_note_claim(findings.node, Claim::SURE.0);
+    }
+    relay.begin_delivery(findings.node)
 }
 
 #[inline(always)]
@@ -67,22 +86,18 @@ fn hold() -> Outcome {
     Outcome::Held
 }
 
-/// Sends a packet that this node is not sure of to its known holder, or in search of one.
+/// Decides for a packet of whose holder the flow table is not sure, or starts a search.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn felis_find_holder(context: *mut xdp_md, own: u32, is_closed: u32) -> Outcome {
-    let (context, own) = (&XdpContext::new(context), Claim(own));
+extern "C" fn felis_find_holder(context: *mut xdp_md, is_closed: u32) -> Outcome {
+    let own = Claim(felis_claim(context));
+    let context = &XdpContext::new(context);
     let Some(mut relay) = RelayContext::of(context) else {
         return Outcome::Drop;
     };
-    relay.scratch.hops = 0;
-    relay.scratch.is_trimmed = false;
-    relay.scratch.is_sender_on_link = false;
     let site = relay.frame.site;
     let findings = relay.findings();
-    if findings.claim == Claim::SURE {
-        return relay.begin_delivery(findings.node);
-    } else if own == Claim::PRESUMED || findings.is_unclaimed && own > Claim::NONE {
+    if own >= Claim::PRESUMED || findings.is_unclaimed && own > Claim::NONE {
         return hold();
     } else if findings.is_unclaimed {
         return Outcome::Continue;
@@ -217,7 +232,6 @@ impl RelayContext<'_> {
             return self.discard(Counter::InDoubt, Verdict::InDoubt, 0);
         }
         self.note_router();
-        felis_note_claim(holder, Claim::SURE.0);
         if !self.fits() {
             self.scratch.request.node = holder;
             Outcome::TooBig

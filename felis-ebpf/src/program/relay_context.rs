@@ -5,7 +5,6 @@ use felis_ebpf::{
     client_packet::EXCERPT,
     counters::Counter,
     encap::{EncapHeader, Kind},
-    packet::link_length,
     tap::Verdict,
 };
 
@@ -24,16 +23,16 @@ pub struct RelayContext<'a> {
 }
 
 impl<'a> RelayContext<'a> {
-    /// The scratch space must have the frame's `tags`.
+    /// The scratch space must have the frame's `link_length`.
     #[inline(always)]
     pub fn of(context: &'a XdpContext) -> Option<Self> {
         let scratch = scratch()?;
         // SAFETY: it is borrowed. The compiler must not tell the verifier what was stored.
-        let tags = unsafe { (&raw const scratch.tags).read_volatile() };
+        let link_length = unsafe { (&raw const scratch.link_length).read_volatile() };
         let frame = Rewriter {
             context,
             site: &root().site,
-            offset: link_length(tags.into()),
+            offset: link_length.into(),
         };
         Some(Self { frame, scratch })
     }

@@ -9,13 +9,14 @@ use felis_ebpf::{
     encap::{self, Kind, TagInput, UDP_LENGTH},
     frame::Frame,
     ip::{self, Checksum, ICMP, ICMPV6, IpHeader, UDP},
-    packet::{ETHER_IPV4, ETHER_IPV6, ETHERNET_LENGTH, VLAN_LENGTH},
+    packet::{ETHER_IPV4, ETHER_IPV6, ETHERNET_LENGTH, VLAN_LENGTH, link_length},
     site::{Node, Path, Site},
 };
 
 use crate::{buffer::Buffer, maps::EncapRequest};
 
-pub const MAX_TAGS: usize = 2;
+/// The relay moves an Ethernet header with up to two tags.
+pub const MAX_LINK_LENGTH: usize = link_length(2);
 
 const FIRST_TAG: usize = 12;
 const SECOND_TAG: usize = FIRST_TAG + VLAN_LENGTH;
@@ -47,11 +48,13 @@ impl Rewriter<'_> {
     #[inline(always)]
     pub fn add_headroom(&self) -> bool {
         self.move_link_header(-i32::from(self.overhead()), self.site.is_ipv6.is_set())
+            .is_some()
     }
 
     #[inline(always)]
     pub fn decapsulate(&self, flow: &Flow, wrapping: u16) -> bool {
         self.move_link_header(wrapping.into(), flow.is_ipv6)
+            .is_some()
     }
 
     /// Leaves only the excerpt of a packet of this length.
@@ -64,29 +67,26 @@ impl Rewriter<'_> {
     }
 
     /// Moves the start of the frame, and puts the Ethernet header there again.
-    #[inline(never)]
-    fn move_link_header(&self, by: i32, is_ipv6: bool) -> bool {
-        let moved = || {
-            let [a, b, c, first_tag, second_tag]: [u32; 5] = Buffer::of(self.context).read(0)?;
-            // SAFETY: the kernel checks the new start, and no `Buffer` is kept.
-            if unsafe { bpf_xdp_adjust_head(self.context.ctx, by) } != 0 {
-                return None;
-            }
+    #[inline(always)]
+    fn move_link_header(&self, by: i32, is_ipv6: bool) -> Option<()> {
+        let [a, b, c, first_tag, second_tag]: [u32; 5] = Buffer::of(self.context).read(0)?;
+        // SAFETY: the kernel checks the new start, and no `Buffer` is kept.
+        if unsafe { bpf_xdp_adjust_head(self.context.ctx, by) } != 0 {
+            return None;
+        }
 
-            let mut frame = Buffer::of(self.context);
-            frame.write(0, [a, b, c])?;
-            let ether_type = if is_ipv6 { ETHER_IPV6 } else { ETHER_IPV4 };
-            if self.offset == ETHERNET_LENGTH {
-                return frame.write(FIRST_TAG, ether_type);
-            }
-            frame.write(FIRST_TAG, first_tag)?;
-            if self.offset == ETHERNET_LENGTH + VLAN_LENGTH {
-                return frame.write(SECOND_TAG, ether_type);
-            }
-            frame.write(SECOND_TAG, second_tag)?;
-            frame.write(SECOND_TAG + VLAN_LENGTH, ether_type)
-        };
-        moved().is_some()
+        let mut frame = Buffer::of(self.context);
+        frame.write(0, [a, b, c])?;
+        let ether_type = if is_ipv6 { ETHER_IPV6 } else { ETHER_IPV4 };
+        if self.offset == ETHERNET_LENGTH {
+            return frame.write(FIRST_TAG, ether_type);
+        }
+        frame.write(FIRST_TAG, first_tag)?;
+        if self.offset == ETHERNET_LENGTH + VLAN_LENGTH {
+            return frame.write(SECOND_TAG, ether_type);
+        }
+        frame.write(SECOND_TAG, second_tag)?;
+        frame.write(SECOND_TAG + VLAN_LENGTH, ether_type)
     }
 
     /// The link and the neighbor that the frame came by.
@@ -193,7 +193,7 @@ impl Rewriter<'_> {
     pub fn make_too_big(&self, flow: &Flow) -> bool {
         let is_ipv6 = flow.is_ipv6;
         let added = ip::fixed_length(is_ipv6) + 8;
-        self.move_link_header(-(added as i32), is_ipv6)
+        self.move_link_header(-(added as i32), is_ipv6).is_some()
             && self.write_too_big(flow, is_ipv6).is_some()
     }
 

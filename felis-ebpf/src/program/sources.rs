@@ -21,19 +21,23 @@ impl Pages for SourcePages {
     }
 }
 
-/// What a source is to the target's VIP. A block that denies it counts the packet. `source` gives
-/// the address and whether it is IPv6, and is called only if they matter.
+/// What a source is to the target's VIP. A block that denies it counts the packet.
 #[inline(always)]
 pub fn judge(
     target: Target,
     filter: Option<&VipFilter>,
-    source: impl FnOnce() -> Option<(RawAddress, bool)>,
+    source: RawAddress,
+    is_ipv6: bool,
 ) -> ListMatch {
     let has_lists = filter.is_some_and(VipFilter::has_lists);
-    if (has_lists || root().blocks.active.is_set())
-        && let Some((RawAddress { front, back }, is_ipv6)) = source()
-    {
-        felis_judge_source(target.0, has_lists.into(), front, back, is_ipv6.into())
+    if has_lists || root().blocks.active.is_set() {
+        felis_judge_source(
+            target.0,
+            has_lists.into(),
+            source.front,
+            source.back,
+            is_ipv6.into(),
+        )
     } else {
         ListMatch::No
     }
@@ -63,13 +67,19 @@ extern "C" fn felis_judge_source(
             _ => {}
         }
     }
-    match find_block(target.slot(), source, is_ipv6) {
-        Some(number) => {
-            count_blocked(number);
-            ListMatch::Denied
-        }
-        None => ListMatch::No,
+    if is_blocked(target.slot(), source, is_ipv6) {
+        ListMatch::Denied
+    } else {
+        ListMatch::No
     }
+}
+
+/// Whether a block drops the source's packets to this slot. If so, it counts the packet.
+#[inline(always)]
+pub fn is_blocked(slot: u32, source: RawAddress, is_ipv6: bool) -> bool {
+    find_block(slot, source, is_ipv6)
+        .map(count_blocked)
+        .is_some()
 }
 
 /// The number of the block that drops the source's packets to this slot.
@@ -86,7 +96,7 @@ fn find_block(slot: u32, source: RawAddress, is_ipv6: bool) -> Option<u32> {
         value = index.lookup(&SourcePages, Scope::ALL_VIPS, source, is_ipv6);
     }
     let number = value.checked_sub(1)?;
-    (!is_spared(index, source, is_ipv6)).then_some(number)
+    (!(table.has_spared && is_spared(index, source, is_ipv6))).then_some(number)
 }
 
 #[inline(always)]

@@ -5,7 +5,7 @@ use aya_ebpf::{
     helpers::generated::{bpf_xdp_get_buff_len, bpf_xdp_load_bytes},
     programs::XdpContext,
 };
-use felis_ebpf::frame::Frame;
+use felis_ebpf::{frame::Frame, packet::IpPacket};
 
 use crate::{
     buffer::{Buffer, advanced},
@@ -48,6 +48,18 @@ impl<'a> WholeFrame<'a> {
             unsafe { bpf_xdp_get_buff_len(self.context.ctx) as usize }
         } else {
             self.first.length()
+        }
+    }
+
+    /// The same, without asking the kernel where the packet shows that there is only one buffer:
+    /// it ends with the first, or that is too short for a driver to have filled it.
+    #[inline(always)]
+    pub fn length_of(&self, packet: &impl IpPacket) -> usize {
+        let (first, claimed) = (self.first.length(), packet.claimed_length());
+        if first == claimed || first > claimed && first <= 1024 {
+            first
+        } else {
+            self.length()
         }
     }
 

@@ -12,7 +12,7 @@ use crate::{
         site::Keys,
         xdp::{self, BlockTableWriter, Filter, Gate, Stager},
     },
-    host::{Netlink, SharedNetwork, logging},
+    host::{Netlink, SharedNetwork},
     status::{Events, view::EventKind},
 };
 
@@ -97,7 +97,7 @@ pub async fn set_up(
         .collect();
     interfaces.attach(&sessions).await?;
     if let Some(log) = log {
-        tokio::spawn(logging::relay(log));
+        tokio::spawn(log.follow());
     }
     let attached = AttachedFilter::new(interfaces, meter, tap, relay, importer);
     Ok(Some((attached, gate, stager, block_writer)))

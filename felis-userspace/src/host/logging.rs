@@ -9,7 +9,6 @@ use std::{
     time::Duration,
 };
 
-use aya_log::EbpfLogger;
 use rustix::thread::CapabilitySet;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{
@@ -23,7 +22,6 @@ use tracing_subscriber::{
 
 use super::{log_copies, privileges};
 use crate::{
-    clock::Heartbeat,
     config::{LogFormat, LogLevel},
     sync::lock,
 };
@@ -156,15 +154,6 @@ fn write_out() {
                 "dropped log lines, because standard output was not being read"
             );
         }
-    }
-}
-
-/// Passes the XDP program's debug lines to the log.
-pub async fn relay(mut logger: EbpfLogger<&'static dyn log::Log>) {
-    let mut ticker = Heartbeat::ticker();
-    loop {
-        ticker.tick().await;
-        logger.flush();
     }
 }
 

@@ -27,6 +27,17 @@ pub struct BlockScope<'a> {
     pub sources: Vec<(IpNet, u32)>,
 }
 
+impl BlockScope<'_> {
+    fn covers(&self, host: IpAddr) -> bool {
+        let mut covering = std::iter::successors(Some(IpNet::from(host)), IpNet::supernet);
+        covering.any(|prefix| {
+            self.sources
+                .binary_search_by_key(&prefix, |(source, _)| *source)
+                .is_ok()
+        })
+    }
+}
+
 pub struct BlockTableWriter {
     root: SharedRoot,
     tables: [SourcePages; 2],
@@ -92,6 +103,8 @@ impl BlockTableWriter {
         self.provide_counters(last_number, layout)
             .context("cannot make the blocks' counters")?;
 
+        let is_covered = |host: &IpAddr| scopes.iter().any(|scope| scope.covers(*host));
+        let spared: Vec<_> = spared.iter().copied().filter(is_covered).collect();
         let mut scoped_slots = Vec::new();
         let mut tables = Vec::new();
         for (
@@ -134,6 +147,7 @@ impl BlockTableWriter {
         Ok(Some(BlockTable {
             index: index.context("cannot make the table of blocks")?,
             has_vip_scopes: !scoped_slots.is_empty(),
+            has_spared: !spared.is_empty(),
         }))
     }
 

@@ -15,7 +15,6 @@ use aya::{
     programs::{ProgramType, SchedClassifier, Xdp},
     sys::{is_map_supported, is_program_supported},
 };
-use aya_log::EbpfLogger;
 use felis_ebpf::{counters::Group, site::NODES};
 use ipnet::IpNet;
 
@@ -25,6 +24,7 @@ use super::{
     block_counters::BlockCounters,
     block_writer::BlockTableWriter,
     counters::{self, CounterMaps},
+    debug_log::DebugLog,
     gap_guard::GapGuard,
     gate::Gate,
     inherit::CounterImporter,
@@ -179,17 +179,19 @@ pub struct Filter {
     pub gap_guard: Option<GapGuard>,
     pub relay: Option<Arc<Relay>>,
     /// The program's debug lines, if it has any.
-    pub log: Option<Log>,
+    pub log: Option<DebugLog>,
 }
-
-type Log = EbpfLogger<&'static dyn log::Log>;
 
 impl Filter {
     /// Loads the program with an empty table.
     pub fn load(options: Options) -> Result<Self> {
         let sizes = Sizes::new(options.max_prefixes, options.exempt.len())?;
         let root = root::create().map_err(|error| explain("create the BPF maps", &error))?;
-        let (ebpf, objects, log) = load_best(&root::link(OBJECT, &root), &options, sizes)?;
+        let (mut ebpf, objects) = load_best(&root::link(OBJECT, &root), &options, sizes)?;
+        let log = match ebpf.take_map("felis_log") {
+            Some(ring) if options.debug => Some(DebugLog(ring.try_into()?)),
+            _ => None,
+        };
         let relay = options
             .relay
             .map(|relay| objects.relay(relay, &root))
@@ -264,18 +266,10 @@ impl Filter {
 
 /// Loads the program for frames of several buffers or, if the kernel lacks those, the other. Trying
 /// is the only way to know: vendors add features to kernels with old numbers.
-fn load_best(
-    object: &[u8],
-    options: &Options,
-    sizes: Sizes,
-) -> Result<(Ebpf, KernelObjects, Option<Log>)> {
+fn load_best(object: &[u8], options: &Options, sizes: Sizes) -> Result<(Ebpf, KernelObjects)> {
     let mut multi_buffer = options.multi_buffer;
     loop {
         let mut ebpf = create_maps(object, options, sizes, multi_buffer)?;
-        let log = options
-            .debug
-            .then(|| EbpfLogger::init(&mut ebpf))
-            .transpose()?;
         match load_programs(&mut ebpf, options.relay.is_some(), multi_buffer) {
             Ok(program) => {
                 if multi_buffer != options.multi_buffer {
@@ -285,7 +279,7 @@ fn load_best(
                     );
                 }
                 let objects = KernelObjects::of(&ebpf, program)?;
-                return Ok((ebpf, objects, log));
+                return Ok((ebpf, objects));
             }
             Err(error) if multi_buffer && errno(&error) == Some(libc::EINVAL) => {
                 multi_buffer = false;
@@ -296,18 +290,14 @@ fn load_best(
 }
 
 fn create_maps(object: &[u8], options: &Options, sizes: Sizes, multi_buffer: bool) -> Result<Ebpf> {
-    let log_level = if options.debug {
-        aya_log::Level::Debug as u8
-    } else {
-        0
-    };
+    let debug = u8::from(options.debug);
     let multi_buffer = u8::from(multi_buffer);
     let mut loader = EbpfLoader::new();
     loader
         .btf(None)
         // Without statistics, which would follow the reason for a refusal.
         .verifier_log_level(VerifierLogLevel::DEBUG)
-        .override_global(aya_log::LEVEL, &log_level, true)
+        .override_global("FELIS_DEBUG", &debug, true)
         .override_global("FELIS_MULTI_BUFFER", &multi_buffer, true)
         .map_max_entries("felis_ipv4", 2 * sizes.bank)
         .map_max_entries("felis_ipv6", 2 * sizes.bank)

@@ -12,6 +12,7 @@ mod barrier;
 mod block_counters;
 mod block_writer;
 mod counters;
+mod debug_log;
 mod flows;
 mod gap_guard;
 mod gate;

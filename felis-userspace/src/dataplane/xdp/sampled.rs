@@ -40,7 +40,7 @@ impl SampledPacket {
     pub(super) fn of(sample: &Sample, vip: Name) -> Option<Self> {
         let mut frame = sample.bytes.get(..sample.captured as usize)?.to_vec();
         if sample.encap_length > 0 {
-            let link = packet::link_length(packet::vlan_tags(&frame[..]));
+            let link = packet::end_of_link_header(&frame[..]);
             let inner = link + sample.encap_length as usize;
             let ether_type = if frame.get(inner)? >> 4 == 6 {
                 ETHER_IPV6
@@ -64,7 +64,7 @@ impl SampledPacket {
 
 impl Headers {
     pub fn of(frame: &[u8]) -> Option<Self> {
-        let transport = Transport::at(frame, packet::link_length(packet::vlan_tags(frame)))?;
+        let transport = Transport::at(frame, packet::end_of_link_header(frame))?;
         let address = |RawAddress { front, back }| -> IpAddr {
             let bits = (u128::from(back) << 64 | u128::from(front)).swap_bytes();
             if transport.is_ipv6 {

@@ -15,7 +15,9 @@ use felis_lab::{
 use ipnet::IpNet;
 
 use super::{
+    addresses::{ipv4, ipv6, scattered},
     filters::Setup,
+    frames,
     peers::{self, End, XDP_FILTER_LIMIT, rival, xdp_filter, xdp_filter_by_port},
     timer::{Expected, Peer, Timer},
 };
@@ -24,21 +26,6 @@ use crate::bench::Report;
 const PORT: u16 = 11211;
 
 type Addresses = fn(u32) -> IpAddr;
-
-fn ipv4(number: u32) -> IpAddr {
-    felis_lab::Site::address(number).into()
-}
-
-fn ipv6(number: u32) -> IpAddr {
-    Ipv6Addr::from_bits((0x2001_0db8_000f << 80) + 1 + u128::from(number)).into()
-}
-
-/// A shuffle of the benchmarking range. A run of addresses is the best case for felis's hash, and
-/// this is not.
-fn scattered(number: u32) -> IpAddr {
-    let stir = |bits: u32| (bits ^ bits >> 8).wrapping_mul(0x1_3c6d) & 0x1_ffff;
-    Ipv4Addr::from_bits(0xc612_0000 + stir(stir(number))).into()
-}
 
 fn datagram(to: IpAddr) -> Vec<u8> {
     let udp = [[0, 1], PORT.to_be_bytes(), [0, 8]].concat();
@@ -54,6 +41,7 @@ pub fn run(rivals: &Path, report: &mut Report) -> Result<()> {
         fewest_and_most(&lab, timer, family, address)?;
     }
     plain_vips(&lab, timer, "scattered IPv4", scattered)?;
+    frames::run(&lab, timer)?;
     mixed_lengths(rivals, timer)?;
     vip_filters(&lab, timer)?;
     blocks(&lab, timer)?;

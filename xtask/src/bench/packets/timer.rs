@@ -2,16 +2,17 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    slice,
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use felis::dataplane::xdp::Filter;
 use felis_lab::frame::test_run;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::filters::counted;
-use crate::bench::Report;
+use crate::bench::{Figure, Report};
 
 /// How many rounds to run. Each has another frame, so that no lucky or unlucky one decides.
 const ROUNDS: u32 = 61;
@@ -58,6 +59,46 @@ impl Timer<'_> {
         peers: &[Peer],
     ) -> Result<()> {
         eprintln!("{measure}");
+        let costs = self
+            .own_costs(ROUNDS, frame, expected, ours, peers)
+            .context(measure.to_owned())?;
+        let names = ["felis"]
+            .into_iter()
+            .chain(peers.iter().map(|peer| peer.name));
+        for (name, samples) in names.zip(costs) {
+            for sample in samples {
+                self.report
+                    .add(&format!("Own cost: {measure}"), "ns", name, sample);
+            }
+        }
+        Ok(())
+    }
+
+    /// felis's own cost, as a share of the peer's.
+    pub fn ratio(
+        &mut self,
+        frame: impl Fn(u32) -> Vec<u8>,
+        expected: Expected,
+        ours: &Filter,
+        peer: &Peer,
+    ) -> Result<f64> {
+        let costs = self.own_costs(ROUNDS / 4, frame, expected, ours, slice::from_ref(peer))?;
+        let medians: Vec<_> = costs
+            .into_iter()
+            .map(|samples| Figure::of(samples).median)
+            .collect();
+        Ok(medians[0] / medians[1])
+    }
+
+    /// The samples of felis, and then those of each peer.
+    fn own_costs(
+        &mut self,
+        rounds: u32,
+        frame: impl Fn(u32) -> Vec<u8>,
+        expected: Expected,
+        ours: &Filter,
+        peers: &[Peer],
+    ) -> Result<Vec<Vec<f64>>> {
         let verdict = match expected {
             Expected::Dropped => XDP_DROP,
             Expected::Passed | Expected::NoVips => XDP_PASS,
@@ -65,28 +106,27 @@ impl Timer<'_> {
         let felis = Peer::new("felis", &*ours.objects.program);
         let counted_before = counted(ours)?;
 
-        for round in 0..ROUNDS {
+        let mut costs = vec![Vec::new(); 1 + peers.len()];
+        for round in 0..rounds {
             let frame = frame(round * 7919);
             let harness = nanoseconds(self.empty.as_fd(), &frame, XDP_DROP)?;
             self.report
                 .add("An empty program", "ns", "the harness itself", harness);
-            for Peer { name, program } in [&felis].into_iter().chain(peers) {
-                let own = nanoseconds(*program, &frame, verdict)? - harness;
-                self.report
-                    .add(&format!("Own cost: {measure}"), "ns", name, own);
+            for (subject, samples) in [&felis].into_iter().chain(peers).zip(&mut costs) {
+                samples.push(nanoseconds(subject.program, &frame, verdict)? - harness);
             }
         }
 
         let runs = if expected == Expected::NoVips {
             0
         } else {
-            ROUNDS * REPEAT
+            rounds * REPEAT
         };
         ensure!(
             counted(ours)? - counted_before == u64::from(runs),
-            "{measure}: felis miscounted"
+            "felis miscounted"
         );
-        Ok(())
+        Ok(costs)
     }
 }
 
