@@ -2,7 +2,7 @@
 
 use std::{cell::LazyCell, path::Path, sync::mpsc, time::Instant};
 
-use felis_lab::{Bird, Felis, Process, Site, wait_eq, wait_until};
+use felis_lab::{Bird, Felis, Finished, Process, Site, wait_eq, wait_until};
 use rustix::process::Pid;
 
 use super::{
@@ -98,7 +98,11 @@ impl Node {
             return vec![("Memory (PSS)", "MB", megabytes())];
         }
         Felis::configure(&felis.host, &Self::config(self.count, round));
-        let reload = timed(|| felis.cli("reload").expect(0, "applied"));
+        // With `--config` the command would parse the file too, which a plain `felis reload` does
+        // not.
+        let mut command = felis.host.command(&felis.binary);
+        command.args(["reload", "--socket", "felis.sock"]);
+        let reload = timed(|| Finished::of(&mut command).expect(0, "applied"));
         wait_eq(|| bird.count("edge"), count);
         let validate = timed(|| felis.cli("validate").expect(0, "is valid"));
         let scrape = timed(|| {
