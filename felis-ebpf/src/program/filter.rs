@@ -39,10 +39,10 @@ pub fn run<const SITE: bool>(context: &XdpContext) -> u32 {
     };
     match &packet {
         Packet::Ipv4(packet) => {
-            look_up(&frame, packet, &bank.ipv4, &Table(&felis_ipv4), &mut to_vip)
+            look_up(&frame, packet, &bank.ipv4, &Table(&felis_ipv4), &mut to_vip);
         }
         Packet::Ipv6(packet) => {
-            look_up(&frame, packet, &bank.ipv6, &Table(&felis_ipv6), &mut to_vip)
+            look_up(&frame, packet, &bank.ipv6, &Table(&felis_ipv6), &mut to_vip);
         }
     }
 

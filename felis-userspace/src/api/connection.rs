@@ -150,7 +150,7 @@ pub async fn serve(
     timeouts: Timeouts,
     mut daemon_phase: watch::Receiver<Phase>,
 ) {
-    let stream = Watched {
+    let stream = ActivityStream {
         stream,
         tracker: tracker.clone(),
     };
@@ -184,12 +184,12 @@ async fn respond(
 }
 
 /// A stream that notes the first byte of a request, and the last of a reply.
-struct Watched<S> {
+struct ActivityStream<S> {
     stream: S,
     tracker: StateTracker,
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for ActivityStream<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -202,7 +202,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for ActivityStream<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -38,7 +38,7 @@ pub async fn serve(
     api: Api,
     commands: mpsc::Sender<ApiCommand>,
 ) {
-    let mut daemon_phase = store.feeds.lifecycle.subscribe();
+    let mut daemon_phase = store.inputs.lifecycle.subscribe();
     let mut clients = Clients {
         timeouts: api.timeouts,
         daemon_phase: daemon_phase.clone(),

@@ -22,7 +22,7 @@ use super::{
     table::printable,
 };
 use crate::{
-    config::Service,
+    config::ProtocolPorts,
     dataplane::xdp::Headers,
     status::capture::{Event, Packet},
 };
@@ -197,6 +197,6 @@ fn describe(headers: &Headers) -> String {
     };
     format!(
         "{} {source} > {destination}{detail}",
-        Service::whole(service.protocol)
+        ProtocolPorts::whole(service.protocol)
     )
 }

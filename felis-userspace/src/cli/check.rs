@@ -97,7 +97,7 @@ fn act_as_the_daemon(config: &Config) -> std::io::Result<()> {
 
 /// Leaves this thread only the capabilities that the daemon keeps.
 pub(super) fn reduce_privileges(config: &Config) -> std::io::Result<()> {
-    privileges::reduce(&privileges::Needs {
+    privileges::reduce(&privileges::NeededPrivileges {
         filter: config.xdp.enabled,
         low_port: false,
         files: Vec::new(),

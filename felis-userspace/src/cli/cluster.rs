@@ -13,7 +13,7 @@ use crate::{
     probe::ProbeBuilder,
     reconcile::{Generation, WantedServices},
     source::{
-        Contact, FileSource,
+        FileSource, WatchHealth,
         kubernetes::{self, Follower},
     },
 };
@@ -78,7 +78,7 @@ async fn list_services(section: &Kubernetes) -> Result<(Vec<Arc<ServiceSpec>>, C
     let client = kubernetes::connect(section.access.kubeconfig.as_deref()).await?;
     let network = host::SharedNetwork::default();
     Netlink::open()?.survey(&network).await?;
-    let contact = Arc::new(Contact::default());
+    let contact = Arc::new(WatchHealth::default());
     let is_host_address = move |address| network.read(|network| network.is_local(address));
     let mut follower = Follower::start(
         &client,

@@ -39,7 +39,7 @@ pub fn run(options: &arguments::Events, out: &mut impl Write) -> Result<()> {
         ));
     }
 
-    let mut seen = Seen::default();
+    let mut seen = ShownEvents::default();
     for event in &list.events {
         seen.add(event);
         if !options.new && is_wanted(event) {
@@ -81,7 +81,7 @@ fn warn(message: &str) {
 /// an ID is another event's.
 fn follow(
     client: &Client,
-    mut seen: Seen,
+    mut seen: ShownEvents,
     mut show: impl FnMut(&Event) -> Result<()>,
 ) -> Result<()> {
     let mut is_away = false;
@@ -118,12 +118,12 @@ fn follow(
 
 /// The latest events that have been shown. It holds more of them than a daemon keeps.
 #[derive(Default)]
-struct Seen {
+struct ShownEvents {
     in_order: VecDeque<(u64, Timestamp)>,
     all: HashSet<(u64, Timestamp)>,
 }
 
-impl Seen {
+impl ShownEvents {
     fn has(&self, event: &Event) -> bool {
         self.all.contains(&(event.id, event.at))
     }

@@ -7,7 +7,7 @@ use super::{
     address::{Endpoint, Host},
     check::{CheckSpec, DnsTransport, HttpVersion, Transport},
     vip::Vip,
-    vip_filter::Service,
+    vip_filter::ProtocolPorts,
 };
 
 impl Vip {
@@ -37,32 +37,34 @@ impl Vip {
 }
 
 /// The address and port that a check connects to, if it has both.
-fn destination(spec: &CheckSpec) -> Option<(IpAddr, Service)> {
+fn destination(spec: &CheckSpec) -> Option<(IpAddr, ProtocolPorts)> {
     let at = |protocol, server: &Endpoint| match server.host {
-        Host::Address(address) => Some((address, Service::port(protocol, server.port))),
+        Host::Address(address) => Some((address, ProtocolPorts::port(protocol, server.port))),
         Host::Name(_) => None,
     };
     match spec {
         CheckSpec::Http(http) if http.version == HttpVersion::Http3 => {
-            at(Service::UDP, &http.server)
+            at(ProtocolPorts::UDP, &http.server)
         }
-        CheckSpec::Http(http) if http.proxy.is_none() => at(Service::TCP, &http.server),
-        CheckSpec::Tcp(tcp) => at(Service::TCP, &tcp.server),
-        CheckSpec::Grpc(grpc) => at(Service::TCP, &grpc.server),
-        CheckSpec::Sql(sql) => at(Service::TCP, &sql.server),
-        CheckSpec::Kafka(kafka) => at(Service::TCP, &kafka.server),
-        CheckSpec::Rcon(rcon) => at(Service::TCP, &rcon.server),
-        CheckSpec::Udp(udp) => at(Service::UDP, &udp.server),
-        CheckSpec::Dns(dns) if dns.transport == DnsTransport::Udp => at(Service::UDP, &dns.server),
-        CheckSpec::Dns(dns) => at(Service::TCP, &dns.server),
+        CheckSpec::Http(http) if http.proxy.is_none() => at(ProtocolPorts::TCP, &http.server),
+        CheckSpec::Tcp(tcp) => at(ProtocolPorts::TCP, &tcp.server),
+        CheckSpec::Grpc(grpc) => at(ProtocolPorts::TCP, &grpc.server),
+        CheckSpec::Sql(sql) => at(ProtocolPorts::TCP, &sql.server),
+        CheckSpec::Kafka(kafka) => at(ProtocolPorts::TCP, &kafka.server),
+        CheckSpec::Rcon(rcon) => at(ProtocolPorts::TCP, &rcon.server),
+        CheckSpec::Udp(udp) => at(ProtocolPorts::UDP, &udp.server),
+        CheckSpec::Dns(dns) if dns.transport == DnsTransport::Udp => {
+            at(ProtocolPorts::UDP, &dns.server)
+        }
+        CheckSpec::Dns(dns) => at(ProtocolPorts::TCP, &dns.server),
         CheckSpec::Listen(listen) => {
             let protocol = match listen.transport {
-                Transport::Tcp => Service::TCP,
-                Transport::Udp => Service::UDP,
+                Transport::Tcp => ProtocolPorts::TCP,
+                Transport::Udp => ProtocolPorts::UDP,
             };
             Some((
                 listen.address.ip(),
-                Service::port(protocol, listen.address.port()),
+                ProtocolPorts::port(protocol, listen.address.port()),
             ))
         }
         CheckSpec::Http(_)

@@ -108,7 +108,7 @@ pub use self::{
     validate::{Validated, validate},
     value::{Name, Secret},
     vip::Vip,
-    vip_filter::{Fragments, Limit, Service, SharedVipFilters, VipFilter},
+    vip_filter::{Fragments, Limit, ProtocolPorts, SharedVipFilters, VipFilter},
     vip_set::Vips,
     weight::{Percent, Weight},
 };

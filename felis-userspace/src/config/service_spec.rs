@@ -10,7 +10,7 @@ use super::{
     secret_key::{SecretKey, SecretValues},
     sharing::{AddressSharing, SharingTerms},
     value::Name,
-    vip_filter::Service,
+    vip_filter::ProtocolPorts,
 };
 
 #[derive(Clone, PartialEq)]
@@ -21,7 +21,7 @@ pub struct ServiceSpec {
     /// The Service's addresses, at most one of each family.
     pub addresses: Vec<IpAddr>,
     /// The ports at those addresses. Empty if they are not known, as after a take-over from 0.2.0.
-    pub ports: Vec<Service>,
+    pub ports: Vec<ProtocolPorts>,
     pub sharing: Option<Arc<AddressSharing>>,
     pub annotation: Option<Arc<Annotation>>,
     /// The Service's cluster IPs. Empty without an annotation.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{namespace::namespace_of, vip_filter::Service};
+use super::{namespace::namespace_of, vip_filter::ProtocolPorts};
 
 /// What a Service with `felis/share` says of itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ pub struct SharingTerms<'a> {
     /// `NAMESPACE/NAME`.
     pub name: &'a str,
     pub sharing: Option<&'a AddressSharing>,
-    pub ports: &'a [Service],
+    pub ports: &'a [ProtocolPorts],
     pub annotation: Option<&'a str>,
 }
 
@@ -32,7 +32,7 @@ pub enum SharingConflict {
     #[error("they do not have the same `felis/share`")]
     Key,
     #[error("both have the port {0}")]
-    Port(Service),
+    Port(ProtocolPorts),
     #[error("`externalTrafficPolicy: Local` needs both to have it, and to select the same pods")]
     Pods,
     #[error("they are in different namespaces; see kubernetes.share_across_namespaces")]

@@ -66,7 +66,7 @@ pub fn service(name: &str, addresses: &str, annotation: Option<&str>) -> Service
             .split(' ')
             .map(|text| text.parse().unwrap())
             .collect(),
-        ports: vec![Service::port(Service::TCP, 80)],
+        ports: vec![ProtocolPorts::port(ProtocolPorts::TCP, 80)],
         sharing: None,
         annotation: annotation.map(Arc::new),
         cluster_ips: ClusterIps {

@@ -25,7 +25,7 @@ keywords!(Fragments {
 table!(VipFilterTable {
     /// What may reach the VIP, such as `udp/53`, `tcp/8000-8100` or `icmp`. Up to 64. Default:
     /// everything.
-    allow: Vec<At<Service>>,
+    allow: Vec<At<ProtocolPorts>>,
     /// The packets a second that each IPv4 address or IPv6 /64 may send. Default: no limit.
     per_source_pps: Number<u32, 1, 10_000_000>,
     /// How many of them may come at once. Default: a second's worth.
@@ -36,7 +36,7 @@ table!(VipFilterTable {
     /// too, the longer prefix decides.
     trust: Vec<At<SourcePrefix>>,
     /// Source ports that are dropped, such as `udp/123` or `udp/11211`. Up to 64.
-    deny_source_ports: Vec<At<Service>>,
+    deny_source_ports: Vec<At<ProtocolPorts>>,
     /// Whether IP fragments pass or are dropped. Default `pass`.
     fragments: Fragments,
 });
@@ -44,11 +44,11 @@ table!(VipFilterTable {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct VipFilter {
     /// The allowed services, sorted. `None` allows everything.
-    pub allow: Option<Vec<Service>>,
+    pub allow: Option<Vec<ProtocolPorts>>,
     pub limit: Option<Limit>,
     pub sources: SourceLists,
     /// The denied source ports, sorted.
-    pub deny_source_ports: Vec<Service>,
+    pub deny_source_ports: Vec<ProtocolPorts>,
     pub fragments: Fragments,
     /// Whether nobody has written it, and it only allows a Service's ports.
     pub is_implicit: bool,
@@ -57,7 +57,7 @@ pub struct VipFilter {
 impl VipFilter {
     /// `written` or an implicit filter, with these as its `allow`. If they are too many even as
     /// ranges, each protocol has one range, from its first port to its last.
-    pub fn allowing(written: Option<&Self>, mut allow: Vec<Service>) -> Self {
+    pub fn allowing(written: Option<&Self>, mut allow: Vec<ProtocolPorts>) -> Self {
         allow.sort();
         join_ranges(&mut allow, 1);
         if allow.len() > MAX_SERVICES {
@@ -96,7 +96,7 @@ impl VipFilter {
 }
 
 /// Joins the sorted ranges of a protocol that are at most `distance` apart.
-fn join_ranges(services: &mut Vec<Service>, distance: u16) {
+fn join_ranges(services: &mut Vec<ProtocolPorts>, distance: u16) {
     services.dedup_by(|next, range| {
         let joins = next.protocol == range.protocol
             && next.first_port <= range.last_port.saturating_add(distance);
@@ -117,13 +117,13 @@ pub struct Limit {
 
 /// An IP protocol, or some of its ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Service {
+pub struct ProtocolPorts {
     pub protocol: u8,
     pub first_port: u16,
     pub last_port: u16,
 }
 
-impl Service {
+impl ProtocolPorts {
     /// The protocol number that stands for ICMP of either family.
     pub const ICMP: u8 = 1;
     const ICMPV6: u8 = 58;
@@ -194,7 +194,7 @@ impl Service {
     }
 }
 
-impl Scalar for Service {
+impl Scalar for ProtocolPorts {
     fn parse(text: &str) -> Result<Self, String> {
         const EXPECTED: &str = "expected a protocol and its ports, such as `udp/53`, \
             `tcp/8000-8100`, `tcp` or `icmp`; or `ip/` and a protocol's number";
@@ -214,7 +214,7 @@ impl Scalar for Service {
     }
 }
 
-impl fmt::Display for Service {
+impl fmt::Display for ProtocolPorts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some((name, _)) = Self::NAMES
             .iter()
@@ -269,7 +269,7 @@ impl VipFilterTable {
         let allow = allowed(self.allow, reader);
         let takes_tcp = allow
             .as_ref()
-            .is_none_or(|all| all.iter().any(|one| one.protocol == Service::TCP));
+            .is_none_or(|all| all.iter().any(|one| one.protocol == ProtocolPorts::TCP));
         if takes_tcp && let Some(warning) = limit.as_ref().and_then(Limit::harm_to_tcp) {
             reader.warn(self.per_source_pps.span, warning);
         }
@@ -337,7 +337,7 @@ impl Limit {
     }
 }
 
-fn allowed(key: Key<Vec<At<Service>>>, reader: &mut Reader) -> Option<Vec<Service>> {
+fn allowed(key: Key<Vec<At<ProtocolPorts>>>, reader: &mut Reader) -> Option<Vec<ProtocolPorts>> {
     let given = key.value?;
     if given.is_empty() {
         reader.error(
@@ -349,13 +349,13 @@ fn allowed(key: Key<Vec<At<Service>>>, reader: &mut Reader) -> Option<Vec<Servic
 }
 
 fn denied_source_ports(
-    given: &[At<Service>],
-    allow: Option<&[Service]>,
+    given: &[At<ProtocolPorts>],
+    allow: Option<&[ProtocolPorts]>,
     reader: &mut Reader,
-) -> Vec<Service> {
-    const NTP: Service = Service::port(Service::UDP, 123);
+) -> Vec<ProtocolPorts> {
+    const NTP: ProtocolPorts = ProtocolPorts::port(ProtocolPorts::UDP, 123);
     for At { value, span } in given {
-        if *value == Service::whole(value.protocol) {
+        if *value == ProtocolPorts::whole(value.protocol) {
             let advice =
                 "expected a port, as in `udp/123`; to drop a protocol, leave it out of `allow`";
             reader.error(*span, advice);
@@ -369,7 +369,7 @@ fn denied_source_ports(
     sorted(given, "deny_source_ports", reader)
 }
 
-fn sorted(given: &[At<Service>], key: &str, reader: &mut Reader) -> Vec<Service> {
+fn sorted(given: &[At<ProtocolPorts>], key: &str, reader: &mut Reader) -> Vec<ProtocolPorts> {
     if let Some(excess) = given.get(MAX_SERVICES) {
         reader.error(
             excess.span,

@@ -11,7 +11,7 @@ use crate::{
     clock::Heartbeat,
     config::{Config, Kubernetes, LabelSelector},
     engine::{ClusterState, VipState},
-    host::threads::{self, Reserved},
+    host::threads::{self, ReservedThread},
     reconcile::{EngineHandle, EngineRequest},
     source::kubernetes::{self, Decisions, Follower, Notice, Severity},
     status::{
@@ -22,7 +22,7 @@ use crate::{
 };
 
 pub struct ClusterThread {
-    thread: Reserved,
+    thread: ReservedThread,
     client: Client,
     section: Kubernetes,
     node_selector: Option<LabelSelector>,
@@ -37,7 +37,7 @@ impl ClusterThread {
         let Some(section) = config.kubernetes.clone() else {
             return Ok(None);
         };
-        let thread = Reserved::new("felis-cluster")?;
+        let thread = ReservedThread::new("felis-cluster")?;
         // For looking up the server's name.
         threads::start_blocking_thread(&thread.runtime).await?;
         // The client belongs to the runtime that it is made on.
@@ -58,7 +58,7 @@ impl ClusterThread {
 
     pub fn start(self, daemon: Arc<Daemon>) {
         self.thread.run_async(async move |_| {
-            let Some(feed) = &daemon.status.feeds.cluster else {
+            let Some(feed) = &daemon.status.inputs.cluster else {
                 return;
             };
             tracing::info!(

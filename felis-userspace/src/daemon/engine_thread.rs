@@ -16,7 +16,7 @@ use crate::{
     config::CheckType,
     dataplane::xdp::Gate,
     engine::{CheckId, Command, Engine, Outcome, Report, SavedEngine},
-    host::threads::{self, Reserved},
+    host::threads::{self, ReservedThread},
     probe::{Environment, ProbeBuilder, ProbeResult, ResultQueue, Scheduler},
     reconcile::{EngineRequest, EngineSnapshot, QueuedRequest},
     routing::bgp::Rib,
@@ -38,7 +38,7 @@ pub struct InheritedEngine {
 }
 
 pub struct EngineThread {
-    thread: Reserved,
+    thread: ReservedThread,
     requests: mpsc::Receiver<QueuedRequest>,
     driver: Driver,
 }
@@ -80,7 +80,7 @@ impl EngineThread {
             holds_results: false,
         };
         Ok(Self {
-            thread: Reserved::new("felis-engine")?,
+            thread: ReservedThread::new("felis-engine")?,
             requests,
             driver,
         })

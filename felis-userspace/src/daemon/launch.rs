@@ -34,7 +34,7 @@ use crate::{
     engine::Command,
     host::{
         systemd,
-        threads::{self, Reserved, Worker},
+        threads::{self, ReservedThread, Worker},
     },
     reconcile::{EngineRequest, Prepared},
     routing::bgp,
@@ -51,7 +51,7 @@ pub struct PreparedDaemon {
     pub first_change: Prepared,
 
     pub engine: EngineThread,
-    pub probes: Reserved,
+    pub probes: ReservedThread,
     pub routing: RoutingThread,
     pub reload: ReloadThread,
     pub paths: Option<PathsThread>,
@@ -161,7 +161,7 @@ fn presume_default_routes(daemon: &Daemon, config: &Config, has_predecessor: boo
 }
 
 /// Starts the thread of the cheap probes.
-fn start_probes(thread: Reserved, daemon: Arc<Daemon>) -> Worker {
+fn start_probes(thread: ReservedThread, daemon: Arc<Daemon>) -> Worker {
     thread.run_async(async move |stop| {
         threads::request_short_slices();
         tokio::select! {

@@ -13,7 +13,7 @@ use crate::{
     engine::Command,
     host::{
         DefaultRouteEvents, Netlink, SharedNetwork,
-        threads::{self, Reserved, Worker},
+        threads::{self, ReservedThread, Worker},
     },
     reconcile::EngineRequest,
     routing::{
@@ -28,7 +28,7 @@ use crate::{
 /// The thread, before it runs. Each job has netlink sockets of its own, so that one's long list
 /// does not hold up the other.
 pub struct PathsThread {
-    thread: Reserved,
+    thread: ReservedThread,
     discovery: (Vec<Neighbor>, Netlink, DefaultRouteEvents),
     installer: Option<(Installer, Netlink, DefaultRouteEvents)>,
 }
@@ -47,15 +47,15 @@ impl PathsThread {
             return Ok(None);
         }
 
-        let thread = Reserved::new("felis-paths")?;
+        let thread = ReservedThread::new("felis-paths")?;
         let runtime = thread.runtime.clone();
         let _sockets_belong_to = runtime.enter();
         let mut installer = None;
         if let Some(metric) = section.install_metric {
-            let feeds = neighbors.all().iter();
+            let inputs = neighbors.all().iter();
             let settings = Installer {
                 metric,
-                neighbors: feeds
+                neighbors: inputs
                     .map(|feed| (feed.neighbor.clone(), feed.bgp.clone()))
                     .collect(),
                 offers_changed: speaker.defaults_changed(),

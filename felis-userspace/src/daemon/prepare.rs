@@ -36,7 +36,7 @@ use crate::{
         AddressManager, FoundRouter, InUse, Netlink, NetworkMonitor, SharedNetwork, SiteMembers,
         logging::LevelControl,
         privileges, systemd,
-        threads::{self, Reserved},
+        threads::{self, ReservedThread},
     },
     lifecycle::Lifecycle,
     probe::{Environment, Lanes, Pace, ProbeBuilder},
@@ -46,7 +46,7 @@ use crate::{
     },
     routing::{bgp::Routes, discovery},
     source::FileSource,
-    status::{ClusterFeed, Events, Feeds, SiteFeed, StatusStore, view},
+    status::{ClusterFeed, Events, SiteFeed, StatusInputs, StatusStore, view},
 };
 
 /// The configuration to start with.
@@ -103,7 +103,7 @@ pub async fn prepare(
 
     // A thread keeps the privileges that it starts with, so these come only now.
     threads::start_blocking_pool().await?;
-    let probes = Reserved::new("felis-probes")?;
+    let probes = ReservedThread::new("felis-probes")?;
     let routing = RoutingThread::new(&config, &network, events.clone())?;
     let neighbors = routing.neighbors();
     let (default_statuses, defaults) = watch::channel(Vec::new());
@@ -197,7 +197,7 @@ pub async fn prepare(
         .kubernetes
         .as_ref()
         .and_then(|section| section.node_name.clone());
-    let feeds = Feeds {
+    let inputs = StatusInputs {
         lifecycle: node.lifecycle.clone(),
         network: node.network.clone(),
         vips: node.engine.vips.clone(),
@@ -218,7 +218,7 @@ pub async fn prepare(
         config.router,
         started,
         source.path(),
-        feeds,
+        inputs,
         events,
     ));
     if let Some(last_good) = last_good {
@@ -352,7 +352,7 @@ fn reduce_privileges(source: &FileSource, config: &Config, filter: bool) -> Resu
         .iter()
         .filter_map(|neighbor| neighbor.bfd);
     let low_port = bfd.any(|bfd| bfd.port < 1024);
-    let kept = privileges::reduce(&privileges::Needs {
+    let kept = privileges::reduce(&privileges::NeededPrivileges {
         filter,
         low_port,
         files,

@@ -14,7 +14,7 @@ use crate::{
     config::{Config, InvalidConfig, Loaded},
     host::{
         self, systemd,
-        threads::{self, Reserved},
+        threads::{self, ReservedThread},
     },
     probe::ProbeBuilder,
     reconcile::{Generation, Reconciler},
@@ -24,7 +24,7 @@ use crate::{
 };
 
 pub struct ReloadThread {
-    thread: Reserved,
+    thread: ReservedThread,
     source: FileSource,
     requests: mpsc::Receiver<ReloadRequest>,
     /// Whether to store each configuration that runs.
@@ -38,7 +38,7 @@ impl ReloadThread {
         keeps_last_good: bool,
     ) -> Result<Self> {
         Ok(Self {
-            thread: Reserved::new("felis-reload")?,
+            thread: ReservedThread::new("felis-reload")?,
             source,
             requests,
             keeps_last_good,
@@ -138,7 +138,7 @@ impl Reloader<'_> {
         if result.is_err() {
             lock(&daemon.reloads.services).get_or_insert(specs);
         }
-        if let Some(cluster) = &daemon.status.feeds.cluster {
+        if let Some(cluster) = &daemon.status.inputs.cluster {
             cluster.note_applied(&result);
         }
         true

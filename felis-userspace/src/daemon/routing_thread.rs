@@ -16,7 +16,7 @@ use crate::{
     engine::Command,
     host::{
         SharedNetwork,
-        threads::{self, Reserved, StopSignal, Worker},
+        threads::{self, ReservedThread, StopSignal, Worker},
     },
     reconcile::EngineRequest,
     routing::{
@@ -28,7 +28,7 @@ use crate::{
 
 /// The speakers, before they run. Until they do, no router has heard of this node.
 pub struct RoutingThread {
-    thread: Reserved,
+    thread: ReservedThread,
     pub bgp: bgp::Speaker,
     bfd: bfd::Speaker,
 }
@@ -39,7 +39,7 @@ impl RoutingThread {
             report_bgp(&events, neighbor, failure);
         });
         Ok(Self {
-            thread: Reserved::new("felis-routing")?,
+            thread: ReservedThread::new("felis-routing")?,
             bgp: bgp::Speaker::new(config.router, &config.bgp, network.clone(), on_change),
             bfd: bfd::Speaker::new(&config.bgp.neighbors, network.clone()),
         })

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use super::shared::Daemon;
 use crate::{
     dataplane::site::{Greeter, Responder, ServedPrefixes},
-    host::threads::{self, Reserved},
+    host::threads::{self, ReservedThread},
     status::{
         blocks::NodeReply,
         node_request::{NodeRequest, encode_reply},
@@ -17,14 +17,14 @@ use crate::{
 };
 
 pub struct SiteThread {
-    thread: Reserved,
+    thread: ReservedThread,
     pub greeter: Greeter,
 }
 
 impl SiteThread {
     pub fn new(greeter: Greeter) -> Result<Self> {
         Ok(Self {
-            thread: Reserved::new("felis-site")?,
+            thread: ReservedThread::new("felis-site")?,
             greeter,
         })
     }

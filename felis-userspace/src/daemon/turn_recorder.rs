@@ -6,7 +6,9 @@ use ipnet::IpNet;
 
 use crate::{
     engine::{CheckId, Engine, Health, Notice, Report},
-    status::telemetry::{Activity, FilterChange, Telemetry, TracedResult, TracedTransition, Turn},
+    status::telemetry::{
+        Activity, EngineTurn, FilterChange, Telemetry, TracedResult, TracedTransition,
+    },
 };
 
 /// Of the results that change nothing, one in this many is kept.
@@ -17,7 +19,7 @@ const MAX_SPANS_PER_TURN: usize = Telemetry::MAX_SPANS / 4;
 #[derive(Default)]
 pub struct TurnRecorder {
     /// The turn so far. `None` unless spans are exported.
-    turn: Option<Turn>,
+    turn: Option<EngineTurn>,
     /// The results that have changed their check's health.
     decisive: HashSet<CheckId>,
     skipped: u64,
@@ -27,7 +29,7 @@ impl TurnRecorder {
     pub fn begin(&mut self, telemetry: &Telemetry) {
         self.turn = telemetry.is_tracing().then(|| {
             let now = Instant::now();
-            Turn {
+            EngineTurn {
                 started: now,
                 ended: now,
                 results: Vec::new(),

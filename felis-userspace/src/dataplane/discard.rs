@@ -9,7 +9,7 @@ use tokio::sync::Mutex;
 
 use crate::{
     config::{Family, Locator, PerFamily},
-    host::{self, DiscardTable, Discards, Netlink, Network, SharedNetwork},
+    host::{self, DiscardTable, FamilyDiscards, Netlink, Network, SharedNetwork},
     lifecycle::{Fault, Lifecycle},
 };
 
@@ -23,7 +23,7 @@ pub struct DiscardRoutes {
     table: u32,
     lifecycle: Arc<Lifecycle>,
     /// What was last put in the kernel. `None` once felis has stopped.
-    installed: Mutex<Option<PerFamily<Discards>>>,
+    installed: Mutex<Option<PerFamily<FamilyDiscards>>>,
 }
 
 impl DiscardRoutes {
@@ -68,14 +68,16 @@ impl DiscardRoutes {
     pub async fn remove_all(&self) -> Result<()> {
         let installed = self.installed.lock().await.take().unwrap_or_default();
         for family in Family::BOTH {
-            if installed[family] != Discards::default() {
-                self.table(family).converge(&Discards::default()).await?;
+            if installed[family] != FamilyDiscards::default() {
+                self.table(family)
+                    .converge(&FamilyDiscards::default())
+                    .await?;
             }
         }
         Ok(())
     }
 
-    async fn follow(&self, installed: &mut PerFamily<Discards>) -> Result<()> {
+    async fn follow(&self, installed: &mut PerFamily<FamilyDiscards>) -> Result<()> {
         for family in Family::BOTH {
             let (table, wanted) = (self.table(family), self.wanted(family).await);
             // A kernel without rules cannot list them, which matters only if some are wanted.
@@ -96,8 +98,8 @@ impl DiscardRoutes {
         }
     }
 
-    async fn wanted(&self, family: Family) -> Discards {
-        let mut wanted = Discards::default();
+    async fn wanted(&self, family: Family) -> FamilyDiscards {
+        let mut wanted = FamilyDiscards::default();
         self.network.read(|network| {
             let prefixes = network.partly_used_prefixes();
             wanted

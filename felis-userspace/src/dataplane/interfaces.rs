@@ -14,7 +14,7 @@ use super::{
     gro::SuspendedGro,
     linger::Linger,
     mode_change::{SavedAttachment, ensure_mode_is_possible},
-    placement::{self, Place, Refusals},
+    placement::{self, FilterPlacement, Refusals},
     uplinks::{Sessions, Stack, UplinkFinder},
     xdp::{Attachment, GapGuard, HostAddresses, Occupied, Program},
 };
@@ -288,7 +288,7 @@ impl Interfaces {
         }
     }
 
-    async fn detach_all_but(&mut self, places: &BTreeMap<String, Place>) {
+    async fn detach_all_but(&mut self, places: &BTreeMap<String, FilterPlacement>) {
         let outdated = std::mem::take(&mut self.outdated);
         let is_wanted = |index: u32, attachment: &Attachment| {
             let mut links = places.values().flat_map(|place| &place.link);
@@ -340,7 +340,7 @@ impl Interfaces {
     fn describe(
         &self,
         name: String,
-        place: Place,
+        place: FilterPlacement,
         error: Option<anyhow::Error>,
     ) -> InterfaceStatus {
         let attachments = lock(&self.attachments);
@@ -416,13 +416,16 @@ impl Interfaces {
 
 /// Where `xdp.interfaces` puts the filter. A device that is renamed is still the one that was
 /// meant, until another takes its name.
-fn named_places(named: &mut BTreeMap<String, u32>, network: &Network) -> BTreeMap<String, Place> {
+fn named_places(
+    named: &mut BTreeMap<String, u32>,
+    network: &Network,
+) -> BTreeMap<String, FilterPlacement> {
     let mut places = BTreeMap::new();
     for (name, index) in named {
         let link = network.link(name).or(network.link_at(*index));
         *index = link.map_or(0, |link| link.index);
         let name_now = link.map_or(name, |link| &link.name);
-        let place = Place {
+        let place = FilterPlacement {
             link: link.cloned(),
             has_fallback: false,
             remark: (name_now != name)
@@ -435,7 +438,11 @@ fn named_places(named: &mut BTreeMap<String, u32>, network: &Network) -> BTreeMa
 
 /// Adds the addresses of these interfaces to the host's own. A bridge's, a bond's or a VLAN's
 /// address is reached through the filter on the device beneath.
-fn add_addresses(host: &mut HostAddresses, places: &BTreeMap<String, Place>, network: &Network) {
+fn add_addresses(
+    host: &mut HostAddresses,
+    places: &BTreeMap<String, FilterPlacement>,
+    network: &Network,
+) {
     for link in places.values().flat_map(|place| &place.link) {
         for link in network.links_above(link).into_iter().chain([link]) {
             host.interfaces.extend(network.addresses_on(link.index));

@@ -9,7 +9,7 @@ use crate::host::{Link, Network};
 pub type Refusals = BTreeMap<u32, String>;
 
 /// An interface that should have the filter.
-pub struct Place {
+pub struct FilterPlacement {
     /// The interface. `None` if there is none of that name.
     pub link: Option<Link>,
     /// Whether there is a device above it to try instead.
@@ -20,7 +20,11 @@ pub struct Place {
 
 /// The lowest device of each stack that has not refused, by name. There the filter runs in the
 /// driver, and sees packets before they are merged.
-pub fn choose(stacks: &[Stack], refusals: &Refusals, network: &Network) -> BTreeMap<String, Place> {
+pub fn choose(
+    stacks: &[Stack],
+    refusals: &Refusals,
+    network: &Network,
+) -> BTreeMap<String, FilterPlacement> {
     // A neighbor that has not been heard must not move the filter off the port of one that has.
     let is_redundant = |stack: &Stack| {
         let goes_further = |other: &Stack| {
@@ -51,7 +55,7 @@ pub fn choose(stacks: &[Stack], refusals: &Refusals, network: &Network) -> BTree
     places
 }
 
-fn place_in(stack: &Stack, refusals: &Refusals) -> Place {
+fn place_in(stack: &Stack, refusals: &Refusals) -> FilterPlacement {
     let mut remark = stack
         .lacks_port()
         .then(|| "no neighbor has been seen behind any of the bridge's ports yet".into());
@@ -63,7 +67,7 @@ fn place_in(stack: &Stack, refusals: &Refusals) -> Place {
         remark = Some(format!("the device beneath refused: {reason}"));
         links = above;
     }
-    Place {
+    FilterPlacement {
         link: links.last().cloned(),
         has_fallback: links.len() > 1,
         remark,

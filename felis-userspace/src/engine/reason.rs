@@ -5,7 +5,7 @@ use super::{
     health::{CheckRun, Health},
     hold::RouteLevel,
     prefix_group::PrefixGroup,
-    vip::{Cause, VipStatus},
+    vip::{StateCause, VipStatus},
 };
 use crate::{
     config::{FailAction, Family, PerFamily},
@@ -17,18 +17,20 @@ impl VipStatus {
     pub fn reason(&self) -> String {
         let priority_file = &self.definition.policy.lower_priority_file;
         match (self.cause, &self.drain, priority_file) {
-            (Cause::Stopping, ..) => "felis is stopping".into(),
-            (Cause::Drain, Some(drain), _) => drain.to_string(),
-            (Cause::Drain, None, _) => self.describe_wavering_checks(),
-            (Cause::DefaultRoute, ..) => describe_missing_defaults(self.lacks_default_route),
-            (Cause::Exclusion, ..) => self.exclusion.as_deref().unwrap_or_default().into(),
-            (Cause::Endpoints, ..) => self.describe_endpoints(),
-            (Cause::Proxy, ..) => self.proxy_problem.as_deref().unwrap_or_default().into(),
-            (Cause::Hold, ..) => "held down, because it failed again soon after recovering".into(),
-            (Cause::NewPrefixes, ..) => {
+            (StateCause::Stopping, ..) => "felis is stopping".into(),
+            (StateCause::Drain, Some(drain), _) => drain.to_string(),
+            (StateCause::Drain, None, _) => self.describe_wavering_checks(),
+            (StateCause::DefaultRoute, ..) => describe_missing_defaults(self.lacks_default_route),
+            (StateCause::Exclusion, ..) => self.exclusion.as_deref().unwrap_or_default().into(),
+            (StateCause::Endpoints, ..) => self.describe_endpoints(),
+            (StateCause::Proxy, ..) => self.proxy_problem.as_deref().unwrap_or_default().into(),
+            (StateCause::Hold, ..) => {
+                "held down, because it failed again soon after recovering".into()
+            }
+            (StateCause::NewPrefixes, ..) => {
                 "its prefixes are new, and have yet to earn their route".into()
             }
-            (Cause::LowerPriorityFile, _, Some(path)) => {
+            (StateCause::LowerPriorityFile, _, Some(path)) => {
                 format!("{} exists", one_line(&path.to_string_lossy()))
             }
             _ if self.runs.is_empty() || self.relies_on_sharers => self.describe_endpoints(),
@@ -39,7 +41,7 @@ impl VipStatus {
     /// A drain or a failure that `reason` does not tell of, because the other comes first.
     pub fn other_trouble(&self) -> Option<String> {
         let drain = self.drain.as_ref()?;
-        if self.cause != Cause::Drain {
+        if self.cause != StateCause::Drain {
             Some(format!("also {drain}"))
         } else if self.lacks_default_route.any() {
             Some(format!(

@@ -40,7 +40,7 @@ pub(super) struct NodeConditions {
 
 /// What decides a VIP's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Cause {
+pub(super) enum StateCause {
     Stopping,
     Drain,
     Exclusion,
@@ -104,7 +104,7 @@ pub struct VipStatus {
     pub(super) hook_record: Option<Box<HookRecord>>,
     /// The hold-down's state. `None` without `hold_down`.
     pub(super) hold: Option<Box<Hold>>,
-    pub(super) cause: Cause,
+    pub(super) cause: StateCause,
 }
 
 impl VipStatus {
@@ -135,7 +135,7 @@ impl VipStatus {
             transitions: [0; 3],
             hook_record: None,
             hold: None,
-            cause: Cause::Checks,
+            cause: StateCause::Checks,
         }
     }
 
@@ -468,7 +468,7 @@ impl VipStatus {
 
     /// Whether an operator has chosen the VIP's state, and no failure.
     fn is_planned(&self) -> bool {
-        matches!(self.cause, Cause::Drain | Cause::Exclusion)
+        matches!(self.cause, StateCause::Drain | StateCause::Exclusion)
     }
 
     /// How long after a withdrawal packets are dropped. `None` is never.
@@ -482,49 +482,49 @@ impl VipStatus {
         file.is_some_and(|path| conditions.priority_files.contains(path))
     }
 
-    fn decide(&self, conditions: &NodeConditions) -> (VipState, Cause) {
+    fn decide(&self, conditions: &NodeConditions) -> (VipState, StateCause) {
         let is_healthy = self.health == Health::Healthy;
         let endpoints = self.best_endpoints();
         let drain = self.effective_drain();
         let level = self.held_level();
 
         if conditions.stopping {
-            (VipState::Withdrawn, Cause::Stopping)
+            (VipState::Withdrawn, StateCause::Stopping)
         } else if drain.is_some_and(|drain| drain.withdraw) {
-            (VipState::Withdrawn, Cause::Drain)
+            (VipState::Withdrawn, StateCause::Drain)
         } else if self.exclusion.is_some() {
-            (VipState::Withdrawn, Cause::Exclusion)
+            (VipState::Withdrawn, StateCause::Exclusion)
         } else if !endpoints.serve() {
-            (VipState::Withdrawn, Cause::Endpoints)
+            (VipState::Withdrawn, StateCause::Endpoints)
         } else if !self.groups.iter().any(PrefixGroup::has_earned) {
             let cause = if is_healthy {
-                Cause::NewPrefixes
+                StateCause::NewPrefixes
             } else {
-                Cause::Checks
+                StateCause::Checks
             };
             (VipState::Withdrawn, cause)
         } else if level < RouteLevel::Full {
             let cause = if level < self.level() {
-                Cause::Hold
+                StateCause::Hold
             } else {
-                Cause::Checks
+                StateCause::Checks
             };
             match level {
                 RouteLevel::NoRoute => (VipState::Withdrawn, cause),
                 _ => (VipState::Pessimized, cause),
             }
         } else if drain.is_some() {
-            (VipState::Pessimized, Cause::Drain)
+            (VipState::Pessimized, StateCause::Drain)
         } else if self.lacks_default_route.any() {
-            (VipState::Pessimized, Cause::DefaultRoute)
+            (VipState::Pessimized, StateCause::DefaultRoute)
         } else if self.proxy_problem.is_some() {
-            (VipState::Pessimized, Cause::Proxy)
+            (VipState::Pessimized, StateCause::Proxy)
         } else if endpoints == Endpoints::Terminating {
-            (VipState::Pessimized, Cause::Endpoints)
+            (VipState::Pessimized, StateCause::Endpoints)
         } else if self.has_priority_file(conditions) {
-            (VipState::Pessimized, Cause::LowerPriorityFile)
+            (VipState::Pessimized, StateCause::LowerPriorityFile)
         } else {
-            (VipState::Announced, Cause::Checks)
+            (VipState::Announced, StateCause::Checks)
         }
     }
 

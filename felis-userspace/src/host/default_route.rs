@@ -35,14 +35,14 @@ pub struct DefaultRoute {
     /// Whether it has our protocol number. IPv6 lists routes of one metric as one, with the first
     /// one's number.
     pub is_ours: bool,
-    pub forwarding: Forwarding,
+    pub action: RouteAction,
     /// The next hops, sorted. One without a gateway has the unspecified address.
     pub next_hops: Vec<NextHop>,
 }
 
 /// What becomes of a packet that has no better route.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Forwarding {
+pub enum RouteAction {
     Sent,
     /// The route rejects it, or its links have no carrier.
     Lost,
@@ -154,13 +154,13 @@ impl DefaultRoute {
             family,
             metric: metric.unwrap_or(0),
             is_ours: u8::from(route.header.protocol) == PROTOCOL,
-            forwarding: Forwarding::of(route),
+            action: RouteAction::of(route),
             next_hops,
         }
     }
 }
 
-impl Forwarding {
+impl RouteAction {
     fn of(route: &RouteMessage) -> Self {
         let paths = route
             .attributes

@@ -29,7 +29,7 @@ const PRIORITY: u32 = 32_765;
 
 /// One family's discard routes, and the interfaces whose packets meet them.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Discards {
+pub struct FamilyDiscards {
     pub prefixes: BTreeSet<IpNet>,
     pub uplinks: BTreeSet<String>,
 }
@@ -65,7 +65,7 @@ impl DiscardTable<'_> {
     }
 
     /// Makes the kernel's routes and rules those that are wanted.
-    pub async fn converge(self, wanted: &Discards) -> Result<()> {
+    pub async fn converge(self, wanted: &FamilyDiscards) -> Result<()> {
         let (routes, rules) = (self.netlink.handle.route(), self.netlink.handle.rule());
         let uplinks = self.uplinks().await?;
         for uplink in uplinks.difference(&wanted.uplinks) {

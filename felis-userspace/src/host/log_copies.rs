@@ -42,9 +42,9 @@ pub(super) fn level_of(line: &Metadata) -> LogLevel {
     }
 }
 
-pub(super) struct Copier;
+pub(super) struct LogCopier;
 
-impl<S: Subscriber> Layer<S> for Copier {
+impl<S: Subscriber> Layer<S> for LogCopier {
     fn on_event(&self, event: &Event, _: Context<S>) {
         let level = level_of(event.metadata());
         if (level as u8) < MIN_LEVEL.load(Ordering::Relaxed) {

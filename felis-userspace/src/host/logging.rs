@@ -95,7 +95,7 @@ pub fn start(levels: Levels, format: LogFormat) -> io::Result<LevelControl> {
     tracing_subscriber::registry()
         .with(filter)
         .with(lines)
-        .with(log_copies::Copier)
+        .with(log_copies::LogCopier)
         .try_init()
         .map_err(io::Error::other)?;
     std::thread::Builder::new()

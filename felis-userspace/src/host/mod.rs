@@ -39,8 +39,8 @@ mod xdp_refusal;
 pub use self::{
     addresses::{AddressManager, ManagedAddress},
     channel::{Channel, Received},
-    default_route::{DefaultRoute, DefaultRouteEvents, Forwarding},
-    discard::{DiscardTable, Discards, is_forwarding},
+    default_route::{DefaultRoute, DefaultRouteEvents, RouteAction},
+    discard::{DiscardTable, FamilyDiscards, is_forwarding},
     files::{InUse, StagedFile, lock_directory, lock_file},
     link::{Link, LinkKind},
     memory_file::MemoryFile,

@@ -11,7 +11,7 @@ use rustix::{
 };
 
 /// What the running daemon may still need.
-pub struct Needs<'a> {
+pub struct NeededPrivileges<'a> {
     pub filter: bool,
     /// Whether the daemon opens sockets on a port below 1024 as it goes.
     pub low_port: bool,
@@ -20,7 +20,7 @@ pub struct Needs<'a> {
 }
 
 /// Keeps, of what this thread has, only what `needs` calls for. Returns what that is.
-pub fn reduce(needs: &Needs) -> io::Result<CapabilitySet> {
+pub fn reduce(needs: &NeededPrivileges) -> io::Result<CapabilitySet> {
     // A reload may bring `manage_address` or a `ping` check.
     let mut keep = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
     // Before Linux 6.5, every bpf() call needs it where unprivileged BPF is off.

@@ -74,12 +74,12 @@ type Job = Box<dyn FnOnce(&Runtime) + Send>;
 
 /// A thread with a runtime, started ahead of its work so that giving it the work cannot fail. It
 /// ends if it is dropped without any.
-pub struct Reserved {
+pub struct ReservedThread {
     job: mpsc::Sender<Job>,
     pub runtime: Handle,
 }
 
-impl Reserved {
+impl ReservedThread {
     pub fn new(name: &str) -> Result<Self> {
         let (job, jobs) = mpsc::channel::<Job>();
         let (started, handle) = mpsc::channel();

@@ -23,7 +23,7 @@ use tokio::{
 use super::{
     allocation::{Allocation, Rules},
     lease::Term,
-    servers::{Gauges, Observed},
+    servers::{ControllerStatus, Gauges},
 };
 use crate::{
     config::{Name, Namespaces},
@@ -44,7 +44,7 @@ pub struct Controller {
     namespaces: Namespaces,
     rules: Rules,
     recorder: Arc<Recorder>,
-    observed: Arc<Observed>,
+    observed: Arc<ControllerStatus>,
     term: watch::Receiver<Option<Term>>,
 }
 
@@ -76,7 +76,7 @@ impl Controller {
         client: Client,
         namespaces: Namespaces,
         rules: Rules,
-        observed: Arc<Observed>,
+        observed: Arc<ControllerStatus>,
         term: watch::Receiver<Option<Term>>,
     ) -> Self {
         let recorder = Recorder::new(client.clone(), "felis-operator", None);

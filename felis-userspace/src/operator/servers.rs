@@ -17,7 +17,7 @@ use tokio::{net::TcpListener, task::JoinSet};
 use crate::{
     clock::Heartbeat,
     config::{Family, Pool},
-    source::Contact,
+    source::WatchHealth,
     status::{Exposition, TextFormat},
     sync::lock,
     text,
@@ -29,9 +29,9 @@ const RECONCILE_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// What the controller lets be seen.
 #[derive(Default)]
-pub struct Observed {
+pub struct ControllerStatus {
     pub heartbeat: Heartbeat,
-    pub contact: Arc<Contact>,
+    pub contact: Arc<WatchHealth>,
     /// The gauges. `None` before the first full lists.
     pub gauges: Mutex<Option<Gauges>>,
     pub failed_writes: AtomicU64,
@@ -47,8 +47,8 @@ pub struct Gauges {
     pub pools: Vec<(Pool, usize)>,
 }
 
-pub fn metrics(observed: Arc<Observed>) -> Router {
-    let page = async |State(observed): State<Arc<Observed>>| {
+pub fn metrics(observed: Arc<ControllerStatus>) -> Router {
+    let page = async |State(observed): State<Arc<ControllerStatus>>| {
         (
             [(http::header::CONTENT_TYPE, prometheus::TEXT_FORMAT)],
             observed.render(),
@@ -59,22 +59,22 @@ pub fn metrics(observed: Arc<Observed>) -> Router {
         .with_state(observed)
 }
 
-pub fn probes(observed: Arc<Observed>) -> Router {
+pub fn probes(observed: Arc<ControllerStatus>) -> Router {
     let answer = |complaint: Option<String>| match complaint {
         Some(complaint) => (StatusCode::SERVICE_UNAVAILABLE, complaint + "\n"),
         None => (StatusCode::OK, "ok\n".into()),
     };
     let health =
-        async move |State(observed): State<Arc<Observed>>| answer(observed.why_unhealthy());
+        async move |State(observed): State<Arc<ControllerStatus>>| answer(observed.why_unhealthy());
     let readiness =
-        async move |State(observed): State<Arc<Observed>>| answer(observed.why_not_ready());
+        async move |State(observed): State<Arc<ControllerStatus>>| answer(observed.why_not_ready());
     Router::new()
         .route("/healthz", get(health))
         .route("/readyz", get(readiness))
         .with_state(observed)
 }
 
-impl Observed {
+impl ControllerStatus {
     fn why_unhealthy(&self) -> Option<String> {
         let silence = self
             .heartbeat
@@ -170,7 +170,7 @@ pub async fn serve(socket: OwnedFd, router: Router) -> std::io::Result<()> {
 
 #[test]
 fn ready_after_first_lists() {
-    let observed = Observed::default();
+    let observed = ControllerStatus::default();
     observed.heartbeat.beat();
     observed.contact.note_error("services", "refused".into());
     assert_eq!(

@@ -12,7 +12,7 @@ use super::{
     allocation::Rules,
     controller::Controller,
     lease::Candidate,
-    servers::{self, Observed},
+    servers::{self, ControllerStatus},
 };
 use crate::{
     api::Listener,
@@ -49,7 +49,7 @@ async fn operate(config: OperatorConfig, addresses: Addresses) -> Result<()> {
 
     let access = config.access;
     let client = kubernetes::connect(access.kubeconfig.as_deref()).await?;
-    let observed = Arc::new(Observed::default());
+    let observed = Arc::new(ControllerStatus::default());
     let metrics = Listener::bind_tcp(addresses.metrics, PortUse::Sole, "--metrics-bind-address")?;
     let probes = Listener::bind_tcp(
         addresses.probes,

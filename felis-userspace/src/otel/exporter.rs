@@ -22,7 +22,7 @@ use crate::{
     config::{Otel, Signal},
     host::{
         log_copies,
-        threads::{self, Reserved, StopSignal, Worker},
+        threads::{self, ReservedThread, StopSignal, Worker},
     },
     routing::NeighborFeed,
     status::{StatusStore, telemetry::ExportStatus},
@@ -51,7 +51,7 @@ impl Exporter {
     pub fn prepare(self: &Arc<Self>, wanted: Option<&Otel>) -> Result<impl FnOnce() + use<>> {
         let is_changed = lock(&self.running).as_ref().map(|(otel, _)| otel) != wanted;
         let next = match wanted {
-            Some(otel) if is_changed => Some((otel.clone(), Reserved::new("felis-otel")?)),
+            Some(otel) if is_changed => Some((otel.clone(), ReservedThread::new("felis-otel")?)),
             _ => None,
         };
         let exporter = self.clone();
@@ -62,7 +62,7 @@ impl Exporter {
         })
     }
 
-    fn switch_to(&self, next: Option<(Otel, Reserved)>) {
+    fn switch_to(&self, next: Option<(Otel, ReservedThread)>) {
         let mut running = lock(&self.running);
         let old = running.take().map(|(_, worker)| worker);
 
@@ -101,7 +101,7 @@ impl Exporter {
 
 async fn run(otel: &Otel, store: &Arc<StatusStore>, stop: StopSignal) {
     let (is_stopping, stopping) = watch::channel(false);
-    let rounds = Rounds {
+    let rounds = ExportLoop {
         store,
         resource: message::resource(&otel.service_name),
         stopping,
@@ -117,7 +117,7 @@ async fn run(otel: &Otel, store: &Arc<StatusStore>, stop: StopSignal) {
     let final_flush = async {
         stop.await.ok();
         // After a reload, what is left is for the new collector.
-        if store.feeds.lifecycle.is_stopping() || store.feeds.lifecycle.is_replaced() {
+        if store.inputs.lifecycle.is_stopping() || store.inputs.lifecycle.is_replaced() {
             is_stopping.send_replace(true);
             tokio::time::sleep(FINAL_FLUSH_TIMEOUT).await;
         }
@@ -128,13 +128,13 @@ async fn run(otel: &Otel, store: &Arc<StatusStore>, stop: StopSignal) {
     }
 }
 
-struct Rounds<'a> {
+struct ExportLoop<'a> {
     store: &'a Arc<StatusStore>,
     resource: Resource,
     stopping: watch::Receiver<bool>,
 }
 
-impl Rounds<'_> {
+impl ExportLoop<'_> {
     /// Waits for the next round, and returns whether it is the last.
     async fn wait(&self, time: Duration) -> bool {
         let mut stopping = self.stopping.clone();
@@ -179,7 +179,7 @@ impl Rounds<'_> {
                 let activities = self.store.telemetry.activities.take();
                 let spans = maker.make(
                     activities.items,
-                    &self.store.feeds.neighbors.reach(),
+                    &self.store.inputs.neighbors.recipients(),
                     &written_versions.borrow(),
                 );
                 outbox.count_dropped(activities.dropped + std::mem::take(&mut maker.dropped));

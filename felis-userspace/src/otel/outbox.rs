@@ -23,7 +23,7 @@ impl Outbox {
     pub fn new(signal: Signal, collector: &Collector, store: &Arc<StatusStore>) -> Self {
         Self {
             signal,
-            connection: Connection::new(collector.clone(), signal, store.feeds.network.clone()),
+            connection: Connection::new(collector.clone(), signal, store.inputs.network.clone()),
             backoff: Backoff::default(),
             store: store.clone(),
             waiting: VecDeque::new(),

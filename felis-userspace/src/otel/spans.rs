@@ -22,9 +22,11 @@ use super::message::{self, Clock, Request, attribute};
 use crate::{
     config::{Family, Name},
     engine::Outcome,
-    routing::Reach,
+    routing::RecipientCounter,
     status::{
-        telemetry::{Activity, FilterChange, Telemetry, TracedResult, TracedTransition, Turn},
+        telemetry::{
+            Activity, EngineTurn, FilterChange, Telemetry, TracedResult, TracedTransition,
+        },
         view,
     },
     text,
@@ -99,13 +101,13 @@ impl SpanMaker {
     pub fn make(
         &mut self,
         activities: Vec<Activity>,
-        reach: &Reach,
+        recipients: &RecipientCounter,
         written_versions: &WrittenVersions,
     ) -> Vec<Span> {
         self.clock = Clock::now();
         for activity in activities {
             match activity {
-                Activity::Turn(turn) => self.add_turn(&turn, reach),
+                Activity::Turn(turn) => self.add_turn(&turn, recipients),
                 Activity::Reload {
                     name,
                     started,
@@ -125,7 +127,7 @@ impl SpanMaker {
         std::mem::take(&mut self.finished)
     }
 
-    fn add_turn(&mut self, turn: &Turn, reach: &Reach) {
+    fn add_turn(&mut self, turn: &EngineTurn, recipients: &RecipientCounter) {
         let results = turn.results.iter();
         let checks: HashMap<_, _> = results
             .map(|result| (result.id, self.add_check(result)))
@@ -135,7 +137,7 @@ impl SpanMaker {
                 .cause
                 .and_then(|check| checks.get(&check))
                 .copied();
-            self.add_verdict(transition, cause, turn, reach);
+            self.add_verdict(transition, cause, turn, recipients);
         }
         for change in &turn.filter_changes {
             self.add_filter(change);
@@ -169,8 +171,8 @@ impl SpanMaker {
         &mut self,
         transition: &TracedTransition,
         cause: Option<SpanId>,
-        turn: &Turn,
-        reach: &Reach,
+        turn: &EngineTurn,
+        recipients: &RecipientCounter,
     ) {
         let attributes = vec![
             attribute("vip", &*transition.vip),
@@ -195,7 +197,7 @@ impl SpanMaker {
         self.verdicts
             .extend(vip.prefixes.iter().map(|prefix| (*prefix, verdict.clone())));
 
-        for session in &reach.sessions {
+        for session in &recipients.sessions {
             let carries = |prefix| session.carries(Family::of(prefix));
             if !vip.policy.routes.are_for(&session.neighbor) || !vip.prefixes.iter().any(carries) {
                 continue;

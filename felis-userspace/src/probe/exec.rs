@@ -13,7 +13,7 @@ use rustix::fs::{Access, access};
 use super::{
     cache::BuildCache,
     error::{Detail, ProbeError, failed},
-    exec_helper::{Ending, Reply, Request},
+    exec_helper::{CommandExit, Reply, Request},
     prober::{Attempt, Built, Prober, Probing, Weight},
 };
 use crate::config::{self, Unbuildable};
@@ -128,13 +128,13 @@ impl Exec {
     }
 }
 
-fn judge(ending: &Ending, summary: Option<String>) -> Result<Detail, ProbeError> {
+fn judge(ending: &CommandExit, summary: Option<String>) -> Result<Detail, ProbeError> {
     let ending = match *ending {
-        Ending::Exited(0) => return Ok(summary.map_or("exit status 0".into(), Into::into)),
-        Ending::Exited(code) => format!("exit status {code}"),
-        Ending::Killed(signal) => format!("killed by signal {signal}"),
-        Ending::TooMuchOutput => return failed("the output is past the limit of 1 MiB"),
-        Ending::Error(errno) => {
+        CommandExit::Exited(0) => return Ok(summary.map_or("exit status 0".into(), Into::into)),
+        CommandExit::Exited(code) => format!("exit status {code}"),
+        CommandExit::Killed(signal) => format!("killed by signal {signal}"),
+        CommandExit::TooMuchOutput => return failed("the output is past the limit of 1 MiB"),
+        CommandExit::Error(errno) => {
             return Err(ProbeError::io(
                 "start the command",
                 &io::Error::from_raw_os_error(errno),

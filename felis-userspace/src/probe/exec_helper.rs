@@ -53,7 +53,7 @@ pub enum Reply {
         summary: Option<String>,
     },
     Ended {
-        ending: Ending,
+        ending: CommandExit,
         summary: Option<String>,
     },
 }
@@ -64,8 +64,9 @@ impl Reply {
     }
 }
 
+/// How a command ended.
 #[derive(Serialize, Deserialize)]
-pub enum Ending {
+pub enum CommandExit {
     Exited(i32),
     Killed(i32),
     TooMuchOutput,
@@ -84,7 +85,7 @@ fn serve(daemon: &UnixStream) -> io::Result<()> {
         let ending = match ending {
             Ok(Some(ending)) => ending,
             Ok(None) => break,
-            Err(error) => Ending::Error(error.raw_os_error().unwrap_or(libc::EIO)),
+            Err(error) => CommandExit::Error(error.raw_os_error().unwrap_or(libc::EIO)),
         };
         Reply::Ended {
             ending,
@@ -96,7 +97,11 @@ fn serve(daemon: &UnixStream) -> io::Result<()> {
 }
 
 /// Runs one command. `None` if the daemon has no more use for this helper.
-fn run(request: Request, daemon: &UnixStream, output: &mut Output) -> io::Result<Option<Ending>> {
+fn run(
+    request: Request,
+    daemon: &UnixStream,
+    output: &mut Output,
+) -> io::Result<Option<CommandExit>> {
     let (reader, writer) = io::pipe()?;
     rustix::io::ioctl_fionbio(&reader, true)?;
     // In a group of its own, so that a script's `kill 0` spares the helper.
@@ -122,7 +127,7 @@ fn follow(
     pipe: &PipeReader,
     daemon: &UnixStream,
     output: &mut Output,
-) -> io::Result<Option<Ending>> {
+) -> io::Result<Option<CommandExit>> {
     let exit = pidfd_open(Pid::from_child(command), PidfdFlags::empty())?;
     let mut clock = CommandClock::start(timeout);
     let mut is_taking_long = false;
@@ -142,10 +147,10 @@ fn follow(
         clock.advance();
         let status = command.try_wait()?;
         if !output.read_from(pipe) {
-            return Ok(Some(Ending::TooMuchOutput));
+            return Ok(Some(CommandExit::TooMuchOutput));
         } else if let Some(status) = status {
-            let killed = || Ending::Killed(status.signal().unwrap_or_default());
-            return Ok(Some(status.code().map_or_else(killed, Ending::Exited)));
+            let killed = || CommandExit::Killed(status.signal().unwrap_or_default());
+            return Ok(Some(status.code().map_or_else(killed, CommandExit::Exited)));
         } else if clock.charged() >= timeout {
             Reply::TimedOut {
                 summary: output.summary(),

@@ -17,7 +17,7 @@ use super::http3;
 use super::{
     dialer::Dialer,
     error::{ProbeError, failed},
-    http_stream::Lenient,
+    http_stream::LenientStream,
     http2::{self, Driver},
     keep_alive::KeepAliveExpiry,
     prober::Attempt,
@@ -121,7 +121,7 @@ async fn open_stream(
     tls: Option<&tls::Client>,
     attempt: &mut Attempt,
 ) -> Result<(Sender, Driver), ProbeError> {
-    let stream = Lenient::new(match &spec.unix_socket {
+    let stream = LenientStream::new(match &spec.unix_socket {
         Some(path) => Box::pin(connect_locally(path, spec.proxy_protocol, tls, attempt)).await?,
         None => connect(spec, tls, attempt).await?,
     });

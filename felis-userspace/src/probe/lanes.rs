@@ -163,7 +163,7 @@ impl Lane {
     /// Starts a thread for heavy checks. Each has a runtime to itself, because a stopwatch relies
     /// on its own thread asking the kernel.
     fn heavy() -> anyhow::Result<Self> {
-        let thread = threads::Reserved::new("felis-heavy")?;
+        let thread = threads::ReservedThread::new("felis-heavy")?;
         let runtime = thread.runtime.clone();
         thread.run_async(|_| std::future::pending::<()>());
         Ok(Self {

@@ -26,11 +26,11 @@ const IDLE_LIFE: Duration = Duration::from_secs(10);
 
 pub struct WorkerPool {
     role: &'static Role,
-    idle: Arc<Mutex<Idle>>,
+    idle: Arc<Mutex<IdleWorkers>>,
 }
 
 #[derive(Default)]
-struct Idle {
+struct IdleWorkers {
     /// The idle workers. The one that was used last comes last.
     workers: Vec<Worker>,
     is_being_thinned: bool,
@@ -90,7 +90,7 @@ impl WorkerPool {
 }
 
 /// Ends the workers that are no longer needed. Returns when none is left.
-async fn thin_out(idle: Weak<Mutex<Idle>>) {
+async fn thin_out(idle: Weak<Mutex<IdleWorkers>>) {
     loop {
         tokio::time::sleep(IDLE_LIFE).await;
         let Some(idle) = idle.upgrade() else { return };

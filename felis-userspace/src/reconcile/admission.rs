@@ -14,7 +14,7 @@ use ipnet::IpNet;
 
 use crate::{
     config::{
-        Config, Family, Kubernetes, Name, Prefixes, Service, ServiceSpec, SharedVipFilters,
+        Config, Family, Kubernetes, Name, Prefixes, ProtocolPorts, ServiceSpec, SharedVipFilters,
         SharingConflict, Vip, VipFilter,
     },
     status::view::Refusal,
@@ -206,13 +206,13 @@ impl<'a> AdmittedServices<'a> {
 }
 
 impl ResolvedService {
-    fn allow(&self) -> Option<&[Service]> {
+    fn allow(&self) -> Option<&[ProtocolPorts]> {
         self.vip.filter.as_ref()?.allow.as_deref()
     }
 
     /// Its `filter.allow`, or else its ports. The node would send a packet to any other back to the
     /// router.
-    fn open_ports(&self) -> &[Service] {
+    fn open_ports(&self) -> &[ProtocolPorts] {
         self.allow().unwrap_or(&self.spec.ports)
     }
 }

@@ -31,7 +31,7 @@ pub struct DrainGuard {
     /// are asked, so two that drain at once cannot each count on the other.
     planned: Mutex<Option<PlannedDrain>>,
     /// A cache of each prefix's VIP, since a node with thousands of prefixes asks many questions.
-    owners: Mutex<Option<Owners>>,
+    owners: Mutex<Option<PrefixOwners>>,
 }
 
 #[derive(Clone)]
@@ -41,7 +41,8 @@ struct PlannedDrain {
     withdraws: bool,
 }
 
-struct Owners {
+/// The VIP that has each prefix.
+struct PrefixOwners {
     made: Instant,
     of_prefix: HashMap<IpNet, Name>,
 }
@@ -118,7 +119,7 @@ impl DrainGuard {
     }
 
     fn ensure_site_can_spare(&self, planned: &PlannedDrain) -> Result<()> {
-        let sessions = self.neighbors.reach().sessions;
+        let sessions = self.neighbors.recipients().sessions;
         let (mut healthy, mut failed) = (BTreeMap::new(), BTreeMap::new());
         for vip in self.vips.all().iter().filter(|vip| planned.lowers(vip)) {
             for group in &vip.groups {
@@ -203,9 +204,9 @@ impl DrainGuard {
             return ServedPrefixes::NONE;
         }
 
-        let owners = owners.get_or_insert_with(|| Owners::of(&self.vips.all()));
+        let owners = owners.get_or_insert_with(|| PrefixOwners::of(&self.vips.all()));
         let planned = lock(&self.planned).clone();
-        let sessions = self.neighbors.reach().sessions;
+        let sessions = self.neighbors.recipients().sessions;
         for (bit, prefix) in prefixes.iter().enumerate() {
             let Some(vip) = owners
                 .of_prefix
@@ -236,7 +237,7 @@ impl DrainGuard {
     }
 }
 
-impl Owners {
+impl PrefixOwners {
     /// The VIP of each prefix that has a route.
     fn of(vips: &[Arc<VipStatus>]) -> Self {
         let mut of_prefix = HashMap::new();

@@ -5,7 +5,7 @@ use super::{
     merge::{Merged, WantedServices},
 };
 use crate::config::{
-    AddressSharing, Service, ServiceSpec,
+    AddressSharing, ProtocolPorts, ServiceSpec,
     tests::{service, with_kubernetes},
 };
 
@@ -95,7 +95,7 @@ fn sharer(name: &str, addresses: &str, port: u16, annotation: Option<&str>) -> S
         selector: [].into(),
     };
     ServiceSpec {
-        ports: vec![Service::port(6, port)],
+        ports: vec![ProtocolPorts::port(6, port)],
         sharing: Some(sharing.into()),
         ..service(name, addresses, annotation)
     }
@@ -193,14 +193,16 @@ fn shared_address_passes_to_the_next_name() {
 #[test]
 fn ports_never_cost_a_service_its_route() {
     let mut many = service("shop/many", "198.51.100.2", None);
-    many.ports = (1..=100).map(|nth| Service::port(17, 10 * nth)).collect();
+    many.ports = (1..=100)
+        .map(|nth| ProtocolPorts::port(17, 10 * nth))
+        .collect();
     assert_eq!(
         vips(&merge(vec![many], None, 100)),
         ["shop/many [198.51.100.2/32] {} udp/10-1000"]
     );
 
     let own_port = |port: u16| ServiceSpec {
-        ports: vec![Service::port(6, port)],
+        ports: vec![ProtocolPorts::port(6, port)],
         ..service(
             &format!("shop/{port}"),
             &format!("2001:db8:f::{port}"),
@@ -219,6 +221,6 @@ fn ports_never_cost_a_service_its_route() {
         .filter
         .as_ref()
         .unwrap();
-    assert_eq!(filter.allow, Some(vec![Service::port(6, 80)]));
+    assert_eq!(filter.allow, Some(vec![ProtocolPorts::port(6, 80)]));
     assert_eq!(filter.sources.len(), 1);
 }

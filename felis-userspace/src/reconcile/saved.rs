@@ -13,7 +13,7 @@ use super::{
 use crate::{
     config::{
         AddressSharing, Annotation, ClusterIps, Config, Name, ProbeTarget, ProbeTargets,
-        SecretValues, Service, ServiceSpec, Vips,
+        ProtocolPorts, SecretValues, ServiceSpec, Vips,
     },
     engine::{Definitions, PublishedVips},
     host::MemoryFile,
@@ -29,7 +29,7 @@ pub struct SavedService {
     created: Timestamp,
     addresses: Vec<IpAddr>,
     #[serde(default)]
-    ports: Vec<Service>,
+    ports: Vec<ProtocolPorts>,
     sharing: Option<Arc<AddressSharing>>,
     annotation: Option<SavedAnnotation>,
     targets: SavedTargets,

@@ -14,7 +14,7 @@ use super::bgp::{NeighborStatus, OfferedDefault, SessionState};
 use crate::{
     config::{Family, Name, Neighbor, PerFamily, ScopedAddress, is_link_local},
     host::{
-        DefaultRoute, DefaultRouteEvents, Forwarding, Netlink, Network, NextHop, SharedNetwork,
+        DefaultRoute, DefaultRouteEvents, Netlink, Network, NextHop, RouteAction, SharedNetwork,
     },
     lifecycle::{Fault, Faults},
 };
@@ -171,7 +171,7 @@ impl Installer {
             family,
             metric,
             is_ours: true,
-            forwarding: Forwarding::Sent,
+            action: RouteAction::Sent,
             next_hops: hops.into_iter().collect(),
         };
         let routes = routes.iter().filter(|route| route.family == family);
@@ -275,11 +275,11 @@ impl Installer {
 /// Whether the default route that the kernel uses leads anywhere. `routes` has the best first.
 fn can_reply(routes: &[DefaultRoute], family: Family) -> bool {
     let is_used =
-        |route: &&DefaultRoute| route.family == family && route.forwarding != Forwarding::Skipped;
+        |route: &&DefaultRoute| route.family == family && route.action != RouteAction::Skipped;
     routes
         .iter()
         .find(is_used)
-        .is_some_and(|route| route.forwarding == Forwarding::Sent)
+        .is_some_and(|route| route.action == RouteAction::Sent)
 }
 
 fn has_settled(status: &NeighborStatus) -> bool {

@@ -16,5 +16,5 @@ mod neighbors;
 
 pub use self::{
     neighbor_change::{LiveSession, NeighborChange},
-    neighbors::{EstablishedSession, NeighborFeed, Neighbors, Reach},
+    neighbors::{EstablishedSession, NeighborFeed, Neighbors, RecipientCounter},
 };

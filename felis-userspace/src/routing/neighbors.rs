@@ -48,13 +48,13 @@ impl EstablishedSession {
 }
 
 /// Counts the established neighbors that are sent a route.
-pub struct Reach {
+pub struct RecipientCounter {
     pub sessions: Vec<EstablishedSession>,
     /// The counts so far, by route and families, since thousands of VIPs share a few.
     counts: HashMap<(*const Route, [bool; 2]), usize>,
 }
 
-impl Reach {
+impl RecipientCounter {
     /// How many neighbors are sent `routed`, which is a route with the families of its prefixes.
     pub fn of(&mut self, routed: Option<(&Arc<Route>, PerFamily<bool>)>) -> usize {
         let Some((route, families)) = routed else {
@@ -75,12 +75,12 @@ impl Reach {
 
 impl Neighbors {
     pub fn of(bgp: &bgp::Speaker, bfd: &bfd::Speaker) -> Self {
-        let feeds = bgp.statuses().map(|(neighbor, bgp)| NeighborFeed {
+        let inputs = bgp.statuses().map(|(neighbor, bgp)| NeighborFeed {
             neighbor: neighbor.clone(),
             bgp,
             bfd: bfd.status(&neighbor.name),
         });
-        Self(feeds.collect())
+        Self(inputs.collect())
     }
 
     /// Every neighbor, in order of name.
@@ -89,8 +89,8 @@ impl Neighbors {
     }
 
     fn established(&self) -> impl Iterator<Item = (&Neighbor, bgp::Negotiated)> {
-        let feeds = self.0.iter();
-        feeds.filter_map(|feed| Some((&feed.neighbor, feed.bgp.borrow().negotiated?)))
+        let inputs = self.0.iter();
+        inputs.filter_map(|feed| Some((&feed.neighbor, feed.bgp.borrow().negotiated?)))
     }
 
     /// The address at this end of each established session.
@@ -112,7 +112,7 @@ impl Neighbors {
         sessions.collect()
     }
 
-    pub fn reach(&self) -> Reach {
+    pub fn recipients(&self) -> RecipientCounter {
         let sessions = self
             .established()
             .map(|(neighbor, negotiated)| EstablishedSession {
@@ -121,7 +121,7 @@ impl Neighbors {
                 wanted: neighbor.families,
                 obstacles: negotiated.obstacles,
             });
-        Reach {
+        RecipientCounter {
             sessions: sessions.collect(),
             counts: HashMap::new(),
         }

@@ -6,7 +6,7 @@ use crate::sync::lock;
 
 /// The state of each watch, by what it follows, such as "the Services of shop".
 #[derive(Default)]
-pub struct Contact(Mutex<BTreeMap<String, Watch>>);
+pub struct WatchHealth(Mutex<BTreeMap<String, Watch>>);
 
 #[derive(Default)]
 struct Watch {
@@ -14,7 +14,7 @@ struct Watch {
     error: Option<String>,
 }
 
-impl Contact {
+impl WatchHealth {
     pub fn expect(&self, what: &str) {
         lock(&self.0).entry(what.into()).or_default();
     }

@@ -5,7 +5,7 @@
 //! remembers what each looked like, and so can tell when reading again may give something else. A
 //! [`Recording`] lets another process read them as they were, and [`LastGood`] a later run.
 //!
-//! The other source is `kubernetes`, whose [`Contact`] says how current it is.
+//! The other source is `kubernetes`, whose [`WatchHealth`] says how current it is.
 
 mod contact;
 mod disk;
@@ -17,5 +17,5 @@ mod last_good;
 mod recording;
 
 pub use self::{
-    contact::Contact, disk::Disk, file::FileSource, last_good::LastGood, recording::Recording,
+    contact::WatchHealth, disk::Disk, file::FileSource, last_good::LastGood, recording::Recording,
 };

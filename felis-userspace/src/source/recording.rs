@@ -33,7 +33,7 @@ impl Recording {
     /// Reads the configuration from the copy. What is the same in `alike` is shared with it.
     pub fn replay(&self, alike: Option<&Config>) -> Result<Config, InvalidConfig> {
         let context = Context {
-            inputs: &mut Player(self),
+            inputs: &mut RecordingPlayer(self),
             format: self.format,
             running: alike,
             verify: &mut |_| Ok(()),
@@ -42,9 +42,9 @@ impl Recording {
     }
 }
 
-struct Player<'a>(&'a Recording);
+struct RecordingPlayer<'a>(&'a Recording);
 
-impl Inputs for Player<'_> {
+impl Inputs for RecordingPlayer<'_> {
     fn variable(&self, name: &str) -> Option<String> {
         self.0.variables.get(name).cloned()
     }

@@ -207,9 +207,9 @@ pub struct Block {
 }
 
 pub fn list(store: &StatusStore, limit: Option<usize>) -> BlockList {
-    let blocks = store.feeds.blocks.borrow().clone();
+    let blocks = store.inputs.blocks.borrow().clone();
     let counts = store
-        .feeds
+        .inputs
         .filter
         .as_ref()
         .and_then(|filter| filter.blocked());

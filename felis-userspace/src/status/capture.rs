@@ -59,7 +59,7 @@ impl Packet {
             .saturating_sub(sampled.at);
         let index = sampled.interface;
         let name = store
-            .feeds
+            .inputs
             .network
             .read(|network| Some(network.link_at(index)?.name.clone()));
         Self {

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     dataplane::xdp::TrafficReading,
     engine::{VipState, VipStatus},
-    routing::Reach,
+    routing::RecipientCounter,
     sync::lock,
 };
 
@@ -23,7 +23,7 @@ pub(super) struct CategorizedVip<'a> {
 
 /// The sessions and the counters at one moment, by which VIPs are judged.
 pub(super) struct SessionsAndTraffic {
-    pub reach: Reach,
+    pub recipients: RecipientCounter,
     /// `None` without the filter.
     pub reading: Option<Arc<TrafficReading>>,
     pub rates: Option<PacketRates>,
@@ -34,7 +34,7 @@ impl SessionsAndTraffic {
         store.update_unheld();
         let reading = store.traffic().map(Arc::new);
         Self {
-            reach: store.feeds.neighbors.reach(),
+            recipients: store.inputs.neighbors.recipients(),
             rates: reading
                 .as_ref()
                 .and_then(|reading| lock(&store.recent_traffic).add(reading)),
@@ -49,7 +49,7 @@ impl SessionsAndTraffic {
         let has_failed = vip
             .hook_record()
             .is_some_and(|record| record.last_error.is_some());
-        let is_unheld = is_unheld(vip, &mut self.reach);
+        let is_unheld = is_unheld(vip, &mut self.recipients);
         let is_troubled = is_unheld || is_flooded || has_failed;
         let all = [
             (VipCategory::NoRouter, is_unheld),

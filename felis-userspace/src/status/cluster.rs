@@ -8,11 +8,11 @@ use std::{
 use tokio::sync::watch;
 
 use super::{exposition::Exposition, view};
-use crate::{clock, engine::Drain, source::Contact, sync::lock, text};
+use crate::{clock, engine::Drain, source::WatchHealth, sync::lock, text};
 
 pub struct ClusterFeed {
     pub node_name: String,
-    pub contact: Arc<Contact>,
+    pub contact: Arc<WatchHealth>,
     /// What the engine has last been told of the node.
     pub cordon: Mutex<Option<Arc<Drain>>>,
     pub exclusion: Mutex<Option<Arc<str>>>,

@@ -21,8 +21,8 @@ impl StatusStore {
 
     /// Why the node is not ready, if it needs just the sessions that `is_needed` picks.
     pub fn not_ready_with(&self, is_needed: impl Fn(&Neighbor) -> bool) -> Vec<String> {
-        let mut reasons = self.feeds.lifecycle.heartbeats.stuck_loops();
-        if self.feeds.lifecycle.is_stopping() {
+        let mut reasons = self.inputs.lifecycle.heartbeats.stuck_loops();
+        if self.inputs.lifecycle.is_stopping() {
             reasons.push("felis is stopping".into());
         }
 
@@ -51,7 +51,7 @@ impl StatusStore {
 
         reasons.extend(self.why_no_services());
 
-        let unprobed = self.feeds.vips.read(|vips| {
+        let unprobed = self.inputs.vips.read(|vips| {
             let unprobed = vips
                 .values()
                 .filter(|vip| !vip.definition.is_service)
@@ -64,7 +64,7 @@ impl StatusStore {
 
         reasons.extend(self.missing_sessions(is_needed));
 
-        let missing = self.feeds.vips.read(|vips| {
+        let missing = self.inputs.vips.read(|vips| {
             PerFamily::from_fn(|family| vips.values().any(|vip| vip.lacks_default_route[family]))
         });
         if missing.any() {
@@ -75,7 +75,7 @@ impl StatusStore {
 
     /// Why the first Services have not been applied yet.
     pub fn why_no_services(&self) -> Option<String> {
-        self.feeds.cluster.as_ref()?.why_not_ready()
+        self.inputs.cluster.as_ref()?.why_not_ready()
     }
 
     /// Why each neighbor that `is_needed` picks has no session.
@@ -98,9 +98,13 @@ impl StatusStore {
         let mut warnings = Vec::from_iter(self.fallback_warning());
         warnings.extend(self.host_warnings());
         warnings.extend(self.faults(|fault| *fault != Fault::FilterTable));
-        warnings.extend(self.feeds.cluster.iter().flat_map(ClusterFeed::warnings));
+        warnings.extend(self.inputs.cluster.iter().flat_map(ClusterFeed::warnings));
         warnings.extend(self.telemetry.warnings());
-        if let Some(unreadable) = self.feeds.filter.as_ref().map(|filter| filter.unreadable())
+        if let Some(unreadable) = self
+            .inputs
+            .filter
+            .as_ref()
+            .map(|filter| filter.unreadable())
             && unreadable.has_come_within(Duration::from_mins(10))
         {
             warnings.push(format!(
@@ -109,11 +113,11 @@ impl StatusStore {
                 unreadable.count
             ));
         }
-        if self.feeds.filter.is_none() && !self.feeds.blocks.borrow().is_empty() {
+        if self.inputs.filter.is_none() && !self.inputs.blocks.borrow().is_empty() {
             warnings.push("the blocks have no effect, since felis runs without XDP".into());
         }
-        if self.feeds.pace.is_behind() {
-            let percent = 100.0 * self.feeds.pace.ratio();
+        if self.inputs.pace.is_behind() {
+            let percent = 100.0 * self.inputs.pace.ratio();
             warnings.push(format!(
                 "felis cannot keep up, and probes only {percent:.0}% as often as asked; \
                  it is short of CPU"
@@ -131,7 +135,7 @@ impl StatusStore {
     }
 
     fn faults(&self, is_wanted: fn(&Fault) -> bool) -> impl Iterator<Item = String> {
-        let faults = self.feeds.lifecycle.faults.all().into_iter();
+        let faults = self.inputs.lifecycle.faults.all().into_iter();
         let wanted = faults.filter(move |(fault, _)| is_wanted(fault));
         wanted.map(|(fault, error)| format!("{fault}: {error}"))
     }
@@ -139,9 +143,9 @@ impl StatusStore {
     /// The warnings that nothing else logs.
     pub fn host_warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
-        for (key, address) in &self.feeds.own_addresses {
+        for (key, address) in &self.inputs.own_addresses {
             if !self
-                .feeds
+                .inputs
                 .network
                 .read(|network| network.is_local(*address))
             {
@@ -154,7 +158,7 @@ impl StatusStore {
         // Without a session, this is the neighbor's own error.
         for feed in self.neighbors().filter(|feed| feed.is_established()) {
             let name = &feed.neighbor.name;
-            if let Some(problem) = self.feeds.network.read(|network| {
+            if let Some(problem) = self.inputs.network.read(|network| {
                 network
                     .problem_locating(&feed.neighbor.address)
                     .map(str::to_owned)
@@ -170,7 +174,7 @@ impl StatusStore {
                 ));
             }
         }
-        for route in self.feeds.defaults.borrow().iter() {
+        for route in self.inputs.defaults.borrow().iter() {
             warnings.extend(
                 route
                     .problems
@@ -192,14 +196,14 @@ impl StatusStore {
     /// A warning if the host's own connections come from an address that other nodes have too.
     fn anycast_source(&self, family: Family) -> Option<String> {
         let source = host::default_source(family)?;
-        let prefix = self.feeds.network.read(|network| {
+        let prefix = self.inputs.network.read(|network| {
             let prefix = network.vip_of(source)?;
             network
                 .own_addresses()
                 .all(|own| own != source)
                 .then_some(prefix)
         })?;
-        let owner = self.feeds.vips.read(|vips| {
+        let owner = self.inputs.vips.read(|vips| {
             let mut definitions = vips.values().map(|vip| vip.latest());
             definitions
                 .find(|vip| vip.prefixes.contains(&prefix))
@@ -215,7 +219,7 @@ impl StatusStore {
     fn interface_warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         let interfaces = self.interfaces();
-        if self.feeds.filter.is_some() && interfaces.is_empty() {
+        if self.inputs.filter.is_some() && interfaces.is_empty() {
             warnings.push(
                 "no interface leads to a neighbor: running unfiltered until one does; \
                  see xdp.interfaces"
@@ -223,7 +227,7 @@ impl StatusStore {
             );
         }
         if self
-            .feeds
+            .inputs
             .filter
             .as_ref()
             .is_some_and(|filter| filter.mode == XdpMode::Native)

@@ -31,7 +31,7 @@ const FILTERED: Metric = Metric {
     help: "Packets that the VIP's `filter`, or a block, has dropped.",
 };
 
-pub(super) struct Names {
+pub(super) struct CounterNames {
     pub json_field: &'static str,
     pub metric: Metric,
     pub label_value: &'static str,
@@ -39,7 +39,7 @@ pub(super) struct Names {
 
 /// A counter's names. `None` for the traffic that every prefix has, which is shown by prefix, and for
 /// the bytes that the page draws.
-pub(super) const fn names(counter: Counter) -> Option<Names> {
+pub(super) const fn names(counter: Counter) -> Option<CounterNames> {
     let (json_field, metric, label_value) = match counter {
         Counter::PassedPackets
         | Counter::PassedBytes
@@ -60,7 +60,7 @@ pub(super) const fn names(counter: Counter) -> Option<Names> {
         Counter::FilteredBySourcePort => ("source_port_packets", FILTERED, "source_port"),
         Counter::FilteredFragments => ("fragment_packets", FILTERED, "fragment"),
     };
-    Some(Names {
+    Some(CounterNames {
         json_field,
         metric,
         label_value,

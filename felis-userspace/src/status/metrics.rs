@@ -33,7 +33,7 @@ pub fn render(store: &StatusStore) -> String {
 }
 
 pub fn write(store: &StatusStore, sink: &mut dyn MetricSink) {
-    let vips = store.feeds.vips.all();
+    let vips = store.inputs.vips.all();
     let mut page = Exposition(sink);
     let build = [("version", crate::VERSION), ("commit", crate::COMMIT)];
     page.gauge("build_info", "The version that runs.")
@@ -46,13 +46,13 @@ pub fn write(store: &StatusStore, sink: &mut dyn MetricSink) {
         write_watchers(&mut page, store);
     }
     page.gauge("blocks", "The source prefixes that `felis block` drops.")
-        .add(&[], store.feeds.blocks.borrow().len() as f64);
+        .add(&[], store.inputs.blocks.borrow().len() as f64);
     write_checks(&mut page, &vips, store);
     write_check_details(&mut page, &vips);
     write_neighbors(&mut page, store);
     write_interfaces(&mut page, store);
     write_site(&mut page, store);
-    if let Some(cluster) = &store.feeds.cluster {
+    if let Some(cluster) = &store.inputs.cluster {
         cluster.write_metrics(&mut page, store.started);
     }
     store.telemetry.write_metrics(&mut page);
@@ -83,10 +83,10 @@ fn write_vips(page: &mut Exposition, vips: Vips, store: &StatusStore) {
 
     let family = page.gauge("vip_state", "0 withdrawn, 1 announced, 2 pessimized.");
     per_vip(family, vips, |vip| vip.state as u8);
-    let mut reach = store.feeds.neighbors.reach();
+    let mut recipients = store.inputs.neighbors.recipients();
     let mut family = page.gauge("vip_neighbors", "How many neighbors hold the VIP's route.");
     for vip in vips {
-        if let Some(count) = unheld::holders(vip, &mut reach) {
+        if let Some(count) = unheld::holders(vip, &mut recipients) {
             family.add(&[("vip", &vip.name)], count as f64);
         }
     }
@@ -121,7 +121,7 @@ fn write_vips(page: &mut Exposition, vips: Vips, store: &StatusStore) {
     );
     per_vip(family, vips, |vip| {
         store
-            .feeds
+            .inputs
             .network
             .read(|network| has_addresses(vip, network))
     });
@@ -220,7 +220,7 @@ fn write_vip_counters(page: &mut Exposition, vips: Vips, reading: &TrafficReadin
         .filter_map(|&counter| Some((counter, counters::names(counter)?)))
         .collect();
     for of_metric in named.chunk_by(|(_, a), (_, b)| a.metric == b.metric) {
-        let (first, counters::Names { metric, .. }) = &of_metric[0];
+        let (first, counters::CounterNames { metric, .. }) = &of_metric[0];
         let mut family = page.counter(metric.name, metric.help);
         for vip in vips {
             let Some(counts) = reading.counts(first.group(), vip.latest().prefixes.iter()) else {
@@ -281,7 +281,7 @@ fn write_checks(page: &mut Exposition, vips: Vips, store: &StatusStore) {
             .add_latency(&[("type", kind)], latency);
     }
 
-    let turns = &store.feeds.pace;
+    let turns = &store.inputs.pace;
     let help = "Turns that checks lost because felis could not keep up.";
     page.counter("check_skipped_total", help)
         .since(store.process_started)
@@ -289,7 +289,7 @@ fn write_checks(page: &mut Exposition, vips: Vips, store: &StatusStore) {
     let help = "The share of their turns that checks have had in the last five seconds.";
     page.gauge("check_pace_ratio", help).add(&[], turns.ratio());
 
-    let tasks = store.feeds.lanes.tasks();
+    let tasks = store.inputs.lanes.tasks();
     let help = "Tasks on the probes' threads: one a check, and a few while they probe.";
     page.gauge("probe_tasks", help).add(&[], tasks as f64);
 }
@@ -356,7 +356,7 @@ fn write_neighbors(page: &mut Exposition, store: &StatusStore) {
         "The routes that the neighbor has been sent.",
     );
     per_neighbor(family, |feed| Some(feed.bgp.borrow().routes as f64));
-    let defaults = store.feeds.defaults.borrow().clone();
+    let defaults = store.inputs.defaults.borrow().clone();
     if !defaults.is_empty() {
         let family = page.counter(
             "bgp_malformed_updates_total",
@@ -389,7 +389,7 @@ fn write_interfaces(page: &mut Exposition, store: &StatusStore) {
         );
     }
 
-    if let Some(filter) = &store.feeds.filter {
+    if let Some(filter) = &store.inputs.filter {
         let help = "Frames that may be IP, and whose destination the filter could not find.";
         page.counter("xdp_unreadable_frames_total", help)
             .add(&[], filter.unreadable().count as f64);
@@ -405,7 +405,7 @@ fn write_site(page: &mut Exposition, store: &StatusStore) {
         family.add(&[("node", &node.address.to_string())], node.up);
     }
 
-    if let Some(site) = &store.feeds.site {
+    if let Some(site) = &store.inputs.site {
         let settings = site.settings.borrow().clone();
         let help = "How many nodes a drain must leave with a healthy route.";
         page.gauge("site_min_serving", help)

@@ -39,5 +39,5 @@ pub use self::{
     events::Events,
     exposition::{Exposition, Labels, MetricKind, MetricSink, TextFormat},
     saved::SavedStatus,
-    store::{Feeds, SiteFeed, StatusStore},
+    store::{SiteFeed, StatusInputs, StatusStore},
 };

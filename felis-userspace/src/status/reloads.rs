@@ -83,7 +83,7 @@ impl StatusStore {
             config.generation = report.generation;
             config.loaded_at = report.at;
             drop(config);
-            lock(&self.filter_baselines).reset(&self.feeds.vips, || self.traffic());
+            lock(&self.filter_baselines).reset(&self.inputs.vips, || self.traffic());
         }
     }
 }

@@ -5,17 +5,17 @@ use std::{fmt, net::IpAddr};
 use ipnet::IpNet;
 
 use super::store::StatusStore;
-use crate::config::{Name, Service, host_address};
+use crate::config::{Name, ProtocolPorts, host_address};
 
 /// What some packets have in common.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum SourceGroup {
     Prefix(IpNet),
-    Port(Service),
+    Port(ProtocolPorts),
     /// The fragments after the first, which have no port.
     Fragments,
     /// A protocol that has no ports, or a port that the service's own clients send from.
-    Other(Service),
+    Other(ProtocolPorts),
 }
 
 impl fmt::Display for SourceGroup {
@@ -41,7 +41,7 @@ pub fn against(sender: SourceGroup, vip: Option<&Name>, store: &StatusStore) -> 
             if let Some(vip) = vip {
                 words.extend(["--vip".into(), shlex::try_quote(vip).ok()?.into_owned()]);
             }
-            words.extend(store.feeds.site.as_ref().map(|_| "--site".into()));
+            words.extend(store.inputs.site.as_ref().map(|_| "--site".into()));
             Some(words.join(" "))
         }
         SourceGroup::Port(port) => Some(format!(
@@ -54,19 +54,19 @@ pub fn against(sender: SourceGroup, vip: Option<&Name>, store: &StatusStore) -> 
 
 /// Whether a block might change nothing: the prefix is trusted, or holds a router or a node.
 fn is_spared(prefix: IpNet, vip: Option<&Name>, store: &StatusStore) -> bool {
-    let status = vip.and_then(|name| store.feeds.vips.get(name));
+    let status = vip.and_then(|name| store.inputs.vips.get(name));
     let filter = status.and_then(|status| status.latest().filter.clone());
     if filter.is_some_and(|filter| filter.sources.trusts(prefix)) {
         return true;
     }
 
-    let mut hosts: Vec<IpAddr> = store.feeds.network.read(|network| {
+    let mut hosts: Vec<IpAddr> = store.inputs.network.read(|network| {
         let routers = store
             .neighbors()
             .filter_map(|feed| network.locate(&feed.neighbor.address));
         routers.map(|router| router.ip).collect()
     });
-    if let Some(site) = &store.feeds.site {
+    if let Some(site) = &store.inputs.site {
         hosts.extend(site.status.borrow().nodes.iter().map(|node| node.address));
     }
     hosts.iter().any(|host| prefix.contains(host))

@@ -21,7 +21,7 @@ pub struct Advertised {
 }
 
 pub fn list(store: &StatusStore, neighbors: Vec<Advertised>) -> view::RouteList {
-    let vips = store.feeds.vips.all();
+    let vips = store.inputs.vips.all();
     let mut owners = BTreeMap::new();
     for vip in &vips {
         for group in &vip.groups {
@@ -29,11 +29,11 @@ pub fn list(store: &StatusStore, neighbors: Vec<Advertised>) -> view::RouteList 
         }
     }
 
-    let reach = store.feeds.neighbors.reach();
+    let recipients = store.inputs.neighbors.recipients();
     let mut list = view::RouteList {
         routes: Vec::new(),
         not_sent: Vec::new(),
-        default_routes: store.feeds.defaults.borrow().clone(),
+        default_routes: store.inputs.defaults.borrow().clone(),
     };
     for Advertised { neighbor, routes } in neighbors {
         let sent: BTreeMap<_, _> = routes
@@ -41,7 +41,7 @@ pub fn list(store: &StatusStore, neighbors: Vec<Advertised>) -> view::RouteList 
             .flat_map(AdjRibOut::sent)
             .map(|route| (route.prefix, route))
             .collect();
-        let session = reach
+        let session = recipients
             .sessions
             .iter()
             .find(|session| session.neighbor == neighbor);
@@ -71,7 +71,7 @@ pub(super) fn of_vip(
     neighbors: &[Advertised],
 ) -> (view::RouteList, usize) {
     const MAX_LINES: usize = 1024;
-    let reach = store.feeds.neighbors.reach();
+    let recipients = store.inputs.neighbors.recipients();
     let mut list = view::RouteList::default();
     let groups = vip.groups.iter();
     let prefixes =
@@ -86,7 +86,7 @@ pub(super) fn of_vip(
                 .push(sent_route(neighbor.clone(), Some(vip.name.clone()), route));
             continue;
         }
-        let session = reach
+        let session = recipients
             .sessions
             .iter()
             .find(|session| session.neighbor == *neighbor);

@@ -13,9 +13,9 @@ const FULL_SIZE: u64 = 1500;
 impl StatusStore {
     /// The site's status. `None` without a site.
     pub fn site(&self) -> Option<view::Site> {
-        let status = self.feeds.site.as_ref()?.status.borrow().clone();
+        let status = self.inputs.site.as_ref()?.status.borrow().clone();
         let must_relay = self
-            .feeds
+            .inputs
             .vips
             .read(|vips| vips.values().any(|vip| vip.latest().keeps_connections));
         Some(view::Site {
@@ -55,7 +55,7 @@ impl StatusStore {
 
     /// Records an event whenever a node comes up or goes down, for ever.
     pub async fn record_site_events(&self) {
-        let Some(mut changes) = self.feeds.site.as_ref().map(|site| site.status.clone()) else {
+        let Some(mut changes) = self.inputs.site.as_ref().map(|site| site.status.clone()) else {
             return;
         };
         let mut known = BTreeMap::new();

@@ -32,10 +32,10 @@ use crate::{
 };
 
 pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
-    let all = store.feeds.vips.all();
+    let all = store.inputs.vips.all();
     let mut observed = SessionsAndTraffic::of(store);
     let read_at = Instant::now();
-    let routes_version = store.feeds.routes.wanted().borrow().version;
+    let routes_version = store.inputs.routes.wanted().borrow().version;
 
     let categorized: Vec<_> = all.iter().map(|vip| observed.categorize(vip)).collect();
     let selected = selection.choose(&categorized, observed.rates.as_ref());
@@ -60,7 +60,7 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
         traffic: counts.map(|counts| Counters::from(counts).into()),
         diverted: counts.and_then(view::FilteredAndRelayed::of),
     };
-    let drains = store.feeds.drains.borrow().clone();
+    let drains = store.inputs.drains.borrow().clone();
     let mut config = lock(&store.config).clone();
     config.pending_vips = all
         .iter()
@@ -81,7 +81,7 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
         not_ready: store.not_ready(),
         warnings: store.warnings(),
         drains,
-        blocks: store.feeds.blocks.borrow().len(),
+        blocks: store.inputs.blocks.borrow().len(),
         totals,
         vips: selected
             .page
@@ -93,9 +93,9 @@ pub fn status(store: &StatusStore, selection: &Selection) -> view::Status {
             .map(|feed| peer(feed, routes_version, store))
             .collect(),
         interfaces: store.interfaces(),
-        default_routes: store.feeds.defaults.borrow().clone(),
+        default_routes: store.inputs.defaults.borrow().clone(),
         site: store.site(),
-        kubernetes: store.feeds.cluster.as_ref().map(ClusterFeed::view),
+        kubernetes: store.inputs.cluster.as_ref().map(ClusterFeed::view),
         watchers: store.watchers(),
         config,
     }
@@ -138,7 +138,7 @@ pub(super) fn vip(
         vip: status,
         categories,
     } = categorized;
-    let (reading, reach) = (observed.reading.as_deref(), &mut observed.reach);
+    let (reading, recipients) = (observed.reading.as_deref(), &mut observed.recipients);
     let prefixes = &status.latest().prefixes;
     let counts = reading.map(|reading| reading.sum(prefixes.iter()));
     let closed = status.groups.iter().filter(|group| group.dropping);
@@ -146,7 +146,7 @@ pub(super) fn vip(
     let governing = status.runs.iter().map(|run| check(run, false));
     let in_shadow = status.shadow_runs().iter().map(|run| check(run, true));
 
-    let mut notes = notes(status, &reach.sessions);
+    let mut notes = notes(status, &recipients.sessions);
     let mut unheld_since = None;
     if categories.contains(&VipCategory::NoRouter) {
         notes.push("no router holds its route".into());
@@ -176,7 +176,7 @@ pub(super) fn vip(
         shared_with: status.latest().sharers().into_iter().cloned().collect(),
         held_until: status.held_until().map(wall),
         on_change: status.hook_record(),
-        neighbors: holders(status, reach),
+        neighbors: holders(status, recipients),
         unheld_since,
         categories: categories.clone(),
         weight: status.weight().map(Weight::number),
@@ -342,7 +342,7 @@ fn peer(feed: &NeighborFeed, routes_version: u64, store: &StatusStore) -> view::
         .or(feed.neighbor.asn.exactly());
     view::Peer {
         name: feed.neighbor.name.clone(),
-        address: store.feeds.network.read(|network| {
+        address: store.inputs.network.read(|network| {
             network
                 .locate(locator)
                 .map_or(locator.to_string(), ToString::to_string)

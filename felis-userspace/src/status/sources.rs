@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::remedy::SourceGroup;
 use crate::{
-    config::{Name, Service},
+    config::{Name, ProtocolPorts},
     dataplane::xdp::{Headers, SampledPacket},
 };
 
@@ -73,14 +73,15 @@ impl Sources {
     }
 }
 
+/// The sampled packets, counted by each grouping of their sources and ports.
 #[derive(Default)]
-pub struct Tally {
+pub struct SampleCounts {
     all: Count,
     /// The counts by source, as `per_source_pps` defines one.
     addresses: HashMap<SourceGroup, Count>,
     networks: HashMap<SourceGroup, Count>,
     source_ports: HashMap<SourceGroup, Count>,
-    services: HashMap<Service, Count>,
+    services: HashMap<ProtocolPorts, Count>,
 }
 
 #[derive(Clone, Default)]
@@ -138,7 +139,7 @@ impl Count {
     }
 }
 
-impl Tally {
+impl SampleCounts {
     pub fn add(&mut self, sampled: &SampledPacket) {
         let Some(headers) = Headers::of(&sampled.frame) else {
             return;
@@ -152,7 +153,7 @@ impl Tally {
             Some(port) if SYMMETRIC_PORTS.contains(&port) && port == headers.service.first_port => {
                 SourceGroup::Other(headers.service)
             }
-            Some(port) => SourceGroup::Port(Service::port(protocol, port)),
+            Some(port) => SourceGroup::Port(ProtocolPorts::port(protocol, port)),
             None if headers.transport.start == Start::LaterFragment => SourceGroup::Fragments,
             None => SourceGroup::Other(headers.service),
         };

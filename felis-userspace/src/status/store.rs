@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// The state that other parts own, and the store only reads.
-pub struct Feeds {
+pub struct StatusInputs {
     pub lifecycle: Arc<Lifecycle>,
     pub network: SharedNetwork,
     pub vips: Arc<PublishedVips>,
@@ -57,7 +57,7 @@ pub struct SiteFeed {
 }
 
 pub struct StatusStore {
-    pub feeds: Feeds,
+    pub inputs: StatusInputs,
     pub events: Arc<Events>,
     pub telemetry: Telemetry,
     /// How long probes took, by the name of the check's type.
@@ -81,7 +81,7 @@ impl StatusStore {
         router: Router,
         started: Instant,
         path: &Path,
-        feeds: Feeds,
+        inputs: StatusInputs,
         events: Arc<Events>,
     ) -> Self {
         let config = view::Config {
@@ -95,7 +95,7 @@ impl StatusStore {
             last_good: None,
         };
         Self {
-            feeds,
+            inputs,
             events,
             telemetry: Telemetry::default(),
             check_durations: Mutex::default(),
@@ -127,11 +127,11 @@ impl StatusStore {
 
     /// Every neighbor, in order of name.
     pub fn neighbors(&self) -> impl ExactSizeIterator<Item = &NeighborFeed> {
-        self.feeds.neighbors.all().iter()
+        self.inputs.neighbors.all().iter()
     }
 
     pub(super) fn interfaces(&self) -> Vec<InterfaceStatus> {
-        self.feeds
+        self.inputs
             .filter
             .as_deref()
             .map(AttachedFilter::statuses)
@@ -140,7 +140,7 @@ impl StatusStore {
 
     pub(super) fn watchers(&self) -> view::Watchers {
         let count = |purpose| {
-            self.feeds
+            self.inputs
                 .filter
                 .as_ref()
                 .map_or(0, |filter| filter.tap.watchers(purpose))
@@ -153,30 +153,30 @@ impl StatusStore {
 
     /// The counters. `None` without the filter.
     pub(super) fn traffic(&self) -> Option<TrafficReading> {
-        self.feeds.filter.as_ref()?.traffic()
+        self.inputs.filter.as_ref()?.traffic()
     }
 
     /// Notes what later readers judge by. Call it every second or so.
     pub fn tick(&self) {
-        lock(&self.filter_baselines).advance(&self.feeds.vips, || self.traffic());
+        lock(&self.filter_baselines).advance(&self.inputs.vips, || self.traffic());
         lock(&self.recent_traffic).forget_old();
         self.update_unheld();
     }
 
     pub(super) fn update_unheld(&self) {
-        let Feeds {
+        let StatusInputs {
             vips,
             routes,
             neighbors,
             ..
-        } = &self.feeds;
+        } = &self.inputs;
         let version = routes.wanted().borrow().version;
-        lock(&self.unheld).update(vips, version, neighbors.reach());
+        lock(&self.unheld).update(vips, version, neighbors.recipients());
     }
 
     /// Why the counters may not see all that arrives.
     pub fn blind_spot(&self) -> Option<String> {
-        match &self.feeds.filter {
+        match &self.inputs.filter {
             Some(filter) => filter.blind_spot(),
             None => Some("the filter is not attached".into()),
         }

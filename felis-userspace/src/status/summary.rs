@@ -7,7 +7,7 @@ impl StatusStore {
     pub fn summary(&self) -> String {
         let mut in_state = [0; VipState::ALL.len()];
         let mut pending = 0;
-        self.feeds.vips.read(|vips| {
+        self.inputs.vips.read(|vips| {
             for vip in vips.values() {
                 in_state[vip.state as usize] += 1;
                 pending += usize::from(vip.shadow.is_some());
@@ -31,7 +31,7 @@ impl StatusStore {
                 self.neighbors().len()
             ),
         ];
-        if self.feeds.drains.borrow().node.is_some() {
+        if self.inputs.drains.borrow().node.is_some() {
             parts.push("node drained".into());
         }
         if pending > 0 {

@@ -44,7 +44,7 @@ impl Default for ExportStatus {
 }
 
 pub enum Activity {
-    Turn(Turn),
+    Turn(EngineTurn),
     /// A reload or a take-over.
     Reload {
         name: &'static str,
@@ -55,7 +55,7 @@ pub enum Activity {
 }
 
 /// What the engine has taken in and done in one go.
-pub struct Turn {
+pub struct EngineTurn {
     pub started: Instant,
     pub ended: Instant,
     pub results: Vec<TracedResult>,

@@ -21,7 +21,7 @@ pub fn sample(store: &StatusStore, options: &Options) -> view::TrafficSample {
         .connections
         .then(|| quic_connections(store))
         .flatten();
-    let vips = store.feeds.vips.all();
+    let vips = store.inputs.vips.all();
     let reading = store.traffic();
     let uptime_seconds = store.started.elapsed().as_secs_f64();
     let unreadable = || {
@@ -63,7 +63,7 @@ pub fn sample(store: &StatusStore, options: &Options) -> view::TrafficSample {
 /// The TCP connections from other hosts, by prefix. `None` if the kernel does not tell.
 fn connections(store: &StatusStore) -> Option<HashMap<IpNet, u64>> {
     let mut counts = HashMap::new();
-    let network = &store.feeds.network;
+    let network = &store.inputs.network;
     let is_vip = |address| network.read(|network| network.is_vip(address));
     let counted = connections::for_each(is_vip, |Connection { client, server }| {
         let (client, server) = (client.ip(), server.ip());
@@ -79,6 +79,6 @@ fn connections(store: &StatusStore) -> Option<HashMap<IpNet, u64>> {
 
 /// The QUIC connections, for each prefix that keeps them.
 fn quic_connections(store: &StatusStore) -> Option<HashMap<IpNet, u64>> {
-    let relay = store.feeds.filter.as_ref()?.relay.as_ref()?;
+    let relay = store.inputs.filter.as_ref()?.relay.as_ref()?;
     Some(relay.maps.count_quic())
 }

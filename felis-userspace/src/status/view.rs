@@ -305,8 +305,9 @@ impl From<&config::VipFilter> for Filter {
             fragments,
             is_implicit,
         } = filter;
-        let words =
-            |services: &Vec<config::Service>| services.iter().map(ToString::to_string).collect();
+        let words = |services: &Vec<config::ProtocolPorts>| {
+            services.iter().map(ToString::to_string).collect()
+        };
         Self {
             allow: allow.as_ref().map(words),
             deny: sources.deny().iter().copied().take(SHOWN).collect(),

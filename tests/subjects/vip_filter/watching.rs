@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use felis::{
     dataplane::xdp::{Purpose, Subscription},
-    status::sources::Tally,
+    status::sources::SampleCounts,
 };
 use felis_lab::{
     Felis, Flow, Process, Signal, Site, Terminal,
@@ -147,7 +147,7 @@ fn samples_account_for_a_flood() {
     };
 
     // One source sends two thirds, and 200,000 others the rest.
-    let mut tally = Tally::default();
+    let mut tally = SampleCounts::default();
     let [mut samples, mut quiet, mut accounted] = [0, 0, 0];
     let mut read = || {
         while let Ok(sampled) = receiver.try_recv() {

@@ -33,7 +33,7 @@ impl App {
     /// The site, this node's address in it, and the way to ask the others. It fails unless this node
     /// takes part.
     pub fn site(&self) -> Result<(view::Site, IpAddr, &RpcClient), ApiError> {
-        let Some((site, feed)) = self.store.site().zip(self.store.feeds.site.as_ref()) else {
+        let Some((site, feed)) = self.store.site().zip(self.store.inputs.site.as_ref()) else {
             let error = "this node has no `site` in its file";
             return Err(ApiError::new(StatusCode::NOT_FOUND, error));
         };

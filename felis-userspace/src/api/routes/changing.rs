@@ -71,7 +71,7 @@ pub async fn check(
 ) -> Result<Response, ApiError> {
     let vip = app
         .store
-        .feeds
+        .inputs
         .vips
         .get(&name)
         .ok_or_else(|| ApiError::no_such_vip(&name))?;
@@ -112,7 +112,7 @@ pub async fn check(
 
     let after = app
         .store
-        .feeds
+        .inputs
         .vips
         .get(&name)
         .ok_or_else(|| ApiError::no_such_vip(&name))?;
@@ -171,7 +171,7 @@ pub async fn drain(
 
     let vip = name.map(|Path(name)| Name::from(name));
     if let Some(name) = &vip
-        && app.store.feeds.vips.get(name).is_none()
+        && app.store.inputs.vips.get(name).is_none()
     {
         return Err(ApiError::no_such_vip(name));
     }
@@ -191,8 +191,8 @@ pub async fn undrain(
 ) -> Result<Response, ApiError> {
     let vip = name.map(|Path(name)| Name::from(name));
     if let Some(name) = &vip
-        && app.store.feeds.vips.get(name).is_none()
-        && !app.store.feeds.drains.borrow().vips.contains_key(name)
+        && app.store.inputs.vips.get(name).is_none()
+        && !app.store.inputs.drains.borrow().vips.contains_key(name)
     {
         return Err(ApiError::no_such_vip(name));
     }
@@ -209,15 +209,15 @@ pub async fn weight(
     let percent = json_or(query, &body, "weight")?.percent;
     let percent = percent.ok_or_else(|| ApiError::bad_request("`percent` is required"))?;
     let vip = name.map(|Path(name)| Name::from(name));
-    let feeds = &app.store.feeds;
+    let inputs = &app.store.inputs;
     let has_weight = |vip: &Arc<VipStatus>| vip.latest().policy.routes.weight().is_some();
     let is_full = percent == Percent::FULL;
     let lack = match &vip {
-        None if is_full || feeds.vips.read(|vips| vips.values().any(has_weight)) => None,
+        None if is_full || inputs.vips.read(|vips| vips.values().any(has_weight)) => None,
         None => Some("no VIP has a weight".into()),
-        Some(name) if is_full && feeds.drains.borrow().weights.vips.contains_key(name) => None,
+        Some(name) if is_full && inputs.drains.borrow().weights.vips.contains_key(name) => None,
         Some(name) => {
-            let vip = feeds
+            let vip = inputs
                 .vips
                 .get(name)
                 .ok_or_else(|| ApiError::no_such_vip(name))?;
@@ -266,5 +266,5 @@ async fn change_drains(
         };
         ApiError::new(status, format!("{error:#}"))
     })?;
-    Ok(Json(app.store.feeds.drains.borrow().clone()).into_response())
+    Ok(Json(app.store.inputs.drains.borrow().clone()).into_response())
 }

@@ -146,7 +146,7 @@ async fn guard(
         (header::CACHE_CONTROL, "no-store"),
     ];
     if matches!(
-        app.store.feeds.lifecycle.phase(),
+        app.store.inputs.lifecycle.phase(),
         Phase::HandingOver | Phase::Replaced
     ) {
         // The next request may be for a successor.

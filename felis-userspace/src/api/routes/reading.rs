@@ -43,7 +43,7 @@ fn verdict(reasons: &[String]) -> (StatusCode, String) {
 
 /// Liveness. No service or neighbor bears on it.
 pub async fn healthz(State(app): AppState) -> impl IntoResponse {
-    verdict(&app.store.feeds.lifecycle.heartbeats.stuck_loops())
+    verdict(&app.store.inputs.lifecycle.heartbeats.stuck_loops())
 }
 
 pub async fn readyz(State(app): AppState) -> impl IntoResponse {
@@ -142,7 +142,7 @@ pub async fn routes(
     }
     let prefixes: usize = app
         .store
-        .feeds
+        .inputs
         .vips
         .read(|vips| vips.values().map(|vip| vip.latest().prefixes.len()).sum());
     if names.len() * prefixes > MAX_ROUTES {
@@ -161,7 +161,7 @@ pub async fn vip(State(app): AppState, Path(name): Path<String>) -> Result<Respo
     let neighbors = ask_sessions(&app, neighbor_names(&app).collect()).await?;
     let status = app
         .store
-        .feeds
+        .inputs
         .vips
         .get(&name)
         .ok_or_else(|| ApiError::no_such_vip(&name))?;
@@ -180,7 +180,7 @@ async fn ask_sessions(app: &App, names: Vec<&Name>) -> Result<Vec<Advertised>, A
     for name in names {
         let sent = tokio::time::timeout(
             Duration::from_secs(5),
-            app.store.feeds.routes.sent_to(name.clone()),
+            app.store.inputs.routes.sent_to(name.clone()),
         )
         .await;
         let routes = sent.map_err(|_| {

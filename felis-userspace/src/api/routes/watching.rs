@@ -17,12 +17,12 @@ use tokio::{sync::mpsc, time::Instant};
 use super::app::{ApiError, App, AppState};
 use crate::{
     clock::Moment,
-    dataplane::xdp::{Chosen, Purpose, SampledPacket, Subscription, TooManyWatchers},
+    dataplane::xdp::{ChosenVips, Purpose, SampledPacket, Subscription, TooManyWatchers},
     host::threads,
     status::{
         capture::{Event, Packet},
         remedy,
-        sources::{Sources, Tally},
+        sources::{SampleCounts, Sources},
     },
     text::one_line,
 };
@@ -50,7 +50,7 @@ impl Request {
             match (&*key, value.parse::<bool>(), value.parse::<u64>()) {
                 ("vip", ..) => vips.push(
                     app.store
-                        .feeds
+                        .inputs
                         .vips
                         .get(&value)
                         .ok_or_else(|| ApiError::no_such_vip(&value))?,
@@ -59,7 +59,7 @@ impl Request {
                     request.interest.vips.get_or_insert_default();
                     vips.extend(
                         app.store
-                            .feeds
+                            .inputs
                             .vips
                             .all()
                             .into_iter()
@@ -82,7 +82,7 @@ impl Request {
             }
         }
         for vip in vips {
-            let chosen: &mut Chosen = request.interest.vips.get_or_insert_default();
+            let chosen: &mut ChosenVips = request.interest.vips.get_or_insert_default();
             chosen.names.insert(vip.name.clone());
             chosen.prefixes.extend(vip.latest().prefixes.iter());
         }
@@ -94,7 +94,7 @@ async fn watch(
     app: &App,
     interest: Subscription,
 ) -> Result<mpsc::Receiver<SampledPacket>, ApiError> {
-    let filter = app.store.feeds.filter.clone().ok_or_else(|| {
+    let filter = app.store.inputs.filter.clone().ok_or_else(|| {
         ApiError::new(
             StatusCode::CONFLICT,
             "felis runs without XDP, and sees no packets",
@@ -144,7 +144,7 @@ pub async fn sources(
     let mut samples = watch(&app, interest).await?;
     let end = Instant::now() + window;
     let last = Moment::from(end.into_std()).nanoseconds();
-    let mut tally = Tally::default();
+    let mut tally = SampleCounts::default();
     while let Ok(Some(sampled)) = tokio::time::timeout_at(end + LAG, samples.recv()).await
         && sampled.at < last
     {

@@ -15,20 +15,20 @@ const MAX_SEARCHES: usize = 2048;
 const SEARCH_PAUSE: Duration = Duration::from_millis(10);
 const MAX_PACKETS: usize = 64;
 
-pub enum Work {
+pub enum DeferredWork {
     Searches(Vec<Search>),
     /// Packets that need fragments, each with its holder's number.
     Oversize(Vec<(u64, Vec<u8>)>),
 }
 
-pub struct Deferred {
+pub struct DeferredRings {
     searches: AsyncFd<SearchRing>,
     oversize: AsyncFd<OversizeRing>,
     /// Until when searches gather, so that they fill a lookup.
     pause_ends: Instant,
 }
 
-impl Deferred {
+impl DeferredRings {
     pub fn new(rings: Rings) -> io::Result<Self> {
         let (searches, oversize) = rings.register()?;
         Ok(Self {
@@ -39,7 +39,7 @@ impl Deferred {
     }
 
     /// Waits for work. No work is lost if this is cancelled.
-    pub async fn next(&mut self) -> Work {
+    pub async fn next(&mut self) -> DeferredWork {
         let searches = async {
             sleep_until(self.pause_ends).await;
             take(&mut self.searches, MAX_SEARCHES).await
@@ -47,9 +47,9 @@ impl Deferred {
         tokio::select! {
             searches = searches => {
                 self.pause_ends = Instant::now() + SEARCH_PAUSE;
-                Work::Searches(searches)
+                DeferredWork::Searches(searches)
             }
-            packets = take(&mut self.oversize, MAX_PACKETS) => Work::Oversize(packets),
+            packets = take(&mut self.oversize, MAX_PACKETS) => DeferredWork::Oversize(packets),
         }
     }
 }

@@ -18,12 +18,12 @@ use tokio::{
 
 use super::{
     coverage::{CoverageClient, CoverageQuery},
-    deferred::{Deferred, Work},
-    keys::{Ends, Keys},
+    deferred::{DeferredRings, DeferredWork},
+    keys::{Keys, NodePair},
     lookups::Lookups,
     message::{Message, ServedPrefixes},
     remote_node::{DOUBT_ROUNDS, MAX_MISSED_ROUNDS, ROUND, RemoteNode, RemoteNodeStatus},
-    rpc::{Call, Calls, Outbox, ReplyCache, RequestId, RpcClient},
+    rpc::{Call, OpenCalls, Outbox, ReplyCache, RequestId, RpcClient},
     sockets::Sockets,
     transport::Transport,
     uplinks::{self, Uplinks},
@@ -71,13 +71,13 @@ pub struct Greeter {
     nonce: u64,
     /// For how many rounds the filter has had somebody to ask.
     rounds_with_live_node: u32,
-    deferred: Option<Deferred>,
+    deferred: Option<DeferredRings>,
     lookups: Lookups,
     /// The IP identification of the last packet that was cut into fragments.
     fragment_id: u32,
     query: Option<CoverageQuery>,
     queries: mpsc::UnboundedReceiver<CoverageQuery>,
-    calls: Calls,
+    calls: OpenCalls,
     new_calls: mpsc::Receiver<Call>,
     replies: ReplyCache,
     outbox: Outbox,
@@ -110,7 +110,7 @@ impl Greeter {
             fragment_id: fastrand::u32(..),
             query: None,
             queries,
-            calls: Calls::default(),
+            calls: OpenCalls::default(),
             new_calls,
             replies: ReplyCache::default(),
             outbox: Outbox::new(),
@@ -263,7 +263,7 @@ impl Greeter {
         if let Some(relay) = &self.relay {
             relay.set_clock(Instant::now());
             if let Some(rings) = relay.maps.take_rings() {
-                let deferred = Deferred::new(rings);
+                let deferred = DeferredRings::new(rings);
                 self.deferred = deferred
                     .inspect_err(|error| tracing::error!(%error, "cannot read the filter's rings"))
                     .ok();
@@ -367,7 +367,7 @@ impl Greeter {
         }
     }
 
-    fn work(&mut self, work: Work) {
+    fn work(&mut self, work: DeferredWork) {
         let (Some(relay), Ok(sockets)) = (&self.relay, &mut self.sockets) else {
             return;
         };
@@ -376,7 +376,7 @@ impl Greeter {
             keys: &self.keys,
         };
         match work {
-            Work::Searches(searches) => {
+            DeferredWork::Searches(searches) => {
                 let searches = &mut searches.into_iter();
                 while let Some((lookup, nodes)) = self.lookups.ask(searches, relay) {
                     for node in nodes.iter().filter_map(|node| self.nodes.get(node)) {
@@ -384,7 +384,7 @@ impl Greeter {
                     }
                 }
             }
-            Work::Oversize(packets) => {
+            DeferredWork::Oversize(packets) => {
                 let mtu = usize::try_from(relay.site().mtu.get()).unwrap_or(0);
                 for (holder, packet) in packets {
                     self.fragment_id = self.fragment_id.wrapping_add(1);
@@ -415,7 +415,7 @@ impl Greeter {
         if !Message::is_in(packet) {
             return node.unfiltered_echo.renew();
         }
-        let Some(body) = self.keys.open(packet, Ends { sender, receiver }) else {
+        let Some(body) = self.keys.open(packet, NodePair { sender, receiver }) else {
             return node.wrong_key.renew();
         };
 
@@ -485,7 +485,7 @@ async fn receive(sockets: &Result<Sockets, String>, buffer: &mut [u8]) -> (usize
     pending().await
 }
 
-async fn next_work(deferred: &mut Option<Deferred>) -> Work {
+async fn next_work(deferred: &mut Option<DeferredRings>) -> DeferredWork {
     match deferred {
         Some(deferred) => deferred.next().await,
         None => pending().await,

@@ -23,7 +23,7 @@ struct Key {
 
 /// Who sends a packet to whom.
 #[derive(Clone, Copy)]
-pub(super) struct Ends {
+pub(super) struct NodePair {
     pub sender: IpAddr,
     pub receiver: IpAddr,
 }
@@ -60,14 +60,14 @@ impl Keys {
         }
     }
 
-    pub(super) fn seal(&self, message: &Message, ends: Ends) -> Vec<u8> {
+    pub(super) fn seal(&self, message: &Message, ends: NodePair) -> Vec<u8> {
         let body = message.encode();
         let signature = hmac::sign(&self.0[0].daemons, &signed_text(&body, ends));
         [&body, signature.as_ref()].concat()
     }
 
     /// The packet without its signature, if any key has made that.
-    pub(super) fn open<'a>(&self, packet: &'a [u8], ends: Ends) -> Option<&'a [u8]> {
+    pub(super) fn open<'a>(&self, packet: &'a [u8], ends: NodePair) -> Option<&'a [u8]> {
         let (body, signature) = packet.split_last_chunk::<SIGNATURE_LENGTH>()?;
         let text = signed_text(body, ends);
         let is_authentic = |key: &Key| hmac::verify(&key.daemons, &text, signature).is_ok();
@@ -75,7 +75,7 @@ impl Keys {
     }
 
     /// The payload of a first echo whose IP packet has this length.
-    pub(super) fn echo(&self, ends: Ends, sent_at: u64, length: u16) -> Vec<u8> {
+    pub(super) fn echo(&self, ends: NodePair, sent_at: u64, length: u16) -> Vec<u8> {
         let echo = Echo {
             sent_at,
             answers: 0,
@@ -89,7 +89,7 @@ impl Keys {
     }
 
     /// The start of a packet that this daemon sends to another node's filter.
-    pub(super) fn encap_header(&self, kind: Kind, ends: Ends, words: [u64; 5]) -> Vec<u8> {
+    pub(super) fn encap_header(&self, kind: Kind, ends: NodePair, words: [u64; 5]) -> Vec<u8> {
         let tag_input = TagInput {
             sender: ends.sender.into(),
             receiver: ends.receiver.into(),
@@ -101,7 +101,7 @@ impl Keys {
     }
 }
 
-fn signed_text(body: &[u8], ends: Ends) -> Vec<u8> {
+fn signed_text(body: &[u8], ends: NodePair) -> Vec<u8> {
     [&octets(ends.sender), &octets(ends.receiver), body].concat()
 }
 
@@ -109,7 +109,7 @@ fn signed_text(body: &[u8], ends: Ends) -> Vec<u8> {
 #[test]
 fn question_wire_format() {
     let keys = Keys(vec![Key::derive("a key for the lab alone")]);
-    let ends = Ends {
+    let ends = NodePair {
         sender: [203, 0, 113, 1].into(),
         receiver: [203, 0, 113, 2].into(),
     };
@@ -131,7 +131,7 @@ fn question_wire_format() {
 #[test]
 fn answer_wire_format() {
     let keys = Keys(vec![Key::derive("a key for the lab alone")]);
-    let ends = Ends {
+    let ends = NodePair {
         sender: "2001:db8::1".parse().unwrap(),
         receiver: "2001:db8::2".parse().unwrap(),
     };
@@ -164,7 +164,7 @@ fn answer_wire_format() {
 #[test]
 fn answer_without_routed_bits() {
     let keys = Keys(vec![Key::derive("a key for the lab alone")]);
-    let ends = Ends {
+    let ends = NodePair {
         sender: "2001:db8::1".parse().unwrap(),
         receiver: "2001:db8::2".parse().unwrap(),
     };

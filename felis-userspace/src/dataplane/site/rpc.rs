@@ -69,7 +69,7 @@ pub(super) struct Call {
 
 /// The calls under way, by their nonces.
 #[derive(Default)]
-pub(super) struct Calls(BTreeMap<u64, OpenCall>);
+pub(super) struct OpenCalls(BTreeMap<u64, OpenCall>);
 
 struct OpenCall {
     call: Call,
@@ -107,7 +107,7 @@ impl Transfer {
     }
 }
 
-impl Calls {
+impl OpenCalls {
     pub fn begin(&mut self, call: Call, nonce: u64, nodes: &Nodes, outbox: &mut Outbox) {
         let transfers = nodes.keys().map(|node| (*node, Transfer::default()));
         let mut call = OpenCall {
@@ -308,7 +308,7 @@ fn long_call_survives_loss_and_replays() {
         .collect();
 
     let (mut calls, mut cache, mut outbox) =
-        (Calls::default(), ReplyCache::default(), Outbox::new());
+        (OpenCalls::default(), ReplyCache::default(), Outbox::new());
     let (done, mut replies) = oneshot::channel();
     calls.begin(
         Call {

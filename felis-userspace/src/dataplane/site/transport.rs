@@ -9,7 +9,7 @@ use felis_ebpf::{
 
 use super::{
     fragments,
-    keys::{Ends, Keys},
+    keys::{Keys, NodePair},
     message::Message,
     remote_node::RemoteNode,
     sockets::Sockets,
@@ -22,8 +22,8 @@ pub struct Transport<'a> {
 }
 
 impl Transport<'_> {
-    fn ends(&self, receiver: IpAddr) -> Ends {
-        Ends {
+    fn ends(&self, receiver: IpAddr) -> NodePair {
+        NodePair {
             sender: self.sockets.own.ip(),
             receiver,
         }

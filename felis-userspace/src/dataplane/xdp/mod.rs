@@ -59,5 +59,5 @@ pub use self::{
     relay_maps::{OversizeRing, RelayMaps, Rings, SearchRing},
     sampled::{Headers, SampledPacket},
     stage::{Staged, Stager},
-    tap::{Chosen, Purpose, Subscription, Tap, TooManyWatchers},
+    tap::{ChosenVips, Purpose, Subscription, Tap, TooManyWatchers},
 };

@@ -9,7 +9,7 @@ use felis_ebpf::{
     transport::Transport,
 };
 
-use crate::config::{Name, Service};
+use crate::config::{Name, ProtocolPorts};
 
 #[derive(Clone)]
 pub struct SampledPacket {
@@ -31,7 +31,7 @@ pub struct Headers {
     pub source: IpAddr,
     pub destination: IpAddr,
     /// The protocol, with the destination port if there is one.
-    pub service: Service,
+    pub service: ProtocolPorts,
     pub source_port: Option<u16>,
     pub transport: Transport,
 }
@@ -73,7 +73,7 @@ impl Headers {
                 Ipv4Addr::from_bits((bits >> 96) as u32).into()
             }
         };
-        let ports = if Service::has_ports(transport.protocol) {
+        let ports = if ProtocolPorts::has_ports(transport.protocol) {
             transport.ports()
         } else {
             None
@@ -82,8 +82,8 @@ impl Headers {
             source: address(transport.source),
             destination: address(transport.destination),
             service: match ports {
-                Some([_, port]) => Service::port(transport.protocol, port),
-                None => Service::whole(transport.protocol),
+                Some([_, port]) => ProtocolPorts::port(transport.protocol, port),
+                None => ProtocolPorts::whole(transport.protocol),
             },
             source_port: ports.map(|[port, _]| port),
             transport,

@@ -48,13 +48,13 @@ pub struct TooManyWatchers;
 pub struct Subscription {
     pub purpose: Purpose,
     /// The VIPs to watch. `None` is all.
-    pub vips: Option<Chosen>,
+    pub vips: Option<ChosenVips>,
     pub only_dropped: bool,
 }
 
 /// The chosen VIPs, by name and by prefix, so that neither a rename nor a new prefix is missed.
 #[derive(Default)]
-pub struct Chosen {
+pub struct ChosenVips {
     pub names: HashSet<Name>,
     pub prefixes: HashSet<IpNet>,
 }
@@ -182,7 +182,7 @@ impl State {
         for watcher in &mut self.watchers {
             watcher.slots.clear();
             for (prefix, slot) in &layout.slots {
-                let is_chosen = |chosen: &Chosen| {
+                let is_chosen = |chosen: &ChosenVips| {
                     chosen.names.contains(&slot.vip) || chosen.prefixes.contains(prefix)
                 };
                 if watcher.interest.vips.as_ref().is_none_or(is_chosen) {

@@ -22,7 +22,7 @@ use super::{
     sys::{self, MapKind},
 };
 use crate::{
-    config::{self, Fragments, Service},
+    config::{self, Fragments, ProtocolPorts},
     host::socket,
 };
 
@@ -122,7 +122,7 @@ impl VipFilters {
     }
 }
 
-fn rules_for(services: &[Service]) -> PortRules {
+fn rules_for(services: &[ProtocolPorts]) -> PortRules {
     let mut rules = Vec::new();
     for service in services {
         rules.push(Rule::new(
@@ -130,7 +130,7 @@ fn rules_for(services: &[Service]) -> PortRules {
             service.first_port,
             service.last_port,
         ));
-        if service.protocol == Service::ICMP {
+        if service.protocol == ProtocolPorts::ICMP {
             rules.push(Rule::new(ICMPV6, 0, u16::MAX));
         }
     }

@@ -9,12 +9,12 @@ use crate::config::Bfd;
 pub const HINT_DELAY: Duration = Duration::from_secs(5);
 
 /// What is known beside the session's own state.
-pub struct Evidence {
+pub struct HintInputs {
     pub is_internal: bool,
     pub router_authenticates: bool,
 }
 
-pub fn likely_cause(status: &Status, config: &Bfd, evidence: &Evidence) -> &'static str {
+pub fn likely_cause(status: &Status, config: &Bfd, evidence: &HintInputs) -> &'static str {
     match status.remote_state {
         Some(State::AdminDown) => "the router has switched BFD off",
         Some(_) => {

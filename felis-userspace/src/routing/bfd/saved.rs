@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     packet::{Diagnostic, Packet, State},
-    session::{DownReason, Heard, Session, Timers},
+    session::{DownReason, ReceivedPacket, Session, Timers},
 };
 use crate::{clock::Moment, config::Bfd, text::Base64};
 
@@ -47,7 +47,7 @@ impl SavedSession {
         session.state = self.state;
         session.diagnostic = Diagnostic(self.diagnostic);
         session.remote = self.heard.as_ref().and_then(|(bytes, at)| {
-            Some(Heard {
+            Some(ReceivedPacket {
                 packet: Packet::decode(&bytes.0)?,
                 at: (*at).into(),
             })

@@ -45,8 +45,9 @@ pub struct Status {
     pub hint: Option<&'static str>,
 }
 
+/// The latest packet from the neighbor.
 #[derive(Clone, Copy)]
-pub(super) struct Heard {
+pub(super) struct ReceivedPacket {
     pub packet: Packet,
     pub at: Instant,
 }
@@ -75,7 +76,7 @@ pub struct Session {
     pub(super) state: State,
     pub(super) diagnostic: Diagnostic,
     /// The last packet, until the detection time passes.
-    pub(super) remote: Option<Heard>,
+    pub(super) remote: Option<ReceivedPacket>,
     pub(super) polling: bool,
     pub(super) owes_final: bool,
     /// When the last packet was sent. `None` if one is due at once.
@@ -115,7 +116,7 @@ impl Session {
             return None;
         }
 
-        self.remote = Some(Heard {
+        self.remote = Some(ReceivedPacket {
             packet: *packet,
             at: now,
         });
@@ -204,7 +205,7 @@ impl Session {
 
     /// How long the router may be silent (section 6.8.4).
     fn detection_time(&self) -> Option<Duration> {
-        self.remote.map(|Heard { packet: remote, .. }| {
+        self.remote.map(|ReceivedPacket { packet: remote, .. }| {
             self.timers_in_force().receive.max(remote.desired_transmit) * remote.multiplier.into()
         })
     }
@@ -216,13 +217,15 @@ impl Session {
     /// When the next periodic packet is due. `None` while the neighbor has asked for none (section
     /// 6.8.7).
     fn periodic_at(&self) -> Option<Instant> {
-        let is_quiet = self.remote.is_some_and(|Heard { packet: remote, .. }| {
-            let on_demand = remote.demand
-                && remote.state == State::Up
-                && self.state == State::Up
-                && !self.polling;
-            on_demand || remote.required_receive.is_zero()
-        });
+        let is_quiet = self
+            .remote
+            .is_some_and(|ReceivedPacket { packet: remote, .. }| {
+                let on_demand = remote.demand
+                    && remote.state == State::Up
+                    && self.state == State::Up
+                    && !self.polling;
+                on_demand || remote.required_receive.is_zero()
+            });
         if is_quiet {
             return None;
         }
@@ -279,7 +282,9 @@ impl Session {
             my_discriminator: self.discriminator.get(),
             your_discriminator: self
                 .remote
-                .map_or(0, |Heard { packet: remote, .. }| remote.my_discriminator),
+                .map_or(0, |ReceivedPacket { packet: remote, .. }| {
+                    remote.my_discriminator
+                }),
             desired_transmit: self.desired_transmit(),
             required_receive: self.config.receive,
         })

@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use super::{
-    hint::{self, Evidence},
+    hint::{self, HintInputs},
     network::{Channel, IdleChannel, Receiver},
     packet::{self, Packet, State},
     session::{Change, Session, Status},
@@ -262,7 +262,7 @@ impl Peer {
     }
     fn publish(&self, mut status: Status, unprotected_for: Option<Duration>, client: &impl Client) {
         if unprotected_for.is_some_and(|time| time >= hint::HINT_DELAY) {
-            let evidence = Evidence {
+            let evidence = HintInputs {
                 is_internal: self.neighbor.is_internal(),
                 router_authenticates: self.router_authenticates.get(),
             };

@@ -29,7 +29,7 @@ pub struct Progress {
 /// neighbor costs bounded memory, and a change that is undone before it is sent is never sent.
 #[derive(Clone)]
 pub struct AdjRibOut {
-    pub(super) names: Names,
+    pub(super) names: NeighborNames,
     pub encoding: Encoding,
     /// Each family's next hop. `None` if the family cannot be sent.
     pub(super) next_hops: PerFamily<Option<NextHop>>,
@@ -45,13 +45,13 @@ pub struct AdjRibOut {
 
 /// What routes may call the neighbor.
 #[derive(Clone)]
-pub(super) struct Names {
+pub(super) struct NeighborNames {
     present: Name,
     /// The neighbor's name before a take-over. A definition that still governs may use it.
     pub former: Option<Name>,
 }
 
-impl Names {
+impl NeighborNames {
     pub fn include(&self, route: &Route) -> bool {
         route.is_for(&self.present) || self.former.as_ref().is_some_and(|name| route.is_for(name))
     }
@@ -105,7 +105,7 @@ impl AdjRibOut {
             count: 0,
         });
         Self {
-            names: Names {
+            names: NeighborNames {
                 present: neighbor,
                 former: None,
             },

@@ -80,7 +80,7 @@ pub fn apply(
     if gains_default {
         defaults[Family::Ipv4] = found.next_hop.and_then(|hop| found.offer(hop.into(), None));
     }
-    if let Some(Reach {
+    if let Some(MpReach {
         family,
         next_hop,
         link_local,
@@ -106,7 +106,7 @@ fn has_default(mut nlri: &[u8], family: Family) -> Option<bool> {
 }
 
 #[derive(Clone, Copy)]
-struct Reach {
+struct MpReach {
     family: Family,
     next_hop: IpAddr,
     link_local: Option<Ipv6Addr>,
@@ -121,7 +121,7 @@ struct Attributes {
     has_loop: bool,
     is_shutting_down: bool,
     next_hop: Option<Ipv4Addr>,
-    announced_default: Option<Reach>,
+    announced_default: Option<MpReach>,
     withdrawn_default: Option<Family>,
 }
 
@@ -274,7 +274,7 @@ impl Attributes {
             _ => return None,
         };
         let [_reserved] = take(&mut value)?;
-        self.announced_default = has_default(value, family)?.then_some(Reach {
+        self.announced_default = has_default(value, family)?.then_some(MpReach {
             family,
             next_hop,
             link_local,

@@ -12,7 +12,7 @@ use super::{
     endpoints::{InUse, Slice},
     members::{self, SelectedNode},
     node::Node,
-    proxy::{AwaitedPath, ProxyUpdate, Questions},
+    proxy::{AwaitedPath, ProxyQueries, ProxyUpdate},
     secrets::{SecretUpdate, WantedSecret},
     service::Service,
     watch::Change,
@@ -453,8 +453,8 @@ impl Cluster {
         }
     }
 
-    pub fn questions_for_the_proxy(&self) -> Questions {
-        Questions {
+    pub fn questions_for_the_proxy(&self) -> ProxyQueries {
+        ProxyQueries {
             paths: self.awaited.clone(),
             node_addresses: self
                 .node

@@ -13,7 +13,7 @@ use super::{
     endpoints::Slice,
     members::SelectedNode,
     node::Node,
-    proxy::{self, Questions},
+    proxy::{self, ProxyQueries},
     recorder::{Notice, Recorder},
     secrets::{self, WantedSecret},
     service::Service,
@@ -22,7 +22,7 @@ use super::{
 use crate::{
     config::{Kubernetes, LabelSelector, Name},
     engine::ClusterState,
-    source::Contact,
+    source::WatchHealth,
 };
 
 const QUEUE: usize = 256;
@@ -30,7 +30,7 @@ const QUEUE: usize = 256;
 pub struct Follower {
     cluster: Cluster,
     update: mpsc::Receiver<Update>,
-    questions: watch::Sender<Questions>,
+    questions: watch::Sender<ProxyQueries>,
     secrets: watch::Sender<BTreeSet<WantedSecret>>,
     recorder: Arc<Recorder>,
     /// The watches, which end with the follower.
@@ -43,7 +43,7 @@ impl Follower {
         client: &Client,
         section: &Kubernetes,
         site: Option<&LabelSelector>,
-        contact: &Arc<Contact>,
+        contact: &Arc<WatchHealth>,
         told: ClusterState,
         is_host_address: impl Fn(IpAddr) -> bool + Send + 'static,
     ) -> Self {

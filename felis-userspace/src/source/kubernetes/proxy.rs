@@ -44,7 +44,7 @@ pub struct AwaitedPath {
 }
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Questions {
+pub struct ProxyQueries {
     pub paths: BTreeMap<(Name, Family), AwaitedPath>,
     /// The node's addresses. By default, kube-proxy answers for a Service only on these.
     pub node_addresses: Vec<IpAddr>,
@@ -57,7 +57,7 @@ pub enum ProxyUpdate {
 }
 
 pub async fn poll<Update: From<ProxyUpdate>>(
-    mut questions: watch::Receiver<Questions>,
+    mut questions: watch::Receiver<ProxyQueries>,
     update: mpsc::Sender<Update>,
 ) {
     let mut failures = 0;
@@ -106,7 +106,7 @@ pub async fn poll<Update: From<ProxyUpdate>>(
 }
 
 async fn paths_made(
-    asked: &Questions,
+    asked: &ProxyQueries,
     hosts: &[IpAddr],
     health: &Health,
 ) -> Vec<(Name, AwaitedPath)> {

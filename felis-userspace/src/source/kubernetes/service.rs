@@ -32,7 +32,7 @@ pub struct Service {
     pub has_local_internal_policy: bool,
     pub health_port: Option<u16>,
     pub cluster_ips: Vec<IpAddr>,
-    pub ports: Vec<config::Service>,
+    pub ports: Vec<config::ProtocolPorts>,
     pub annotation: Option<Arc<str>>,
 }
 
@@ -126,7 +126,11 @@ fn parse_all<'a>(texts: impl Iterator<Item = &'a String>) -> Vec<IpAddr> {
     texts.filter_map(|text| text.parse().ok()).collect()
 }
 
-fn port_of(port: &v1::ServicePort) -> Option<config::Service> {
-    let protocol = config::Service::named(port.protocol.as_deref().unwrap_or("tcp"))?.protocol;
-    Some(config::Service::port(protocol, port.port.try_into().ok()?))
+fn port_of(port: &v1::ServicePort) -> Option<config::ProtocolPorts> {
+    let protocol =
+        config::ProtocolPorts::named(port.protocol.as_deref().unwrap_or("tcp"))?.protocol;
+    Some(config::ProtocolPorts::port(
+        protocol,
+        port.port.try_into().ok()?,
+    ))
 }

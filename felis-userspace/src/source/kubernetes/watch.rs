@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::{sync::mpsc, time::Instant};
 
 use super::client::{REQUEST_TIMEOUT, RequestError, answer_to};
-use crate::{config::Name, source::Contact};
+use crate::{config::Name, source::WatchHealth};
 
 /// How many objects to list at once. Each is many times the size of its summary.
 const PAGE: u32 = 200;
@@ -91,7 +91,7 @@ impl<T> Change<T> {
 pub fn follow<T: Summary, Update: From<Change<T>> + Send>(
     client: &Client,
     scope: Option<&str>,
-    contact: &Arc<Contact>,
+    contact: &Arc<WatchHealth>,
     update: &mpsc::Sender<Update>,
 ) -> impl Future<Output = ()> + use<T, Update> {
     let kind = T::Object::plural(&());
@@ -116,7 +116,7 @@ struct Watcher<T: Summary, Update> {
     api: Api<T::Object>,
     scope: Option<String>,
     what: String,
-    contact: Arc<Contact>,
+    contact: Arc<WatchHealth>,
     update: mpsc::Sender<Update>,
     has_listed: bool,
     retry: Duration,

@@ -20,17 +20,21 @@ use super::{node_request, store::StatusStore};
 use crate::dataplane::site::Replies;
 
 /// What the nodes have said, and have yet to be merged.
-pub struct Gathered {
+pub struct SiteReports {
     query: Query,
     own: Report,
     replies: Replies,
 }
 
 /// Has every node report. `None` without a site, or if felis is stopping.
-pub async fn gather(store: &Arc<StatusStore>, query: Query, request: Vec<u8>) -> Option<Gathered> {
-    let rpc = &store.feeds.site.as_ref()?.rpc;
+pub async fn gather(
+    store: &Arc<StatusStore>,
+    query: Query,
+    request: Vec<u8>,
+) -> Option<SiteReports> {
+    let rpc = &store.inputs.site.as_ref()?.rpc;
     let (own, replies) = tokio::join!(Report::make(store, &query), rpc.call(request));
-    Some(Gathered {
+    Some(SiteReports {
         own: own?,
         replies: replies?,
         query,
@@ -42,10 +46,10 @@ pub async fn reply(store: &Arc<StatusStore>, query: &Query) -> Vec<u8> {
     node_request::encode_reply(Report::make(store, query).await).await
 }
 
-impl Gathered {
+impl SiteReports {
     pub fn into_view(self, store: &StatusStore) -> Option<SiteView> {
         let site = store.site()?;
-        let min_serving = store.feeds.site.as_ref()?.settings.borrow().min_serving;
+        let min_serving = store.inputs.site.as_ref()?.settings.borrow().min_serving;
         let mut reports = node_request::decode_replies(site.nodes, self.replies);
         let own = site.address?;
         reports.push((own, Ok(self.own)));

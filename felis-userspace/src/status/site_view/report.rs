@@ -15,7 +15,7 @@ use crate::{
     dataplane::xdp::{Counter, TrafficReading},
     engine::{Drain, VipState, VipStatus},
     host::threads,
-    routing::Reach,
+    routing::RecipientCounter,
     status::{counters::VipCounters, snapshot, store::StatusStore, unheld},
     text::one_line,
 };
@@ -51,7 +51,7 @@ impl Query {
                 && (self.vips.is_empty() || self.vips.iter().any(|name| **name == *vip.name))
                 && (part.is_empty() || vip.name.to_lowercase().contains(&part))
         };
-        store.feeds.vips.read(|vips| {
+        store.inputs.vips.read(|vips| {
             vips.values()
                 .filter(is_selected)
                 .take(self.limit() + 1)
@@ -178,12 +178,12 @@ impl Report {
     fn since(first: Option<Sample>, store: &StatusStore, query: &Query) -> Option<Self> {
         let vips = query.select(store);
         let samples = first.zip(Sample::take(store, &vips)).map(<[_; 2]>::from);
-        let mut reach = store.feeds.neighbors.reach();
+        let mut recipients = store.inputs.neighbors.recipients();
         let reports = vips.iter().map(|vip| {
             let rates = rates(samples.as_ref(), |sample| sample.vips.get(&vip.name));
-            VipReport::of(vip, rates, &mut reach)
+            VipReport::of(vip, rates, &mut recipients)
         });
-        let (announced, all_vips) = store.feeds.vips.read(|vips| {
+        let (announced, all_vips) = store.inputs.vips.read(|vips| {
             (
                 vips.values()
                     .filter(|vip| vip.state == VipState::Announced)
@@ -191,9 +191,9 @@ impl Report {
                 vips.len(),
             )
         });
-        let drains = store.feeds.drains.borrow().clone();
+        let drains = store.inputs.drains.borrow().clone();
         let config_digest = store
-            .feeds
+            .inputs
             .site
             .as_ref()?
             .settings
@@ -217,8 +217,8 @@ impl Report {
 }
 
 impl VipReport {
-    fn of(vip: &VipStatus, rates: Rates, reach: &mut Reach) -> Self {
-        let holders = unheld::holders(vip, reach);
+    fn of(vip: &VipStatus, rates: Rates, recipients: &mut RecipientCounter) -> Self {
+        let holders = unheld::holders(vip, recipients);
         let priority = if holders == Some(0) {
             None
         } else {
