@@ -13,7 +13,7 @@ use std::{
 use fastrand::Rng;
 use socket2::{Domain, Socket, Type};
 
-use crate::{Host, frame};
+use crate::{Host, frame, wait_for};
 
 const PORT: u16 = 9;
 
@@ -182,9 +182,10 @@ pub struct Sink(Worker);
 
 impl Sink {
     pub fn open(host: &Host, address: &str) -> Self {
-        let socket = host
-            .enter(|| UdpSocket::bind((address, PORT)))
-            .expect("the address is the host's");
+        // A new IPv6 address is tentative for a moment, even without duplicate address detection.
+        let socket = wait_for("the address to be the host's", || {
+            host.enter(|| UdpSocket::bind((address, PORT))).ok()
+        });
         socket
             .set_read_timeout(Some(Duration::from_millis(20)))
             .expect("a timeout");
