@@ -14,6 +14,10 @@ use super::{
     peers::xdp_filter,
     timer::{Expected, Peer, Timer},
 };
+use crate::bench::Figure;
+
+/// How many of a family's dearest frames are timed again.
+const TIMED_THRICE: usize = 6;
 
 const ICMP: u8 = 1;
 const GRE: u8 = 47;
@@ -101,8 +105,8 @@ impl fmt::Display for Mix {
     }
 }
 
-/// Finds each family's worst frame, and then times that afresh. Its first figure is the highest of
-/// many, and so partly noise.
+/// Finds each family's worst frame, and then times that afresh. The highest of many figures is
+/// partly noise, so the dearest frames are timed three times before one is chosen.
 pub fn run(lab: &Lab, timer: &mut Timer) -> Result<()> {
     for (family, address) in [("IPv4", ipv4 as fn(u32) -> IpAddr), ("IPv6", ipv6)] {
         let ours = Setup::withdrawn().load((0..1000).map(address))?;
@@ -113,15 +117,29 @@ pub fn run(lab: &Lab, timer: &mut Timer) -> Result<()> {
             ("to no VIP", 70_000, Expected::NoVips),
         ] {
             let frames = |mix: Mix| move |number| mix.frame(address(first + number % 1000));
+            let mut ratio_of = |mix| timer.ratio(frames(mix), expected, &ours, &peers[0]);
             let mut ratios = Vec::new();
             for mix in Mix::all(address(0).is_ipv6()) {
-                let ratio = timer.ratio(frames(mix), expected, &ours, &peers[0])?;
-                let measure = format!("Own cost against xdp-filter's: {what}");
-                timer.report.add(&measure, "ratio", &mix.to_string(), ratio);
-                ratios.push((ratio, mix));
+                ratios.push((vec![ratio_of(mix)?], mix));
             }
-            let worst = ratios.into_iter().max_by(|a, b| a.0.total_cmp(&b.0));
-            let (_, worst) = worst.context("no frames")?;
+            let median = |samples: &[f64]| Figure::of(samples.to_vec()).median;
+            ratios.sort_by(|a, b| median(&b.0).total_cmp(&median(&a.0)));
+            for (samples, mix) in &mut ratios[..TIMED_THRICE] {
+                samples.extend([ratio_of(*mix)?, ratio_of(*mix)?]);
+            }
+
+            let measure = format!("Own cost against xdp-filter's: {what}");
+            for (samples, mix) in &ratios {
+                for ratio in samples {
+                    timer
+                        .report
+                        .add(&measure, "ratio", &mix.to_string(), *ratio);
+                }
+            }
+            let worst = ratios[..TIMED_THRICE]
+                .iter()
+                .max_by(|a, b| median(&a.0).total_cmp(&median(&b.0)));
+            let &(_, worst) = worst.context("no frames")?;
             let measure = format!("{family} {what}, the worst frame");
             timer.compare(&measure, frames(worst), expected, &ours, &peers)?;
         }
