@@ -129,6 +129,16 @@ impl Host {
         host
     }
 
+    /// Puts an address on `lo`, and waits until it can be used. A new IPv6 address is tentative for
+    /// a moment, even without duplicate address detection.
+    #[track_caller]
+    pub fn add_to_loopback(&self, address: impl std::fmt::Display) {
+        self.run(&format!("ip address add {address} dev lo"));
+        wait_until("the address to be usable", || {
+            !self.run("ip address show dev lo").contains("tentative")
+        });
+    }
+
     pub fn namespace(&self) -> PathBuf {
         format!(
             "/proc/{}/fd/{}",

@@ -21,7 +21,7 @@ fn missing_address_fails_checks() {
         ),
     );
     let detail = || felis.vip("web")["checks"][0]["last_detail"].clone();
-    site.edge.run("ip address add 2001:db8:f::10/128 dev lo");
+    site.edge.add_to_loopback("2001:db8:f::10/128");
     wait_eq(detail, "eth0 does not have 2001:db8:f::10");
     cli(&site.edge, "check --config felis.toml").expect(1, "eth0 does not have");
     cli(&site.edge, "check --config felis.toml --skip-local-address").expect(0, "healthy");
@@ -155,7 +155,7 @@ fn a_managed_address_is_never_chosen_as_a_source() {
         (&other, "eth0", "fe80::1/64"),
     );
     site.edge.run("ip -6 address flush dev eth0 scope global");
-    site.edge.run("ip address add 2001:db8:a::2/128 dev lo");
+    site.edge.add_to_loopback("2001:db8:a::2/128");
     site.edge.run("ip -6 route add default via fe80::1 dev up0");
     site.edge
         .run("ip -4 route add default via inet6 fe80::1 dev up0");

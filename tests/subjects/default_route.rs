@@ -198,6 +198,6 @@ fn sending_from_a_vip_is_reported() {
     wait_until("the warning", || {
         warnings().contains("IPv6 connections come from 2001:db8:f::10, which is VIP web")
     });
-    site.edge.run("ip address add 2001:db8:a::11/128 dev lo");
+    site.edge.add_to_loopback("2001:db8:a::11/128");
     wait_eq(warnings, "[]");
 }

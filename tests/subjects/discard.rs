@@ -88,7 +88,7 @@ fn other_nodes_are_still_reached() {
     let guest = add_guest(&site);
     let _felis = start_forwarding(&site);
     for address in UNUSED {
-        site.router.run(&format!("ip address add {address} dev lo"));
+        site.router.add_to_loopback(address);
         let sink = Sink::open(&site.router, address);
         for (sent, sender) in (1..).zip([&site.edge, &guest]) {
             Flow::burst(sender, address, 1, 22);

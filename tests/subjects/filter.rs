@@ -80,7 +80,7 @@ fn host_traffic_is_spared() {
     let bird = site.bird();
     site.service.fail("/wide");
     for address in ["198.51.100.10/32", "198.51.100.20/32"] {
-        site.edge.run(&format!("ip address add {address} dev lo"));
+        site.edge.add_to_loopback(address);
     }
     let vips = Site::vip("wide", "192.0.2.0/24 198.51.100.0/24 2001:db8::/32")
         + &Site::constant_vip("node", "203.0.113.9");

@@ -43,8 +43,7 @@ fn strangers_never_wake_routing() {
         drop(flows);
         assert!(felis.process.turns("felis-routing") - before < 500);
 
-        site.router
-            .run(&format!("ip address add {stranger} dev lo"));
+        site.router.add_to_loopback(stranger);
         let connects = |from: &str, to: &str| {
             let [from, to] =
                 [(from, 0), (to, 179)].map(|(ip, port)| SocketAddr::new(ip.parse().unwrap(), port));

@@ -122,7 +122,7 @@ fn withdrawn_vip_recovers() {
         ("198.51.100.10", "192.0.2.1"),
         ("2001:db8:f::10", "2001:db8::1"),
     ] {
-        site.edge.run(&format!("ip address add {vip} dev lo"));
+        site.edge.add_to_loopback(vip);
         site.edge
             .run(&format!("ip route add {subnet} dev eth0 src {vip}"));
     }

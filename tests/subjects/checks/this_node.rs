@@ -24,7 +24,7 @@ fn eager_vips() -> String {
 
 fn serve_vips(host: &Host) -> Service {
     for vip in VIPS {
-        host.run(&format!("ip address add {vip} dev lo"));
+        host.add_to_loopback(vip);
         let socket = host.enter(|| UdpSocket::bind((vip, 7))).unwrap();
         std::thread::spawn(move || {
             while let Ok((_, from)) = socket.recv_from(&mut [0]) {

@@ -169,7 +169,7 @@ fn keys_keep_their_meaning() {
         "2001:db8:f::1/128",
         "203.0.113.9/24",
     ] {
-        host.run(&format!("ip address add {address} dev lo"));
+        host.add_to_loopback(address);
     }
     host.run("ip address add 198.51.100.3/32 dev lo label lo:1");
 

@@ -30,7 +30,7 @@ fn dns_site() -> (Site, Host, Process) {
     site.router.sysctl("ipv4/ip_forward", "1");
     outsider.run("ip route add default via 203.0.113.1");
     site.edge.run("ip route add default via 192.0.2.1");
-    site.edge.run(&format!("ip address add {VIP} dev lo"));
+    site.edge.add_to_loopback(VIP);
     site.edge.write(
         "unbound.conf",
         format!(
@@ -159,7 +159,7 @@ fn probe_from_vip_gets_replies() {
     let site = Site::new();
     let _service = felis_lab::Service::http(&site.router, 80);
     let _echo = site.router.start("echo", "socat UDP-RECVFROM:7,fork PIPE");
-    site.edge.run(&format!("ip address add {VIP} dev lo"));
+    site.edge.add_to_loopback(VIP);
     let from_vip = format!("bind={VIP}");
     let checks = format!(
         "[{{ name = 'tcp', type = 'exec', timeout = '900ms', exec.command = ['curl', '-f', \
