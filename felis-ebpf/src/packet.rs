@@ -44,7 +44,7 @@ impl Packet<'_> {
 
 /// Why a frame has no `Packet`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NoPacket {
+pub enum ParseError {
     /// It is seen to be something else than IP, such as ARP.
     OtherProtocol,
     /// It is cut short, or its IP version is not the one that its type says.
@@ -75,19 +75,19 @@ pub fn end_of_link_header(frame: &(impl Frame + ?Sized)) -> usize {
 
 /// Finds the IP header at the end of the Ethernet header.
 #[inline(always)]
-pub fn parse(frame: &(impl Frame + ?Sized), offset: usize) -> Result<Packet<'_>, NoPacket> {
+pub fn parse(frame: &(impl Frame + ?Sized), offset: usize) -> Result<Packet<'_>, ParseError> {
     match ether_type(frame, offset) {
         Some(ETHER_IPV4) => match frame.bytes::<IPV4_LENGTH>(offset) {
             Some(header @ [0x45..=0x4f, ..]) => Ok(Packet::Ipv4(Ipv4Packet { header, offset })),
-            _ => Err(NoPacket::Malformed),
+            _ => Err(ParseError::Malformed),
         },
         Some(ETHER_IPV6) => match frame.bytes::<IPV6_LENGTH>(offset) {
             Some(header @ [0x60..=0x6f, ..]) => Ok(Packet::Ipv6(Ipv6Packet { header, offset })),
-            _ => Err(NoPacket::Malformed),
+            _ => Err(ParseError::Malformed),
         },
-        Some(ETHER_802_1Q | ETHER_802_1AD) => Err(NoPacket::TooManyTags),
-        Some(_) => Err(NoPacket::OtherProtocol),
-        None => Err(NoPacket::Malformed),
+        Some(ETHER_802_1Q | ETHER_802_1AD) => Err(ParseError::TooManyTags),
+        Some(_) => Err(ParseError::OtherProtocol),
+        None => Err(ParseError::Malformed),
     }
 }
 

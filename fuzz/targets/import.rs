@@ -20,12 +20,15 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         .files
         .insert("in.yaml".into(), text.as_bytes().into());
     if let Ok(root) = transcribe("in.yaml".as_ref(), None, &mut inputs) {
-        for version in [pathosd::Version::Current, pathosd::Version::AsnTwice] {
+        for version in [
+            pathosd::PathosdVersion::Current,
+            pathosd::PathosdVersion::AsnTwice,
+        ] {
             assert_is_toml(&pathosd::import(root.clone(), version));
         }
     }
 
-    let mut sections = healthchecker::Sections::default();
+    let mut sections = healthchecker::IniSections::default();
     if sections.add_file(text).is_ok()
         && let Ok(draft) = healthchecker::import(sections)
     {

@@ -154,10 +154,10 @@ impl Host {
 
     /// Replaces a file in one step.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
-        let run_blocking = self.path(&format!("{name}.tmp"));
+        let staged = self.path(&format!("{name}.tmp"));
         let path = self.path(name);
-        fs::write(&run_blocking, content)
-            .and_then(|()| fs::rename(&run_blocking, &path))
+        fs::write(&staged, content)
+            .and_then(|()| fs::rename(&staged, &path))
             .expect("a file in the lab");
         path
     }

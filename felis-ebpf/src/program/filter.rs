@@ -9,7 +9,7 @@ use aya_ebpf::{
 };
 use felis_ebpf::{
     maps::{HOLE, Target},
-    packet::{self, IpPacket, NoPacket, Packet},
+    packet::{self, IpPacket, Packet, ParseError},
     table::{Address, Index},
 };
 
@@ -72,14 +72,14 @@ fn look_up<A: Address>(
 }
 
 #[inline(always)]
-fn without_destination(reason: NoPacket) -> u32 {
-    if reason != NoPacket::OtherProtocol {
+fn without_destination(reason: ParseError) -> u32 {
+    if reason != ParseError::OtherProtocol {
         let unreadable = &root().unreadable;
         unreadable.frames.add(1);
         unreadable.last_at.set(now());
     }
     // Stacked tags must not be a way round a VIP's `filter`.
-    if reason == NoPacket::TooManyTags && root().bank().has_vip_filters {
+    if reason == ParseError::TooManyTags && root().bank().has_vip_filters {
         XDP_DROP
     } else {
         XDP_PASS

@@ -78,20 +78,20 @@ async fn list_services(section: &Kubernetes) -> Result<(Vec<Arc<ServiceSpec>>, C
     let client = kubernetes::connect(section.access.kubeconfig.as_deref()).await?;
     let network = host::SharedNetwork::default();
     Netlink::open()?.survey(&network).await?;
-    let contact = Arc::new(WatchHealth::default());
+    let watch_health = Arc::new(WatchHealth::default());
     let is_host_address = move |address| network.read(|network| network.is_local(address));
     let mut follower = Follower::start(
         &client,
         section,
         None,
-        &contact,
+        &watch_health,
         ClusterState::default(),
         is_host_address,
     );
 
     let deadline = tokio::time::Instant::now() + LIST_TIMEOUT;
     while tokio::time::Instant::now() < deadline {
-        if let Some(error) = contact.error() {
+        if let Some(error) = watch_health.error() {
             bail!(error);
         }
         let next = tokio::time::timeout(Duration::from_millis(100), follower.next()).await;

@@ -31,9 +31,9 @@ pub fn run(import: &Import, out: &mut impl Write) -> Result<Answer> {
         } => {
             let root = config::transcribe(file, *config_format, &mut Disk::default())?;
             let version = if *asn_twice {
-                pathosd::Version::AsnTwice
+                pathosd::PathosdVersion::AsnTwice
             } else {
-                pathosd::Version::Current
+                pathosd::PathosdVersion::Current
             };
             pathosd::import(root, version)
         }
@@ -93,7 +93,7 @@ fn read_all(
 }
 
 fn from_healthchecker(paths: &[PathBuf]) -> Result<Draft> {
-    let mut sections = healthchecker::Sections::default();
+    let mut sections = healthchecker::IniSections::default();
     read_all(paths, &["*.conf"], |text| sections.add_file(text))?;
     healthchecker::import(sections)
 }

@@ -99,8 +99,8 @@ impl Screen {
             .map(|warning| printable(warning).red())
             .collect();
         let height = frame.area().height;
-        let up_to = |lines: usize, most: u16| {
-            Constraint::Length(u16::try_from(lines).unwrap_or(most).min(most))
+        let up_to = |lines: usize, max: u16| {
+            Constraint::Length(u16::try_from(lines).unwrap_or(max).min(max))
         };
         let heights = [
             up_to(view.nodes.len() + 2, height / 2),

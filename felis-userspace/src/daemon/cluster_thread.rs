@@ -72,7 +72,7 @@ impl ClusterThread {
                 &self.client,
                 &self.section,
                 self.node_selector.as_ref(),
-                &feed.contact,
+                &feed.watch_health,
                 self.told,
                 is_host_address,
             );
@@ -104,9 +104,9 @@ impl Driver<'_> {
         loop {
             tokio::select! {
                 decisions = self.follower.next() => self.carry_out(decisions).await,
-                news = events.wait_for_some_after(last_event) => {
-                    last_event = news.last().map_or(last_event, |event| event.id);
-                    self.post_transitions(&news);
+                new_events = events.wait_for_some_after(last_event) => {
+                    last_event = new_events.last().map_or(last_event, |event| event.id);
+                    self.post_transitions(&new_events);
                 }
                 _ = refusals.changed() => self.post_refusals(),
                 _ = ticker.tick() => self.daemon.node.lifecycle.heartbeats.cluster.beat(),

@@ -52,10 +52,10 @@ impl PathsThread {
         let _sockets_belong_to = runtime.enter();
         let mut installer = None;
         if let Some(metric) = section.install_metric {
-            let inputs = neighbors.all().iter();
+            let feeds = neighbors.all().iter();
             let settings = Installer {
                 metric,
-                neighbors: inputs
+                neighbors: feeds
                     .map(|feed| (feed.neighbor.clone(), feed.bgp.clone()))
                     .collect(),
                 offers_changed: speaker.defaults_changed(),

@@ -149,7 +149,7 @@ impl AttachedFilter {
             }
 
             tokio::time::sleep(Duration::from_millis(50)).await;
-            // Routes are polled: following their news would be costly on a host that has a full
+            // Routes are polled: following their changes would be costly on a host that has a full
             // table.
             tokio::time::timeout(Duration::from_secs(2), changes.changed())
                 .await

@@ -166,7 +166,7 @@ impl AddressManager {
         message
             .attributes
             .push(AddressAttribute::RoutePriority(self.mark));
-        // Every node has an anycast address, so a duplicate is no news.
+        // Every node has an anycast address, so a duplicate is expected.
         message
             .header
             .flags
@@ -178,7 +178,7 @@ impl AddressManager {
             Action::Add => request.execute().await,
             Action::Remove => addresses.del(message.clone()).execute().await,
         };
-        let (already_so, news) = match change.action {
+        let (already_so, notification) = match change.action {
             Action::Add => (libc::EEXIST, RouteNetlinkMessage::NewAddress(message)),
             Action::Remove => (
                 libc::EADDRNOTAVAIL,
@@ -186,8 +186,10 @@ impl AddressManager {
             ),
         };
         match result {
-            // A probe may look before the kernel's own news arrives.
-            Ok(()) => self.network.change(|network| netlink::apply(network, news)),
+            // A probe may look before the kernel's own notification arrives.
+            Ok(()) => self
+                .network
+                .change(|network| netlink::apply(network, notification)),
             Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -already_so => {}
             Err(error) => return Err(error),
         }

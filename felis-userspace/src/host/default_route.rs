@@ -238,7 +238,7 @@ impl DefaultRouteEvents {
                 None => std::future::pending().await,
             }
         }
-        // One look at the routes serves for all the news so far.
+        // One look at the routes serves for all the notifications so far.
         while let Some(Some(_)) = self.0.next().now_or_never() {}
     }
 }

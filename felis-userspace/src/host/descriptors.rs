@@ -139,7 +139,7 @@ pub fn make_room(count: usize) -> io::Result<()> {
 }
 
 #[test]
-fn only_the_first_to_ask_gets_what_is_in_escrow() {
+fn first_to_ask_gets_the_descriptors() {
     let (end, _other) = pair().unwrap();
     let offer = || {
         let ours = FdTransfer::offer(&[end.as_fd(); 300]).unwrap();

@@ -170,11 +170,11 @@ pub fn flush() {
 pub fn abort_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
         // Set first: the log may be the very thing that is broken.
-        let fuse = std::thread::Builder::new().spawn(|| {
+        let watchdog = std::thread::Builder::new().spawn(|| {
             std::thread::sleep(Duration::from_secs(1));
             std::process::abort()
         });
-        if fuse.is_ok() {
+        if watchdog.is_ok() {
             tracing::error!(
                 "a bug in felis; it ends, and its routes with it: {}",
                 panic.to_string().replace('\n', " ")

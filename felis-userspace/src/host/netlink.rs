@@ -1,4 +1,4 @@
-//! Asks the kernel about interfaces and addresses, and follows its news.
+//! Asks the kernel about interfaces and addresses, and follows its notifications.
 
 use std::time::Duration;
 
@@ -77,7 +77,7 @@ pub struct NetworkMonitor {
 
 impl NetworkMonitor {
     /// Returns once `shared` is whole. It subscribes first, so nothing falls between the survey and
-    /// the news.
+    /// the notifications.
     pub async fn start(netlink: Netlink, shared: SharedNetwork) -> Result<Self> {
         let groups = [
             MulticastGroup::Link,
@@ -105,7 +105,7 @@ impl NetworkMonitor {
             while let Some(NetlinkPayload::InnerMessage(message)) = self.events.next().await {
                 self.shared.change(|network| apply(network, message));
             }
-            // The kernel has dropped news. What it still holds for this socket is older than the
+            // The kernel has dropped notifications. What it still holds for this socket is older than the
             // gap, so start afresh.
             self = loop {
                 match Self::start(self.netlink.clone(), self.shared.clone()).await {

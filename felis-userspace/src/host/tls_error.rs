@@ -8,7 +8,7 @@ use crate::text::some_of;
 
 /// The setting of a TLS client that would mend an error.
 #[derive(Clone, Copy)]
-pub enum Setting {
+pub enum TlsSetting {
     TrustedCas,
     ServerName,
     ClientCertificate,
@@ -38,7 +38,7 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
 }
 
 /// What is wrong, and the setting that mends it if there is one.
-pub fn describe(error: &rustls::Error) -> (String, Option<Setting>) {
+pub fn describe(error: &rustls::Error) -> (String, Option<TlsSetting>) {
     use rustls::Error::{
         AlertReceived, InvalidCertificate, InvalidMessage, PeerIncompatible as Incompatible,
     };
@@ -60,8 +60,8 @@ pub fn describe(error: &rustls::Error) -> (String, Option<Setting>) {
     (text.into(), None)
 }
 
-fn describe_certificate(error: &CertificateError) -> (String, Option<Setting>) {
-    use Setting::{Insecure, ServerName, TrustedCas};
+fn describe_certificate(error: &CertificateError) -> (String, Option<TlsSetting>) {
+    use TlsSetting::{Insecure, ServerName, TrustedCas};
     let path_error = match error {
         CertificateError::Other(other) => other.0.downcast_ref::<webpki::Error>(),
         _ => None,
@@ -155,7 +155,7 @@ pub fn is_vague(alert: AlertDescription) -> bool {
     )
 }
 
-fn describe_alert(alert: AlertDescription) -> (String, Option<Setting>) {
+fn describe_alert(alert: AlertDescription) -> (String, Option<TlsSetting>) {
     use AlertDescription as Alert;
     let (text, setting) = match alert {
         _ if is_vague(alert) => (
@@ -171,11 +171,11 @@ fn describe_alert(alert: AlertDescription) -> (String, Option<Setting>) {
         Alert::NoApplicationProtocol => ("the server does not offer this version of HTTP", None),
         Alert::UnrecognisedName => (
             "the server has no certificate for this name",
-            Some(Setting::ServerName),
+            Some(TlsSetting::ServerName),
         ),
         Alert::CertificateRequired => (
             "the server wants a client certificate",
-            Some(Setting::ClientCertificate),
+            Some(TlsSetting::ClientCertificate),
         ),
         Alert::BadCertificate
         | Alert::UnsupportedCertificate
@@ -185,11 +185,11 @@ fn describe_alert(alert: AlertDescription) -> (String, Option<Setting>) {
         | Alert::UnknownCA
         | Alert::AccessDenied => (
             "the server wants a client certificate that it trusts",
-            Some(Setting::ClientCertificate),
+            Some(TlsSetting::ClientCertificate),
         ),
         Alert::InternalError => (
             "the server had an internal error in TLS, as some do at a name that they lack",
-            Some(Setting::ServerName),
+            Some(TlsSetting::ServerName),
         ),
         other => {
             return (

@@ -44,7 +44,7 @@ pub struct Controller {
     namespaces: Namespaces,
     rules: Rules,
     recorder: Arc<Recorder>,
-    observed: Arc<ControllerStatus>,
+    status: Arc<ControllerStatus>,
     term: watch::Receiver<Option<Term>>,
 }
 
@@ -76,7 +76,7 @@ impl Controller {
         client: Client,
         namespaces: Namespaces,
         rules: Rules,
-        observed: Arc<ControllerStatus>,
+        status: Arc<ControllerStatus>,
         term: watch::Receiver<Option<Term>>,
     ) -> Self {
         let recorder = Recorder::new(client.clone(), "felis-operator", None);
@@ -86,7 +86,7 @@ impl Controller {
             namespaces,
             rules,
             recorder,
-            observed,
+            status,
             term,
         }
     }
@@ -95,7 +95,7 @@ impl Controller {
     pub async fn run(mut self, mut stop: watch::Receiver<bool>) {
         let mut state = self.start_afresh(None);
         while !*stop.borrow() {
-            self.observed.heartbeat.beat();
+            self.status.heartbeat.beat();
             let mut changes = Vec::new();
             tokio::select! {
                 _ = state.changes.recv_many(&mut changes, QUEUE) => {}
@@ -124,7 +124,7 @@ impl Controller {
             watches.spawn(follow::<Service, _>(
                 &self.client,
                 scope,
-                &self.observed.contact,
+                &self.status.watch_health,
                 &sender,
             ));
         }
@@ -203,7 +203,7 @@ impl Controller {
                 gauges.pending += 1;
             }
         }
-        *lock(&self.observed.gauges) = Some(gauges);
+        *lock(&self.status.gauges) = Some(gauges);
     }
 
     async fn write_all(&self, state: &mut TermState, stop: &watch::Receiver<bool>) {
@@ -221,7 +221,7 @@ impl Controller {
             let Some(time_left) = self.time_to_lead(state) else {
                 return;
             };
-            self.observed.heartbeat.beat();
+            self.status.heartbeat.beat();
             let timeout = time_left.min(REQUEST_TIMEOUT);
             let writing = names
                 .iter()
@@ -289,7 +289,7 @@ impl Controller {
                     RequestError::CONFLICT | RequestError::NOT_FOUND
                 ) => {}
             Err(error) => {
-                self.observed.failed_writes.fetch_add(1, Ordering::Relaxed);
+                self.status.failed_writes.fetch_add(1, Ordering::Relaxed);
                 write.due_at = Some(Instant::now() + INTERVAL);
                 if !std::mem::replace(&mut write.has_failed, true) {
                     self.warn(name, service, format!("cannot write its status: {error}"));

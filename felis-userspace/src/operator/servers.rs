@@ -31,7 +31,7 @@ const RECONCILE_TIMEOUT: Duration = Duration::from_mins(1);
 #[derive(Default)]
 pub struct ControllerStatus {
     pub heartbeat: Heartbeat,
-    pub contact: Arc<WatchHealth>,
+    pub watch_health: Arc<WatchHealth>,
     /// The gauges. `None` before the first full lists.
     pub gauges: Mutex<Option<Gauges>>,
     pub failed_writes: AtomicU64,
@@ -47,31 +47,31 @@ pub struct Gauges {
     pub pools: Vec<(Pool, usize)>,
 }
 
-pub fn metrics(observed: Arc<ControllerStatus>) -> Router {
-    let page = async |State(observed): State<Arc<ControllerStatus>>| {
+pub fn metrics(status: Arc<ControllerStatus>) -> Router {
+    let page = async |State(status): State<Arc<ControllerStatus>>| {
         (
             [(http::header::CONTENT_TYPE, prometheus::TEXT_FORMAT)],
-            observed.render(),
+            status.render(),
         )
     };
     Router::new()
         .route("/metrics", get(page))
-        .with_state(observed)
+        .with_state(status)
 }
 
-pub fn probes(observed: Arc<ControllerStatus>) -> Router {
+pub fn probes(status: Arc<ControllerStatus>) -> Router {
     let answer = |complaint: Option<String>| match complaint {
         Some(complaint) => (StatusCode::SERVICE_UNAVAILABLE, complaint + "\n"),
         None => (StatusCode::OK, "ok\n".into()),
     };
     let health =
-        async move |State(observed): State<Arc<ControllerStatus>>| answer(observed.why_unhealthy());
+        async move |State(status): State<Arc<ControllerStatus>>| answer(status.why_unhealthy());
     let readiness =
-        async move |State(observed): State<Arc<ControllerStatus>>| answer(observed.why_not_ready());
+        async move |State(status): State<Arc<ControllerStatus>>| answer(status.why_not_ready());
     Router::new()
         .route("/healthz", get(health))
         .route("/readyz", get(readiness))
-        .with_state(observed)
+        .with_state(status)
 }
 
 impl ControllerStatus {
@@ -88,7 +88,7 @@ impl ControllerStatus {
 
     fn why_not_ready(&self) -> Option<String> {
         lock(&self.gauges).is_none().then(|| {
-            self.contact
+            self.watch_health
                 .error()
                 .unwrap_or("no full lists from Kubernetes yet".into())
         })
@@ -111,7 +111,7 @@ impl ControllerStatus {
             "kubernetes_synced",
             "Whether the Services have been listed, and are being followed.",
         )
-        .add(&[], gauges.is_some() && self.contact.error().is_none());
+        .add(&[], gauges.is_some() && self.watch_health.error().is_none());
         if let Some(gauges) = &*gauges {
             gauges.write(&mut page);
         }
@@ -170,16 +170,16 @@ pub async fn serve(socket: OwnedFd, router: Router) -> std::io::Result<()> {
 
 #[test]
 fn ready_after_first_lists() {
-    let observed = ControllerStatus::default();
-    observed.heartbeat.beat();
-    observed.contact.note_error("services", "refused".into());
+    let status = ControllerStatus::default();
+    status.heartbeat.beat();
+    status.watch_health.note_error("services", "refused".into());
     assert_eq!(
-        observed.why_not_ready().unwrap(),
+        status.why_not_ready().unwrap(),
         "cannot follow services: refused"
     );
-    assert!(!observed.render().contains("felis_services"));
+    assert!(!status.render().contains("felis_services"));
 
-    *lock(&observed.gauges) = Some(Gauges::default());
-    assert_eq!(observed.why_not_ready().or(observed.why_unhealthy()), None);
-    assert!(observed.render().contains("felis_kubernetes_synced 0"));
+    *lock(&status.gauges) = Some(Gauges::default());
+    assert_eq!(status.why_not_ready().or(status.why_unhealthy()), None);
+    assert!(status.render().contains("felis_kubernetes_synced 0"));
 }

@@ -49,15 +49,15 @@ async fn operate(config: OperatorConfig, addresses: Addresses) -> Result<()> {
 
     let access = config.access;
     let client = kubernetes::connect(access.kubeconfig.as_deref()).await?;
-    let observed = Arc::new(ControllerStatus::default());
+    let status = Arc::new(ControllerStatus::default());
     let metrics = Listener::bind_tcp(addresses.metrics, PortUse::Sole, "--metrics-bind-address")?;
     let probes = Listener::bind_tcp(
         addresses.probes,
         PortUse::Sole,
         "--health-probe-bind-address",
     )?;
-    tokio::spawn(servers::serve(metrics, servers::metrics(observed.clone())));
-    tokio::spawn(servers::serve(probes, servers::probes(observed.clone())));
+    tokio::spawn(servers::serve(metrics, servers::metrics(status.clone())));
+    tokio::spawn(servers::serve(probes, servers::probes(status.clone())));
 
     let class = access.load_balancer_class;
     tracing::info!(
@@ -76,7 +76,7 @@ async fn operate(config: OperatorConfig, addresses: Addresses) -> Result<()> {
         client,
         access.namespaces,
         rules,
-        observed,
+        status,
         candidate.term.subscribe(),
     );
     let (stop, stopped) = watch::channel(false);

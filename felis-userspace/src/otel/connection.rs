@@ -19,10 +19,10 @@ use tokio::{
     task::JoinSet,
 };
 
-use super::reply::{Failure, FailureKind, http_failure, judge_body, judge_grpc_status};
+use super::reply::{ExportFailure, FailureKind, http_failure, judge_body, judge_grpc_status};
 use crate::{
     config::{Collector, Signal},
-    host::{SharedNetwork, socket, threads, tls_error::Setting},
+    host::{SharedNetwork, socket, threads, tls_error::TlsSetting},
     probe::{Stream, TlsConfigs},
     text::one_line,
 };
@@ -61,23 +61,23 @@ impl Connection {
         }
     }
 
-    pub async fn send(&mut self, body: Bytes) -> Result<(), Failure> {
+    pub async fn send(&mut self, body: Bytes) -> Result<(), ExportFailure> {
         let answer = tokio::time::timeout(TIMEOUT, self.exchange(body)).await;
         let answer = answer.unwrap_or_else(|_| Err(anyhow!("no answer within {TIMEOUT:?}")));
         let result = answer.unwrap_or_else(|error| {
-            Err(Failure {
+            Err(ExportFailure {
                 reason: error.root_cause().to_string(),
                 kind: FailureKind::Retryable { delay: None },
             })
         });
-        result.map_err(|failure| Failure {
+        result.map_err(|failure| ExportFailure {
             reason: format!("{}: {}", self.collector.server, one_line(&failure.reason)),
             ..failure
         })
     }
 
     /// Sends one request. The outer error is the connection's, which is then given up.
-    async fn exchange(&mut self, body: Bytes) -> Result<Result<(), Failure>> {
+    async fn exchange(&mut self, body: Bytes) -> Result<Result<(), ExportFailure>> {
         let mut open = match self.open.take().filter(|open| open.sender.is_open()) {
             Some(open) => open,
             None => self.connect().await?,
@@ -231,11 +231,11 @@ impl Sender {
     }
 }
 
-fn key_name(setting: Setting) -> Option<&'static str> {
+fn key_name(setting: TlsSetting) -> Option<&'static str> {
     match setting {
-        Setting::TrustedCas => Some("SSL_CERT_FILE"),
-        Setting::Insecure => Some("otel.insecure"),
-        Setting::ServerName => Some("otel.endpoint"),
-        Setting::ClientCertificate => None,
+        TlsSetting::TrustedCas => Some("SSL_CERT_FILE"),
+        TlsSetting::Insecure => Some("otel.insecure"),
+        TlsSetting::ServerName => Some("otel.endpoint"),
+        TlsSetting::ClientCertificate => None,
     }
 }

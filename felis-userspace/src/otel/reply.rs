@@ -12,7 +12,7 @@ use tonic_types::StatusExt;
 
 use crate::text::grpc_code;
 
-pub struct Failure {
+pub struct ExportFailure {
     pub reason: String,
     pub kind: FailureKind,
 }
@@ -27,14 +27,14 @@ pub enum FailureKind {
     PartlyRejected { items: u64 },
 }
 
-pub fn http_failure(status: StatusCode, headers: &HeaderMap) -> Failure {
+pub fn http_failure(status: StatusCode, headers: &HeaderMap) -> ExportFailure {
     let kind = match status.as_u16() {
         429 | 502..=504 => FailureKind::Retryable {
             delay: retry_after(headers),
         },
         _ => FailureKind::Rejected,
     };
-    Failure {
+    ExportFailure {
         reason: format!("it answers {status}"),
         kind,
     }
@@ -52,7 +52,7 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     }
 }
 
-pub fn judge_grpc_status(trailers: &HeaderMap) -> Result<(), Failure> {
+pub fn judge_grpc_status(trailers: &HeaderMap) -> Result<(), ExportFailure> {
     let status = grpc_status(trailers);
     let delay = status.get_details_retry_info().map(|info| info.retry_delay);
     let kind = match status.code() {
@@ -76,7 +76,7 @@ pub fn judge_grpc_status(trailers: &HeaderMap) -> Result<(), Failure> {
         grpc_code(status.code()),
         status.message()
     );
-    Err(Failure { reason, kind })
+    Err(ExportFailure { reason, kind })
 }
 
 /// Reads a status. tonic's own reader panics on details that are not base64.
@@ -98,10 +98,10 @@ fn grpc_status(trailers: &HeaderMap) -> Status {
 }
 
 /// Reads a success, which may be partial. The replies of all three signals are alike on the wire.
-pub fn judge_body(body: &[u8]) -> Result<(), Failure> {
+pub fn judge_body(body: &[u8]) -> Result<(), ExportFailure> {
     let reply = ExportLogsServiceResponse::decode(body).unwrap_or_default();
     match reply.partial_success {
-        Some(partial) if partial.rejected_log_records > 0 => Err(Failure {
+        Some(partial) if partial.rejected_log_records > 0 => Err(ExportFailure {
             reason: format!("it rejects some: {}", partial.error_message),
             kind: FailureKind::PartlyRejected {
                 items: partial.rejected_log_records.unsigned_abs(),

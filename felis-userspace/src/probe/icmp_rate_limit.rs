@@ -68,7 +68,7 @@ impl IcmpAllowances {
 }
 
 #[test]
-fn a_allowance_builds_up_again_while_refused_checks_take_turns() {
+fn refused_checks_take_turns() {
     let start = Instant::now();
     let at = |milliseconds| start + Duration::from_millis(milliseconds);
     let host = IpAddr::from([192, 0, 2, 1]);

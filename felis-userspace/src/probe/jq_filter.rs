@@ -101,12 +101,12 @@ pub(super) enum Reply {
 /// The helper's side. A request is a line with the microseconds of processor time that it may take
 /// and two lengths, then the filter, and the body. A `Reply` is a line of JSON.
 fn serve(daemon: &UnixStream) -> io::Result<()> {
-    for (resource, most) in [(Resource::Data, MAX_WORKER_BYTES), (Resource::Core, 0)] {
+    for (resource, max) in [(Resource::Data, MAX_WORKER_BYTES), (Resource::Core, 0)] {
         setrlimit(
             resource,
             Rlimit {
-                current: Some(most),
-                maximum: Some(most),
+                current: Some(max),
+                maximum: Some(max),
             },
         )?;
     }
@@ -119,9 +119,10 @@ fn serve(daemon: &UnixStream) -> io::Result<()> {
         signal: Signal::SIGPROF,
         si_value: 0,
     });
-    let mut fuse = Timer::new(ClockId::CLOCK_THREAD_CPUTIME_ID, signal)?;
-    let mut set_fuse =
-        |time: Duration| fuse.set(Expiration::OneShot(time.into()), TimerSetTimeFlags::empty());
+    let mut cpu_timer = Timer::new(ClockId::CLOCK_THREAD_CPUTIME_ID, signal)?;
+    let mut set_cpu_timer = |time: Duration| {
+        cpu_timer.set(Expiration::OneShot(time.into()), TimerSetTimeFlags::empty())
+    };
 
     let mut input = BufReader::new(daemon);
     let mut filters = HashMap::new();
@@ -148,12 +149,12 @@ fn serve(daemon: &UnixStream) -> io::Result<()> {
             filters.clear();
         }
         let filter = filters.entry(code).or_insert_with_key(|code| compile(code));
-        set_fuse(budget)?;
+        set_cpu_timer(budget)?;
         let reply = match filter {
             Ok(filter) => apply(filter, &body),
             Err(error) => Reply::Otherwise(error.clone()),
         };
-        set_fuse(Duration::ZERO)?;
+        set_cpu_timer(Duration::ZERO)?;
         let reply = serde_json::to_string(&reply)? + "\n";
         input.get_mut().write_all(reply.as_bytes())?;
     }

@@ -45,7 +45,7 @@ pub(super) fn build(spec: Arc<config::Kafka>, cache: &mut BuildCache) -> Built {
 
 impl Prober for Kafka {
     fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
-        Box::pin(self.start_query(attempt))
+        Box::pin(self.query(attempt))
     }
 
     fn weight(&self) -> Weight {
@@ -54,7 +54,7 @@ impl Prober for Kafka {
 }
 
 impl Kafka {
-    async fn start_query(&mut self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
+    async fn query(&mut self, attempt: &mut Attempt) -> Result<Detail, ProbeError> {
         let spec = &*self.spec;
         let dialer = Dialer {
             server: &spec.server,

@@ -81,24 +81,24 @@ pub(super) fn build(spec: Arc<Rcon>, _: &mut BuildCache) -> Built {
 impl Prober for Arc<Rcon> {
     fn probe<'a>(&'a mut self, attempt: &'a mut Attempt) -> Probing<'a> {
         Box::pin(async {
-            let mut link = RconConnection {
+            let mut connection = RconConnection {
                 stream: resolve::connect(&self.server, attempt).await?,
                 received: Vec::new(),
                 used: 0,
             };
             attempt.doing = "logging in";
-            link.send(1, LOGIN, self.password.expose()).await?;
-            if link.receive(LOGIN_RESPONSE).await?.id != 1 {
+            connection.send(1, LOGIN, self.password.expose()).await?;
+            if connection.receive(LOGIN_RESPONSE).await?.id != 1 {
                 return failed("the server refused the password");
             }
             let Some(command) = &self.command else {
                 return Ok("logged in".into());
             };
             attempt.doing = "waiting for the command's reply";
-            link.send(2, COMMAND, command.expose()).await?;
+            connection.send(2, COMMAND, command.expose()).await?;
             let mut reply = Vec::new();
             loop {
-                let packet = link.receive(RESPONSE).await?;
+                let packet = connection.receive(RESPONSE).await?;
                 if packet.id != 2 {
                     continue;
                 }

@@ -16,12 +16,12 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 use super::{
     error::ProbeError,
     prober::Attempt,
-    tls_stream::{KeyNames, WithPlainErrors, plain_error, plain_text},
+    tls_stream::{KeyNames, PlainErrorStream, plain_error, plain_text},
     tls_trust::{PROVIDER, Verifier, validity},
 };
 use crate::{
     config::{Host, Identity, Tls, Trust, Unbuildable},
-    host::tls_error::{self, Setting},
+    host::tls_error::{self, TlsSetting},
 };
 
 /// A connection, with TLS or without.
@@ -31,9 +31,9 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 /// The TLS configurations. Each is shared by all the checks that use it.
 #[derive(Default)]
-pub struct Configs(HashMap<Settings, Arc<Shared>>);
+pub struct Configs(HashMap<Settings, Arc<SharedConfig>>);
 
-pub(super) struct Shared {
+pub(super) struct SharedConfig {
     pub config: Arc<ClientConfig>,
     #[cfg_attr(
         not(any(feature = "http3", feature = "sql")),
@@ -51,7 +51,7 @@ struct Settings {
 
 #[derive(Clone)]
 pub struct Client {
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<SharedConfig>,
     pub(super) name: ServerName<'static>,
 }
 
@@ -92,7 +92,7 @@ fn unbuildable(key: &'static str, reason: impl std::fmt::Display) -> Unbuildable
 }
 
 impl Settings {
-    fn build(&self) -> Result<Shared, Unbuildable> {
+    fn build(&self) -> Result<SharedConfig, Unbuildable> {
         let verifier =
             Verifier::new(&self.trust).map_err(|reason| unbuildable("tls_ca_cert", reason))?;
         let verifier = Arc::new(verifier);
@@ -122,7 +122,7 @@ impl Settings {
         config.alpn_protocols = Vec::from_iter(self.protocol.map(Vec::from));
         // A resumed session shows no certificate, so an expired one would go unnoticed.
         config.resumption = Resumption::disabled();
-        Ok(Shared {
+        Ok(SharedConfig {
             config: config.into(),
             verifier,
         })
@@ -170,7 +170,7 @@ impl Client {
     /// Connects for a client that is not a check, and whose keys therefore have other names.
     pub async fn connect(&self, stream: TcpStream, keys: KeyNames) -> io::Result<Box<dyn Stream>> {
         match self.connect_with(self.shared.config.clone(), stream).await {
-            Ok(stream) => Ok(Box::new(WithPlainErrors { stream, keys })),
+            Ok(stream) => Ok(Box::new(PlainErrorStream { stream, keys })),
             Err(error) => Err(plain_error(error, keys)),
         }
     }
@@ -199,7 +199,7 @@ impl Client {
         let stream = Box::pin(self.connect_with(config, stream)).await?;
         let (_, session) = stream.get_ref();
         note_expiry(session.peer_certificates().and_then(<[_]>::first), attempt);
-        Ok(Box::new(WithPlainErrors {
+        Ok(Box::new(PlainErrorStream {
             stream,
             keys: check_key,
         }))
@@ -212,12 +212,12 @@ pub(super) fn note_expiry(certificate: Option<&CertificateDer>, attempt: &mut At
         .map(|validity| validity.not_after.as_secs());
 }
 
-fn check_key(setting: Setting) -> Option<&'static str> {
+fn check_key(setting: TlsSetting) -> Option<&'static str> {
     Some(match setting {
-        Setting::TrustedCas => "tls_ca_cert",
-        Setting::ServerName => "tls_server_name",
-        Setting::ClientCertificate => "tls_client_cert",
-        Setting::Insecure => "tls_insecure",
+        TlsSetting::TrustedCas => "tls_ca_cert",
+        TlsSetting::ServerName => "tls_server_name",
+        TlsSetting::ClientCertificate => "tls_client_cert",
+        TlsSetting::Insecure => "tls_insecure",
     })
 }
 

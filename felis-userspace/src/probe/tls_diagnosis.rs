@@ -36,7 +36,7 @@ static MISSING_GROUPS: [MissingGroup; 9] = [
 
 /// What a handshake offers. Each has all that the one before it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Offer {
+enum HandshakeOffer {
     Usual,
     MoreSignatures,
     MoreGroups,
@@ -47,7 +47,11 @@ pub async fn find_cause<F: Future<Output = Option<TcpStream>>>(
     client: &Client,
     connect: impl Fn() -> F,
 ) -> Option<String> {
-    for offer in [Offer::Usual, Offer::MoreSignatures, Offer::MoreGroups] {
+    for offer in [
+        HandshakeOffer::Usual,
+        HandshakeOffer::MoreSignatures,
+        HandshakeOffer::MoreGroups,
+    ] {
         let recorder = Arc::new(SignatureRecorder {
             offer,
             used: OnceLock::new(),
@@ -68,7 +72,7 @@ pub async fn find_cause<F: Future<Output = Option<TcpStream>>>(
                 ));
             }
             // In TLS 1.2 a signature's scheme does not name its curve.
-            (.., Some(_)) if offer == Offer::MoreSignatures => "P-521",
+            (.., Some(_)) if offer == HandshakeOffer::MoreSignatures => "P-521",
             // The server has taken the offer, so what it missed came later.
             (_, Some(_), Some(_)) => {
                 return Some(
@@ -93,10 +97,10 @@ pub async fn find_cause<F: Future<Output = Option<TcpStream>>>(
 
 fn config(client: &Client, recorder: Arc<SignatureRecorder>) -> Option<Arc<ClientConfig>> {
     let more_groups = match recorder.offer {
-        Offer::Usual => &[],
+        HandshakeOffer::Usual => &[],
         // TLS 1.2 uses a P-521 certificate only if its curve is offered.
-        Offer::MoreSignatures => &MISSING_GROUPS[..1],
-        Offer::MoreGroups => &MISSING_GROUPS,
+        HandshakeOffer::MoreSignatures => &MISSING_GROUPS[..1],
+        HandshakeOffer::MoreGroups => &MISSING_GROUPS,
     };
     let mut provider = CryptoProvider::clone(&PROVIDER);
     provider.kx_groups.extend(
@@ -149,7 +153,7 @@ impl SupportedKxGroup for MissingGroup {
 /// Accepts any certificate, and notes how the server has signed.
 #[derive(Debug)]
 struct SignatureRecorder {
-    offer: Offer,
+    offer: HandshakeOffer,
     used: OnceLock<SignatureScheme>,
 }
 
@@ -188,7 +192,7 @@ impl ServerCertVerifier for SignatureRecorder {
         let mut schemes = PROVIDER
             .signature_verification_algorithms
             .supported_schemes();
-        if self.offer != Offer::Usual {
+        if self.offer != HandshakeOffer::Usual {
             schemes.extend(MISSING_SIGNATURES.map(|(scheme, _)| scheme));
         }
         schemes

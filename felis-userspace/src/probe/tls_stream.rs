@@ -11,10 +11,10 @@ use std::{
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::host::tls_error::{self, Setting};
+use crate::host::tls_error::{self, TlsSetting};
 
 /// The name by which the user knows a setting, if this client has it.
-pub type KeyNames = fn(Setting) -> Option<&'static str>;
+pub type KeyNames = fn(TlsSetting) -> Option<&'static str>;
 
 pub fn plain_text(error: &rustls::Error, keys: KeyNames) -> String {
     let (text, setting) = tls_error::describe(error);
@@ -31,12 +31,12 @@ pub fn plain_error(error: io::Error, keys: KeyNames) -> io::Error {
     }
 }
 
-pub struct WithPlainErrors<S> {
+pub struct PlainErrorStream<S> {
     pub stream: S,
     pub keys: KeyNames,
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for WithPlainErrors<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for PlainErrorStream<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -47,7 +47,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for WithPlainErrors<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for WithPlainErrors<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for PlainErrorStream<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -112,10 +112,10 @@ impl Udp {
         attempt: &mut Attempt,
     ) -> Result<Detail, ProbeError> {
         attempt.caveat = None;
-        let may_be_rationed = attempt.environment.allowances.was_spent(host, sent_at);
+        let may_be_rate_limited = attempt.environment.allowances.was_spent(host, sent_at);
         match &self.port_state {
-            PortState::Refused { detail, .. } if may_be_rationed => failed(detail),
-            PortState::Unknown if may_be_rationed => Err(ProbeError::Inconclusive(
+            PortState::Refused { detail, .. } if may_be_rate_limited => failed(detail),
+            PortState::Unknown if may_be_rate_limited => Err(ProbeError::Inconclusive(
                 "silent so far, but the other host may be holding its refusals back",
             )),
             _ => {

@@ -95,7 +95,7 @@ impl DrainGuard {
     }
 
     /// Asks the other nodes, and fails with a `LastRoute` if the drain may not go ahead.
-    pub(super) fn clear(
+    pub(super) fn permit(
         &self,
         vip: Option<&Name>,
         drain: &Drain,

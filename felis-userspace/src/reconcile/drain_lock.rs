@@ -106,7 +106,7 @@ impl DrainLock {
             bail!("a reload has just renamed or removed VIP {vip}; nothing has changed");
         }
         let _permit = match (&self.guard, &drain) {
-            (Some(guard), Some(drain)) => Some(guard.clear(vip.as_ref(), drain, force)?),
+            (Some(guard), Some(drain)) => Some(guard.permit(vip.as_ref(), drain, force)?),
             _ => None,
         };
 

@@ -190,8 +190,8 @@ impl Reconciler {
         if let Some(table) = &self.node.table
             && prefixes > table.max_prefixes()
         {
-            let most = table.max_prefixes();
-            bail!("restart required: {prefixes} prefixes are more than xdp.max_prefixes ({most})");
+            let max = table.max_prefixes();
+            bail!("restart required: {prefixes} prefixes are more than xdp.max_prefixes ({max})");
         }
         Ok(())
     }

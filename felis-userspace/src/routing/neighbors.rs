@@ -75,12 +75,12 @@ impl RecipientCounter {
 
 impl Neighbors {
     pub fn of(bgp: &bgp::Speaker, bfd: &bfd::Speaker) -> Self {
-        let inputs = bgp.statuses().map(|(neighbor, bgp)| NeighborFeed {
+        let feeds = bgp.statuses().map(|(neighbor, bgp)| NeighborFeed {
             neighbor: neighbor.clone(),
             bgp,
             bfd: bfd.status(&neighbor.name),
         });
-        Self(inputs.collect())
+        Self(feeds.collect())
     }
 
     /// Every neighbor, in order of name.
@@ -89,8 +89,8 @@ impl Neighbors {
     }
 
     fn established(&self) -> impl Iterator<Item = (&Neighbor, bgp::Negotiated)> {
-        let inputs = self.0.iter();
-        inputs.filter_map(|feed| Some((&feed.neighbor, feed.bgp.borrow().negotiated?)))
+        let feeds = self.0.iter();
+        feeds.filter_map(|feed| Some((&feed.neighbor, feed.bgp.borrow().negotiated?)))
     }
 
     /// The address at this end of each established session.

@@ -7,7 +7,6 @@
 //!
 //! The other source is `kubernetes`, whose [`WatchHealth`] says how current it is.
 
-mod contact;
 mod disk;
 mod env_file;
 mod file;
@@ -15,7 +14,9 @@ mod file;
 pub mod kubernetes;
 mod last_good;
 mod recording;
+mod watch_health;
 
 pub use self::{
-    contact::WatchHealth, disk::Disk, file::FileSource, last_good::LastGood, recording::Recording,
+    disk::Disk, file::FileSource, last_good::LastGood, recording::Recording,
+    watch_health::WatchHealth,
 };

@@ -12,7 +12,7 @@ use crate::{clock, engine::Drain, source::WatchHealth, sync::lock, text};
 
 pub struct ClusterFeed {
     pub node_name: String,
-    pub contact: Arc<WatchHealth>,
+    pub watch_health: Arc<WatchHealth>,
     /// What the engine has last been told of the node.
     pub cordon: Mutex<Option<Arc<Drain>>>,
     pub exclusion: Mutex<Option<Arc<str>>>,
@@ -26,7 +26,7 @@ impl ClusterFeed {
     pub fn new(node_name: String, refusals: watch::Receiver<Vec<view::Refusal>>) -> Self {
         Self {
             node_name,
-            contact: Arc::default(),
+            watch_health: Arc::default(),
             cordon: Mutex::default(),
             exclusion: Mutex::default(),
             proxy_problem: Mutex::default(),
@@ -50,13 +50,13 @@ impl ClusterFeed {
     }
 
     fn is_synced(&self) -> bool {
-        *lock(&self.applied) == Some(Ok(())) && self.contact.error().is_none()
+        *lock(&self.applied) == Some(Ok(())) && self.watch_health.error().is_none()
     }
 
     pub(super) fn why_not_ready(&self) -> Option<String> {
         lock(&self.applied)
             .is_none()
-            .then(|| match self.contact.error() {
+            .then(|| match self.watch_health.error() {
                 Some(error) => format!("no full lists from Kubernetes yet: {error}"),
                 None => "no full lists from Kubernetes yet".into(),
             })
@@ -66,9 +66,12 @@ impl ClusterFeed {
         let mut warnings = Vec::new();
         let applied = lock(&self.applied).clone();
         if applied.is_some()
-            && let Some(error) = self.contact.error()
+            && let Some(error) = self.watch_health.error()
         {
-            let age = self.contact.heard_at().map(|at| text::age(at.elapsed()));
+            let age = self
+                .watch_health
+                .heard_at()
+                .map(|at| text::age(at.elapsed()));
             let age = age.map_or("out of date".into(), |age| age + " old");
             warnings.push(format!(
                 "what felis knows of Kubernetes is {age}, and routes stay as they are: {error}"
@@ -89,13 +92,13 @@ impl ClusterFeed {
     }
 
     pub(super) fn view(&self) -> view::Kubernetes {
-        let heard_at = self.contact.heard_at();
+        let heard_at = self.watch_health.heard_at();
         view::Kubernetes {
             node_name: self.node_name.clone(),
             synced: self.is_synced(),
             heard_at: heard_at.map(clock::wall),
             age_seconds: heard_at.map(|at| at.elapsed().as_secs_f64()),
-            error: self.contact.error(),
+            error: self.watch_health.error(),
             cordoned: lock(&self.cordon).is_some(),
             refused: self.refusals.borrow().clone(),
         }
@@ -106,7 +109,7 @@ impl ClusterFeed {
         page.gauge("kubernetes_synced", help)
             .add(&[], self.is_synced());
 
-        let heard_at = self.contact.heard_at().unwrap_or(started);
+        let heard_at = self.watch_health.heard_at().unwrap_or(started);
         let help = "How long ago the quietest watch had an answer. Up to 30 is usual.";
         page.gauge("kubernetes_age_seconds", help)
             .add(&[], heard_at.elapsed().as_secs_f64());

@@ -147,11 +147,11 @@ fn samples_account_for_a_flood() {
     };
 
     // One source sends two thirds, and 200,000 others the rest.
-    let mut tally = SampleCounts::default();
+    let mut counts = SampleCounts::default();
     let [mut samples, mut quiet, mut accounted] = [0, 0, 0];
     let mut read = || {
         while let Ok(sampled) = receiver.try_recv() {
-            tally.add(&sampled);
+            counts.add(&sampled);
             samples += 1;
             accounted += sampled.stands_for;
             quiet += u64::from(sampled.frame[33] == 2);
@@ -181,7 +181,7 @@ fn samples_account_for_a_flood() {
         "{samples} and {quiet} for {accounted}"
     );
 
-    let found = tally.finish(Duration::from_secs(1), None, |_, _| None);
+    let found = counts.finish(Duration::from_secs(1), None, |_, _| None);
     assert_eq!(found.sources[0].name, "198.18.0.0");
     assert!((320_000.0..480_000.0).contains(&found.sources[0].passed_pps));
     assert_eq!(found.sources.last().unwrap().name, "others");

@@ -31,14 +31,14 @@ use crate::{
 type Parameters = Vec<(String, String)>;
 
 struct Request {
-    interest: Subscription,
+    subscription: Subscription,
     window: Duration,
 }
 
 impl Request {
     fn read(app: &App, purpose: Purpose, parameters: Parameters) -> Result<Self, ApiError> {
         let mut request = Self {
-            interest: Subscription {
+            subscription: Subscription {
                 purpose,
                 vips: None,
                 only_dropped: false,
@@ -56,7 +56,7 @@ impl Request {
                         .ok_or_else(|| ApiError::no_such_vip(&value))?,
                 ),
                 ("drained", Ok(true), _) => {
-                    request.interest.vips.get_or_insert_default();
+                    request.subscription.vips.get_or_insert_default();
                     vips.extend(
                         app.store
                             .inputs
@@ -67,7 +67,9 @@ impl Request {
                     );
                 }
                 ("drained", Ok(false), _) => {}
-                ("dropped", Ok(only_dropped), _) => request.interest.only_dropped = only_dropped,
+                ("dropped", Ok(only_dropped), _) => {
+                    request.subscription.only_dropped = only_dropped
+                }
                 ("seconds", _, Ok(seconds @ 1..=5)) => {
                     request.window = Duration::from_secs(seconds);
                 }
@@ -82,7 +84,7 @@ impl Request {
             }
         }
         for vip in vips {
-            let chosen: &mut ChosenVips = request.interest.vips.get_or_insert_default();
+            let chosen: &mut ChosenVips = request.subscription.vips.get_or_insert_default();
             chosen.names.insert(vip.name.clone());
             chosen.prefixes.extend(vip.latest().prefixes.iter());
         }
@@ -92,7 +94,7 @@ impl Request {
 
 async fn watch(
     app: &App,
-    interest: Subscription,
+    subscription: Subscription,
 ) -> Result<mpsc::Receiver<SampledPacket>, ApiError> {
     let filter = app.store.inputs.filter.clone().ok_or_else(|| {
         ApiError::new(
@@ -100,7 +102,7 @@ async fn watch(
             "felis runs without XDP, and sees no packets",
         )
     })?;
-    let watching = threads::blocking(move || filter.tap.watch(interest)).await;
+    let watching = threads::blocking(move || filter.tap.watch(subscription)).await;
     watching
         .map_err(|_| ApiError::stopping())?
         .map_err(|error| {
@@ -118,7 +120,7 @@ pub async fn capture(
     Query(parameters): Query<Parameters>,
 ) -> Result<Response, ApiError> {
     let request = Request::read(&app, Purpose::Capture, parameters)?;
-    let mut samples = watch(&app, request.interest).await?;
+    let mut samples = watch(&app, request.subscription).await?;
     let started = Event::Started {
         blind_spot: app.store.blind_spot(),
     };
@@ -140,18 +142,21 @@ pub async fn sources(
     /// How long to wait for the last samples of a window.
     const LAG: Duration = Duration::from_millis(50);
 
-    let Request { interest, window } = Request::read(&app, Purpose::Sources, parameters)?;
-    let mut samples = watch(&app, interest).await?;
+    let Request {
+        subscription,
+        window,
+    } = Request::read(&app, Purpose::Sources, parameters)?;
+    let mut samples = watch(&app, subscription).await?;
     let end = Instant::now() + window;
     let last = Moment::from(end.into_std()).nanoseconds();
-    let mut tally = SampleCounts::default();
+    let mut counts = SampleCounts::default();
     while let Ok(Some(sampled)) = tokio::time::timeout_at(end + LAG, samples.recv()).await
         && sampled.at < last
     {
-        tally.add(&sampled);
+        counts.add(&sampled);
     }
     let remedy = |sender, vip: Option<&_>| remedy::against(sender, vip, &app.store);
-    Ok(Json(tally.finish(window, app.store.blind_spot(), remedy)))
+    Ok(Json(counts.finish(window, app.store.blind_spot(), remedy)))
 }
 
 pub async fn sources_of_vip(

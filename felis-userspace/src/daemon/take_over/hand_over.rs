@@ -227,12 +227,12 @@ impl HandOver {
     }
 }
 
-fn expect(channel: &Channel, word: &HandoverMessage, deadline: Instant) -> Result<()> {
+fn expect(channel: &Channel, expected: &HandoverMessage, deadline: Instant) -> Result<()> {
     match channel
         .receive(deadline)
         .and_then(|message| message.body.read::<HandoverMessage>())
     {
-        Ok(said) if said == *word => Ok(()),
+        Ok(said) if said == *expected => Ok(()),
         Ok(_) => bail!("the successor sent a message out of turn"),
         Err(error) if error.kind() == io::ErrorKind::TimedOut => {
             bail!("the successor took too long")

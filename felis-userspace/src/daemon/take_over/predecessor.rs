@@ -57,12 +57,12 @@ impl Predecessor {
                 "user {user} listens on @{}, and does not own felis's files",
                 socket.name
             );
-            return Self::hear_offer(channel, credentials).map(Some);
+            return Self::receive_offer(channel, credentials).map(Some);
         }
         Ok(None)
     }
 
-    fn hear_offer(channel: Channel, credentials: UnixCredentials) -> Result<Self> {
+    fn receive_offer(channel: Channel, credentials: UnixCredentials) -> Result<Self> {
         let Hello { format, version } = next_message(&channel)?.body.read()?;
         let version = one_line(&version);
         ensure!(

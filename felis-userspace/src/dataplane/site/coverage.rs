@@ -75,7 +75,7 @@ impl CoverageQuery {
         }
     }
 
-    pub fn hear(&mut self, node: IpAddr, nonce: u64, served: ServedPrefixes) {
+    pub fn receive(&mut self, node: IpAddr, nonce: u64, served: ServedPrefixes) {
         if nonce == self.nonce && self.awaited.remove(&node) {
             let bits = match self.need {
                 RequiredRoute::HealthyRoute(_) => served.healthy,

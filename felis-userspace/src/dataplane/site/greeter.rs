@@ -159,7 +159,7 @@ impl Greeter {
                     self.replies.complete(id, reply, &mut self.outbox);
                 }
                 (length, sender) = receive(&self.sockets, &mut buffer) => {
-                    self.hear(&buffer[..length], sender, responder, &replying);
+                    self.receive(&buffer[..length], sender, responder, &replying);
                 }
                 work = next_work(&mut self.deferred) => self.work(work),
             }
@@ -277,11 +277,11 @@ impl Greeter {
             {
                 sockets.close_to(node.address);
             }
-            let evidence = self
+            let record = self
                 .relay
                 .as_ref()
-                .and_then(|relay| relay.take_evidence(node.address));
-            node.begin_round(evidence);
+                .and_then(|relay| relay.take_echo_record(node.address));
+            node.begin_round(record);
         }
         self.publish();
         self.greet();
@@ -399,7 +399,7 @@ impl Greeter {
         }
     }
 
-    fn hear<'a>(
+    fn receive<'a>(
         &mut self,
         packet: &[u8],
         sender: IpAddr,
@@ -434,7 +434,7 @@ impl Greeter {
                     node.answer.renew();
                     node.is_outdated = served.routed.is_none();
                 } else if let Some(query) = &mut self.query {
-                    query.hear(sender, nonce, served);
+                    query.receive(sender, nonce, served);
                 }
             }
             Some(Message::Lookup { nonce, keys }) => {
@@ -444,17 +444,20 @@ impl Greeter {
             }
             Some(Message::LookupAnswer { nonce, known }) => {
                 if let Some(relay) = &self.relay {
-                    self.lookups.hear(sender, nonce, known, relay);
+                    self.lookups.receive(sender, nonce, known, relay);
                 }
             }
             Some(request @ Message::Request { greeting, .. }) => {
                 if is_recent_greeting(greeting)
-                    && let Some((id, body)) = self.replies.hear(sender, request, &mut self.outbox)
+                    && let Some((id, body)) =
+                        self.replies.receive(sender, request, &mut self.outbox)
                 {
                     replying.push(Box::pin(async move { (id, responder.reply(body).await) }));
                 }
             }
-            Some(reply @ Message::Reply { .. }) => self.calls.hear(node, reply, &mut self.outbox),
+            Some(reply @ Message::Reply { .. }) => {
+                self.calls.receive(node, reply, &mut self.outbox)
+            }
             None => {}
         }
     }

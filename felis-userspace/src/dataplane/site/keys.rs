@@ -60,39 +60,39 @@ impl Keys {
         }
     }
 
-    pub(super) fn seal(&self, message: &Message, ends: NodePair) -> Vec<u8> {
+    pub(super) fn seal(&self, message: &Message, pair: NodePair) -> Vec<u8> {
         let body = message.encode();
-        let signature = hmac::sign(&self.0[0].daemons, &signed_text(&body, ends));
+        let signature = hmac::sign(&self.0[0].daemons, &signed_text(&body, pair));
         [&body, signature.as_ref()].concat()
     }
 
     /// The packet without its signature, if any key has made that.
-    pub(super) fn open<'a>(&self, packet: &'a [u8], ends: NodePair) -> Option<&'a [u8]> {
+    pub(super) fn open<'a>(&self, packet: &'a [u8], pair: NodePair) -> Option<&'a [u8]> {
         let (body, signature) = packet.split_last_chunk::<SIGNATURE_LENGTH>()?;
-        let text = signed_text(body, ends);
+        let text = signed_text(body, pair);
         let is_authentic = |key: &Key| hmac::verify(&key.daemons, &text, signature).is_ok();
         self.0.iter().any(is_authentic).then_some(body)
     }
 
     /// The payload of a first echo whose IP packet has this length.
-    pub(super) fn echo(&self, ends: NodePair, sent_at: u64, length: u16) -> Vec<u8> {
+    pub(super) fn echo(&self, pair: NodePair, sent_at: u64, length: u16) -> Vec<u8> {
         let echo = Echo {
             sent_at,
             answers: 0,
         };
-        let mut payload = self.encap_header(Kind::Echo, ends, echo.words(length));
+        let mut payload = self.encap_header(Kind::Echo, pair, echo.words(length));
         payload.extend(echo.sent_at.to_le_bytes());
         payload.extend(echo.answers.to_le_bytes());
-        let headers = encap::overhead(ends.sender.is_ipv6()) - EncapHeader::LENGTH;
+        let headers = encap::overhead(pair.sender.is_ipv6()) - EncapHeader::LENGTH;
         payload.resize(usize::from(length) - headers, 0);
         payload
     }
 
     /// The start of a packet that this daemon sends to another node's filter.
-    pub(super) fn encap_header(&self, kind: Kind, ends: NodePair, words: [u64; 5]) -> Vec<u8> {
+    pub(super) fn encap_header(&self, kind: Kind, pair: NodePair, words: [u64; 5]) -> Vec<u8> {
         let tag_input = TagInput {
-            sender: ends.sender.into(),
-            receiver: ends.receiver.into(),
+            sender: pair.sender.into(),
+            receiver: pair.receiver.into(),
             words,
         };
 
@@ -101,15 +101,15 @@ impl Keys {
     }
 }
 
-fn signed_text(body: &[u8], ends: NodePair) -> Vec<u8> {
-    [&octets(ends.sender), &octets(ends.receiver), body].concat()
+fn signed_text(body: &[u8], pair: NodePair) -> Vec<u8> {
+    [&octets(pair.sender), &octets(pair.receiver), body].concat()
 }
 
 /// The bytes were worked out from `docs/site.md`, with other code.
 #[test]
 fn question_wire_format() {
     let keys = Keys(vec![Key::derive("a key for the lab alone")]);
-    let ends = NodePair {
+    let pair = NodePair {
         sender: [203, 0, 113, 1].into(),
         receiver: [203, 0, 113, 2].into(),
     };
@@ -117,13 +117,13 @@ fn question_wire_format() {
         nonce: 7,
         prefixes: vec!["198.51.100.10/32".parse().unwrap()],
     };
-    let packet = keys.seal(&question, ends);
+    let packet = keys.seal(&question, pair);
     assert_eq!(
         String::from(crate::text::Base64(packet.clone())),
         "ARAHAAAAAAAAAAQgxjNkCs/04huQilmM0VMgXyMe3/ZR5OFcZwyPoRf68eSDlhke"
     );
     assert_eq!(
-        keys.open(&packet, ends).and_then(Message::decode),
+        keys.open(&packet, pair).and_then(Message::decode),
         Some(question)
     );
 }
@@ -131,7 +131,7 @@ fn question_wire_format() {
 #[test]
 fn answer_wire_format() {
     let keys = Keys(vec![Key::derive("a key for the lab alone")]);
-    let ends = NodePair {
+    let pair = NodePair {
         sender: "2001:db8::1".parse().unwrap(),
         receiver: "2001:db8::2".parse().unwrap(),
     };
@@ -147,9 +147,9 @@ fn answer_wire_format() {
         },
     };
     let packets = [
-        keys.seal(&question, ends),
-        keys.seal(&answer, ends),
-        keys.echo(ends, 9, 80),
+        keys.seal(&question, pair),
+        keys.seal(&answer, pair),
+        keys.echo(pair, 9, 80),
     ];
     assert_eq!(
         packets.map(|packet| String::from(crate::text::Base64(packet))),
@@ -164,7 +164,7 @@ fn answer_wire_format() {
 #[test]
 fn answer_without_routed_bits() {
     let keys = Keys(vec![Key::derive("a key for the lab alone")]);
-    let ends = NodePair {
+    let pair = NodePair {
         sender: "2001:db8::1".parse().unwrap(),
         receiver: "2001:db8::2".parse().unwrap(),
     };
@@ -175,7 +175,7 @@ fn answer_without_routed_bits() {
         routed: None,
     };
     assert_eq!(
-        keys.open(&packet.0, ends).and_then(Message::decode),
+        keys.open(&packet.0, pair).and_then(Message::decode),
         Some(Message::Answer { nonce: 7, served })
     );
 }

@@ -98,7 +98,7 @@ impl Lookups {
         Some(Message::LookupAnswer { nonce, known })
     }
 
-    pub fn hear(&mut self, sender: IpAddr, nonce: u64, known: u128, relay: &Relay) {
+    pub fn receive(&mut self, sender: IpAddr, nonce: u64, known: u128, relay: &Relay) {
         let (Some(batch), Some(node), Some(flows)) = (
             self.batches.get_mut(&nonce),
             relay.number_of(sender),

@@ -4,7 +4,7 @@
 //! after round. A `RemoteNode` draws the conclusions, which go to the filter's `LiveNodes` and into
 //! a [`SiteStatus`]. Before a drain, a [`CoverageClient`] finds out which prefixes the others
 //! serve, and an [`RpcClient`] asks them for anything longer. The greeter also does what the filter
-//! has `DeferredRings`: [`Lookups`] and [`fragments`].
+//! has deferred: [`Lookups`] and [`fragments`].
 
 mod coverage;
 mod deferred;

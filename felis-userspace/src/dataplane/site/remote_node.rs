@@ -63,7 +63,7 @@ pub struct RemoteNode {
     echo: Age,
     /// The uplinks to choose from, each with the age of the last echo that it has carried.
     uplinks: Vec<(Uplink, Age)>,
-    evidence: EchoRecord,
+    record: EchoRecord,
     rounds: u32,
     is_trying_mtu: bool,
     /// The largest echo of each of the last trials.
@@ -106,7 +106,7 @@ impl RemoteNode {
             send_error: None,
             echo: Age::NEVER,
             uplinks: Vec::new(),
-            evidence: EchoRecord::default(),
+            record: EchoRecord::default(),
             rounds: 0,
             is_trying_mtu: false,
             trials: VecDeque::new(),
@@ -131,7 +131,7 @@ impl RemoteNode {
     }
 
     pub fn is_current(&self) -> bool {
-        self.evidence.is_current
+        self.record.is_current
     }
 
     /// Returns whether the uplinks have changed.
@@ -170,10 +170,10 @@ impl RemoteNode {
         self.question.renew();
     }
 
-    /// Starts a round with what the filter has seen. `evidence` is `None` without the filter.
-    pub fn begin_round(&mut self, evidence: Option<EchoRecord>) {
-        if let Some(evidence) = evidence {
-            self.weigh(evidence);
+    /// Starts a round with what the filter has seen. `record` is `None` without the filter.
+    pub fn begin_round(&mut self, record: Option<EchoRecord>) {
+        if let Some(record) = record {
+            self.note_echoes(record);
         }
         for age in [
             &mut self.answer,
@@ -198,21 +198,21 @@ impl RemoteNode {
             self.trials.is_empty() || self.rounds.is_multiple_of(ROUNDS_BETWEEN_TRIALS);
     }
 
-    fn weigh(&mut self, evidence: EchoRecord) {
-        let before = std::mem::replace(&mut self.evidence, evidence);
-        if evidence.confirmed_at != before.confirmed_at {
+    fn note_echoes(&mut self, record: EchoRecord) {
+        let before = std::mem::replace(&mut self.record, record);
+        if record.confirmed_at != before.confirmed_at {
             self.echo.renew();
         }
         for (number, (_, age)) in self.uplinks.iter_mut().enumerate() {
-            if evidence.uplinks[number] != before.uplinks[number] {
+            if record.uplinks[number] != before.uplinks[number] {
                 age.renew();
             }
         }
-        if evidence.auth_failures != before.auth_failures {
+        if record.auth_failures != before.auth_failures {
             self.wrong_key.renew();
         }
-        if self.is_trying_mtu && evidence.largest_echo > 0 {
-            self.trials.push_front(evidence.largest_echo);
+        if self.is_trying_mtu && record.largest_echo > 0 {
+            self.trials.push_front(record.largest_echo);
             self.trials.truncate(TRIALS_KEPT);
         }
     }
@@ -293,7 +293,7 @@ impl RemoteNode {
             "it speaks a later version of the protocol".into()
         } else if self.question.is_recent() && !self.first_question.is_recent() {
             format!(
-                "it does not hear us: its `site.key` lacks our first key, or its UDP port {port} \
+                "it does not receive us: its `site.key` lacks our first key, or its UDP port {port} \
                  is blocked"
             )
         } else if self.echo.is_recent() && !self.first_question.is_recent() {
@@ -312,7 +312,7 @@ impl RemoteNode {
         if self.unfiltered_echo.is_recent() {
             "its packets come in on an interface without the filter; see xdp.interfaces"
         } else {
-            "the daemons hear each other and the filters do not: its filter is off or on another \
+            "the daemons receive each other and the filters do not: its filter is off or on another \
              interface, or a card strips VLAN tags (`ethtool -K DEVICE rxvlan off`)"
         }
     }
@@ -333,7 +333,7 @@ fn node_skipped_after_four_rounds() {
 
     let silence = EchoRecord {
         largest_echo: 0,
-        ..node.evidence
+        ..node.record
     };
     for _ in 0..MAX_MISSED_ROUNDS {
         assert_eq!(node.status(1).mtu, Some(1540));

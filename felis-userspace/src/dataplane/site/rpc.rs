@@ -130,7 +130,7 @@ impl OpenCalls {
     }
 
     /// Takes a `Message::Reply`.
-    pub fn hear(&mut self, node: &RemoteNode, reply: Message, outbox: &mut Outbox) {
+    pub fn receive(&mut self, node: &RemoteNode, reply: Message, outbox: &mut Outbox) {
         let Message::Reply {
             nonce,
             number,
@@ -210,7 +210,7 @@ enum ReplyState {
 impl ReplyCache {
     /// Takes a fresh `Message::Request`. Returns the whole request once, when it needs a reply to
     /// be made.
-    pub fn hear(
+    pub fn receive(
         &mut self,
         sender: IpAddr,
         request: Message,
@@ -326,13 +326,13 @@ fn long_call_survives_loss_and_replays() {
             for _ in 0..[0, 2, 1][random.usize(..20).min(2)] {
                 match message.clone() {
                     part @ Message::Request { .. } => {
-                        if let Some((id, request)) = cache.hear(address, part, &mut outbox) {
+                        if let Some((id, request)) = cache.receive(address, part, &mut outbox) {
                             assert_eq!(request, reply[..20_000]);
                             made += 1;
                             cache.complete(id, reply.clone(), &mut outbox);
                         }
                     }
-                    chunk => calls.hear(&nodes[&address], chunk, &mut outbox),
+                    chunk => calls.receive(&nodes[&address], chunk, &mut outbox),
                 }
             }
         }

@@ -22,7 +22,7 @@ pub struct Transport<'a> {
 }
 
 impl Transport<'_> {
-    fn ends(&self, receiver: IpAddr) -> NodePair {
+    fn pair(&self, receiver: IpAddr) -> NodePair {
         NodePair {
             sender: self.sockets.own.ip(),
             receiver,
@@ -30,7 +30,7 @@ impl Transport<'_> {
     }
 
     pub fn send(&mut self, message: &Message, node: &RemoteNode) -> io::Result<()> {
-        let packet = self.keys.seal(message, self.ends(node.address));
+        let packet = self.keys.seal(message, self.pair(node.address));
         self.sockets.send(&packet, node.address, node.uplink())
     }
 
@@ -40,7 +40,7 @@ impl Transport<'_> {
             let sent_at = Echo::stamp(now, echo.number);
             let packet = self
                 .keys
-                .echo(self.ends(node.address), sent_at, echo.length);
+                .echo(self.pair(node.address), sent_at, echo.length);
             // An echo that is too long for the link fails here.
             self.sockets.send(&packet, node.address, echo.uplink).ok();
         }
@@ -58,7 +58,7 @@ impl Transport<'_> {
         let words = ClientPacket::at(packet, 0)?.flow.words();
         let header = self
             .keys
-            .encap_header(Kind::Fragment, self.ends(holder.address), words);
+            .encap_header(Kind::Fragment, self.pair(holder.address), words);
         let room = mtu.checked_sub(encap::overhead(holder.address.is_ipv6()) + excerpt.len())?;
         for fragment in fragments::split(packet, room, id)? {
             let wrapped = [&header, excerpt, &fragment].concat();

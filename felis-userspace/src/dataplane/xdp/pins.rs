@@ -15,7 +15,7 @@ use rustix::{
 };
 
 const BPFFS: &str = "/sys/fs/bpf";
-const ASIDE: &str = "next";
+const STAGED_NAME: &str = "next";
 const NAMES: [&str; 2] = ["vips", "counters"];
 
 /// Locks the directory against a second daemon, mounting a BPF file system if it is not on one, and
@@ -66,18 +66,18 @@ pub fn claim(directory: &Path) -> Result<File> {
 
 /// Pins the maps. Each replaces a predecessor's in one step.
 pub(super) fn pin(directory: &Path, map_named: impl Fn(&str) -> Result<Map>) -> Result<()> {
-    let run_blocking = directory.join(ASIDE);
+    let staged = directory.join(STAGED_NAME);
     for name in NAMES {
         let path = directory.join(name);
         let failure = || format!("cannot pin a map at {}", path.display());
-        map_named(name)?.pin(&run_blocking).with_context(failure)?;
-        fs::rename(&run_blocking, &path).with_context(failure)?;
+        map_named(name)?.pin(&staged).with_context(failure)?;
+        fs::rename(&staged, &path).with_context(failure)?;
     }
     Ok(())
 }
 
 pub fn remove(directory: &Path) {
-    for name in NAMES.into_iter().chain([ASIDE]) {
+    for name in NAMES.into_iter().chain([STAGED_NAME]) {
         fs::remove_file(directory.join(name)).ok();
     }
 }

@@ -162,9 +162,9 @@ impl Relay {
             .position(|node| *node == Some(address))
     }
 
-    pub fn take_evidence(&self, address: IpAddr) -> Option<EchoRecord> {
+    pub fn take_echo_record(&self, address: IpAddr) -> Option<EchoRecord> {
         let node = &self.site().nodes[self.number_of(address)?];
-        let evidence = EchoRecord {
+        let record = EchoRecord {
             confirmed_at: node.confirmed_at.get(),
             auth_failures: node.auth_failures.get(),
             largest_echo: node.largest_echo.get(),
@@ -172,7 +172,7 @@ impl Relay {
             uplinks: node.uplinks.each_ref().map(Word::get),
         };
         node.largest_echo.set(0);
-        Some(evidence)
+        Some(record)
     }
 
     /// An interface that has, since the last call, brought a frame whose headers were not all in

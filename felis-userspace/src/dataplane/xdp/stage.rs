@@ -127,10 +127,10 @@ impl Stager {
         prefixes: &[FilterPrefix],
         host: &HostAddresses,
     ) -> Result<Option<Staged>> {
-        let most = self.sizes.prefixes;
+        let max = self.sizes.prefixes;
         ensure!(
-            prefixes.len() <= most,
-            "more prefixes than xdp.max_prefixes ({most})"
+            prefixes.len() <= max,
+            "more prefixes than xdp.max_prefixes ({max})"
         );
         self.wait_for_idle_bank()?;
 

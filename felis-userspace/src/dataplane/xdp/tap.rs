@@ -75,7 +75,7 @@ struct State {
 }
 
 struct Watcher {
-    interest: Subscription,
+    subscription: Subscription,
     since: u64,
     slots: HashSet<u32>,
     queue: mpsc::Sender<SampledPacket>,
@@ -111,7 +111,7 @@ impl Tap {
     /// some milliseconds.
     pub fn watch(
         self: &Arc<Self>,
-        interest: Subscription,
+        subscription: Subscription,
     ) -> Result<mpsc::Receiver<SampledPacket>> {
         let ring = lock(&self.ring)
             .get_or_create(MapKind::Ring, 0, RING_BYTES)?
@@ -120,7 +120,7 @@ impl Tap {
             .try_clone_to_owned()?;
         let mut state = lock(&self.state);
         ensure!(
-            state.count(interest.purpose) < MAX_WATCHERS,
+            state.count(subscription.purpose) < MAX_WATCHERS,
             TooManyWatchers
         );
         if state.session.is_none() {
@@ -139,13 +139,13 @@ impl Tap {
 
         let (queue, samples) = mpsc::channel(QUEUE);
         state.watchers.push(Watcher {
-            interest,
+            subscription,
             since: Moment::from(Instant::now()).nanoseconds(),
             slots: HashSet::new(),
             queue,
             skipped: 0,
         });
-        state.aim(self.meter.layout());
+        state.update_watched_slots(self.meter.layout());
         Ok(samples)
     }
 
@@ -161,7 +161,7 @@ impl State {
     fn count(&self, purpose: Purpose) -> usize {
         self.watchers
             .iter()
-            .filter(|watcher| watcher.interest.purpose == purpose)
+            .filter(|watcher| watcher.subscription.purpose == purpose)
             .count()
     }
 
@@ -174,7 +174,7 @@ impl State {
     }
 
     /// Tells the filter which slots are watched.
-    fn aim(&mut self, layout: Arc<Layout>) {
+    fn update_watched_slots(&mut self, layout: Arc<Layout>) {
         let Some(session) = &mut self.session else {
             return;
         };
@@ -185,14 +185,14 @@ impl State {
                 let is_chosen = |chosen: &ChosenVips| {
                     chosen.names.contains(&slot.vip) || chosen.prefixes.contains(prefix)
                 };
-                if watcher.interest.vips.as_ref().is_none_or(is_chosen) {
+                if watcher.subscription.vips.as_ref().is_none_or(is_chosen) {
                     watcher.slots.insert(slot.number);
                     session.vips.insert(slot.number, slot.vip.clone());
                 }
             }
         }
         self.watchers
-            .retain(|watcher| watcher.interest.vips.is_none() || !watcher.slots.is_empty());
+            .retain(|watcher| watcher.subscription.vips.is_none() || !watcher.slots.is_empty());
         session.layout = layout;
 
         let watched = &session.root.tap().watched;
@@ -226,7 +226,7 @@ impl State {
             return false;
         }
         if self.watchers.len() != before || !Arc::ptr_eq(&layout, &session.layout) {
-            self.aim(layout);
+            self.update_watched_slots(layout);
         }
         true
     }
@@ -258,7 +258,7 @@ impl Watcher {
     fn offer(&mut self, slot: u32, sampled: &SampledPacket) {
         let is_wanted = self.slots.contains(&slot)
             && sampled.at >= self.since
-            && (sampled.verdict.is_drop() || !self.interest.only_dropped);
+            && (sampled.verdict.is_drop() || !self.subscription.only_dropped);
         if !is_wanted {
             return;
         }

@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, path::Path, time::Duration};
 use anyhow::{Context, Result, bail, ensure};
 use toml_edit::{Array, ArrayOfTables, Item, Table, value};
 
-pub use self::python::Sections;
+pub use self::python::IniSections;
 use self::{curl::Curl, python::Options};
 use super::draft::{Draft, TableExt, keep_packets};
 use crate::config::document::placeholder;
@@ -30,7 +30,7 @@ const ABOUT_COMMANDS: &str = "a command now runs as felis's user, in its sandbox
 const ABOUT_HTTP: &str = "an `http` check reads no .curlrc or proxy variable, takes a body of up to 1 MiB, and accepts only this node's answer at a VIP";
 const ABOUT_ADDRESSES: &str = "`require_local_address` takes any address in the prefix. anycast-healthchecker wanted that very address and length, and passed if the interface did not exist";
 
-pub fn import(Sections(mut sections): Sections) -> Result<Draft> {
+pub fn import(IniSections(mut sections): IniSections) -> Result<Draft> {
     let mut notes = Vec::new();
     let mut defaults = Options::from(DEFAULTS.map(|(key, text)| (key.into(), text.into())));
     defaults.extend(sections.remove("DEFAULT").unwrap_or_default());

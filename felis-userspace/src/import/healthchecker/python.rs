@@ -14,9 +14,9 @@ pub(super) type Options = BTreeMap<String, String>;
 
 /// The sections of all the files so far. A later file adds to an earlier one.
 #[derive(Default)]
-pub struct Sections(pub(super) BTreeMap<String, Options>);
+pub struct IniSections(pub(super) BTreeMap<String, Options>);
 
-impl Sections {
+impl IniSections {
     pub fn add_file(&mut self, text: &str) -> Result<()> {
         let mut section: Option<&mut Options> = None;
         // The option that a line continues if it is indented more than this.

@@ -9,7 +9,7 @@ const KEY: &str = "as_path_prepend";
 
 /// Which pathosd the file is from. The file itself does not tell.
 #[derive(Clone, Copy)]
-pub enum Version {
+pub enum PathosdVersion {
     Current,
     /// An older one, which gave its BGP library a path that had our ASN already.
     AsnTwice,
@@ -27,7 +27,12 @@ pub(super) enum AsPath {
 }
 
 impl AsPath {
-    pub fn of(version: Version, router: &Table, bgp: &mut Table, notes: &mut Vec<String>) -> Self {
+    pub fn of(
+        version: PathosdVersion,
+        router: &Table,
+        bgp: &mut Table,
+        notes: &mut Vec<String>,
+    ) -> Self {
         let own = router.text("asn").unwrap_or_default();
         let peers: Vec<_> = bgp
             .tables_mut("neighbors")
@@ -52,8 +57,8 @@ impl AsPath {
         }
 
         let (path, times, otherwise) = match version {
-            Version::Current => (Self::Prepended, "once", "twice, import with"),
-            Version::AsnTwice => (Self::AtLeastTwice, "twice", "once, import without"),
+            PathosdVersion::Current => (Self::Prepended, "once", "twice, import with"),
+            PathosdVersion::AsnTwice => (Self::AtLeastTwice, "twice", "once, import without"),
         };
         notes.push(format!(
             "this is for a pathosd whose healthy routes have your ASN {times}, unless they are \

@@ -10,13 +10,13 @@ use serde_json::Value as Json;
 use toml_edit::Table;
 
 use self::as_path::AsPath;
-pub use self::as_path::Version;
+pub use self::as_path::PathosdVersion;
 use super::draft::{Draft, TableExt, keep_packets};
 use crate::config::{self, parse_duration};
 
 const AS_PATHOSD: &str = "pathosd's default";
 
-pub fn import(mut root: Table, version: Version) -> Draft {
+pub fn import(mut root: Table, version: PathosdVersion) -> Draft {
     let mut notes = Vec::new();
     drop_unknown_keys(&mut root, &config::schema(), "", &mut notes);
     drop_unused_sections(&mut root, &mut notes);

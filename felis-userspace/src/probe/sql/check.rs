@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{mysql, mysql_backoff::Logins, postgres, rows::Rows, wire::Error};
+use super::{mysql, mysql_backoff::LoginBackoff, postgres, rows::Rows, wire::Error};
 use crate::{
     config::{self, SqlDriver, SqlQuery},
     probe::{
@@ -21,7 +21,7 @@ struct Sql {
     spec: Arc<config::Sql>,
     tls: Option<tls::Client>,
     scram: Credentials,
-    mysql_logins: Logins,
+    mysql_backoff: LoginBackoff,
     kept: Option<(Connection, KeepAliveExpiry)>,
 }
 
@@ -38,7 +38,7 @@ pub(in crate::probe) fn build(spec: Arc<config::Sql>, cache: &mut BuildCache) ->
         tls: cache.tls.client(spec.tls.as_ref(), None)?,
         scram: postgres::credentials(&spec),
         spec,
-        mysql_logins: Logins::default(),
+        mysql_backoff: LoginBackoff::default(),
         kept: None,
     }))
 }
@@ -49,7 +49,7 @@ impl Prober for Sql {
     }
 
     fn holds_connection(&self) -> bool {
-        self.kept.is_some() || self.mysql_logins.has_unfinished()
+        self.kept.is_some() || self.mysql_backoff.has_unfinished()
     }
 
     fn weight(&self) -> Weight {
@@ -99,14 +99,14 @@ impl Sql {
 
     async fn connect(&mut self, attempt: &mut Attempt) -> Result<Connection, ProbeError> {
         attempt.so_far = None;
-        self.mysql_logins.wait_for_turn(attempt).await?;
+        self.mysql_backoff.wait_for_turn(attempt).await?;
         let stream = resolve::connect(&self.spec.server, attempt).await?;
         stream.set_nodelay(true).ok();
         attempt.doing = "waiting for the server's first words";
         let tls = self.tls.as_ref();
         let opened = match self.spec.driver {
             SqlDriver::Mysql => self
-                .mysql_logins
+                .mysql_backoff
                 .open(stream, self.spec.clone(), tls.cloned(), attempt)
                 .await
                 .map(Connection::Mysql),

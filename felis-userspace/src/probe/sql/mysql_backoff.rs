@@ -34,7 +34,7 @@ const MIN_LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
 type LoginFuture = BoxFuture<'static, (Result<Connection, LoginError>, Measurements)>;
 
 #[derive(Default)]
-pub struct Logins {
+pub struct LoginBackoff {
     /// How many the server may have counted since the last that succeeded.
     broken_off: u32,
     last_started: Option<Instant>,
@@ -44,7 +44,7 @@ pub struct Logins {
     unfinished: JoinSet<Result<(), LoginError>>,
 }
 
-impl Logins {
+impl LoginBackoff {
     pub fn has_unfinished(&self) -> bool {
         !self.unfinished.is_empty()
     }

@@ -115,7 +115,7 @@ impl Connection {
         flags: Flags,
         spec: &Sql,
     ) -> Result<(), LoginError> {
-        let mut login = Login {
+        let mut login = AuthContext {
             password: spec.password.expose(),
             has_tls: spec.tls.is_some(),
             nonce: greeting.nonce(),
@@ -208,13 +208,13 @@ fn encode(packet: &impl MySerialize) -> Vec<u8> {
 }
 
 /// What a plugin of authentication may need to know.
-struct Login<'a> {
+struct AuthContext<'a> {
     password: &'a str,
     has_tls: bool,
     nonce: Vec<u8>,
 }
 
-impl Context for &Login<'_> {
+impl Context for &AuthContext<'_> {
     fn pass(&self) -> &[u8] {
         self.password.as_bytes()
     }
@@ -236,7 +236,7 @@ impl Context for &Login<'_> {
     }
 }
 
-impl Login<'_> {
+impl AuthContext<'_> {
     fn start(&self, plugin: &AuthPlugin) -> Result<AuthProc, Error> {
         let name = String::from_utf8_lossy(plugin.as_bytes());
         match plugin {

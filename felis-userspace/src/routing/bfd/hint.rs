@@ -14,21 +14,21 @@ pub struct HintInputs {
     pub router_authenticates: bool,
 }
 
-pub fn likely_cause(status: &Status, config: &Bfd, evidence: &HintInputs) -> &'static str {
+pub fn likely_cause(status: &Status, config: &Bfd, inputs: &HintInputs) -> &'static str {
     match status.remote_state {
         Some(State::AdminDown) => "the router has switched BFD off",
         Some(_) => {
             "the router's packets arrive, and it does not hear ours; check its firewall, \
              `bfd.multihop` and `local_address`"
         }
-        None if evidence.router_authenticates => {
+        None if inputs.router_authenticates => {
             "the router uses BFD authentication, which felis lacks"
         }
         None if config.multihop => {
             "no packet has come from the router; it may have BFD off, \
              or run it single-hop (set `bfd.multihop = false`), or a firewall may drop it"
         }
-        None if evidence.is_internal => {
+        None if inputs.is_internal => {
             "no packet has come from the router; BIRD and others run multihop BFD for iBGP, \
              so try `bfd.multihop = true`"
         }

@@ -263,13 +263,13 @@ impl Session {
             if self.sent_at.is_some() && self.periodic_at().is_none_or(|at| now < at) {
                 return None;
             }
-            let most = if self.config.multiplier == 1 {
+            let max = if self.config.multiplier == 1 {
                 0.9
             } else {
                 1.0
             };
             self.sent_at = Some(now);
-            self.jitter = 0.75 + self.random.f64() * (most - 0.75);
+            self.jitter = 0.75 + self.random.f64() * (max - 0.75);
         }
 
         Some(Packet {

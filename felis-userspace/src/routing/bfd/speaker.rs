@@ -262,11 +262,11 @@ impl Peer {
     }
     fn publish(&self, mut status: Status, unprotected_for: Option<Duration>, client: &impl Client) {
         if unprotected_for.is_some_and(|time| time >= hint::HINT_DELAY) {
-            let evidence = HintInputs {
+            let inputs = HintInputs {
                 is_internal: self.neighbor.is_internal(),
                 router_authenticates: self.router_authenticates.get(),
             };
-            let cause = hint::likely_cause(&status, &self.config, &evidence);
+            let cause = hint::likely_cause(&status, &self.config, &inputs);
             status.hint = Some(cause);
             if self.status.borrow().hint != status.hint {
                 client.on_change(&self.neighbor.name, Change::NotComingUp(cause));

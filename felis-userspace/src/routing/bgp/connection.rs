@@ -129,19 +129,19 @@ impl Connection {
         let mut inbox = std::mem::take(&mut self.inbox);
         inbox.extend_from_slice(bytes);
         let mut rest = &inbox[..];
-        let mut progress = Vec::new();
+        let mut events = Vec::new();
         let failure = loop {
             match packet::decode(&mut rest).map_err(Failure::Sent) {
                 Ok(None) => break None,
                 Ok(Some(message)) => match self.handle(message, neighbor, now) {
-                    Ok(step) => progress.extend(step),
+                    Ok(event) => events.extend(event),
                     Err(failure) => break Some(failure),
                 },
                 Err(failure) => break Some(failure),
             }
         };
         self.inbox = rest.to_vec();
-        (progress, failure)
+        (events, failure)
     }
 
     fn handle(

@@ -80,7 +80,7 @@ pub struct Driver<'a> {
 /// How long a router may take to acknowledge something after the path is back. It allows for one
 /// lost ARP request.
 const CONFIRMATION_TIMEOUT: Duration = Duration::from_millis(1500);
-const PROOF_POLL: Duration = Duration::from_millis(20);
+const CONFIRMATION_POLL: Duration = Duration::from_millis(20);
 
 impl<'a> Driver<'a> {
     /// Drives the session. Returns when it has been stopped, and has sent its NOTIFICATION.
@@ -101,7 +101,9 @@ impl<'a> Driver<'a> {
                 driver.closing.join_all().await;
                 return;
             }
-            let next_look = driver.resumed_at.map(|_| Instant::now() + PROOF_POLL);
+            let next_look = driver
+                .resumed_at
+                .map(|_| Instant::now() + CONFIRMATION_POLL);
             let deadline = peer
                 .session
                 .borrow()
@@ -249,7 +251,7 @@ impl<'a> Driver<'a> {
         let waited = now - resumed_at;
         let mut session = self.peer.session.borrow_mut();
         if socket::time_since_last_ack(&SockRef::from(stream))
-            .is_ok_and(|silence| silence <= waited + PROOF_POLL)
+            .is_ok_and(|silence| silence <= waited + CONFIRMATION_POLL)
         {
             session.confirm(now);
         } else if waited >= CONFIRMATION_TIMEOUT {

@@ -149,7 +149,7 @@ impl<'a> Search<'a> {
                 && let Some(message) = Message::decode(&buffer[..length])
                 && !self.is_own(from)
             {
-                has_newcomer |= selector.hear(from, message);
+                has_newcomer |= selector.receive(from, message);
             }
         }
         has_newcomer

@@ -29,7 +29,7 @@ pub async fn follow(
     });
     let gateways = async {
         if !neighbors.iter().any(is_gateway) {
-            // Or the kernel would queue news that nobody reads.
+            // Or the kernel would queue notifications that nobody reads.
             drop(events);
             return std::future::pending::<()>().await;
         }

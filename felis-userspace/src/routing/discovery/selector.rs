@@ -14,7 +14,7 @@ const MAX_NODES: usize = 64;
 /// The state machine that chooses a link's router.
 ///
 /// In each round its driver calls `begin_round` and solicits the nodes that it returns, gives every
-/// answer to `hear`, and then calls `decide`.
+/// answer to `receive`, and then calls `decide`.
 #[derive(Default)]
 pub struct RouterSelector {
     nodes: BTreeMap<Ipv6Addr, Node>,
@@ -41,7 +41,7 @@ enum Role {
 impl RouterSelector {
     /// Starts with the router that a predecessor had found.
     pub fn presume(&mut self, router: Ipv6Addr) {
-        self.hear(router, Message::RouterAdvertisement { is_gateway: true });
+        self.receive(router, Message::RouterAdvertisement { is_gateway: true });
         self.router = Some(router);
     }
 
@@ -51,7 +51,7 @@ impl RouterSelector {
     }
 
     /// Takes a message, and returns whether its sender is new.
-    pub fn hear(&mut self, from: Ipv6Addr, message: Message) -> bool {
+    pub fn receive(&mut self, from: Ipv6Addr, message: Message) -> bool {
         let (address, role) = match message {
             Message::RouterAdvertisement { is_gateway: true } => (from, Role::Router),
             Message::RouterAdvertisement { is_gateway: false } => (from, Role::Advertiser),
@@ -128,19 +128,19 @@ fn second_router_waits_for_first() {
     let [old, new, host] = ["fe80::1", "fe80::2", "fe80::3"].map(|text| text.parse().unwrap());
     let router = Message::RouterAdvertisement { is_gateway: true };
     let mut selector = RouterSelector::default();
-    selector.hear(
+    selector.receive(
         host,
         Message::NeighborAdvertisement {
             target: host,
             is_router: false,
         },
     );
-    selector.hear(old, router);
+    selector.receive(old, router);
     assert_eq!(selector.decide(), Some(old));
 
     for _ in 0..MAX_MISSES {
         selector.begin_round();
-        selector.hear(new, router);
+        selector.receive(new, router);
         assert_eq!(selector.decide(), Some(old));
         assert_eq!(selector.candidates(), [old, new]);
     }

@@ -69,7 +69,7 @@ pub struct Decisions {
 /// The state machine of one node's view of its cluster.
 ///
 /// Its driver gives it every change with `learn`, and then takes what follows with `decide`. After
-/// that, `wanted_secrets` and `questions_for_the_proxy` say what it needs to be told next.
+/// that, `wanted_secrets` and `proxy_queries` say what it needs to be told next.
 pub struct Cluster {
     node_name: String,
     class: Option<String>,
@@ -181,16 +181,16 @@ impl Cluster {
         self.missing_lists -= usize::from(change.is_first_list());
         for (name, slice) in change.into_edits(self.slices.keys()) {
             if let Some(old) = self.slices.remove(&name) {
-                let nodes = self.slices_of.entry(old.service.clone()).or_default();
-                nodes.remove(&name);
-                if nodes.is_empty() {
+                let names = self.slices_of.entry(old.service.clone()).or_default();
+                names.remove(&name);
+                if names.is_empty() {
                     self.slices_of.remove(&old.service);
                 }
                 self.stale.insert(old.service);
             }
             if let Some(slice) = slice {
-                let nodes = self.slices_of.entry(slice.service.clone()).or_default();
-                nodes.insert(name.clone());
+                let names = self.slices_of.entry(slice.service.clone()).or_default();
+                names.insert(name.clone());
                 self.stale.insert(slice.service.clone());
                 self.slices.insert(name, slice);
             }
@@ -453,7 +453,7 @@ impl Cluster {
         }
     }
 
-    pub fn questions_for_the_proxy(&self) -> ProxyQueries {
+    pub fn proxy_queries(&self) -> ProxyQueries {
         ProxyQueries {
             paths: self.awaited.clone(),
             node_addresses: self

@@ -29,8 +29,8 @@ const QUEUE: usize = 256;
 
 pub struct Follower {
     cluster: Cluster,
-    update: mpsc::Receiver<Update>,
-    questions: watch::Sender<ProxyQueries>,
+    updates: mpsc::Receiver<Update>,
+    proxy_queries: watch::Sender<ProxyQueries>,
     secrets: watch::Sender<BTreeSet<WantedSecret>>,
     recorder: Arc<Recorder>,
     /// The watches, which end with the follower.
@@ -43,29 +43,42 @@ impl Follower {
         client: &Client,
         section: &Kubernetes,
         site: Option<&LabelSelector>,
-        contact: &Arc<WatchHealth>,
+        watch_health: &Arc<WatchHealth>,
         told: ClusterState,
         is_host_address: impl Fn(IpAddr) -> bool + Send + 'static,
     ) -> Self {
-        let (sender, update) = mpsc::channel(QUEUE);
+        let (sender, updates) = mpsc::channel(QUEUE);
         let node = section.node_name.as_deref();
         let mut tasks = JoinSet::new();
-        tasks.spawn(follow::<Node, Update>(client, node, contact, &sender));
+        tasks.spawn(follow::<Node, Update>(client, node, watch_health, &sender));
         for scope in section.access.namespaces.scopes() {
-            tasks.spawn(follow::<Service, Update>(client, scope, contact, &sender));
-            tasks.spawn(follow::<Slice, Update>(client, scope, contact, &sender));
+            tasks.spawn(follow::<Service, Update>(
+                client,
+                scope,
+                watch_health,
+                &sender,
+            ));
+            tasks.spawn(follow::<Slice, Update>(
+                client,
+                scope,
+                watch_health,
+                &sender,
+            ));
         }
         if let Some(selector) = site.map(LabelSelector::to_string) {
             let selector = Some(selector.as_str());
             tasks.spawn(follow::<SelectedNode, Update>(
-                client, selector, contact, &sender,
+                client,
+                selector,
+                watch_health,
+                &sender,
             ));
         }
         let lists = tasks.len();
 
-        let questions = watch::Sender::default();
+        let proxy_queries = watch::Sender::default();
         if section.wait_for_proxy {
-            tasks.spawn(proxy::poll(questions.subscribe(), sender.clone()));
+            tasks.spawn(proxy::poll(proxy_queries.subscribe(), sender.clone()));
         }
         let secrets = watch::Sender::default();
         tasks.spawn(secrets::read_all(
@@ -77,8 +90,8 @@ impl Follower {
         tasks.spawn(recorder.clone().run());
         Self {
             cluster: Cluster::new(section, lists, told, Box::new(is_host_address)),
-            update,
-            questions,
+            updates,
+            proxy_queries,
             secrets,
             recorder,
             _tasks: tasks,
@@ -87,14 +100,14 @@ impl Follower {
 
     /// Waits for a change, and decides. It is cancel-safe.
     pub async fn next(&mut self) -> Decisions {
-        let mut all_update = Vec::new();
-        self.update.recv_many(&mut all_update, QUEUE).await;
-        for update in all_update {
+        let mut batch = Vec::new();
+        self.updates.recv_many(&mut batch, QUEUE).await;
+        for update in batch {
             self.cluster.learn(update);
         }
         let decisions = self.cluster.decide(Instant::now());
 
-        replace_if_other(&self.questions, self.cluster.questions_for_the_proxy());
+        replace_if_other(&self.proxy_queries, self.cluster.proxy_queries());
         if decisions.services.is_some() {
             replace_if_other(&self.secrets, self.cluster.wanted_secrets());
         }

@@ -57,13 +57,13 @@ pub enum ProxyUpdate {
 }
 
 pub async fn poll<Update: From<ProxyUpdate>>(
-    mut questions: watch::Receiver<ProxyQueries>,
-    update: mpsc::Sender<Update>,
+    mut queries: watch::Receiver<ProxyQueries>,
+    updates: mpsc::Sender<Update>,
 ) {
     let mut failures = 0;
     let mut well_since = None;
-    while !update.is_closed() {
-        let asked = questions.borrow_and_update().clone();
+    while !updates.is_closed() {
+        let asked = queries.borrow_and_update().clone();
         let mut hosts = vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
         hosts.extend(&asked.node_addresses);
 
@@ -71,9 +71,9 @@ pub async fn poll<Update: From<ProxyUpdate>>(
             Ok(health) => {
                 failures = 0;
                 let health = Health::read(&health, *well_since.get_or_insert_with(Instant::now));
-                update.send(ProxyUpdate::Ready(Ok(())).into()).await.ok();
+                updates.send(ProxyUpdate::Ready(Ok(())).into()).await.ok();
                 for (service, path) in paths_made(&asked, &hosts, &health).await {
-                    update
+                    updates
                         .send(ProxyUpdate::HasPath(service, path).into())
                         .await
                         .ok();
@@ -84,7 +84,7 @@ pub async fn poll<Update: From<ProxyUpdate>>(
                 well_since = None;
                 if failures >= FALL {
                     let reason = format!("kube-proxy is not ready on port {HEALTH_PORT}: {error}");
-                    update
+                    updates
                         .send(ProxyUpdate::Ready(Err(reason)).into())
                         .await
                         .ok();
@@ -98,9 +98,7 @@ pub async fn poll<Update: From<ProxyUpdate>>(
         if asked.paths.values().any(is_recent) {
             tokio::time::sleep(SHORT_INTERVAL).await;
         } else {
-            tokio::time::timeout(INTERVAL, questions.changed())
-                .await
-                .ok();
+            tokio::time::timeout(INTERVAL, queries.changed()).await.ok();
         }
     }
 }

@@ -35,10 +35,10 @@ pub struct SecretUpdate {
 pub async fn read_all<Update: From<SecretUpdate>>(
     client: Client,
     mut wanted: watch::Receiver<BTreeSet<WantedSecret>>,
-    update: mpsc::Sender<Update>,
+    updates: mpsc::Sender<Update>,
 ) {
     let mut due_at = BTreeMap::<WantedSecret, Instant>::new();
-    while !update.is_closed() {
+    while !updates.is_closed() {
         let mut due = wanted.borrow_and_update().clone();
         due_at.retain(|secret, _| due.contains(secret));
         due.retain(|secret| due_at.get(secret).is_none_or(|at| *at <= Instant::now()));
@@ -53,7 +53,7 @@ pub async fn read_all<Update: From<SecretUpdate>>(
             };
             due_at.insert(secret.clone(), Instant::now() + wait);
             if let Some(value) = value {
-                update
+                updates
                     .send(SecretUpdate { secret, value }.into())
                     .await
                     .ok();

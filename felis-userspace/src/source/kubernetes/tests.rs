@@ -134,7 +134,7 @@ fn the_traffic_policy_says_whose_endpoints_count() {
 fn address_waits_for_its_path() {
     let (mut first, _) = cluster("", web("Local", ""), ClusterState::default());
     assert_eq!(endpoints(&first), [Unreachable, No]);
-    let ((name, _), path) = first.questions_for_the_proxy().paths.pop_first().unwrap();
+    let ((name, _), path) = first.proxy_queries().paths.pop_first().unwrap();
     first.learn(ProxyUpdate::HasPath(name.clone(), path).into());
     first.decide(Instant::now());
     assert_eq!(endpoints(&first), [Ready, No]);

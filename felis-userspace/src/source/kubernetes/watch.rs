@@ -91,21 +91,21 @@ impl<T> Change<T> {
 pub fn follow<T: Summary, Update: From<Change<T>> + Send>(
     client: &Client,
     scope: Option<&str>,
-    contact: &Arc<WatchHealth>,
-    update: &mpsc::Sender<Update>,
+    watch_health: &Arc<WatchHealth>,
+    updates: &mpsc::Sender<Update>,
 ) -> impl Future<Output = ()> + use<T, Update> {
     let kind = T::Object::plural(&());
     let what = match scope {
         Some(scope) => format!("{kind} ({scope})"),
         None => kind.into(),
     };
-    contact.expect(&what);
+    watch_health.expect(&what);
     let mut watcher = Watcher::<T, Update> {
         api: T::api(client.clone(), scope),
         scope: scope.map(Into::into),
         what,
-        contact: contact.clone(),
-        update: update.clone(),
+        watch_health: watch_health.clone(),
+        updates: updates.clone(),
         has_listed: false,
         retry: FIRST_RETRY,
     };
@@ -116,19 +116,19 @@ struct Watcher<T: Summary, Update> {
     api: Api<T::Object>,
     scope: Option<String>,
     what: String,
-    contact: Arc<WatchHealth>,
-    update: mpsc::Sender<Update>,
+    watch_health: Arc<WatchHealth>,
+    updates: mpsc::Sender<Update>,
     has_listed: bool,
     retry: Duration,
 }
 
 impl<T: Summary, Update: From<Change<T>> + Send> Watcher<T, Update> {
     async fn run(&mut self) {
-        while !self.update.is_closed() {
+        while !self.updates.is_closed() {
             let Err(error) = self.list_and_watch().await;
             // That only means that the server has forgotten how far we were.
             if error.status != RequestError::GONE
-                && self.contact.note_error(&self.what, error.to_string())
+                && self.watch_health.note_error(&self.what, error.to_string())
             {
                 tracing::warn!("cannot follow {}: {error}; felis keeps trying", self.what);
             }
@@ -174,7 +174,7 @@ impl<T: Summary, Update: From<Change<T>> + Send> Watcher<T, Update> {
             objects,
             is_first: !std::mem::replace(&mut self.has_listed, true),
         };
-        self.update.send(listed.into()).await.ok();
+        self.updates.send(listed.into()).await.ok();
         Ok(version)
     }
 
@@ -225,13 +225,13 @@ impl<T: Summary, Update: From<Change<T>> + Send> Watcher<T, Update> {
             Some(summary) if !is_deleted => Change::Put(name, summary),
             _ => Change::Gone(name),
         };
-        self.update.send(change.into()).await.ok();
+        self.updates.send(change.into()).await.ok();
         Ok(())
     }
 
     fn note_answer(&mut self) {
         self.retry = FIRST_RETRY;
-        if self.contact.note_answer(&self.what) {
+        if self.watch_health.note_answer(&self.what) {
             tracing::info!("following {} again", self.what);
         }
     }
