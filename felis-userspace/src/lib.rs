@@ -6,6 +6,7 @@
 
 #[forbid(unsafe_code)]
 pub mod api;
+pub mod backoff;
 #[forbid(unsafe_code)]
 pub mod cli;
 pub mod clock;

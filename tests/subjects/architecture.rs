@@ -10,7 +10,7 @@ use syn::{Item, UseTree, Visibility, visit::Visit};
 
 use crate::repository;
 
-const HELPERS: [&str; 3] = ["clock", "sync", "text"];
+const HELPERS: [&str; 4] = ["backoff", "clock", "sync", "text"];
 
 /// Such as `["config", "check", "Check"]`.
 type ItemPath = Vec<String>;

@@ -8,7 +8,7 @@ use super::arguments;
 use crate::{
     config::{Check, Config, Expression, Kubernetes, Namespaces, ServiceSpec},
     engine::ClusterState,
-    host::{self, Netlink, threads},
+    host::{SharedNetwork, threads},
     operator,
     probe::ProbeBuilder,
     reconcile::{Generation, WantedServices},
@@ -76,8 +76,7 @@ async fn list_services(section: &Kubernetes) -> Result<(Vec<Arc<ServiceSpec>>, C
         bail!("checking Services needs `kubernetes.node_name`");
     }
     let client = kubernetes::connect(section.access.kubeconfig.as_deref()).await?;
-    let network = host::SharedNetwork::default();
-    Netlink::open()?.survey(&network).await?;
+    let network = SharedNetwork::snapshot().await?;
     let watch_health = Arc::new(WatchHealth::default());
     let is_host_address = move |address| network.read(|network| network.is_local(address));
     let mut follower = Follower::start(

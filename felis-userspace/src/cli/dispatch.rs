@@ -88,7 +88,7 @@ fn dispatch(command: Command) -> Result<Answer> {
             let client = Client::urgent(&options.daemon)?;
             return match restart_job::requested(&client) {
                 Some(job) => job.run(&client),
-                None => reload::run(&options, out),
+                None => reload::run(&client, &options, out),
             };
         }
         Command::Restart(options) => return restart::run(&options, out),

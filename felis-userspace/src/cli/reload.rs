@@ -22,8 +22,7 @@ use crate::{
     text::some_of,
 };
 
-pub fn run(options: &arguments::Reload, out: &mut impl Write) -> Result<Answer> {
-    let client = Client::urgent(&options.daemon)?;
+pub fn run(client: &Client, options: &arguments::Reload, out: &mut impl Write) -> Result<Answer> {
     let before = options
         .wait
         .then(|| client.get::<Status>("/status"))
@@ -42,7 +41,7 @@ pub fn run(options: &arguments::Reload, out: &mut impl Write) -> Result<Answer> 
     if let Some(before) = before
         && report.outcome != ReloadOutcome::Rejected
     {
-        is_success &= wait(&client, &before, &report, out)?;
+        is_success &= wait(client, &before, &report, out)?;
     }
     Ok(is_success.into())
 }

@@ -21,7 +21,7 @@ use crate::{
     config::{Config, Loaded, XdpMode},
     daemon::{HandoverSocket, Predecessor},
     dataplane::cards_reset_by_take_over,
-    host::{Channel, Netlink, SharedNetwork, privileges, threads},
+    host::{Channel, SharedNetwork, privileges, threads},
     reconcile::Plan,
     routing::NeighborChange,
     status::view::{EventKind, EventList, Status},
@@ -95,8 +95,7 @@ pub fn run(options: &arguments::Restart, out: &mut impl Write) -> Result<Answer>
 
 /// The cards whose links a change of program would reset.
 fn resetting_cards(status: &Status) -> Result<Vec<String>> {
-    let network = SharedNetwork::default();
-    threads::runtime()?.block_on(async { Netlink::open()?.survey(&network).await })?;
+    let network = threads::runtime()?.block_on(SharedNetwork::snapshot())?;
     let native = status
         .interfaces
         .iter()

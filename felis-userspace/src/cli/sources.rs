@@ -84,9 +84,7 @@ pub fn run(
             std::thread::sleep(pause);
         }
     });
-    let result = watch(&mut ratatui::try_init()?, first, by, &answers);
-    ratatui::restore();
-    result
+    top::in_terminal(|terminal| watch(terminal, first, by, &answers))
 }
 
 /// The busiest sources, such as `192.0.2.1 (500/s), others (3/s)`. `None` if felis cannot tell.

@@ -35,7 +35,7 @@ impl Netlink {
     }
 
     /// Reads all interfaces and addresses into `shared`.
-    pub async fn survey(&self, shared: &SharedNetwork) -> Result<()> {
+    async fn survey(&self, shared: &SharedNetwork) -> Result<()> {
         let links: Vec<_> = self
             .handle
             .link()
@@ -64,6 +64,15 @@ impl Netlink {
             std::mem::swap(&mut network.subnets, &mut fresh.subnets);
         });
         Ok(())
+    }
+}
+
+impl SharedNetwork {
+    /// The host's interfaces and addresses as they are now. Nothing keeps the result up to date.
+    pub async fn snapshot() -> Result<Self> {
+        let network = Self::default();
+        Netlink::open()?.survey(&network).await?;
+        Ok(network)
     }
 }
 

@@ -143,11 +143,11 @@ impl ExportLoop<'_> {
             .is_ok()
     }
 
-    /// Waits for the next round of spans or lines. The last is worth a try even during a backoff.
+    /// Waits for the next round of spans or lines. The last is worth a try even during a retry.
     async fn wait_with(&self, outbox: &mut Outbox) -> bool {
         let is_last = self.wait(INTERVAL).await;
         if is_last {
-            outbox.backoff.end_own_delay();
+            outbox.retry.end_own_delay();
         }
         is_last
     }

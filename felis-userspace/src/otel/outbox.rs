@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
-use super::{backoff::Backoff, connection::Connection, message::Request, reply::FailureKind};
+use super::{connection::Connection, message::Request, reply::FailureKind, retry::RetryTimer};
 use crate::{
     config::{Collector, Signal},
     status::{StatusStore, telemetry::ExportStatus},
@@ -14,7 +14,7 @@ const MAX_BYTES: usize = 4 << 20;
 pub struct Outbox {
     signal: Signal,
     connection: Connection,
-    pub backoff: Backoff,
+    pub retry: RetryTimer,
     store: Arc<StatusStore>,
     waiting: VecDeque<Request>,
 }
@@ -24,7 +24,7 @@ impl Outbox {
         Self {
             signal,
             connection: Connection::new(collector.clone(), signal, store.inputs.network.clone()),
-            backoff: Backoff::default(),
+            retry: RetryTimer::default(),
             store: store.clone(),
             waiting: VecDeque::new(),
         }
@@ -45,7 +45,7 @@ impl Outbox {
     /// Sends what is queued, and returns whether nothing is left.
     pub async fn send_all(&mut self) -> bool {
         while let Some(request) = self.waiting.front().cloned() {
-            if !self.backoff.allows(Instant::now()) {
+            if !self.retry.allows(Instant::now()) {
                 return false;
             }
             let result = self.connection.send(request.body).await;
@@ -56,11 +56,11 @@ impl Outbox {
                 Some(FailureKind::Rejected) => request.items as u64,
                 Some(FailureKind::PartlyRejected { items }) => items.min(request.items as u64),
                 Some(FailureKind::Retryable { delay }) => {
-                    self.backoff.note_failure(delay, Instant::now());
+                    self.retry.note_failure(delay, Instant::now());
                     return false;
                 }
             });
-            self.backoff = Backoff::default();
+            self.retry = RetryTimer::default();
             self.waiting.pop_front();
         }
         true

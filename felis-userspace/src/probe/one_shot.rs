@@ -13,7 +13,7 @@ use super::{ALLOWANCE_PERIOD, Environment, Probe};
 use crate::{
     config::{Check, CheckSpec, Config, Name, Vip},
     engine::{Outcome, Report, count_vips},
-    host::{Netlink, SharedNetwork, privileges},
+    host::{SharedNetwork, privileges},
 };
 
 const AT_ONCE: usize = 64;
@@ -59,8 +59,7 @@ pub fn with_counted<'a>(
 
 /// The host as it is now, with the VIPs of `config`.
 pub async fn survey(config: &Config) -> Result<SharedNetwork> {
-    let network = SharedNetwork::default();
-    Netlink::open()?.survey(&network).await?;
+    let network = SharedNetwork::snapshot().await?;
     network.set_vips(config.prefixes(), config.pool_prefixes());
     Ok(network)
 }

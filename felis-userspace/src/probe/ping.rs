@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use felis_ebpf::ip::Checksum;
 use socket2::{Domain, Protocol, Socket, Type};
 use tokio::net::UdpSocket;
 
@@ -180,16 +181,15 @@ impl Echo {
         .concat();
 
         // The kernel does this for every socket but a raw IPv4 one (RFC 1071).
-        let words = packet
+        let words: Vec<_> = packet
             .as_chunks()
             .0
             .iter()
-            .map(|word| u16::from_be_bytes(*word));
-        let sum = words.fold(0_u16, |sum, word| {
-            let (sum, carry) = sum.overflowing_add(word);
-            sum + u16::from(carry)
-        });
-        packet[2..4].copy_from_slice(&(!sum).to_be_bytes());
+            .copied()
+            .map(u32::from_ne_bytes)
+            .collect();
+        let checksum = !Checksum::default().with(&words).folded();
+        packet[2..4].copy_from_slice(&checksum.to_ne_bytes());
         packet
     }
 

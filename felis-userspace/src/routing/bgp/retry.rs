@@ -3,43 +3,15 @@
 use std::time::Duration;
 
 use super::{Code, Failure, packet::Capabilities};
+use crate::backoff::Backoff;
 
-/// A delay that doubles with each failure in a row.
-pub(super) struct Backoff {
-    first: Duration,
-    longest: Duration,
-    next: Duration,
-}
+/// The backoff for attempts that found nobody.
+pub(super) const AFTER_MISSES: Backoff =
+    Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
 
-impl Backoff {
-    /// The backoff for attempts that found nobody.
-    pub fn after_misses() -> Self {
-        Self::new(Duration::from_millis(200), Duration::from_secs(2))
-    }
-
-    /// The backoff for attempts that were turned away.
-    pub fn after_refusals() -> Self {
-        Self::new(Duration::from_secs(1), Duration::from_secs(30))
-    }
-
-    fn new(first: Duration, longest: Duration) -> Self {
-        Self {
-            first,
-            longest,
-            next: first,
-        }
-    }
-
-    pub fn next_delay(&mut self) -> Duration {
-        let delay = self.next;
-        self.next = self.longest.min(2 * delay);
-        delay
-    }
-
-    pub fn reset(&mut self) {
-        self.next = self.first;
-    }
-}
+/// The backoff for attempts that were turned away.
+pub(super) const AFTER_REFUSALS: Backoff =
+    Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
 
 /// What has come of leaving out capabilities, since the last session.
 #[derive(Default)]

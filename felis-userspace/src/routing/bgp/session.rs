@@ -14,9 +14,12 @@ use super::{
     connection::{Connection, ConnectionEvent, SessionParameters},
     failure::hint,
     packet::{Capabilities, Open},
-    retry::{self, Backoff, CapabilityRefusals},
+    retry::{self, CapabilityRefusals},
 };
-use crate::config::{Bgp, Neighbor, Router};
+use crate::{
+    backoff::Backoff,
+    config::{Bgp, Neighbor, Router},
+};
 
 /// Who opened a connection. There can be one of each until one wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -148,8 +151,8 @@ impl Session {
             connections: [None, None],
             is_dialing: false,
             retry_at: now,
-            misses: Backoff::after_misses(),
-            refusals: Backoff::after_refusals(),
+            misses: retry::AFTER_MISSES,
+            refusals: retry::AFTER_REFUSALS,
 
             random: fastrand::Rng::with_seed(seed),
             actions: VecDeque::new(),

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::{sync::mpsc, time::Instant};
 
 use super::client::{REQUEST_TIMEOUT, RequestError, answer_to};
-use crate::{config::Name, source::WatchHealth};
+use crate::{backoff::Backoff, config::Name, source::WatchHealth};
 
 /// How many objects to list at once. Each is many times the size of its summary.
 const PAGE: u32 = 200;
@@ -107,7 +107,7 @@ pub fn follow<T: Summary, Update: From<Change<T>> + Send>(
         watch_health: watch_health.clone(),
         updates: updates.clone(),
         has_listed: false,
-        retry: FIRST_RETRY,
+        backoff: Backoff::new(FIRST_RETRY, MAX_RETRY_DELAY),
     };
     async move { watcher.run().await }
 }
@@ -119,7 +119,7 @@ struct Watcher<T: Summary, Update> {
     watch_health: Arc<WatchHealth>,
     updates: mpsc::Sender<Update>,
     has_listed: bool,
-    retry: Duration,
+    backoff: Backoff,
 }
 
 impl<T: Summary, Update: From<Change<T>> + Send> Watcher<T, Update> {
@@ -133,8 +133,7 @@ impl<T: Summary, Update: From<Change<T>> + Send> Watcher<T, Update> {
                 tracing::warn!("cannot follow {}: {error}; felis keeps trying", self.what);
             }
             // Every node has lost the server at once, and they should not all come back at once.
-            tokio::time::sleep(self.retry.mul_f32(0.5 + fastrand::f32())).await;
-            self.retry = MAX_RETRY_DELAY.min(2 * self.retry);
+            tokio::time::sleep(self.backoff.next_delay().mul_f32(0.5 + fastrand::f32())).await;
         }
     }
 
@@ -230,7 +229,7 @@ impl<T: Summary, Update: From<Change<T>> + Send> Watcher<T, Update> {
     }
 
     fn note_answer(&mut self) {
-        self.retry = FIRST_RETRY;
+        self.backoff.reset();
         if self.watch_health.note_answer(&self.what) {
             tracing::info!("following {} again", self.what);
         }
