@@ -71,7 +71,7 @@ impl Dialer<'_> {
         {
             let connect = || async { self.connect(&mut attempt.clone()).await.ok() };
             let stopwatch = &attempt.stopwatch;
-            let finding = tls_diagnosis::find_cause(tls, connect);
+            let finding = tls_diagnosis::cause(tls, connect);
             if let Some(cause) = stopwatch
                 .within(stopwatch.time_left(), finding)
                 .await

@@ -1,6 +1,11 @@
 //! The probes' TLS.
 
-use std::{collections::HashMap, io, sync::Arc};
+use std::{
+    collections::HashMap,
+    io,
+    sync::{Arc, Mutex},
+    time::Instant,
+};
 
 use rustls::{
     CertificateError, ClientConfig,
@@ -53,6 +58,8 @@ struct Settings {
 pub struct Client {
     pub(super) shared: Arc<SharedConfig>,
     pub(super) name: ServerName<'static>,
+    /// Why the server last refused a handshake without saying, and when that was found out.
+    pub(super) diagnosis: Arc<Mutex<Option<(String, Instant)>>>,
 }
 
 impl Configs {
@@ -80,6 +87,7 @@ impl Configs {
         Ok(Some(Client {
             shared: self.0[&settings].clone(),
             name,
+            diagnosis: Arc::default(),
         }))
     }
 }
@@ -212,7 +220,7 @@ pub(super) fn note_expiry(certificate: Option<&CertificateDer>, attempt: &mut At
         .map(|validity| validity.not_after.as_secs());
 }
 
-fn check_key(setting: TlsSetting) -> Option<&'static str> {
+pub(super) fn check_key(setting: TlsSetting) -> Option<&'static str> {
     Some(match setting {
         TlsSetting::TrustedCas => "tls_ca_cert",
         TlsSetting::ServerName => "tls_server_name",

@@ -4,10 +4,13 @@
 //! cannot do that, since a server may prefer one of those to what both sides have. Nothing is sent
 //! on these connections.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
 
 use rustls::{
-    ClientConfig, DigitallySignedStruct, NamedGroup, OtherError, SignatureScheme,
+    AlertDescription, ClientConfig, DigitallySignedStruct, NamedGroup, OtherError, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     client::{KeyShareSelection, KeyShareSelector},
     crypto::{ActiveKeyExchange, CryptoProvider, SupportedKxGroup},
@@ -16,10 +19,14 @@ use rustls::{
 use tokio::net::TcpStream;
 
 use super::{
-    tls::Client,
+    tls::{Client, check_key},
+    tls_stream::plain_text,
     tls_trust::{MISSING_SIGNATURES, PROVIDER},
 };
-use crate::host::tls_error;
+use crate::{host::tls_error, sync::lock};
+
+/// How long a cause stands, so that a check that keeps failing adds little to its server's load.
+const LIFETIME: Duration = Duration::from_mins(1);
 
 /// The key exchanges that felis lacks.
 static MISSING_GROUPS: [MissingGroup; 9] = [
@@ -43,7 +50,21 @@ enum HandshakeOffer {
 }
 
 /// The cause of a refusal. `None` if the server does not refuse again, or cannot be reached.
-pub async fn find_cause<F: Future<Output = Option<TcpStream>>>(
+pub async fn cause<F: Future<Output = Option<TcpStream>>>(
+    client: &Client,
+    connect: impl Fn() -> F,
+) -> Option<String> {
+    if let Some((cause, found_at)) = lock(&client.diagnosis).clone()
+        && found_at.elapsed() < LIFETIME
+    {
+        return Some(cause);
+    }
+    let cause = find_cause(client, connect).await?;
+    *lock(&client.diagnosis) = Some((cause.clone(), Instant::now()));
+    Some(cause)
+}
+
+async fn find_cause<F: Future<Output = Option<TcpStream>>>(
     client: &Client,
     connect: impl Fn() -> F,
 ) -> Option<String> {
@@ -75,10 +96,8 @@ pub async fn find_cause<F: Future<Output = Option<TcpStream>>>(
             (.., Some(_)) if offer == HandshakeOffer::MoreSignatures => "P-521",
             // The server has taken the offer, so what it missed came later.
             (_, Some(_), Some(_)) => {
-                return Some(
-                    "the server wants a client certificate that it trusts; see `tls_client_cert`"
-                        .into(),
-                );
+                let refusal = rustls::Error::AlertReceived(AlertDescription::BadCertificate);
+                return Some(plain_text(&refusal, check_key));
             }
             (_, Some(_), None) => continue,
             (_, None, _) => return None,

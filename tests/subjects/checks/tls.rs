@@ -1,8 +1,9 @@
 //! Unusual TLS servers. Each failure says what is wrong, and which key mends it.
 
-use felis_lab::Host;
+use felis_lab::{Host, wait_until};
 
 use super::{certificates, expect, site};
+use crate::{HEAD, start};
 
 /// Starts OpenSSL's server for each case, which is its options, a check's keys and the result.
 #[track_caller]
@@ -152,6 +153,35 @@ fn refusals_are_explained() {
             ),
         ],
     );
+}
+
+#[test]
+fn refusal_is_diagnosed_once() {
+    let site = site();
+    certificates(&site.edge);
+    let line = "openssl s_server -www -accept 4000 -cert good.pem -key key.pem \
+                -tls1_2 -cipher ECDHE-ECDSA-AES128-SHA";
+    let server = site.edge.start("server", line);
+    site.edge.wait_for_port("127.0.0.1:4000");
+    let vip = "[[vips]]\nname = 'web'\nprefix = '198.51.100.10'\n\
+               check = { type = 'tcp', interval = '300ms', timeout = '250ms', \
+               tcp = { host = '127.0.0.1', port = 4000, tls = true, tls_insecure = true } }";
+    let felis = start(&site, &format!("{HEAD}{vip}"));
+    let check = || felis.vip("web")["checks"][0].clone();
+    let is_diagnosed = || {
+        check()["last_detail"]
+            .to_string()
+            .contains("no cipher in common")
+    };
+    wait_until("the diagnosis", is_diagnosed);
+
+    let refusals = || server.log().matches("no shared cipher").count() as u64;
+    let probes = || check()["consecutive_failures"].as_u64().unwrap();
+    let (probes_before, refusals_before) = (probes(), refusals());
+    felis.wait_for_probes("web", 5);
+    // One probe may be under way at each end.
+    assert!((3..=probes() - probes_before + 2).contains(&(refusals() - refusals_before)));
+    assert!(is_diagnosed());
 }
 
 #[test]
