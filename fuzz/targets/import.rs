@@ -1,9 +1,9 @@
-//! Other tools' files. Whatever is imported must come out as TOML.
+//! Other tools' files. Whatever is imported for a node must come out as TOML.
 #![no_main]
 
 use felis::{
     config::{InMemory, transcribe},
-    import::{Draft, healthchecker, pathosd},
+    import::{Draft, healthchecker, metallb, pathosd},
 };
 
 fn assert_is_toml(draft: &Draft) {
@@ -33,5 +33,12 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         && let Ok(draft) = healthchecker::import(sections)
     {
         assert_is_toml(&draft);
+    }
+
+    let mut resources = metallb::CustomResources::default();
+    if resources.add_file(text).is_ok()
+        && let Ok(imported) = metallb::import(&resources)
+    {
+        imported.file_of_a_node();
     }
 });
