@@ -139,7 +139,7 @@ fn churn(fleet: &Fleet, service: &Service, round: u32) -> Result<()> {
         2 => felis
             .cli(&format!("weight {}%", 50 + round % 50))
             .expect(0, ""),
-        4 => felis.cli("status --site").expect(0, "web"),
+        4 => felis.cli("status --site").expect(0, "2 ready"),
         0 => {
             fleet.bird.ask("restart node1");
         }
