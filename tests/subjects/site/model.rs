@@ -197,7 +197,7 @@ impl Model {
                         });
                     }
                     Message::LookupAnswer { nonce, known } => {
-                        lookups.hear(address(from), nonce, known, node.relay());
+                        lookups.receive(address(from), nonce, known, node.relay());
                     }
                     _ => unreachable!(),
                 }

@@ -68,7 +68,7 @@ impl Request {
                 }
                 ("drained", Ok(false), _) => {}
                 ("dropped", Ok(only_dropped), _) => {
-                    request.subscription.only_dropped = only_dropped
+                    request.subscription.only_dropped = only_dropped;
                 }
                 ("seconds", _, Ok(seconds @ 1..=5)) => {
                     request.window = Duration::from_secs(seconds);

@@ -456,7 +456,7 @@ impl Greeter {
                 }
             }
             Some(reply @ Message::Reply { .. }) => {
-                self.calls.receive(node, reply, &mut self.outbox)
+                self.calls.receive(node, reply, &mut self.outbox);
             }
             None => {}
         }
