@@ -1,5 +1,5 @@
-//! Version 1 of the packets between the nodes' filters. `docs/site.md` has the format, which every
-//! later release must speak.
+//! Version 1 of the packets between the nodes' filters. `docs/formats.md` describes it, and every
+//! later release must speak it.
 
 use core::hash::Hasher;
 

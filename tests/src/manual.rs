@@ -15,10 +15,10 @@ pub fn samples(document: &Path, info: &str) -> Vec<String> {
         .collect()
 }
 
-/// A configuration from the page on BGP.
+/// A configuration from the page on routers.
 pub fn documented(info: &str) -> String {
     samples(
-        &Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/bgp.md"),
+        &Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/routers.md"),
         info,
     )
     .remove(0)

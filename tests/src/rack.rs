@@ -1,4 +1,4 @@
-//! The rack of `docs/bgp.md`, with a client behind both routers.
+//! The rack of `docs/routers.md`, with a client behind both routers.
 
 use std::path::Path;
 

@@ -324,7 +324,7 @@ fn echo_that_is_cut_short_is_not_answered() {
     assert_eq!(second.run(&echo[..echo.len() - 1]).0, DROP);
 }
 
-/// The bytes were worked out from `docs/site.md`, with other code.
+/// The bytes were worked out from `docs/formats.md`, with other code.
 #[test]
 fn version_1_is_still_what_goes_on_the_wire() {
     let [first, _] = pair(IPV4_NODES);

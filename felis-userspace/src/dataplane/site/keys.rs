@@ -105,7 +105,7 @@ fn signed_text(body: &[u8], pair: NodePair) -> Vec<u8> {
     [&octets(pair.sender), &octets(pair.receiver), body].concat()
 }
 
-/// The bytes were worked out from `docs/site.md`, with other code.
+/// The bytes were worked out from `docs/formats.md`, with other code.
 #[test]
 fn question_wire_format() {
     let keys = Keys(vec![Key::derive("a key for the lab alone")]);
@@ -180,7 +180,7 @@ fn answer_without_routed_bits() {
     );
 }
 
-/// The bytes were worked out from `docs/site.md`, with other code.
+/// The bytes were worked out from `docs/formats.md`, with other code.
 #[test]
 fn lookup_wire_format() {
     use felis_ebpf::{client_packet::Flow, flow_table::FlowKeys};

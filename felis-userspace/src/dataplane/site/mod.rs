@@ -1,4 +1,4 @@
-//! The site's other nodes. `docs/site.md` has the protocol.
+//! The site's other nodes. `docs/formats.md` has the protocol.
 //!
 //! The [`Greeter`] sends each node a [`Message`] for its daemon and an echo for its filter, round
 //! after round. A `RemoteNode` draws the conclusions, which go to the filter's `LiveNodes` and into
