@@ -118,10 +118,10 @@ impl BgpTable {
             .value
             .map(|port| port.0)
             .filter(|port| *port != 0);
-        let usual = router
+        let router_address = router
             .and_then(|router| router.local_ipv4)
             .map(IpAddr::from);
-        let uses_usual = |neighbor: &NeighborTable| {
+        let uses_it = |neighbor: &NeighborTable| {
             let is_ipv4 = neighbor
                 .address
                 .value
@@ -131,15 +131,15 @@ impl BgpTable {
                 && neighbor
                     .local_address
                     .value
-                    .is_none_or(|source| Some(source) == usual)
+                    .is_none_or(|source| Some(source) == router_address)
         };
 
-        let is_used_by_all = self.neighbors.value.iter().flatten().all(uses_usual);
-        let usual = if is_used_by_all { usual } else { None };
+        let is_used_by_all = self.neighbors.value.iter().flatten().all(uses_it);
+        let router_address = if is_used_by_all { router_address } else { None };
         let address = self
             .listen_address
             .value
-            .or(usual)
+            .or(router_address)
             .unwrap_or(Ipv6Addr::UNSPECIFIED.into());
         let listen = port
             .map_or(Ok(neighbor::BGP_PORT), u16::try_from)

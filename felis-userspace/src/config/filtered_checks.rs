@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use super::{
     address::{Endpoint, Host},
     check::{CheckSpec, DnsTransport, HttpVersion, Transport},
+    protocol_ports::ProtocolPorts,
     vip::Vip,
-    vip_filter::ProtocolPorts,
 };
 
 impl Vip {
@@ -22,12 +22,12 @@ impl Vip {
         };
         let mut sentences = Vec::new();
         for check in &self.checks {
-            if let Some((address, service)) = destination(&check.spec)
+            if let Some((address, port)) = destination(&check.spec)
                 && self.prefixes.iter().any(|prefix| prefix.contains(&address))
-                && !allow.iter().any(|allowed| allowed.contains(service))
+                && !allow.iter().any(|allowed| allowed.contains(port))
             {
                 sentences.push(format!(
-                    "`filter.allow` lacks {service}, so clients cannot reach what check {} probes",
+                    "`filter.allow` lacks {port}, so clients cannot reach what check {} probes",
                     check.name
                 ));
             }

@@ -126,8 +126,8 @@ impl KubernetesTable {
         let mut policy = self.policy.or_empty(reader)?;
         policy.refuse_checks(reader);
         policy.fail_action.value.get_or_insert(FailAction::Withdraw);
-        let policy = context.policy(policy, Policy::usual(), None, None, reader);
-        let defaults = policy.as_ref().unwrap_or(Policy::usual());
+        let policy = context.policy(policy, Policy::defaults(), None, None, reader);
+        let defaults = policy.as_ref().unwrap_or(Policy::defaults());
         let pools = resolve_pools(self.pools, defaults, context, reader);
         let keeps_connections = context.keeps_connections(&self.keep_connections, reader);
 

@@ -41,6 +41,7 @@ mod policy;
 mod pool;
 mod priority;
 mod problem;
+mod protocol_ports;
 mod reader;
 mod route;
 mod router;
@@ -95,6 +96,7 @@ pub use self::{
     pool::{MAX_RANGES, Pool},
     priority::{Priority, PriorityRoutes},
     problem::{InvalidConfig, Problem},
+    protocol_ports::ProtocolPorts,
     reader::ValidationOptions,
     route::{Additions, Attributes, Community, Origin, Route},
     router::{Asn, Router},
@@ -108,7 +110,7 @@ pub use self::{
     validate::{Validated, validate},
     value::{Name, Secret},
     vip::Vip,
-    vip_filter::{Fragments, Limit, ProtocolPorts, SharedVipFilters, VipFilter},
+    vip_filter::{Fragments, RateLimit, SharedVipFilters, VipFilter},
     vip_set::Vips,
     weight::{Percent, Weight},
 };

@@ -307,7 +307,7 @@ impl NeighborTable {
             GivenAsn::Internal => PeerAsn::Exactly(local_asn),
             GivenAsn::External => PeerAsn::External,
         };
-        let usual_source = match family {
+        let default_source = match family {
             Family::Ipv4 => router.local_ipv4.map(IpAddr::from),
             // A gateway is most often link-local too.
             Family::Ipv6
@@ -335,7 +335,7 @@ impl NeighborTable {
             asn,
             local_asn,
             port: self.port.or(Positive(BGP_PORT)).0,
-            source: source.or(usual_source),
+            source: source.or(default_source),
             next_hop: self.next_hop.value.filter(|hop| !hop.is_unspecified()),
             next_hop_ipv6: self.next_hop_ipv6.value.filter(|hop| !hop.is_unspecified()),
             families: PerFamily::from_fn(|family| families.contains(&family)),

@@ -80,7 +80,7 @@ impl Scalar for CollectorUrl {
         const EXPECTED: &str = "expected grpc://, grpcs://, http:// or https://, a host and a port";
         let url: Uri = text.parse().map_err(|_| EXPECTED)?;
         let scheme = url.scheme_str().unwrap_or_default().to_ascii_lowercase();
-        let (is_grpc, has_tls, usual_port) = match scheme.as_str() {
+        let (is_grpc, has_tls, default_port) = match scheme.as_str() {
             "grpc" => (true, false, 4317),
             "grpcs" => (true, true, 443),
             "http" => (false, false, 80),
@@ -95,7 +95,7 @@ impl Scalar for CollectorUrl {
         let port = if has_port {
             authority.port_u16().ok_or(EXPECTED)?
         } else {
-            usual_port
+            default_port
         };
         Ok(Self {
             server: Endpoint {

@@ -111,8 +111,8 @@ pub struct HoldDown {
 
 impl HoldDownTable {
     fn resolve(self, reader: &mut Reader) -> Option<HoldDown> {
-        let usual_initial = Duration::from_secs(10).min(self.max.value.unwrap_or(Duration::MAX));
-        let initial = self.initial.value.unwrap_or(usual_initial);
+        let default_initial = Duration::from_secs(10).min(self.max.value.unwrap_or(Duration::MAX));
+        let initial = self.initial.value.unwrap_or(default_initial);
         let max = self
             .max
             .value
@@ -173,8 +173,8 @@ pub struct Policy {
 
 impl Policy {
     /// The policy of a VIP in a file that gives no `policy`.
-    pub(super) fn usual() -> &'static Self {
-        static USUAL: LazyLock<Policy> = LazyLock::new(|| {
+    pub(super) fn defaults() -> &'static Self {
+        static DEFAULTS: LazyLock<Policy> = LazyLock::new(|| {
             let attributes = |prepend, local_pref| Attributes {
                 origin: Origin::Igp,
                 prepend,
@@ -198,49 +198,54 @@ impl Policy {
                 )),
             }
         });
-        &USUAL
+        &DEFAULTS
     }
 }
 
 impl AnnounceTable {
-    fn resolve(self, usual: &Attributes) -> Attributes {
-        let mut communities = usual.communities.clone();
+    fn resolve(self, default: &Attributes) -> Attributes {
+        let mut communities = default.communities.clone();
         communities.extend(self.communities.value.into_iter().flatten());
         Attributes {
             origin: Origin::Igp,
-            prepend: self.as_path_prepend.or(Number(usual.prepend)).0,
+            prepend: self.as_path_prepend.or(Number(default.prepend)).0,
             communities,
-            med: self.med.value.map(|med| med.0).or(usual.med),
-            local_pref: self.local_pref.or(Number(usual.local_pref)).0,
+            med: self.med.value.map(|med| med.0).or(default.med),
+            local_pref: self.local_pref.or(Number(default.local_pref)).0,
             weight: self
                 .weight
                 .value
                 .map(|weight| Weight::new(weight.0))
-                .or(usual.weight),
+                .or(default.weight),
         }
     }
 }
 
 impl LowerPriorityTable {
     fn resolve(self, normal: &Attributes, defaults: &Policy) -> Attributes {
-        let usual = &defaults.routes[Priority::Lower].attributes;
-        let usual_normal = &defaults.routes[Priority::Normal].attributes;
+        let default_lower = &defaults.routes[Priority::Lower].attributes;
+        let default_normal = &defaults.routes[Priority::Normal].attributes;
         let added = self
             .as_path_prepend
-            .or(Number(usual.prepend - usual_normal.prepend));
-        let usual_med = if usual.med == usual_normal.med {
+            .or(Number(default_lower.prepend - default_normal.prepend));
+        let default_med = if default_lower.med == default_normal.med {
             None
         } else {
-            usual.med
+            default_lower.med
         };
-        let mut communities = &normal.communities | &usual.communities;
+        let mut communities = &normal.communities | &default_lower.communities;
         communities.extend(self.communities.value.into_iter().flatten());
         Attributes {
             origin: Origin::Igp,
             prepend: normal.prepend + added.0,
             communities,
-            med: self.med.value.map(|med| med.0).or(usual_med).or(normal.med),
-            local_pref: self.local_pref.or(Number(usual.local_pref)).0,
+            med: self
+                .med
+                .value
+                .map(|med| med.0)
+                .or(default_med)
+                .or(normal.med),
+            local_pref: self.local_pref.or(Number(default_lower.local_pref)).0,
             weight: normal.weight,
         }
     }

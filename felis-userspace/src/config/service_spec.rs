@@ -7,10 +7,10 @@ use jiff::Timestamp;
 use super::{
     document::placeholder::{self, Placeholder},
     limits,
+    protocol_ports::ProtocolPorts,
     secret_key::{SecretKey, SecretValues},
     sharing::{AddressSharing, SharingTerms},
     value::Name,
-    vip_filter::ProtocolPorts,
 };
 
 #[derive(Clone, PartialEq)]

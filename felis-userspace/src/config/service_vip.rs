@@ -72,7 +72,7 @@ impl<'a> ServiceVips<'a> {
             checks_policy: Expression::ALWAYS,
             managed_on: None,
             keeps_connections,
-            quic_ports: vip::usual_quic_ports(keeps_connections),
+            quic_ports: vip::default_quic_ports(keeps_connections),
             is_service: true,
             shared_with: Vec::new(),
             filter: None,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{namespace::namespace_of, vip_filter::ProtocolPorts};
+use super::{namespace::namespace_of, protocol_ports::ProtocolPorts};
 
 /// What a Service with `felis/share` says of itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -253,7 +253,7 @@ impl VipTable {
         let policy = self.policy.or_empty(reader).and_then(|table| {
             context.policy(
                 table,
-                Policy::usual(),
+                Policy::defaults(),
                 audience.as_ref(),
                 checks.as_ref(),
                 reader,
@@ -315,7 +315,7 @@ pub(super) fn quic_ports(
     reader: &mut Reader,
 ) -> QuicPorts {
     let Some(given) = key.value else {
-        return usual_quic_ports(keeps_connections);
+        return default_quic_ports(keeps_connections);
     };
     let mut ports: BTreeSet<_> = given.iter().map(|port| port.0).collect();
     if ports.len() > MAX_QUIC_PORTS {
@@ -333,7 +333,7 @@ pub(super) fn quic_ports(
     std::array::from_fn(|_| ports.pop_first().unwrap_or(0))
 }
 
-pub(super) fn usual_quic_ports(keeps_connections: bool) -> QuicPorts {
+pub(super) fn default_quic_ports(keeps_connections: bool) -> QuicPorts {
     let mut ports = QuicPorts::default();
     if keeps_connections {
         ports[0] = 443;

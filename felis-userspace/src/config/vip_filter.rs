@@ -1,21 +1,20 @@
 //! A VIP's `filter`.
 
-use std::{collections::HashSet, fmt, sync::Arc};
+use std::{collections::HashSet, sync::Arc};
 
 use felis_ebpf::{rate::MAX_BURST_SECONDS, sources::MAX_PREFIXES, vip_filter::MAX_VIP_FILTERS};
-
-use serde::{Deserialize, Serialize};
 
 use super::{
     address::Prefixes,
     declare::{keywords, table},
+    protocol_ports::{ProtocolPorts, join_ranges},
     reader::{Key, Reader},
     source_lists::{SourceLists, SourcePrefix},
-    value::{At, Name, Number, Scalar},
+    value::{At, Name, Number},
 };
 use crate::text::quantity;
 
-const MAX_SERVICES: usize = 64;
+const MAX_PORT_RANGES: usize = 64;
 
 keywords!(Fragments {
     Pass = "pass",
@@ -43,9 +42,9 @@ table!(VipFilterTable {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct VipFilter {
-    /// The allowed services, sorted. `None` allows everything.
+    /// The allowed ports, sorted. `None` allows everything.
     pub allow: Option<Vec<ProtocolPorts>>,
-    pub limit: Option<Limit>,
+    pub limit: Option<RateLimit>,
     pub sources: SourceLists,
     /// The denied source ports, sorted.
     pub deny_source_ports: Vec<ProtocolPorts>,
@@ -60,9 +59,9 @@ impl VipFilter {
     pub fn allowing(written: Option<&Self>, mut allow: Vec<ProtocolPorts>) -> Self {
         allow.sort();
         join_ranges(&mut allow, 1);
-        if allow.len() > MAX_SERVICES {
+        if allow.len() > MAX_PORT_RANGES {
             join_ranges(&mut allow, u16::MAX);
-            allow.truncate(MAX_SERVICES);
+            allow.truncate(MAX_PORT_RANGES);
         }
         let implicit = || Self {
             allow: None,
@@ -95,139 +94,12 @@ impl VipFilter {
     }
 }
 
-/// Joins the sorted ranges of a protocol that are at most `distance` apart.
-fn join_ranges(services: &mut Vec<ProtocolPorts>, distance: u16) {
-    services.dedup_by(|next, range| {
-        let joins = next.protocol == range.protocol
-            && next.first_port <= range.last_port.saturating_add(distance);
-        if joins {
-            range.last_port = range.last_port.max(next.last_port);
-        }
-        joins
-    });
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Limit {
+pub struct RateLimit {
     pub per_second: u32,
     pub burst: u32,
     /// The VIP, if a source can reach it at several prefixes.
     pub shared_by: Option<Name>,
-}
-
-/// An IP protocol, or some of its ports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct ProtocolPorts {
-    pub protocol: u8,
-    pub first_port: u16,
-    pub last_port: u16,
-}
-
-impl ProtocolPorts {
-    /// The protocol number that stands for ICMP of either family.
-    pub const ICMP: u8 = 1;
-    const ICMPV6: u8 = 58;
-    pub(super) const TCP: u8 = 6;
-    pub(super) const UDP: u8 = 17;
-    const NAMES: [(&str, u8); 8] = [
-        ("icmp", Self::ICMP),
-        ("icmpv6", Self::ICMPV6),
-        ("tcp", Self::TCP),
-        ("udp", Self::UDP),
-        ("gre", 47),
-        ("esp", 50),
-        ("ah", 51),
-        ("sctp", 132),
-    ];
-
-    pub fn has_ports(protocol: u8) -> bool {
-        matches!(protocol, Self::TCP | Self::UDP | 132)
-    }
-
-    pub fn whole(protocol: u8) -> Self {
-        Self {
-            protocol: if protocol == Self::ICMPV6 {
-                Self::ICMP
-            } else {
-                protocol
-            },
-            first_port: 0,
-            last_port: u16::MAX,
-        }
-    }
-
-    pub const fn port(protocol: u8, port: u16) -> Self {
-        Self {
-            protocol,
-            first_port: port,
-            last_port: port,
-        }
-    }
-
-    pub(super) fn contains(self, other: Self) -> bool {
-        self.protocol == other.protocol
-            && self.first_port <= other.first_port
-            && other.last_port <= self.last_port
-    }
-
-    /// The whole of a protocol, by its name.
-    pub fn named(word: &str) -> Option<Self> {
-        let found = Self::NAMES
-            .iter()
-            .find(|(name, _)| name.eq_ignore_ascii_case(word));
-        found.map(|(_, protocol)| Self::whole(*protocol))
-    }
-
-    fn with_ports(self, text: &str) -> Result<Self, String> {
-        if !Self::has_ports(self.protocol) {
-            return Err("only tcp, udp and sctp have ports".into());
-        }
-        let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
-        match (first.trim().parse(), last.trim().parse()) {
-            (Ok(first_port), Ok(last_port)) if first_port <= last_port => Ok(Self {
-                first_port,
-                last_port,
-                ..self
-            }),
-            _ => Err("expected a port up to 65535, or a rising range such as 8000-8100".into()),
-        }
-    }
-}
-
-impl Scalar for ProtocolPorts {
-    fn parse(text: &str) -> Result<Self, String> {
-        const EXPECTED: &str = "expected a protocol and its ports, such as `udp/53`, \
-            `tcp/8000-8100`, `tcp` or `icmp`; or `ip/` and a protocol's number";
-
-        let Some((left, right)) = text.split_once('/') else {
-            return Self::named(text).ok_or(EXPECTED.into());
-        };
-        let [left, right] = [left, right].map(str::trim);
-        if left.eq_ignore_ascii_case("ip") {
-            return right.parse().map(Self::whole).map_err(|_| EXPECTED.into());
-        }
-        match (Self::named(left), Self::named(right)) {
-            (Some(service), _) => service.with_ports(right),
-            (_, Some(service)) => service.with_ports(left),
-            _ => Err(EXPECTED.into()),
-        }
-    }
-}
-
-impl fmt::Display for ProtocolPorts {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some((name, _)) = Self::NAMES
-            .iter()
-            .find(|(_, number)| *number == self.protocol)
-        else {
-            return write!(f, "ip/{}", self.protocol);
-        };
-        match (self.first_port, self.last_port) {
-            (0, u16::MAX) => f.write_str(name),
-            (first, last) if first == last => write!(f, "{name}/{first}"),
-            (first, last) => write!(f, "{name}/{first}-{last}"),
-        }
-    }
 }
 
 /// The distinct filters. VIPs with the same `filter` share one, here and in the kernel.
@@ -270,7 +142,7 @@ impl VipFilterTable {
         let takes_tcp = allow
             .as_ref()
             .is_none_or(|all| all.iter().any(|one| one.protocol == ProtocolPorts::TCP));
-        if takes_tcp && let Some(warning) = limit.as_ref().and_then(Limit::harm_to_tcp) {
+        if takes_tcp && let Some(warning) = limit.as_ref().and_then(RateLimit::harm_to_tcp) {
             reader.warn(self.per_source_pps.span, warning);
         }
 
@@ -293,7 +165,7 @@ impl VipFilterTable {
         }
     }
 
-    fn limit(&self, vip: &Name, prefixes: &Prefixes, reader: &mut Reader) -> Option<Limit> {
+    fn limit(&self, vip: &Name, prefixes: &Prefixes, reader: &mut Reader) -> Option<RateLimit> {
         if self.burst.given && !self.per_source_pps.given {
             return reader.refuse(self.burst.span, "`burst` needs `per_source_pps`");
         }
@@ -308,7 +180,7 @@ impl VipFilterTable {
             .filter(|prefix| prefix.addr().is_ipv4())
             .count();
         let has_several = ipv4.max(prefixes.len() - ipv4) > 1;
-        Some(Limit {
+        Some(RateLimit {
             per_second,
             burst,
             shared_by: has_several.then(|| vip.clone()),
@@ -316,7 +188,7 @@ impl VipFilterTable {
     }
 }
 
-impl Limit {
+impl RateLimit {
     fn harm_to_tcp(&self) -> Option<String> {
         const SEGMENT_BITS: f64 = 1448.0 * 8.0;
         const FEW_PER_SECOND: u32 = 1000;
@@ -370,14 +242,14 @@ fn denied_source_ports(
 }
 
 fn sorted(given: &[At<ProtocolPorts>], key: &str, reader: &mut Reader) -> Vec<ProtocolPorts> {
-    if let Some(excess) = given.get(MAX_SERVICES) {
+    if let Some(excess) = given.get(MAX_PORT_RANGES) {
         reader.error(
             excess.span,
             format!("past the limit of 64 entries in `{key}`"),
         );
     }
-    let mut services: Vec<_> = given.iter().map(|service| service.value).collect();
-    services.sort();
-    services.dedup();
-    services
+    let mut ranges: Vec<_> = given.iter().map(|range| range.value).collect();
+    ranges.sort();
+    ranges.dedup();
+    ranges
 }

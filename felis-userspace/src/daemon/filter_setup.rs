@@ -40,7 +40,7 @@ pub async fn set_up(
         .kubernetes
         .as_ref()
         .map_or(0, Kubernetes::expected_addresses);
-    let usual_max_prefixes =
+    let default_max_prefixes =
         xdp::Options::default_max_prefixes(config.prefixes().count(), for_services);
     let Filter {
         objects,
@@ -54,7 +54,7 @@ pub async fn set_up(
         relay,
         log,
     } = Filter::load(xdp::Options {
-        max_prefixes: config.xdp.max_prefixes.unwrap_or(usual_max_prefixes),
+        max_prefixes: config.xdp.max_prefixes.unwrap_or(default_max_prefixes),
         exempt: config.xdp.exempt.clone(),
         debug: options.log_level(config.logging.level) == LogLevel::Debug,
         multi_buffer: true,

@@ -24,7 +24,7 @@ pub fn set_ttl(socket: &Socket, like: IpAddr, ttl: u8) -> io::Result<()> {
 
 /// The address that the kernel would send from, with a port of 0. Connecting a UDP socket sends
 /// nothing, and shows its choice.
-pub fn usual_source(target: SocketAddr) -> io::Result<SocketAddr> {
+pub fn default_source(target: SocketAddr) -> io::Result<SocketAddr> {
     let trial = Socket::new(Domain::for_address(target), Type::DGRAM, None)?;
     match trial.connect(&target.into()) {
         // From TCP, the same error would mean that the ports are used up.

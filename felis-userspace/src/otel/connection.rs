@@ -127,9 +127,9 @@ impl Connection {
             framed.put(body);
             framed.into()
         } else {
-            let usual_path = format!("/v1/{}", self.signal.as_str());
+            let default_path = format!("/v1/{}", self.signal.as_str());
             request = request
-                .uri(path.as_ref().map_or(usual_path, ToString::to_string))
+                .uri(path.as_ref().map_or(default_path, ToString::to_string))
                 .header(header::HOST, server.to_string())
                 .header(header::CONTENT_TYPE, "application/x-protobuf");
             body
@@ -193,9 +193,9 @@ impl Connection {
         } else {
             TcpSocket::new_v6()?
         };
-        let usual = socket::usual_source(server)?.ip();
+        let default_source = socket::default_source(server)?.ip();
         let other = self.network.read(|network| {
-            let is_unfit = network.is_vip(usual) && usual != server.ip();
+            let is_unfit = network.is_vip(default_source) && default_source != server.ip();
             if is_unfit {
                 network.plain_source(server.ip())
             } else {

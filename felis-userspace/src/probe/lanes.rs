@@ -27,7 +27,7 @@ pub struct Lane {
 /// The places among the probes that are at work.
 #[derive(Clone)]
 pub struct Slots {
-    usual: Arc<Semaphore>,
+    regular: Arc<Semaphore>,
     /// The places for services that have begun to fail, which do not queue behind those that are
     /// well. They are bounded too, or failures would overload a server and so breed more.
     suspects: Arc<Semaphore>,
@@ -36,7 +36,7 @@ pub struct Slots {
 impl Slots {
     fn new(count: usize) -> Self {
         Self {
-            usual: Arc::new(Semaphore::new(count)),
+            regular: Arc::new(Semaphore::new(count)),
             suspects: Arc::new(Semaphore::new(count)),
         }
     }
@@ -45,7 +45,7 @@ impl Slots {
         let queue = if is_suspect {
             &self.suspects
         } else {
-            &self.usual
+            &self.regular
         };
         queue.clone().acquire_owned().await.ok()
     }

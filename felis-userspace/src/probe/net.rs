@@ -57,7 +57,7 @@ fn open(server: SocketAddr, kind: Type, path: &Path) -> io::Result<Socket> {
 /// Tells a lack of ports, which passes, from a lack of addresses, as when IPv6 is off.
 fn explain(action: &str, server: SocketAddr, mut error: io::Error) -> ProbeError {
     if error.kind() == io::ErrorKind::AddrNotAvailable
-        && let Err(no_source) = socket::usual_source(server)
+        && let Err(no_source) = socket::default_source(server)
         && no_source.kind() == io::ErrorKind::Other
     {
         error = no_source;

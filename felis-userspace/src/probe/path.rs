@@ -47,14 +47,14 @@ impl Path {
             return Ok(path);
         }
 
-        let usual_source = socket::usual_source(target)?.ip();
-        if usual_source == path.target {
+        let default_source = socket::default_source(target)?.ip();
+        if default_source == path.target {
             path.is_local = true;
             return Ok(path);
         }
 
         environment.network.read(|network| {
-            if network.is_vip(usual_source) {
+            if network.is_vip(default_source) {
                 path.source = network.plain_source(path.target);
                 if path.source.is_none() {
                     attempt.caveat = Some(ONLY_SOURCE_IS_A_VIP);

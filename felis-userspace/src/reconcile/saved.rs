@@ -44,7 +44,8 @@ struct SavedAnnotation {
 #[derive(Serialize, Deserialize)]
 struct SavedTargets {
     /// Where a check with no `host` goes.
-    usual: Vec<IpAddr>,
+    #[serde(rename = "usual")]
+    defaults: Vec<IpAddr>,
     cluster_ips: Vec<IpAddr>,
     service_ports: Vec<u16>,
     /// The endpoints on the host's network, and the ports that may be probed there.
@@ -79,7 +80,7 @@ impl SavedService {
                     secrets: secrets.clone(),
                 }),
             targets: SavedTargets {
-                usual: targets.iter().map(|target| target.address).collect(),
+                defaults: targets.iter().map(|target| target.address).collect(),
                 cluster_ips: cluster_ips.addresses.clone(),
                 service_ports: cluster_ips.ports.clone(),
                 on_host: on_host.clone().map(|target| target.address).collect(),
@@ -109,7 +110,7 @@ impl SavedService {
                 addresses: targets.cluster_ips.clone(),
                 ports: targets.service_ports.clone(),
                 are_default_target: targets
-                    .usual
+                    .defaults
                     .iter()
                     .any(|one| targets.cluster_ips.contains(one) || self.addresses.contains(one)),
             },
@@ -118,7 +119,7 @@ impl SavedService {
 
     fn probe_targets(&self) -> Option<(Name, ProbeTargets)> {
         let saved = &self.targets;
-        let targets = saved.usual.iter().map(|&address| {
+        let targets = saved.defaults.iter().map(|&address| {
             let allowed_ports = if saved.cluster_ips.contains(&address) {
                 Some(saved.service_ports.clone())
             } else {
@@ -132,7 +133,7 @@ impl SavedService {
                 allowed_ports,
             }
         });
-        (!saved.usual.is_empty()).then(|| (self.name.clone(), targets.collect()))
+        (!saved.defaults.is_empty()).then(|| (self.name.clone(), targets.collect()))
     }
 }
 

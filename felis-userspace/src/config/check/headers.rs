@@ -50,9 +50,9 @@ fn sort_by_name(headers: &mut Headers) {
 /// Adds each header that has a value, unless the file has set it.
 pub(super) fn add_missing(
     headers: &mut Headers,
-    usual: impl IntoIterator<Item = (HeaderName, Option<HeaderValue>)>,
+    defaults: impl IntoIterator<Item = (HeaderName, Option<HeaderValue>)>,
 ) {
-    for (name, value) in usual {
+    for (name, value) in defaults {
         if let Some(value) = value
             && !has_header(headers, &name)
         {

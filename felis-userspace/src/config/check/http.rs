@@ -113,8 +113,8 @@ impl Scalar for Method {
     }
 
     fn schema() -> serde_json::Value {
-        let usual = ["GET", "HEAD", "POST", "PUT", "OPTIONS"];
-        serde_json::json!({ "anyOf": [{ "enum": usual }, { "type": "string" }] })
+        let common = ["GET", "HEAD", "POST", "PUT", "OPTIONS"];
+        serde_json::json!({ "anyOf": [{ "enum": common }, { "type": "string" }] })
     }
 }
 
@@ -170,7 +170,7 @@ impl HttpTable {
 
         let named = origin.as_ref().map(|origin| Endpoint {
             host: origin.host.clone(),
-            port: origin.port.unwrap_or(scheme.usual_port()),
+            port: origin.port.unwrap_or(scheme.default_port()),
         });
         let server = self.server(named.as_ref(), scheme, scope, reader)?;
         let named = named.unwrap_or_else(|| server.clone());
@@ -186,7 +186,7 @@ impl HttpTable {
             let login = proxy.authorization.clone();
             headers::add_missing(&mut headers, [(header::PROXY_AUTHORIZATION, login)]);
         }
-        self.add_usual_headers(&mut headers, &scheme.authority(&named), origin);
+        self.add_default_headers(&mut headers, &scheme.authority(&named), origin);
         scope.secrets.extend(credentials(&headers));
 
         let [codes, code_classes] = passing_statuses(self.response_codes.or(Vec::new()));
@@ -267,12 +267,12 @@ impl HttpTable {
             (None, _) if self.unix_socket.given => Host::Name("localhost".into()),
             (None, _) => scope.target(host, "host", Host::Address, reader)?,
         };
-        let usual_port = named.map_or(scheme.usual_port(), |named| named.port);
-        let port = self.port.value.map_or(usual_port, |port| port.0);
+        let default_port = named.map_or(scheme.default_port(), |named| named.port);
+        let port = self.port.value.map_or(default_port, |port| port.0);
         Some(Endpoint { host, port })
     }
 
-    fn add_usual_headers(&self, headers: &mut Headers, authority: &str, origin: Option<Origin>) {
+    fn add_default_headers(&self, headers: &mut Headers, authority: &str, origin: Option<Origin>) {
         let fixed = |text, is_wanted: bool| is_wanted.then(|| HeaderValue::from_static(text));
         let is_http1 = matches!(self.version.value, None | Some(HttpVersion::Http1));
         // Some servers refuse these methods without a length.
@@ -281,7 +281,7 @@ impl HttpTable {
                 self.method.value,
                 Some(Method::POST | Method::PUT | Method::PATCH)
             );
-        let usual = [
+        let defaults = [
             (header::HOST, sensitive(authority)),
             (
                 header::USER_AGENT,
@@ -301,7 +301,7 @@ impl HttpTable {
                 origin.and_then(|origin| origin.authorization),
             ),
         ];
-        headers::add_missing(headers, usual);
+        headers::add_missing(headers, defaults);
     }
 }
 

@@ -74,7 +74,7 @@ pub struct SqlQuery {
 }
 
 impl SqlQuery {
-    fn usual(number: usize) -> Self {
+    fn numbered(number: usize) -> Self {
         Self {
             name: format!("q{number}").into(),
             statement: Secret::new("SELECT 1".into()),
@@ -104,11 +104,15 @@ impl SqlTable {
         let queries = queries(self.queries, reader);
 
         let driver = self.driver.value?;
-        let usual_port = match driver {
+        let default_port = match driver {
             SqlDriver::Mysql => 3306,
             SqlDriver::Postgres => 5432,
         };
-        let server = scope.endpoint(self.host, Some(self.port.or(Positive(usual_port))), reader)?;
+        let server = scope.endpoint(
+            self.host,
+            Some(self.port.or(Positive(default_port))),
+            reader,
+        )?;
         Some(Sql {
             driver,
             tls: tls_keys.resolve(self.tls.is_on().then(|| server.host.clone()), scope, reader),
@@ -126,20 +130,20 @@ impl SqlTable {
 fn queries(key: Key<Vec<QueryTable>>, reader: &mut Reader) -> Vec<SqlQuery> {
     let mut queries = Vec::new();
     for (number, table) in (1..).zip(key.or(Vec::new())) {
-        let usual = SqlQuery::usual(number);
+        let default = SqlQuery::numbered(number);
         let span = table.sql.span;
-        let statement = table.sql.or(usual.statement);
+        let statement = table.sql.or(default.statement);
         if statement.expose().len() > limits::REPLY_BYTES || statement.expose().contains('\0') {
             reader.error(span, "a statement holds at most 1 MiB, and no NUL");
         }
         queries.push(SqlQuery {
-            name: table.name.or(usual.name),
+            name: table.name.or(default.name),
             statement,
             jq: table.result_jq.value,
         });
     }
     if queries.is_empty() {
-        queries.push(SqlQuery::usual(1));
+        queries.push(SqlQuery::numbered(1));
     }
     queries
 }

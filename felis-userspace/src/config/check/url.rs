@@ -19,7 +19,7 @@ keywords!(Scheme {
 });
 
 impl Scheme {
-    pub(super) const fn usual_port(self) -> u16 {
+    pub(super) const fn default_port(self) -> u16 {
         match self {
             Self::Http => 80,
             Self::Https => 443,
@@ -29,8 +29,8 @@ impl Scheme {
     /// `host:port` as in a URL, where the usual port goes unsaid.
     pub(super) fn authority(self, server: &Endpoint) -> String {
         let whole = server.to_string();
-        let usual = format!(":{}", self.usual_port());
-        whole.strip_suffix(&usual).unwrap_or(&whole).to_owned()
+        let suffix = format!(":{}", self.default_port());
+        whole.strip_suffix(&suffix).unwrap_or(&whole).to_owned()
     }
 }
 
@@ -53,7 +53,7 @@ impl Scalar for Proxy {
         )?;
         let server = Endpoint {
             host: origin.host,
-            port: origin.port.unwrap_or(origin.scheme.usual_port()),
+            port: origin.port.unwrap_or(origin.scheme.default_port()),
         };
         Ok(Self {
             server,

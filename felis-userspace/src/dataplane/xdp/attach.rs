@@ -28,7 +28,7 @@ pub struct Occupied(String);
 
 /// The loaded program.
 pub struct Program {
-    pub(super) usual: OwnedFd,
+    pub(super) main: OwnedFd,
     /// The build for generic mode, if that needs one of its own.
     pub(super) generic: Option<OwnedFd>,
     pub(super) loaded: Instant,
@@ -64,7 +64,7 @@ impl Attachment {
 
 impl AsFd for Program {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.usual.as_fd()
+        self.main.as_fd()
     }
 }
 
@@ -72,7 +72,7 @@ impl Program {
     fn for_mode(&self, mode: XdpMode) -> BorrowedFd<'_> {
         match &self.generic {
             Some(generic) if mode == XdpMode::Generic => generic.as_fd(),
-            _ => self.usual.as_fd(),
+            _ => self.main.as_fd(),
         }
     }
 
@@ -136,7 +136,7 @@ impl Program {
 
     /// Why native mode was refused: in the driver's own words, if it has any.
     fn explain_refusal(&self, link: &Link, error: &io::Error) -> String {
-        if let Ok(Some(reason)) = host::why_native_xdp_is_refused(link.index, self.usual.as_fd()) {
+        if let Ok(Some(reason)) = host::why_native_xdp_is_refused(link.index, self.main.as_fd()) {
             return format!("the kernel says: {}", one_line(&reason));
         }
         let guess = match error.raw_os_error() {

@@ -333,7 +333,7 @@ fn load_for_take_over(mut ebpf: Ebpf, has_relay: bool) -> Result<Arc<Mutex<Ebpf>
 }
 
 fn load_programs(ebpf: &mut Ebpf, has_relay: bool, multi_buffer: bool) -> Result<Program> {
-    let (usual, generic) = match (has_relay, multi_buffer) {
+    let (main, generic) = match (has_relay, multi_buffer) {
         (false, true) => ("felis_filter", None),
         (false, false) => ("felis_linear", None),
         // The relay trims frames, and generic XDP gets the length of one with fragments wrong on
@@ -342,7 +342,7 @@ fn load_programs(ebpf: &mut Ebpf, has_relay: bool, multi_buffer: bool) -> Result
         (true, false) => ("felis_site_linear", None),
     };
     Ok(Program {
-        usual: load_one(ebpf, usual)?,
+        main: load_one(ebpf, main)?,
         loaded: Instant::now(),
         generic: generic.map(|name| load_one(ebpf, name)).transpose()?,
     })

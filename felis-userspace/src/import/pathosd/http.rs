@@ -38,11 +38,11 @@ pub(super) fn keep_request(http: &mut Table, prefix: &str, notes: &mut Vec<Strin
     let is_tls = scheme == "https";
     let port = http.text("port").filter(|port| port != "0").or(url.port);
     let port = port.unwrap_or_else(|| {
-        let usual = if is_tls { 443 } else { 80 };
+        let default_port = if is_tls { 443 } else { 80 };
         if url.scheme.is_some_and(|of_url| of_url != scheme) {
-            http.spell_out("port", usual, "pathosd goes by `proto`");
+            http.spell_out("port", default_port, "pathosd goes by `proto`");
         }
-        usual.to_string()
+        default_port.to_string()
     });
 
     let url_name = url

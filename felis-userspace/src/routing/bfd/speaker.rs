@@ -238,7 +238,7 @@ impl Speaker {
                 .network
                 .read(|network| network.endpoints(address, peer.config.port, source.or(local)))?;
             if endpoints.local.ip().is_unspecified() {
-                endpoints.local = socket::usual_source(endpoints.remote)?;
+                endpoints.local = socket::default_source(endpoints.remote)?;
             }
             if channel
                 .as_ref()
