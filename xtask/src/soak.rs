@@ -1,7 +1,7 @@
 //! `cargo xtask soak`: churn for a long time, and see that nothing grows.
 //!
-//! One node of a fleet of two is reloaded, drained, weighted, given blocks, watched and cut off from its router, with most
-//! features in use. It is never restarted, which would hide a leak.
+//! One node of a fleet of two is reloaded, drained, weighted, given blocks, watched and cut off from
+//! its router, with most features in use. It is never restarted, which would hide a leak.
 
 use std::{
     fmt::Write,
@@ -11,13 +11,13 @@ use std::{
 use anyhow::{Result, ensure};
 use felis_lab::{Felis, Fleet, FleetPlan, Flow, Service, Site, wait_eq};
 
-use crate::{bench::Figure, install, shell};
+use crate::{install, shell};
 
 const VIPS: u32 = 1000;
 const REPLACED_EACH_ROUND: u32 = 10;
-/// What waits for the dead collector takes about 100 rounds to reach its limit, and the heap takes
-/// as long again to settle around it.
-const WARM_UP_ROUNDS: u32 = 200;
+/// What waits for the dead collector takes about 100 rounds to reach its limit. The memory in use is
+/// level from then on, but the allocator's partly used pages keep growing for much longer.
+const WARM_UP_ROUNDS: u32 = 600;
 /// How many paths the checks use. Each round fails one, and so the VIPs that check it.
 const PATHS: u32 = 50;
 const SERVICE_PORT: u16 = 81;
@@ -32,7 +32,7 @@ const PLAN: FleetPlan = FleetPlan {
 
 #[derive(clap::Args)]
 pub struct Options {
-    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u64).range(1..))]
     minutes: u64,
 }
 
@@ -176,13 +176,14 @@ impl Sample {
     }
 }
 
-/// Compares the last quarter of the samples with the first.
+/// Compares the lowest of the last quarter of the samples with that of the first. A leak raises the
+/// lowest, and work that is under way, such as `on_change` commands, does not.
 fn ensure_level(samples: &[Sample], name: &str, slack: f64, of: fn(&Sample) -> f64) -> Result<()> {
     let quarter = samples.len() / 4;
     ensure!(quarter > 0, "too few rounds to judge; give it more minutes");
-    let median = |samples: &[Sample]| Figure::of(samples.iter().map(of).collect()).median;
-    let early = median(&samples[..quarter]);
-    let late = median(&samples[samples.len() - quarter..]);
+    let lowest = |samples: &[Sample]| samples.iter().map(of).fold(f64::INFINITY, f64::min);
+    let early = lowest(&samples[..quarter]);
+    let late = lowest(&samples[samples.len() - quarter..]);
     println!("{name}: {early:.0} in the first quarter, {late:.0} in the last");
     ensure!(late <= early + slack, "{name} grew");
     Ok(())
