@@ -18,8 +18,8 @@ use serde_json::{Value, json};
 
 use super::is_being_recorded;
 
-/// The fields that hold a reading of the monotonic clock.
-const MOMENTS: [&str; 13] = [
+/// The fields that hold readings of the monotonic clock.
+const MOMENTS: [&str; 15] = [
     "at",
     "heard",
     "recovered_at",
@@ -33,6 +33,8 @@ const MOMENTS: [&str; 13] = [
     "keepalive_at",
     "stalled_since",
     "sent_at",
+    "has_session_since",
+    "unheld",
 ];
 
 /// Takes a live daemon's descriptors as a successor would, and passes them on to a real one with
@@ -88,7 +90,7 @@ pub fn replay(felis: &mut Felis, path: &Path) -> Value {
     said
 }
 
-fn hear(channel: &Channel) -> (Value, Vec<OwnedFd>) {
+fn receive(channel: &Channel) -> (Value, Vec<OwnedFd>) {
     let message = channel.receive(Instant::now() + TIMEOUT).unwrap();
     (message.body.read().unwrap(), message.fds)
 }
@@ -96,18 +98,18 @@ fn hear(channel: &Channel) -> (Value, Vec<OwnedFd>) {
 /// Returns all that the daemon said, and all that it held.
 fn take_from(socket: &HandoverSocket) -> (Value, Vec<OwnedFd>) {
     let channel = Channel::connect(&socket.name).unwrap().unwrap();
-    let (greeting, _) = hear(&channel);
-    let (offer, fds) = hear(&channel);
+    let (greeting, _) = receive(&channel);
+    let (offer, fds) = receive(&channel);
     let recordings = fds
         .into_iter()
         .skip(1)
         .map(|file| MemoryFile::from(file).read().unwrap());
     let recordings: Vec<Value> = recordings.collect();
     channel.send(&"prepared", &[]).unwrap();
-    let (node, _) = hear(&channel);
+    let (node, _) = receive(&channel);
     loop {
         channel.send(&"ready", &[]).unwrap();
-        let (routing, mut transfer) = hear(&channel);
+        let (routing, mut transfer) = receive(&channel);
         if let Some(descriptors) = FdTransfer::from(transfer.remove(0)).claim().unwrap() {
             let now = Moment::from(Instant::now());
             let said = json!({ "now": now, "greeting": greeting, "offer": offer, "recordings": recordings, "node": node, "routing": routing });
@@ -123,7 +125,7 @@ fn shift(value: &mut Value, is_moment: bool, by: i64) {
         Value::Array(items) => items.iter_mut().for_each(|item| shift(item, is_moment, by)),
         Value::Object(fields) => {
             for (key, field) in fields {
-                shift(field, MOMENTS.contains(&&**key), by);
+                shift(field, is_moment || MOMENTS.contains(&&**key), by);
             }
         }
         _ => {}
@@ -144,13 +146,13 @@ fn give(socket: &OwnedFd, said: &Value, descriptors: Vec<OwnedFd>, process: &Own
         .chain(recordings.iter().map(AsFd::as_fd))
         .collect();
     channel.send(&said["offer"], &fds).unwrap();
-    assert_eq!(hear(&channel).0, "prepared");
+    assert_eq!(receive(&channel).0, "prepared");
     channel.send(&said["node"], &[]).unwrap();
-    assert_eq!(hear(&channel).0, "ready");
+    assert_eq!(receive(&channel).0, "ready");
     let transfer =
         FdTransfer::offer(&descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>()).unwrap();
     channel.send(&said["routing"], &[transfer.as_fd()]).unwrap();
-    assert_eq!(hear(&channel).0, "taken");
+    assert_eq!(receive(&channel).0, "taken");
     drop(descriptors);
 }
 

@@ -1,16 +1,13 @@
-//! The files that users have stored: config files and `drain.json`.
+//! What the config files that users have written mean.
 
 use std::{fmt::Debug, fs, path::Path};
 
 use felis::config::{
     self, Check, CheckSpec, Config, Context, Family, GrpcCall, Headers, HttpVersion, InMemory,
-    Pattern, Policy, Priority, Route, Secret, Tls, Trust, Vip,
+    Pattern, Policy, Priority, ProxyProtocol, Route, Secret, Tls, Trust, Vip, Weight,
 };
-use felis_lab::Site;
-use serde_json::Value;
 
 use super::{Facts, assert_still_true, releases_with};
-use crate::{HEAD, start};
 
 #[test]
 fn config_files_mean_the_same() {
@@ -32,27 +29,6 @@ fn config_files_mean_the_same() {
             .config(&load(&file));
         }
         assert_still_true(&release, "meaning", || facts.clone());
-    }
-}
-
-#[test]
-fn every_released_drain_lock_holds_whole() {
-    for release in releases_with("meaning.txt") {
-        let site = Site::new();
-        let stored = fs::read(release.join("drain.json")).unwrap();
-        site.edge.run("mkdir state");
-        site.edge.write("state/drain.json", &stored);
-        let vips =
-            Site::constant_vip("web", "198.51.100.1") + &Site::constant_vip("dns", "198.51.100.2");
-        let felis = start(&site, &format!("{HEAD}{vips}"));
-
-        felis.wait_for_state("dns", "pessimized");
-        felis.wait_for_probes("web", 1);
-        assert_eq!(felis.vip("web")["reason"], "drained with --withdraw");
-        let stored: Value = serde_json::from_slice(&stored).unwrap();
-        let drains = &felis.status()["drains"];
-        assert_eq!(drains["node"], stored["node"]);
-        assert_eq!(drains["vips"], stored["vips"]);
     }
 }
 
@@ -202,6 +178,8 @@ impl Description<'_> {
         if let Some(site) = &config.site {
             self.within("site")
                 .note("nodes", (&site.nodes, site.port))
+                .note("selector", words(&site.node_selector))
+                .note("fewest serving", site.settings.min_serving)
                 .note("keys", words(site.keys.iter().map(Secret::expose)));
         }
         if let Some(otel) = &config.otel {
@@ -232,7 +210,16 @@ impl Description<'_> {
                     words(kubernetes.pools.iter().map(|pool| &pool.name)),
                 )
                 .note("waits for kube-proxy", kubernetes.wait_for_proxy)
+                .note("ignores the label", kubernetes.ignores_exclude_label)
+                .note("shares widely", kubernetes.shares_across_namespaces)
+                .note("keeps connections", kubernetes.keeps_connections)
                 .policy(&kubernetes.pools[0].policy);
+            for pool in &kubernetes.pools {
+                self.within(&format!("pool {}", pool.name))
+                    .note("addresses", words(&pool.ranges))
+                    .note("open to", (pool.auto_assign, pool.namespaces.to_string()))
+                    .policy(&pool.policy);
+            }
         }
     }
 
@@ -243,6 +230,7 @@ impl Description<'_> {
                 .evaluate(&|at, _| Some(passing >> at & 1 == 1))
                 == Some(true)
         };
+        let quic_ports = vip.quic_ports.iter().filter(|port| **port != 0);
         self.note("prefixes", &*vip.prefixes)
             .note("checks", words(vip.checks.iter().map(|check| &check.name)))
             .note(
@@ -251,6 +239,7 @@ impl Description<'_> {
             )
             .note("managed on", words(&vip.managed_on))
             .note("keeps connections", vip.keeps_connections)
+            .note("QUIC ports", words(quic_ports))
             .policy(&vip.policy);
         if let Some(expression) = &vip.policy.withdraw_unless {
             let names: Vec<_> = vip.checks.iter().map(|check| &*check.name).collect();
@@ -277,6 +266,7 @@ impl Description<'_> {
         )
         .note("lower priority file", &policy.lower_priority_file)
         .note("follows the node's drain", policy.node_drain)
+        .note("ramp", policy.ramp_up)
         .note("hold-down", hold_down.map(|rule| (rule.initial, rule.max)));
         if let Some(hook) = &policy.on_change {
             let arguments = words(hook.command.arguments.iter().map(Secret::expose));
@@ -288,6 +278,7 @@ impl Description<'_> {
         self.route("normal route", &policy.routes[Priority::Normal]);
         self.route("lower route", &policy.routes[Priority::Lower]);
         self.route("drained route", &policy.routes[Priority::Drained]);
+        self.route("failed route", &policy.routes[Priority::Failed]);
     }
 
     fn route(&mut self, name: &str, route: &Route) {
@@ -295,10 +286,15 @@ impl Description<'_> {
         self.within(name)
             .note("neighbors", &route.neighbors)
             .note("communities", &attributes.communities)
+            .note("weight", attributes.weight.map(Weight::number))
             .note(
                 "prepend, MED, preference",
                 (attributes.prepend, attributes.med, attributes.local_pref),
             );
+        for (neighbor, added) in &route.by_neighbor {
+            self.within(&format!("{name} to {neighbor}"))
+                .note("adds", (words(&added.communities), added.prepend));
+        }
     }
 
     fn check(&mut self, check: &Check) {
@@ -347,13 +343,16 @@ impl Description<'_> {
                         "HTTP/2, body",
                         (http.version == HttpVersion::Http2, &*http.body),
                     )
+                    .note("HTTP/3", http.version == HttpVersion::Http3)
                     .note("classes", &http.code_classes)
+                    .proxy_protocol(http.proxy_protocol)
                     .headers(&http.headers)
                     .tls(http.tls.as_ref())
             }
             CheckSpec::Tcp(tcp) => self
                 .note("server", tcp.server.to_string())
                 .note("exchange", (&*tcp.send, pattern(&tcp.regex)))
+                .proxy_protocol(tcp.proxy_protocol)
                 .tls(tcp.tls.as_ref()),
             CheckSpec::Udp(udp) => self
                 .note("server", udp.server.to_string())
@@ -380,6 +379,7 @@ impl Description<'_> {
                         (u16::from(dns.expected.code), dns.expected.is_authoritative),
                     )
                     .note("answer", (&dns.expected.data, pattern(&dns.expected.regex)))
+                    .proxy_protocol(dns.proxy_protocol)
                     .tls(dns.tls.as_ref())
             }
             CheckSpec::Ping(ping) => self
@@ -398,6 +398,7 @@ impl Description<'_> {
                     GrpcCall::Method { path, ok_codes } => self.note("method", (path, ok_codes)),
                 };
                 self.note("server", grpc.server.to_string())
+                    .proxy_protocol(grpc.proxy_protocol)
                     .tls(grpc.tls.as_ref())
             }
             CheckSpec::Listen(listen) => self.note(
@@ -455,6 +456,14 @@ impl Description<'_> {
             self.note(name.as_str(), value.to_str().unwrap());
         }
         self
+    }
+
+    fn proxy_protocol(&mut self, version: Option<ProxyProtocol>) -> &mut Self {
+        let number = version.map(|version| match version {
+            ProxyProtocol::V1 => 1,
+            ProxyProtocol::V2 => 2,
+        });
+        self.note("PROXY protocol", number)
     }
 
     fn tls(&mut self, tls: Option<&Tls>) -> &mut Self {

@@ -9,6 +9,7 @@ mod conversation;
 mod field_names;
 mod meaning;
 mod outputs;
+mod stored;
 mod surface;
 mod take_over;
 

@@ -9,25 +9,28 @@ use super::{Facts, assert_still_offered};
 use crate::{HEAD, start};
 
 /// JSON fields whose values are words that a program may compare with.
-const ENUMERATED_FIELDS: [&str; 10] = [
+const ENUMERATED_FIELDS: [&str; 11] = [
     "action",
     "health_name",
     "kind",
     "last_result",
     "mode",
     "outcome",
+    "priority",
     "result",
     "session_state",
     "state",
     "state_name",
 ];
 /// Labels whose values change from build to build.
-const FREE_LABELS: [&str; 2] = ["commit", "version"];
+const FREE_LABELS: [&str; 3] = ["commit", "digest", "version"];
 
 /// A kubeconfig whose server never answers.
 const NO_CLUSTER: &str = "current-context: lab
 contexts: [{ name: lab, context: { cluster: lab } }]
 clusters: [{ name: lab, cluster: { server: 'http://127.0.0.1:1' } }]";
+
+const BLOCK: &str = r#"{"prefixes": ["203.0.113.0/24"], "vip": "guarded", "reason": "flood"}"#;
 
 /// A node on which every JSON field has a value, and every metric a series.
 struct BusyNode {
@@ -62,7 +65,8 @@ impl BusyNode {
             "guarded",
             "198.51.100.8",
             "interval = '1h', timeout = '5s'",
-            "hold_down = { initial = '10m', max = '1h' }, on_change = 'false'",
+            "hold_down = { initial = '10m', max = '1h' }, on_change = 'false', \
+             announce.weight = 100",
         ) + "keep_connections = true\nfilter = { allow = 'tcp/80', per_source_pps = 9 }\n";
         format!("{node}{features}{HEAD}{neighbors}{detailed}{others}{guarded}{more}")
     }
@@ -106,6 +110,9 @@ impl BusyNode {
         for vip in ["detailed", "going", "edited", "guarded"] {
             felis.wait_for_state(vip, "announced");
         }
+        wait_until("the session", || {
+            felis.status()["peers"][1]["routes_advertised"] != 0
+        });
         hold_down(&site, &felis, "guarded");
         let flow = Flow::start(&site.router, "198.51.100.8", Duration::from_millis(5));
 
@@ -114,7 +121,7 @@ impl BusyNode {
                 &site.edge,
                 "127.0.0.1:59179",
                 request,
-                &["Authorization: Bearer token"],
+                &["Authorization: Bearer token", "From: alice"],
                 body,
             );
             (request, reply.unwrap().json())
@@ -155,6 +162,9 @@ impl BusyNode {
                 "PUT /api/v1/drain?reason=kernel",
                 r#"{"reason": "kernel", "force": true}"#,
             ),
+            call("PUT /api/v1/vips/guarded/weight", r#"{"percent": 50}"#),
+            call("PUT /api/v1/blocks?site=true", BLOCK),
+            call("PUT /api/v1/blocks", BLOCK),
             call("DELETE /api/v1/vips/down/drain", ""),
             call("DELETE /api/v1/vips/none/drain", ""),
         ]);
@@ -177,6 +187,8 @@ impl BusyNode {
             "GET /api/v1/events",
             "GET /api/v1/routes",
             "GET /api/v1/vips/guarded",
+            "GET /api/v1/site",
+            "GET /api/v1/blocks",
         ] {
             describe_json(
                 &format!("{request} "),
@@ -185,7 +197,7 @@ impl BusyNode {
             );
         }
 
-        for command in ["status", "routes"] {
+        for command in ["status", "status --site", "routes", "blocks"] {
             let text = self.felis.cli(&format!("{command} --format json")).text;
             let reply = serde_json::from_str(&text).unwrap();
             describe_json(&format!("felis {command} "), &reply, &mut facts);
@@ -308,9 +320,6 @@ pub fn describe_json(path: &str, value: &Value, facts: &mut Facts) {
 fn outputs_are_still_there() {
     let node = BusyNode::start();
     node.felis.wait_for_probes("down", 4);
-    wait_until("the session", || {
-        node.felis.status()["peers"][1]["routes_advertised"] != 0
-    });
     assert_still_offered("json", || node.json_fields());
     assert_still_offered("metrics", || node.metrics());
     assert_still_offered("maps", || node.pinned_maps());

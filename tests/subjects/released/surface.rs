@@ -98,6 +98,18 @@ const COMMANDS: &[&str] = &[
     "events --since 1h",
     "jq-test . --file none",
     "import pathosd none",
+    "import metallb none",
+    "validate --skip-files",
+    "reload --safe",
+    "restart --safe --dry-run",
+    "status --site",
+    "weight 50%",
+    "weight 101%",
+    "block 203.0.113.0/24",
+    "block 203.0.113.0/24 --vip none",
+    "block 0.0.0.0/0",
+    "blocks",
+    "unblock 203.0.113.0/24",
 ];
 const REQUESTS: &[&str] = &[
     "GET /",
@@ -129,6 +141,12 @@ const REQUESTS: &[&str] = &[
     "DELETE /api/v1/drain",
     "PUT /api/v1/vips/up/drain",
     "DELETE /api/v1/vips/up/drain",
+    "GET /status?category=no_router&sort=traffic",
+    "GET /api/v1/site",
+    "GET /api/v1/blocks?limit=1",
+    "PUT /api/v1/blocks",
+    "PUT /api/v1/weight",
+    "POST /api/v1/reload?safe=true",
 ];
 
 #[test]

@@ -20,6 +20,7 @@ use crate::{
 
 const SESSIONS: &str = "take-over-sessions.json";
 const FEATURES: &str = "take-over-features.json";
+const WEIGHTS_AND_BLOCKS: &str = "take-over-weights-and-blocks.json";
 
 fn file(rise: u32) -> String {
     let check = format!("interval = '1h', timeout = '5s', detailed_metrics = true, rise = {rise}");
@@ -121,16 +122,48 @@ fn take_over_sessions(recording: &Path) {
         ("up", 7)
     );
 
-    // The drained route gets its ORIGIN, and the next UPDATE is the one that is asked for.
     peer.0.write_all(&message(4, &[])).unwrap();
-    let update = peer.next_of(2);
-    assert_eq!(update[4..8], [0x40, 1, 1, 1]);
-    assert!(update.ends_with(&[0xff, 0xff, 0, 0, 32, 198, 51, 100, 11]));
+    // A drained route has another ORIGIN in that release, so it is sent again.
+    if said["greeting"]["version"] == "0.2.0" {
+        let update = peer.next_of(2);
+        assert_eq!(update[4..8], [0x40, 1, 1, 1]);
+        assert!(update.ends_with(&[0xff, 0xff, 0, 0, 32, 198, 51, 100, 11]));
+    }
+    // The next UPDATE is the one that is asked for.
     felis.cli("drain drained --withdraw").expect(0, "drained");
     assert_eq!(peer.next_of(2), [0, 5, 32, 198, 51, 100, 11, 0, 0]);
 }
 
-/// Every feature that has state of its own, beside those of the test above.
+#[test]
+fn weights_and_blocks_are_taken_over() {
+    for release in releases_with(WEIGHTS_AND_BLOCKS) {
+        let site = Site::new();
+        site.router.add_to_loopback("203.0.113.7/32");
+        let web = Site::constant_vip("web", "198.51.100.10");
+        let policy = "policy = { announce.weight = 200, ramp_up = '1h' }";
+        let mut felis = start(&site, &format!("{HEAD}{web}{policy}"));
+        felis.wait_for_state("web", "announced");
+        felis.cli("weight 50%").expect(0, "50%");
+        felis
+            .cli("block 203.0.113.0/24 --for forever")
+            .expect(0, "blocked");
+        let source = site.router.enter(|| UdpSocket::bind("203.0.113.7:0"));
+        source.unwrap().send_to(b"x", "198.51.100.10:9").unwrap();
+        let block = |felis: &Felis| felis.http("GET /api/v1/blocks").json()["blocks"][0].clone();
+        wait_eq(|| block(&felis)["dropped_packets"].clone(), 1);
+
+        // All that the successor knows is then from the recording.
+        site.edge.run("rm state/drain.json state/blocks.json");
+        replay(&mut felis, &release.join(WEIGHTS_AND_BLOCKS));
+
+        // Half of the ramp's first step.
+        assert_eq!(felis.vip("web")["weight"], 10.0);
+        assert_eq!(block(&felis)["prefix"], "203.0.113.0/24");
+        assert_eq!(block(&felis)["dropped_packets"], 1);
+    }
+}
+
+/// Every feature that has state of its own, beside those of the tests above.
 fn file_with_every_feature() -> String {
     let hourly = "interval = '1h', timeout = '5s'";
     let node = format!(
@@ -142,8 +175,7 @@ fn file_with_every_feature() -> String {
         HEAD.replace("'192.0.2.1'", "'gateway'")
     );
     let policy = "hold_down = { initial = '10m', max = '1h' }, node_drain = false, \
- on_change_timeout = '1h', \
-                  on_change = ['flock', 'gate', 'true']";
+                  on_change_timeout = '1h', on_change = ['flock', 'gate', 'true']";
     [
         node,
         Site::vip_with("held", "198.51.100.10", hourly, policy),
