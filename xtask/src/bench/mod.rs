@@ -30,7 +30,6 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
-pub use self::report::Figure;
 use self::report::Report;
 use crate::{
     ebpf,

@@ -14,7 +14,7 @@ use super::{
     peers::xdp_filter,
     timer::{Expected, Peer, Timer},
 };
-use crate::bench::Figure;
+use crate::bench::report::Figure;
 
 /// How many of a family's dearest frames are timed again.
 const TIMED_THRICE: usize = 6;

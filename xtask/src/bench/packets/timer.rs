@@ -12,7 +12,7 @@ use felis_lab::frame::test_run;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::filters::counted;
-use crate::bench::{Figure, Report};
+use crate::bench::report::{Figure, Report};
 
 /// How many rounds to run. Each has another frame, so that no lucky or unlucky one decides.
 const ROUNDS: u32 = 61;
