@@ -114,8 +114,8 @@ impl NetworkMonitor {
             while let Some(NetlinkPayload::InnerMessage(message)) = self.events.next().await {
                 self.shared.change(|network| apply(network, message));
             }
-            // The kernel has dropped notifications. What it still holds for this socket is older than the
-            // gap, so start afresh.
+            // The kernel has dropped notifications. What it still holds for this socket is
+            // older than the gap, so start afresh.
             self = loop {
                 match Self::start(self.netlink.clone(), self.shared.clone()).await {
                     Ok(fresh) => break fresh,

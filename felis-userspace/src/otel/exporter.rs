@@ -143,7 +143,7 @@ impl ExportLoop<'_> {
             .is_ok()
     }
 
-    /// Waits for the next round of spans or lines. The last is worth a try even during a retry.
+    /// Waits for the next round of spans or lines. The last is worth a try even during a backoff.
     async fn wait_with(&self, outbox: &mut Outbox) -> bool {
         let is_last = self.wait(INTERVAL).await;
         if is_last {

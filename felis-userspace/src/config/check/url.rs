@@ -26,7 +26,7 @@ impl Scheme {
         }
     }
 
-    /// `host:port` as in a URL, where the usual port goes unsaid.
+    /// `host:port` as in a URL, where the default port goes unsaid.
     pub(super) fn authority(self, server: &Endpoint) -> String {
         let whole = server.to_string();
         let suffix = format!(":{}", self.default_port());

@@ -293,7 +293,7 @@ impl RemoteNode {
             "it speaks a later version of the protocol".into()
         } else if self.question.is_recent() && !self.first_question.is_recent() {
             format!(
-                "it does not receive us: its `site.key` lacks our first key, or its UDP port {port} \
+                "it does not hear us: its `site.key` lacks our first key, or its UDP port {port} \
                  is blocked"
             )
         } else if self.echo.is_recent() && !self.first_question.is_recent() {
@@ -312,7 +312,7 @@ impl RemoteNode {
         if self.unfiltered_echo.is_recent() {
             "its packets come in on an interface without the filter; see xdp.interfaces"
         } else {
-            "the daemons receive each other and the filters do not: its filter is off or on another \
+            "the daemons hear each other and the filters do not: its filter is off or on another \
              interface, or a card strips VLAN tags (`ethtool -K DEVICE rxvlan off`)"
         }
     }
@@ -346,4 +346,19 @@ fn node_skipped_after_four_rounds() {
         node.begin_round(Some(silence));
     }
     assert!(!node.is_silent());
+}
+
+/// `docs/site.md` tells operators what to do by these words.
+#[test]
+fn problems_have_their_documented_words() {
+    let mut node = RemoteNode::new([192, 0, 2, 1].into());
+    let is_silent_for = |node: &RemoteNode, words| node.why_silent(1).starts_with(words);
+    assert!(is_silent_for(&node, "no greeting"));
+    node.echo.renew();
+    assert!(is_silent_for(&node, "its filter answers and its daemon"));
+    node.question.renew();
+    assert!(is_silent_for(&node, "it does not hear us"));
+    node.wrong_key.renew();
+    assert!(is_silent_for(&node, "wrong key"));
+    assert!(node.why_skipped().starts_with("the daemons hear each"));
 }
