@@ -92,22 +92,3 @@ fn is_own_address(vip: &Node) -> bool {
 fn sip(bytes: &[u8]) -> u64 {
     SipHasher13::new().hash(bytes)
 }
-
-#[test]
-fn weights_are_left_out() {
-    let digest = |weight: u32, med: u32| {
-        let policy = format!("policy: {{ announce: {{ weight: {weight}, med: {med} }} }}");
-        let text = format!(
-            "schema: v1\nrouter: {{ asn: 65001, router_id: 192.0.2.2 }}\n\
-             bgp: {{ neighbors: [{{ name: tor, address: 192.0.2.1, peer_asn: 65000 }}] }}\n\
-             site: {{ nodes: [192.0.2.2, 192.0.2.3], key: sixteen bytes of key }}\n\
-             vips: [{{ name: web, prefix: 198.51.100.1, check: {{ type: always }}, {policy} }}]\n\
-             kubernetes: {{ namespaces: shop, {policy},\n  \
-             pools: [{{ addresses: 203.0.113.0/28, {policy} }}] }}"
-        );
-        let config = super::parse("felis.yaml", text).unwrap().config;
-        config.site.unwrap().settings.config_digest
-    };
-    assert_eq!(digest(100, 1), digest(200, 1));
-    assert_ne!(digest(100, 1), digest(100, 2));
-}

@@ -787,3 +787,20 @@ fn rules_for_quic() {
         assert!(error.contains(words), "{error}");
     }
 }
+
+#[test]
+fn digest_leaves_out_weights() {
+    let digest = |weight: u32, med: u32| {
+        let policy = format!("policy: {{ announce: {{ weight: {weight}, med: {med} }} }}");
+        let text = format!(
+            "{HEAD}site: {{ nodes: [192.0.2.2, 192.0.2.3], key: sixteen bytes of key }}\n\
+             vips: [{{ name: web, prefix: 198.51.100.1, check: {{ type: always }}, {policy} }}]\n\
+             kubernetes: {{ namespaces: shop, {policy}, \
+             pools: [{{ addresses: 203.0.113.0/28, {policy} }}] }}"
+        );
+        let config = read("felis.yaml", text).unwrap().config;
+        config.site.unwrap().settings.config_digest
+    };
+    assert_eq!(digest(100, 1), digest(200, 1));
+    assert_ne!(digest(100, 1), digest(100, 2));
+}
