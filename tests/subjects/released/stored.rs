@@ -6,7 +6,7 @@ use felis_lab::{Felis, Site, wait_until};
 use serde_json::Value;
 
 use super::{is_being_recorded, releases_with};
-use crate::{HEAD, assert_has, binary, start};
+use crate::{HEAD, binary, start};
 
 /// Puts a release's file in the state directory, and returns its content.
 fn restore(site: &Site, release: &Path, name: &str) -> Value {
@@ -31,7 +31,7 @@ fn every_released_drain_lock_holds_whole() {
 
         felis.wait_for_state("dns", "pessimized");
         felis.wait_for_probes("web", 1);
-        assert_has(&felis.vip("web")["reason"], "drained with --withdraw");
+        assert_eq!(felis.vip("web")["reason"], "drained with --withdraw");
         let drains = &felis.status()["drains"];
         for part in ["node", "vips", "weights"] {
             assert_eq!(drains[part], stored[part]);
