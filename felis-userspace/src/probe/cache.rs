@@ -4,6 +4,6 @@ use super::{jq_filter, tls};
 
 #[derive(Default)]
 pub struct BuildCache {
-    pub tls: tls::Configs,
+    pub tls: tls::TlsConfigs,
     pub jq: jq_filter::Compiler,
 }

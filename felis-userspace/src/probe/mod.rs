@@ -86,5 +86,5 @@ pub use self::{
     results::{ProbeResult, ResultQueue},
     runner::Probe,
     scheduler::Scheduler,
-    tls::{Configs as TlsConfigs, Stream},
+    tls::{Stream, TlsConfigs},
 };

@@ -36,9 +36,9 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 /// The TLS configurations. Each is shared by all the checks that use it.
 #[derive(Default)]
-pub struct Configs(HashMap<Settings, Arc<SharedConfig>>);
+pub struct TlsConfigs(HashMap<Settings, Arc<TlsClientConfig>>);
 
-pub(super) struct SharedConfig {
+pub(super) struct TlsClientConfig {
     pub config: Arc<ClientConfig>,
     #[cfg_attr(
         not(any(feature = "http3", feature = "sql")),
@@ -56,13 +56,13 @@ struct Settings {
 
 #[derive(Clone)]
 pub struct Client {
-    pub(super) shared: Arc<SharedConfig>,
+    pub(super) shared: Arc<TlsClientConfig>,
     pub(super) name: ServerName<'static>,
     /// Why the server last refused a handshake without saying, and when that was found out.
     pub(super) diagnosis: Arc<Mutex<Option<(String, Instant)>>>,
 }
 
-impl Configs {
+impl TlsConfigs {
     /// A check's client configuration, or `None` without TLS. `protocol` is what ALPN offers.
     pub fn client(
         &mut self,
@@ -100,7 +100,7 @@ fn unbuildable(key: &'static str, reason: impl std::fmt::Display) -> Unbuildable
 }
 
 impl Settings {
-    fn build(&self) -> Result<SharedConfig, Unbuildable> {
+    fn build(&self) -> Result<TlsClientConfig, Unbuildable> {
         let verifier =
             Verifier::new(&self.trust).map_err(|reason| unbuildable("tls_ca_cert", reason))?;
         let verifier = Arc::new(verifier);
@@ -130,7 +130,7 @@ impl Settings {
         config.alpn_protocols = Vec::from_iter(self.protocol.map(Vec::from));
         // A resumed session shows no certificate, so an expired one would go unnoticed.
         config.resumption = Resumption::disabled();
-        Ok(SharedConfig {
+        Ok(TlsClientConfig {
             config: config.into(),
             verifier,
         })
